@@ -1,0 +1,140 @@
+#include "backends/cpu/backend.h"
+
+#include <algorithm>
+#include <array>
+#include <stdexcept>
+#include <utility>
+
+#include "backends/cpu/attention.h"
+#include "backends/cpu/products.h"
+#include "backends/cpu/sampler.h"
+
+namespace bellpull::cpu {
+namespace {
+
+std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
+  std::vector<std::pair<std::string, const Kernels*>> usable;
+#ifdef __x86_64__
+  // F16C is older than AVX2 on every processor, and not every compiler can ask for it here.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  if (avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
+    usable.emplace_back("avx512", &kAvx512Kernels);
+  }
+  if (avx2) usable.emplace_back("avx2", &kAvx2Kernels);
+#endif
+  usable.emplace_back("portable", &kPortableKernels);
+  return usable;
+}
+
+// The decoder only ever hands back what this back end made.
+HostRows& own(Rows& rows) { return static_cast<HostRows&>(rows); }
+const HostRows& own(const Rows& rows) { return static_cast<const HostRows&>(rows); }
+const TiledMatrix& own(const Matrix& matrix) { return static_cast<const TiledMatrix&>(matrix); }
+HostCache& own(KvCache& cache) { return static_cast<HostCache&>(cache); }
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Kernels& kernels, int threads)
+      : kernels_(kernels),
+        team_(threads),
+        products_(kernels, team_),
+        attention_(kernels, team_),
+        samplers_(team_.size()) {}
+
+  std::unique_ptr<Matrix> load(const TensorSource& source) override {
+    return std::make_unique<TiledMatrix>(source, arena_, team_);
+  }
+  std::unique_ptr<Rows> make_rows(int width) override { return std::make_unique<HostRows>(width); }
+  std::unique_ptr<KvCache> make_cache(std::span<const AttentionSpec> layers, int pages) override {
+    return std::make_unique<HostCache>(layers, pages);
+  }
+
+  // The model's width is whole tiles, so these rows have no padding.
+  void upload(std::span<const float> from, Rows& to) override {
+    own(to).resize(static_cast<int>(from.size()) / own(to).width());
+    std::copy(from.begin(), from.end(), own(to).row(0));
+  }
+  void download(const Rows& from, std::vector<float>& to) override {
+    to.assign(own(from).row(0), own(from).row(own(from).count()));
+  }
+  void copy_page(KvCache& cache, int from, int to) override { own(cache).copy(from, to); }
+  void begin(const Window& window) override { attention_.begin(window); }
+
+  void embed(const Matrix& table, std::span<const int> tokens, Rows& out) override {
+    own(out).resize(static_cast<int>(tokens.size()));
+    for_rows(team_, own(out).count(),
+             [&](int row) { own(table).read_row(tokens[row], own(out).row(row)); });
+  }
+
+  void select(const Rows& in, std::span<const int> rows, Rows& out) override {
+    own(out).resize(static_cast<int>(rows.size()));
+    for (int row = 0; row < own(out).count(); ++row) {
+      std::copy_n(own(in).row(rows[row]), own(in).width(), own(out).row(row));
+    }
+  }
+
+  void norm(const Rows& in, const Rows& weight, float epsilon, Rows& out) override {
+    own(out).resize(own(in).count());
+    for_rows(team_, own(in).count(), [&](int row) {
+      kernels_.norm(own(in).row(row), own(weight).row(0), own(in).width(), epsilon,
+                    own(out).row(row));
+    });
+  }
+
+  void multiply(const Rows& in, std::initializer_list<Product> products) override {
+    std::vector<Products::Target> targets;
+    for (const Product& p : products) targets.push_back({&own(p.weights), &own(p.out)});
+    products_.multiply(own(in), targets, false);
+  }
+  void multiply_add(const Rows& in, const Matrix& weights, Rows& sum) override {
+    products_.multiply(own(in), std::array{Products::Target{&own(weights), &own(sum)}}, true);
+  }
+  void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, Rows& out) override {
+    products_.multiply_gated(own(in), own(gate), own(up), own(out));
+  }
+
+  void attend(KvCache& cache, int layer, Rows& queries, Rows& keys, const Rows& values,
+              Rows& out) override {
+    attention_.run(own(cache), layer, own(queries), own(keys), own(values), own(out));
+  }
+
+  void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
+              bool keep_logits) override {
+    team_.run(static_cast<int>(draws.size()), [&](int index, int member) {
+      Draw& draw = draws[index];
+      const auto row = std::lower_bound(rows.begin(), rows.end(), draw.row) - rows.begin();
+      const std::span<const float> values(own(logits).row(static_cast<int>(row)),
+                                          own(logits).width());
+      if (keep_logits) draw.logits.assign(values.begin(), values.end());
+      samplers_[member].draw(kernels_, values, draw);
+    });
+  }
+
+  [[nodiscard]] int64_t cpu_ns() const override { return team_.cpu_ns(); }
+
+ private:
+  const Kernels& kernels_;
+  Team team_;
+  Arena arena_;
+  Products products_;
+  Attention attention_;
+  std::vector<Sampler> samplers_;
+};
+
+}  // namespace
+
+std::vector<std::string> instruction_sets() {
+  std::vector<std::string> names;
+  for (const auto& [name, kernels] : usable_kernels()) names.push_back(name);
+  return names;
+}
+
+std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads) {
+  for (const auto& [name, kernels] : usable_kernels()) {
+    if (name == instruction_set) return std::make_unique<CpuBackend>(*kernels, threads);
+  }
+  throw std::invalid_argument("this processor cannot run the " + instruction_set + " kernels");
+}
+
+}  // namespace bellpull::cpu

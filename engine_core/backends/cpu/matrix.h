@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cpu/layout.h"
+#include "backends/cpu/memory.h"
+#include "model/backend.h"
+#include "runtime/team.h"
+
+namespace bellpull::cpu {
+
+// A matrix repacked into tiles (layout.h), without loss unless it is quantised at load.
+class TiledMatrix final : public Matrix {
+ public:
+  TiledMatrix(const TensorSource& source, Arena& arena, Team& team);
+
+  [[nodiscard]] Layout layout() const { return layout_; }
+  [[nodiscard]] bool coded() const { return coded_; }
+  [[nodiscard]] int strips() const { return strips_; }
+  [[nodiscard]] int tiles() const { return tiles_; }
+  [[nodiscard]] const uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
+  void read_row(int row, float* out) const;
+
+ private:
+  Layout layout_;
+  bool coded_ = false;
+  int strips_;
+  int tiles_;
+  size_t strip_bytes_ = 0;
+  uint8_t* data_ = nullptr;
+};
+
+}  // namespace bellpull::cpu

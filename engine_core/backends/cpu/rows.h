@@ -1,0 +1,31 @@
+#pragma once
+
+#include "backends/cpu/layout.h"
+#include "backends/cpu/memory.h"
+#include "model/backend.h"
+
+namespace bellpull::cpu {
+
+// Rows are padded to whole tiles, because a product writes 32 outputs at a time.
+class HostRows final : public Rows {
+ public:
+  explicit HostRows(int width) : width_(width) {}
+
+  // Forgets the contents.
+  void resize(int count) {
+    floats_.reserve(count * stride());
+    count_ = count;
+  }
+  [[nodiscard]] int count() const { return count_; }
+  [[nodiscard]] int width() const { return width_; }
+  [[nodiscard]] ptrdiff_t stride() const { return round_up(width_, kTile); }
+  [[nodiscard]] float* row(int index) { return floats_.data() + (index * stride()); }
+  [[nodiscard]] const float* row(int index) const { return floats_.data() + (index * stride()); }
+
+ private:
+  int width_;
+  int count_ = 0;
+  Scratch<float> floats_;
+};
+
+}  // namespace bellpull::cpu

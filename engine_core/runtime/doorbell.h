@@ -1,0 +1,86 @@
+#pragma once
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <system_error>
+#include <utility>
+#include <vector>
+
+#include "model/window.h"
+
+namespace bellpull {
+
+// Wakes a stage's thread. Windows are answered in the order in which they rang.
+class Doorbell {
+ public:
+  void ring(WindowPtr window) {
+    {
+      const std::scoped_lock lock(mutex_);
+      waiting_.push_back(std::move(window));
+    }
+    rung_.notify_one();
+  }
+
+  // Null once closed.
+  WindowPtr answer() {
+    std::unique_lock lock(mutex_);
+    rung_.wait(lock, [&] { return closed_ || !waiting_.empty(); });
+    if (closed_) return nullptr;
+    WindowPtr window = std::move(waiting_.front());
+    waiting_.pop_front();
+    return window;
+  }
+
+  void close() {
+    const std::scoped_lock lock(mutex_);
+    closed_ = true;
+    rung_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable rung_;
+  std::deque<WindowPtr> waiting_;
+  bool closed_ = false;
+};
+
+// Wakes an event loop, by making a file descriptor readable.
+class LoopDoorbell {
+ public:
+  LoopDoorbell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
+    if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
+  }
+  LoopDoorbell(const LoopDoorbell&) = delete;
+  LoopDoorbell& operator=(const LoopDoorbell&) = delete;
+  ~LoopDoorbell() { close(fd_); }
+
+  [[nodiscard]] int fd() const { return fd_; }
+
+  void ring(WindowPtr window) {
+    {
+      const std::scoped_lock lock(mutex_);
+      waiting_.push_back(std::move(window));
+    }
+    eventfd_write(fd_, 1);
+  }
+
+  // Never blocks.
+  std::vector<WindowPtr> answer() {
+    eventfd_t rings = 0;
+    eventfd_read(fd_, &rings);
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(waiting_, {});
+  }
+
+ private:
+  int fd_;
+  std::mutex mutex_;
+  std::vector<WindowPtr> waiting_;
+};
+
+}  // namespace bellpull

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "model/window.h"
+#include "runtime/doorbell.h"
+#include "runtime/stage.h"
+
+namespace bellpull {
+
+struct StagePlan {
+  // Called on the stage's thread once it is pinned, so that its memory is local to its CPUs.
+  std::function<std::unique_ptr<Stage>()> make;
+  std::vector<int> cpus;  // empty for no pinning
+};
+
+// Carries windows through the stages, each on a thread of its own.
+//
+// Every stage sees windows in the order of their submission. The scheduler leans on that: a later
+// window may read a page that an earlier one writes, or overwrite a page that it reads.
+class Pipeline {
+ public:
+  explicit Pipeline(std::vector<StagePlan> plans);
+  Pipeline(const Pipeline&) = delete;
+  Pipeline& operator=(const Pipeline&) = delete;
+  ~Pipeline() { close(); }
+
+  // Whether every stage is ready within the time. Throws what a stage threw while loading.
+  bool wait_ready(double timeout_s);
+  void submit(WindowPtr window) { ring(0, std::move(window)); }
+  // Readable while there are windows to collect.
+  [[nodiscard]] int fd() const { return finished_.fd(); }
+  std::vector<WindowPtr> collect() { return finished_.answer(); }
+  void close();
+
+ private:
+  void serve(size_t index, const StagePlan& plan, std::promise<void>& ready);
+  void ring(size_t index, WindowPtr window);
+
+  std::vector<Doorbell> doorbells_;
+  LoopDoorbell finished_;
+  std::vector<std::shared_future<void>> ready_;
+  std::vector<std::thread> threads_;
+};
+
+}  // namespace bellpull

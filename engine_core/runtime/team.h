@@ -1,0 +1,81 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <ctime>
+#include <exception>
+#include <mutex>
+#include <string>
+#include <thread>
+#include <vector>
+
+namespace bellpull {
+
+// Persistent threads that share out numbered tasks. The thread that makes it is member 0.
+//
+// A job ends when its tasks are done, not when every member has turned up, so a member that the
+// system has descheduled holds up one task at most. Each member works forwards through a range of
+// its own, which keeps its reads sequential, and then takes from the end of the others' ranges.
+class Team {
+ public:
+  explicit Team(int size);
+  Team(const Team&) = delete;
+  Team& operator=(const Team&) = delete;
+  ~Team();
+
+  [[nodiscard]] int size() const { return static_cast<int>(ranges_.size()); }
+  // Processor time used so far, per member.
+  [[nodiscard]] int64_t cpu_ns() const;
+
+  // Calls work(task, member) for each task in [0, tasks), and rethrows what a task threw.
+  template <class Work>
+  void run(int tasks, const Work& work) {
+    if (tasks == 1 || size() == 1) {
+      for (int task = 0; task < tasks; ++task) work(task, 0);
+      return;
+    }
+    share(tasks, &work, [](const void* erased, int task, int member) {
+      (*static_cast<const Work*>(erased))(task, member);
+    });
+  }
+
+ private:
+  using Call = void (*)(const void*, int, int);
+  struct alignas(128) Range {
+    std::atomic<uint64_t> bounds{0};  // first task in the high half, end in the low half
+  };
+
+  // A condition that is polled for a moment before the thread goes to sleep.
+  class Signal {
+   public:
+    template <class Ready>
+    void wait(const Ready& ready);
+    void notify();
+
+   private:
+    std::atomic<int> sleepers_{0};
+    std::mutex mutex_;
+    std::condition_variable wake_;
+  };
+
+  void share(int tasks, const void* work, Call call);
+  void serve(int member);
+  void drain(int member);
+  int claim(int range, bool from_front);
+  void stop();
+
+  std::vector<Range> ranges_;
+  const void* work_ = nullptr;
+  Call call_ = nullptr;
+  std::atomic<uint64_t> jobs_{0};
+  std::atomic<int> unfinished_{0};
+  std::atomic<bool> stopping_{false};
+  Signal job_posted_, job_done_;
+  std::mutex error_mutex_;
+  std::exception_ptr error_;
+  std::vector<std::thread> threads_;
+  std::vector<clockid_t> clocks_;
+};
+
+}  // namespace bellpull
