@@ -1,0 +1,834 @@
+asyncapi: 3.0.0
+info:
+  title: Bellpull's bus
+  version: '1'
+defaultContentType: application/msgpack
+channels:
+  allocator:
+    address: bellpull.allocator
+    messages:
+      Submit:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Submit'
+      Snapshot:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Snapshot'
+      Refusal:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Refusal'
+  fromGateways:
+    address: bellpull.gateways
+    messages:
+      Heartbeat:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Heartbeat'
+      Cancel:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Cancel'
+  status:
+    address: bellpull.status
+    messages:
+      EngineStatus:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/EngineStatus'
+      AllocatorStatus:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/AllocatorStatus'
+  stalls:
+    address: bellpull.stalls
+    messages:
+      Stall:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Stall'
+  engine:
+    address: bellpull.engine.{id}
+    messages:
+      Placement:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Placement'
+      Resync:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Resync'
+      CardRequest:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/CardRequest'
+      ReportRequest:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/ReportRequest'
+    parameters:
+      id:
+        description: The engine's id.
+  gateway:
+    address: bellpull.gateway.{id}
+    messages:
+      Queued:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Queued'
+      Rejected:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Rejected'
+      Frame:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Frame'
+      ModelCard:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/ModelCard'
+      Report:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/Report'
+    parameters:
+      id:
+        description: The gateway's id.
+components:
+  schemas:
+    Submit:
+      title: Submit
+      description: Sequences of one prompt that need slots.
+      type: object
+      properties:
+        type:
+          enum:
+          - Submit
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        request:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        model:
+          type: string
+        card:
+          type: string
+        tenant:
+          type: string
+        prompt:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+            exclusiveMaximum: 2147483648
+        page_hashes:
+          type: array
+          items:
+            type: integer
+        max_tokens:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        sampling:
+          $ref: '#/components/schemas/Sampling'
+        attempts:
+          type: array
+          items:
+            $ref: '#/components/schemas/Attempt'
+        resumed:
+          type: boolean
+          default: false
+        fingerprint:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+      required:
+      - type
+      - gateway
+      - request
+      - model
+      - card
+      - tenant
+      - prompt
+      - page_hashes
+      - max_tokens
+      - sampling
+      - attempts
+    Sampling:
+      title: Sampling
+      description: How tokens are drawn.
+      type: object
+      properties:
+        seed:
+          type: integer
+          minimum: 0
+          default: 0
+        temperature:
+          type: number
+          minimum: 0
+          maximum: 1000000.0
+          default: 1.0
+        top_k:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        top_p:
+          type: number
+          minimum: 0
+          maximum: 1
+          default: 1.0
+        min_p:
+          type: number
+          minimum: 0
+          maximum: 1
+          default: 0.0
+        repeat_penalty:
+          type: number
+          exclusiveMinimum: 0
+          maximum: 1000000.0
+          default: 1.0
+        repeat_last_n:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 64
+        frequency_penalty:
+          type: number
+          minimum: -1000000.0
+          maximum: 1000000.0
+          default: 0.0
+        presence_penalty:
+          type: number
+          minimum: -1000000.0
+          maximum: 1000000.0
+          default: 0.0
+        logit_bias:
+          type: array
+          items:
+            type: array
+            minItems: 2
+            maxItems: 2
+            prefixItems:
+            - type: integer
+              minimum: 0
+              exclusiveMaximum: 2147483648
+            - type: number
+              minimum: -1000000000.0
+              maximum: 1000000000.0
+            items: false
+          default: []
+        logprobs:
+          anyOf:
+          - type: integer
+            minimum: 0
+            maximum: 100
+          - type: 'null'
+          default: null
+        ignore_eos:
+          type: boolean
+          default: false
+      required: []
+    Attempt:
+      title: Attempt
+      description: One try at a sequence. A gateway numbers all its attempts upwards
+        from one counter.
+      type: object
+      properties:
+        id:
+          type: integer
+        choice:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        generated:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+            exclusiveMaximum: 2147483648
+        position:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+      required:
+      - id
+      - choice
+      - generated
+      - position
+    Snapshot:
+      title: Snapshot
+      description: An engine's slots, and the changes to its cached pages since snapshot
+        `serial` - 1.
+      type: object
+      properties:
+        type:
+          enum:
+          - Snapshot
+        status:
+          $ref: '#/components/schemas/EngineStatus'
+        serial:
+          type: integer
+        slots:
+          type: array
+          items:
+            $ref: '#/components/schemas/Slot'
+        added:
+          type: array
+          items:
+            type: integer
+          default: []
+        removed:
+          type: array
+          items:
+            type: integer
+          default: []
+        reset:
+          type: boolean
+          default: false
+      required:
+      - type
+      - status
+      - serial
+      - slots
+    EngineStatus:
+      title: EngineStatus
+      description: What an engine serves. Repeated every tick.
+      type: object
+      properties:
+        type:
+          enum:
+          - EngineStatus
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        model:
+          type: string
+        card:
+          type: string
+        fingerprint:
+          type: string
+        context:
+          type: integer
+        kv_tokens:
+          type: integer
+        slots:
+          type: integer
+          minimum: 1
+        groups:
+          type: integer
+          minimum: 1
+        stages:
+          type: integer
+        draining:
+          type: boolean
+          default: false
+      required:
+      - type
+      - engine
+      - model
+      - card
+      - fingerprint
+      - context
+      - kv_tokens
+      - slots
+      - groups
+      - stages
+    Slot:
+      title: Slot
+      description: A slot as the allocator needs to know it.
+      type: array
+      prefixItems:
+      - type: boolean
+        default: false
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      minItems: 0
+    Refusal:
+      title: Refusal
+      description: A placement that was stale, handed back.
+      type: object
+      properties:
+        type:
+          enum:
+          - Refusal
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        placement:
+          $ref: '#/components/schemas/Placement'
+      required:
+      - type
+      - engine
+      - placement
+    Placement:
+      title: Placement
+      description: 'The allocator''s choice: one booking for each of the attempts.'
+      type: object
+      properties:
+        type:
+          enum:
+          - Placement
+        submit:
+          $ref: '#/components/schemas/Submit'
+        bookings:
+          type: array
+          items:
+            $ref: '#/components/schemas/Booking'
+      required:
+      - type
+      - submit
+      - bookings
+    Booking:
+      title: Booking
+      description: A slot, and how often the allocator believes it has been used.
+      type: array
+      prefixItems:
+      - type: integer
+        minimum: 0
+        exclusiveMaximum: 2147483648
+      - type: integer
+      minItems: 2
+    Heartbeat:
+      title: Heartbeat
+      description: A gateway's live attempts. It has given up every other attempt
+        below `next_attempt`.
+      type: object
+      properties:
+        type:
+          enum:
+          - Heartbeat
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        live:
+          type: array
+          items:
+            type: integer
+        next_attempt:
+          type: integer
+      required:
+      - type
+      - gateway
+      - live
+      - next_attempt
+    Cancel:
+      title: Cancel
+      description: Gives attempts up without waiting for the next heartbeat.
+      type: object
+      properties:
+        type:
+          enum:
+          - Cancel
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        attempts:
+          type: array
+          items:
+            type: integer
+      required:
+      - type
+      - gateway
+      - attempts
+    AllocatorStatus:
+      title: AllocatorStatus
+      description: An allocator is running. Repeated every tick.
+      type: object
+      properties:
+        type:
+          enum:
+          - AllocatorStatus
+      required:
+      - type
+    Stall:
+      title: Stall
+      description: A slow spell of one sequence. It is sent again, under the same
+        id, while it grows.
+      type: object
+      properties:
+        type:
+          enum:
+          - Stall
+        id:
+          type: string
+        source:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        request:
+          type: string
+        trace_id:
+          type: string
+        started:
+          type: number
+        duration_ms:
+          type: number
+        losses:
+          type: array
+          items:
+            $ref: '#/components/schemas/Loss'
+          minItems: 1
+      required:
+      - type
+      - id
+      - source
+      - request
+      - trace_id
+      - started
+      - duration_ms
+      - losses
+    Loss:
+      title: Loss
+      description: Time lost to one cause.
+      type: object
+      properties:
+        cause:
+          type: string
+        stage:
+          anyOf:
+          - type: integer
+          - type: 'null'
+        lost_ms:
+          type: number
+      required:
+      - cause
+      - stage
+      - lost_ms
+    Resync:
+      title: Resync
+      description: Asks an engine to list its cached pages from the start.
+      type: object
+      properties:
+        type:
+          enum:
+          - Resync
+      required:
+      - type
+    CardRequest:
+      title: CardRequest
+      description: Asks an engine for its model's card.
+      type: object
+      properties:
+        type:
+          enum:
+          - CardRequest
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+      required:
+      - type
+      - gateway
+    ReportRequest:
+      title: ReportRequest
+      description: Asks an engine for a Report.
+      type: object
+      properties:
+        type:
+          enum:
+          - ReportRequest
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        id:
+          type: integer
+      required:
+      - type
+      - gateway
+      - id
+    Queued:
+      title: Queued
+      description: These attempts wait at the allocator. Repeated every tick.
+      type: object
+      properties:
+        type:
+          enum:
+          - Queued
+        attempts:
+          type: array
+          items:
+            type: integer
+      required:
+      - type
+      - attempts
+    Rejected:
+      title: Rejected
+      description: The queue is full.
+      type: object
+      properties:
+        type:
+          enum:
+          - Rejected
+        attempts:
+          type: array
+          items:
+            type: integer
+        limit:
+          type: integer
+      required:
+      - type
+      - attempts
+      - limit
+    Frame:
+      title: Frame
+      description: News of all of a gateway's sequences on one engine.
+      type: object
+      properties:
+        type:
+          enum:
+          - Frame
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        fingerprint:
+          type: string
+        sent_s:
+          type: number
+        updates:
+          type: array
+          items:
+            $ref: '#/components/schemas/Update'
+      required:
+      - type
+      - engine
+      - fingerprint
+      - sent_s
+      - updates
+    Update:
+      title: Update
+      description: An attempt's tokens from `position` on. With none, it says that
+        the attempt is alive.
+      type: object
+      properties:
+        attempt:
+          type: integer
+        position:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        tokens:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+            exclusiveMaximum: 2147483648
+          default: []
+        logprobs:
+          type: array
+          items:
+            $ref: '#/components/schemas/Logprob'
+          default: []
+        record:
+          anyOf:
+          - $ref: '#/components/schemas/Record'
+          - type: 'null'
+          default: null
+      required:
+      - attempt
+      - position
+    Logprob:
+      title: Logprob
+      description: A token's log-probability, and the likeliest tokens at its position.
+      type: array
+      prefixItems:
+      - type: number
+      - type: array
+        items:
+          type: array
+          minItems: 2
+          maxItems: 2
+          prefixItems:
+          - type: integer
+          - type: number
+          items: false
+      minItems: 2
+    Record:
+      title: Record
+      description: How an attempt ended, and what it cost.
+      type: object
+      properties:
+        finish:
+          enum:
+          - cancelled
+          - error
+          - length
+          - stop
+        cached_tokens:
+          type: integer
+          default: 0
+        prompt_ms:
+          type: number
+          default: 0.0
+        predicted_ms:
+          type: number
+          default: 0.0
+        error:
+          type: string
+          default: ''
+      required:
+      - finish
+    ModelCard:
+      title: ModelCard
+      description: All that a gateway needs to turn text into a model's tokens and
+        back.
+      type: object
+      properties:
+        type:
+          enum:
+          - ModelCard
+        digest:
+          type: string
+        tokenizer:
+          type: string
+        chat_template:
+          anyOf:
+          - type: string
+          - type: 'null'
+        bos_token:
+          type: string
+        eos_token:
+          type: string
+        vocabulary:
+          type: integer
+      required:
+      - type
+      - digest
+      - tokenizer
+      - chat_template
+      - bos_token
+      - eos_token
+      - vocabulary
+    Report:
+      title: Report
+      description: An engine's slots and metrics at one moment.
+      type: object
+      properties:
+        type:
+          enum:
+          - Report
+        id:
+          type: integer
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        model:
+          type: string
+        slots:
+          type: array
+          items:
+            $ref: '#/components/schemas/SlotReport'
+        metrics:
+          type: array
+          items:
+            $ref: '#/components/schemas/MetricFamily'
+      required:
+      - type
+      - id
+      - engine
+      - model
+      - slots
+      - metrics
+    SlotReport:
+      title: SlotReport
+      description: A slot as an operator sees it.
+      type: object
+      properties:
+        id:
+          type: integer
+        group:
+          type: integer
+        state:
+          enum:
+          - decode
+          - idle
+          - prefill
+          - waiting
+        request:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+        prompt_tokens:
+          type: integer
+          default: 0
+        generated_tokens:
+          type: integer
+          default: 0
+        pages:
+          type: integer
+          default: 0
+      required:
+      - id
+      - group
+      - state
+    MetricFamily:
+      title: MetricFamily
+      description: A Prometheus metric, with its samples as (name, labels, value).
+      type: object
+      properties:
+        name:
+          type: string
+        type:
+          enum:
+          - counter
+          - gauge
+          - histogram
+        help:
+          type: string
+        samples:
+          type: array
+          items:
+            type: array
+            minItems: 3
+            maxItems: 3
+            prefixItems:
+            - type: string
+            - type: object
+              additionalProperties:
+                type: string
+            - type: number
+            items: false
+      required:
+      - name
+      - type
+      - help
+      - samples

@@ -1,0 +1,1 @@
+"""What Bellpull's services say to one another."""

@@ -1,0 +1,262 @@
+"""The bus messages. Within one codec version, fields are only added, and only with defaults."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+# Services count silence in ticks of their own, not in seconds: one that was frozen itself must not
+# conclude that the others died.
+TICK_S = 0.25
+
+Count = Annotated[int, Meta(ge=0, lt=2**31)]
+Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]  # safe as part of a subject
+Finish = Literal["stop", "length", "cancelled", "error"]
+
+
+class Message(Struct, tag=True, omit_defaults=True):
+    """A whole bus message, tagged with the name of its class."""
+
+
+class Sampling(Struct, omit_defaults=True):
+    """How tokens are drawn."""
+
+    seed: Annotated[int, Meta(ge=0)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
+    top_k: Count = 0
+    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
+    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    repeat_penalty: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
+    repeat_last_n: Count = 64
+    frequency_penalty: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
+    presence_penalty: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
+    logit_bias: list[tuple[Count, Annotated[float, Meta(ge=-1e9, le=1e9)]]] = []
+    logprobs: Annotated[int, Meta(ge=0, le=100)] | None = None
+    ignore_eos: bool = False
+
+
+class Attempt(Struct):
+    """One try at a sequence. A gateway numbers all its attempts upwards from one counter."""
+
+    id: int
+    choice: Count
+    generated: list[Count]
+    position: Count  # the first position to report; inside the prompt when that is being scored
+
+
+class Submit(Message):
+    """Sequences of one prompt that need slots."""
+
+    gateway: Id
+    request: Id
+    model: str
+    card: str
+    tenant: str  # requests share a queue and cached pages only within a tenant
+    prompt: list[Count]
+    page_hashes: list[int]
+    max_tokens: Count
+    sampling: Sampling
+    attempts: list[Attempt]
+    resumed: bool = False  # already accepted once, so never refused for a full queue
+    fingerprint: str | None = None  # of the engine that began it
+
+
+class Queued(Message):
+    """These attempts wait at the allocator. Repeated every tick."""
+
+    attempts: list[int]
+
+
+class Rejected(Message):
+    """The queue is full."""
+
+    attempts: list[int]
+    limit: int
+
+
+class Booking(Struct, array_like=True):
+    """A slot, and how often the allocator believes it has been used."""
+
+    slot: Count
+    uses: int
+
+
+class Placement(Message):
+    """The allocator's choice: one booking for each of the attempts."""
+
+    submit: Submit
+    bookings: list[Booking]
+
+
+class Refusal(Message):
+    """A placement that was stale, handed back."""
+
+    engine: Id
+    placement: Placement
+
+
+class Logprob(Struct, array_like=True):
+    """A token's log-probability, and the likeliest tokens at its position."""
+
+    value: float
+    top: list[tuple[int, float]]
+
+
+class Record(Struct):
+    """How an attempt ended, and what it cost."""
+
+    finish: Finish
+    cached_tokens: int = 0
+    prompt_ms: float = 0.0
+    predicted_ms: float = 0.0
+    error: str = ""
+
+
+class Update(Struct, omit_defaults=True):
+    """An attempt's tokens from `position` on. With none, it says that the attempt is alive."""
+
+    attempt: int
+    position: Count
+    tokens: list[Count] = []
+    logprobs: list[Logprob] = []
+    record: Record | None = None
+
+
+class Frame(Message):
+    """News of all of a gateway's sequences on one engine."""
+
+    engine: Id
+    fingerprint: str
+    sent_s: float  # on the engine's own clock, so only differences mean anything
+    updates: list[Update]
+
+
+class Heartbeat(Message):
+    """A gateway's live attempts. It has given up every other attempt below `next_attempt`."""
+
+    gateway: Id
+    live: list[int]
+    next_attempt: int
+
+
+class Cancel(Message):
+    """Gives attempts up without waiting for the next heartbeat."""
+
+    gateway: Id
+    attempts: list[int]
+
+
+class EngineStatus(Message):
+    """What an engine serves. Repeated every tick."""
+
+    engine: Id
+    model: str
+    card: str  # digest of its ModelCard
+    fingerprint: str
+    context: int
+    kv_tokens: int
+    slots: Annotated[int, Meta(ge=1)]
+    groups: Annotated[int, Meta(ge=1)]
+    stages: int
+    draining: bool = False
+
+
+class AllocatorStatus(Message):
+    """An allocator is running. Repeated every tick."""
+
+
+class Slot(Struct, array_like=True):
+    """A slot as the allocator needs to know it."""
+
+    busy: bool = False
+    uses: int = 0
+    last_used: int = 0  # an order, not a time
+
+
+class Snapshot(Message):
+    """An engine's slots, and the changes to its cached pages since snapshot `serial` - 1."""
+
+    status: EngineStatus
+    serial: int
+    slots: list[Slot]
+    added: list[int] = []
+    removed: list[int] = []
+    reset: bool = False  # forget all earlier pages first
+
+
+class Resync(Message):
+    """Asks an engine to list its cached pages from the start."""
+
+
+class CardRequest(Message):
+    """Asks an engine for its model's card."""
+
+    gateway: Id
+
+
+class ModelCard(Message):
+    """All that a gateway needs to turn text into a model's tokens and back."""
+
+    digest: str
+    tokenizer: str  # in the format of tokenizer.json
+    chat_template: str | None
+    bos_token: str
+    eos_token: str
+    vocabulary: int
+
+
+class ReportRequest(Message):
+    """Asks an engine for a Report."""
+
+    gateway: Id
+    id: int
+
+
+class SlotReport(Struct):
+    """A slot as an operator sees it."""
+
+    id: int
+    group: int
+    state: Literal["idle", "waiting", "prefill", "decode"]
+    request: str | None = None
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    pages: int = 0
+
+
+class MetricFamily(Struct):
+    """A Prometheus metric, with its samples as (name, labels, value)."""
+
+    name: str
+    type: Literal["counter", "gauge", "histogram"]
+    help: str
+    samples: list[tuple[str, dict[str, str], float]]
+
+
+class Report(Message):
+    """An engine's slots and metrics at one moment."""
+
+    id: int
+    engine: Id
+    model: str
+    slots: list[SlotReport]
+    metrics: list[MetricFamily]
+
+
+class Loss(Struct):
+    """Time lost to one cause."""
+
+    cause: str
+    stage: int | None
+    lost_ms: float
+
+
+class Stall(Message):
+    """A slow spell of one sequence. It is sent again, under the same id, while it grows."""
+
+    id: str
+    source: Id  # the engine or gateway that recorded it
+    request: str
+    trace_id: str
+    started: float  # seconds since 1970
+    duration_ms: float
+    losses: Annotated[list[Loss], Meta(min_length=1)]  # the largest first

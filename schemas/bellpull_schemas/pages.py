@@ -1,0 +1,26 @@
+"""Chained page hashes, by which a prompt is matched with what an engine holds."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import blake2b
+
+PAGE_TOKENS = 16
+
+
+def extend_chain(chain: list[bytes], tenant: str, tokens: Sequence[int]) -> None:
+    """Appends a hash for each whole page of `tokens` that the chain does not cover yet."""
+    for start in range(len(chain) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
+        before = chain[-1] if chain else blake2b(tenant.encode(), digest_size=16).digest()
+        page = array("I", tokens[start : start + PAGE_TOKENS]).tobytes()
+        chain.append(blake2b(before + page, digest_size=16).digest())
+
+
+def short_hash(page_hash: bytes) -> int:
+    """The form on the bus. A collision there costs a poor placement, never a wrong page."""
+    return int.from_bytes(page_hash[:8], "little")
+
+
+def short_chain(tenant: str, tokens: Sequence[int]) -> list[int]:
+    chain: list[bytes] = []
+    extend_chain(chain, tenant, tokens)
+    return [short_hash(page_hash) for page_hash in chain]

@@ -1,0 +1,33 @@
+"""Where messages go. Only service ids enter a subject, never anything that a user wrote."""
+
+import secrets
+
+from bellpull_schemas import messages as m
+
+ALLOCATOR = "bellpull.allocator"
+FROM_GATEWAYS = "bellpull.gateways"
+STATUS = "bellpull.status"
+STALLS = "bellpull.stalls"
+
+
+def engine(engine_id: str) -> str:
+    return f"bellpull.engine.{engine_id}"
+
+
+def gateway(gateway_id: str) -> str:
+    return f"bellpull.gateway.{gateway_id}"
+
+
+def new_id(kind: str) -> str:
+    """A restarted service gets a new id, so that nothing meant for the old one reaches it."""
+    return f"{kind}-{secrets.token_hex(4)}"
+
+
+CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
+    "allocator": (ALLOCATOR, [m.Submit, m.Snapshot, m.Refusal]),
+    "fromGateways": (FROM_GATEWAYS, [m.Heartbeat, m.Cancel]),
+    "status": (STATUS, [m.EngineStatus, m.AllocatorStatus]),
+    "stalls": (STALLS, [m.Stall]),
+    "engine": (engine("{id}"), [m.Placement, m.Resync, m.CardRequest, m.ReportRequest]),
+    "gateway": (gateway("{id}"), [m.Queued, m.Rejected, m.Frame, m.ModelCard, m.Report]),
+}

@@ -1,0 +1,69 @@
+"""The interface between services: at most once, and never blocking the sender."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+from bellpull_schemas import codec
+from bellpull_schemas.messages import TICK_S, Message
+
+Headers = Mapping[str, str]
+Handler = Callable[[Message, Headers], None]
+
+log = logging.getLogger(__name__)
+
+
+class Bus(ABC):
+    """Subscribe first, then `open`."""
+
+    def __init__(self) -> None:
+        self._handlers: dict[str, list[Handler]] = {}
+
+    def subscribe(self, subject: str, handler: Handler) -> None:
+        self._handlers.setdefault(subject, []).append(handler)
+
+    def publish(self, subject: str, message: Message, headers: Headers | None = None) -> None:
+        self._send(subject, codec.encode(message), headers or {})
+
+    def deliver(self, subject: str, data: bytes, headers: Headers) -> None:
+        handlers = self._handlers.get(subject)
+        if not handlers:
+            return
+        try:
+            message = codec.decode(data)
+        except codec.DecodeError as error:
+            log.warning("dropped a message on %s: %s", subject, error)
+            return
+        for handler in handlers:
+            try:
+                handler(message, headers)
+            except Exception:
+                log.exception("could not handle a %s on %s", type(message).__name__, subject)
+
+    @abstractmethod
+    def _send(self, subject: str, data: bytes, headers: Headers) -> None: ...
+
+    @abstractmethod
+    def open(self) -> None:
+        """Starts to connect, and keeps the connection up until `close`."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """Sends what was published, if it can do so quickly."""
+
+
+class Ticker:
+    """Calls `tick` at once and then every TICK_S. Ticks that were missed are not made up."""
+
+    def __init__(self, tick: Callable[[], None]) -> None:
+        self._tick = tick
+        self._loop = asyncio.get_running_loop()
+        self._handle: asyncio.Handle = self._loop.call_soon(self._run)
+
+    def _run(self) -> None:
+        self._handle = self._loop.call_later(TICK_S, self._run)
+        self._tick()
+
+    def stop(self) -> None:
+        self._handle.cancel()

@@ -1,0 +1,181 @@
+"""The bus on core NATS."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import ssl
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
+
+from bellpull.bus.base import Bus, Headers
+from bellpull.bus.parts import MAX_MESSAGE_BYTES, Joiner, cut
+from bellpull.errors import SetupError
+
+log = logging.getLogger(__name__)
+
+RETRY_S = 0.2
+MAX_OUTBOX_BYTES = 2 * MAX_MESSAGE_BYTES
+
+
+def tls_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca)
+        if cert:
+            context.load_cert_chain(cert, key)
+    except OSError as error:
+        raise SetupError(f"cannot read --nats-ca, --nats-cert or --nats-key: {error}") from None
+    return context
+
+
+class Server:
+    """One entry of --nats. Its `address` has no credentials, so it may be logged."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url if "://" in url else f"nats://{url}")
+            if parts.scheme not in ("nats", "tls") or not parts.hostname:
+                raise ValueError
+            port = parts.port or 4222
+        except ValueError:
+            raise SetupError(
+                "--nats takes URLs like nats://host:4222 or tls://user:password@host:4222, "
+                "with any special character of a password percent-encoded"
+            ) from None
+        host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
+        self.address = f"{parts.scheme}://{host}:{port}"
+        self.needs_tls = parts.scheme == "tls"
+        self.user = unquote(parts.username) if parts.username else None
+        self.password = unquote(parts.password) if parts.password else None
+
+
+class NatsBus(Bus):
+    """Goes round the servers for as long as it takes.
+
+    What is published while there is no connection is dropped, not sent late: by then it would be
+    stale, and the services recover from a loss anyway.
+    """
+
+    def __init__(
+        self,
+        urls: Sequence[str],
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        super().__init__()
+        self._servers = [Server(url) for url in urls]
+        random.shuffle(self._servers)
+        self._tls = tls
+        self._client: Client | None = None
+        self._outbox: deque[tuple[str, bytes, Headers]] = deque()
+        self._outbox_bytes = 0
+        self._wake = asyncio.Event()
+        self._joiner = Joiner()
+        self._problems: set[str] = set()
+        self._task: asyncio.Task[None] | None = None
+
+    def open(self) -> None:
+        self._task = asyncio.create_task(self._stay_connected())
+
+    async def close(self) -> None:
+        with contextlib.suppress(TimeoutError, NatsError, OSError):
+            async with asyncio.timeout(1):
+                while self._outbox and self._client:
+                    await asyncio.sleep(0.01)
+                if self._client:
+                    await self._client.flush()
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+
+    def _send(self, subject: str, data: bytes, headers: Headers) -> None:
+        if self._client is None:
+            return
+        if len(data) > MAX_MESSAGE_BYTES or self._outbox_bytes + len(data) > MAX_OUTBOX_BYTES:
+            self._report(f"dropping messages: more than {MAX_MESSAGE_BYTES >> 20} MiB are unsent")
+            return
+        self._outbox.append((subject, data, headers))
+        self._outbox_bytes += len(data)
+        self._wake.set()
+
+    def _report(self, problem: str) -> None:
+        if problem not in self._problems:
+            self._problems.add(problem)
+            log.warning("%s", problem)
+
+    async def _stay_connected(self) -> None:
+        while True:
+            for server in self._servers:
+                client = Client()
+                try:
+                    await self._serve(client, server)
+                except (NatsError, OSError, TimeoutError, ValueError) as error:
+                    cause = error.__class__.__name__ if not str(error) else str(error)
+                    self._report(f"NATS at {server.address}: {cause}; still trying")
+                finally:
+                    self._client = None
+                    self._outbox.clear()
+                    self._outbox_bytes = 0
+                    with contextlib.suppress(Exception):
+                        await asyncio.wait_for(client.close(), 0.5)
+            await asyncio.sleep(RETRY_S)
+
+    async def _serve(self, client: Client, server: Server) -> None:
+        lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+        async def on_error(error: Exception) -> None:
+            if self._client is client:
+                self._report(f"NATS at {server.address}: {error}")
+
+        async def on_closed() -> None:
+            if not lost.done():
+                lost.set_result(None)
+
+        await client.connect(
+            server.address,
+            name="bellpull",
+            allow_reconnect=False,
+            connect_timeout=2,
+            ping_interval=1,  # the default of two minutes would hide a dead link
+            max_outstanding_pings=3,
+            error_cb=on_error,
+            closed_cb=on_closed,
+            tls=self._tls or (ssl.create_default_context() if server.needs_tls else None),
+            user=server.user if server.password else None,
+            password=server.password,
+            token=None if server.password else server.user,
+        )
+        for subject in self._handlers:
+            await client.subscribe(subject, cb=self._receive)
+        self._client = client
+        self._problems.clear()
+        log.info("connected to NATS at %s", server.address)
+        writer = asyncio.create_task(self._write(client))
+        try:
+            await asyncio.wait([writer, lost], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            writer.cancel()
+        if writer.done():
+            writer.result()
+        raise ConnectionError("the connection was lost")
+
+    async def _write(self, client: Client) -> None:
+        while True:
+            await self._wake.wait()
+            self._wake.clear()
+            while self._outbox:
+                subject, data, headers = self._outbox[0]
+                for part, part_headers in cut(data, headers, client.max_payload):
+                    await client.publish(subject, part, headers=part_headers or None)
+                self._outbox.popleft()
+                self._outbox_bytes -= len(data)
+
+    async def _receive(self, received: Msg) -> None:
+        headers = received.headers or {}
+        if (data := self._joiner.add(received.data, headers)) is not None:
+            self.deliver(received.subject, data, headers)

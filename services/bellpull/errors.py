@@ -1,0 +1,2 @@
+class SetupError(Exception):
+    """A service cannot start. The message names the cause and the fix, in one line."""

@@ -1,0 +1,95 @@
+"""OpenTelemetry, set up from the standard OTEL_* variables."""
+
+import logging
+import os
+import threading
+from importlib.metadata import entry_points
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.sdk.resources import SERVICE_NAME, Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from bellpull.errors import SetupError
+
+# How long an exit waits for a collector that does not answer.
+FLUSH_S = 2.0
+
+_propagator = TraceContextTextMapPropagator()
+log = logging.getLogger(__name__)
+
+
+def exporter_names() -> list[str]:
+    """Nothing is exported until a variable says where to."""
+    env = os.environ
+    has_endpoint = env.get("OTEL_EXPORTER_OTLP_ENDPOINT") or env.get(
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
+    )
+    protocol = env.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL") or env.get(
+        "OTEL_EXPORTER_OTLP_PROTOCOL"
+    )
+    aliases = {
+        "otlp": "otlp_proto_grpc" if protocol == "grpc" else "otlp_proto_http",
+        "zipkin": "zipkin_json",
+    }
+    wanted = env.get("OTEL_TRACES_EXPORTER") or ("otlp" if has_endpoint else "none")
+    names = [name.strip().lower() for name in wanted.split(",")]
+    return [aliases.get(name, name) for name in names if name != "none"]
+
+
+def _exporter(name: str) -> SpanExporter:
+    for entry in entry_points(group="opentelemetry_traces_exporter", name=name):
+        exporter: SpanExporter = entry.load()()
+        return exporter
+    raise SetupError(
+        f"the trace exporter {name!r} is not installed; install its package "
+        f"(opentelemetry-exporter-{name.replace('_', '-')}) or change OTEL_TRACES_EXPORTER"
+    )
+
+
+class Tracing:
+    """One service's tracer. Spans are exported from a bounded queue, on a thread of their own."""
+
+    def __init__(self, service: str) -> None:
+        resource = Resource.create()
+        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
+            resource = resource.merge(Resource({SERVICE_NAME: f"bellpull-{service}"}))
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        names = exporter_names()
+        for name in names:
+            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+        self.exports = bool(names)
+        self.tracer = self._provider.get_tracer("bellpull")
+
+    def close(self) -> None:
+        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
+        flush.start()
+        flush.join(FLUSH_S)
+
+
+def context_from(headers: object) -> Context:
+    return _propagator.extract(headers, Context())
+
+
+def inside(span: trace.Span) -> Context:
+    return trace.set_span_in_context(span, Context())
+
+
+def headers_for(context: Context) -> dict[str, str]:
+    headers: dict[str, str] = {}
+    _propagator.inject(headers, context)
+    return headers
+
+
+def trace_id(context: Context) -> str:
+    return trace.format_trace_id(trace.get_current_span(context).get_span_context().trace_id)
+
+
+def sampled(context: Context) -> Context:
+    """The same place in the same trace, marked as sampled: a stall is always worth a span."""
+    parent = trace.get_current_span(context).get_span_context()
+    flags = trace.TraceFlags(trace.TraceFlags.SAMPLED)
+    marked = trace.SpanContext(parent.trace_id, parent.span_id, False, flags, parent.trace_state)
+    return inside(trace.NonRecordingSpan(marked))
