@@ -1,0 +1,184 @@
+"""The allocator: queues requests and places their sequences. All of its state is soft."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from bellpull.allocator.engines import EngineView
+from bellpull.allocator.policy import EngineChoice, SlotPolicy, pick_engine, pick_slot
+from bellpull.allocator.queue import FairQueue, Waiting
+from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.telemetry import names
+from bellpull.telemetry.tracing import Tracing, context_from
+from bellpull_schemas import messages as m
+from bellpull_schemas import subjects
+
+# Sooner than a gateway gives up on an attempt, so that the next one goes elsewhere.
+ENGINE_SILENCE_TICKS = 4
+GATEWAY_SILENCE_TICKS = 12
+
+log = logging.getLogger(__name__)
+
+ModelKey = tuple[str, str]  # name and card: token ids mean nothing under another tokenizer
+
+
+class Allocator:
+    def __init__(self, bus: Bus, tracing: Tracing, policy: SlotPolicy, max_queue: int) -> None:
+        self._bus = bus
+        self._tracer = tracing.tracer
+        self._policy = policy
+        self._max_queue = max_queue
+        self._engines: dict[str, EngineView] = {}
+        self._queues: defaultdict[ModelKey, FairQueue] = defaultdict(FairQueue)
+        self._gateway_silence: dict[str, int] = {}
+        bus.subscribe(subjects.ALLOCATOR, self._receive)
+        bus.subscribe(subjects.FROM_GATEWAYS, self._receive)
+        self._ticker = Ticker(self._tick)
+
+    def close(self) -> None:
+        self._ticker.stop()
+
+    def _receive(self, message: m.Message, headers: Headers) -> None:
+        match message:
+            case m.Submit():
+                self._enqueue(message, headers)
+            case m.Snapshot():
+                self._update(message)
+            case m.Refusal(engine, placement):
+                if view := self._engines.get(engine):
+                    for booking in placement.bookings:
+                        view.forget(booking)
+                self._enqueue(replace(placement.submit, resumed=True), headers)
+            case m.Cancel(gateway, attempts):
+                self._drop(gateway, set(attempts).__contains__)
+            case m.Heartbeat(gateway, live, next_attempt):
+                self._gateway_silence[gateway] = 0
+                alive = set(live)
+                self._drop(gateway, lambda a: a < next_attempt and a not in alive)
+
+    def _enqueue(self, submit: m.Submit, headers: Headers) -> None:
+        if not submit.attempts:
+            return
+        key = (submit.model, submit.card)
+        queue = self._queues[key]
+        self._gateway_silence.setdefault(submit.gateway, 0)
+        asked = len(submit.attempts)
+        waiting = Waiting(submit, headers, self._tracer.start_span("queue", context_from(headers)))
+        queue.add(waiting)
+        self._serve(key)
+        left = [attempt.id for attempt in submit.attempts]
+        if not left:
+            return
+        to_gateway = subjects.gateway(submit.gateway)
+        # The bound is per tenant, so that one key's flood refuses no other key.
+        too_many = queue.length_of(submit.tenant) > self._max_queue
+        if too_many and len(left) == asked and not submit.resumed:
+            self._leave(queue, waiting)
+            self._bus.publish(to_gateway, m.Rejected(left, self._max_queue))
+        else:
+            self._bus.publish(to_gateway, m.Queued(left))
+
+    def _leave(self, queue: FairQueue, waiting: Waiting) -> None:
+        queue.remove(waiting)
+        waiting.span.end()
+
+    def _update(self, snapshot: m.Snapshot) -> None:
+        status = snapshot.status
+        if len(snapshot.slots) != status.slots or status.slots % status.groups:
+            log.warning("dropped a snapshot of %s: its slots and groups disagree", status.engine)
+            return
+        if status.engine not in self._engines:
+            self._engines[status.engine] = EngineView(snapshot)
+            log.info(
+                "%s serves %r: %d slots, %d groups, %d stages",
+                *(status.engine, status.model, status.slots, status.groups, status.stages),
+            )
+        self._engines[status.engine].apply(snapshot)
+        self._serve((status.model, status.card))
+
+    def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
+        for queue in self._queues.values():
+            for waiting in [w for w in queue if w.submit.gateway == gateway]:
+                waiting.submit.attempts = [a for a in waiting.submit.attempts if not given_up(a.id)]
+                if not waiting.submit.attempts:
+                    self._leave(queue, waiting)
+
+    def _serve(self, key: ModelKey) -> None:
+        queue = self._queues.get(key)
+        while queue:
+            engines = [
+                view
+                for view in self._engines.values()
+                if view.has_room and view.status.model == key[0] and view.status.card == key[1]
+            ]
+            if not engines:
+                return
+            waiting = next(iter(queue))
+            self._place(waiting, engines)
+            if not waiting.submit.attempts:
+                self._leave(queue, waiting)
+            queue.end_turn(waiting.submit.tenant)
+
+    def _place(self, waiting: Waiting, engines: list[EngineView]) -> None:
+        """Puts as many of the attempts as fit on one engine, where they share the prompt."""
+        submit = waiting.submit
+        index, engine_rule = pick_engine(
+            [
+                EngineChoice(
+                    view.held_tokens(submit.page_hashes),
+                    view.busy,
+                    len(view.slots),
+                    submit.fingerprint == view.status.fingerprint,
+                )
+                for view in engines
+            ]
+        )
+        view = engines[index]
+        status = view.status
+        to_engine = subjects.engine(status.engine)
+        bookings: list[m.Booking] = []
+        while view.has_room and len(bookings) < len(submit.attempts):
+            slot, slot_rule = pick_slot(view.slots, status.groups, self._policy)
+            bookings.append(view.book(slot))
+            group = slot * status.groups // status.slots
+            rule = f"engine: {engine_rule}; slot: {slot_rule}"
+            log.info(
+                "%s: %s, slot %d, group %d (%s)", submit.request, status.engine, slot, group, rule
+            )
+            attributes: dict[str, str | int] = {
+                names.DESTINATION: to_engine,
+                names.ENGINE: status.engine,
+                names.SLOT: slot,
+                names.GROUP: group,
+                names.RULE: rule,
+            }
+            context = context_from(waiting.headers)
+            self._tracer.start_span("placement", context, attributes=attributes).end()
+        placed = replace(submit, attempts=submit.attempts[: len(bookings)])
+        submit.attempts = submit.attempts[len(bookings) :]
+        self._bus.publish(to_engine, m.Placement(placed, bookings), waiting.headers)
+
+    def _tick(self) -> None:
+        self._bus.publish(subjects.STATUS, m.AllocatorStatus())
+        for engine, view in list(self._engines.items()):
+            view.tick()
+            if view.silent_ticks > ENGINE_SILENCE_TICKS:
+                log.info("%s is gone", engine)
+                del self._engines[engine]
+            elif not view.in_sync:
+                self._bus.publish(subjects.engine(engine), m.Resync())
+        for gateway in list(self._gateway_silence):
+            self._gateway_silence[gateway] += 1
+            if self._gateway_silence[gateway] > GATEWAY_SILENCE_TICKS:
+                del self._gateway_silence[gateway]
+                self._drop(gateway, lambda _: True)
+        queued: defaultdict[str, list[int]] = defaultdict(list)
+        for key, queue in list(self._queues.items()):
+            for waiting in queue:
+                queued[waiting.submit.gateway] += [a.id for a in waiting.submit.attempts]
+            if not queue:
+                del self._queues[key]
+        for gateway, attempts in queued.items():
+            self._bus.publish(subjects.gateway(gateway), m.Queued(attempts))
