@@ -1,0 +1,88 @@
+"""Hands a model's description to the core."""
+
+from hashlib import blake2b
+
+from bellpull import _core
+from bellpull.engine.models.spec import Layer, Model
+from bellpull.engine.weights.checkpoint import Tensor
+from bellpull.errors import SetupError
+
+_FLOATS = ("F32", "F16", "BF16")
+# Bytes per 32 weights, once repacked.
+_HELD_BYTES = {
+    **{"F32": 128, "F16": 64, "BF16": 64, "Q8_0": 34},
+    **{"Q6_K": 26.25, "Q5_0": 22, "Q4_K": 18.5, "Q4_0": 18},
+}
+_SAMPLED_BYTES = 4096
+
+
+class Weights:
+    """A model, and the type in which each of its matrices is held."""
+
+    def __init__(self, model: Model, quantize: str | None) -> None:
+        self.model = model
+        self.head = model.head or model.embedding
+        self._quantize = quantize and quantize.upper()
+        self.matrices = [model.embedding, *(t for layer in model.layers for t in layer.matrices)]
+        self.matrices += [model.head] if model.head else []
+        for tensor in self.matrices:
+            if tensor.type not in _HELD_BYTES:
+                raise SetupError(
+                    f"{tensor.path}: {tensor.name} is {tensor.type}, which is not supported; "
+                    "use a Q4_K_M, Q4_0, Q8_0, F16, BF16 or F32 file"
+                )
+        stored = model.layers[0].matrices.query.type
+        if self._quantize and stored not in (*_FLOATS, self._quantize):
+            raise SetupError(
+                f"{model.embedding.path} is already quantised, as {stored}; leave --quantize out, "
+                "or start from F16, BF16 or F32 weights"
+            )
+
+    def held_as(self, tensor: Tensor) -> str:
+        if not self._quantize or tensor.type not in _FLOATS:
+            return tensor.type
+        # Four bits in the output head cost far more accuracy than they save time.
+        return "Q8_0" if tensor is self.head else self._quantize
+
+    def held_bytes(self, *tensors: Tensor) -> int:
+        return int(sum(t.elements / 32 * _HELD_BYTES[self.held_as(t)] for t in tensors))
+
+    def digest(self) -> str:
+        """Tells models apart by the start of every tensor; reading all would double the load."""
+        model = self.model
+        digest = blake2b(
+            repr((model.norm_epsilon, model.layers[0].attention)).encode(), digest_size=6
+        )
+        norms = [t for layer in model.layers for t in (layer.attention_norm, layer.mlp_norm)]
+        for tensor in (*self.matrices, *norms):
+            digest.update(f"{tensor.shape}{self.held_as(tensor)}".encode())
+            digest.update(tensor.read(_SAMPLED_BYTES))
+        return digest.hexdigest()
+
+    def _source(self, tensor: Tensor, paired_rows: int = 0) -> _core.TensorSource:
+        stored, held = _core.TensorType[tensor.type], _core.TensorType[self.held_as(tensor)]
+        rows, columns = tensor.shape
+        return _core.TensorSource(
+            str(tensor.path), tensor.offset, stored, rows, columns, held, paired_rows
+        )
+
+    def _layer(self, layer: Layer) -> _core.LayerSpec:
+        paired_rows = layer.attention.head_size if self.model.rope_pairs_adjacent else 0
+        query, key, *others = layer.matrices
+        rotated = [self._source(query, paired_rows), self._source(key, paired_rows)]
+        return _core.LayerSpec(
+            _core.AttentionSpec(*layer.attention),
+            layer.attention_norm.floats(),
+            layer.mlp_norm.floats(),
+            [*rotated, *map(self._source, others)],
+        )
+
+    def core_spec(self) -> _core.ModelSpec:
+        model = self.model
+        return _core.ModelSpec(
+            model.norm_epsilon,
+            self._source(model.embedding),
+            [self._layer(layer) for layer in model.layers],
+            model.final_norm.floats(),
+            self._source(model.head) if model.head else None,
+        )

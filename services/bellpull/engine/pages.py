@@ -1,0 +1,100 @@
+"""Who holds which page of the KV pool, and which pages can be found again by their hash."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import islice
+
+from bellpull_schemas.pages import PAGE_TOKENS
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+class PagePool:
+    """A page is free, held by sequences, or idle: held by none, but cached until it is needed."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._touched = 0  # pages from here on were never used, so they take no memory yet
+        self._free: list[int] = []
+        self._holders: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        self._by_hash: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+        self._changes: dict[bytes, bool] = {}  # whether each is now cached
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.size - self.held
+
+    def holders(self, page: int) -> int:
+        return self._holders.get(page, 0)
+
+    def find(self, page_hash: bytes) -> int | None:
+        return self._by_hash.get(page_hash)
+
+    def take(self) -> int:
+        """Needs `available` to be at least 1."""
+        if self._free:
+            page = self._free.pop()
+        elif self._touched < self.size:
+            page = self._touched
+            self._touched += 1
+        else:
+            page, _ = self._idle.popitem(last=False)
+            page_hash = self._hash_of.pop(page)
+            del self._by_hash[page_hash]
+            self._changes[page_hash] = False
+        self._holders[page] = 1
+        return page
+
+    def share(self, pages: Iterable[int]) -> None:
+        for page in pages:
+            self._idle.pop(page, None)
+            self._holders[page] = self.holders(page) + 1
+
+    def release(self, pages: list[int]) -> None:
+        # Last page first, so that a prefix outlives the pages that are useless without it.
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._hash_of:
+                    self._idle[page] = None
+                else:
+                    self._free.append(page)
+
+    def publish(self, page: int, page_hash: bytes) -> None:
+        """Makes a full page findable, unless a twin of it already is."""
+        if page_hash not in self._by_hash:
+            self._by_hash[page_hash] = page
+            self._hash_of[page] = page_hash
+            self._changes[page_hash] = True
+
+    def take_changes(self, most: int) -> list[tuple[bytes, bool]]:
+        changes = list(islice(self._changes.items(), most))
+        for page_hash, _ in changes:
+            del self._changes[page_hash]
+        return changes
+
+    def restart_changes(self) -> None:
+        self._changes = dict.fromkeys(self._by_hash, True)
+
+    def check(self, holdings: Iterable[list[int]]) -> None:
+        """Raises unless the pool agrees with the page lists of all live sequences."""
+        counted: dict[int, int] = {}
+        for pages in holdings:
+            for page in pages:
+                counted[page] = counted.get(page, 0) + 1
+        everywhere = sorted([*self._free, *self._holders, *self._idle])
+        if counted != self._holders or everywhere != list(range(self._touched)):
+            raise AssertionError("a page has leaked, or is in two places")

@@ -1,0 +1,1 @@
+"""The flight recorder: what each window cost, what was lost, and why."""

@@ -1,0 +1,159 @@
+"""Names the causes of a window's lost time, from its recorded times and its shape alone."""
+
+import math
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from bellpull.engine.recorder.costs import CONTEXT_FLOOR, CostModel, Load
+from bellpull.engine.runner import Outcome, Passage
+from bellpull.engine.sequence import Plan
+from bellpull.telemetry.spells import Blame, Cause
+
+# A wake-up, a hand-off or a turn of the scheduler that is quicker than this is in order.
+PROMPT_ENOUGH_S = 0.001
+# Windows of one bucket differ by a fifth, and memory speed drifts.
+SLOW_FACTOR = 1.5
+REMEMBERED_VISITS = 64
+
+Tally = defaultdict[Blame, float]
+
+
+@dataclass
+class Visit:
+    """A stretch of one stage's time, and how much of it was lost to what."""
+
+    start: float
+    end: float
+    losses: dict[Blame, float]
+    prompt_s: float  # spent on prompt rows, which is a loss only to other requests
+    prompt_rows: dict[str, int]  # by request
+
+    def charge(self, tally: Tally, request: str | None, share: float = 1.0) -> None:
+        for blame, lost_s in self.losses.items():
+            tally[blame] += lost_s * share
+        if self.prompt_s:
+            own = self.prompt_rows.get(request or "", 0) / sum(self.prompt_rows.values())
+            if own < 1:
+                tally[Cause.PROMPT, None] += self.prompt_s * (1 - own) * share
+
+
+@dataclass
+class Verdict:
+    outcome: Outcome
+    visits: list[Visit]
+    usual_s: list[float]  # by stage
+
+
+class Analyst:
+    def __init__(self, stages: int) -> None:
+        self._costs = [CostModel() for _ in range(stages)]
+        self._history = [deque[Visit](maxlen=REMEMBERED_VISITS) for _ in range(stages)]
+
+    def learn_one_row(self, passages: list[Passage]) -> None:
+        for costs, passage in zip(self._costs, passages, strict=True):
+            costs.learn(Load(1, 1, CONTEXT_FLOOR), _cost_s(passage))
+
+    def examine(self, outcome: Outcome) -> Verdict:
+        """Call it once for each window, in order."""
+        plan = outcome.plan
+        load = Load.of(plan.spans, len(plan.draws))
+        prompt_rows: defaultdict[str, int] = defaultdict(int)
+        for span in plan.spans[plan.decode_rows :]:
+            prompt_rows[span.sequence.request] += span.rows
+        verdict = Verdict(outcome, [], [])
+        for stage, passage in enumerate(outcome.passages):
+            costs = self._costs[stage]
+            cost_s = _cost_s(passage)
+            usual_s = costs.usual_s(load)
+            costs.learn(load, cost_s)
+            usual_s = cost_s if math.isinf(usual_s) else usual_s
+            losses = _measured_losses(stage, passage, cost_s)
+            if cost_s > SLOW_FACTOR * usual_s:
+                losses[Cause.SLOW_STAGE, stage] = cost_s - usual_s
+                cost_s = usual_s
+            decode_s = cost_s
+            if prompt_rows:
+                decode_s = min(cost_s, _decode_cost(costs, plan, plan.decode_rows))
+            if plan.fair_rows < plan.decode_rows:
+                fair_s = min(decode_s, _decode_cost(costs, plan, plan.fair_rows))
+                losses[Cause.UNEVEN_GROUPS, None] = decode_s - fair_s
+            start = max(passage.rung, passage.free)
+            visit = Visit(start, passage.finished, losses, cost_s - decode_s, prompt_rows)
+            self._history[stage].append(visit)
+            verdict.visits.append(visit)
+            verdict.usual_s.append(usual_s)
+        return verdict
+
+    def losses(self, verdict: Verdict, since: float, request: str | None) -> dict[Blame, float]:
+        """What a sequence lost between `since` and the end of this window.
+
+        `request` is None for a decoding sequence, to which every prompt is a loss.
+        """
+        tally: Tally = defaultdict(float)
+        passages = verdict.outcome.passages
+        if (wait_s := passages[0].rung - since) > PROMPT_ENOUGH_S:
+            busy_s = self._charge_wait(
+                tally, range(len(passages)), since, passages[0].rung, request
+            )
+            if wait_s - busy_s > PROMPT_ENOUGH_S:
+                tally[Cause.UNEXPLAINED, None] += wait_s - busy_s
+        for stage, (passage, visit) in enumerate(zip(passages, verdict.visits, strict=True)):
+            if passage.free - passage.rung > PROMPT_ENOUGH_S:
+                stages = range(stage, stage + 1)
+                self._charge_wait(tally, stages, passage.rung, passage.free, request)
+            visit.charge(tally, request)
+        if (late_s := verdict.outcome.collected - passages[-1].finished) > PROMPT_ENOUGH_S:
+            tally[Cause.LATE_DOORBELL, None] += late_s
+        # A prompt's chunks overlap in the pipeline, and no second may be lost twice.
+        return _scaled_down(tally, verdict.outcome.collected - since)
+
+    def _charge_wait(
+        self, tally: Tally, stages: range, start: float, end: float, request: str | None
+    ) -> float:
+        """Waiting behind a window that lost time has that window's causes; the rest is sharing.
+
+        Returns how much of the wait the stages were busy for.
+        """
+        found: Tally = defaultdict(float)
+        busy_s = 0.0
+        for stage in stages:
+            for visit in reversed(self._history[stage]):
+                if visit.end <= start:
+                    break
+                overlap_s = min(end, visit.end) - max(start, visit.start)
+                if overlap_s > 0:
+                    busy_s += overlap_s
+                    visit.charge(found, request)
+        busy_s = min(busy_s, end - start)
+        for blame, lost_s in _scaled_down(found, busy_s).items():
+            tally[blame] += lost_s
+        return busy_s
+
+
+def _cost_s(passage: Passage) -> float:
+    """Processor time, so that a starved stage does not teach a wrong standard."""
+    return max(min(passage.cpu, passage.finished - passage.received), 1e-6)
+
+
+def _measured_losses(stage: int, passage: Passage, cost_s: float) -> dict[Blame, float]:
+    measured = {
+        Cause.LATE_DOORBELL: passage.answered - max(passage.rung, passage.free),
+        Cause.HANDOFF: passage.received - passage.answered,
+        Cause.STARVED_CPU: passage.finished - passage.received - cost_s,
+    }
+    return {(cause, stage): s for cause, s in measured.items() if s > PROMPT_ENOUGH_S}
+
+
+def _decode_cost(costs: CostModel, plan: Plan, rows: int) -> float:
+    """What the window would have cost with only its first `rows` decode rows."""
+    if rows == 0:
+        return 0.0
+    context = CONTEXT_FLOOR + sum(span.start for span in plan.spans[:rows])
+    return costs.usual_s(Load(rows, rows, context))
+
+
+def _scaled_down(tally: Tally, most_s: float) -> dict[Blame, float]:
+    total_s = sum(tally.values())
+    if total_s <= most_s or total_s == 0:
+        return tally
+    return {blame: lost_s * max(most_s, 0) / total_s for blame, lost_s in tally.items()}

@@ -1,0 +1,138 @@
+"""Carries the scheduler's plans into the core, and the results back onto the event loop."""
+
+import asyncio
+import math
+import select
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from bellpull import _core
+from bellpull.engine.sequence import Draw, Drawn, Plan, Sequence
+from bellpull_schemas.messages import Logprob
+
+# Strict JSON has no infinities.
+LOWEST_LOGPROB = -9999.0
+WARM_UP_WINDOWS = 2
+
+
+class Passage(NamedTuple):
+    """A window at one stage, in seconds of the monotonic clock (see Stamps in the core)."""
+
+    rung: float
+    free: float
+    answered: float
+    received: float
+    finished: float
+    cpu: float
+
+
+class Outcome(NamedTuple):
+    plan: Plan
+    results: list[Drawn]
+    passages: list[Passage]
+    collected: float
+    error: str = ""
+
+
+class Runner(Protocol):
+    """Runs windows, and hands them back in the order of their submission."""
+
+    def start(self, on_finished: Callable[[list[Outcome]], None]) -> None: ...
+    def submit(self, plan: Plan) -> None: ...
+    def now(self) -> float:
+        """The clock of the passages."""
+
+    def close(self) -> None: ...
+
+
+def passages_of(window: _core.Window) -> list[Passage]:
+    return [
+        Passage(*(ns / 1e9 for ns in (s.rung, s.free, s.answered, s.received, s.finished, s.cpu)))
+        for s in window.stamps
+    ]
+
+
+def _finite(logprob: float) -> float:
+    return max(logprob, LOWEST_LOGPROB) if math.isfinite(logprob) else LOWEST_LOGPROB
+
+
+def _core_sampling(sequence: Sequence) -> _core.Sampling:
+    s = sequence.sampling
+    logprobs = -1 if s.logprobs is None else s.logprobs
+    return _core.Sampling(
+        *(s.seed, sequence.choice, s.temperature, s.top_k, s.top_p, s.min_p),
+        *(s.repeat_penalty, s.frequency_penalty, s.presence_penalty, s.logit_bias, logprobs),
+    )
+
+
+def _add_draw(window: _core.Window, draw: Draw) -> None:
+    sequence, s = draw.sequence, draw.sequence.sampling
+    tokens = sequence.tokens
+    given, recent, generated = -1, [], []
+    if draw.is_scored:
+        given = tokens[draw.position]
+    else:
+        if s.repeat_penalty != 1 and s.repeat_last_n:
+            recent = tokens[-s.repeat_last_n :]
+        if s.frequency_penalty or s.presence_penalty:
+            generated = tokens[sequence.prompt_length :]
+    window.add_draw(draw.row, draw.position, _core_sampling(sequence), given, recent, generated)
+
+
+def _drawn(window: _core.Window, index: int, draw: Draw) -> Drawn:
+    logprob = None
+    if draw.sequence.sampling.logprobs is not None:
+        top = [(token, _finite(value)) for token, value in window.top(index)]
+        logprob = Logprob(_finite(window.logprob(index)), top)
+    return Drawn(window.token(index), logprob)
+
+
+def warm_up(pipeline: _core.Pipeline) -> list[list[Passage]]:
+    """Runs a few one-row windows, so that even the first request has a standard to be held to."""
+    passages = []
+    for _ in range(WARM_UP_WINDOWS):
+        window = _core.Window()
+        window.add_span([0], 0, [0])
+        window.add_draw(0, 1, _core.Sampling())
+        pipeline.submit(window)
+        select.select([pipeline.fd], [], [])
+        passages += [passages_of(finished) for finished in pipeline.collect()]
+    return passages
+
+
+class CoreRunner:
+    def __init__(self, pipeline: _core.Pipeline) -> None:
+        self._pipeline = pipeline
+        self._plans: deque[Plan] = deque()
+
+    def start(self, on_finished: Callable[[list[Outcome]], None]) -> None:
+        asyncio.get_running_loop().add_reader(self._pipeline.fd, self._collect, on_finished)
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    def submit(self, plan: Plan) -> None:
+        window = _core.Window()
+        window.page_copies = plan.page_copies
+        for sequence, start, rows, _ in plan.spans:
+            window.add_span(sequence.tokens[start : start + rows], start, sequence.pages)
+        for draw in plan.draws:
+            _add_draw(window, draw)
+        self._plans.append(plan)
+        self._pipeline.submit(window)
+
+    def _collect(self, on_finished: Callable[[list[Outcome]], None]) -> None:
+        windows = self._pipeline.collect()
+        now = self.now()
+        outcomes = []
+        for window in windows:
+            plan = self._plans.popleft()
+            results = [_drawn(window, index, draw) for index, draw in enumerate(plan.draws)]
+            outcomes.append(Outcome(plan, results, passages_of(window), now, window.error))
+        on_finished(outcomes)
+
+    def close(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._pipeline.fd)
+        self._pipeline.close()

@@ -1,0 +1,74 @@
+"""Cuts a model into stages, and shares threads and CPUs out among them."""
+
+import re
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from bellpull.engine import machine
+from bellpull.errors import SetupError
+
+
+class StageLayout(NamedTuple):
+    first: int
+    end: int
+    threads: int
+    cpus: list[int]  # empty when it is not pinned
+
+
+def even_split(layer_bytes: list[int], head_bytes: int, stages: int) -> list[int]:
+    """Decoding is bound by reading weights, so even stages are those that read as many bytes."""
+    before = [0, *accumulate(layer_bytes)]
+    total, cuts = before[-1] + head_bytes, [0]
+    for stage in range(1, stages):
+        choices = range(cuts[-1] + 1, len(layer_bytes) - (stages - 1 - stage))
+        cuts.append(min(choices, key=lambda cut: abs(before[cut] - total * stage / stages)))
+    return cuts[1:]
+
+
+def parse_split(text: str | None, layer_bytes: list[int], head_bytes: int, nodes: int) -> list[int]:
+    """The first layer of each later stage."""
+    layers = len(layer_bytes)
+    words = re.findall(r"[^,\s]+", (text or "").lower())
+    if words == ["auto"]:
+        return even_split(layer_bytes, head_bytes, min(max(nodes, 2), layers))
+    cuts = [int(word) if word.isdecimal() else -1 for word in words]
+    if any(a >= b for a, b in pairwise([0, *cuts, layers])):
+        raise SetupError(
+            f"--layer-split is {text!r}, but this model has {layers} layers; give `auto`, or "
+            f"rising layer numbers from 1 to {layers - 1}, such as {layers // 2}"
+        )
+    return cuts
+
+
+def _share(count: int, parts: int, index: int) -> range:
+    return range(-(-count * index // parts), -(-count * (index + 1) // parts))
+
+
+def stage_cpus(stages: int, allowed: set[int], root: Path = machine.ROOT) -> list[list[int]]:
+    """Stages are spread over the NUMA nodes, and those on one node divide its cores."""
+    if stages == 1:
+        return [[]]
+    nodes = machine.numa_nodes(allowed, root)
+    if len(nodes) > stages:
+        nodes = [
+            set().union(*(nodes[n] for n in _share(len(nodes), stages, s))) for s in range(stages)
+        ]
+    result = []
+    for index, node in enumerate(nodes):
+        cores, tenants = machine.cores(node, root), len(_share(stages, len(nodes), index))
+        for tenant in range(tenants):
+            own = (
+                _share(len(cores), tenants, tenant) if len(cores) >= tenants else range(len(cores))
+            )
+            result.append(sorted(cpu for core in own for cpu in cores[core]))
+    return result
+
+
+def lay_out(cuts: list[int], layers: int, threads: int, allowed: set[int]) -> list[StageLayout]:
+    stages = len(cuts) + 1
+    cpus = stage_cpus(stages, allowed)
+    return [
+        StageLayout(first, end, max(1, len(_share(threads, stages, index))), cpus[index])
+        for index, (first, end) in enumerate(pairwise([0, *cuts, layers]))
+    ]
