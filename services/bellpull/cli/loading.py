@@ -1,0 +1,75 @@
+"""Loads a model beside the event loop, and shows how far that is."""
+
+import logging
+import sys
+import threading
+import time
+from concurrent.futures import Future
+
+from rich.console import Console
+from rich.progress import Progress
+
+from bellpull.cli.options import EngineFlags
+from bellpull.engine.loader import EngineSettings, load
+from bellpull.engine.service import Served
+
+LOG_EVERY_S = 2.0
+
+log = logging.getLogger(__name__)
+
+
+class _Display:
+    """A bar on a terminal, and now and then a line anywhere else."""
+
+    def __init__(self) -> None:
+        self._bar = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
+        self._task = self._bar.add_task("loading weights", total=1.0)
+        self._logged = float("-inf")
+
+    def show(self, share: float) -> None:
+        if sys.stderr.isatty():
+            self._bar.start()
+            self._bar.update(self._task, completed=share, refresh=True)
+        elif time.monotonic() - self._logged > LOG_EVERY_S:
+            self._logged = time.monotonic()
+            log.info("loading weights: %.0f%%", share * 100)
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()
+
+
+def start_loading(flags: EngineFlags) -> Future[Served]:
+    if flags.trim_stage_weights:
+        log.info("--trim-stage-weights changes nothing: a stage always holds only its own layers")
+    settings = EngineSettings(
+        model=flags.model,
+        alias=flags.alias,
+        slots=flags.batch,
+        groups=flags.batch_groups,
+        layer_split=flags.layer_split,
+        regroup=flags.regroup,
+        context=flags.ctx_size or None,
+        kv_tokens=flags.kv_tokens,
+        window_tokens=flags.window_tokens,
+        threads=flags.threads if flags.threads > 0 else None,
+        quantize=flags.quantize and flags.quantize.value,
+        kernels=flags.kernels and flags.kernels.value,
+    )
+    loaded: Future[Served] = Future()
+    loaded.set_running_or_notify_cancel()
+
+    def work() -> None:
+        display = _Display()
+        try:
+            served = load(settings, display.show)
+        except BaseException as error:
+            display.close()
+            loaded.set_exception(error)
+        else:
+            display.close()
+            loaded.set_result(served)
+
+    # A daemon, so that Ctrl-C need not wait for a download.
+    threading.Thread(target=work, daemon=True).start()
+    return loaded

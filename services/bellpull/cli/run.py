@@ -1,0 +1,156 @@
+"""Runs some of the services in this process, until a signal ends them.
+
+Each service is imported only if it is wanted, and the engine first, so that its weights load
+while Python is still importing the gateway.
+"""
+
+import asyncio
+import contextlib
+import gc
+import json
+import shlex
+import signal
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any
+
+from bellpull.bus.base import Bus
+from bellpull.cli.options import AllocatorFlags, CommonFlags, EngineFlags, GatewayFlags, listed
+from bellpull.errors import SetupError
+from bellpull.telemetry.tracing import Tracing
+
+if TYPE_CHECKING:
+    from bellpull.engine.service import Served
+
+# Ctrl-C is somebody at a keyboard, who will not wait for a drain.
+INTERRUPT_DRAIN_S = 0.5
+
+
+def make_bus(flags: CommonFlags) -> Bus:
+    if not (urls := listed(flags.nats)):
+        from bellpull.bus.memory import MemoryBus
+
+        return MemoryBus()
+    from bellpull.bus.nats import NatsBus, tls_context
+
+    files = (flags.nats_ca, flags.nats_cert, flags.nats_key)
+    return NatsBus(urls, tls_context(*files) if any(files) else None)
+
+
+def welcome(url: str, model: str, has_key: bool) -> str:
+    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0}
+    key = "-H 'Authorization: Bearer YOUR_KEY' " if has_key else ""
+    return (
+        f"Bellpull is serving {model} at {url}\nTry:\n"
+        f"  curl {url}/v1/chat/completions {key}-d {shlex.quote(json.dumps(body))}"
+    )
+
+
+class Process:
+    def __init__(self, flags: CommonFlags) -> None:
+        self._flags = flags
+        self._bus = make_bus(flags)
+        self._closing = contextlib.AsyncExitStack()
+        self._closing.push_async_callback(self._bus.close)
+        self._drains: list[Callable[[float], Awaitable[None]]] = []
+        self._tasks: list[asyncio.Task[None]] = []
+
+    def _tracing(self, service: str) -> Tracing:
+        tracing = Tracing(service)
+        self._closing.callback(tracing.close)
+        return tracing
+
+    def _watch(self, work: Coroutine[Any, Any, None]) -> None:
+        """If it raises, the process ends."""
+        self._tasks.append(asyncio.create_task(work))
+
+    def add_engine(self, flags: EngineFlags) -> None:
+        from bellpull.cli.loading import start_loading
+
+        self.add_loaded_engine(start_loading(flags))
+
+    def add_loaded_engine(self, loaded: "Future[Served]") -> None:
+        from bellpull.engine.service import Engine
+
+        engine = Engine(self._bus, self._tracing("engine"))
+        self._closing.callback(engine.close)
+        self._drains.append(engine.drain)
+
+        async def serve() -> None:
+            engine.serve(await asyncio.wrap_future(loaded))
+            gc.freeze()  # or each full collection would walk all the imported modules, mid-stream
+            raise SetupError(f"the engine failed: {await engine.failure}")
+
+        self._watch(serve())
+
+    def add_allocator(self, flags: AllocatorFlags) -> None:
+        from bellpull.allocator.service import Allocator
+
+        tracing = self._tracing("allocator")
+        self._closing.callback(
+            Allocator(self._bus, tracing, flags.slot_policy, flags.max_queue).close
+        )
+
+    def add_gateway(self, flags: GatewayFlags, is_alone: bool) -> None:
+        """`is_alone` says that no other model can ever join."""
+        from bellpull.gateway.api.server import HttpServer, listen
+        from bellpull.gateway.service import Gateway, GatewaySettings
+
+        keys = listed(flags.api_key)
+        if flags.api_key and not keys:
+            raise SetupError("--api-key is empty; give a key, or leave the flag out for no keys")
+        origins = tuple(origin.rstrip("/") for origin in listed(flags.allow_origin))
+        settings = GatewaySettings(keys, origins, flags.engine_wait, is_alone)
+        listener = listen(flags.host, flags.port)
+        gateway = Gateway(self._bus, self._tracing("gateway"), settings)
+        server = HttpServer(gateway, listener)
+        self._closing.callback(gateway.close)
+        self._closing.push_async_callback(server.close)
+        # Before the engine, which must still take what this gateway has queued.
+        self._drains.insert(0, server.drain)
+
+        async def announce() -> None:
+            print(f"Listening on {server.url}", flush=True)
+            while gateway.problem():
+                if is_alone and gateway.catalog.broken:
+                    raise SetupError(next(iter(gateway.catalog.broken.values())))
+                await asyncio.sleep(0.02)
+            gc.freeze()
+            print(welcome(server.url, gateway.catalog.served()[0].name, bool(keys)), flush=True)
+
+        self._watch(announce())
+
+    async def run(self) -> None:
+        """The first signal drains, and a second one cuts that short."""
+        loop = asyncio.get_running_loop()
+        signals: asyncio.Queue[int] = asyncio.Queue()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, signals.put_nowait, number)
+        self._bus.open()
+
+        async def drain(timeout_s: float) -> None:
+            deadline = loop.time() + timeout_s
+            for drain_one in self._drains:
+                await drain_one(max(0.0, deadline - loop.time()))
+
+        async def until_drained() -> None:
+            is_term = await signals.get() == signal.SIGTERM
+            draining = asyncio.create_task(
+                drain(self._flags.drain if is_term else INTERRUPT_DRAIN_S)
+            )
+            second = asyncio.create_task(signals.get())
+            await asyncio.wait([draining, second], return_when=asyncio.FIRST_COMPLETED)
+            draining.cancel()
+            second.cancel()
+
+        ending = asyncio.create_task(until_drained())
+        pending = {ending, *self._tasks}
+        async with self._closing:
+            try:
+                while not ending.done():
+                    done, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+                    for task in done:
+                        task.result()
+            finally:
+                for task in pending:
+                    task.cancel()

@@ -1,0 +1,75 @@
+"""Reads a request's JSON, whatever content type it claims, within stated limits."""
+
+import codecs
+import json
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import ClientDisconnect, Request
+
+from bellpull.gateway.errors import ApiError, bad_request, quoted
+
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 32
+
+Body = TypeVar("Body", bound=BaseModel)
+
+
+def _too_large() -> ApiError:
+    message = f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send less"
+    return ApiError(413, message, "body_too_large")
+
+
+def _too_deep() -> ApiError:
+    return bad_request(f"the JSON is nested more than {MAX_DEPTH} levels deep; flatten it")
+
+
+def _clean(value: Any, depth: int = 0) -> Any:
+    """Drops null fields, and mends half a surrogate pair, which a client's cut can leave."""
+    if isinstance(value, str):
+        if value.isascii():
+            return value
+        return codecs.decode(value.encode("utf-16", "surrogatepass"), "utf-16", "replace")
+    if isinstance(value, dict | list) and depth >= MAX_DEPTH:
+        raise _too_deep()
+    if isinstance(value, dict):
+        return {_clean(k): _clean(v, depth + 1) for k, v in value.items() if v is not None}
+    if isinstance(value, list):
+        return [item if type(item) is int else _clean(item, depth + 1) for item in value]
+    return value
+
+
+def parse(data: bytes, kind: type[Body]) -> Body:
+    try:
+        # Not strict: a line break typed inside a string has only one meaning.
+        fields = _clean(json.loads(data, strict=False))
+    except RecursionError:
+        raise _too_deep() from None
+    except UnicodeDecodeError:
+        raise bad_request("the request body is not UTF-8; save or send it as UTF-8") from None
+    except ValueError as error:
+        raise bad_request(f"the request body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise bad_request("the request body must be a JSON object")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors(include_url=False)[0]
+        param = ".".join(str(part) for part in first["loc"])
+        given = "" if first["type"] == "missing" else f" is {quoted(first['input'])}"
+        raise bad_request(f"`{param}`{given}: {first['msg'].lower()}", param) from None
+
+
+async def read_body(request: Request, kind: type[Body]) -> Body:
+    length = request.headers.get("content-length", "")
+    if length.isdecimal() and int(length) > MAX_BODY_BYTES:
+        raise _too_large()
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > MAX_BODY_BYTES:
+                raise _too_large()
+    except ClientDisconnect:
+        raise ApiError(499, "the client left") from None
+    return parse(bytes(data), kind)

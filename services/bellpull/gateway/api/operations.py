@@ -1,0 +1,64 @@
+"""The routes for operators."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.service import Gateway
+from bellpull.telemetry.metrics import exposition, families
+from bellpull_schemas.messages import Stall
+
+
+def _described(stall: Stall) -> dict[str, Any]:
+    return {
+        "started": datetime.fromtimestamp(stall.started, UTC).isoformat(timespec="milliseconds"),
+        "duration_ms": stall.duration_ms,
+        "lost_ms": round(sum(loss.lost_ms for loss in stall.losses), 1),
+        "cause": stall.losses[0].cause,
+        "stage": stall.losses[0].stage,
+        "losses": msgspec.to_builtins(stall.losses),
+        "source": stall.source,
+        "request": stall.request,
+        "trace_id": stall.trace_id,
+    }
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.get("/v1/health")
+    async def health() -> dict[str, str]:
+        if problem := gateway.problem():
+            raise ApiError(503, problem, "unavailable")
+        return {"status": "ok"}
+
+    @router.get("/slots")
+    async def slots() -> list[dict[str, Any]]:
+        return [
+            {
+                "engine": report.engine,
+                "model": report.model,
+                **msgspec.to_builtins(slot),
+                "is_processing": slot.state != "idle",
+            }
+            for report in await gateway.reports.gather(gateway.catalog.engines)
+            for slot in report.slots
+        ]
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        reports = await gateway.reports.gather(gateway.catalog.engines)
+        own = families(gateway.metrics.registry, {"gateway": gateway.id})
+        text = exposition([*own, *(family for report in reports for family in report.metrics)])
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/stalls")
+    async def stalls() -> dict[str, Any]:
+        return {"stalls": [_described(stall) for stall in gateway.reports.stalls()]}
+
+    return router

@@ -1,0 +1,70 @@
+"""Serves the gateway's application on a socket."""
+
+import asyncio
+import contextlib
+import errno
+import socket
+from collections.abc import Iterator
+
+import uvicorn
+
+from bellpull.errors import SetupError
+from bellpull.gateway.api.app import make_app
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.service import Gateway
+
+BACKLOG = 4096
+# Left alone, the kernel would hide a slow reader behind megabytes of unsent data.
+UNSENT_BYTES = 16 << 10
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4, if it has both
+        listener = socket.create_server(address[:2], family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError) as error:
+        is_port = getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES)
+        flag = "--port" if is_port else "--host"
+        raise SetupError(
+            f"cannot listen on {host}:{port}: {error}; choose another {flag}"
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    return listener
+
+
+class _Uvicorn(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # the command handles them, for all of its services
+
+
+class HttpServer:
+    def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
+        self._gateway = gateway
+        config = uvicorn.Config(
+            make_app(gateway),
+            log_config=None,
+            access_log=False,
+            lifespan="off",
+            ws="none",
+            backlog=BACKLOG,
+            timeout_keep_alive=120,  # longer than a load balancer keeps an idle connection
+        )
+        self._server = _Uvicorn(config)
+        self._task = asyncio.create_task(self._server.serve([listener]))
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    async def drain(self, timeout_s: float) -> None:
+        """Takes no more connections, and waits for the requests in progress."""
+        self._gateway.draining = self._server.should_exit = True
+        await asyncio.wait([self._task], timeout=timeout_s)
+
+    async def close(self) -> None:
+        message = "the gateway shut down before the reply was complete; retry"
+        self._gateway.dispatcher.fail_all(ApiError(503, message, "unavailable"))
+        await self.drain(1.0)
+        self._server.force_exit = True
+        await asyncio.wait([self._task], timeout=1.0)

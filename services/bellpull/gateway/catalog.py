@@ -1,0 +1,129 @@
+"""The engines that a gateway knows of, and the models that they serve."""
+
+import asyncio
+import logging
+import random
+import time
+from dataclasses import dataclass, field
+
+from bellpull.bus.base import Bus
+from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.text.template import ChatTemplate
+from bellpull.gateway.text.tokenizer import Tokenizer
+from bellpull_schemas import subjects
+from bellpull_schemas.messages import CardRequest, EngineStatus, ModelCard
+
+ENGINE_SILENCE_TICKS = 6
+CARD_RETRY_TICKS = 8
+
+log = logging.getLogger(__name__)
+
+
+class Language:
+    """A model's card, made ready for use."""
+
+    def __init__(self, card: ModelCard) -> None:
+        self.digest = card.digest
+        self.vocabulary = card.vocabulary
+        self.tokenizer = Tokenizer(card)
+        self.template = ChatTemplate(card)
+
+
+@dataclass
+class Model:
+    name: str
+    language: Language
+    context: int
+    kv_tokens: int
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    @property
+    def longest(self) -> int:
+        """In tokens, for a prompt and its reply together."""
+        return min(self.context, self.kv_tokens)
+
+
+class Catalog:
+    def __init__(self, bus: Bus, gateway: str, any_name: bool) -> None:
+        self.engines: dict[str, EngineStatus] = {}
+        self.broken: dict[str, str] = {}  # why a card cannot be used, by its digest
+        self._bus = bus
+        self._gateway = gateway
+        self._any_name = any_name
+        self._silence: dict[str, int] = {}
+        # A model outlives its engines, so that its requests can wait for the next one.
+        self._models: dict[str, Model] = {}
+        self._languages: dict[str, Language] = {}
+        self._asked: dict[str, int] = {}  # ticks until a card is asked for again
+        self._parsing: dict[str, asyncio.Task[None]] = {}
+
+    def on_status(self, status: EngineStatus) -> None:
+        self._silence[status.engine] = 0
+        if self.engines.get(status.engine) != status:
+            self.engines[status.engine] = status
+            self._refresh()
+
+    def on_card(self, card: ModelCard) -> None:
+        if card.digest not in self._languages and card.digest not in self._parsing:
+            self._parsing[card.digest] = asyncio.create_task(self._parse(card))
+
+    async def _parse(self, card: ModelCard) -> None:
+        try:
+            self._languages[card.digest] = await asyncio.to_thread(Language, card)
+        except Exception as error:  # the tokenizers package raises nothing narrower
+            self.broken[card.digest] = f"the model's tokenizer is corrupt: {str(error)[:200]!r}"
+            log.error("%s", self.broken[card.digest])
+        del self._parsing[card.digest]
+        self._refresh()
+
+    def tick(self) -> None:
+        self._asked = {digest: left - 1 for digest, left in self._asked.items() if left > 1}
+        for engine in list(self._silence):
+            self._silence[engine] += 1
+            if self._silence[engine] > ENGINE_SILENCE_TICKS:
+                del self._silence[engine], self.engines[engine]
+        self._refresh()
+
+    def _refresh(self) -> None:
+        by_model: dict[str, list[EngineStatus]] = {}
+        for status in self.engines.values():
+            if status.card not in self._languages:
+                self._ask_for(status.card)
+            elif not status.draining:
+                by_model.setdefault(status.model, []).append(status)
+        for name, engines in by_model.items():
+            language = self._languages[engines[-1].card]  # in an upgrade, the newest wins
+            same = [status for status in engines if status.card == language.digest]
+            context, kv_tokens = min(s.context for s in same), min(s.kv_tokens for s in same)
+            model = Model(name, language, context, kv_tokens)
+            model.created = self._models.get(name, model).created
+            self._models[name] = model
+
+    def _ask_for(self, digest: str) -> None:
+        if digest in self._asked or digest in self._parsing or digest in self.broken:
+            return
+        self._asked[digest] = CARD_RETRY_TICKS
+        engine = random.choice([s.engine for s in self.engines.values() if s.card == digest])
+        self._bus.publish(subjects.engine(engine), CardRequest(self._gateway))
+
+    def can_serve(self, name: str, card: str) -> bool:
+        return any(
+            s.model == name and s.card == card and not s.draining for s in self.engines.values()
+        )
+
+    def served(self) -> list[Model]:
+        return [m for m in self._models.values() if self.can_serve(m.name, m.language.digest)]
+
+    def find(self, name: str | None) -> Model:
+        if name in self._models:
+            return self._models[name]
+        models = self.served() or list(self._models.values())
+        if not models or any(status.model == name for status in self.engines.values()):
+            raise ApiError(503, "no model is ready yet; retry when /health is 200", "loading")
+        if len(models) == 1 and (not name or self._any_name):
+            return models[0]
+        names = ", ".join(repr(model.name) for model in models)
+        if not name:
+            raise bad_request(f"several models are served; set `model` to one of {names}", "model")
+        message = f"the model {quoted(name)} is not served; use one of {names}"
+        raise ApiError(404, message, "model_not_found", "model")

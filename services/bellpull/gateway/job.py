@@ -1,0 +1,56 @@
+"""The sequences of one prompt, as the gateway keeps them between attempts."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from opentelemetry.context import Context
+
+from bellpull.gateway.errors import ApiError
+from bellpull.telemetry.spells import Cause, Spells
+from bellpull_schemas.messages import Logprob, Record, Submit
+
+
+class Listener(Protocol):
+    def on_accepted(self) -> None:
+        """The allocator or an engine has the job, so it will not be refused any more."""
+
+    def on_tokens(
+        self, track: "Track", tokens: list[int], logprobs: list[Logprob], ends: bool
+    ) -> bool:
+        """The tokens from `track.position` on, each exactly once. False cuts the sequence.
+
+        `ends` says that the last of them is the end-of-text token.
+        """
+
+    def on_end(self, track: "Track", record: Record) -> None: ...
+
+    def on_error(self, error: ApiError) -> None:
+        """Ends all of the job's sequences."""
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    submit: Submit  # with no attempts
+    listener: Listener
+    trace: Context
+    submitted: float
+    tracks: list["Track"] = field(default_factory=list)
+    is_accepted: bool = False
+    unserved_ticks: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Track:
+    job: Job
+    choice: int
+    position: int  # of the next token that is wanted
+    spells: Spells
+    heard: float  # when its attempt was submitted, or last made progress
+    generated: list[int] = field(default_factory=list)
+    attempt: int = -1
+    engine: str | None = None  # that has this attempt
+    fingerprint: str | None = None  # of the engine that made its last token
+    waits_for: Cause | None = Cause.QUEUE
+    silent_ticks: int = 0
+    recoveries: int = 0
+    is_cut: bool = False

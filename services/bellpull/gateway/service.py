@@ -1,0 +1,79 @@
+"""The gateway on the bus. Its HTTP side is in api/."""
+
+from dataclasses import dataclass
+
+from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.gateway.catalog import Catalog
+from bellpull.gateway.dispatcher import Dispatcher
+from bellpull.gateway.metrics import GatewayMetrics
+from bellpull.gateway.reports import Reports
+from bellpull.telemetry.tracing import Tracing
+from bellpull_schemas import messages as m
+from bellpull_schemas import subjects
+
+ALLOCATOR_SILENCE_TICKS = 6
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    api_keys: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    engine_wait_s: float = 30.0
+    any_model_name: bool = False  # whether a lone model answers to any name
+
+
+class Gateway:
+    def __init__(
+        self, bus: Bus, tracing: Tracing, settings: GatewaySettings, gateway_id: str | None = None
+    ) -> None:
+        self.id = gateway_id or subjects.new_id("gateway")
+        self.settings = settings
+        self.tracer = tracing.tracer
+        self.draining = False
+        self._allocator_silence = ALLOCATOR_SILENCE_TICKS + 1
+        self.metrics = GatewayMetrics()
+        self.catalog = Catalog(bus, self.id, settings.any_model_name)
+        self.reports = Reports(bus, self.id)
+        self.dispatcher = Dispatcher(
+            bus, self.id, self.catalog.can_serve, self.metrics, settings.engine_wait_s
+        )
+        for subject in (subjects.gateway(self.id), subjects.STATUS, subjects.STALLS):
+            bus.subscribe(subject, self._receive)
+        self._ticker = Ticker(self._tick)
+
+    def close(self) -> None:
+        self._ticker.stop()
+
+    def problem(self) -> str | None:
+        """Why a request would not be served now."""
+        if self.draining:
+            return "this gateway is shutting down"
+        if not self.catalog.served():
+            return "no model is ready: an engine is still loading, or none is running"
+        if self._allocator_silence > ALLOCATOR_SILENCE_TICKS:
+            return "no allocator is running"
+        return None
+
+    def _tick(self) -> None:
+        self._allocator_silence += 1
+        self.catalog.tick()
+        self.dispatcher.tick()
+
+    def _receive(self, message: m.Message, headers: Headers) -> None:
+        match message:
+            case m.Frame():
+                self.dispatcher.on_frame(message)
+            case m.Queued():
+                self.dispatcher.on_queued(message)
+            case m.Rejected():
+                self.dispatcher.on_rejected(message)
+            case m.EngineStatus():
+                self.catalog.on_status(message)
+            case m.AllocatorStatus():
+                self._allocator_silence = 0
+            case m.ModelCard():
+                self.catalog.on_card(message)
+            case m.Report():
+                self.reports.on_report(message)
+            case m.Stall():
+                self.reports.on_stall(message)

@@ -1,0 +1,103 @@
+"""Chat templates. One comes with a downloaded model, so it runs sandboxed and bounded."""
+
+import json
+import sys
+import time
+from datetime import datetime
+from types import FrameType
+from typing import Any, NoReturn
+
+from jinja2 import Template, TemplateError, nodes
+from jinja2.ext import Extension
+from jinja2.parser import Parser
+from jinja2.runtime import Context
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from bellpull.gateway.errors import bad_request
+from bellpull_schemas.messages import ModelCard
+
+MAX_RENDER_S = 2.0
+MAX_CHARACTERS = 32 << 20
+
+
+class _Generation(Extension):
+    """`{% generation %}` marks the assistant's words for training, and means nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset({"*", "**", "+"})
+
+    def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
+        sizes = [len(side) for side in (left, right) if isinstance(side, str | list | tuple)]
+        numbers = [abs(side) for side in (left, right) if isinstance(side, int)]
+        if operator == "+":
+            too_large = sum(sizes) > MAX_CHARACTERS
+        elif sizes and numbers:
+            too_large = sizes[0] * numbers[0] > MAX_CHARACTERS
+        else:
+            too_large = max(numbers, default=0) > (1024 if operator == "**" else 1 << 1024)
+        if too_large:
+            raise TemplateError("it builds too large a value")
+        return super().call_binop(context, operator, left, right)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, and models were not trained on that."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, card: ModelCard) -> None:
+        self._tokens = {"bos_token": card.bos_token, "eos_token": card.eos_token}
+        self._template: Template | None = None
+        self._problem = "this model has no chat template"
+        sandbox = _Sandbox(
+            trim_blocks=True,
+            lstrip_blocks=True,
+            optimized=False,  # or constant expressions would run now, with no bound
+            extensions=["jinja2.ext.loopcontrols", _Generation],
+        )
+        sandbox.filters["tojson"] = _to_json
+        sandbox.globals["raise_exception"] = _raise_exception
+        sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+        try:
+            if card.chat_template:
+                self._template = sandbox.from_string(card.chat_template)
+        except (TemplateError, RecursionError) as error:
+            self._problem = f"this model's chat template is broken ({error})"
+
+    def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
+        if self._template is None:
+            raise bad_request(f"{self._problem}; use /v1/completions, or another model")
+        deadline = time.thread_time() + MAX_RENDER_S
+
+        def watch(frame: FrameType, event: str, argument: Any) -> Any:
+            if time.thread_time() > deadline:
+                raise TemplateError(f"it ran for more than {MAX_RENDER_S:g} s")
+            return watch if frame.f_code.co_filename == "<template>" else None
+
+        context = {"add_generation_prompt": True, **variables, **self._tokens, "messages": messages}
+        parts, length = [], 0
+        earlier = sys.gettrace()
+        sys.settrace(watch)
+        try:
+            for part in self._template.generate(context):
+                parts.append(part)
+                if (length := length + len(part)) > MAX_CHARACTERS:
+                    raise TemplateError(f"it wrote more than {MAX_CHARACTERS} characters")
+        except Exception as error:  # a template can raise whatever Python can
+            reason = str(error)[:500]
+            raise bad_request(f"the model's chat template failed: {reason}", "messages") from None
+        finally:
+            sys.settrace(earlier)
+        return "".join(parts)

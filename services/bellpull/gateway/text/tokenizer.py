@@ -1,0 +1,103 @@
+"""A model's tokenizer, with control markers parsed only where they are meant."""
+
+import re
+import secrets
+from functools import cached_property
+
+import msgspec
+import tokenizers
+
+from bellpull_schemas.messages import ModelCard
+
+# Byte-level vocabularies write each byte as a printable character.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_SHIFTED = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumerate(_SHIFTED)}
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+class _Decoding(msgspec.Struct):
+    decoder: msgspec.Raw = msgspec.Raw(b"null")
+
+
+class Tokenizer:
+    """The library parses either all markers in a text or none, and a chat needs some.
+
+    So it is told to parse none, and each marker gets a stand-in that no user can guess. A marker
+    is parsed by swapping it for its stand-in first.
+    """
+
+    def __init__(self, card: ModelCard) -> None:
+        self._inner = inner = tokenizers.Tokenizer.from_str(card.tokenizer)
+        inner.no_truncation()
+        inner.no_padding()
+        decoder = bytes(msgspec.json.decode(card.tokenizer, type=_Decoding).decoder)
+        self._is_byte_level = b'"ByteLevel"' in decoder
+        self._has_byte_tokens = b'"ByteFallback"' in decoder
+        # SentencePiece puts a space before a text's first word, and takes it off again.
+        self.pads_first_word = not self._is_byte_level and (
+            b'"Strip"' in decoder or b'"Metaspace"' in decoder
+        )
+        self._size = inner.get_vocab_size()
+        self._added = inner.get_added_tokens_decoder()
+        markers = {index: token for index, token in self._added.items() if token.special}
+        self._marker_ids = {token.content: index for index, token in markers.items()}
+        longest_first = sorted(self._marker_ids, key=len, reverse=True)
+        self._marker = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._secret = secrets.token_hex(8)
+        self._hidden = re.compile(f"\ue002{self._secret}(\\d+)\ue001")
+        # What the tokenizer puts around a text, found by encoding one.
+        probe = inner.encode("a")
+        start = probe.special_tokens_mask.index(0) if 0 in probe.special_tokens_mask else 0
+        self._start: list[int] = probe.ids[:start]
+        inner.encode_special_tokens = True
+        inner.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    self._stand_in(index), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                )
+                for index, t in markers.items()
+            ]
+        )
+        self._real_ids = {inner.token_to_id(self._stand_in(index)): index for index in markers}
+        self._bytes: dict[int, bytes] = {}
+
+    def _stand_in(self, marker: int, opening: str = "\ue000") -> str:
+        return f"{opening}{self._secret}{marker}\ue001"
+
+    def hide_markers(self, text: str) -> str:
+        """Makes `encode` take this text's markers as ordinary text."""
+        return self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]], "\ue002"), text)
+
+    def encode(self, text: str) -> list[int]:
+        """With exactly one BOS, if the model wants one, whether or not the text has its own."""
+        text = self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]]), text)
+        text = self._hidden.sub(lambda m: self._added[int(m[1])].content, text)
+        # The batch call lets go of the GIL.
+        found = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        ids = [self._real_ids.get(token, token) for token in found]
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
+
+    @cached_property
+    def longest_token(self) -> int:
+        """In characters, or more."""
+        return max(map(len, self._inner.get_vocab()))
+
+    def is_marker(self, token: int) -> bool:
+        return token in self._added and bool(self._added[token].special)
+
+    def bytes_of(self, token: int) -> bytes:
+        if token not in self._bytes:
+            self._bytes[token] = self._spell(token)
+        return self._bytes[token]
+
+    def _spell(self, token: int) -> bytes:
+        if token in self._added:
+            return str(self._added[token].content).encode()
+        # A model's output may be padded beyond its tokenizer, where the stand-ins are.
+        piece: str = (token < self._size and self._inner.id_to_token(token)) or ""
+        if self._is_byte_level and all(character in _BYTE_OF for character in piece):
+            return bytes(_BYTE_OF[character] for character in piece)
+        if self._has_byte_tokens and (match := _BYTE_TOKEN.fullmatch(piece)):
+            return bytes([int(match[1], 16)])
+        return piece.replace("▁", " ").encode()
