@@ -22,8 +22,10 @@ struct StripProduct {
   const uint8_t* strip;
   const uint8_t* next;  // a strip to prefetch meanwhile
   int tiles;
-  const void* in;  // rows of `tiles` Blocks for a coded layout, else of `tiles` * 32 floats
+  // For a coded layout, Blocks as [block of rows][tile][row]. Otherwise rows of floats.
+  const void* in;
   int rows;
+  int block_rows;  // Kernels::block_rows at most
   float* out;
   ptrdiff_t out_stride;
   bool add;
@@ -54,7 +56,8 @@ struct Segment {
 };
 
 struct Kernels {
-  void (*quantize)(Layout layout, const float* in, int tiles, Block* out);
+  int block_rows;
+  void (*quantize)(Layout layout, const float* in, int tiles, Block* out, ptrdiff_t stride);
   void (*multiply)(const StripProduct& product);
   // out[row][0..32) = silu(gate[row]) * up[row]
   void (*gate)(const float* gate, const float* up, int rows, float* out, ptrdiff_t out_stride);

@@ -14,7 +14,10 @@ constexpr int kFewestPanelRows = 24;
 
 void Products::prepare(const HostRows& in, std::span<const Target> targets) {
   const int tiles = in.width() / kTile;
-  const size_t per_layout = static_cast<size_t>(in.count()) * tiles;
+  // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
+  row_blocks_ = (in.count() + kernels_.block_rows - 1) / kernels_.block_rows;
+  block_rows_ = (in.count() + row_blocks_ - 1) / row_blocks_;
+  const size_t per_layout = static_cast<size_t>(row_blocks_) * block_rows_ * tiles;
   Block* blocks = blocks_.reserve(per_layout * targets.size());
   operands_.clear();
   for (const Target& target : targets) {
@@ -26,7 +29,9 @@ void Products::prepare(const HostRows& in, std::span<const Target> targets) {
       operands_.push_back({weights, operands_.back().in, operands_.back().row_bytes});
     } else {
       for_rows(team_, in.count(), [&](int row) {
-        kernels_.quantize(weights->layout(), in.row(row), tiles, blocks + (ptrdiff_t{row} * tiles));
+        const ptrdiff_t within = row % block_rows_;
+        kernels_.quantize(weights->layout(), in.row(row), tiles,
+                          blocks + ((row - within) * tiles) + within, block_rows_);
       });
       operands_.push_back(
           {weights, reinterpret_cast<const uint8_t*>(blocks), tiles * sizeof(Block)});
@@ -44,6 +49,7 @@ StripProduct Products::product(const Operand& operand, int strip, Panel panel) c
           .tiles = weights.tiles(),
           .in = operand.in + (panel.first * operand.row_bytes),
           .rows = panel.rows,
+          .block_rows = block_rows_,
           .out = nullptr,
           .out_stride = kTile,
           .add = false};
@@ -53,11 +59,12 @@ template <class Work>
 void Products::for_strips(int rows, int strips, const Work& work) {
   const int most = std::clamp(static_cast<int>(kPanelBytes / operands_[0].row_bytes),
                               kFewestPanelRows, kMostPanelRows);
-  const int panels = (rows + most - 1) / most;
+  const int panels = (row_blocks_ + (most / block_rows_) - 1) / (most / block_rows_);
   team_.run(panels * strips, [&](int task, int) {
     const int panel = task / strips;
-    const int first = rows * panel / panels;
-    work(task % strips, Panel{first, (rows * (panel + 1) / panels) - first});
+    const int first = row_blocks_ * panel / panels * block_rows_;
+    const int end = std::min(rows, row_blocks_ * (panel + 1) / panels * block_rows_);
+    work(task % strips, Panel{first, end - first});
   });
 }
 

@@ -54,6 +54,8 @@ class Products {
   const Kernels& kernels_;
   Team& team_;
   std::vector<Operand> operands_;
+  int row_blocks_ = 0;
+  int block_rows_ = 0;
   Scratch<Block> blocks_;
 };
 

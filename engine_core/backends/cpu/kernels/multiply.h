@@ -10,12 +10,14 @@ namespace {
 
 constexpr int kVectors = 2;  // of outputs, per row
 constexpr int kOutputs = kVectors * kLanes;
+// As many rows as leave their sums in registers.
+constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;
 constexpr int kTileVectors = kTile / kLanes;
 
 template <class L>
-void quantize_row(const float* in, int tiles, Block* out) {
+void quantize_row(const float* in, int tiles, Block* out, ptrdiff_t stride) {
   constexpr int kZero = L::kBits == 8 && kCentresBytes ? 0 : L::kZero;
-  for (int tile = 0; tile < tiles; ++tile, in += kTile, ++out) {
+  for (int tile = 0; tile < tiles; ++tile, in += kTile, out += stride) {
     Floats peaks{};
     BELLPULL_UNROLL
     for (int v = 0; v < kTileVectors; ++v)
@@ -45,9 +47,9 @@ void quantize_row(const float* in, int tiles, Block* out) {
   }
 }
 
-void quantize(Layout layout, const float* in, int tiles, Block* out) {
+void quantize(Layout layout, const float* in, int tiles, Block* out, ptrdiff_t stride) {
   with_layout(layout, [&]<class L>(L) {
-    if constexpr (L::kCoded) quantize_row<L>(in, tiles, out);
+    if constexpr (L::kCoded) quantize_row<L>(in, tiles, out, stride);
   });
 }
 
@@ -64,21 +66,14 @@ BELLPULL_INLINE Words codes_of(const uint8_t* planes, int quad) {
          ((at <= 4 ? high << (4 - at) : high >> (at - 4)) & (Bits == 5 ? 0x10101010 : 0x30303030));
 }
 
-// Walks the next strip while this one is in use, at a pace that ends with the last row block.
-struct Prefetcher {
-  const uint8_t* at;
-  ptrdiff_t step;  // per quad
-
-  template <class L>
-  BELLPULL_INLINE void advance() {
-    constexpr ptrdiff_t kMostPerQuad = L::kGroupBytes / L::kGroupTiles / kQuads;
-    BELLPULL_UNROLL
-    for (ptrdiff_t line = 0; line < kMostPerQuad; line += 64) {
-      if (line == 0 || line < step) prefetch(at + line);
-    }
-    at += step;
+// Fetches this quad's share of Lines cache lines. A burst would stall the loads behind it.
+template <int Lines>
+BELLPULL_INLINE void fetch_ahead(const uint8_t* from, int quad) {
+  BELLPULL_UNROLL
+  for (int line = quad * Lines / kQuads; line < (quad + 1) * Lines / kQuads; ++line) {
+    prefetch(from + (64 * line));
   }
-};
+}
 
 template <int R>
 BELLPULL_INLINE void write(const Floats (&totals)[R][kVectors], const StripProduct& p, int row,
@@ -94,23 +89,23 @@ BELLPULL_INLINE void write(const Floats (&totals)[R][kVectors], const StripProdu
 }
 
 // Adds one scale's worth of a tile: all of it, or half where scales are split.
-template <class L, int R>
+template <class L, int R, int Lines>
 BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], const uint8_t* header,
                               const uint8_t* tile, int output, int part, const Block* in,
-                              ptrdiff_t stride, Prefetcher& ahead) {
+                              const uint8_t* ahead) {
   constexpr int kPartQuads = L::kScales == Scales::Split ? kQuads / 2 : kQuads;
   Ints sums[R][kVectors];
   BELLPULL_UNROLL
-  for (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(in[r * stride].start[part]);
+  for (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(in[r].start[part]);
   BELLPULL_UNROLL
   for (int step = 0; step < kPartQuads; ++step) {
     const int quad = (part * kPartQuads) + step;
-    ahead.advance<L>();
+    fetch_ahead<Lines>(ahead, quad);
     const Words first = codes_of<L::kBits>(tile + (4 * output), quad);
     const Words second = codes_of<L::kBits>(tile + (4 * (output + kLanes)), quad);
     BELLPULL_UNROLL
     for (int r = 0; r < R; ++r) {
-      const Ints activations = splat(load<int32_t>(in[r * stride].codes + (4 * quad)));
+      const Ints activations = splat(load<int32_t>(in[r].codes + (4 * quad)));
       sums[r][0] = dot<L::kBits>(sums[r][0], first, activations);
       sums[r][1] = dot<L::kBits>(sums[r][1], second, activations);
     }
@@ -131,7 +126,7 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], const uint8_t* head
   }
   BELLPULL_UNROLL
   for (int r = 0; r < R; ++r) {
-    const Block& block = in[r * stride];
+    const Block& block = in[r];
     BELLPULL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
       totals[r][v] = fma(unbias(sums[r][v], block.scale, block.bias), scales[v], totals[r][v]);
@@ -142,26 +137,30 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], const uint8_t* head
   }
 }
 
-// R rows from `row` against kOutputs of the strip's rows from `output`.
-template <class L, int R>
-[[gnu::noinline]] const uint8_t* multiply_block(const StripProduct& p, int row, int output,
-                                                Prefetcher ahead) {
+// R rows from `row` against kOutputs of the strip's rows from `output`. Meanwhile it prefetches
+// from `ahead` on, `step` bytes for each tile.
+template <class L, int R, int Lines>
+[[gnu::noinline]] void multiply_block(const StripProduct& p, int row, int output,
+                                      const uint8_t* ahead, ptrdiff_t step) {
   Floats totals[R][kVectors] = {};
   const ptrdiff_t tiles = p.tiles;
-  for (ptrdiff_t index = 0; index < tiles; ++index) {
-    const uint8_t* header = p.strip + (index / L::kGroupTiles * L::kGroupBytes);
+  const ptrdiff_t block_rows = p.block_rows;
+  const uint8_t* strip = p.strip;
+  const auto* blocks = static_cast<const Block*>(p.in) + (row * tiles);
+  for (size_t index = 0; index < static_cast<size_t>(tiles); ++index, ahead += step) {
+    const uint8_t* header = strip + (index / L::kGroupTiles * L::kGroupBytes);
     const uint8_t* tile = header + L::kHeaderBytes + (index % L::kGroupTiles * L::kTileBytes);
     if constexpr (L::kCoded) {
-      const Block* in = static_cast<const Block*>(p.in) + (row * tiles) + index;
-      add_part<L>(totals, header, tile, output, 0, in, tiles, ahead);
+      add_part<L, R, Lines>(totals, header, tile, output, 0, blocks, ahead);
       if constexpr (L::kScales == Scales::Split) {
-        add_part<L>(totals, header, tile, output, 1, in, tiles, ahead);
+        add_part<L, R, Lines>(totals, header, tile, output, 1, blocks, ahead);
       }
+      blocks += block_rows;
     } else {
       const float* in = static_cast<const float*>(p.in) + (((row * tiles) + index) * kTile);
       const auto* weights = reinterpret_cast<const typename L::Element*>(tile) + output;
       for (int quad = 0; quad < kQuads; ++quad) {
-        ahead.advance<L>();
+        fetch_ahead<(Lines + kQuads - 1) / kQuads * kQuads>(ahead + (quad * step / kQuads), 0);
         BELLPULL_UNROLL
         for (int column = 0; column < 4; ++column, weights += kTile, ++in) {
           const Floats first = widen(weights);
@@ -177,25 +176,30 @@ template <class L, int R>
     }
   }
   write(totals, p, row, output);
-  return ahead.at;
 }
 
+// The next strip is fetched at an even pace that ends with the last block of rows, so that
+// reading memory and arithmetic overlap at any number of rows.
 template <class L>
 void multiply_strip(const StripProduct& p) {
-  // As many rows as leave their sums in registers.
-  constexpr int kRows = kRegisters == 32 ? 6 : 4;
-  const int blocks = (p.rows + kRows - 1) / kRows;
-  const ptrdiff_t steps = ptrdiff_t{blocks} * (kTile / kOutputs) * L::kGroupTiles * kQuads;
-  Prefetcher ahead{p.next, (L::kGroupBytes + steps - 1) / steps};
-  int row = 0;
-  for (int block = 0; block < blocks; ++block) {
-    const int rows = (p.rows - row) / (blocks - block);
-    with_count<kRows>(rows, [&]<int R>(Count<R>) {
-      for (int output = 0; output < kTile; output += kOutputs) {
-        ahead.at = multiply_block<L, R>(p, row, output, ahead);
-      }
-    });
-    row += rows;
+  constexpr ptrdiff_t kPasses = kTile / kOutputs;
+  constexpr ptrdiff_t kBytes = (L::kGroupBytes / L::kGroupTiles + kPasses - 1) / kPasses;
+  constexpr int kMostLines = (kBytes + 63) / 64;
+  constexpr int kHalfLines = (kMostLines + 1) / 2;
+  constexpr int kFewLines = (kMostLines + 7) / 8;
+  const int blocks = (p.rows + p.block_rows - 1) / p.block_rows;
+  const ptrdiff_t step = (kBytes + blocks - 1) / blocks;
+  const uint8_t* ahead = p.next;
+  for (int row = 0; row < p.rows; row += p.block_rows) {
+    with_count<kBlockRows>(
+        p.rows - row < p.block_rows ? p.rows - row : p.block_rows, [&]<int R>(Count<R>) {
+          auto* block =
+              blocks == 1 ? multiply_block<L, R, kMostLines> : multiply_block<L, R, kHalfLines>;
+          if (R == kBlockRows && blocks >= 8) block = multiply_block<L, kBlockRows, kFewLines>;
+          for (int output = 0; output < kTile; output += kOutputs, ahead += step * p.tiles) {
+            block(p, row, output, ahead, step);
+          }
+        });
   }
 }
 

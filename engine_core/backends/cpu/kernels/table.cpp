@@ -7,6 +7,7 @@
 namespace bellpull::cpu {
 
 const Kernels BELLPULL_KERNELS = {
+    .block_rows = kBlockRows,
     .quantize = quantize,
     .multiply = multiply,
     .gate = gate,
