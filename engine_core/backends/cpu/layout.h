@@ -21,6 +21,7 @@
 namespace bellpull::cpu {
 
 inline constexpr int kTile = 32;
+inline constexpr int kMaxColumns = 1 << 17;
 inline constexpr int kQuads = 8;
 inline constexpr ptrdiff_t kPlaneBytes = 128;
 

@@ -145,6 +145,7 @@ void check(const TensorSource& source) {
   if (source.type != source.held_as && !(from_floats && to_simple)) {
     throw std::invalid_argument("only floats can be quantised at load, and only to Q8_0 or Q4_0");
   }
+  if (source.columns > kMaxColumns) throw std::invalid_argument("a matrix has over 131072 columns");
   const int run = source.paired_rows;
   if (source.rows <= 0 || run < 0 || (run > 0 && (run % 2 != 0 || source.rows % run != 0))) {
     throw std::invalid_argument("a matrix has the wrong number of rows");

@@ -19,6 +19,7 @@ void Products::prepare(const HostRows& in, std::span<const Target> targets) {
   block_rows_ = (in.count() + row_blocks_ - 1) / row_blocks_;
   const size_t per_layout = static_cast<size_t>(row_blocks_) * block_rows_ * tiles;
   Block* blocks = blocks_.reserve(per_layout * targets.size());
+  Outliers* outliers = outliers_.reserve(in.count());
   operands_.clear();
   for (const Target& target : targets) {
     const TiledMatrix* weights = target.weights;
@@ -30,7 +31,9 @@ void Products::prepare(const HostRows& in, std::span<const Target> targets) {
     } else {
       for_rows(team_, in.count(), [&](int row) {
         const ptrdiff_t within = row % block_rows_;
-        kernels_.quantize(weights->layout(), in.row(row), tiles,
+        thread_local Scratch<float> rest;
+        kernels_.take_outliers(in.row(row), tiles, rest.reserve(in.width()), outliers[row]);
+        kernels_.quantize(weights->layout(), rest.data(), tiles,
                           blocks + ((row - within) * tiles) + within, block_rows_);
       });
       operands_.push_back(
@@ -48,6 +51,7 @@ StripProduct Products::product(const Operand& operand, int strip, Panel panel) c
           .next = weights.strip(strip + 1),
           .tiles = weights.tiles(),
           .in = operand.in + (panel.first * operand.row_bytes),
+          .outliers = outliers_.data() + panel.first,
           .rows = panel.rows,
           .block_rows = block_rows_,
           .out = nullptr,

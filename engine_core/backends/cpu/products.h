@@ -57,6 +57,7 @@ class Products {
   int row_blocks_ = 0;
   int block_rows_ = 0;
   Scratch<Block> blocks_;
+  Scratch<Outliers> outliers_;
 };
 
 }  // namespace bellpull::cpu

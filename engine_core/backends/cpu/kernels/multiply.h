@@ -3,6 +3,7 @@
 #pragma once
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/quantize.h"
 #include "backends/cpu/kernels/simd.h"
 
 namespace bellpull::cpu {
@@ -12,46 +13,6 @@ constexpr int kVectors = 2;  // of outputs, per row
 constexpr int kOutputs = kVectors * kLanes;
 // As many rows as leave their sums in registers.
 constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;
-constexpr int kTileVectors = kTile / kLanes;
-
-template <class L>
-void quantize_row(const float* in, int tiles, Block* out, ptrdiff_t stride) {
-  constexpr int kZero = L::kBits == 8 && kCentresBytes ? 0 : L::kZero;
-  for (int tile = 0; tile < tiles; ++tile, in += kTile, out += stride) {
-    Floats peaks{};
-    BELLPULL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v)
-      peaks = larger(peaks, magnitude(widen(in + (v * kLanes))));
-    // Two trailing zero bits make kMagic * scale exact. The floor keeps 1 / scale finite.
-    const auto scale =
-        as<float>((as<uint32_t>((largest(peaks) * (1.0F / 127)) + 1e-30F) + 3) & ~3U);
-    const float inverse = 1.0F / scale;
-    Ints halves[2] = {};
-    BELLPULL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) {
-      const Ints codes = nearest(widen(in + (v * kLanes)) * inverse);
-      narrow(out->codes + (v * kLanes), codes);
-      // Masked, so that even a NaN cannot overflow the sums.
-      halves[2 * v / kTileVectors] += as<Ints>(as<Words>(codes) << 24) >> 24;
-    }
-    out->scale = scale;
-    out->bias = -kMagic * scale;
-    if constexpr (L::kScales == Scales::Split) {
-      out->start[0] = kMagicBits - (kZero * sum(halves[0]));
-      out->start[1] = kMagicBits - (kZero * sum(halves[1]));
-    } else {
-      const int32_t total = sum(halves[0] + halves[1]);
-      out->start[0] = kMagicBits - (kZero * total);
-      out->start[1] = as<int32_t>(static_cast<float>(total) * scale);
-    }
-  }
-}
-
-void quantize(Layout layout, const float* in, int tiles, Block* out, ptrdiff_t stride) {
-  with_layout(layout, [&]<class L>(L) {
-    if constexpr (L::kCoded) quantize_row<L>(in, tiles, out, stride);
-  });
-}
 
 template <int Bits>
 BELLPULL_INLINE Words codes_of(const uint8_t* planes, int quad) {
@@ -64,6 +25,32 @@ BELLPULL_INLINE Words codes_of(const uint8_t* planes, int quad) {
   const Words high = plane(4 + (quad * kHighBits / 8));
   return low |
          ((at <= 4 ? high << (4 - at) : high >> (at - 4)) & (Bits == 5 ? 0x10101010 : 0x30303030));
+}
+
+struct Tile {
+  const uint8_t* header;
+  const uint8_t* codes;
+};
+
+template <class L>
+BELLPULL_INLINE Tile tile_at(const uint8_t* strip, size_t index) {
+  const uint8_t* header = strip + (index / L::kGroupTiles * L::kGroupBytes);
+  return {header, header + L::kHeaderBytes + (index % L::kGroupTiles * L::kTileBytes)};
+}
+
+template <class L>
+BELLPULL_INLINE Floats scales_of(Tile tile, int part, int output) {
+  const uint8_t* own = tile.codes + L::kCodeBytes;
+  if constexpr (L::kScales == Scales::Half) return widen(reinterpret_cast<const Half*>(own) + output);
+  return widen(reinterpret_cast<const Half*>(tile.header) + output) *
+         widen(reinterpret_cast<const int8_t*>(own) + (part * kTile) + output);
+}
+
+// Negated.
+template <class L>
+BELLPULL_INLINE Floats minimums_of(Tile tile, int output) {
+  return -widen(reinterpret_cast<const Half*>(tile.header) + kTile + output) *
+         widen(reinterpret_cast<const int8_t*>(tile.codes + L::kCodeBytes) + kTile + output);
 }
 
 // Fetches this quad's share of Lines cache lines. A burst would stall the loads behind it.
@@ -90,8 +77,7 @@ BELLPULL_INLINE void write(const Floats (&totals)[R][kVectors], const StripProdu
 
 // Adds one scale's worth of a tile: all of it, or half where scales are split.
 template <class L, int R, int Lines>
-BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], const uint8_t* header,
-                              const uint8_t* tile, int output, int part, const Block* in,
+BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, int output, int part, const Block* in,
                               const uint8_t* ahead) {
   constexpr int kPartQuads = L::kScales == Scales::Split ? kQuads / 2 : kQuads;
   Ints sums[R][kVectors];
@@ -101,8 +87,8 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], const uint8_t* head
   for (int step = 0; step < kPartQuads; ++step) {
     const int quad = (part * kPartQuads) + step;
     fetch_ahead<Lines>(ahead, quad);
-    const Words first = codes_of<L::kBits>(tile + (4 * output), quad);
-    const Words second = codes_of<L::kBits>(tile + (4 * (output + kLanes)), quad);
+    const Words first = codes_of<L::kBits>(tile.codes + (4 * output), quad);
+    const Words second = codes_of<L::kBits>(tile.codes + (4 * (output + kLanes)), quad);
     BELLPULL_UNROLL
     for (int r = 0; r < R; ++r) {
       const Ints activations = splat(load<int32_t>(in[r].codes + (4 * quad)));
@@ -110,19 +96,13 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], const uint8_t* head
       sums[r][1] = dot<L::kBits>(sums[r][1], second, activations);
     }
   }
-  const auto* factors =
-      reinterpret_cast<const Half*>(L::kScales == Scales::Half ? tile + L::kCodeBytes : header);
-  const auto* steps = reinterpret_cast<const int8_t*>(tile + L::kCodeBytes);
   Floats scales[kVectors];
   Floats minimums[kVectors] = {};
   BELLPULL_UNROLL
   for (int v = 0; v < kVectors; ++v) {
     const int at = output + (v * kLanes);
-    scales[v] = widen(factors + at);
-    if constexpr (L::kScales != Scales::Half) scales[v] *= widen(steps + (part * kTile) + at);
-    if constexpr (L::kScales == Scales::WithMin) {
-      minimums[v] = -widen(factors + kTile + at) * widen(steps + kTile + at);
-    }
+    scales[v] = scales_of<L>(tile, part, at);
+    if constexpr (L::kScales == Scales::WithMin) minimums[v] = minimums_of<L>(tile, at);
   }
   BELLPULL_UNROLL
   for (int r = 0; r < R; ++r) {
@@ -148,17 +128,16 @@ template <class L, int R, int Lines>
   const uint8_t* strip = p.strip;
   const auto* blocks = static_cast<const Block*>(p.in) + (row * tiles);
   for (size_t index = 0; index < static_cast<size_t>(tiles); ++index, ahead += step) {
-    const uint8_t* header = strip + (index / L::kGroupTiles * L::kGroupBytes);
-    const uint8_t* tile = header + L::kHeaderBytes + (index % L::kGroupTiles * L::kTileBytes);
+    const Tile tile = tile_at<L>(strip, index);
     if constexpr (L::kCoded) {
-      add_part<L, R, Lines>(totals, header, tile, output, 0, blocks, ahead);
+      add_part<L, R, Lines>(totals, tile, output, 0, blocks, ahead);
       if constexpr (L::kScales == Scales::Split) {
-        add_part<L, R, Lines>(totals, header, tile, output, 1, blocks, ahead);
+        add_part<L, R, Lines>(totals, tile, output, 1, blocks, ahead);
       }
       blocks += block_rows;
     } else {
       const float* in = static_cast<const float*>(p.in) + (((row * tiles) + index) * kTile);
-      const auto* weights = reinterpret_cast<const typename L::Element*>(tile) + output;
+      const auto* weights = reinterpret_cast<const typename L::Element*>(tile.codes) + output;
       for (int quad = 0; quad < kQuads; ++quad) {
         fetch_ahead<(Lines + kQuads - 1) / kQuads * kQuads>(ahead + (quad * step / kQuads), 0);
         BELLPULL_UNROLL
@@ -178,6 +157,37 @@ template <class L, int R, int Lines>
   write(totals, p, row, output);
 }
 
+// Adds the columns that the quantiser took out of rows [row, end).
+template <class L>
+void add_outliers(const StripProduct& p, int row, int end) {
+  const Ints start = splat(kMagicBits - (kZeroOf<L> * kOutlierCode));
+  const uint8_t* strip = p.strip;
+  const Outliers* all = p.outliers;
+  const ptrdiff_t stride = p.out_stride;
+  for (float* out = p.out + (row * stride); row < end; ++row, out += stride) {
+    Floats totals[kTileVectors];
+    BELLPULL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) totals[v] = widen(out + (v * kLanes));
+    BELLPULL_UNROLL
+    for (const Outlier& outlier : all[row].each) {
+      const Tile tile = tile_at<L>(strip, outlier.tile);
+      BELLPULL_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const int output = v * kLanes;
+        const Words codes = codes_of<L::kBits>(tile.codes + (4 * output), outlier.quad & 7);
+        const Ints sums = dot<L::kBits>(start, codes, splat(outlier.codes));
+        const int part = L::kScales == Scales::Split ? outlier.quad / 4 : 0;
+        totals[v] = fma(unbias(sums, outlier.scale, outlier.bias), scales_of<L>(tile, part, output), totals[v]);
+        if constexpr (L::kScales == Scales::WithMin) {
+          totals[v] = fma(minimums_of<L>(tile, output), splat(outlier.scale * kOutlierCode), totals[v]);
+        }
+      }
+    }
+    BELLPULL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) store(out + (v * kLanes), totals[v]);
+  }
+}
+
 // The next strip is fetched at an even pace that ends with the last block of rows, so that
 // reading memory and arithmetic overlap at any number of rows.
 template <class L>
@@ -191,15 +201,15 @@ void multiply_strip(const StripProduct& p) {
   const ptrdiff_t step = (kBytes + blocks - 1) / blocks;
   const uint8_t* ahead = p.next;
   for (int row = 0; row < p.rows; row += p.block_rows) {
-    with_count<kBlockRows>(
-        p.rows - row < p.block_rows ? p.rows - row : p.block_rows, [&]<int R>(Count<R>) {
-          auto* block =
-              blocks == 1 ? multiply_block<L, R, kMostLines> : multiply_block<L, R, kHalfLines>;
-          if (R == kBlockRows && blocks >= 8) block = multiply_block<L, kBlockRows, kFewLines>;
-          for (int output = 0; output < kTile; output += kOutputs, ahead += step * p.tiles) {
-            block(p, row, output, ahead, step);
-          }
-        });
+    const int rows = p.rows - row < p.block_rows ? p.rows - row : p.block_rows;
+    with_count<kBlockRows>(rows, [&]<int R>(Count<R>) {
+      auto* block = blocks == 1 ? multiply_block<L, R, kMostLines> : multiply_block<L, R, kHalfLines>;
+      if (R == kBlockRows && blocks >= 8) block = multiply_block<L, kBlockRows, kFewLines>;
+      for (int output = 0; output < kTile; output += kOutputs, ahead += step * p.tiles) {
+        block(p, row, output, ahead, step);
+      }
+    });
+    if constexpr (L::kCoded) add_outliers<L>(p, row, row + rows);
   }
 }
 

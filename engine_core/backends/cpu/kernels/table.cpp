@@ -8,6 +8,7 @@ namespace bellpull::cpu {
 
 const Kernels BELLPULL_KERNELS = {
     .block_rows = kBlockRows,
+    .take_outliers = take_outliers,
     .quantize = quantize,
     .multiply = multiply,
     .gate = gate,
