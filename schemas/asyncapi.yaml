@@ -324,6 +324,12 @@ components:
         reset:
           type: boolean
           default: false
+        prompt_token_s:
+          type: number
+          default: 0.0
+        free_in_s:
+          type: number
+          default: 0.0
       required:
       - type
       - status

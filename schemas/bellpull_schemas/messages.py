@@ -181,6 +181,8 @@ class Snapshot(Message):
     added: list[int] = []
     removed: list[int] = []
     reset: bool = False  # forget all earlier pages first
+    prompt_token_s: float = 0.0  # what a prompt token has lately cost
+    free_in_s: float = 0.0  # how soon a sequence is likely to end
 
 
 class Resync(Message):

@@ -14,6 +14,7 @@ class EngineView:
         self.status = snapshot.status
         self.slots: list[Slot] = []
         self.busy = 0
+        self.prompt_token_s = self.free_in_s = 0.0
         self.silent_ticks = 0
         self.in_sync = False  # whether `_pages` has missed no snapshot
         self._serial = -1
@@ -30,6 +31,7 @@ class EngineView:
         self._pages.difference_update(snapshot.removed)
         self._pages.update(snapshot.added)
         self.status, self.slots, self.silent_ticks = snapshot.status, snapshot.slots, 0
+        self.prompt_token_s, self.free_in_s = snapshot.prompt_token_s, snapshot.free_in_s
         for slot, (uses, _) in list(self._bookings.items()):
             if self.slots[slot].uses > uses:
                 del self._bookings[slot]

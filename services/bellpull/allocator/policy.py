@@ -81,6 +81,11 @@ def pick_engine(engines: Sequence[EngineChoice]) -> tuple[int, str]:
     return _decide(engines, ENGINE_RULES)
 
 
+def worth_waiting(held_tokens: int, prompt_token_s: float, wait_s: float) -> bool:
+    """For a full engine that holds `held_tokens` more of the prompt than any with a free slot."""
+    return held_tokens >= MIN_HELD_TOKENS and wait_s < held_tokens * prompt_token_s
+
+
 def free_slots(slots: Sequence[Slot], groups: int) -> list[FreeSlot]:
     size = len(slots) // groups
     free = []

@@ -15,6 +15,7 @@ class Waiting:
     submit: Submit  # its attempts shrink as they are placed
     headers: Headers
     span: Span
+    since: float
 
 
 class FairQueue:

@@ -1,19 +1,28 @@
 """The allocator: queues requests and places their sequences. All of its state is soft."""
 
+import asyncio
 import logging
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from msgspec.structs import replace
 
 from bellpull.allocator.engines import EngineView
-from bellpull.allocator.policy import EngineChoice, SlotPolicy, pick_engine, pick_slot
+from bellpull.allocator.policy import (
+    MIN_HELD_TOKENS,
+    EngineChoice,
+    SlotPolicy,
+    pick_engine,
+    pick_slot,
+    worth_waiting,
+)
 from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.telemetry import names
 from bellpull.telemetry.tracing import Tracing, context_from
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.pages import PAGE_TOKENS
 
 # Sooner than a gateway gives up on an attempt, so that the next one goes elsewhere.
 ENGINE_SILENCE_TICKS = 4
@@ -27,10 +36,12 @@ ModelKey = tuple[str, str]  # name and card: token ids mean nothing under anothe
 class Allocator:
     def __init__(self, bus: Bus, tracing: Tracing, policy: SlotPolicy, max_queue: int) -> None:
         self._bus = bus
-        self._tracer = tracing.tracer
+        self._tracer = tracing.inner_tracer
+        self._now = asyncio.get_running_loop().time
         self._policy = policy
         self._max_queue = max_queue
         self._engines: dict[str, EngineView] = {}
+        self._by_model: dict[ModelKey, list[EngineView]] = {}
         self._queues: defaultdict[ModelKey, FairQueue] = defaultdict(FairQueue)
         self._gateway_silence: dict[str, int] = {}
         bus.subscribe(subjects.ALLOCATOR, self._receive)
@@ -65,7 +76,8 @@ class Allocator:
         queue = self._queues[key]
         self._gateway_silence.setdefault(submit.gateway, 0)
         asked = len(submit.attempts)
-        waiting = Waiting(submit, headers, self._tracer.start_span("queue", context_from(headers)))
+        span = self._tracer.start_span("queue", context_from(headers))
+        waiting = Waiting(submit, headers, span, self._now())
         queue.add(waiting)
         self._serve(key)
         left = [attempt.id for attempt in submit.attempts]
@@ -90,7 +102,8 @@ class Allocator:
             log.warning("dropped a snapshot of %s: its slots and groups disagree", status.engine)
             return
         if status.engine not in self._engines:
-            self._engines[status.engine] = EngineView(snapshot)
+            self._engines[status.engine] = view = EngineView(snapshot)
+            self._by_model.setdefault((status.model, status.card), []).append(view)
             log.info(
                 "%s serves %r: %d slots, %d groups, %d stages",
                 *(status.engine, status.model, status.slots, status.groups, status.stages),
@@ -108,18 +121,37 @@ class Allocator:
     def _serve(self, key: ModelKey) -> None:
         queue = self._queues.get(key)
         while queue:
-            engines = [
-                view
-                for view in self._engines.values()
-                if view.has_room and view.status.model == key[0] and view.status.card == key[1]
-            ]
-            if not engines:
+            everyone = self._by_model.get(key, [])
+            roomy = [view for view in everyone if view.has_room]
+            if not roomy:
                 return
-            waiting = next(iter(queue))
-            self._place(waiting, engines)
+            ahead: Counter[EngineView] = Counter()
+            waiting = next((w for w in queue if not self._holds_out(w, everyone, ahead)), None)
+            if waiting is None:
+                return
+            self._place(waiting, roomy)
             if not waiting.submit.attempts:
                 self._leave(queue, waiting)
             queue.end_turn(waiting.submit.tenant)
+
+    def _holds_out(
+        self, waiting: Waiting, engines: list[EngineView], ahead: Counter[EngineView]
+    ) -> bool:
+        """Whether it lets others pass, to wait for the full engine that has its prefix.
+
+        The time already waited counts, so a wrong estimate costs no more than the prefix saves.
+        """
+        hashes = waiting.submit.page_hashes
+        if len(hashes) * PAGE_TOKENS < MIN_HELD_TOKENS:
+            return False
+        held = {view: view.held_tokens(hashes) for view in engines if not view.status.draining}
+        holder = max(held, key=held.__getitem__)
+        gain = held[holder] - max(tokens for view, tokens in held.items() if view.has_room)
+        wait_s = self._now() - waiting.since + (ahead[holder] + 1) * holder.free_in_s
+        if not worth_waiting(gain, holder.prompt_token_s, wait_s):
+            return False
+        ahead[holder] += 1
+        return True
 
     def _place(self, waiting: Waiting, engines: list[EngineView]) -> None:
         """Puts as many of the attempts as fit on one engine, where they share the prompt."""
@@ -167,6 +199,7 @@ class Allocator:
             if view.silent_ticks > ENGINE_SILENCE_TICKS:
                 log.info("%s is gone", engine)
                 del self._engines[engine]
+                self._by_model[view.status.model, view.status.card].remove(view)
             elif not view.in_sync:
                 self._bus.publish(subjects.engine(engine), m.Resync())
         for gateway in list(self._gateway_silence):

@@ -20,6 +20,10 @@ class Bus(ABC):
     def __init__(self) -> None:
         self._handlers: dict[str, list[Handler]] = {}
 
+    @property
+    def is_connected(self) -> bool:
+        return True
+
     def subscribe(self, subject: str, handler: Handler) -> None:
         self._handlers.setdefault(subject, []).append(handler)
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
+from nats.errors import NoServersError
 
 from bellpull.bus.base import Bus, Headers
 from bellpull.bus.parts import MAX_MESSAGE_BYTES, Joiner, cut
@@ -34,10 +35,19 @@ def tls_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SSL
     return context
 
 
+def read_login(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise SetupError(
+            f"cannot read --nats-login, a UTF-8 file of USER:PASSWORD: {error}"
+        ) from None
+
+
 class Server:
     """One entry of --nats. Its `address` has no credentials, so it may be logged."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, login: str = "") -> None:
         try:
             parts = urlsplit(url if "://" in url else f"nats://{url}")
             if parts.scheme not in ("nats", "tls") or not parts.hostname:
@@ -51,8 +61,9 @@ class Server:
         host = f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
         self.address = f"{parts.scheme}://{host}:{port}"
         self.needs_tls = parts.scheme == "tls"
-        self.user = unquote(parts.username) if parts.username else None
-        self.password = unquote(parts.password) if parts.password else None
+        user, _, password = login.partition(":")
+        self.user = unquote(parts.username or "") or user or None
+        self.password = unquote(parts.password or "") or password or None
 
 
 class NatsBus(Bus):
@@ -66,9 +77,10 @@ class NatsBus(Bus):
         self,
         urls: Sequence[str],
         tls: ssl.SSLContext | None = None,
+        login: str = "",
     ) -> None:
         super().__init__()
-        self._servers = [Server(url) for url in urls]
+        self._servers = [Server(url, login) for url in urls]
         random.shuffle(self._servers)
         self._tls = tls
         self._client: Client | None = None
@@ -78,6 +90,10 @@ class NatsBus(Bus):
         self._joiner = Joiner()
         self._problems: set[str] = set()
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def is_connected(self) -> bool:
+        return self._client is not None
 
     def open(self) -> None:
         self._task = asyncio.create_task(self._stay_connected())
@@ -108,15 +124,20 @@ class NatsBus(Bus):
             self._problems.add(problem)
             log.warning("%s", problem)
 
+    def _report_error(self, server: Server, error: Exception) -> None:
+        cause = str(error) or type(error).__name__
+        self._report(f"NATS at {server.address}: {cause}; still trying")
+
     async def _stay_connected(self) -> None:
         while True:
             for server in self._servers:
                 client = Client()
                 try:
                     await self._serve(client, server)
-                except (NatsError, OSError, TimeoutError, ValueError) as error:
-                    cause = error.__class__.__name__ if not str(error) else str(error)
-                    self._report(f"NATS at {server.address}: {cause}; still trying")
+                except NoServersError:
+                    pass  # the cause has been reported already
+                except Exception as error:  # whatever it is, giving up would be worse
+                    self._report_error(server, error)
                 finally:
                     self._client = None
                     self._outbox.clear()
@@ -129,8 +150,7 @@ class NatsBus(Bus):
         lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         async def on_error(error: Exception) -> None:
-            if self._client is client:
-                self._report(f"NATS at {server.address}: {error}")
+            self._report_error(server, error)
 
         async def on_closed() -> None:
             if not lost.done():
@@ -140,6 +160,8 @@ class NatsBus(Bus):
             server.address,
             name="bellpull",
             allow_reconnect=False,
+            max_reconnect_attempts=1,  # it governs the first connection too
+            reconnect_time_wait=0,
             connect_timeout=2,
             ping_interval=1,  # the default of two minutes would hide a dead link
             max_outstanding_pings=3,

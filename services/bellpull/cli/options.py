@@ -171,6 +171,9 @@ class AllocatorFlags:
 @dataclass
 class CommonFlags:
     nats: Annotated[list[str] | None, _common("--nats", "NATS servers (URL,URL...).")] = None
+    nats_login: Annotated[
+        Path | None, _common("--nats-login", "A file that holds USER:PASSWORD, or a token.")
+    ] = None
     nats_ca: Annotated[
         Path | None, _common("--nats-ca", "The CA that signed the servers' certificates.")
     ] = None
@@ -179,6 +182,9 @@ class CommonFlags:
     drain: Annotated[
         float, _common("--drain", "Seconds that SIGTERM waits for replies in progress.", min=0)
     ] = 30.0
+    health_file: Annotated[
+        Path | None, _common("--health-file", "Made anew every second while the process can work.")
+    ] = None
     log_level: Annotated[
         LogLevel, _common("--log-level", "How much is logged.", case_sensitive=False)
     ] = LogLevel.INFO

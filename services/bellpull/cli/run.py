@@ -12,6 +12,7 @@ import shlex
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bellpull.bus.base import Bus
@@ -31,10 +32,11 @@ def make_bus(flags: CommonFlags) -> Bus:
         from bellpull.bus.memory import MemoryBus
 
         return MemoryBus()
-    from bellpull.bus.nats import NatsBus, tls_context
+    from bellpull.bus.nats import NatsBus, read_login, tls_context
 
     files = (flags.nats_ca, flags.nats_cert, flags.nats_key)
-    return NatsBus(urls, tls_context(*files) if any(files) else None)
+    login = read_login(flags.nats_login) if flags.nats_login else ""
+    return NatsBus(urls, tls_context(*files) if any(files) else None, login)
 
 
 def welcome(url: str, model: str, has_key: bool) -> str:
@@ -54,6 +56,19 @@ class Process:
         self._closing.push_async_callback(self._bus.close)
         self._drains: list[Callable[[float], Awaitable[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
+        self._is_loading = False
+        if flags.health_file:
+            self._watch(self._show_health(flags.health_file))
+
+    async def _show_health(self, path: Path) -> None:
+        """A check that removes the file fails as soon as this loop stops making it."""
+        while True:
+            await asyncio.sleep(1)
+            try:
+                if self._bus.is_connected and not self._is_loading:
+                    path.touch()
+            except OSError as error:
+                raise SetupError(f"cannot write --health-file: {error}") from None
 
     def _tracing(self, service: str) -> Tracing:
         tracing = Tracing(service)
@@ -75,9 +90,11 @@ class Process:
         engine = Engine(self._bus, self._tracing("engine"))
         self._closing.callback(engine.close)
         self._drains.append(engine.drain)
+        self._is_loading = True
 
         async def serve() -> None:
             engine.serve(await asyncio.wrap_future(loaded))
+            self._is_loading = False
             gc.freeze()  # or each full collection would walk all the imported modules, mid-stream
             raise SetupError(f"the engine failed: {await engine.failure}")
 

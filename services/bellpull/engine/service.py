@@ -69,6 +69,7 @@ class Engine:
         self._recorder.learn(model.warm_up)
         model.runner.start(self._finish_windows)
         self._ticker = Ticker(self._tick)
+        log.info("%s is ready, with the fingerprint %s", self.id, model.fingerprint)
 
     async def drain(self, timeout_s: float) -> None:
         """Takes no more work, and waits for its own. What is left then moves to other engines."""
@@ -237,6 +238,8 @@ class Engine:
             added=[short_hash(page_hash) for page_hash, cached in changes if cached],
             removed=[short_hash(page_hash) for page_hash, cached in changes if not cached],
             reset=self._reset_pages,
+            prompt_token_s=self._recorder.outlook.prompt_token_s,
+            free_in_s=self._recorder.outlook.free_in_s(self.scheduler.sequences),
         )
         self._reset_pages = False
         self._bus.publish(subjects.ALLOCATOR, snapshot)

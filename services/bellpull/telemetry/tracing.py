@@ -1,6 +1,5 @@
 """OpenTelemetry, set up from the standard OTEL_* variables."""
 
-import logging
 import os
 import threading
 from importlib.metadata import entry_points
@@ -18,7 +17,6 @@ from bellpull.errors import SetupError
 FLUSH_S = 2.0
 
 _propagator = TraceContextTextMapPropagator()
-log = logging.getLogger(__name__)
 
 
 def exporter_names() -> list[str]:
@@ -62,6 +60,8 @@ class Tracing:
             self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
         self.exports = bool(names)
         self.tracer = self._provider.get_tracer("bellpull")
+        # For spans whose ids nobody else needs, and which are waste unless they are exported.
+        self.inner_tracer = self.tracer if names else trace.NoOpTracer()
 
     def close(self) -> None:
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)

@@ -40,6 +40,7 @@ class Visit:
 @dataclass
 class Verdict:
     outcome: Outcome
+    group_free: float
     visits: list[Visit]
     usual_s: list[float]  # by stage
 
@@ -48,6 +49,7 @@ class Analyst:
     def __init__(self, stages: int) -> None:
         self._costs = [CostModel() for _ in range(stages)]
         self._history = [deque[Visit](maxlen=REMEMBERED_VISITS) for _ in range(stages)]
+        self._collected: dict[int, float] = {}  # by group
 
     def learn_one_row(self, passages: list[Passage]) -> None:
         for costs, passage in zip(self._costs, passages, strict=True):
@@ -60,7 +62,9 @@ class Analyst:
         prompt_rows: defaultdict[str, int] = defaultdict(int)
         for span in plan.spans[plan.decode_rows :]:
             prompt_rows[span.sequence.request] += span.rows
-        verdict = Verdict(outcome, [], [])
+        group_free = min(self._collected.get(plan.group, 0.0), outcome.passages[0].rung)
+        self._collected[plan.group] = outcome.collected
+        verdict = Verdict(outcome, group_free, [], [])
         for stage, passage in enumerate(outcome.passages):
             costs = self._costs[stage]
             cost_s = _cost_s(passage)
@@ -91,12 +95,11 @@ class Analyst:
         """
         tally: Tally = defaultdict(float)
         passages = verdict.outcome.passages
-        if (wait_s := passages[0].rung - since) > PROMPT_ENOUGH_S:
-            busy_s = self._charge_wait(
-                tally, range(len(passages)), since, passages[0].rung, request
-            )
-            if wait_s - busy_s > PROMPT_ENOUGH_S:
-                tally[Cause.UNEXPLAINED, None] += wait_s - busy_s
+        # Until its group's last window came back, it had a reason to wait. After that it had none.
+        if verdict.group_free - since > PROMPT_ENOUGH_S:
+            self._charge_wait(tally, range(len(passages)), since, verdict.group_free, request)
+        if (wait_s := passages[0].rung - max(since, verdict.group_free)) > PROMPT_ENOUGH_S:
+            tally[Cause.UNEXPLAINED, None] += wait_s
         for stage, (passage, visit) in enumerate(zip(passages, verdict.visits, strict=True)):
             if passage.free - passage.rung > PROMPT_ENOUGH_S:
                 stages = range(stage, stage + 1)
@@ -109,11 +112,8 @@ class Analyst:
 
     def _charge_wait(
         self, tally: Tally, stages: range, start: float, end: float, request: str | None
-    ) -> float:
-        """Waiting behind a window that lost time has that window's causes; the rest is sharing.
-
-        Returns how much of the wait the stages were busy for.
-        """
+    ) -> None:
+        """Waiting behind a window that lost time has that window's causes; the rest is sharing."""
         found: Tally = defaultdict(float)
         busy_s = 0.0
         for stage in stages:
@@ -127,7 +127,6 @@ class Analyst:
         busy_s = min(busy_s, end - start)
         for blame, lost_s in _scaled_down(found, busy_s).items():
             tally[blame] += lost_s
-        return busy_s
 
 
 def _cost_s(passage: Passage) -> float:

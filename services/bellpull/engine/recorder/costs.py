@@ -9,6 +9,7 @@ from typing import NamedTuple
 from bellpull.engine.sequence import Span
 
 FIRST_SAMPLES = 5
+FIRST_SPREAD = 1.25  # how far their median may lie above the quickest of them
 # Per second spent in windows of the shape. A slowdown has to last about a minute to become usual,
 # so a request that is slow from its first token does not set its own standard.
 RISE = 0.005
@@ -68,6 +69,7 @@ class CostModel:
         known = self._known[bucket]
         if len(known.samples) < FIRST_SAMPLES:
             known.samples.append(cost_s)
+            known.cap_s = min(known.cap_s, FIRST_SPREAD * cost_s)
             known.cost_s = min(statistics.median_low(known.samples), known.cap_s)
         elif cost_s > known.cost_s:
             known.cost_s = min(cost_s, known.cost_s * (1 + RISE * cost_s))

@@ -10,6 +10,7 @@ from opentelemetry.trace import Span
 from bellpull.bus.base import Bus, Headers
 from bellpull.engine.recorder.causes import Analyst, Verdict
 from bellpull.engine.recorder.metrics import EngineMetrics
+from bellpull.engine.recorder.outlook import Outlook
 from bellpull.engine.recorder.spans import SpanWriter
 from bellpull.engine.runner import Outcome, Passage
 from bellpull.engine.scheduler import Scheduler
@@ -47,10 +48,11 @@ class Recorder:
         self._status = status
         self._scheduler = scheduler
         self._exports = traces.exports
-        self._writer = SpanWriter(traces.tracer, status.engine)
+        self._writer = SpanWriter(traces.inner_tracer, status.engine)
         self._publish = partial(bus.publish, subjects.STALLS)
         self._analyst = Analyst(status.stages)
         self._metrics = EngineMetrics(scheduler)
+        self.outlook = Outlook()
         self._tracks: dict[Sequence, _Track] = {}
 
     def learn(self, warm_up: list[list[Passage]]) -> None:
@@ -95,6 +97,7 @@ class Recorder:
 
     def window(self, outcome: Outcome) -> None:
         self._metrics.window(outcome)
+        self.outlook.window(outcome)
         verdict = self._analyst.examine(outcome)
         plan, now = outcome.plan, outcome.collected
         # Sequences that decode in step have lost the same.
@@ -143,6 +146,7 @@ class Recorder:
 
     def end(self, sequence: Sequence, now: float) -> m.Record:
         track = self._tracks.pop(sequence)
+        self.outlook.end(sequence)
         if track.held_up_by:
             self._account(track, now, {(track.held_up_by, None): now - track.accounted})
         track.spells.close()

@@ -1,13 +1,17 @@
 """Chat templates. One comes with a downloaded model, so it runs sandboxed and bounded."""
 
+import functools
 import json
+import math
 import sys
 import time
+from collections.abc import Callable
 from datetime import datetime
 from types import FrameType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
@@ -30,20 +34,49 @@ class _Generation(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+def _check_sizes(*values: Any) -> None:
+    for value in values:
+        size = len(value) if isinstance(value, str | list | tuple) else value
+        if isinstance(size, int) and size > MAX_CHARACTERS:
+            raise TemplateError("it builds too large a value")
+
+
+def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """For filters, where a huge number is a width or a count."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        _check_sizes(*args, *kwargs.values())
+        return function(*args, **kwargs)
+
+    return call
+
+
+class _Generator(CodeGenerator):
+    def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:  # noqa: N802
+        """The sandbox cannot intercept `~`, so its result goes through an operator that it can."""
+        self.write("environment.call_binop(context, '+', '', ")
+        super().visit_Concat(node, frame)
+        self.write(")")
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    code_generator_class = _Generator
     intercepted_binops = frozenset({"*", "**", "+"})
+
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        _check_sizes(*args, *kwargs.values())
+        return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         sizes = [len(side) for side in (left, right) if isinstance(side, str | list | tuple)]
         numbers = [abs(side) for side in (left, right) if isinstance(side, int)]
         if operator == "+":
-            too_large = sum(sizes) > MAX_CHARACTERS
-        elif sizes and numbers:
-            too_large = sizes[0] * numbers[0] > MAX_CHARACTERS
+            _check_sizes(sum(sizes))
+        elif operator == "*":
+            _check_sizes(math.prod(sizes + numbers) if sizes else max(numbers, default=0))
         else:
-            too_large = max(numbers, default=0) > (1024 if operator == "**" else 1 << 1024)
-        if too_large:
-            raise TemplateError("it builds too large a value")
+            _check_sizes(math.prod(numbers))
         return super().call_binop(context, operator, left, right)
 
 
@@ -68,6 +101,7 @@ class ChatTemplate:
             extensions=["jinja2.ext.loopcontrols", _Generation],
         )
         sandbox.filters["tojson"] = _to_json
+        sandbox.filters = {name: _bounded(f) for name, f in sandbox.filters.items()}
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
