@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18...4.1)
 project(bellpull LANGUAGES CXX)
 
 option(BELLPULL_WERROR "Treat compiler warnings as errors" OFF)
+set(BELLPULL_SANITIZE "" CACHE STRING "Build only the threads test, under these sanitizers")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -42,6 +43,15 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernels(kAvx2Kernels -DBELLPULL_AVX2 -mavx2 -mfma -mf16c)
   add_kernels(kAvx512Kernels -DBELLPULL_AVX512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq
     -mavx512vl -mavx512vnni)
+endif()
+
+if(BELLPULL_SANITIZE)
+  add_executable(threads tests/core/threads.cpp)
+  target_link_libraries(threads PRIVATE core)
+  set(sanitize -fsanitize=${BELLPULL_SANITIZE} -fno-sanitize-recover=all)
+  target_compile_options(settings INTERFACE -O1 -g1 ${sanitize})
+  target_link_options(settings INTERFACE ${sanitize})
+  return()
 endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)

@@ -1,0 +1,34 @@
+"""Start-up time and resident memory: python -m benchmarks.footprint PEERS"""
+
+import sys
+import time
+from pathlib import Path
+
+from benchmarks.load import MODEL, Cell, rate, resident_mib, row, spread, started
+from tests.support.api import Api
+
+KV_MIB_PER_TOKEN = 2 * 32 * 5 * 64 * 2 / 2**20  # of this model: layers, KV heads, head size
+ALLOWED = {"Q8_0": 1.15, "Q4_K_M": 1.35, "BF16": 1.15}
+
+
+def main() -> None:
+    row("", "Start-up, s", "File, MiB", "KV, MiB", "Resident, MiB", "Allowed, MiB")
+    for kind, factor in ALLOWED.items():
+        model, seconds = Path(sys.argv[1]) / MODEL.format(kind), []
+        for turn in range(5):
+            with started() as processes:
+                began = time.perf_counter()
+                server = processes.bellpull("serve", "-m", model)
+                api = Api(server.ready())
+                seconds.append(time.perf_counter() - began)
+                if turn == 0:
+                    for cell in (Cell(1, 1000, 1), Cell(8, tokens=32)):
+                        rate(api.url, cell)
+                    resident = resident_mib(server)
+                    kv = api.metric("bellpull_kv_tokens", state="cached") * KV_MIB_PER_TOKEN
+        size = model.stat().st_size / 2**20
+        row(kind, spread(seconds, 2), *map(round, (size, kv, resident, factor * size + kv + 250)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,62 @@
+"""The real model on 1,000 tokens of Python's language reference, against float32 transformers.
+
+Run with -s to see the figures.
+"""
+
+from pydoc_data.topics import topics
+
+import numpy as np
+import pytest
+
+from bellpull import _core
+from tests.support.core import Core, log_softmax
+from tests.support.models import convert, read_weights, reference, reference_logits
+
+
+@pytest.fixture(scope="module")
+def tokens(smol_tokenizer):
+    prose = " ".join((topics["objects"] + topics["execmodel"]).split())
+    return smol_tokenizer.encode(prose).ids[:1001]
+
+
+@pytest.fixture(scope="module")
+def exact(smol, tokens):
+    return reference_logits(reference(smol), tokens[:-1])
+
+
+def compare(core, expected_logits, tokens):
+    """How far the perplexity is off, as a share, and the mean KL divergence."""
+    found = log_softmax(core.logits(tokens[:-1], [250] * 4))
+    expected = log_softmax(expected_logits)
+    picks = (np.arange(1000), tokens[1:])
+    off = np.exp(expected[picks].mean() - found[picks].mean()) - 1
+    divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
+    print(f"perplexity {np.exp(-found[picks].mean()):.3f} ({off:+.3%}), KL {divergence:.6f}")
+    return abs(off), divergence
+
+
+def test_bf16(smol, exact, tokens):
+    off, divergence = compare(Core(smol), exact, tokens)
+    assert off < 0.005
+    assert divergence < 1e-4
+
+
+@pytest.mark.parametrize("kernels", _core.instruction_sets())
+def test_q8_0(smol_gguf, exact, tokens, kernels):
+    off, divergence = compare(Core(smol_gguf, kernels), exact, tokens)
+    assert off < 0.015
+    assert divergence <= 0.002
+
+
+def test_q4_0_against_the_same_weights(smol, tokens, tmp_path):
+    path, weights = convert(smol, tmp_path / "smol.gguf", "Q4_0")
+    expected = reference_logits(reference(smol, weights), tokens[:-1])
+    assert compare(Core(path), expected, tokens)[0] < 0.015
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kind", ["Q4_K_M", "Q4_0", "Q8_0"])
+def test_llama_cpps_files_against_the_same_weights(peers, smol, tokens, kind):
+    path = peers / f"gguf/SmolLM2-135M-Instruct-{kind}.gguf"
+    expected = reference_logits(reference(smol, read_weights(path, smol)), tokens[:-1])
+    assert compare(Core(path), expected, tokens)[0] < 0.015

@@ -1,0 +1,83 @@
+"""A row's logits have the same bits however it was run."""
+
+import random
+
+import numpy as np
+import pytest
+
+from bellpull import _core
+from tests.support.core import Core
+from tests.support.models import convert
+
+LENGTH = 560  # past the first attention segment
+TOKENS = np.random.default_rng(3).integers(0, 300, LENGTH).tolist()
+ALL_TYPES = ["Q8_0", "Q4_K", "BF16", "Q6_K", "Q5_0", "F16", "Q4_0", "F32"]
+
+
+@pytest.fixture(scope="module")
+def mixed(tiny, tmp_path_factory):
+    return convert(tiny, tmp_path_factory.mktemp("mixed") / "mixed.gguf", ALL_TYPES)[0]
+
+
+@pytest.fixture(scope="module", params=_core.instruction_sets())
+def kernels(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def alone(mixed, kernels):
+    return Core(mixed, kernels, threads=1).logits(TOKENS)
+
+
+def random_chunks(total, rng):
+    chunks = []
+    while total:
+        chunks.append(min(total, rng.choice([1, 1, 2, 3, 5, 7, 8, 13, 31, 50])))
+        total -= chunks[-1]
+    return chunks
+
+
+def test_one_row_at_a_time(mixed, kernels, alone):
+    assert np.array_equal(Core(mixed, kernels).logits(TOKENS, [1] * LENGTH), alone)
+
+
+@pytest.mark.parametrize(("threads", "cuts"), [(2, []), (3, []), (7, []), (2, [2]), (4, [1, 2, 3])])
+def test_any_chunks_neighbours_pages_threads_and_split(mixed, kernels, alone, threads, cuts):
+    rng = random.Random(threads + len(cuts))
+    pages = rng.sample(range(400), LENGTH // 16)
+
+    def neighbours(window):
+        for page in range(400, 400 + rng.randrange(4)):
+            window.add_span(rng.choices(range(300), k=rng.randint(1, 9)), 0, [page])
+
+    core = Core(mixed, kernels, threads, cuts)
+    found = core.logits(TOKENS, random_chunks(LENGTH, rng), pages, beside=neighbours)
+    assert np.array_equal(found, alone)
+
+
+def test_shared_and_copied_pages(mixed, kernels, alone):
+    core = Core(mixed, kernels, cuts=[2])
+    core.logits([*TOKENS[:200], 7, 7, 7])  # its page 12 goes on with other tokens
+    copy = _core.Window()
+    copy.page_copies = [(12, 100)]
+    copy.add_span([0], 0, [99])
+    core.run(copy)
+    pages = [*range(12), *range(100, 130)]
+    assert np.array_equal(core.logits(TOKENS, pages=pages, start=200), alone[200:])
+
+
+def test_a_page_written_in_the_same_window_can_be_read(mixed, kernels, alone):
+    def writer(window):
+        window.add_span(TOKENS[:32], 0, [0, 1])
+
+    found = Core(mixed, kernels).logits(TOKENS[:40], pages=[0, 1, 5], start=32, beside=writer)
+    assert np.array_equal(found, alone[32:40])
+
+
+def test_the_real_model(smol_gguf):
+    tokens = np.random.default_rng(4).integers(0, 49152, 100).tolist()
+    expected = Core(smol_gguf, threads=1).logits(tokens)
+    chunks = random_chunks(100, random.Random(0))
+    assert np.array_equal(
+        Core(smol_gguf, threads=3, cuts=[11, 20]).logits(tokens, chunks), expected
+    )

@@ -1,0 +1,198 @@
+"""Model files as people really have them: split, cut short, or not models at all."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+
+from bellpull.engine.loader import EngineSettings, load
+from bellpull.engine.weights.locate import choose_files, locate
+from bellpull.errors import SetupError
+from tests.support.core import Core
+from tests.support.models import convert, write_tiny
+
+LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 269060552\n"
+HTML = b"\n<!DOCTYPE html>\n<html><body>Sign in</body></html>"
+
+
+def open_model(path, **settings):
+    return load(EngineSettings(str(path), **{"kv_tokens": 64, **settings}), lambda share: None)
+
+
+def refusal(path, **settings):
+    with pytest.raises(SetupError) as caught:
+        open_model(path, **settings)
+    assert "\n" not in str(caught.value)
+    return str(caught.value)
+
+
+@pytest.fixture(scope="module")
+def whole(tiny, tmp_path_factory):
+    return convert(tiny, tmp_path_factory.mktemp("whole") / "tiny.gguf", "Q8_0")[0]
+
+
+@pytest.fixture
+def folder(tiny, tmp_path):
+    return shutil.copytree(tiny, tmp_path / "my model")
+
+
+def test_a_split_gguf_opens_from_any_part_and_names_a_missing_one(tiny, whole, tmp_path):
+    convert(tiny, tmp_path / "tiny.gguf", "Q8_0", split_max_tensors=15)
+    parts = sorted(tmp_path.glob("*.gguf"))
+    assert len(parts) == 3
+    for part in parts[:2]:
+        assert np.array_equal(Core(part).logits([1, 2, 3]), Core(whole).logits([1, 2, 3]))
+    assert open_model(tmp_path).name == "tiny"
+    parts[2].unlink()
+    assert "tiny-00003-of-00003.gguf is missing" in refusal(parts[0])
+    assert "one part of a split model" in refusal(parts[0].rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: data[:-1000], "cut short"),
+        (lambda data: data[:300], "cut short"),
+        (lambda data: b"", "empty"),
+        (lambda data: LFS, "Git LFS pointer"),
+        (lambda data: HTML, "HTML page"),
+        (lambda data: b"PK\x03\x04" + bytes(100), "is not a"),
+    ],
+)
+def test_a_broken_file_gets_one_line_that_names_the_cause(whole, folder, spoil, cause):
+    (folder / "a.gguf").write_bytes(spoil(whole.read_bytes()))
+    assert cause in refusal(folder / "a.gguf")
+    weights = folder / "model.safetensors"
+    weights.write_bytes(spoil(weights.read_bytes()))
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'"),
+        ({"metadata": {"tokenizer.ggml.pre": "novel"}}, "pre-tokenizer 'novel'"),
+        ({"metadata": {"tokenizer.ggml.model": "llama"}}, "SentencePiece"),
+        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "'yarn' RoPE"),
+        ({"metadata": {"llama.feed_forward_length": 64}}, "has the shape"),
+        ({"tensors": {"blk.0.attn_q.bias": np.zeros(256, "f4")}}, "blk.0.attn_q.bias"),
+        ({"kinds": "Q4_1"}, "Q4_1, which is not supported"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, options, cause):
+    assert cause in refusal(convert(tiny, tmp_path / "a.gguf", **{"kinds": "Q8_0", **options})[0])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"model_type": "bert"}, "architecture 'bert'"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"num_hidden_layers": 5}, "lacks the tensor model.layers.4"),
+        ({"num_hidden_layers": 3}, "model.layers.3"),
+        ({"hidden_size": -1}, "hidden_size"),
+        ({"rope_parameters": "x"}, "unusable configuration"),
+    ],
+)
+def test_a_configuration_that_does_not_fit_is_refused(folder, change, cause):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    assert cause in refusal(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_configuration_saved_on_windows_loads(folder, encoding):
+    path = folder / "config.json"
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert open_model(folder).context == 2048
+
+
+def test_missing_files_are_named(tmp_path):
+    folder = write_tiny(tmp_path, max_shard_size="2MB")
+    for name in ("tokenizer.json", next(folder.glob("model-00002*")).name, "config.json"):
+        (folder / name).unlink()
+        assert f"{name} is missing" in refusal(folder)
+    assert "does not exist" in refusal(tmp_path / "nothing.gguf")
+    assert "does not exist" in refusal("models/nothing.gguf")
+
+
+@pytest.mark.parametrize("kind", ["gguf", "safetensors"])
+def test_a_corrupted_header_loads_or_is_refused_but_never_crashes(whole, folder, kind):
+    source = whole if kind == "gguf" else folder / "model.safetensors"
+    target = folder / ("a.gguf" if kind == "gguf" else "model.safetensors")
+    data, rng, refused = source.read_bytes(), random.Random(0), 0
+    for _ in range(300):
+        spoilt = bytearray(data)
+        spoilt[rng.randrange(rng.choice([700, 8000]))] = rng.choice(
+            [0, 0x39, 0xFF, rng.randrange(256)]
+        )
+        target.write_bytes(spoilt)
+        try:
+            open_model(target, threads=1)
+        except SetupError:
+            refused += 1
+    assert refused > 100
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"layer_split": "4"}, "from 1 to 3"),
+        ({"layer_split": "2,1"}, "rising"),
+        ({"layer_split": "half"}, "`auto`"),
+        ({"layer_split": "2", "slots": 3}, "does not divide --batch 3; use --batch 4"),
+        ({"kv_tokens": 10**12}, "--kv-tokens"),
+        ({"quantize": "q4_0"}, "already quantised"),
+        ({"kernels": "neon"}, "cannot run the neon kernels"),
+    ],
+)
+def test_settings_that_cannot_work_name_the_fix(whole, settings, cause):
+    assert cause in refusal(whole, **settings)
+
+
+def test_the_fingerprint_follows_the_arithmetic_and_nothing_else(tiny, tmp_path):
+    usual = open_model(tiny).fingerprint
+    assert open_model(tiny, threads=3, layer_split=" 1, 3", slots=6).fingerprint == usual
+    assert open_model(tiny, quantize="q8_0").fingerprint != usual
+    assert open_model(write_tiny(tmp_path, seed=1)).fingerprint != usual
+    assert "portable" in open_model(tiny, kernels="portable").fingerprint
+
+
+GGUFS = [
+    *("m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-Q8_0.gguf"),
+    *("big/m-Q6_K-00001-of-00002.gguf", "big/m-Q6_K-00002-of-00002.gguf", "README.md"),
+]
+FOLDER = ["model.safetensors", "config.json", "tokenizer.json", "onnx/model.onnx"]
+
+
+@pytest.mark.parametrize(
+    ("files", "quant", "chosen"),
+    [
+        (GGUFS, None, GGUFS[:1]),
+        (GGUFS, "q8_0", GGUFS[1:2]),
+        (GGUFS, "F16", GGUFS[3:4]),
+        (GGUFS, "Q6_K", GGUFS[5:7]),
+        (FOLDER, None, FOLDER[:3]),
+        (FOLDER, "Q8_0", FOLDER[:3]),
+    ],
+)
+def test_only_the_wanted_files_of_a_repository_are_chosen(files, quant, chosen):
+    assert choose_files("a/b", files, quant) == chosen
+
+
+def test_a_quantisation_that_a_repository_lacks_lists_the_others():
+    with pytest.raises(SetupError, match="m-Q4_K_M"):
+        choose_files("a/b", GGUFS, "Q2_K")
+    with pytest.raises(SetupError, match="a/b:Q8_0"):
+        choose_files("a/b", FOLDER, "Q4_K_M")
+
+
+def test_a_hub_id_gives_the_cached_folder_also_when_the_hub_is_down(smol, monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert locate(f"https://huggingface.co/{name}") == (smol, name, None)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert locate(f"{name}:Q8_0") == (smol, name, "q8_0")
+    with pytest.raises(SetupError, match="hub did not give it"):
+        locate("nobody/nothing")

@@ -1,0 +1,155 @@
+"""Where requests go, and in what order, with real services on a simulated clock."""
+
+import asyncio
+
+import pytest
+
+from bellpull.engine.scheduler import Shape
+from bellpull.gateway.errors import ApiError
+from bellpull_schemas import messages, subjects
+from tests.support.simulation import World, simulate
+from tests.support.toy import words
+
+
+async def fleet(*engines, **allocator):
+    world = World()
+    nodes = [world.engine(**options) for options in engines]
+    world.allocator(**allocator)
+    world.gateway(engine_wait_s=5)
+    await world.ready()
+    return world, nodes
+
+
+def running(node):
+    return [sequence.request for sequence in node.service.scheduler.sequences]
+
+
+@pytest.mark.parametrize(("length", "herds"), [(400, False), (600, True)])
+def test_only_a_long_prefix_draws_requests_to_a_busier_engine(length, herds):
+    async def main():
+        world, nodes = await fleet({}, {})
+        await world.request(words(length), 1)
+        for n in range(4):
+            world.request(words(length) + words(5, n + 1), 100)
+        await asyncio.sleep(0.1)
+        assert sorted(len(running(node)) for node in nodes) == ([0, 4] if herds else [2, 2])
+
+    simulate(main())
+
+
+@pytest.mark.parametrize(("others_tokens", "waits"), [(50, True), (2000, False)])
+def test_a_conversation_waits_for_its_full_engine_only_while_that_pays(others_tokens, waits):
+    async def main():
+        world, _ = await fleet({"shape": Shape(1)}, {"shape": Shape(1)})
+        await world.request(words(3000), 5)  # 3 s to read again
+        world.request(words(3000) + words(3, 1), others_tokens)  # 0.55 s, or 22 s
+        await asyncio.sleep(0.3)
+        turn = await world.request(words(3000) + words(3, 2), 5)
+        turn.check()
+        assert turn.reply.totals().cached_tokens == (2992 if waits else 0)
+        assert turn.times[-1] - turn.began < (1 if waits else 6.5)
+
+    simulate(main())
+
+
+def test_a_restarted_allocator_learns_the_prefixes_again():
+    async def main():
+        world, _ = await fleet({}, {})
+        world.request(words(5, 9), 20)
+        await world.request(words(1000), 1)  # so the second engine holds it
+        world.network.nodes[2].kill()
+        world.allocator()
+        await asyncio.sleep(1)
+        assert (await world.request(words(1001), 1)).reply.totals().cached_tokens == 992
+
+    simulate(main())
+
+
+def test_requests_are_routed_by_model():
+    async def main():
+        world, nodes = await fleet({"model": "a"}, {"model": "b"})
+        requests = [world.request(words(5), 50, model=name) for name in ("b", "a", "b", None, "c")]
+        await asyncio.sleep(0.1)
+        assert [len(running(node)) for node in nodes] == [1, 2]
+        assert [r.error.status for r in requests[3:]] == [400, 404]
+
+    simulate(main())
+
+
+def test_keys_take_turns_and_one_keys_flood_refuses_no_other():
+    async def main():
+        world, _ = await fleet({"shape": Shape(1)}, max_queue=10)
+        flood = [world.request(words(5), 20, tenant="a") for _ in range(15)]
+        polite = [world.request(words(5), 20, tenant="b") for _ in range(3)]
+        await asyncio.gather(*flood, *polite)
+        assert [r.error.status for r in flood + polite if r.error] == [429] * 4
+        served = sorted((r for r in flood + polite if not r.error), key=lambda r: r.times[-1])
+        assert [r in polite for r in served[:7]] == [False, False, True, False, True, False, True]
+
+    simulate(main())
+
+
+@pytest.mark.parametrize(("others", "reported"), [("ba", ["a"]), ("b", ["a", "b"])])
+def test_failover_prefers_the_same_fingerprint_and_reports_a_change(others, reported):
+    async def main():
+        world, (first,) = await fleet({})
+        request = world.request(words(5), 200)
+        await asyncio.sleep(0.1)
+        for fingerprint in others:
+            world.engine(fingerprint=fingerprint)
+        await asyncio.sleep(0.6)
+        first.kill()
+        (await request).check()
+        assert (request.error, request.reply.fingerprints) == (None, reported)
+        assert max(b - a for a, b in zip(request.times, request.times[1:], strict=False)) < 2
+
+    simulate(main())
+
+
+def test_with_no_engine_left_requests_wait_to_the_deadline():
+    async def main():
+        world, (only,) = await fleet({})
+        only.kill()
+        await asyncio.sleep(3)
+        saved = world.request(words(5), 5)
+        await asyncio.sleep(4)
+        second = world.engine()
+        assert (await saved).error is None
+        second.kill()
+        await asyncio.sleep(3)
+        began = asyncio.get_running_loop().time()
+        error = (await world.request(words(5), 5)).error
+        assert isinstance(error, ApiError)
+        assert (error.status, "no engine for 'toy'" in error.message) == (503, True)
+        assert 5 <= asyncio.get_running_loop().time() - began < 7
+
+    simulate(main())
+
+
+def test_a_long_queue_is_no_reason_to_give_up():
+    async def main():
+        world, _ = await fleet({"shape": Shape(1)})
+        requests = await asyncio.gather(*(world.request(words(5), 400) for _ in range(4)))
+        assert [request.error for request in requests] == [None] * 4
+        assert requests[-1].times[0] - requests[-1].began > 10
+
+    simulate(main())
+
+
+@pytest.mark.parametrize("change", [{"prompt": [5000]}, {"prompt": []}, {"prompt": [1] * 9000}])
+def test_a_placement_that_makes_no_sense_harms_nobody_else(change):
+    async def main():
+        world, (node,) = await fleet({})
+        request = world.request(words(5), 50)
+        await asyncio.sleep(0.1)
+        fields = {"gateway": "g", "request": "r", "model": "toy", "card": "", "tenant": ""}
+        fields |= {"page_hashes": [], "max_tokens": 5, "sampling": messages.Sampling(), **change}
+        submit = messages.Submit(**fields, attempts=[messages.Attempt(0, 0, [], 1)])
+        node.publish(
+            subjects.engine(node.service.id), messages.Placement(submit, [messages.Booking(3, 0)])
+        )
+        await asyncio.sleep(0.1)
+        assert running(node) == [request.name]
+        (await request).check()
+
+    simulate(main())

@@ -1,0 +1,153 @@
+"""Random traffic under random faults. `--seeds 0:10000` runs others, and `--seeds 17:18` one."""
+
+import asyncio
+from collections import Counter
+
+from bellpull.allocator.policy import SlotPolicy
+from bellpull.allocator.service import Allocator
+from bellpull.engine.scheduler import Shape
+from bellpull.engine.service import Engine
+from bellpull.gateway.service import Gateway
+from tests.support.simulation import World, simulate
+from tests.support.toy import words
+
+FAULTY_S = 2.5
+SHAPES = [(1, 1, 1), (2, 1, 1), (4, 2, 2), (6, 3, 2)]
+
+
+class Scenario:
+    def __init__(self, seed):
+        self.world = World(seed)
+        self.rng = self.world.rng
+        self.requests = []
+        self.may_fail = set()  # statuses that this run gives a reason for
+        self.max_queue = self.rng.choice([1, 100, 100, 100])
+
+    def add(self, kind):
+        rng = self.rng
+        if kind is Engine:
+            shape = Shape(*rng.choice(SHAPES), window_tokens=rng.choice([16, 64]))
+            self.world.engine(
+                shape, rng.choice([80, 128, 1024]), costs=(0.12 / shape.stages, 0.001)
+            )
+        elif kind is Allocator:
+            self.world.allocator(rng.choice(list(SlotPolicy)), self.max_queue)
+        else:
+            self.world.gateway(engine_wait_s=20)
+
+    async def client(self):
+        rng = self.rng
+        await asyncio.sleep(rng.uniform(0, FAULTY_S))
+        gateways = [node for node in self.world.nodes(Gateway) if node.service.catalog.served()]
+        if not gateways:
+            return
+        request = self.world.request(
+            words(rng.randint(0, 40), rng.randrange(2)) + words(3, rng.random()),
+            rng.randint(1, 24),
+            rng.choice(gateways),
+            n=rng.choice([1, 1, 3]),
+            seed=rng.randrange(1000),
+            stop=rng.choice([None, None, "7 w"]),
+            eos=True,
+            scored=rng.random() < 0.15,
+            tenant=rng.choice("ab"),
+        )
+        self.requests.append(request)
+        if rng.random() < 0.15:
+            asyncio.get_running_loop().call_later(rng.uniform(0, 2), request.leave)
+        await request
+
+    async def fault(self):
+        rng, network = self.rng, self.world.network
+        await asyncio.sleep(rng.uniform(0, FAULTY_S))
+        fault = rng.choice(
+            [
+                "drop",
+                "duplicate",
+                "reorder",
+                "hold",
+                "partition",
+                "kill",
+                "kill",
+                "drain",
+                "overlap",
+            ]
+        )
+        node, lasts_s = rng.choice(network.nodes), rng.uniform(0, 4)
+        if fault in ("drop", "duplicate", "reorder"):
+            setattr(network, fault, rng.choice([0.05, 0.3, 0.8]))
+            await asyncio.sleep(lasts_s)
+            setattr(network, fault, 0)
+        elif fault == "hold":
+            network.held_until = asyncio.get_running_loop().time() + lasts_s
+        elif fault == "partition":
+            node.is_up = False
+            await asyncio.sleep(lasts_s)
+            node.is_up = node in network.nodes
+        elif fault == "overlap":
+            self.add(Allocator)
+        elif len(network.nodes) > 1:
+            if fault == "drain" and isinstance(node.service, Engine):
+                await node.service.drain(lasts_s / 4)
+                node.service.close()
+            if node in network.nodes:
+                node.kill()
+            for request in self.requests:
+                if request.gateway is node.service:
+                    request.leave()  # its connection breaks
+            await asyncio.sleep(lasts_s)
+            if isinstance(node.service, Engine) and rng.random() < 0.1:
+                self.may_fail.add(503)
+            else:
+                self.add(type(node.service))
+
+    async def run(self):
+        rng, world = self.rng, self.world
+        for kind in [Engine] * rng.randint(1, 2) + [Gateway] * rng.randint(1, 2) + [Allocator]:
+            self.add(kind)
+        await world.ready()
+        clients = [self.client() for _ in range(rng.randint(2, 6))]
+        await asyncio.gather(*clients, *(self.fault() for _ in range(rng.randint(1, 4))))
+
+        self.may_fail |= {499, 429} if self.max_queue == 1 else {499}
+        for request in self.requests:
+            request.check()
+            assert not request.error or request.error.status in self.may_fail, request.error
+        schedulers = [node.service.scheduler for node in world.nodes(Engine)]
+        for _ in range(20):
+            if any(scheduler.sequences for scheduler in schedulers):
+                await asyncio.sleep(0.25)
+        for scheduler in schedulers:
+            assert not any(slot.busy for slot in scheduler.slots)
+            scheduler.memory.pool.check([])
+        seen = Counter(r.error.status if r.error else 200 for r in self.requests)
+        seen["preemptions"] = sum(scheduler.memory.preemptions for scheduler in schedulers)
+        for node in world.nodes(Gateway):
+            value = node.service.metrics.registry.get_sample_value
+            assert value("bellpull_sequences") == 0
+            seen["recoveries"] += int(value("bellpull_recoveries_total"))
+        return seen
+
+
+async def play(seed):
+    scenario = Scenario(seed)
+    return await scenario.run(), scenario.world.network.log
+
+
+def test_every_request_ends_once_and_nothing_leaks(request):
+    """A slot that is booked twice raises inside the scheduler, which fails the run."""
+    seeds = range(*map(int, request.config.getoption("--seeds").split(":")))
+    seen = Counter()
+    for seed in seeds:
+        try:
+            seen += simulate(play(seed))[0]
+        except Exception as error:
+            error.add_note(f"replay with --seeds {seed}:{seed + 1}")
+            raise
+    print(f"{len(seeds)} seeds: {dict(seen)}")
+    if len(seeds) >= 300:
+        assert all(seen[what] for what in (200, 429, 499, 503, "recoveries", "preemptions"))
+
+
+def test_a_seed_replays_exactly():
+    assert simulate(play(5)) == simulate(play(5)) != simulate(play(6))

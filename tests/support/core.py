@@ -1,0 +1,72 @@
+"""Drives the core directly, a window at a time."""
+
+import os
+import select
+
+import numpy as np
+
+from bellpull import _core
+from bellpull.engine.core_spec import Weights
+from bellpull.engine.loader import start_pipeline
+from bellpull.engine.models import describe
+from bellpull.engine.stages import lay_out
+from bellpull.engine.weights.folder import read_folder
+from bellpull.engine.weights.gguf import read_gguf
+
+KV_TOKENS = 8192
+
+
+class Core:
+    def __init__(self, path, kernels=None, threads=2, cuts=(), quantize=None):
+        model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
+        stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0))
+        kernels = kernels or _core.instruction_sets()[0]
+        self.loading = _core.Loading()
+        self.pipeline = start_pipeline(
+            Weights(model, quantize), stages, KV_TOKENS, kernels, self.loading
+        )
+        assert self.pipeline.wait_ready(120)
+
+    def run(self, *windows):
+        for window in windows:
+            self.pipeline.submit(window)
+        finished = []
+        while len(finished) < len(windows):
+            assert select.select([self.pipeline.fd], [], [], 300)[0]
+            finished += self.pipeline.collect()
+        return finished
+
+    def logits(self, tokens, chunks=None, pages=None, start=0, beside=None):
+        """For every row from `start`. `beside` adds other spans to each window, in front."""
+        pages = pages or list(range(len(tokens) // 16 + 1))
+        windows = []
+        for rows in chunks or [len(tokens) - start]:
+            window = _core.Window()
+            window.keep_logits = True
+            if beside:
+                beside(window)
+            first = window.rows
+            window.add_span(tokens[start : start + rows], start, pages)
+            for row in range(rows):
+                window.add_draw(first + row, start + row + 1, _core.Sampling())
+            windows.append((window, rows))
+            start += rows
+        finished = self.run(*(window for window, _ in windows))
+        assert not any(window.error for window in finished)
+        return np.array(
+            [
+                np.frombuffer(window.logits(row), np.float32)
+                for window, (_, rows) in zip(finished, windows, strict=True)
+                for row in range(rows)
+            ]
+        )
+
+
+def log_softmax(logits):
+    shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+
+def relative_error(found, expected):
+    """Root mean square, as a share of the logits' spread."""
+    return float(np.sqrt(np.mean((found - expected) ** 2)) / expected.std())

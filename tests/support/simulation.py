@@ -1,0 +1,297 @@
+"""The real gateway, allocator and engine on a simulated clock, bus and model.
+
+Everything follows from one seed, so a failure replays exactly.
+"""
+
+import asyncio
+import logging
+import random
+import selectors
+from collections import deque
+from functools import cache
+
+from bellpull.allocator.policy import SlotPolicy
+from bellpull.allocator.service import Allocator
+from bellpull.bus.base import Bus
+from bellpull.engine.paced import paced_card
+from bellpull.engine.runner import Outcome, Passage
+from bellpull.engine.scheduler import Shape
+from bellpull.engine.sequence import Drawn
+from bellpull.engine.service import Engine, Served
+from bellpull.gateway.ask import Ask
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.reply import Reply
+from bellpull.gateway.service import Gateway, GatewaySettings
+from bellpull.telemetry import tracing
+from bellpull_schemas.messages import Logprob, Sampling
+from tests.support.toy import EOS, ToyModel, solo
+
+shared_tracing = cache(lambda: tracing.Tracing("simulation"))
+shared_card = cache(paced_card)
+
+
+class SimulatedLoop(asyncio.SelectorEventLoop):
+    """Where a real loop would wait, this one moves its clock."""
+
+    def __init__(self):
+        self._now = 1000.0
+        loop = self
+
+        class Selector(selectors.SelectSelector):
+            def select(self, timeout=None):
+                assert timeout is not None, "everything waits for something else"
+                loop._now += timeout
+                return []
+
+        super().__init__(Selector())
+
+    def time(self):
+        return self._now
+
+    def run_in_executor(self, executor, function, *arguments):
+        future = self.create_future()
+        future.set_result(function(*arguments))
+        return future
+
+
+def simulate(main):
+    """Fails if any handler or callback raised, since the services would only log that."""
+    errors = []
+    handler = logging.Handler(logging.ERROR)
+    handler.emit = lambda record: errors.append(handler.format(record))
+    logging.getLogger().addHandler(handler)
+    try:
+        with asyncio.Runner(loop_factory=SimulatedLoop) as runner:
+            return runner.run(asyncio.wait_for(main, 3600))
+    finally:
+        logging.getLogger().removeHandler(handler)
+        assert not errors, errors[0]
+
+
+class Network:
+    def __init__(self, rng):
+        self.rng = rng
+        self.nodes = []
+        self.drop = self.duplicate = self.reorder = 0.0  # chances, for each delivery
+        self.held_until = 0.0  # nothing arrives before this
+        self.log = []
+
+    def send(self, sender, subject, data, headers):
+        loop, rng = asyncio.get_running_loop(), self.rng
+        for node in self.nodes:
+            if subject not in node.subjects or not (sender.is_up and node.is_up):
+                continue
+            for _ in range((rng.random() >= self.drop) + (rng.random() < self.duplicate)):
+                at = max(loop.time() + 0.0002, self.held_until, node.last_arrival + 1e-7)
+                if rng.random() < self.reorder:
+                    at += rng.expovariate(2)
+                else:
+                    node.last_arrival = at
+                self.log.append((at, subject))
+                loop.call_at(at, node.arrive, subject, data, headers)
+
+
+class Node(Bus):
+    def __init__(self, network):
+        super().__init__()
+        self.subjects = self._handlers
+        self.is_up = True
+        self.last_arrival = 0.0
+        self.service = None
+        self._network = network
+        network.nodes.append(self)
+
+    def _send(self, subject, data, headers):
+        self._network.send(self, subject, data, headers)
+
+    def arrive(self, subject, data, headers):
+        if self.is_up:
+            self.deliver(subject, data, headers)
+
+    def kill(self):
+        self.is_up = False
+        self._network.nodes.remove(self)
+        self.service.close()
+
+    def open(self):
+        pass
+
+    async def close(self):
+        pass
+
+
+class SimulatedStages:
+    """Works out when a window would pass each stage. `delays` adds seconds by (kind, stage)."""
+
+    def __init__(self, stages, window_s, row_s):
+        self.delays = {}
+        self._costs = (window_s, row_s)
+        self._model = ToyModel()
+        self._free = [0.0] * stages
+        self._last = 0.0
+        self._timers = deque()
+        self._loop = asyncio.get_running_loop()
+        self.now = self._loop.time
+
+    def start(self, on_finished):
+        self._on_finished = on_finished
+
+    def passages(self, rows):
+        passages, at = [], self.now() + self.delays.get(("scheduler", None), 0)
+        for stage, free in enumerate(self._free):
+            answered = max(at, free) + 5e-5 + self.delays.get(("doorbell", stage), 0)
+            received = answered + self.delays.get(("handoff", stage), 0)
+            cpu = self._costs[0] + self._costs[1] * rows + self.delays.get(("work", stage), 0)
+            finished = received + cpu + self.delays.get(("descheduled", stage), 0)
+            passages.append(Passage(at, free, answered, received, finished, cpu))
+            at = self._free[stage] = finished
+        return passages
+
+    def submit(self, plan):
+        passages = self.passages(plan.rows)
+        results = [
+            Drawn(token, None if draw.sequence.sampling.logprobs is None else Logprob(-token, []))
+            for draw, token in zip(plan.draws, self._model.run(plan), strict=True)
+        ]
+        collected = passages[-1].finished + self.delays.get(("doorbell", None), 0)
+        self._last = max(collected, self._last + 1e-7)
+        outcome = Outcome(plan, results, passages, self._last)
+        self._timers.append(self._loop.call_at(self._last, self._finish, outcome))
+
+    def _finish(self, outcome):
+        self._timers.popleft()
+        self._on_finished([outcome])
+
+    def close(self):
+        for timer in self._timers:
+            timer.cancel()
+
+
+class World:
+    def __init__(self, seed=0):
+        random.seed(seed)
+        self.rng = random.Random(seed)
+        self.network = Network(self.rng)
+        self._serial = 0
+
+    def _name(self, kind):
+        self._serial += 1
+        return f"{kind}-{self._serial}"
+
+    def nodes(self, kind):
+        return [node for node in self.network.nodes if isinstance(node.service, kind)]
+
+    def engine(
+        self, shape=None, kv_tokens=1 << 16, model="toy", fingerprint="a", costs=(0.01, 0.001)
+    ):
+        node, shape = Node(self.network), shape or Shape(4)
+        node.stages = SimulatedStages(shape.stages, *costs)
+        node.service = Engine(node, shared_tracing(), self._name("engine"))
+        facts = (model, shared_card(), fingerprint, frozenset([EOS]), 8192, kv_tokens, shape)
+        node.service.serve(Served(*facts, node.stages, [node.stages.passages(1)]))
+        return node
+
+    def allocator(self, policy=SlotPolicy.SPREAD, max_queue=256):
+        node = Node(self.network)
+        node.service = Allocator(node, shared_tracing(), policy, max_queue)
+        return node
+
+    def gateway(self, engine_wait_s=30.0):
+        node = Node(self.network)
+        settings = GatewaySettings(engine_wait_s=engine_wait_s)
+        node.service = Gateway(node, shared_tracing(), settings, self._name("gateway"))
+        return node
+
+    async def ready(self):
+        while any(node.service.problem() for node in self.nodes(Gateway)):
+            await asyncio.sleep(0.05)
+        await asyncio.sleep(0.3)
+
+    def request(self, prompt, tokens, gateway=None, **options):
+        gateway = gateway or self.nodes(Gateway)[0]
+        return Request(gateway.service, self._name("request"), prompt, tokens, **options)
+
+
+class Request:
+    def __init__(
+        self,
+        gateway,
+        name,
+        prompt,
+        tokens,
+        n=1,
+        seed=0,
+        stop=None,
+        eos=False,
+        scored=False,
+        tenant="",
+        model=None,
+    ):
+        self.name, self.gateway, self.prompt, self.stop, self.scored = (
+            name,
+            gateway,
+            prompt,
+            stop,
+            scored,
+        )
+        self.texts, self.scores, self.ends = [""] * n, [[] for _ in range(n)], [0] * n
+        self.error, self.reply, self.times = None, None, []
+        self.began = asyncio.get_running_loop().time()
+        self._solo = lambda choice: solo(prompt, tokens, seed, choice, eos)
+        self._eos = eos
+        sampling = Sampling(seed=seed, ignore_eos=not eos, logprobs=0 if scored else None)
+        try:
+            stops = (stop,) if stop else ()
+            ask = Ask(gateway.catalog.find(model), [prompt], sampling, n, tokens, stops, scored)
+            self.reply = Reply(gateway, ask, name, tenant, tracing.context_from({}), self.began)
+        except ApiError as error:
+            self.error = error
+        self.task = asyncio.create_task(self._read())
+
+    async def _read(self):
+        try:
+            while self.reply and not self.reply.is_done:
+                for piece in await self.reply.pieces():
+                    self.texts[piece.index] += piece.text
+                    self.scores[piece.index] += piece.scored
+                    self.ends[piece.index] += piece.finish is not None
+                    self.times.append(asyncio.get_running_loop().time())
+        except ApiError as error:
+            self.error = error
+
+    def __await__(self):
+        yield from self.task.__await__()
+        return self
+
+    def leave(self):
+        if self.reply and not self.task.done():
+            self.reply.on_error(ApiError(499, "the client left"))
+
+    def check(self):
+        """It ended once with its fault-free text, or with an error after a beginning of that."""
+        for choice, text in enumerate(self.texts):
+            tokens = self._solo(choice)
+            shown = tokens[:-1] if self._eos and tokens[-1] == EOS else tokens
+            expected = "".join(f" w{token}" for token in shown)
+            expected = expected.partition(self.stop)[0] if self.stop else expected
+            if self.error:
+                assert expected.startswith(text)
+                assert self.ends[choice] <= 1
+            else:
+                assert (text, self.ends[choice]) == (expected, 1)
+            if self.scored:
+                scores = self.scores[choice]
+                assert [s.token for s in scores] == (self.prompt + tokens)[: len(scores)]
+                assert all(s.logprob.value == -s.token for s in scores[1:])
+                assert self.error or len(scores) > len(self.prompt)
+
+    def stalls(self):
+        return [s for s in self.gateway.reports.stalls() if s.request == self.name]
+
+    def lost_s(self):
+        lost = {}
+        for loss in (loss for stall in self.stalls() for loss in stall.losses):
+            lost[loss.cause, loss.stage] = (
+                lost.get((loss.cause, loss.stage), 0) + loss.lost_ms / 1e3
+            )
+        return lost
