@@ -164,7 +164,7 @@ class AllocatorStatus(Message):
     """An allocator is running. Repeated every tick."""
 
 
-class Slot(Struct, array_like=True):
+class Slot(Struct, array_like=True, gc=False):
     """A slot as the allocator needs to know it."""
 
     busy: bool = False

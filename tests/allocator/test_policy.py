@@ -1,8 +1,9 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 
-from bellpull.allocator.policy import EngineChoice, SlotPolicy, pick_engine, pick_slot
+from bellpull.allocator.policy import SlotPolicy, pick_engine, pick_slot
 from bellpull_schemas.messages import Slot
 
 SHAPES = [(4, 2), (6, 3), (8, 2), (8, 4)]
@@ -66,17 +67,30 @@ def test_spread_breaks_ties_by_an_empty_slot_then_the_least_recently_used():
     assert pick_slot(slots, 2, SlotPolicy.SPREAD) == (1, "least recently used")
 
 
+PROMPT = list(range(300))  # as page hashes
+
+
+def engine(held_tokens, load, fingerprint="a"):
+    return SimpleNamespace(
+        pages=set(PROMPT[: held_tokens // 16]), load=load, fingerprint=fingerprint
+    )
+
+
 @pytest.mark.parametrize(
-    ("held", "expected"), [(496, (0, "least loaded")), (512, (1, "held prefix"))]
+    ("first", "second", "rule"),
+    [
+        (engine(496, 0.75), engine(0, 0.25), "least loaded"),
+        (engine(0, 0.25), engine(512, 0.75), "held prefix"),
+        (engine(1024, 0.25), engine(1040, 0.75), "held prefix"),
+        (engine(4800, 0.75), engine(4800, 0.25), "least loaded"),
+        (engine(16, 0.25), engine(32, 0.25), "held prefix"),
+    ],
 )
-def test_a_prefix_picks_the_engine_only_from_512_tokens(held, expected):
-    assert pick_engine([EngineChoice(0, 1, 4), EngineChoice(held, 3, 4)]) == expected
-
-
-def test_a_short_prefix_still_breaks_a_tie():
-    assert pick_engine([EngineChoice(0, 1, 4), EngineChoice(32, 2, 8)]) == (1, "held prefix")
+def test_a_prefix_picks_the_engine_from_512_tokens_and_below_that_breaks_ties(first, second, rule):
+    assert pick_engine([first, second], PROMPT, None) == (second, rule)
 
 
 def test_a_resumed_sequence_prefers_the_same_arithmetic():
-    engines = [EngineChoice(4096, 0, 4, same_fingerprint=False), EngineChoice(0, 3, 4)]
-    assert pick_engine(engines) == (1, "same fingerprint")
+    engines = [engine(4096, 0, "b"), engine(0, 0.75)]
+    assert pick_engine(engines, PROMPT, "a") == (engines[1], "same fingerprint")
+    assert pick_engine(engines, PROMPT, "c") == (engines[0], "held prefix")

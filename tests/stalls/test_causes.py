@@ -86,7 +86,7 @@ def test_a_spell_is_listed_while_it_lasts():
         node.stages.delays["handoff", 1] = 0.02
         await asyncio.sleep(2)
         (stall,) = request.stalls()
-        assert stall.duration_ms > 1500
+        assert stall.duration_ms > 1200
 
     simulate(main())
 

@@ -1,10 +1,12 @@
 """Which engine and which slot: pure functions of what the engines have reported."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Protocol, TypeVar
 
 from bellpull_schemas.messages import Slot
+from bellpull_schemas.pages import PAGE_TOKENS
 
 # A shorter prefix, such as a common system prompt, would herd everybody onto one engine.
 MIN_HELD_TOKENS = 512
@@ -16,69 +18,57 @@ class SlotPolicy(StrEnum):
     LRU = "lru"
 
 
-class EngineChoice(NamedTuple):
-    """An engine that could take the request."""
-
-    held_tokens: int
-    busy: int
-    slots: int
-    same_fingerprint: bool = True
+class EngineFacts(Protocol):
+    load: float  # the share of its slots that are busy
+    fingerprint: str
+    pages: set[int]
 
 
-class FreeSlot(NamedTuple):
-    number: int
-    empty: bool
-    last_used: int
-    busy_in_group: int
-    below_busy: bool
-    order: int  # every group's first slot, then every group's second
+T = TypeVar("T")
+E = TypeVar("E", bound=EngineFacts)
+# A name, and which of the candidates it favours. One that favours none leaves them all.
+Rule = tuple[str, Callable[[list[T]], list[T]]]
 
 
-# A rule is a name and a sort key; the first rule that tells two candidates apart decides.
-EngineRule = tuple[str, Callable[[EngineChoice], float]]
-SlotRule = tuple[str, Callable[[FreeSlot], float]]
-
-ENGINE_RULES: list[EngineRule] = [
-    ("same fingerprint", lambda e: not e.same_fingerprint),
-    ("held prefix", lambda e: -e.held_tokens if e.held_tokens >= MIN_HELD_TOKENS else 0),
-    ("least loaded", lambda e: e.busy / e.slots),
-    ("held prefix", lambda e: -e.held_tokens),
-]
-_LRU: list[SlotRule] = [
-    ("empty slot", lambda s: not s.empty),
-    ("least recently used", lambda s: s.last_used),
-]
-SLOT_RULES: dict[SlotPolicy, list[SlotRule]] = {
-    SlotPolicy.LRU: _LRU,
-    SlotPolicy.SPREAD: [("quietest group", lambda s: s.busy_in_group), *_LRU],
-    SlotPolicy.REPAIR: [
-        ("below a busy slot", lambda s: not s.below_busy),
-        ("slot order", lambda s: s.order),
-    ],
-}
-
-
-def _decide(
-    candidates: Sequence[EngineChoice] | Sequence[FreeSlot],
-    rules: Sequence[EngineRule] | Sequence[SlotRule],
-) -> tuple[int, str]:
-    """The winner's index, and the last rule that narrowed the field."""
-    left = list(range(len(candidates)))
-    decided_by = "only choice" if len(left) == 1 else "first of equals"
-    for name, key in rules:
-        if len(left) == 1:
+def _decide(candidates: list[T], rules: Sequence[Rule[T]]) -> tuple[T, str]:
+    """The winner, and the last rule that narrowed the field."""
+    decided_by = "only choice" if len(candidates) == 1 else "first of equals"
+    for name, favour in rules:
+        if len(candidates) == 1:
             break
-        keys = [key(candidates[index]) for index in left]  # type: ignore[arg-type]
-        best = min(keys)
-        if best != max(keys):
-            left = [index for index, value in zip(left, keys, strict=True) if value == best]
-            decided_by = name
-    return left[0], decided_by
+        if 0 < len(favoured := favour(candidates)) < len(candidates):
+            candidates, decided_by = favoured, name
+    return candidates[0], decided_by
 
 
-def pick_engine(engines: Sequence[EngineChoice]) -> tuple[int, str]:
-    """Among engines that have a free slot."""
-    return _decide(engines, ENGINE_RULES)
+def _lowest(candidates: list[T], keys: Sequence[float]) -> list[T]:
+    lowest = min(keys)
+    return [candidate for candidate, key in zip(candidates, keys, strict=True) if key == lowest]
+
+
+def longest_prefix(engines: list[E], hashes: list[int], least: int = 1) -> tuple[int, list[E]]:
+    """The most tokens of the prompt that are held, and by whom; nobody, if under `least`."""
+    first = (least - 1) // PAGE_TOKENS
+    if first >= len(hashes) or not (engines := [e for e in engines if hashes[first] in e.pages]):
+        return 0, []
+
+    def nobody_has(page_hash: int) -> bool:
+        return all(page_hash not in engine.pages for engine in engines)
+
+    # Engines evict a chain from its end, so what they hold of it is a prefix.
+    pages = bisect_left(hashes, True, first + 1, key=nobody_has)
+    return pages * PAGE_TOKENS, [e for e in engines if hashes[pages - 1] in e.pages]
+
+
+def pick_engine(engines: list[E], hashes: list[int], fingerprint: str | None) -> tuple[E, str]:
+    """Among engines that have a free slot. A resumed sequence has a fingerprint."""
+    rules: list[Rule[E]] = [
+        ("same fingerprint", lambda left: [e for e in left if e.fingerprint == fingerprint]),
+        ("held prefix", lambda left: longest_prefix(left, hashes, MIN_HELD_TOKENS)[1]),
+        ("least loaded", lambda left: _lowest(left, [e.load for e in left])),
+        ("held prefix", lambda left: longest_prefix(left, hashes)[1]),
+    ]
+    return _decide(engines, rules if fingerprint else rules[1:])
 
 
 def worth_waiting(held_tokens: int, prompt_token_s: float, wait_s: float) -> bool:
@@ -86,29 +76,29 @@ def worth_waiting(held_tokens: int, prompt_token_s: float, wait_s: float) -> boo
     return held_tokens >= MIN_HELD_TOKENS and wait_s < held_tokens * prompt_token_s
 
 
-def free_slots(slots: Sequence[Slot], groups: int) -> list[FreeSlot]:
-    size = len(slots) // groups
-    free = []
-    for group in range(groups):
-        members = slots[group * size : (group + 1) * size]
-        busy = [place for place, slot in enumerate(members) if slot.busy]
-        free += [
-            FreeSlot(
-                number=group * size + place,
-                empty=slot.uses == 0,
-                last_used=slot.last_used,
-                busy_in_group=len(busy),
-                below_busy=bool(busy) and place < busy[-1],
-                order=place * groups + group,
-            )
-            for place, slot in enumerate(members)
-            if not slot.busy
-        ]
-    return free
-
-
 def pick_slot(slots: Sequence[Slot], groups: int, policy: SlotPolicy) -> tuple[int, str]:
     """Pages are shared within an engine, so a held prefix favours none of its slots."""
-    free = free_slots(slots, groups)
-    index, rule = _decide(free, SLOT_RULES[policy if groups > 1 else SlotPolicy.LRU])
-    return free[index].number, rule
+    size = len(slots) // groups
+    busy = [slot.busy for slot in slots]
+    rules: list[Rule[int]] = [
+        ("empty slot", lambda left: [n for n in left if slots[n].uses == 0]),
+        ("least recently used", lambda left: _lowest(left, [slots[n].last_used for n in left])),
+    ]
+    if groups > 1 and policy is SlotPolicy.SPREAD:
+        counts = [sum(busy[first : first + size]) for first in range(0, len(slots), size)]
+        rules.insert(
+            0, ("quietest group", lambda left: _lowest(left, [counts[n // size] for n in left]))
+        )
+    elif groups > 1 and policy is SlotPolicy.REPAIR:
+        rules = [
+            (
+                "below a busy slot",
+                lambda left: [n for n in left if any(busy[n : n - n % size + size])],
+            ),
+            # Every group's first slot, then every group's second.
+            (
+                "slot order",
+                lambda left: _lowest(left, [n % size * groups + n // size for n in left]),
+            ),
+        ]
+    return _decide([n for n, is_busy in enumerate(busy) if not is_busy], rules)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable
 
 from msgspec.structs import replace
@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from bellpull.allocator.engines import EngineView
 from bellpull.allocator.policy import (
     MIN_HELD_TOKENS,
-    EngineChoice,
     SlotPolicy,
+    longest_prefix,
     pick_engine,
     pick_slot,
     worth_waiting,
@@ -19,10 +19,9 @@ from bellpull.allocator.policy import (
 from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.telemetry import names
-from bellpull.telemetry.tracing import Tracing, context_from
+from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
-from bellpull_schemas.pages import PAGE_TOKENS
 
 # Sooner than a gateway gives up on an attempt, so that the next one goes elsewhere.
 ENGINE_SILENCE_TICKS = 4
@@ -36,7 +35,7 @@ ModelKey = tuple[str, str]  # name and card: token ids mean nothing under anothe
 class Allocator:
     def __init__(self, bus: Bus, tracing: Tracing, policy: SlotPolicy, max_queue: int) -> None:
         self._bus = bus
-        self._tracer = tracing.inner_tracer
+        self._tracing = tracing
         self._now = asyncio.get_running_loop().time
         self._policy = policy
         self._max_queue = max_queue
@@ -76,7 +75,7 @@ class Allocator:
         queue = self._queues[key]
         self._gateway_silence.setdefault(submit.gateway, 0)
         asked = len(submit.attempts)
-        span = self._tracer.start_span("queue", context_from(headers))
+        span = self._tracing.start_under(headers, "queue", {})
         waiting = Waiting(submit, headers, span, self._now())
         queue.add(waiting)
         self._serve(key)
@@ -125,7 +124,7 @@ class Allocator:
             roomy = [view for view in everyone if view.has_room]
             if not roomy:
                 return
-            ahead: Counter[EngineView] = Counter()
+            ahead: defaultdict[EngineView, int] = defaultdict(int)
             waiting = next((w for w in queue if not self._holds_out(w, everyone, ahead)), None)
             if waiting is None:
                 return
@@ -135,18 +134,19 @@ class Allocator:
             queue.end_turn(waiting.submit.tenant)
 
     def _holds_out(
-        self, waiting: Waiting, engines: list[EngineView], ahead: Counter[EngineView]
+        self, waiting: Waiting, engines: list[EngineView], ahead: defaultdict[EngineView, int]
     ) -> bool:
         """Whether it lets others pass, to wait for the full engine that has its prefix.
 
         The time already waited counts, so a wrong estimate costs no more than the prefix saves.
         """
         hashes = waiting.submit.page_hashes
-        if len(hashes) * PAGE_TOKENS < MIN_HELD_TOKENS:
+        held, holders = longest_prefix(engines, hashes, MIN_HELD_TOKENS)
+        holders = [view for view in holders if not view.status.draining]
+        if not holders or any(view.has_room for view in holders):
             return False
-        held = {view: view.held_tokens(hashes) for view in engines if not view.status.draining}
-        holder = max(held, key=held.__getitem__)
-        gain = held[holder] - max(tokens for view, tokens in held.items() if view.has_room)
+        holder = min(holders, key=lambda view: (ahead[view] + 1) * view.free_in_s)
+        gain = held - longest_prefix([view for view in engines if view.has_room], hashes)[0]
         wait_s = self._now() - waiting.since + (ahead[holder] + 1) * holder.free_in_s
         if not worth_waiting(gain, holder.prompt_token_s, wait_s):
             return False
@@ -156,18 +156,7 @@ class Allocator:
     def _place(self, waiting: Waiting, engines: list[EngineView]) -> None:
         """Puts as many of the attempts as fit on one engine, where they share the prompt."""
         submit = waiting.submit
-        index, engine_rule = pick_engine(
-            [
-                EngineChoice(
-                    view.held_tokens(submit.page_hashes),
-                    view.busy,
-                    len(view.slots),
-                    submit.fingerprint == view.status.fingerprint,
-                )
-                for view in engines
-            ]
-        )
-        view = engines[index]
+        view, engine_rule = pick_engine(engines, submit.page_hashes, submit.fingerprint)
         status = view.status
         to_engine = subjects.engine(status.engine)
         bookings: list[m.Booking] = []
@@ -186,8 +175,7 @@ class Allocator:
                 names.GROUP: group,
                 names.RULE: rule,
             }
-            context = context_from(waiting.headers)
-            self._tracer.start_span("placement", context, attributes=attributes).end()
+            self._tracing.start_under(waiting.headers, "placement", attributes).end()
         placed = replace(submit, attempts=submit.attempts[: len(bookings)])
         submit.attempts = submit.attempts[len(bookings) :]
         self._bus.publish(to_engine, m.Placement(placed, bookings), waiting.headers)

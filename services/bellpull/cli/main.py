@@ -1,5 +1,6 @@
 """The `bellpull` command."""
 
+import gc
 import json
 import logging
 import os
@@ -40,6 +41,9 @@ def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
     # Threads of theirs would only compete with the stages.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # With the default of 700, every frame for many streams sets off a collection.
+    gc.set_threshold(50_000)
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     from bellpull.cli.run import Process
 
     async def run() -> None:

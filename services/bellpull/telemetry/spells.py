@@ -13,7 +13,8 @@ TOLERATED_SHARE = 0.2
 REPORTED_S = 0.08
 # A spell is over when it has not got worse for this long.
 CALM_S = 1.0
-RESEND_S = 0.25
+# A spell that goes on is reported again each time it is this much longer.
+RESEND_GROWTH = 1.5
 
 
 class Cause(StrEnum):
@@ -64,6 +65,8 @@ class Spells:
 
     def add(self, elapsed_s: float, losses: Losses) -> None:
         """Accounts for the `elapsed_s` that have just passed, of which `losses` were lost."""
+        if not losses and not self._id:
+            return
         self._debt_s += sum(losses.values()) - TOLERATED_SHARE * elapsed_s
         if self._debt_s <= 0:
             self._debt_s = 0.0
@@ -81,7 +84,7 @@ class Spells:
             self._worst_losses = dict(self._losses)
         if self._length_s - self._worst_at_s > CALM_S:
             self.close()
-        elif self._sent_at_s is None or self._length_s - self._sent_at_s >= RESEND_S:
+        elif self._sent_at_s is None or self._length_s >= RESEND_GROWTH * self._sent_at_s:
             self._send()
 
     def close(self) -> None:

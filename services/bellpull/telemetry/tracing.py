@@ -10,6 +10,7 @@ from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.types import Attributes
 
 from bellpull.errors import SetupError
 
@@ -62,6 +63,11 @@ class Tracing:
         self.tracer = self._provider.get_tracer("bellpull")
         # For spans whose ids nobody else needs, and which are waste unless they are exported.
         self.inner_tracer = self.tracer if names else trace.NoOpTracer()
+
+    def start_under(self, headers: object, name: str, attributes: Attributes) -> trace.Span:
+        if not self.exports:
+            return trace.INVALID_SPAN
+        return self.tracer.start_span(name, context_from(headers), attributes=attributes)
 
     def close(self) -> None:
         flush = threading.Thread(target=self._provider.shutdown, daemon=True)

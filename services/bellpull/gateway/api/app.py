@@ -1,5 +1,7 @@
 """The gateway's HTTP application."""
 
+from typing import Any
+
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
@@ -25,7 +27,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 def make_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, and would not know the bodies.
-    app = FastAPI(title="Bellpull", openapi_url=None)
+    # Its own telemetry would repeat the request's span, and cost time for every token.
+    off: Any = {"tracing": False, "metrics": False, "logs": False}
+    app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off)
     app.include_router(operations.routes(gateway))
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
         app.include_router(openai.routes(gateway), prefix=prefix)

@@ -46,6 +46,7 @@ class HttpServer:
             make_app(gateway),
             log_config=None,
             access_log=False,
+            proxy_headers=False,
             lifespan="off",
             ws="none",
             backlog=BACKLOG,
