@@ -1,4 +1,5 @@
 # docker compose up --scale gateway=3 --scale engine=2
+# Engines on one machine share its cores, so divide them with BELLPULL_THREADS.
 # docs/deployment.md lists the variables that this file reads.
 name: bellpull
 
@@ -94,11 +95,14 @@ services:
       - --global.sendanonymoususage=false
       - --entrypoints.api.address=0.0.0.0:8080
       - --entrypoints.traefik.address=0.0.0.0:8082
+      - --entrypoints.api.transport.lifecycle.gracetimeout=35s
+      - --serverstransport.forwardingtimeouts.dialtimeout=1s
       - --ping=true
       - --providers.docker.endpoint=unix:///var/run/docker.sock
       - --providers.docker.exposedbydefault=false
       - --providers.docker.allowemptyservices=true
       - --providers.docker.constraints=Label(`com.docker.compose.project`,`${COMPOSE_PROJECT_NAME:-bellpull}`)
+    stop_grace_period: 40s
     restart: unless-stopped
     ports:
       - ${BELLPULL_BIND:-127.0.0.1}:${BELLPULL_PORT:-8080}:8080
@@ -111,6 +115,8 @@ services:
   gateway:
     <<: *bellpull
     command: [gateway, --host=0.0.0.0, --port=8080]
+    # So that on the way down they outlast the gateways, which still have requests for them.
+    depends_on: [allocator, engine]
     environment:
       <<: *environment
       BELLPULL_API_KEY:
@@ -121,7 +127,7 @@ services:
       traefik.http.routers.bellpull.entrypoints: api
       traefik.http.routers.bellpull.rule: PathPrefix(`/`)
       traefik.http.routers.bellpull.middlewares: bellpull-retry
-      # A gateway that has just died refuses the connection, and the next one gets the request.
+      # A gateway that has just died takes no connection, and the next one gets the request.
       traefik.http.middlewares.bellpull-retry.retry.attempts: "4"
       traefik.http.services.bellpull.loadbalancer.server.port: "8080"
 

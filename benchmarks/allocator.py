@@ -1,6 +1,6 @@
 """A real allocator on one core, over NATS: python -m benchmarks.allocator
 
-The gateway and the engines are stand-ins on another core, because that many real ones would not
+The gateway and the engines are stand-ins in this process, because that many real ones would not
 fit beside it. They send what real ones do: a snapshot when a sequence begins, when it ends and
 every tick, with its pages. Half of the slots are kept busy.
 """
@@ -26,7 +26,7 @@ from tests.support.processes import BELLPULL
 SLOTS = 16
 PROMPT = list(range(128))
 SYSTEM_PAGES = [1, 2]  # a prefix that all prompts share
-IN_FLIGHT = 64
+IN_FLIGHT = 200
 MEASURED_S = 8
 TRACE = {"traceparent": f"00-{'1' * 32}-{'2' * 16}-01"}
 
@@ -39,7 +39,7 @@ class StandIns:
         self._running: deque[tuple[m.Snapshot, int, list[int]]] = deque()
         self._engines = [
             m.Snapshot(
-                m.EngineStatus(f"engine-{n}", "model", "card", "", 8192, 8192, SLOTS, 2, 2),
+                m.EngineStatus(f"engine-{n}", "model", "card", "ids", "", 8192, 8192, SLOTS, 2, 2),
                 serial=0,
                 slots=[m.Slot() for _ in range(SLOTS)],
             )
@@ -63,7 +63,7 @@ class StandIns:
         number = next(self._ids)
         hashes = SYSTEM_PAGES + [random.getrandbits(64) for _ in range(6)]
         attempts = [m.Attempt(number, 0, [], len(PROMPT))]
-        facts = ("gateway", f"r{number}", "model", "card", "", PROMPT, hashes, 128)
+        facts = ("gateway", f"r{number}", "model", "ids", "", PROMPT, hashes, 128)
         self._bus.publish(subjects.ALLOCATOR, m.Submit(*facts, m.Sampling(), attempts), TRACE)
 
     def _receive(self, engine: m.Snapshot, message: m.Message, headers: Headers) -> None:
@@ -110,8 +110,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--engines", type=int, nargs="+", default=[64, 640])
     args = parser.parse_args()
-    shared, own = sorted(os.sched_getaffinity(0))[:2]
-    os.sched_setaffinity(0, {shared})
+    own = max(os.sched_getaffinity(0))
     row("Engines", "Placements/s", "Allocator's core", "µs/placement")
     for engines in args.engines:
         with started() as processes:

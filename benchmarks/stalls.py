@@ -6,6 +6,7 @@ python -m benchmarks.stalls PEERS [--quiet-minutes 5]
 import argparse
 import time
 from collections import Counter
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def attribution(model: Path) -> None:
         processes.bellpull("allocator", *on_nats)
         gateway = processes.bellpull("gateway", *on_nats)
         api = Api(gateway.ready())
-        cases = {
+        cases: dict[str, tuple[str, Callable[[], tuple[str, float]]]] = {
             "SIGSTOP of the engine": ("starved_cpu", lambda: faults.freeze(api, engine)),
             "SIGSTOP of the gateway": ("starved_cpu", lambda: faults.freeze(api, gateway)),
             "SIGSTOP of NATS": ("bus", lambda: faults.freeze(api, broker)),

@@ -148,7 +148,7 @@ components:
           pattern: ^[A-Za-z0-9_-]{1,64}\Z
         model:
           type: string
-        card:
+        token_ids:
           type: string
         tenant:
           type: string
@@ -172,7 +172,7 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/Attempt'
-        resumed:
+        admitted:
           type: boolean
           default: false
         fingerprint:
@@ -185,7 +185,7 @@ components:
       - gateway
       - request
       - model
-      - card
+      - token_ids
       - tenant
       - prompt
       - page_hashes
@@ -350,6 +350,8 @@ components:
           type: string
         card:
           type: string
+        token_ids:
+          type: string
         fingerprint:
           type: string
         context:
@@ -367,11 +369,15 @@ components:
         draining:
           type: boolean
           default: false
+        started:
+          type: number
+          default: 0.0
       required:
       - type
       - engine
       - model
       - card
+      - token_ids
       - fingerprint
       - context
       - kv_tokens
@@ -723,6 +729,8 @@ components:
           - ModelCard
         digest:
           type: string
+        token_ids:
+          type: string
         tokenizer:
           type: string
         chat_template:
@@ -738,6 +746,7 @@ components:
       required:
       - type
       - digest
+      - token_ids
       - tokenizer
       - chat_template
       - bos_token

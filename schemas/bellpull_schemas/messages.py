@@ -49,14 +49,14 @@ class Submit(Message):
     gateway: Id
     request: Id
     model: str
-    card: str
+    token_ids: str  # see EngineStatus
     tenant: str  # requests share a queue and cached pages only within a tenant
     prompt: list[Count]
     page_hashes: list[int]
     max_tokens: Count
     sampling: Sampling
     attempts: list[Attempt]
-    resumed: bool = False  # already accepted once, so never refused for a full queue
+    admitted: bool = False  # its request is in already, so it is never refused for a full queue
     fingerprint: str | None = None  # of the engine that began it
 
 
@@ -151,6 +151,7 @@ class EngineStatus(Message):
     engine: Id
     model: str
     card: str  # digest of its ModelCard
+    token_ids: str  # digest of what each id stands for: a sequence can move only within one
     fingerprint: str
     context: int
     kv_tokens: int
@@ -158,6 +159,7 @@ class EngineStatus(Message):
     groups: Annotated[int, Meta(ge=1)]
     stages: int
     draining: bool = False
+    started: float = 0.0  # seconds since 1970
 
 
 class AllocatorStatus(Message):
@@ -199,6 +201,7 @@ class ModelCard(Message):
     """All that a gateway needs to turn text into a model's tokens and back."""
 
     digest: str
+    token_ids: str
     tokenizer: str  # in the format of tokenizer.json
     chat_template: str | None
     bos_token: str

@@ -291,3 +291,16 @@ def test_a_second_turn_reads_only_what_is_new(api):
     timings = second["timings"]
     assert (timings["cache_n"], timings["prompt_n"], timings["predicted_n"]) == (112, 9, 2)
     assert timings["prompt_per_second"] == pytest.approx(9e3 / timings["prompt_ms"], rel=0.01)
+
+
+def test_a_batch_larger_than_the_queue_is_served(api):
+    reply = api.ask(C, prompt=[[n] for n in range(100, 132)], max_tokens=1, logprobs=False)
+    assert [(c["index"], c["logprobs"]) for c in reply["choices"]] == [(n, None) for n in range(32)]
+
+
+def test_a_large_body_and_a_large_reply(api):
+    asked = {"prompt": pears(200), "echo": True, "logprobs": 20, "max_tokens": 1}
+    whole = api.ask(C, **asked, padding=[[]] * 100_000)["choices"][0]["logprobs"]["top_logprobs"]
+    events = api.events(C, **asked)
+    assert len(whole) == 201
+    assert [top for e in events for top in e["choices"][0]["logprobs"]["top_logprobs"]] == whole

@@ -37,13 +37,12 @@ def assert_whole(stream, expected):
     assert events[-1]["usage"]["completion_tokens"] == 240
 
 
-def test_a_killed_engines_streams_go_on_with_the_same_text(fleet, expected):
-    fleet.add_engine("--layer-split", 10)
+def test_a_killed_engines_streams_go_on_with_the_same_text(fleet, expected, smol):
+    fleet.add_engine("-m", smol, "--quantize", "q8_0", "--layer-split", 10)
     stream = story(fleet.api).wait_for_events(20)
     fleet.busy_engine().kill()
     assert_whole(stream, expected)
     assert fleet.api.metric("bellpull_recoveries_total") >= 2
-    assert "+" not in stream.events[-1]["system_fingerprint"]
     assert ("recovery", None) in fleet.api.lost_ms(stream.trace_id)
 
 

@@ -142,7 +142,7 @@ def test_a_placement_that_makes_no_sense_harms_nobody_else(change):
         world, (node,) = await fleet({})
         request = world.request(words(5), 50)
         await asyncio.sleep(0.1)
-        fields = {"gateway": "g", "request": "r", "model": "toy", "card": "", "tenant": ""}
+        fields = {"gateway": "g", "request": "r", "model": "toy", "token_ids": "", "tenant": ""}
         fields |= {"page_hashes": [], "max_tokens": 5, "sampling": messages.Sampling(), **change}
         submit = messages.Submit(**fields, attempts=[messages.Attempt(0, 0, [], 1)])
         node.publish(
@@ -152,4 +152,42 @@ def test_a_placement_that_makes_no_sense_harms_nobody_else(change):
         assert running(node) == [request.name]
         (await request).check()
 
+    simulate(main())
+
+
+def test_a_request_that_kills_its_engines_is_given_up():
+    async def main():
+        world, nodes = await fleet(*[{}] * 8)
+        request = world.request(words(4000), 5)
+        while not request.task.done():
+            await asyncio.sleep(0.1)
+            for node in [node for node in nodes if node.is_up and running(node)]:
+                node.kill()
+        assert (request.error.status, sum(node.is_up for node in nodes)) == (503, 3)
+
+    simulate(main())
+
+
+def test_the_queue_keeps_its_order_through_a_restart_of_the_allocator():
+    async def main():
+        world, _ = await fleet({"shape": Shape(1)})
+        requests = [world.request(words(5), 300 if n == 0 else 5) for n in range(5)]
+        await asyncio.sleep(0.3)
+        world.network.nodes[1].kill()
+        world.allocator()
+        await asyncio.gather(*requests)
+        assert sorted(requests, key=lambda request: request.times[0]) == requests
+
+    simulate(main())
+
+
+def test_log_probabilities_that_nobody_takes_are_bounded(monkeypatch):
+    async def main():
+        world, (node,) = await fleet({})
+        request = world.request(words(5), 1000, scored=True)
+        request.task.cancel()
+        await asyncio.sleep(3)
+        assert (request.reply.error.status, running(node)) == (400, [])
+
+    monkeypatch.setattr("bellpull.gateway.reply.MOST_HELD_LOGPROBS", 100)
     simulate(main())

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Reference
 from tokenizers import decoders, models, pre_tokenizers, processors
 
-from bellpull.engine.loader import make_card
+from bellpull.engine.card import make_card
 from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
@@ -24,7 +24,7 @@ TEXTS = st.lists(
 
 
 def card(tokenizer="{}", template=None):
-    return ModelCard("", tokenizer, template, "<s>", "</s>", 0)
+    return ModelCard("", "", tokenizer, template, "<s>", "</s>", 0)
 
 
 @pytest.fixture(scope="module", params=["folder", "gguf"])
@@ -152,3 +152,18 @@ def test_a_template_is_sandboxed_and_bounded(source, cause):
     with pytest.raises(ApiError, match=cause) as caught:
         ChatTemplate(card(template=source)).render([], {})
     assert caught.value.status == 400
+
+
+def test_large_numbers_in_messages_are_no_danger_and_tools_default_to_none():
+    source = "{{ messages[0] | tojson }} {{ messages[0] | string }} {{ tools is none }}"
+    assert (
+        ChatTemplate(card(template=source)).render([1700000000], {}) == "1700000000 1700000000 True"
+    )
+
+
+def test_a_folder_and_its_gguf_agree_on_what_the_ids_stand_for(tiny, smol, tmp_path):
+    path, _ = convert(tiny, tmp_path / "a.gguf", "F32")
+    folder, other = (make_card(folder_vocabulary(read_folder(f)), 300) for f in (tiny, smol))
+    file = make_card(gguf_vocabulary(read_gguf(path)), 300)
+    assert folder.token_ids == file.token_ids != other.token_ids
+    assert folder.digest != file.digest

@@ -149,7 +149,7 @@ class Deployment:
             self.up(needed)
             if how["condition"] == "service_healthy":
                 self.wait_until_healthy(needed)
-            else:
+            elif how["condition"] == "service_completed_successfully":
                 assert self.running[needed][0].popen.wait(60) == 0
         if name not in self.running:
             self.running[name] = [self._start(name, address) for address in self.addresses[name]]

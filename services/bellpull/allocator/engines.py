@@ -1,6 +1,5 @@
 """The allocator's picture of one engine: its last snapshot, plus bookings that it has not seen."""
 
-
 from bellpull_schemas.messages import Booking, Slot, Snapshot
 
 # After this long without an answer, the placement was lost.

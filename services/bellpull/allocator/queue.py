@@ -36,9 +36,9 @@ class FairQueue:
     def length_of(self, tenant: str) -> int:
         return len(self._lines.get(tenant, ()))
 
-    def add(self, waiting: Waiting) -> None:
+    def add(self, waiting: Waiting, goes_first: bool) -> None:
         line = self._lines.setdefault(waiting.submit.tenant, deque())
-        if waiting.submit.resumed:  # somebody is already reading this one
+        if goes_first:
             line.appendleft(waiting)
         else:
             line.append(waiting)

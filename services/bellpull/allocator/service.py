@@ -29,7 +29,7 @@ GATEWAY_SILENCE_TICKS = 12
 
 log = logging.getLogger(__name__)
 
-ModelKey = tuple[str, str]  # name and card: token ids mean nothing under another tokenizer
+ModelKey = tuple[str, str]  # its name, and what its token ids stand for
 
 
 class Allocator:
@@ -53,14 +53,14 @@ class Allocator:
     def _receive(self, message: m.Message, headers: Headers) -> None:
         match message:
             case m.Submit():
-                self._enqueue(message, headers)
+                self._enqueue(message, headers, any(a.generated for a in message.attempts))
             case m.Snapshot():
                 self._update(message)
             case m.Refusal(engine, placement):
                 if view := self._engines.get(engine):
                     for booking in placement.bookings:
                         view.forget(booking)
-                self._enqueue(replace(placement.submit, resumed=True), headers)
+                self._enqueue(replace(placement.submit, admitted=True), headers, goes_first=True)
             case m.Cancel(gateway, attempts):
                 self._drop(gateway, set(attempts).__contains__)
             case m.Heartbeat(gateway, live, next_attempt):
@@ -68,16 +68,17 @@ class Allocator:
                 alive = set(live)
                 self._drop(gateway, lambda a: a < next_attempt and a not in alive)
 
-    def _enqueue(self, submit: m.Submit, headers: Headers) -> None:
+    def _enqueue(self, submit: m.Submit, headers: Headers, goes_first: bool) -> None:
+        """What somebody is reading already goes first, and so does what had its turn."""
         if not submit.attempts:
             return
-        key = (submit.model, submit.card)
+        key = (submit.model, submit.token_ids)
         queue = self._queues[key]
         self._gateway_silence.setdefault(submit.gateway, 0)
         asked = len(submit.attempts)
         span = self._tracing.start_under(headers, "queue", {})
         waiting = Waiting(submit, headers, span, self._now())
-        queue.add(waiting)
+        queue.add(waiting, goes_first)
         self._serve(key)
         left = [attempt.id for attempt in submit.attempts]
         if not left:
@@ -85,7 +86,7 @@ class Allocator:
         to_gateway = subjects.gateway(submit.gateway)
         # The bound is per tenant, so that one key's flood refuses no other key.
         too_many = queue.length_of(submit.tenant) > self._max_queue
-        if too_many and len(left) == asked and not submit.resumed:
+        if too_many and len(left) == asked and not submit.admitted:
             self._leave(queue, waiting)
             self._bus.publish(to_gateway, m.Rejected(left, self._max_queue))
         else:
@@ -102,13 +103,13 @@ class Allocator:
             return
         if status.engine not in self._engines:
             self._engines[status.engine] = view = EngineView(snapshot)
-            self._by_model.setdefault((status.model, status.card), []).append(view)
+            self._by_model.setdefault((status.model, status.token_ids), []).append(view)
             log.info(
                 "%s serves %r: %d slots, %d groups, %d stages",
                 *(status.engine, status.model, status.slots, status.groups, status.stages),
             )
         self._engines[status.engine].apply(snapshot)
-        self._serve((status.model, status.card))
+        self._serve((status.model, status.token_ids))
 
     def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
         for queue in self._queues.values():
@@ -187,7 +188,7 @@ class Allocator:
             if view.silent_ticks > ENGINE_SILENCE_TICKS:
                 log.info("%s is gone", engine)
                 del self._engines[engine]
-                self._by_model[view.status.model, view.status.card].remove(view)
+                self._by_model[view.status.model, view.status.token_ids].remove(view)
             elif not view.in_sync:
                 self._bus.publish(subjects.engine(engine), m.Resync())
         for gateway in list(self._gateway_silence):

@@ -4,6 +4,7 @@ import gc
 import json
 import logging
 import os
+import resource
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
@@ -41,6 +42,9 @@ def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
     # Threads of theirs would only compete with the stages.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # Each stream is a file descriptor, and the usual soft limit is 1,024.
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # With the default of 700, every frame for many streams sets off a collection.
     gc.set_threshold(50_000)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import gc
 import json
+import logging
 import shlex
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 
 # Ctrl-C is somebody at a keyboard, who will not wait for a drain.
 INTERRUPT_DRAIN_S = 0.5
+
+log = logging.getLogger(__name__)
 
 
 def make_bus(flags: CommonFlags) -> Bus:
@@ -68,7 +71,7 @@ class Process:
                 if self._bus.is_connected and not self._is_loading:
                     path.touch()
             except OSError as error:
-                raise SetupError(f"cannot write --health-file: {error}") from None
+                log.warning("cannot write --health-file: %s", error)
 
     def _tracing(self, service: str) -> Tracing:
         tracing = Tracing(service)

@@ -4,25 +4,21 @@ import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from hashlib import blake2b
-
-import msgspec
 
 from bellpull import _core
 from bellpull.engine import machine
+from bellpull.engine.card import make_card
 from bellpull.engine.core_spec import Weights
 from bellpull.engine.models import describe
 from bellpull.engine.runner import CoreRunner, warm_up
 from bellpull.engine.scheduler import Shape
 from bellpull.engine.service import Served
 from bellpull.engine.stages import StageLayout, lay_out, parse_split
-from bellpull.engine.weights.checkpoint import Vocabulary
 from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.engine.weights.locate import locate
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import ModelCard
 from bellpull_schemas.pages import PAGE_TOKENS
 
 DEFAULT_SLOTS = 16
@@ -105,13 +101,6 @@ def choose_stages(settings: EngineSettings, weights: Weights) -> list[StageLayou
     nodes = len(machine.numa_nodes(allowed))
     cuts = parse_split(settings.layer_split, layer_bytes, weights.held_bytes(weights.head), nodes)
     return lay_out(cuts, len(layer_bytes), settings.threads or machine.default_threads(), allowed)
-
-
-def make_card(vocabulary: Vocabulary, size: int) -> ModelCard:
-    v = vocabulary
-    card = ModelCard("", v.tokenizer, v.chat_template, v.bos_token, v.eos_token, size)
-    card.digest = blake2b(msgspec.msgpack.encode(card), digest_size=8).hexdigest()
-    return card
 
 
 def start_pipeline(

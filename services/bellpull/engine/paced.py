@@ -7,7 +7,7 @@ depths and speeds that the machine at hand does not have.
 import json
 
 from bellpull import _core
-from bellpull.engine.loader import make_card
+from bellpull.engine.card import make_card
 from bellpull.engine.runner import CoreRunner, warm_up
 from bellpull.engine.scheduler import Shape
 from bellpull.engine.service import Served

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -59,8 +60,9 @@ class Engine:
         shape = model.shape
         self._model = model
         self._status = m.EngineStatus(
-            *(self.id, model.name, model.card.digest, model.fingerprint),
+            *(self.id, model.name, model.card.digest, model.card.token_ids, model.fingerprint),
             *(model.context, model.kv_tokens, shape.slots, shape.groups, shape.stages),
+            started=time.time(),
         )
         self._pool = PagePool(model.kv_tokens // PAGE_TOKENS)
         self.scheduler = Scheduler(shape, self._pool, model.eos_tokens)

@@ -1,16 +1,15 @@
 """A request, whatever API dialect it came in, and the checks that do not depend on the dialect."""
 
-import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import ApiError, bad_request
+from bellpull.gateway.offload import SMALL, offload
 from bellpull_schemas.messages import Sampling
-
-# A shorter text is tokenized sooner than a thread would wake.
-INLINE_CHARACTERS = 2000
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,7 @@ def _encode(model: Model, text: str) -> list[int]:
 
 
 async def encode_text(model: Model, text: str) -> list[int]:
-    if len(text) < INLINE_CHARACTERS:
-        return _encode(model, text)
-    return await asyncio.to_thread(_encode, model, text)
+    return await offload(len(text), lambda: _encode(model, text))
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -79,4 +76,5 @@ async def encode_chat(
         hidden = _map_strings([messages, variables], model.language.tokenizer.hide_markers)
         return _encode(model, model.language.template.render(*hidden))
 
-    return await asyncio.to_thread(render)
+    # Never on the loop, however short: the template itself may be slow.
+    return await offload(SMALL + len(msgspec.json.encode([messages, variables])), render)

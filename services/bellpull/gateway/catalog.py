@@ -23,7 +23,7 @@ class Language:
     """A model's card, made ready for use."""
 
     def __init__(self, card: ModelCard) -> None:
-        self.digest = card.digest
+        self.token_ids = card.token_ids
         self.vocabulary = card.vocabulary
         self.tokenizer = Tokenizer(card)
         self.template = ChatTemplate(card)
@@ -92,8 +92,9 @@ class Catalog:
             elif not status.draining:
                 by_model.setdefault(status.model, []).append(status)
         for name, engines in by_model.items():
-            language = self._languages[engines[-1].card]  # in an upgrade, the newest wins
-            same = [status for status in engines if status.card == language.digest]
+            newest = max(engines, key=lambda status: (status.started, status.engine))
+            language = self._languages[newest.card]
+            same = [status for status in engines if status.token_ids == language.token_ids]
             context, kv_tokens = min(s.context for s in same), min(s.kv_tokens for s in same)
             model = Model(name, language, context, kv_tokens)
             model.created = self._models.get(name, model).created
@@ -106,13 +107,14 @@ class Catalog:
         engine = random.choice([s.engine for s in self.engines.values() if s.card == digest])
         self._bus.publish(subjects.engine(engine), CardRequest(self._gateway))
 
-    def can_serve(self, name: str, card: str) -> bool:
+    def can_serve(self, name: str, token_ids: str) -> bool:
         return any(
-            s.model == name and s.card == card and not s.draining for s in self.engines.values()
+            s.model == name and s.token_ids == token_ids and not s.draining
+            for s in self.engines.values()
         )
 
     def served(self) -> list[Model]:
-        return [m for m in self._models.values() if self.can_serve(m.name, m.language.digest)]
+        return [m for m in self._models.values() if self.can_serve(m.name, m.language.token_ids)]
 
     def find(self, name: str | None) -> Model:
         if name in self._models:

@@ -23,6 +23,8 @@ from bellpull_schemas import subjects
 SILENCE_TICKS = 5
 # How long a sequence that was cut at a stop string waits for its final record.
 RECORD_TICKS = 2
+# A sequence may be what kills its engines, and must not go through the whole fleet.
+MOST_FRUITLESS_ENGINES = 5
 # A frame that is later than this, beside the one before it, was held up on the way.
 LATE_FRAME_S = 0.005
 
@@ -101,7 +103,10 @@ class Dispatcher:
             attempts.append(m.Attempt(track.attempt, track.choice, track.generated, track.position))
         fingerprint = next((t.fingerprint for t in tracks if t.fingerprint), None)
         submit = replace(
-            job.submit, attempts=attempts, resumed=job.is_accepted, fingerprint=fingerprint
+            job.submit,
+            attempts=attempts,
+            admitted=job.is_accepted or job.submit.admitted,
+            fingerprint=fingerprint,
         )
         self._bus.publish(subjects.ALLOCATOR, submit, tracing.headers_for(job.trace))
 
@@ -113,9 +118,20 @@ class Dispatcher:
         for track in tracks:
             by_job.setdefault(track.job, []).append(track)
             track.recoveries += 1
+            if track.engine:
+                track.fruitless_engines.add(track.engine)
             track.waits_for = Cause.RECOVERY
         self._metrics.recoveries.inc(len(tracks))
         for job, lost in by_job.items():
+            if any(len(track.fruitless_engines) >= MOST_FRUITLESS_ENGINES for track in lost):
+                message = (
+                    f"{MOST_FRUITLESS_ENGINES} engines in a row were lost with this request "
+                    "before its next token; their logs have the cause"
+                )
+                self._fail(job, ApiError(503, message, "unavailable"))
+                continue
+            if job not in self._jobs:  # it went down with another prompt of its request
+                continue
             log.info("%s: resubmitting %d of its sequences", job.submit.request, len(lost))
             self._submit(job, lost)
 
@@ -130,7 +146,7 @@ class Dispatcher:
             if track.engine is None:
                 waited = track.job.unserved_ticks
                 self._accept(track)
-                if not self._can_serve(track.job.submit.model, track.job.submit.card):
+                if not self._can_serve(track.job.submit.model, track.job.submit.token_ids):
                     track.job.unserved_ticks = waited
 
     def on_rejected(self, rejected: m.Rejected) -> None:
@@ -171,8 +187,11 @@ class Dispatcher:
             return False
         if tokens := update.tokens[known:]:
             track.fingerprint = fingerprint
+            track.fruitless_engines.clear()
             ends = update.record is not None and update.record.finish == "stop"
             goes_on = track.job.listener.on_tokens(track, tokens, update.logprobs[known:], ends)
+            if track.job not in self._jobs:  # the listener gave it up
+                return True
             track.generated += tokens[max(0, len(track.job.submit.prompt) - track.position) :]
             track.position += len(tokens)
             if not goes_on:
@@ -241,7 +260,7 @@ class Dispatcher:
         self._last_frames = {e: times for e, times in self._last_frames.items() if e in in_use}
 
     def _unserved(self, job: Job) -> ApiError:
-        has_engine = self._can_serve(job.submit.model, job.submit.card)
+        has_engine = self._can_serve(job.submit.model, job.submit.token_ids)
         missing = "allocator" if has_engine else f"engine for {job.submit.model!r}"
         message = (
             f"no {missing} has answered for {self._engine_wait_s:g} s; check that one is "

@@ -53,4 +53,5 @@ class Track:
     waits_for: Cause | None = Cause.QUEUE
     silent_ticks: int = 0
     recoveries: int = 0
+    fruitless_engines: set[str] = field(default_factory=set)  # lost since its last token
     is_cut: bool = False

@@ -8,12 +8,16 @@ from typing import Literal, NamedTuple
 from opentelemetry.context import Context
 
 from bellpull.gateway.ask import Ask
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.job import Job, Track
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.text.stream import TextStream
 from bellpull_schemas.messages import Logprob, Record, Submit
 from bellpull_schemas.pages import short_chain
+
+# Log-probabilities that wait for a client, alternatives included.
+MOST_HELD_LOGPROBS = 2_000_000
+LOGPROB_BYTES = 60
 
 log = logging.getLogger(__name__)
 
@@ -62,6 +66,7 @@ class Reply:
         self._now = asyncio.get_running_loop().time
         self._arrived = arrived
         self._has_token = False
+        self._held_logprobs = 0
         self._changed = asyncio.Event()
         self._pieces: dict[int, Piece] = {}
         self._choices: dict[Job, list[_Choice]] = {}
@@ -74,13 +79,14 @@ class Reply:
                 gateway=gateway.id,
                 request=f"{request}-{number}" if number else request,
                 model=ask.model.name,
-                card=ask.model.language.digest,
+                token_ids=ask.model.language.token_ids,
                 tenant=tenant,
                 prompt=prompt,
                 page_hashes=short_chain(tenant, prompt),
                 max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
                 sampling=ask.sampling,
                 attempts=[],
+                admitted=number > 0,  # a batch stands or falls with its first prompt
             )
             job = Job(submit, self, trace, self._now())
             self._choices[job] = [
@@ -96,6 +102,17 @@ class Reply:
     def is_done(self) -> bool:
         return self._unfinished == 0 and not self._pieces
 
+    @property
+    def held_bytes(self) -> int:
+        """Roughly, of the log-probabilities in the next pieces, which dwarf their text."""
+        return self._held_logprobs * LOGPROB_BYTES
+
+    async def finished(self) -> None:
+        while self._unfinished and not self.error:
+            await self._change()
+        if self.error:
+            raise self.error
+
     async def accepted(self) -> None:
         while self._unaccepted and not self.error:
             await self._change()
@@ -109,6 +126,7 @@ class Reply:
         if self.error and not self._pieces:
             raise self.error
         pieces, self._pieces = list(self._pieces.values()), {}
+        self._held_logprobs = 0
         return pieces
 
     async def _change(self) -> None:
@@ -146,6 +164,15 @@ class Reply:
     ) -> bool:
         choice = self._choices[track.job][track.choice]
         self._note_fingerprint(track)
+        if logprobs:
+            self._held_logprobs += sum(1 + len(logprob.top) for logprob in logprobs)
+            if self._held_logprobs > MOST_HELD_LOGPROBS:
+                message = (
+                    f"over {MOST_HELD_LOGPROBS} log-probabilities are waiting to be sent; "
+                    "ask for fewer, or stream the reply and read it as it comes"
+                )
+                self.on_error(bad_request(message, "logprobs"))
+                return False
         in_prompt = len(track.job.submit.prompt) - track.position
         for at, token in enumerate(tokens):
             logprob = logprobs[at] if at < len(logprobs) else None

@@ -29,7 +29,7 @@ class Gateway:
         self.id = gateway_id or subjects.new_id("gateway")
         self.settings = settings
         self.tracer = tracing.tracer
-        self.draining = False
+        self.draining = self.is_closing = False
         self._allocator_silence = ALLOCATOR_SILENCE_TICKS + 1
         self.metrics = GatewayMetrics()
         self.catalog = Catalog(bus, self.id, settings.any_model_name)

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
 from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.offload import offload, refuse_if_crowded
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 32
@@ -72,4 +73,5 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
                 raise _too_large()
     except ClientDisconnect:
         raise ApiError(499, "the client left") from None
-    return parse(bytes(data), kind)
+    refuse_if_crowded(len(data))
+    return await offload(len(data), lambda: parse(bytes(data), kind))

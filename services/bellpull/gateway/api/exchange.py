@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
@@ -15,6 +16,7 @@ from starlette.types import Receive, Scope, Send
 from bellpull.gateway.api.errors import error_response
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.offload import LARGE, offload
 from bellpull.gateway.reply import Piece, Reply
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry import names, tracing
@@ -92,7 +94,7 @@ class Exchange(Response):
 
     async def _serve(self, request: Request, send: Send) -> int:
         ask, stream, make_shape = await self._translate(self._gateway, request)
-        if self._gateway.draining:
+        if self._gateway.is_closing:
             raise ApiError(503, "this gateway is shutting down; retry", "unavailable")
         reply = Reply(
             self._gateway, ask, self._id, request.state.tenant, self._trace, self._arrived
@@ -103,7 +105,10 @@ class Exchange(Response):
             if stream:
                 return await self._stream(reply, make_shape(reply), send)
             shape = make_shape(reply)
-            body = msgspec.json.encode(shape.whole(await _gather(reply)))
+            await reply.finished()
+            size, pieces = reply.held_bytes, await reply.pieces()
+            pieces.sort(key=lambda piece: piece.index)
+            body = await offload(size, lambda: msgspec.json.encode(shape.whole(pieces)))
             response = Response(body, 200, self._ids, "application/json")
             await response(request.scope, request.receive, send)
             return 200
@@ -149,9 +154,15 @@ class Exchange(Response):
             async with asyncio.timeout(None) as deadline:
                 self._timer = self._loop.call_later(TICK_S, self._look_after, reply, deadline)
                 try:
-                    while not reply.is_done:
-                        pieces = await reply.pieces()
-                        await self._write(send, shape.events(pieces, reply.is_done) or b":\n\n")
+                    is_done = False
+                    while not is_done:
+                        size, pieces = reply.held_bytes, await reply.pieces()
+                        is_done = reply.is_done
+                        if size < LARGE:
+                            events = shape.events(pieces, is_done)
+                        else:  # the backlog of a slow reader
+                            events = await offload(size, partial(shape.events, pieces, is_done))
+                        await self._write(send, events or b":\n\n")
                 except ApiError as error:
                     status = error.status
                     await self._write(send, shape.error_event(error))
@@ -187,14 +198,3 @@ class Exchange(Response):
             deadline.reschedule(now)
         else:
             self._account(now)
-
-
-async def _gather(reply: Reply) -> list[Piece]:
-    whole: dict[int, Piece] = {}
-    while not reply.is_done:
-        for piece in await reply.pieces():
-            choice = whole.setdefault(piece.index, Piece(piece.index))
-            choice.text += piece.text
-            choice.scored += piece.scored
-            choice.finish = piece.finish
-    return [whole[index] for index in sorted(whole)]

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator
 
 from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import bad_request, quoted
@@ -160,6 +160,12 @@ class Completion(Generation):
     prompt: Any
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, value: Any) -> Any:
+        """As a count it would be 0, which asks for the chosen tokens' log-probabilities."""
+        return None if value is False else value
 
     def prompts(self) -> list[str | list[int]]:
         def is_one(value: Any) -> bool:

@@ -65,6 +65,7 @@ class HttpServer:
 
     async def close(self) -> None:
         message = "the gateway shut down before the reply was complete; retry"
+        self._gateway.is_closing = True
         self._gateway.dispatcher.fail_all(ApiError(503, message, "unavailable"))
         await self.drain(1.0)
         self._server.force_exit = True

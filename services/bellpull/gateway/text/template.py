@@ -22,6 +22,7 @@ from bellpull_schemas.messages import ModelCard
 
 MAX_RENDER_S = 2.0
 MAX_CHARACTERS = 32 << 20
+_PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
 
 
 class _Generation(Extension):
@@ -42,7 +43,7 @@ def _check_sizes(*values: Any) -> None:
 
 
 def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For filters, where a huge number is a width or a count."""
+    """For the filters whose numbers are widths or counts."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -65,7 +66,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "+"})
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _check_sizes(*args, *kwargs.values())
+        if getattr(function, "__name__", "") in _PADDING_METHODS:
+            _check_sizes(*args, *kwargs.values())
         return super().call(context, function, *args, **kwargs)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
@@ -74,7 +76,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if operator == "+":
             _check_sizes(sum(sizes))
         elif operator == "*":
-            _check_sizes(math.prod(sizes + numbers) if sizes else max(numbers, default=0))
+            _check_sizes(
+                math.prod(sizes + numbers) if sizes else sum(n.bit_length() << 12 for n in numbers)
+            )
         else:
             _check_sizes(math.prod(numbers))
         return super().call_binop(context, operator, left, right)
@@ -101,7 +105,8 @@ class ChatTemplate:
             extensions=["jinja2.ext.loopcontrols", _Generation],
         )
         sandbox.filters["tojson"] = _to_json
-        sandbox.filters = {name: _bounded(f) for name, f in sandbox.filters.items()}
+        for name in ("center", "indent", "batch", "slice"):
+            sandbox.filters[name] = _bounded(sandbox.filters[name])
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
@@ -120,7 +125,8 @@ class ChatTemplate:
                 raise TemplateError(f"it ran for more than {MAX_RENDER_S:g} s")
             return watch if frame.f_code.co_filename == "<template>" else None
 
-        context = {"add_generation_prompt": True, **variables, **self._tokens, "messages": messages}
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        context = {**defaults, **variables, **self._tokens, "messages": messages}
         parts, length = [], 0
         earlier = sys.gettrace()
         sys.settrace(watch)
