@@ -3,7 +3,7 @@ import os
 import pytest
 
 from bellpull.engine import machine
-from bellpull.engine.stages import even_split, stage_cpus
+from bellpull.engine.stages import even_split, share_threads, stage_cpus
 
 GROUPS = "sys/fs/cgroup"
 
@@ -71,3 +71,9 @@ def test_stages_are_pinned_to_nodes_and_whole_cores(tmp_path, stages, expected):
 def test_an_even_split_counts_the_output_head():
     assert even_split([10] * 32, 40, 2) == [18]
     assert even_split([10] * 4, 1000, 4) == [1, 2, 3]
+
+
+def test_threads_follow_the_cores_that_each_stage_has():
+    assert share_threads(32, [8, 8, 16]) == [8, 8, 16]
+    assert share_threads(16, [2, 14]) == [2, 14]
+    assert share_threads(1, [1, 1]) == [1, 1]

@@ -195,3 +195,11 @@ def test_a_departure_moves_a_sequence_to_the_idle_group(regroup, groups):
     assert {rig.scheduler.group_of(s.slot) for s in stayers} == groups
     rig.finish()
     assert [rig.reported[s] for s in stayers] == [solo(words(5, slot), 50) for slot in (0, 1)]
+
+
+@pytest.mark.parametrize(("is_short", "page"), [(False, 1), (True, 0)])
+def test_the_cache_stops_growing_when_memory_is_short(is_short, page):
+    pool = PagePool(10, lambda: is_short)
+    pool.publish(pool.take(), b"hash")
+    pool.release([0])
+    assert pool.take() == page

@@ -191,3 +191,19 @@ def test_log_probabilities_that_nobody_takes_are_bounded(monkeypatch):
 
     monkeypatch.setattr("bellpull.gateway.reply.MOST_HELD_LOGPROBS", 100)
     simulate(main())
+
+
+def test_an_engine_whose_window_fails_stops_and_its_streams_move_on():
+    async def main():
+        world, (broken,) = await fleet({})
+        request = world.request(words(5), 200)
+        await asyncio.sleep(0.1)
+        world.engine()
+        broken.stages.submit = lambda plan: 1 / 0
+        (await request).check()
+        outcome.append((request.error, broken.service.failure.result()))
+
+    outcome = []
+    with pytest.raises(AssertionError, match="stops"):  # it is logged as an error
+        simulate(main())
+    assert outcome == [(None, "division by zero")]

@@ -68,13 +68,48 @@ def test_half_speed_is_named_and_measured(delay, blame, from_the_start, clients)
     simulate(main())
 
 
-def test_the_very_first_request_is_held_to_the_warm_ups_standard():
+@pytest.mark.parametrize(("clients", "tokens"), [(1, 100), (4, 100), (1, 1500)])
+def test_the_very_first_requests_are_held_to_the_warm_ups_standard(clients, tokens):
     async def main():
-        world, node = await stack()
-        node.stages.delays["work", 1] = 0.02
-        request = world.request(words(1), 100)
-        await seconds(request)
-        assert_named(request, ("slow_stage", 1), 2.0)
+        world, node = await stack(Shape(4))
+        node.stages.delays["work", 0] = 0.02
+        requests = [world.request(words(1, n), tokens) for n in range(clients)]
+        await seconds(requests[0])
+        assert_named(requests[0], ("slow_stage", 0), 0.02 * tokens)
+
+    simulate(main())
+
+
+def test_two_groups_at_half_speed_behind_a_lopsided_split():
+    async def main():
+        world, _ = await stack(costs=(0.001, 0), extra={("work", 1): 0.018})
+        alone = world.request(words(1), 100)
+        alone_s = await seconds(alone)
+        pair = [world.request(words(1, n), 100) for n in range(2)]
+        assert_named(pair[1], ("slow_stage", 1), await seconds(pair[1]) - alone_s)
+        assert not alone.stalls()
+
+    simulate(main())
+
+
+def test_two_groups_at_half_speed_on_one_stage():
+    async def main():
+        world, _ = await stack(Shape(4, 2, 1))
+        alone_s = await seconds(world.request(words(1), 100))
+        pair = [world.request(words(1, n), 100) for n in range(2)]
+        assert_named(pair[1], ("uneven_groups", None), await seconds(pair[1]) - alone_s)
+
+    simulate(main())
+
+
+def test_a_prompt_that_waits_behind_many_others():
+    async def main():
+        world, _ = await stack(Shape(8, window_tokens=64))
+        alone_s = await seconds(world.request(words(4000, 9), 1))
+        last = [world.request(words(4000, n), 1) for n in range(4)][-1]
+        await asyncio.sleep(2)
+        assert last.stalls()
+        assert_named(last, ("another_prompt", None), await seconds(last) - alone_s)
 
     simulate(main())
 

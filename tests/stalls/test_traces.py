@@ -97,7 +97,7 @@ def test_otlp_shows_a_shared_window_under_each_request(processes, collector):
 
 def test_an_unsampled_request_exports_its_slow_windows_and_no_others(processes, collector):
     server = processes.paced(
-        "--window-ms", 20, env={**collector.env, "OTEL_TRACES_SAMPLER": "parentbased_always_off"}
+        "--window-ms", 20, env={**collector.env, "OTEL_TRACES_SAMPLER": "always_off"}
     )
     trace_id, _ = faults.long_prompt(Api(server.ready()), 200)
     windows = wait_for(lambda: collector.named(trace_id, "window"), "the export", 20)

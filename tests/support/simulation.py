@@ -123,8 +123,8 @@ class Node(Bus):
 class SimulatedStages:
     """Works out when a window would pass each stage. `delays` adds seconds by (kind, stage)."""
 
-    def __init__(self, stages, window_s, row_s):
-        self.delays = {}
+    def __init__(self, stages, window_s, row_s, delays):
+        self.delays = dict(delays)
         self._costs = (window_s, row_s)
         self._model = ToyModel()
         self._free = [0.0] * stages
@@ -182,13 +182,22 @@ class World:
         return [node for node in self.network.nodes if isinstance(node.service, kind)]
 
     def engine(
-        self, shape=None, kv_tokens=1 << 16, model="toy", fingerprint="a", costs=(0.01, 0.001)
+        self,
+        shape=None,
+        kv_tokens=1 << 16,
+        model="toy",
+        fingerprint="a",
+        costs=(0.01, 0.001),
+        extra=(),
     ):
         node, shape = Node(self.network), shape or Shape(4)
-        node.stages = SimulatedStages(shape.stages, *costs)
+        node.stages = SimulatedStages(shape.stages, *costs, extra)
         node.service = Engine(node, shared_tracing(), self._name("engine"))
         facts = (model, shared_card(), fingerprint, frozenset([EOS]), 8192, kv_tokens, shape)
-        node.service.serve(Served(*facts, node.stages, [node.stages.passages(1)]))
+        warm_up = [
+            (n, SimulatedStages(shape.stages, *costs, extra).passages(n)) for n in (1, 8, 32)
+        ]
+        node.service.serve(Served(*facts, node.stages, warm_up))
         return node
 
     def allocator(self, policy=SlotPolicy.SPREAD, max_queue=256):

@@ -47,6 +47,11 @@ class Weights:
     def held_bytes(self, *tensors: Tensor) -> int:
         return int(sum(t.elements / 32 * _HELD_BYTES[self.held_as(t)] for t in tensors))
 
+    def total_bytes(self, stages: int) -> int:
+        """The first and the last stage each hold a tied embedding."""
+        twice = [self.head] if stages > 1 and self.model.head is None else []
+        return self.held_bytes(*self.matrices, *twice)
+
     def digest(self) -> str:
         """Tells models apart by the start of every tensor; reading all would double the load."""
         model = self.model

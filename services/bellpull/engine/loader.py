@@ -68,13 +68,13 @@ def choose_shape(settings: EngineSettings, stages: int) -> Shape:
     return Shape(slots, groups, stages, settings.window_tokens, settings.regroup)
 
 
-def choose_pool(settings: EngineSettings, weights: Weights, slots: int) -> tuple[int, int]:
+def choose_pool(settings: EngineSettings, weights: Weights, shape: Shape) -> tuple[int, int]:
     """The context and the pool, in tokens."""
     model = weights.model
     context = settings.context or model.context
     if context > model.context:
         log.warning("the model was trained on %d tokens; its text decays past that", model.context)
-    needed, free = weights.held_bytes(*weights.matrices), machine.free_memory()
+    needed, free = weights.total_bytes(shape.stages), machine.free_memory()
     room = (free - needed) // model.kv_bytes_per_token
     if room * POOL_SHARE < SMALLEST_POOL:
         raise SetupError(
@@ -82,7 +82,7 @@ def choose_pool(settings: EngineSettings, weights: Weights, slots: int) -> tuple
             f"{free // MIB} MiB are free; use --quantize, or a smaller model"
         )
     kv_tokens = settings.kv_tokens or min(
-        slots * context, max(int(room * POOL_SHARE), min(context, int(room * 0.9)))
+        shape.slots * context, max(int(room * POOL_SHARE), min(context, int(room * 0.9)))
     )
     if kv_tokens > room:
         raise SetupError(
@@ -135,7 +135,7 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
     weights = Weights(describe(checkpoint), settings.quantize or located.quantize)
     stages = choose_stages(settings, weights)
     shape = choose_shape(settings, len(stages))
-    context, kv_tokens = choose_pool(settings, weights, shape.slots)
+    context, kv_tokens = choose_pool(settings, weights, shape)
 
     loading = _core.Loading()
     pipeline = start_pipeline(weights, stages, kv_tokens, kernels, loading)
@@ -156,7 +156,7 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
     name = settings.alias or located.name
     log.info(
         "loaded %s: %d MiB of weights, %s kernels, context %d, %d slots, KV pool of %d tokens",
-        *(name, weights.held_bytes(*weights.matrices) // MIB, kernels, context),
+        *(name, weights.total_bytes(shape.stages) // MIB, kernels, context),
         *(shape.slots, kv_tokens),
     )
     for index, s in enumerate(stages):
@@ -174,4 +174,5 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
         shape=shape,
         runner=CoreRunner(pipeline),
         warm_up=warm_up(pipeline),
+        is_memory_short=machine.is_memory_short,
     )

@@ -2,12 +2,15 @@
 
 import math
 import os
+import time
 from collections.abc import Iterator
+from functools import cache, lru_cache
 from pathlib import Path
 
 import psutil
 
 ROOT = Path("/")
+SPARE_MEMORY = 0.2  # of what this process could have when it first looked
 
 
 def _read(path: Path) -> str:
@@ -76,3 +79,18 @@ def free_memory(root: Path = ROOT) -> int:
             if limit.isdigit() and used.isdigit():
                 free = min(free, int(limit) - int(used) + cache)
     return free
+
+
+@cache
+def _total_memory() -> int:
+    return free_memory() + psutil.Process().memory_info().rss
+
+
+@lru_cache(maxsize=1)
+def _is_memory_short(second: int) -> bool:
+    return free_memory() < SPARE_MEMORY * _total_memory()
+
+
+def is_memory_short() -> bool:
+    """It is asked for every new page, and looks once a second."""
+    return _is_memory_short(int(time.monotonic()))

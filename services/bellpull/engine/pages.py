@@ -1,7 +1,7 @@
 """Who holds which page of the KV pool, and which pages can be found again by their hash."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from bellpull_schemas.pages import PAGE_TOKENS
@@ -14,8 +14,9 @@ def pages_for(tokens: int) -> int:
 class PagePool:
     """A page is free, held by sequences, or idle: held by none, but cached until it is needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, is_memory_short: Callable[[], bool] = lambda: False) -> None:
         self.size = size
+        self._is_memory_short = is_memory_short
         self._touched = 0  # pages from here on were never used, so they take no memory yet
         self._free: list[int] = []
         self._holders: dict[int, int] = {}
@@ -46,7 +47,8 @@ class PagePool:
         """Needs `available` to be at least 1."""
         if self._free:
             page = self._free.pop()
-        elif self._touched < self.size:
+        elif self._touched < self.size and not (self._idle and self._is_memory_short()):
+            # The cache grows only into memory that nobody else has come to need since the start.
             page = self._touched
             self._touched += 1
         else:

@@ -9,12 +9,14 @@ from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
 from bellpull import _core
+from bellpull.engine.pages import pages_for
 from bellpull.engine.sequence import Draw, Drawn, Plan, Sequence
 from bellpull_schemas.messages import Logprob
 
 # Strict JSON has no infinities.
 LOWEST_LOGPROB = -9999.0
-WARM_UP_WINDOWS = 2
+WARM_UP_ROWS = (1, 1, 8, 32)
+WARM_UP_S = 1.0  # a large model makes do with the first of them
 
 
 class Passage(NamedTuple):
@@ -26,6 +28,9 @@ class Passage(NamedTuple):
     received: float
     finished: float
     cpu: float
+
+
+WarmUp = list[tuple[int, list[Passage]]]  # rows, and their passages
 
 
 class Outcome(NamedTuple):
@@ -89,17 +94,21 @@ def _drawn(window: _core.Window, index: int, draw: Draw) -> Drawn:
     return Drawn(window.token(index), logprob)
 
 
-def warm_up(pipeline: _core.Pipeline) -> list[list[Passage]]:
-    """Runs a few one-row windows, so that even the first request has a standard to be held to."""
-    passages = []
-    for _ in range(WARM_UP_WINDOWS):
+def warm_up(pipeline: _core.Pipeline) -> WarmUp:
+    """Times a few windows, so that even the first request has a standard to be held to."""
+    timed: WarmUp = []
+    deadline = time.monotonic() + WARM_UP_S
+    for rows in WARM_UP_ROWS:
         window = _core.Window()
-        window.add_span([0], 0, [0])
-        window.add_draw(0, 1, _core.Sampling())
+        window.add_span([0] * rows, 0, [0] * pages_for(rows))
+        for row in range(rows):
+            window.add_draw(row, row + 1, _core.Sampling())
         pipeline.submit(window)
         select.select([pipeline.fd], [], [])
-        passages += [passages_of(finished) for finished in pipeline.collect()]
-    return passages
+        timed += [(rows, passages_of(finished)) for finished in pipeline.collect()]
+        if time.monotonic() > deadline:
+            break
+    return timed
 
 
 class CoreRunner:

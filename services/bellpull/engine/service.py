@@ -3,14 +3,15 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.engine.outbox import Outbox
 from bellpull.engine.pages import PagePool
 from bellpull.engine.recorder.recorder import Recorder
-from bellpull.engine.runner import Outcome, Passage, Runner
+from bellpull.engine.runner import Outcome, Runner, WarmUp
 from bellpull.engine.scheduler import Scheduler, Shape
 from bellpull.engine.sequence import AttemptKey, Plan, Sequence, State
 from bellpull.telemetry.tracing import Tracing
@@ -36,7 +37,8 @@ class Served:
     kv_tokens: int
     shape: Shape
     runner: Runner
-    warm_up: list[list[Passage]] = field(default_factory=list)
+    warm_up: WarmUp
+    is_memory_short: Callable[[], bool] = lambda: False
 
 
 class Engine:
@@ -64,7 +66,7 @@ class Engine:
             *(model.context, model.kv_tokens, shape.slots, shape.groups, shape.stages),
             started=time.time(),
         )
-        self._pool = PagePool(model.kv_tokens // PAGE_TOKENS)
+        self._pool = PagePool(model.kv_tokens // PAGE_TOKENS, model.is_memory_short)
         self.scheduler = Scheduler(shape, self._pool, model.eos_tokens)
         self._outbox = Outbox(self._bus, self.id, model.fingerprint)
         self._recorder = Recorder(self._status, self.scheduler, self._tracing, self._bus)
@@ -186,10 +188,22 @@ class Engine:
         self._outbox.update(sequence.key, sequence.position).record = record
 
     def _finish_windows(self, outcomes: list[Outcome]) -> None:
-        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+        with self._fatal_errors():
+            if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+                raise RuntimeError(error)
+            self._take_in(outcomes)
+
+    @contextmanager
+    def _fatal_errors(self) -> Iterator[None]:
+        """A scheduler that broke off half-way would keep its streams waiting for ever."""
+        try:
+            yield
+        except Exception as error:
+            log.exception("%s stops", self.id)
+            self.failure.set_result(str(error))
             self.close()
-            self.failure.set_result(error)
-            return
+
+    def _take_in(self, outcomes: list[Outcome]) -> None:
         committed = [self.scheduler.commit(o.plan, o.results) for o in outcomes]
         # The stages get their next windows first; the bookkeeping overlaps with those.
         started = self._launch()
@@ -216,7 +230,8 @@ class Engine:
         return started
 
     def _step(self, urgent: bool) -> None:
-        self._publish(self._launch(), urgent)
+        with self._fatal_errors():
+            self._publish(self._launch(), urgent)
 
     def _publish(self, started: list[Plan], urgent: bool) -> None:
         self._recorder.planned(started, self._model.runner.now())

@@ -65,10 +65,16 @@ def stage_cpus(stages: int, allowed: set[int], root: Path = machine.ROOT) -> lis
     return result
 
 
+def share_threads(threads: int, cpu_counts: list[int]) -> list[int]:
+    """In proportion to each stage's CPUs, and at least one each."""
+    shares = [1] * len(cpu_counts)
+    for _ in range(threads - len(shares)):
+        shares[min(range(len(shares)), key=lambda s: (shares[s] + 1) / cpu_counts[s])] += 1
+    return shares
+
+
 def lay_out(cuts: list[int], layers: int, threads: int, allowed: set[int]) -> list[StageLayout]:
-    stages = len(cuts) + 1
-    cpus = stage_cpus(stages, allowed)
-    return [
-        StageLayout(first, end, max(1, len(_share(threads, stages, index))), cpus[index])
-        for index, (first, end) in enumerate(pairwise([0, *cuts, layers]))
-    ]
+    cpus = stage_cpus(len(cuts) + 1, allowed)
+    shares = share_threads(threads, [len(own) or 1 for own in cpus])
+    bounds = pairwise([0, *cuts, layers])
+    return [StageLayout(*b, share, own) for b, share, own in zip(bounds, shares, cpus, strict=True)]

@@ -9,6 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.resources import SERVICE_NAME, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.sdk.trace.sampling import ALWAYS_ON
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import Attributes
 
@@ -56,9 +57,14 @@ class Tracing:
         if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
             resource = resource.merge(Resource({SERVICE_NAME: f"bellpull-{service}"}))
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        # A stall is always worth its spans, whether or not its request was sampled.
+        always = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False)
         names = exporter_names()
         for name in names:
-            self._provider.add_span_processor(BatchSpanProcessor(_exporter(name)))
+            processor = BatchSpanProcessor(_exporter(name))
+            self._provider.add_span_processor(processor)
+            always.add_span_processor(processor)
+        self.stall_tracer = always.get_tracer("bellpull")
         self.exports = bool(names)
         self.tracer = self._provider.get_tracer("bellpull")
         # For spans whose ids nobody else needs, and which are waste unless they are exported.
@@ -91,11 +97,3 @@ def headers_for(context: Context) -> dict[str, str]:
 
 def trace_id(context: Context) -> str:
     return trace.format_trace_id(trace.get_current_span(context).get_span_context().trace_id)
-
-
-def sampled(context: Context) -> Context:
-    """The same place in the same trace, marked as sampled: a stall is always worth a span."""
-    parent = trace.get_current_span(context).get_span_context()
-    flags = trace.TraceFlags(trace.TraceFlags.SAMPLED)
-    marked = trace.SpanContext(parent.trace_id, parent.span_id, False, flags, parent.trace_state)
-    return inside(trace.NonRecordingSpan(marked))

@@ -1,18 +1,17 @@
 """Names the causes of a window's lost time, from its recorded times and its shape alone."""
 
-import math
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from bellpull.engine.recorder.costs import CONTEXT_FLOOR, CostModel, Load
+from bellpull.engine.recorder.costs import SLOW_FACTOR, CostModel, Load
 from bellpull.engine.runner import Outcome, Passage
 from bellpull.engine.sequence import Plan
 from bellpull.telemetry.spells import Blame, Cause
 
 # A wake-up, a hand-off or a turn of the scheduler that is quicker than this is in order.
 PROMPT_ENOUGH_S = 0.001
-# Windows of one bucket differ by a fifth, and memory speed drifts.
-SLOW_FACTOR = 1.5
+# A stage that takes this many times the average holds the others up.
+LOPSIDED = 1.25
 REMEMBERED_VISITS = 64
 
 Tally = defaultdict[Blame, float]
@@ -46,14 +45,15 @@ class Verdict:
 
 
 class Analyst:
-    def __init__(self, stages: int) -> None:
+    def __init__(self, stages: int, groups: int) -> None:
+        self._groups = groups
         self._costs = [CostModel() for _ in range(stages)]
         self._history = [deque[Visit](maxlen=REMEMBERED_VISITS) for _ in range(stages)]
         self._collected: dict[int, float] = {}  # by group
 
-    def learn_one_row(self, passages: list[Passage]) -> None:
+    def learn_warm_up(self, rows: int, passages: list[Passage]) -> None:
         for costs, passage in zip(self._costs, passages, strict=True):
-            costs.learn(Load(1, 1, CONTEXT_FLOOR), _cost_s(passage))
+            costs.learn_warm_up(rows, _cost_s(passage))
 
     def examine(self, outcome: Outcome) -> Verdict:
         """Call it once for each window, in order."""
@@ -68,9 +68,7 @@ class Analyst:
         for stage, passage in enumerate(outcome.passages):
             costs = self._costs[stage]
             cost_s = _cost_s(passage)
-            usual_s = costs.usual_s(load)
-            costs.learn(load, cost_s)
-            usual_s = cost_s if math.isinf(usual_s) else usual_s
+            usual_s = costs.judge(load, cost_s)
             losses = _measured_losses(stage, passage, cost_s)
             if cost_s > SLOW_FACTOR * usual_s:
                 losses[Cause.SLOW_STAGE, stage] = cost_s - usual_s
@@ -103,17 +101,26 @@ class Analyst:
         for stage, (passage, visit) in enumerate(zip(passages, verdict.visits, strict=True)):
             if passage.free - passage.rung > PROMPT_ENOUGH_S:
                 stages = range(stage, stage + 1)
-                self._charge_wait(tally, stages, passage.rung, passage.free, request)
+                shared_s = self._charge_wait(tally, stages, passage.rung, passage.free, request)
+                if request is None and (blame := self._why_groups_wait(verdict)):
+                    tally[blame] += shared_s
             visit.charge(tally, request)
         if (late_s := verdict.outcome.collected - passages[-1].finished) > PROMPT_ENOUGH_S:
             tally[Cause.LATE_DOORBELL, None] += late_s
         # A prompt's chunks overlap in the pipeline, and no second may be lost twice.
         return _scaled_down(tally, verdict.outcome.collected - since)
 
+    def _why_groups_wait(self, verdict: Verdict) -> Blame | None:
+        """With even stages and a stage for each group, no group would wait for another."""
+        usual_s = verdict.usual_s
+        if max(usual_s) * len(usual_s) > LOPSIDED * sum(usual_s):
+            return Cause.SLOW_STAGE, usual_s.index(max(usual_s))
+        return (Cause.UNEVEN_GROUPS, None) if self._groups > len(usual_s) else None
+
     def _charge_wait(
         self, tally: Tally, stages: range, start: float, end: float, request: str | None
-    ) -> None:
-        """Waiting behind a window that lost time has that window's causes; the rest is sharing."""
+    ) -> float:
+        """Waiting behind a window that lost time has that window's causes. Returns the rest."""
         found: Tally = defaultdict(float)
         busy_s = 0.0
         for stage in stages:
@@ -127,6 +134,7 @@ class Analyst:
         busy_s = min(busy_s, end - start)
         for blame, lost_s in _scaled_down(found, busy_s).items():
             tally[blame] += lost_s
+        return max(0.0, busy_s - sum(found.values()))
 
 
 def _cost_s(passage: Passage) -> float:
@@ -147,8 +155,7 @@ def _decode_cost(costs: CostModel, plan: Plan, rows: int) -> float:
     """What the window would have cost with only its first `rows` decode rows."""
     if rows == 0:
         return 0.0
-    context = CONTEXT_FLOOR + sum(span.start for span in plan.spans[:rows])
-    return costs.usual_s(Load(rows, rows, context))
+    return costs.usual_s(Load.of(plan.spans[:rows], rows))
 
 
 def _scaled_down(tally: Tally, most_s: float) -> dict[Blame, float]:

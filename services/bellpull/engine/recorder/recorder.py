@@ -12,7 +12,7 @@ from bellpull.engine.recorder.causes import Analyst, Verdict
 from bellpull.engine.recorder.metrics import EngineMetrics
 from bellpull.engine.recorder.outlook import Outlook
 from bellpull.engine.recorder.spans import SpanWriter
-from bellpull.engine.runner import Outcome, Passage
+from bellpull.engine.runner import Outcome, WarmUp
 from bellpull.engine.scheduler import Scheduler
 from bellpull.engine.sequence import Plan, Sequence, State
 from bellpull.telemetry import names, tracing
@@ -49,15 +49,16 @@ class Recorder:
         self._scheduler = scheduler
         self._exports = traces.exports
         self._writer = SpanWriter(traces.inner_tracer, status.engine)
+        self._stall_writer = SpanWriter(traces.stall_tracer, status.engine)
         self._publish = partial(bus.publish, subjects.STALLS)
-        self._analyst = Analyst(status.stages)
+        self._analyst = Analyst(status.stages, status.groups)
         self._metrics = EngineMetrics(scheduler)
         self.outlook = Outlook()
         self._tracks: dict[Sequence, _Track] = {}
 
-    def learn(self, warm_up: list[list[Passage]]) -> None:
-        for passages in warm_up:
-            self._analyst.learn_one_row(passages)
+    def learn(self, warm_up: WarmUp) -> None:
+        for rows, passages in warm_up:
+            self._analyst.learn_warm_up(rows, passages)
 
     def begin(self, sequence: Sequence, headers: Headers, now: float) -> None:
         request = tracing.context_from(headers)
@@ -117,6 +118,8 @@ class Recorder:
             if self._exports:
                 self._trace(track, verdict, losses)
             self._account(track, now, losses)
+        if plan.rows > plan.decode_rows:
+            self._charge_passed_over(plan, now)
         generated = 0
         for draw in plan.draws:
             if not draw.is_scored and (track := self._tracks.get(draw.sequence)):
@@ -124,11 +127,19 @@ class Recorder:
                 generated += 1
         self._metrics.generated.inc(generated)
 
+    def _charge_passed_over(self, plan: Plan, now: float) -> None:
+        """A prompt with no rows in this window or in flight is waiting for the others."""
+        served = {s.sequence for p in (plan, *self._scheduler.in_flight) for s in p.spans}
+        for sequence, track in self._tracks.items():
+            is_ready = sequence.state is State.RUNNING and not track.held_up_by
+            if is_ready and not sequence.decoding and sequence not in served:
+                self._account(track, now, {(Cause.PROMPT, None): now - track.accounted})
+
     def _trace(self, track: _Track, verdict: Verdict, losses: Losses) -> None:
         track.windows_in_span += 1
         waited_s = verdict.outcome.collected - track.accounted
         if sum(losses.values()) > max(SLOW_S, SLOW_SHARE * waited_s):
-            self._writer.window(tracing.sampled(tracing.inside(track.span)), verdict, losses)
+            self._stall_writer.window(tracing.inside(track.span), verdict, losses)
         elif track.windows_in_span <= FIRST_WINDOWS and track.span.is_recording():
             self._writer.window(tracing.inside(track.span), verdict, {})
 

@@ -10,6 +10,8 @@ from bellpull.telemetry import names
 from bellpull.telemetry.spells import Losses
 from bellpull.telemetry.tracing import inside
 
+CLOCK_STEP_NS = 50_000_000
+
 Attributes = dict[str, str | int | float]
 
 
@@ -17,9 +19,16 @@ class SpanWriter:
     def __init__(self, tracer: Tracer, engine: str) -> None:
         self._tracer = tracer
         self._engine = engine
+        self._offset_ns = time.time_ns() - time.monotonic_ns()
+
+    def _follow_clock(self) -> None:
+        """Only when the wall clock was set: two readings may lie a thread switch apart."""
+        offset_ns = time.time_ns() - time.monotonic_ns()
+        if abs(offset_ns - self._offset_ns) > CLOCK_STEP_NS:
+            self._offset_ns = offset_ns
 
     def _wall_ns(self, monotonic_s: float) -> int:
-        return time.time_ns() - time.monotonic_ns() + int(monotonic_s * 1e9)
+        return self._offset_ns + int(monotonic_s * 1e9)
 
     def start(self, name: str, parent: Context, at: float, attributes: Attributes) -> Span:
         return self._tracer.start_span(
@@ -31,6 +40,7 @@ class SpanWriter:
 
     def window(self, parent: Context, verdict: Verdict, losses: Losses) -> None:
         """`losses` is empty for a window that was not slow."""
+        self._follow_clock()
         plan, _, passages, collected, _ = verdict.outcome
         attributes: Attributes = {
             names.WINDOW: f"{self._engine}/{plan.id}",
