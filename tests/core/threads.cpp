@@ -35,9 +35,15 @@ ModelSpec seeded_model(const std::string& path) {
   const std::vector<float> ones(kWidth, 1);
   ModelSpec spec{1e-5F, matrix(kVocabulary, kWidth), {}, ones, {}};
   for (int layer = 0; layer < 3; ++layer) {
-    spec.layers.push_back({{4, 2, 16, 0.25F, std::vector<float>(8, 0.1F)}, ones,
-                           matrix(kWidth, kWidth), matrix(32, kWidth), matrix(32, kWidth),
-                           matrix(kWidth, kWidth), ones, matrix(128, kWidth), matrix(128, kWidth),
+    spec.layers.push_back({{4, 2, 16, 0.25F, std::vector<float>(8, 0.1F)},
+                           ones,
+                           matrix(kWidth, kWidth),
+                           matrix(32, kWidth),
+                           matrix(32, kWidth),
+                           matrix(kWidth, kWidth),
+                           ones,
+                           matrix(128, kWidth),
+                           matrix(128, kWidth),
                            matrix(kWidth, 128)});
   }
   return spec;
@@ -48,7 +54,8 @@ WindowPtr window_at(int position, int rows) {
   for (int sequence = 0; sequence < 2; ++sequence) {
     Span span{window->rows(), rows, position, {}};
     for (int page = 0; page < kPages; ++page) span.pages.push_back((sequence * kPages) + page);
-    for (int row = 0; row < rows; ++row) window->tokens.push_back((position + row + sequence) % kVocabulary);
+    for (int row = 0; row < rows; ++row)
+      window->tokens.push_back((position + row + sequence) % kVocabulary);
     window->spans.push_back(span);
     Draw& draw = window->draws.emplace_back();
     draw.row = window->rows() - 1;
@@ -70,8 +77,10 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   Pipeline pipeline(plans);
   while (!pipeline.wait_ready(1)) {
   }
-  for (int chunk = 0; chunk < kPromptChunks; ++chunk) pipeline.submit(window_at(chunk * kChunkRows, kChunkRows));
-  for (int step = 0; step < kDecodeSteps; ++step) pipeline.submit(window_at((kPromptChunks * kChunkRows) + step, 1));
+  for (int chunk = 0; chunk < kPromptChunks; ++chunk)
+    pipeline.submit(window_at(chunk * kChunkRows, kChunkRows));
+  for (int step = 0; step < kDecodeSteps; ++step)
+    pipeline.submit(window_at((kPromptChunks * kChunkRows) + step, 1));
   std::vector<int> tokens;
   while (std::ssize(tokens) < 2L * (kPromptChunks + kDecodeSteps)) {
     pollfd readable{pipeline.fd(), POLLIN, 0};

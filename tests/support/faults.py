@@ -52,7 +52,7 @@ def hog_a_stage(api, processes, engine, stage, seconds=3.0):
 
 
 def unread_socket(api, seconds=2.0):
-    """The clock starts once the reply is made, and only its reader can be holding it up."""
+    """Nothing is read until the reply has been complete for `seconds`."""
     body = json.dumps({**CHAT, "stream": True, "logprobs": 20, "max_tokens": 300}).encode()
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -63,11 +63,13 @@ def unread_socket(api, seconds=2.0):
         )
         connection.sendall(head + body)
         received = connection.recv(1024)
+        began = time.monotonic()
         while api.metric("bellpull_sequences"):
             time.sleep(0.3)
         time.sleep(seconds)
+        unread_s = time.monotonic() - began
         while b"[DONE]" not in received[-64:]:
             more = connection.recv(1 << 16)
             assert more, "the stream was cut"
             received += more
-    return re.search(rb"x-trace-id: (\w+)", received)[1].decode(), seconds
+    return re.search(rb"x-trace-id: (\w+)", received)[1].decode(), unread_s

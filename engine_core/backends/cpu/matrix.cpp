@@ -102,12 +102,13 @@ float get_weight(const uint8_t* strip, int tile, size_t row, size_t column) {
     }
     const auto* factors = reinterpret_cast<const Half*>(strip + factors_offset<L>(tile)) + row;
     const auto* steps = reinterpret_cast<const int8_t*>(from + L::kCodeBytes) + row;
+    auto step = [&](size_t which) { return static_cast<float>(steps[which * kTile]); };
     float scale = to_float(factors[0]);
     float minimum = 0;
-    if constexpr (L::kScales == Scales::Split) scale *= steps[column / 16 * kTile];
+    if constexpr (L::kScales == Scales::Split) scale *= step(column < 16 ? 0 : 1);
     if constexpr (L::kScales == Scales::WithMin) {
-      scale *= steps[0];
-      minimum = to_float(factors[kTile]) * steps[kTile];
+      scale *= step(0);
+      minimum = to_float(factors[kTile]) * step(1);
     }
     return (static_cast<float>(static_cast<int>(code) - L::kZero) * scale) - minimum;
   } else {

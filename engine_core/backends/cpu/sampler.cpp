@@ -95,31 +95,35 @@ void Sampler::keep_nucleus(double mass, float floor) {
   kept_.erase(edge, kept_.end());
 }
 
-int Sampler::sample(const Kernels& kernels, const Draw& draw) {
-  const Sampling& s = draw.sampling;
+double Sampler::weigh_best(const Kernels& kernels, int count, float factor) {
+  keep_best(kernels, count);
+  const float peak = kept_.empty() ? 0 : kept_[0].weight;
+  for (Candidate& c : kept_) c.weight = c.weight == peak ? 1 : std::exp((c.weight - peak) * factor);
+  return mass_of(kept_);
+}
+
+double Sampler::weigh_all(const Kernels& kernels, const Sampling& s, float factor) {
   const float* logits = logits_.data();
-  const float factor = 1 / s.temperature;
-  const bool greedy = !std::isfinite(factor);
-  double total = 0;
-  if (greedy || (s.top_k > 0 && s.top_k < count_)) {
-    keep_best(kernels, greedy ? 1 : s.top_k);
-    if (greedy || kept_.empty()) return kept_.empty() ? 0 : kept_[0].token;
-    const float peak = kept_[0].weight;
-    for (Candidate& c : kept_)
-      c.weight = c.weight == peak ? 1 : std::exp((c.weight - peak) * factor);
-    total = mass_of(kept_);
-  } else {
-    float* weights = weights_.data();
-    total = kernels.exponentiate(logits, count_, kernels.largest(logits, count_), factor, weights);
-    // All the weights under this bar together are less than what top-p leaves out.
-    const float bar = std::max(s.min_p, static_cast<float>(total * (1 - s.top_p) / count_));
-    kept_.clear();
-    for (int token = 0; token < count_; ++token) {
-      if (weights[token] >= bar && weights[token] > 0 && logits[token] > kLowest) {
-        kept_.push_back({weights[token], token});
-      }
+  float* weights = weights_.data();
+  const double total =
+      kernels.exponentiate(logits, count_, kernels.largest(logits, count_), factor, weights);
+  // All the weights under this bar together are less than what top-p leaves out.
+  const float bar = std::max(s.min_p, static_cast<float>(total * (1 - s.top_p) / count_));
+  kept_.clear();
+  for (int token = 0; token < count_; ++token) {
+    if (weights[token] >= bar && weights[token] > 0 && logits[token] > kLowest) {
+      kept_.push_back({weights[token], token});
     }
   }
+  return total;
+}
+
+int Sampler::sample(const Kernels& kernels, const Draw& draw) {
+  const Sampling& s = draw.sampling;
+  const float factor = 1 / s.temperature;
+  const int top_k = std::isfinite(factor) ? s.top_k : 1;
+  const double total = top_k > 0 && top_k < count_ ? weigh_best(kernels, top_k, factor)
+                                                   : weigh_all(kernels, s, factor);
   keep_nucleus(s.top_p < 1 ? total * s.top_p : kHighest, s.min_p);
   double left = uniform(s.seed, s.choice, draw.position) * mass_of(kept_);
   for (const Candidate& candidate : kept_) {

@@ -25,6 +25,9 @@ class Sampler {
  private:
   void adjust(const Draw& draw);
   void keep_best(const Kernels& kernels, int count);
+  // These two leave weights relative to the heaviest in `kept_`, and return the total weight.
+  double weigh_best(const Kernels& kernels, int count, float factor);
+  double weigh_all(const Kernels& kernels, const Sampling& s, float factor);
   void keep_nucleus(double mass, float floor);
   int sample(const Kernels& kernels, const Draw& draw);
 

@@ -31,27 +31,38 @@ BELLPULL_INLINE const Half* page_at(const Segment& s, int token) {
   return s.head + (s.pages[token / kPageTokens] * s.page_stride);
 }
 
-template <int Q>
-void score(const Segment& s, int length, Weights& scores) {
+// The keys of one step, and the pages of the step after it.
+struct Step {
+  static constexpr int kPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
+  const Half* keys[kWide];
+  const Half* ahead[kPages];
+};
+
+BELLPULL_INLINE Step step_at(const Segment& s, int first, int length) {
   // Past the end the last page stands in; those scores are masked afterwards.
   auto page = [&](int token) { return page_at(s, token < length ? token : length - 1); };
-  constexpr int kStepPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
+  Step step{};
+  for (int v = 0; v < kWide; ++v) {
+    const int at = first + (v * kLanes);
+    step.keys[v] = page(at) + (at % kPageTokens);
+  }
+  for (int p = 0; p < Step::kPages; ++p)
+    step.ahead[p] = page(first + ((Step::kPages + p) * kPageTokens));
+  return step;
+}
+
+template <int Q>
+void score(const Segment& s, int length, Weights& scores) {
   for (int token = 0; token < length; token += kStepTokens) {
-    const Half* keys[kWide];
-    const Half* ahead[kStepPages];
-    for (int v = 0; v < kWide; ++v) {
-      const int at = token + (v * kLanes);
-      keys[v] = page(at) + (at % kPageTokens);
-    }
-    for (int p = 0; p < kStepPages; ++p) ahead[p] = page(token + ((kStepPages + p) * kPageTokens));
+    const Step step = step_at(s, token, length);
     Floats sums[Q][kWide] = {};
     for (ptrdiff_t d = 0; d < s.head_size; ++d) {
       Floats key[kWide];
       BELLPULL_UNROLL
-      for (int v = 0; v < kWide; ++v) key[v] = widen(keys[v] + (d * kPageTokens));
+      for (int v = 0; v < kWide; ++v) key[v] = widen(step.keys[v] + (d * kPageTokens));
       // One line per dimension covers a page's keys and values.
       BELLPULL_UNROLL
-      for (const Half* next : ahead) prefetch(next + (d * 2 * kPageTokens));
+      for (const Half* next : step.ahead) prefetch(next + (d * 2 * kPageTokens));
       BELLPULL_UNROLL
       for (int q = 0; q < Q; ++q) {
         const Floats query = splat(s.queries[q][d]);

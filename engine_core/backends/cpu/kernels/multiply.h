@@ -41,7 +41,8 @@ BELLPULL_INLINE Tile tile_at(const uint8_t* strip, size_t index) {
 template <class L>
 BELLPULL_INLINE Floats scales_of(Tile tile, int part, int output) {
   const uint8_t* own = tile.codes + L::kCodeBytes;
-  if constexpr (L::kScales == Scales::Half) return widen(reinterpret_cast<const Half*>(own) + output);
+  if constexpr (L::kScales == Scales::Half)
+    return widen(reinterpret_cast<const Half*>(own) + output);
   return widen(reinterpret_cast<const Half*>(tile.header) + output) *
          widen(reinterpret_cast<const int8_t*>(own) + (part * kTile) + output);
 }
@@ -77,8 +78,8 @@ BELLPULL_INLINE void write(const Floats (&totals)[R][kVectors], const StripProdu
 
 // Adds one scale's worth of a tile: all of it, or half where scales are split.
 template <class L, int R, int Lines>
-BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, int output, int part, const Block* in,
-                              const uint8_t* ahead) {
+BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, int output, int part,
+                              const Block* in, const uint8_t* ahead) {
   constexpr int kPartQuads = L::kScales == Scales::Split ? kQuads / 2 : kQuads;
   Ints sums[R][kVectors];
   BELLPULL_UNROLL
@@ -123,11 +124,11 @@ template <class L, int R, int Lines>
 [[gnu::noinline]] void multiply_block(const StripProduct& p, int row, int output,
                                       const uint8_t* ahead, ptrdiff_t step) {
   Floats totals[R][kVectors] = {};
-  const ptrdiff_t tiles = p.tiles;
+  const size_t tiles = p.tiles;
   const ptrdiff_t block_rows = p.block_rows;
   const uint8_t* strip = p.strip;
   const auto* blocks = static_cast<const Block*>(p.in) + (row * tiles);
-  for (size_t index = 0; index < static_cast<size_t>(tiles); ++index, ahead += step) {
+  for (size_t index = 0; index < tiles; ++index, ahead += step) {
     const Tile tile = tile_at<L>(strip, index);
     if constexpr (L::kCoded) {
       add_part<L, R, Lines>(totals, tile, output, 0, blocks, ahead);
@@ -177,9 +178,11 @@ void add_outliers(const StripProduct& p, int row, int end) {
         const Words codes = codes_of<L::kBits>(tile.codes + (4 * output), outlier.quad & 7);
         const Ints sums = dot<L::kBits>(start, codes, splat(outlier.codes));
         const int part = L::kScales == Scales::Split ? outlier.quad / 4 : 0;
-        totals[v] = fma(unbias(sums, outlier.scale, outlier.bias), scales_of<L>(tile, part, output), totals[v]);
+        totals[v] = fma(unbias(sums, outlier.scale, outlier.bias), scales_of<L>(tile, part, output),
+                        totals[v]);
         if constexpr (L::kScales == Scales::WithMin) {
-          totals[v] = fma(minimums_of<L>(tile, output), splat(outlier.scale * kOutlierCode), totals[v]);
+          totals[v] =
+              fma(minimums_of<L>(tile, output), splat(outlier.scale * kOutlierCode), totals[v]);
         }
       }
     }
@@ -193,7 +196,7 @@ void add_outliers(const StripProduct& p, int row, int end) {
 template <class L>
 void multiply_strip(const StripProduct& p) {
   constexpr ptrdiff_t kPasses = kTile / kOutputs;
-  constexpr ptrdiff_t kBytes = (L::kGroupBytes / L::kGroupTiles + kPasses - 1) / kPasses;
+  constexpr ptrdiff_t kBytes = ((L::kGroupBytes / L::kGroupTiles) + kPasses - 1) / kPasses;
   constexpr int kMostLines = (kBytes + 63) / 64;
   constexpr int kHalfLines = (kMostLines + 1) / 2;
   constexpr int kFewLines = (kMostLines + 7) / 8;
@@ -203,7 +206,8 @@ void multiply_strip(const StripProduct& p) {
   for (int row = 0; row < p.rows; row += p.block_rows) {
     const int rows = p.rows - row < p.block_rows ? p.rows - row : p.block_rows;
     with_count<kBlockRows>(rows, [&]<int R>(Count<R>) {
-      auto* block = blocks == 1 ? multiply_block<L, R, kMostLines> : multiply_block<L, R, kHalfLines>;
+      auto* block =
+          blocks == 1 ? multiply_block<L, R, kMostLines> : multiply_block<L, R, kHalfLines>;
       if (R == kBlockRows && blocks >= 8) block = multiply_block<L, kBlockRows, kFewLines>;
       for (int output = 0; output < kTile; output += kOutputs, ahead += step * p.tiles) {
         block(p, row, output, ahead, step);

@@ -44,10 +44,12 @@ void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
     for (int lane = 0; lane < kLanes; ++lane) key = best[0][lane] > key ? best[0][lane] : key;
     const Ints is_taken = best[0] == key;
     BELLPULL_UNROLL
-    for (int rank = 1; rank < kOutliers; ++rank) best[rank - 1] = is_taken ? best[rank] : best[rank - 1];
+    for (int rank = 1; rank < kOutliers; ++rank)
+      best[rank - 1] = is_taken ? best[rank] : best[rank - 1];
     const int column = key & kColumnBits;
     const float scale = scale_for(rest[column]);
-    outlier = {column / kTile, column % kTile / 4, kOutlierCode << (8 * (column % 4)), scale, -kMagic * scale};
+    outlier = {column / kTile, column % kTile / 4, kOutlierCode << (8 * (column % 4)), scale,
+               -kMagic * scale};
     rest[column] = 0;
   }
 }

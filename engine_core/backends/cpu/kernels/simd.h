@@ -26,7 +26,7 @@
 namespace bellpull::cpu {
 namespace {
 
-#if defined(BELLPULL_AVX512)
+#ifdef BELLPULL_AVX512
 constexpr int kLanes = 16;
 constexpr int kRegisters = 32;
 #elif defined(BELLPULL_AVX2)
@@ -75,7 +75,7 @@ constexpr int32_t kMagicBits = 0x4B400000;
 
 BELLPULL_INLINE Ints nearest(Floats a) { return as<Ints>(a + kMagic) - kMagicBits; }
 
-#if defined(BELLPULL_AVX512)
+#ifdef BELLPULL_AVX512
 
 BELLPULL_INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 BELLPULL_INLINE float sum(Floats a) { return _mm512_reduce_add_ps(a); }
