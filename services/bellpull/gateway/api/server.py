@@ -7,6 +7,7 @@ import socket
 from collections.abc import Iterator
 
 import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from bellpull.errors import SetupError
 from bellpull.gateway.api.app import make_app
@@ -14,8 +15,9 @@ from bellpull.gateway.errors import ApiError
 from bellpull.gateway.service import Gateway
 
 BACKLOG = 4096
-# Left alone, the kernel would hide a slow reader behind megabytes of unsent data.
-UNSENT_BYTES = 16 << 10
+# For the kernel, and again for the event loop. Left alone, they would hide a slow reader behind
+# megabytes of unsent data.
+UNSENT_BYTES = 4 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -33,6 +35,12 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _Http(HttpToolsProtocol):
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        transport.set_write_buffer_limits(UNSENT_BYTES)
+
+
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -44,6 +52,7 @@ class HttpServer:
         self._gateway = gateway
         config = uvicorn.Config(
             make_app(gateway),
+            http=_Http,
             log_config=None,
             access_log=False,
             proxy_headers=False,
