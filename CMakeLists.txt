@@ -27,6 +27,9 @@ add_library(core STATIC
   engine_core/backends/cpu/products.cpp
   engine_core/backends/cpu/sampler.cpp
   engine_core/model/decoder.cpp
+  engine_core/model/mixture.cpp
+  engine_core/runtime/expert_cache.cpp
+  engine_core/runtime/expert_policy.cpp
   engine_core/runtime/pipeline.cpp
   engine_core/runtime/team.cpp)
 target_link_libraries(core PUBLIC settings)

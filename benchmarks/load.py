@@ -17,6 +17,7 @@ from tests.support.processes import Processes
 
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
 MODEL = "gguf/SmolLM2-360M-Instruct-{}.gguf"  # in the peers' folder
+GRANITE = "gguf/granite-3.1-1b-a400m-instruct-{}.gguf"
 
 
 class Cell(NamedTuple):

@@ -583,6 +583,9 @@ components:
           pattern: ^[A-Za-z0-9_-]{1,64}\Z
         id:
           type: integer
+        with_experts:
+          type: boolean
+          default: false
       required:
       - type
       - gateway
@@ -716,8 +719,25 @@ components:
         error:
           type: string
           default: ''
+        lookups:
+          anyOf:
+          - $ref: '#/components/schemas/Lookups'
+          - type: 'null'
+          default: null
       required:
       - finish
+    Lookups:
+      title: Lookups
+      description: Of the expert cache. A lookup is one (row, layer, chosen expert).
+      type: array
+      prefixItems:
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      minItems: 0
     ModelCard:
       title: ModelCard
       description: All that a gateway needs to turn text into a model's tokens and
@@ -775,6 +795,11 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/MetricFamily'
+        experts:
+          anyOf:
+          - $ref: '#/components/schemas/ExpertReport'
+          - type: 'null'
+          default: null
       required:
       - type
       - id
@@ -847,3 +872,42 @@ components:
       - type
       - help
       - samples
+    ExpertReport:
+      title: ExpertReport
+      description: An engine's expert cache.
+      type: object
+      properties:
+        experts:
+          type: integer
+        held:
+          type: integer
+        hits:
+          type: integer
+        misses:
+          type: integer
+        sizes:
+          type: array
+          items:
+            $ref: '#/components/schemas/CacheSize'
+      required:
+      - experts
+      - held
+      - hits
+      - misses
+      - sizes
+    CacheSize:
+      title: CacheSize
+      description: The decode hit rate that an expert cache of this size would have
+        had lately.
+      type: object
+      properties:
+        mib:
+          type: integer
+        experts:
+          type: integer
+        hit_rate:
+          type: number
+      required:
+      - mib
+      - experts
+      - hit_rate

@@ -60,6 +60,13 @@ def tiny(tmp_path_factory):
     return write_tiny(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="session")
+def tiny_moe(tmp_path_factory):
+    from tests.support.models import GRANITE_MOE, write_tiny
+
+    return write_tiny(tmp_path_factory.mktemp("moe"), **GRANITE_MOE)
+
+
 @pytest.fixture
 def processes(tmp_path):
     with Processes(tmp_path) as started:

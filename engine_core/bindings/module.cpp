@@ -1,5 +1,6 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
@@ -12,6 +13,7 @@
 
 #include "backends/cpu/backend.h"
 #include "model/decoder.h"
+#include "runtime/expert_policy.h"
 #include "runtime/paced.h"
 #include "runtime/pipeline.h"
 
@@ -45,8 +47,8 @@ struct PaceHandle {
   std::shared_ptr<Pace> pace = std::make_shared<Pace>();
 };
 
-StagePlan cpu_stage(const ModelSpec& spec, int first, int end, int pages, int threads,
-                    const std::string& instruction_set, std::vector<int> cpus,
+StagePlan cpu_stage(const ModelSpec& spec, int first, int end, int pages, int expert_slots,
+                    int threads, const std::string& instruction_set, std::vector<int> cpus,
                     const Loading& loading) {
   auto on_loaded = [state = loading.state](const TensorSource& source) {
     if (state->cancelled) throw std::runtime_error("loading was cancelled");
@@ -54,7 +56,7 @@ StagePlan cpu_stage(const ModelSpec& spec, int first, int end, int pages, int th
   };
   return {[=] {
             return std::make_unique<Decoder>(cpu::make_backend(instruction_set, threads), spec,
-                                             first, end, pages, on_loaded);
+                                             first, end, pages, expert_slots, on_loaded);
           },
           std::move(cpus)};
 }
@@ -79,20 +81,25 @@ void bind_spec(nb::module_& m) {
       .def(
           "__init__",
           [](LayerSpec* self, const AttentionSpec& attention, const FloatArray& attention_norm,
-             const FloatArray& mlp_norm, const std::vector<TensorSource>& t) {
-            new (self) LayerSpec{attention, to_vector(attention_norm), t.at(0), t.at(1), t.at(2),
-                                 t.at(3),   to_vector(mlp_norm),       t.at(4), t.at(5), t.at(6)};
+             const FloatArray& mlp_norm, const std::array<TensorSource, 4>& t,
+             const std::vector<ExpertSpec>& mlps, const std::optional<TensorSource>& router,
+             int experts_used) {
+            new (self) LayerSpec{attention, to_vector(attention_norm), t[0], t[1],   t[2],
+                                 t[3],      to_vector(mlp_norm),       mlps, router, experts_used};
           },
-          "attention"_a, "attention_norm"_a, "mlp_norm"_a, "matrices"_a);
+          "attention"_a, "attention_norm"_a, "mlp_norm"_a, "projections"_a, "mlps"_a,
+          "router"_a.none(), "experts_used"_a);
   nb::class_<ModelSpec>(m, "ModelSpec")
       .def(
           "__init__",
           [](ModelSpec* self, float epsilon, const TensorSource& embedding,
              const std::vector<LayerSpec>& layers, const FloatArray& final_norm,
-             const std::optional<TensorSource>& head) {
-            new (self) ModelSpec{epsilon, embedding, layers, to_vector(final_norm), head};
+             const std::optional<TensorSource>& head, float embedding_scale) {
+            new (self)
+                ModelSpec{epsilon, embedding, layers, to_vector(final_norm), head, embedding_scale};
           },
-          "norm_epsilon"_a, "embedding"_a, "layers"_a, "final_norm"_a, "head"_a.none());
+          "norm_epsilon"_a, "embedding"_a, "layers"_a, "final_norm"_a, "head"_a.none(),
+          "embedding_scale"_a);
 }
 
 void bind_window(nb::module_& m) {
@@ -102,13 +109,19 @@ void bind_window(nb::module_& m) {
            "seed"_a = 0, "choice"_a = 0, "temperature"_a = 0.0F, "top_k"_a = 0, "top_p"_a = 1.0F,
            "min_p"_a = 0.0F, "repeat_penalty"_a = 1.0F, "frequency_penalty"_a = 0.0F,
            "presence_penalty"_a = 0.0F, "logit_bias"_a = nb::tuple(), "logprobs"_a = -1);
+  nb::class_<Fetch>(m, "Fetch")
+      .def_ro("experts", &Fetch::experts)
+      .def_ro("rung", &Fetch::rung)
+      .def_ro("answered", &Fetch::answered)
+      .def_ro("finished", &Fetch::finished);
   nb::class_<Stamps>(m, "Stamps")
       .def_ro("rung", &Stamps::rung)
       .def_ro("free", &Stamps::free)
       .def_ro("answered", &Stamps::answered)
       .def_ro("received", &Stamps::received)
       .def_ro("finished", &Stamps::finished)
-      .def_ro("cpu", &Stamps::cpu);
+      .def_ro("cpu", &Stamps::cpu)
+      .def_prop_ro("fetches", [](const Stamps& s) { return s.fetches; });
   nb::class_<Window>(m, "Window")
       .def(nb::init<>())
       .def_rw("keep_logits", &Window::keep_logits)
@@ -138,6 +151,15 @@ void bind_window(nb::module_& m) {
           },
           "row"_a, "position"_a, "sampling"_a, "given"_a = -1, "recent"_a = nb::tuple(),
           "generated"_a = nb::tuple())
+      .def_prop_ro("demands",
+                   [](const Window& w) {
+                     return nb::bytes(w.demands.data(), w.demands.size() * sizeof(int16_t));
+                   })
+      .def("lookups",
+           [](const Window& w, size_t span) {
+             const Lookups& l = w.spans.at(span).lookups;
+             return nb::make_tuple(l.hits, l.misses, l.loaded_bytes);
+           })
       .def("token", [](const Window& w, size_t draw) { return w.draws.at(draw).token; })
       .def("logprob", [](const Window& w, size_t draw) { return w.draws.at(draw).logprob; })
       .def("top", [](const Window& w, size_t draw) { return w.draws.at(draw).top; })
@@ -163,8 +185,8 @@ void bind_pipeline(nb::module_& m) {
           },
           "window_ns"_a, "row_ns"_a = 0, "handoff_ns"_a = 0);
   nb::class_<StagePlan>(m, "StagePlan")
-      .def_static("cpu", cpu_stage, "spec"_a, "first"_a, "end"_a, "pages"_a, "threads"_a,
-                  "instruction_set"_a, "cpus"_a, "loading"_a)
+      .def_static("cpu", cpu_stage, "spec"_a, "first"_a, "end"_a, "pages"_a, "expert_slots"_a,
+                  "threads"_a, "instruction_set"_a, "cpus"_a, "loading"_a)
       .def_static(
           "paced",
           [](const PaceHandle& handle, int vocabulary) {
@@ -197,6 +219,15 @@ NB_MODULE(_core, m) {
   m.attr("PAGE_TOKENS") = bellpull::kPageTokens;
   m.attr("KERNEL_VERSION") = bellpull::kKernelVersion;
   m.def("instruction_sets", bellpull::cpu::instruction_sets);
+  m.def(
+      "replay",
+      [](const nb::ndarray<const int16_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& demands,
+         int slots, int experts_used, int skipped) {
+        return bellpull::replay({demands.data(), demands.size()},
+                                static_cast<int>(demands.shape(1)),
+                                static_cast<int>(demands.shape(2)), slots, experts_used, skipped);
+      },
+      "demands"_a, "slots"_a, "experts_used"_a, "skipped"_a, bellpull::Unlocked());
   bellpull::bind_spec(m);
   bellpull::bind_window(m);
   bellpull::bind_pipeline(m);

@@ -19,6 +19,21 @@ bool has_shape(const TensorSource& matrix, int rows, int columns) {
   return matrix.rows == rows && matrix.columns == columns;
 }
 
+void check_mlps(const LayerSpec& layer, const LayerSpec& first, int width) {
+  const auto count = static_cast<int>(layer.mlps.size());
+  const bool is_routed = layer.router && has_shape(*layer.router, count, width) &&
+                         0 < layer.experts_used && layer.experts_used <= count;
+  require(first.router ? is_routed : count == 1, "a layer's experts do not fit its router");
+  require(layer.mlps.size() == first.mlps.size() && layer.experts_used == first.experts_used,
+          "the layers differ in their experts");
+  const int hidden = first.mlps[0][kGate].rows;
+  for (const ExpertSpec& mlp : layer.mlps) {
+    require(has_shape(mlp[kGate], hidden, width) && has_shape(mlp[kUp], hidden, width) &&
+                has_shape(mlp[kDown], width, hidden),
+            "an MLP's tensor has the wrong shape");
+  }
+}
+
 // The kernels trust these sizes, so they are checked here whatever the caller has checked.
 void check_shapes(const ModelSpec& spec) {
   const int width = spec.embedding.columns;
@@ -33,13 +48,11 @@ void check_shapes(const ModelSpec& spec) {
             "a layer's heads do not fit together");
     const int queries = a.heads * a.head_size;
     const int keys = a.kv_heads * a.head_size;
-    const int hidden = first.gate.rows;
+    check_mlps(layer, first, width);
     require(queries == first.query.rows && keys == first.key.rows, "the layers differ in width");
     require(has_shape(layer.query, queries, width) && has_shape(layer.key, keys, width) &&
                 has_shape(layer.value, keys, width) && has_shape(layer.output, width, queries) &&
-                has_shape(layer.gate, hidden, width) && has_shape(layer.up, hidden, width) &&
-                has_shape(layer.down, width, hidden) && std::ssize(layer.mlp_norm) == width &&
-                std::ssize(layer.attention_norm) == width,
+                std::ssize(layer.mlp_norm) == width && std::ssize(layer.attention_norm) == width,
             "a layer's tensor has the wrong shape");
   }
 }
@@ -55,11 +68,13 @@ std::vector<int> drawn_rows(const Window& window) {
 }  // namespace
 
 Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
-                 int pages, const std::function<void(const TensorSource&)>& on_loaded)
+                 int pages, int expert_slots,
+                 const std::function<void(const TensorSource&)>& on_loaded)
     : backend_(std::move(backend)),
       vocabulary_(spec.embedding.rows),
       pages_(pages),
-      epsilon_(spec.norm_epsilon) {
+      epsilon_(spec.norm_epsilon),
+      embedding_scale_(spec.embedding_scale) {
   require(0 <= first && first < end && end <= std::ssize(spec.layers), "a stage has no layers");
   check_shapes(spec);
   const int width = spec.embedding.columns;
@@ -78,10 +93,21 @@ Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int fi
   std::vector<AttentionSpec> attention;
   for (int index = first; index < end; ++index) {
     const LayerSpec& l = spec.layers[index];
-    layers_.push_back({vector(l.attention_norm), vector(l.mlp_norm), matrix(l.query), matrix(l.key),
-                       matrix(l.value), matrix(l.output), matrix(l.gate), matrix(l.up),
-                       matrix(l.down)});
+    layers_.push_back({vector(l.attention_norm),
+                       vector(l.mlp_norm),
+                       matrix(l.query),
+                       matrix(l.key),
+                       matrix(l.value),
+                       matrix(l.output),
+                       {}});
+    for (size_t part = 0; part < kMlpParts && !l.router; ++part) {
+      layers_.back().mlp[part] = matrix(l.mlps[0][part]);
+    }
     attention.push_back(l.attention);
+  }
+  if (spec.layers[0].router) {
+    const auto own = std::span(spec.layers).subspan(first, end - first);
+    mixture_ = std::make_unique<Mixture>(*backend_, own, expert_slots, on_loaded);
   }
   if (end == std::ssize(spec.layers)) {
     final_norm_ = vector(spec.final_norm);
@@ -96,7 +122,7 @@ Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int fi
   keys_ = backend_->make_rows(shape.key.rows);
   values_ = backend_->make_rows(shape.value.rows);
   attended_ = backend_->make_rows(shape.query.rows);
-  hidden_ = backend_->make_rows(shape.gate.rows);
+  hidden_ = backend_->make_rows(shape.mlps[0][kGate].rows);
   logits_ = backend_->make_rows(vocabulary_);
 }
 
@@ -139,27 +165,29 @@ void Decoder::receive(Window& window) {
 void Decoder::run(Window& window) {
   for (auto [from, to] : window.page_copies) backend_->copy_page(*cache_, from, to);
   backend_->begin(window);
-  if (embedding_) backend_->embed(*embedding_, window.tokens, *residual_);
+  if (embedding_) backend_->embed(*embedding_, window.tokens, embedding_scale_, *residual_);
   const int last = static_cast<int>(layers_.size()) - 1;
   for (int index = 0; index < last; ++index) {
     attend(index);
-    finish_layer(index);
+    finish_layer(index, window);
   }
   attend(last);
   if (!head_) {
-    finish_layer(last);
+    finish_layer(last, window);
     backend_->download(*residual_, window.handoff);
     return;
   }
 
-  // Every key and value is stored by now, so only rows that are drawn from matter.
+  // Every key and value is stored by now, so only rows that are drawn from matter. Experts get
+  // every row all the same, which keeps a request's lookups at rows x layers x experts used.
+  if (mixture_) finish_layer(last, window);
   const std::vector<int> rows = drawn_rows(window);
   if (rows.empty()) return;
   if (std::ssize(rows) < window.rows()) {
     keep_rows(rows, residual_, normed_);
     keep_rows(rows, attended_, queries_);
   }
-  finish_layer(last);
+  if (!mixture_) finish_layer(last, window);
   draw(window, rows);
 }
 
@@ -171,12 +199,16 @@ void Decoder::attend(int index) {
   backend_->attend(*cache_, index, *queries_, *keys_, *values_, *attended_);
 }
 
-void Decoder::finish_layer(int index) {
+void Decoder::finish_layer(int index, Window& window) {
   const Layer& layer = layers_[index];
   backend_->multiply_add(*attended_, *layer.output, *residual_);
   backend_->norm(*residual_, *layer.mlp_norm, epsilon_, *normed_);
-  backend_->multiply_gated(*normed_, *layer.gate, *layer.up, *hidden_);
-  backend_->multiply_add(*hidden_, *layer.down, *residual_);
+  if (mixture_) {
+    mixture_->add(index, *normed_, *residual_, window);
+    return;
+  }
+  backend_->multiply_gated(*normed_, *layer.mlp[kGate], *layer.mlp[kUp], *hidden_);
+  backend_->multiply_add(*hidden_, *layer.mlp[kDown], *residual_);
 }
 
 void Decoder::keep_rows(std::span<const int> rows, std::unique_ptr<Rows>& of,

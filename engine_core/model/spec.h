@@ -1,6 +1,7 @@
 // What a model is, as data. Python fills it in from a config and tensor names.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -44,12 +45,22 @@ struct AttentionSpec {
   bool operator==(const AttentionSpec&) const = default;
 };
 
+// out = down * (silu(gate * in) * (up * in))
+inline constexpr size_t kGate = 0;
+inline constexpr size_t kUp = 1;
+inline constexpr size_t kDown = 2;
+inline constexpr size_t kMlpParts = 3;
+using ExpertSpec = std::array<TensorSource, kMlpParts>;
+
 struct LayerSpec {
   AttentionSpec attention;
   std::vector<float> attention_norm;
   TensorSource query, key, value, output;
   std::vector<float> mlp_norm;
-  TensorSource gate, up, down;
+  // One MLP, or with a router the experts, of which each row uses `experts_used`.
+  std::vector<ExpertSpec> mlps;
+  std::optional<TensorSource> router;
+  int experts_used = 0;
 };
 
 struct ModelSpec {
@@ -58,6 +69,7 @@ struct ModelSpec {
   std::vector<LayerSpec> layers;
   std::vector<float> final_norm;
   std::optional<TensorSource> head;  // absent when tied to the embedding
+  float embedding_scale = 1;
 };
 
 }  // namespace bellpull

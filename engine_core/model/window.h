@@ -25,12 +25,20 @@ struct Sampling {
   int logprobs = -1;  // how many alternatives to report; -1 for no log-probabilities at all
 };
 
+// A lookup is one (row, layer, chosen expert).
+struct Lookups {
+  int64_t hits = 0;
+  int64_t misses = 0;
+  int64_t loaded_bytes = 0;
+};
+
 // Consecutive tokens of one sequence.
 struct Span {
   int first_row = 0;
   int rows = 0;
   int position = 0;
   std::vector<int> pages;  // the sequence's pages, from position 0
+  Lookups lookups{};
 };
 
 // One token to take from a row's logits. Several draws may share a row.
@@ -48,6 +56,14 @@ struct Draw {
   std::vector<float> logits;  // only with Window::keep_logits
 };
 
+// Experts that a stage asked its loader for at one time.
+struct Fetch {
+  int experts = 0;
+  int64_t rung = 0;
+  int64_t answered = 0;
+  int64_t finished = 0;
+};
+
 // A window's passage through one stage, in nanoseconds of the monotonic clock.
 struct Stamps {
   int64_t rung = 0;      // the doorbell of this stage was rung
@@ -56,6 +72,7 @@ struct Stamps {
   int64_t received = 0;  // the hand-off was complete
   int64_t finished = 0;
   int64_t cpu = 0;  // processor time between `received` and `finished`, per thread
+  std::vector<Fetch> fetches{};
 };
 
 struct Window {
@@ -67,6 +84,7 @@ struct Window {
 
   std::vector<float> handoff;
   std::vector<Stamps> stamps;
+  std::vector<int16_t> demands;  // [layer][expert]; see Demand
   std::string error;
 
   [[nodiscard]] int rows() const { return static_cast<int>(tokens.size()); }

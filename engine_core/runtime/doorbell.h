@@ -15,25 +15,26 @@
 
 namespace bellpull {
 
-// Wakes a stage's thread. Windows are answered in the order in which they rang.
+// Wakes a thread for its next piece of work. Pieces are answered in the order in which they rang.
+template <class Work>
 class Doorbell {
  public:
-  void ring(WindowPtr window) {
+  void ring(std::shared_ptr<Work> work) {
     {
       const std::scoped_lock lock(mutex_);
-      waiting_.push_back(std::move(window));
+      waiting_.push_back(std::move(work));
     }
     rung_.notify_one();
   }
 
   // Null once closed.
-  WindowPtr answer() {
+  std::shared_ptr<Work> answer() {
     std::unique_lock lock(mutex_);
     rung_.wait(lock, [&] { return closed_ || !waiting_.empty(); });
     if (closed_) return nullptr;
-    WindowPtr window = std::move(waiting_.front());
+    std::shared_ptr<Work> work = std::move(waiting_.front());
     waiting_.pop_front();
-    return window;
+    return work;
   }
 
   void close() {
@@ -45,7 +46,7 @@ class Doorbell {
  private:
   std::mutex mutex_;
   std::condition_variable rung_;
-  std::deque<WindowPtr> waiting_;
+  std::deque<std::shared_ptr<Work>> waiting_;
   bool closed_ = false;
 };
 

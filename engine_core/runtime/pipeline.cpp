@@ -61,7 +61,7 @@ bool Pipeline::wait_ready(double timeout_s) {
 }
 
 void Pipeline::close() {
-  for (Doorbell& doorbell : doorbells_) doorbell.close();
+  for (auto& doorbell : doorbells_) doorbell.close();
   for (std::thread& thread : threads_) thread.join();
   threads_.clear();
 }

@@ -41,7 +41,7 @@ class Pipeline {
   void serve(size_t index, const StagePlan& plan, std::promise<void>& ready);
   void ring(size_t index, WindowPtr window);
 
-  std::vector<Doorbell> doorbells_;
+  std::vector<Doorbell<Window>> doorbells_;
   LoopDoorbell finished_;
   std::vector<std::shared_future<void>> ready_;
   std::vector<std::thread> threads_;

@@ -31,7 +31,7 @@ class Team {
   // Calls work(task, member) for each task in [0, tasks), and rethrows what a task threw.
   template <class Work>
   void run(int tasks, const Work& work) {
-    if (tasks == 1 || size() == 1) {
+    if (tasks <= 1 || size() == 1) {
       for (int task = 0; task < tasks; ++task) work(task, 0);
       return;
     }

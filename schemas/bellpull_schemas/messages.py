@@ -101,6 +101,21 @@ class Logprob(Struct, array_like=True):
     top: list[tuple[int, float]]
 
 
+class Lookups(Struct, array_like=True):
+    """Of the expert cache. A lookup is one (row, layer, chosen expert)."""
+
+    hits: int = 0
+    misses: int = 0
+    loaded_bytes: int = 0
+
+    def __add__(self, other: "Lookups") -> "Lookups":
+        return Lookups(
+            self.hits + other.hits,
+            self.misses + other.misses,
+            self.loaded_bytes + other.loaded_bytes,
+        )
+
+
 class Record(Struct):
     """How an attempt ended, and what it cost."""
 
@@ -109,6 +124,7 @@ class Record(Struct):
     prompt_ms: float = 0.0
     predicted_ms: float = 0.0
     error: str = ""
+    lookups: Lookups | None = None  # for a model with experts
 
 
 class Update(Struct, omit_defaults=True):
@@ -214,6 +230,7 @@ class ReportRequest(Message):
 
     gateway: Id
     id: int
+    with_experts: bool = False  # which takes the engine a moment
 
 
 class SlotReport(Struct):
@@ -237,6 +254,24 @@ class MetricFamily(Struct):
     samples: list[tuple[str, dict[str, str], float]]
 
 
+class CacheSize(Struct):
+    """The decode hit rate that an expert cache of this size would have had lately."""
+
+    mib: int
+    experts: int
+    hit_rate: float
+
+
+class ExpertReport(Struct):
+    """An engine's expert cache."""
+
+    experts: int
+    held: int
+    hits: int
+    misses: int
+    sizes: list[CacheSize]
+
+
 class Report(Message):
     """An engine's slots and metrics at one moment."""
 
@@ -245,6 +280,7 @@ class Report(Message):
     model: str
     slots: list[SlotReport]
     metrics: list[MetricFamily]
+    experts: ExpertReport | None = None
 
 
 class Loss(Struct):

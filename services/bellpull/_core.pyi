@@ -8,6 +8,7 @@ PAGE_TOKENS: int
 KERNEL_VERSION: int
 
 def instruction_sets() -> list[str]: ...
+def replay(demands: NDArray[np.int16], slots: int, experts_used: int, skipped: int) -> float: ...
 
 class TensorType(enum.Enum):
     F32 = 0
@@ -47,7 +48,10 @@ class LayerSpec:
         attention: AttentionSpec,
         attention_norm: NDArray[np.float32],
         mlp_norm: NDArray[np.float32],
-        matrices: Sequence[TensorSource],
+        projections: Sequence[TensorSource],
+        mlps: Sequence[Sequence[TensorSource]],
+        router: TensorSource | None,
+        experts_used: int,
     ) -> None: ...
 
 class ModelSpec:
@@ -58,6 +62,7 @@ class ModelSpec:
         layers: Sequence[LayerSpec],
         final_norm: NDArray[np.float32],
         head: TensorSource | None,
+        embedding_scale: float,
     ) -> None: ...
 
 class Sampling:
@@ -76,6 +81,12 @@ class Sampling:
         logprobs: int = -1,
     ) -> None: ...
 
+class Fetch:
+    experts: int
+    rung: int
+    answered: int
+    finished: int
+
 class Stamps:
     rung: int
     free: int
@@ -83,6 +94,7 @@ class Stamps:
     received: int
     finished: int
     cpu: int
+    fetches: list[Fetch]
 
 class Window:
     keep_logits: bool
@@ -90,6 +102,8 @@ class Window:
     error: str
     rows: int
     stamps: list[Stamps]
+    demands: bytes
+    def lookups(self, span: int, /) -> tuple[int, int, int]: ...
     def add_span(self, tokens: Sequence[int], position: int, pages: Sequence[int]) -> None: ...
     def add_draw(
         self,
@@ -119,6 +133,7 @@ class StagePlan:
         first: int,
         end: int,
         pages: int,
+        expert_slots: int,
         threads: int,
         instruction_set: str,
         cpus: Sequence[int],

@@ -7,16 +7,18 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from bellpull import _core
 from tests.support.core import Core, log_softmax
 from tests.support.models import convert, read_weights, reference, reference_logits
 
+PROSE = " ".join((topics["objects"] + topics["execmodel"]).split())
+
 
 @pytest.fixture(scope="module")
 def tokens(smol_tokenizer):
-    prose = " ".join((topics["objects"] + topics["execmodel"]).split())
-    return smol_tokenizer.encode(prose).ids[:1001]
+    return smol_tokenizer.encode(PROSE).ids[:1001]
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +62,16 @@ def test_llama_cpps_files_against_the_same_weights(peers, smol, tokens, kind):
     path = peers / f"gguf/SmolLM2-135M-Instruct-{kind}.gguf"
     expected = reference_logits(reference(smol, read_weights(path, smol)), tokens[:-1])
     assert compare(Core(path), expected, tokens)[0] < 0.015
+
+
+@pytest.mark.full
+def test_granite_moe_at_q8_0_from_its_folder_and_from_llama_cpps_file(peers):
+    name = "granite-3.1-1b-a400m-instruct"
+    folder = peers / "models" / name
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(PROSE).ids[:1001]
+    expected = reference_logits(reference(folder), tokens[:-1])
+    assert compare(Core(folder, quantize="q8_0"), expected, tokens)[0] < 0.015
+    assert (
+        compare(Core(peers / f"gguf/{name}-Q8_0.gguf", expert_slots=125), expected, tokens)[0]
+        < 0.015
+    )

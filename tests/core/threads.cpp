@@ -1,4 +1,5 @@
-// Keeps a three-stage pipeline full, for ThreadSanitizer to watch. Usage: threads SCRATCH_FILE
+// Keeps three stages and their expert caches busy, for ThreadSanitizer to watch. Usage: threads
+// SCRATCH_FILE
 #include <poll.h>
 
 #include <fstream>
@@ -20,6 +21,8 @@ constexpr int kPromptChunks = 14;  // into the second attention segment
 constexpr int kChunkRows = 40;
 constexpr int kDecodeSteps = 60;
 constexpr int kPages = 48;
+constexpr int kExperts = 6;
+constexpr int kExpertsUsed = 2;
 
 ModelSpec seeded_model(const std::string& path) {
   std::ofstream file(path, std::ios::binary);
@@ -35,6 +38,9 @@ ModelSpec seeded_model(const std::string& path) {
   const std::vector<float> ones(kWidth, 1);
   ModelSpec spec{1e-5F, matrix(kVocabulary, kWidth), {}, ones, {}};
   for (int layer = 0; layer < 3; ++layer) {
+    std::vector<ExpertSpec> experts(kExperts);
+    for (ExpertSpec& expert : experts)
+      expert = {matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)};
     spec.layers.push_back({{4, 2, 16, 0.25F, std::vector<float>(8, 0.1F)},
                            ones,
                            matrix(kWidth, kWidth),
@@ -42,9 +48,9 @@ ModelSpec seeded_model(const std::string& path) {
                            matrix(32, kWidth),
                            matrix(kWidth, kWidth),
                            ones,
-                           matrix(128, kWidth),
-                           matrix(128, kWidth),
-                           matrix(kWidth, 128)});
+                           experts,
+                           matrix(kExperts, kWidth),
+                           kExpertsUsed});
   }
   return spec;
 }
@@ -65,12 +71,14 @@ WindowPtr window_at(int position, int rows) {
   return window;
 }
 
-std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int threads) {
+std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int threads,
+                     int expert_slots) {
   std::vector<StagePlan> plans;
   for (size_t stage = 1; stage < bounds.size(); ++stage) {
-    auto make = [&spec, threads, first = bounds[stage - 1], end = bounds[stage]] {
+    auto make = [&spec, threads, expert_slots, first = bounds[stage - 1], end = bounds[stage]] {
       return std::make_unique<Decoder>(cpu::make_backend(cpu::instruction_sets()[0], threads), spec,
-                                       first, end, 2 * kPages, [](const TensorSource&) {});
+                                       first, end, 2 * kPages, expert_slots,
+                                       [](const TensorSource&) {});
     };
     plans.push_back({make, {}});
   }
@@ -87,6 +95,9 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
     poll(&readable, 1, -1);
     for (const WindowPtr& window : pipeline.collect()) {
       if (!window->error.empty() || window->stamps.back().finished == 0) return {};
+      for (const Span& span : window->spans) {
+        if (span.lookups.hits + span.lookups.misses != 3L * kExpertsUsed * span.rows) return {};
+      }
       for (const Draw& draw : window->draws) tokens.push_back(draw.token);
     }
   }
@@ -99,8 +110,8 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
 
 int main(int /*count*/, char** arguments) try {
   const auto spec = bellpull::seeded_model(arguments[1]);
-  const std::vector<int> alone = bellpull::run(spec, {0, 3}, 1);
-  const bool same = !alone.empty() && alone == bellpull::run(spec, {0, 1, 2, 3}, 3);
+  const std::vector<int> alone = bellpull::run(spec, {0, 3}, 1, 0);
+  const bool same = !alone.empty() && alone == bellpull::run(spec, {0, 1, 2, 3}, 3, 3);
   std::cout << alone.size() << (same ? " tokens agree\n" : " tokens differ\n");
   return same ? 0 : 1;
 } catch (...) {

@@ -17,13 +17,17 @@ KV_TOKENS = 8192
 
 
 class Core:
-    def __init__(self, path, kernels=None, threads=2, cuts=(), quantize=None):
+    def __init__(self, path, kernels=None, threads=2, cuts=(), quantize=None, expert_slots=None):
         model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
         stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0))
         kernels = kernels or _core.instruction_sets()[0]
         self.loading = _core.Loading()
+        weights = Weights(model, quantize)
+        self.experts = weights.experts(stages, None)
+        if expert_slots:
+            self.experts.slots = expert_slots
         self.pipeline = start_pipeline(
-            Weights(model, quantize), stages, KV_TOKENS, kernels, self.loading
+            weights, stages, KV_TOKENS, kernels, self.loading, self.experts
         )
         assert self.pipeline.wait_ready(120)
 

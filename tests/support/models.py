@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 TINY = {
+    "model_type": "llama",
     "vocab_size": 300,  # not whole tiles, and more than the tokenizer has
     "hidden_size": 256,
     "intermediate_size": 512,
@@ -22,17 +23,28 @@ TINY = {
     "bos_token_id": 0,
     "eos_token_id": 1,
 }
+GRANITE_MOE = {
+    "model_type": "granitemoe",
+    "intermediate_size": 64,
+    "num_local_experts": 10,
+    "num_experts_per_tok": 3,
+    "attention_multiplier": 0.3,
+    "embedding_multiplier": 0.7,
+    "residual_multiplier": 0.22,
+    "logits_scaling": 2.0,
+    "rms_norm_eps": 0.002,  # large enough to matter
+}
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
 
 
 def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **changes):
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**TINY | changes))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | changes))
     for weight in model.parameters():
         if weight.ndim == 1:
             weight.data.uniform_(0.5, 1.5)
         else:
-            weight.data.normal_(0, weight.shape[1] ** -0.5)
+            weight.data.normal_(0, weight.shape[-1] ** -0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [("a", "b")]))
@@ -47,7 +59,7 @@ def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **chan
 
 def reference(folder, weights=None):
     """The model in transformers, in float32, with other weights if they are given."""
-    model = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
     if weights:
         state = {name: torch.from_numpy(w.copy()) for name, w in weights.items()}
         assert not model.load_state_dict(state, strict=False).unexpected_keys
@@ -83,7 +95,7 @@ def _pair_order(name, rows, head_size):
 
 def read_weights(path, folder):
     """A GGUF file's weights, dequantised by the gguf package, under transformers' names."""
-    config = LlamaConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     stored = {tensor.name: tensor for tensor in gguf.GGUFReader(path).tensors}
     weights = {}
@@ -99,7 +111,7 @@ def convert(folder, path, kinds, metadata=None, tensors=None, **writer_options):
 
     `kinds` is a type's name, or several that the matrices take in turn.
     """
-    config = LlamaConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder)
     writer = gguf.GGUFWriter(path, "llama", **writer_options)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)

@@ -155,17 +155,24 @@ void check(const TensorSource& source) {
 
 }  // namespace
 
-TiledMatrix::TiledMatrix(const TensorSource& source, Arena& arena, Team& team)
-    : layout_(layout_for(source.held_as)),
-      strips_((source.rows + kTile - 1) / kTile),
-      tiles_(source.columns / kTile) {
+size_t TiledMatrix::bytes_of(const TensorSource& source) {
   check(source);
+  row_bytes(source.type, source.columns);
+  return with_layout(layout_for(source.held_as), [&]<class L>(L) {
+    return static_cast<size_t>(round_up(source.rows, kTile) / kTile *
+                               header_offset<L>(source.columns / kTile));
+  });
+}
+
+void TiledMatrix::fill(const TensorSource& source, Team& team) {
+  layout_ = layout_for(source.held_as);
+  strips_ = (source.rows + kTile - 1) / kTile;
+  tiles_ = source.columns / kTile;
   const size_t stored_bytes = row_bytes(source.type, source.columns);
   const File file(source.path);
   with_layout(layout_, [&]<class L>(L) {
     coded_ = L::kCoded;
     strip_bytes_ = header_offset<L>(tiles_);
-    data_ = arena.take(strips_ * strip_bytes_);
     std::vector<Scratch<uint8_t>> stored(team.size());
     std::vector<Scratch<Run>> runs(team.size());
     team.run(strips_, [&](int index, int member) {

@@ -13,7 +13,12 @@ namespace bellpull::cpu {
 // A matrix repacked into tiles (layout.h), without loss unless it is quantised at load.
 class TiledMatrix final : public Matrix {
  public:
-  TiledMatrix(const TensorSource& source, Arena& arena, Team& team);
+  // Throws if the source cannot be repacked.
+  static size_t bytes_of(const TensorSource& source);
+
+  // It is empty until `fill`, whose source must need no more bytes than `data` has.
+  explicit TiledMatrix(uint8_t* data) : data_(data) {}
+  void fill(const TensorSource& source, Team& team);
 
   [[nodiscard]] Layout layout() const { return layout_; }
   [[nodiscard]] bool coded() const { return coded_; }
@@ -23,12 +28,12 @@ class TiledMatrix final : public Matrix {
   void read_row(int row, float* out) const;
 
  private:
-  Layout layout_;
+  Layout layout_{};
   bool coded_ = false;
-  int strips_;
-  int tiles_;
+  int strips_ = 0;
+  int tiles_ = 0;
   size_t strip_bytes_ = 0;
-  uint8_t* data_ = nullptr;
+  uint8_t* data_;
 };
 
 }  // namespace bellpull::cpu

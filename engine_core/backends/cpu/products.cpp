@@ -1,8 +1,5 @@
 #include "backends/cpu/products.h"
 
-#include <algorithm>
-#include <array>
-
 namespace bellpull::cpu {
 namespace {
 
@@ -12,103 +9,131 @@ constexpr int kFewestPanelRows = 24;
 
 }  // namespace
 
-void Products::prepare(const HostRows& in, std::span<const Target> targets) {
-  const int tiles = in.width() / kTile;
-  // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
-  row_blocks_ = (in.count() + kernels_.block_rows - 1) / kernels_.block_rows;
-  block_rows_ = (in.count() + row_blocks_ - 1) / row_blocks_;
-  const size_t per_layout = static_cast<size_t>(row_blocks_) * block_rows_ * tiles;
-  Block* blocks = blocks_.reserve(per_layout * targets.size());
-  Outliers* outliers = outliers_.reserve(in.count());
-  operands_.clear();
-  for (const Target& target : targets) {
-    const TiledMatrix* weights = target.weights;
-    if (!weights->coded()) {
-      operands_.push_back(
-          {weights, reinterpret_cast<const uint8_t*>(in.row(0)), in.stride() * sizeof(float)});
-    } else if (!operands_.empty() && operands_.back().weights->layout() == weights->layout()) {
-      operands_.push_back({weights, operands_.back().in, operands_.back().row_bytes});
-    } else {
-      for_rows(team_, in.count(), [&](int row) {
-        const ptrdiff_t within = row % block_rows_;
-        thread_local Scratch<float> rest;
-        kernels_.take_outliers(in.row(row), tiles, rest.reserve(in.width()), outliers[row]);
-        kernels_.quantize(weights->layout(), rest.data(), tiles,
-                          blocks + ((row - within) * tiles) + within, block_rows_);
-      });
-      operands_.push_back(
-          {weights, reinterpret_cast<const uint8_t*>(blocks), tiles * sizeof(Block)});
-      blocks += per_layout;
-    }
+// Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
+int Products::block_rows(int rows) const {
+  const int blocks = (rows + kernels_.block_rows - 1) / kernels_.block_rows;
+  return (rows + blocks - 1) / blocks;
+}
+
+void Products::cut(const HostRows& in, const Job& job) {
+  const size_t row_bytes =
+      in.width() / kTile * (job.weights->coded() ? sizeof(Block) : kTile * sizeof(float));
+  const int most =
+      std::clamp(static_cast<int>(kPanelBytes / row_bytes), kFewestPanelRows, kMostPanelRows);
+  const int panels = (job.rows + most - 1) / most;
+  const int step = round_up((job.rows + panels - 1) / panels, kernels_.block_rows);
+  for (int done = 0; done < job.rows; done += step) {
+    Job part = job;
+    part.first += done;
+    part.rows = std::min(step, job.rows - done);
+    panels_.push_back({part, {}, 0});
   }
 }
 
-StripProduct Products::product(const Operand& operand, int strip, Panel panel) const {
-  const TiledMatrix& weights = *operand.weights;
-  // Matrices lie in the order of their use, so past the last strip comes the next one's first.
-  return {.layout = weights.layout(),
-          .strip = weights.strip(strip),
-          .next = weights.strip(strip + 1),
-          .tiles = weights.tiles(),
-          .in = operand.in + (panel.first * operand.row_bytes),
-          .outliers = outliers_.data() + panel.first,
-          .rows = panel.rows,
-          .block_rows = block_rows_,
-          .out = nullptr,
-          .out_stride = kTile,
-          .add = false};
+int Products::operand_for(const TiledMatrix* weights, const Job& job) {
+  if (weights == nullptr || !weights->coded()) return -1;
+  auto index = static_cast<int>(operands_.size());
+  for (int old = index - 1; old >= 0 && operands_[old].first == job.first; --old) {
+    if (operands_[old].layout == weights->layout() && operands_[old].rows == job.rows) return old;
+  }
+  operands_.push_back({weights->layout(), job.first, job.rows, operand_rows_});
+  operand_rows_ += round_up(job.rows, block_rows(job.rows));
+  for (int row = 0; row < job.rows; ++row) to_quantize_.emplace_back(index, row);
+  return index;
 }
 
-template <class Work>
-void Products::for_strips(int rows, int strips, const Work& work) {
-  const int most = std::clamp(static_cast<int>(kPanelBytes / operands_[0].row_bytes),
-                              kFewestPanelRows, kMostPanelRows);
-  const int panels = (row_blocks_ + (most / block_rows_) - 1) / (most / block_rows_);
-  team_.run(panels * strips, [&](int task, int) {
-    const int panel = task / strips;
-    const int first = row_blocks_ * panel / panels * block_rows_;
-    const int end = std::min(rows, row_blocks_ * (panel + 1) / panels * block_rows_);
-    work(task % strips, Panel{first, end - first});
+void Products::quantize(const HostRows& in) {
+  const int tiles = in.width() / kTile;
+  Block* blocks = blocks_.reserve(operand_rows_ * tiles);
+  Outliers* outliers = outliers_.reserve(operand_rows_);
+  for_rows(team_, static_cast<int>(to_quantize_.size()), [&](int index) {
+    thread_local Scratch<float> rest;
+    const auto [which, row] = to_quantize_[index];
+    const Operand& operand = operands_[which];
+    const int stride = block_rows(operand.rows);
+    const size_t at = operand.first_row + row;
+    const size_t within = row % stride;
+    kernels_.take_outliers(in.row(operand.first + row), tiles, rest.reserve(in.width()),
+                           outliers[at]);
+    kernels_.quantize(operand.layout, rest.data(), tiles, blocks + ((at - within) * tiles) + within,
+                      stride);
   });
 }
 
-void Products::multiply(const HostRows& in, std::span<const Target> targets, bool add) {
-  prepare(in, targets);
-  int strips = 0;
-  for (const Target& target : targets) {
-    strips += target.weights->strips();
-    if (!add) target.out->resize(in.count());
+StripProduct Products::product(const HostRows& in, const Panel& panel, bool of_up,
+                               int strip) const {
+  const Job& job = panel.job;
+  const TiledMatrix& weights = of_up ? *job.up : *job.weights;
+  StripProduct p{.layout = weights.layout(),
+                 .strip = weights.strip(strip),
+                 .next = nullptr,
+                 .tiles = weights.tiles(),
+                 .in = in.row(job.first),
+                 .outliers = nullptr,
+                 .rows = job.rows,
+                 .block_rows = block_rows(job.rows),
+                 .out = job.out->row(job.first) + (ptrdiff_t{strip} * kTile),
+                 .out_stride = job.out->stride(),
+                 .add = false};
+  if (const int operand = panel.operands[of_up ? 1 : 0]; operand >= 0) {
+    p.in = blocks_.data() + (operands_[operand].first_row * weights.tiles());
+    p.outliers = outliers_.data() + operands_[operand].first_row;
   }
-  for_strips(in.count(), strips, [&](int strip, Panel panel) {
-    size_t index = 0;
-    for (; strip >= targets[index].weights->strips(); ++index)
-      strip -= targets[index].weights->strips();
-    HostRows& out = *targets[index].out;
-    StripProduct p = product(operands_[index], strip, panel);
-    p.out = out.row(panel.first) + (ptrdiff_t{strip} * kTile);
-    p.out_stride = out.stride();
+  return p;
+}
+
+void Products::run_task(const HostRows& in, int task, bool add) const {
+  const auto after = std::partition_point(panels_.begin(), panels_.end(),
+                                          [&](const Panel& p) { return p.first_task <= task; });
+  const Panel& panel = *(after - 1);
+  const int strip = task - panel.first_task;
+  // Matrices lie in the order of their use, so past the very last strip comes the next one's first.
+  const bool ends_panel = after != panels_.end() && task + 1 == after->first_task;
+  const uint8_t* next =
+      ends_panel ? after->job.weights->strip(0) : panel.job.weights->strip(strip + 1);
+  StripProduct p = product(in, panel, false, strip);
+  if (panel.job.up == nullptr) {
+    p.next = next;
     p.add = add;
     kernels_.multiply(p);
-  });
+    return;
+  }
+  alignas(64) float results[2][kMostPanelRows * kTile];
+  StripProduct gates = p;
+  StripProduct ups = product(in, panel, true, strip);
+  gates.out = results[0];
+  ups.out = results[1];
+  gates.out_stride = ups.out_stride = kTile;
+  gates.next = ups.strip;
+  ups.next = next;
+  kernels_.multiply(gates);
+  kernels_.multiply(ups);
+  kernels_.gate(gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
-void Products::multiply_gated(const HostRows& in, const TiledMatrix& gate, const TiledMatrix& up,
-                              HostRows& out) {
-  prepare(in, std::array<Target, 2>{{{&gate, &out}, {&up, &out}}});
-  out.resize(in.count());
-  for_strips(in.count(), gate.strips(), [&](int strip, Panel panel) {
-    alignas(64) float results[2][kMostPanelRows * kTile];
-    StripProduct gates = product(operands_[0], strip, panel);
-    StripProduct ups = product(operands_[1], strip, panel);
-    gates.out = results[0];
-    ups.out = results[1];
-    ups.next = gates.next;
-    gates.next = ups.strip;
-    kernels_.multiply(gates);
-    kernels_.multiply(ups);
-    kernels_.gate(gates.out, ups.out, panel.rows, out.row(panel.first) + (ptrdiff_t{strip} * kTile),
-                  out.stride());
-  });
+void Products::run(const HostRows& in, std::span<const Job> jobs, bool add) {
+  panels_.clear();
+  operands_.clear();
+  to_quantize_.clear();
+  operand_rows_ = 0;
+  for (const Job& job : jobs) {
+    job.out->resize(in.count());
+    cut(in, job);
+  }
+  // So that the matrices which take the same rows follow each other.
+  if (panels_.size() > jobs.size()) {
+    std::stable_sort(panels_.begin(), panels_.end(),
+                     [](const Panel& a, const Panel& b) { return a.job.first < b.job.first; });
+  }
+  int tasks = 0;
+  for (Panel& panel : panels_) {
+    panel.operands[0] = operand_for(panel.job.weights, panel.job);
+    panel.operands[1] = operand_for(panel.job.up, panel.job);
+    panel.first_task = tasks;
+    tasks += panel.job.weights->strips();
+  }
+  quantize(in);
+  team_.run(tasks, [&](int task, int) { run_task(in, task, add); });
 }
 
 }  // namespace bellpull::cpu

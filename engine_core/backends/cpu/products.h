@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -25,37 +26,45 @@ class Products {
  public:
   Products(const Kernels& kernels, Team& team) : kernels_(kernels), team_(team) {}
 
-  struct Target {
+  // Rows [first, first + rows) of the input, into the same rows of `out`.
+  struct Job {
     const TiledMatrix* weights;
+    const TiledMatrix* up;  // if not null, out = silu(in * weights) * (in * up)
     HostRows* out;
-  };
-  void multiply(const HostRows& in, std::span<const Target> targets, bool add);
-  void multiply_gated(const HostRows& in, const TiledMatrix& gate, const TiledMatrix& up,
-                      HostRows& out);
-
- private:
-  // The input in the form that one matrix needs.
-  struct Operand {
-    const TiledMatrix* weights;
-    const uint8_t* in;
-    size_t row_bytes;
-  };
-  // Rows that are multiplied together: as many as stay in the second-level cache.
-  struct Panel {
     int first;
     int rows;
   };
+  void run(const HostRows& in, std::span<const Job> jobs, bool add);
 
-  void prepare(const HostRows& in, std::span<const Target> targets);
-  [[nodiscard]] StripProduct product(const Operand& operand, int strip, Panel panel) const;
-  template <class Work>
-  void for_strips(int rows, int strips, const Work& work);
+ private:
+  // Some rows of the input, quantised for one layout.
+  struct Operand {
+    Layout layout;
+    int first;
+    int rows;
+    size_t first_row;  // in `blocks_` and `outliers_`
+  };
+  // A job's rows that are multiplied together: as many as stay in the second-level cache.
+  struct Panel {
+    Job job;
+    int operands[2];  // for `weights` and `up`; -1 where the input's floats are used
+    int first_task;
+  };
+
+  void cut(const HostRows& in, const Job& job);
+  int operand_for(const TiledMatrix* weights, const Job& job);
+  void quantize(const HostRows& in);
+  [[nodiscard]] int block_rows(int rows) const;
+  [[nodiscard]] StripProduct product(const HostRows& in, const Panel& panel, bool of_up,
+                                     int strip) const;
+  void run_task(const HostRows& in, int task, bool add) const;
 
   const Kernels& kernels_;
   Team& team_;
+  std::vector<Panel> panels_;
   std::vector<Operand> operands_;
-  int row_blocks_ = 0;
-  int block_rows_ = 0;
+  std::vector<std::pair<int, int>> to_quantize_;  // (operand, row within it)
+  size_t operand_rows_ = 0;
   Scratch<Block> blocks_;
   Scratch<Outliers> outliers_;
 };

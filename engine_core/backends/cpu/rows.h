@@ -11,7 +11,7 @@ class HostRows final : public Rows {
  public:
   explicit HostRows(int width) : width_(width) {}
 
-  // Forgets the contents.
+  // Forgets the contents, unless the count stays the same.
   void resize(int count) {
     floats_.reserve(count * stride());
     count_ = count;

@@ -51,6 +51,7 @@ def start_loading(flags: EngineFlags) -> Future[Served]:
         regroup=flags.regroup,
         context=flags.ctx_size or None,
         kv_tokens=flags.kv_tokens,
+        moe_cache_mib=flags.moe_cache_mib,
         window_tokens=flags.window_tokens,
         threads=flags.threads if flags.threads > 0 else None,
         quantize=flags.quantize and flags.quantize.value,

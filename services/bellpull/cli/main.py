@@ -8,11 +8,12 @@ import resource
 import sys
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 import uvloop
 
+from bellpull.cli.client import fetch
 from bellpull.cli.options import (
     AllocatorFlags,
     CommonFlags,
@@ -118,23 +119,38 @@ def engine(flags: EngineFlags, common: CommonFlags) -> None:
     run_services(_on_nats(common), lambda process: process.add_engine(flags))
 
 
-@app.command()
-def stalls(
-    url: Annotated[
-        str, typer.Argument(help="A gateway.", envvar="BELLPULL_URL")
-    ] = "http://127.0.0.1:8080",
-    api_key: Annotated[list[str] | None, flag("--api-key", "The gateway's key.")] = None,
-    limit: Annotated[int, typer.Option(help="How many to list.", min=1)] = 20,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
-) -> None:
-    """List the recent slow spells, newest first, each with its cause."""
-    from bellpull.cli.stalls import fetch_stalls, print_stalls
+Url = Annotated[str, typer.Argument(help="A gateway.", envvar="BELLPULL_URL")]
+Keys = Annotated[list[str] | None, flag("--api-key", "The gateway's key.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+LOCAL_URL = "http://127.0.0.1:8080"
 
-    found = fetch_stalls(url, next(iter(listed(api_key)), None))[:limit]
+
+def _show(found: list[dict[str, Any]], as_json: bool, table: Callable[[Any], None]) -> None:
     if as_json:
         print(json.dumps(found, indent=2))
     else:
-        print_stalls(found)
+        table(found)
+
+
+@app.command()
+def stalls(
+    url: Url = LOCAL_URL,
+    api_key: Keys = None,
+    limit: Annotated[int, typer.Option(help="How many to list.", min=1)] = 20,
+    as_json: AsJson = False,
+) -> None:
+    """List the recent slow spells, newest first, each with its cause."""
+    from bellpull.cli.stalls import print_stalls
+
+    _show(fetch(url, next(iter(listed(api_key)), None), "stalls")[:limit], as_json, print_stalls)
+
+
+@app.command()
+def experts(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False) -> None:
+    """Show the expert cache's hit rate, and what other sizes would give."""
+    from bellpull.cli.experts import print_experts
+
+    _show(fetch(url, next(iter(listed(api_key)), None), "experts"), as_json, print_experts)
 
 
 def main() -> None:

@@ -119,6 +119,15 @@ class EngineFlags:
     trim_stage_weights: Annotated[
         bool, _engine("--trim-stage-weights", "Always so: a stage holds only its own layers.")
     ] = False
+    moe_cache_mib: Annotated[
+        int | None,
+        _engine(
+            "--moe-cache-mib",
+            "Memory for a model's experts; the rest are read when needed.",
+            min=0,
+            show_default="all of them",
+        ),
+    ] = None
     window_tokens: Annotated[
         int,
         _engine(

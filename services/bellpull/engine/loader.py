@@ -9,6 +9,7 @@ from bellpull import _core
 from bellpull.engine import machine
 from bellpull.engine.card import make_card
 from bellpull.engine.core_spec import Weights
+from bellpull.engine.experts import Experts
 from bellpull.engine.models import describe
 from bellpull.engine.runner import CoreRunner, warm_up
 from bellpull.engine.scheduler import Shape
@@ -45,6 +46,7 @@ class EngineSettings:
     threads: int | None = None
     quantize: str | None = None
     kernels: str | None = None
+    moe_cache_mib: int | None = None
 
 
 def choose_kernels(wanted: str | None) -> str:
@@ -68,18 +70,21 @@ def choose_shape(settings: EngineSettings, stages: int) -> Shape:
     return Shape(slots, groups, stages, settings.window_tokens, settings.regroup)
 
 
-def choose_pool(settings: EngineSettings, weights: Weights, shape: Shape) -> tuple[int, int]:
+def choose_pool(
+    settings: EngineSettings, weights: Weights, shape: Shape, needed: int
+) -> tuple[int, int]:
     """The context and the pool, in tokens."""
     model = weights.model
     context = settings.context or model.context
     if context > model.context:
         log.warning("the model was trained on %d tokens; its text decays past that", model.context)
-    needed, free = weights.total_bytes(shape.stages), machine.free_memory()
+    free = machine.free_memory()
     room = (free - needed) // model.kv_bytes_per_token
     if room * POOL_SHARE < SMALLEST_POOL:
+        advice = "--moe-cache-mib" if model.layers[0].feed_forward.router else "--quantize"
         raise SetupError(
             f"the weights need {needed // MIB} MiB and the KV cache a little more, but only "
-            f"{free // MIB} MiB are free; use --quantize, or a smaller model"
+            f"{free // MIB} MiB are free; use {advice}, or a smaller model"
         )
     kv_tokens = settings.kv_tokens or min(
         shape.slots * context, max(int(room * POOL_SHARE), min(context, int(room * 0.9)))
@@ -97,7 +102,7 @@ def choose_pool(settings: EngineSettings, weights: Weights, shape: Shape) -> tup
 
 def choose_stages(settings: EngineSettings, weights: Weights) -> list[StageLayout]:
     allowed = os.sched_getaffinity(0)
-    layer_bytes = [weights.held_bytes(*layer.matrices) for layer in weights.model.layers]
+    layer_bytes = [weights.decode_bytes(layer) for layer in weights.model.layers]
     nodes = len(machine.numa_nodes(allowed))
     cuts = parse_split(settings.layer_split, layer_bytes, weights.held_bytes(weights.head), nodes)
     return lay_out(cuts, len(layer_bytes), settings.threads or machine.default_threads(), allowed)
@@ -109,13 +114,17 @@ def start_pipeline(
     kv_tokens: int,
     kernels: str,
     loading: _core.Loading,
+    experts: Experts | None,
 ) -> _core.Pipeline:
     """Returns at once; the stages load on their own threads."""
     spec, pages = weights.core_spec(), kv_tokens // PAGE_TOKENS
+    expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
     return _core.Pipeline(
         [
-            _core.StagePlan.cpu(spec, s.first, s.end, pages, s.threads, kernels, s.cpus, loading)
-            for s in stages
+            _core.StagePlan.cpu(
+                spec, s.first, s.end, pages, slots, s.threads, kernels, s.cpus, loading
+            )
+            for s, slots in zip(stages, expert_slots, strict=True)
         ]
     )
 
@@ -135,10 +144,14 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
     weights = Weights(describe(checkpoint), settings.quantize or located.quantize)
     stages = choose_stages(settings, weights)
     shape = choose_shape(settings, len(stages))
-    context, kv_tokens = choose_pool(settings, weights, shape)
+    experts = weights.experts(stages, settings.moe_cache_mib)
+    if experts is None and settings.moe_cache_mib is not None:
+        log.warning("--moe-cache-mib changes nothing: this model has no experts")
+    held_bytes = weights.total_bytes(shape.stages, experts)
+    context, kv_tokens = choose_pool(settings, weights, shape, held_bytes)
 
     loading = _core.Loading()
-    pipeline = start_pipeline(weights, stages, kv_tokens, kernels, loading)
+    pipeline = start_pipeline(weights, stages, kv_tokens, kernels, loading, experts)
     try:
         vocabulary = folder_vocabulary(checkpoint) if is_folder else gguf_vocabulary(checkpoint)
         card = make_card(vocabulary, weights.model.vocabulary)
@@ -156,9 +169,11 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
     name = settings.alias or located.name
     log.info(
         "loaded %s: %d MiB of weights, %s kernels, context %d, %d slots, KV pool of %d tokens",
-        *(name, weights.total_bytes(shape.stages) // MIB, kernels, context),
+        *(name, held_bytes // MIB, kernels, context),
         *(shape.slots, kv_tokens),
     )
+    if experts:
+        log.info("the expert cache holds %d of %d experts", experts.slots, experts.count)
     for index, s in enumerate(stages):
         where = f" on CPUs {','.join(map(str, s.cpus))}" if s.cpus else ""
         log.info(
@@ -173,6 +188,7 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
         kv_tokens=kv_tokens,
         shape=shape,
         runner=CoreRunner(pipeline),
-        warm_up=warm_up(pipeline),
+        warm_up=warm_up(pipeline, card.vocabulary),
+        experts=experts,
         is_memory_short=machine.is_memory_short,
     )

@@ -44,5 +44,5 @@ def paced_model(
         kv_tokens=kv_tokens or shape.slots * CONTEXT,
         shape=shape,
         runner=CoreRunner(pipeline),
-        warm_up=warm_up(pipeline),
+        warm_up=warm_up(pipeline, WORDS),
     )

@@ -11,12 +11,21 @@ from typing import NamedTuple, Protocol
 from bellpull import _core
 from bellpull.engine.pages import pages_for
 from bellpull.engine.sequence import Draw, Drawn, Plan, Sequence
-from bellpull_schemas.messages import Logprob
+from bellpull_schemas.messages import Logprob, Lookups
 
 # Strict JSON has no infinities.
 LOWEST_LOGPROB = -9999.0
 WARM_UP_ROWS = (1, 1, 8, 32)
 WARM_UP_S = 1.0  # a large model makes do with the first of them
+
+
+class Fetch(NamedTuple):
+    """Experts that a stage asked its loader for at one time."""
+
+    experts: int
+    rung: float
+    answered: float
+    finished: float
 
 
 class Passage(NamedTuple):
@@ -28,6 +37,7 @@ class Passage(NamedTuple):
     received: float
     finished: float
     cpu: float
+    fetches: tuple[Fetch, ...] = ()
 
 
 WarmUp = list[tuple[int, list[Passage]]]  # rows, and their passages
@@ -39,6 +49,8 @@ class Outcome(NamedTuple):
     passages: list[Passage]
     collected: float
     error: str = ""
+    lookups: tuple[Lookups, ...] = ()  # by span, for a model with experts
+    demands: bytes = b""
 
 
 class Runner(Protocol):
@@ -52,11 +64,16 @@ class Runner(Protocol):
     def close(self) -> None: ...
 
 
+def _passage(s: _core.Stamps) -> Passage:
+    fetches = (
+        Fetch(f.experts, f.rung / 1e9, f.answered / 1e9, f.finished / 1e9) for f in s.fetches
+    )
+    rung, free, answered, received = s.rung / 1e9, s.free / 1e9, s.answered / 1e9, s.received / 1e9
+    return Passage(rung, free, answered, received, s.finished / 1e9, s.cpu / 1e9, tuple(fetches))
+
+
 def passages_of(window: _core.Window) -> list[Passage]:
-    return [
-        Passage(*(ns / 1e9 for ns in (s.rung, s.free, s.answered, s.received, s.finished, s.cpu)))
-        for s in window.stamps
-    ]
+    return [_passage(stamps) for stamps in window.stamps]
 
 
 def _finite(logprob: float) -> float:
@@ -94,13 +111,14 @@ def _drawn(window: _core.Window, index: int, draw: Draw) -> Drawn:
     return Drawn(window.token(index), logprob)
 
 
-def warm_up(pipeline: _core.Pipeline) -> WarmUp:
+def warm_up(pipeline: _core.Pipeline, vocabulary: int) -> WarmUp:
     """Times a few windows, so that even the first request has a standard to be held to."""
     timed: WarmUp = []
     deadline = time.monotonic() + WARM_UP_S
     for rows in WARM_UP_ROWS:
         window = _core.Window()
-        window.add_span([0] * rows, 0, [0] * pages_for(rows))
+        # Different tokens, or all rows would choose the same experts.
+        window.add_span([row * vocabulary // rows for row in range(rows)], 0, [0] * pages_for(rows))
         for row in range(rows):
             window.add_draw(row, row + 1, _core.Sampling())
         pipeline.submit(window)
@@ -139,7 +157,11 @@ class CoreRunner:
         for window in windows:
             plan = self._plans.popleft()
             results = [_drawn(window, index, draw) for index, draw in enumerate(plan.draws)]
-            outcomes.append(Outcome(plan, results, passages_of(window), now, window.error))
+            spans = range(len(plan.spans) if (demands := window.demands) else 0)
+            lookups = tuple(Lookups(*window.lookups(span)) for span in spans)
+            outcomes.append(
+                Outcome(plan, results, passages_of(window), now, window.error, lookups, demands)
+            )
         on_finished(outcomes)
 
     def close(self) -> None:

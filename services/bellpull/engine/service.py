@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.engine.experts import Experts
 from bellpull.engine.outbox import Outbox
 from bellpull.engine.pages import PagePool
 from bellpull.engine.recorder.recorder import Recorder
@@ -38,6 +39,7 @@ class Served:
     shape: Shape
     runner: Runner
     warm_up: WarmUp
+    experts: Experts | None = None
     is_memory_short: Callable[[], bool] = lambda: False
 
 
@@ -52,6 +54,7 @@ class Engine:
         self._ticker: Ticker | None = None
         self._live: dict[AttemptKey, Sequence] = {}
         self._gateway_silence: dict[str, int] = {}
+        self._reporting: set[asyncio.Task[None]] = set()
         self._serial = 0
         self._reset_pages = True
         self._announced_slots = (0, 0)
@@ -69,7 +72,9 @@ class Engine:
         self._pool = PagePool(model.kv_tokens // PAGE_TOKENS, model.is_memory_short)
         self.scheduler = Scheduler(shape, self._pool, model.eos_tokens)
         self._outbox = Outbox(self._bus, self.id, model.fingerprint)
-        self._recorder = Recorder(self._status, self.scheduler, self._tracing, self._bus)
+        self._recorder = Recorder(
+            self._status, self.scheduler, self._tracing, self._bus, model.experts
+        )
         self._recorder.learn(model.warm_up)
         model.runner.start(self._finish_windows)
         self._ticker = Ticker(self._tick)
@@ -115,8 +120,17 @@ class Engine:
                 self._publish_snapshot()
             case m.CardRequest(gateway):
                 self._bus.publish(subjects.gateway(gateway), self._model.card)
+            case m.ReportRequest(with_experts=True):
+                task = asyncio.create_task(self._report_experts(message))
+                self._reporting.add(task)
+                task.add_done_callback(self._reporting.discard)
             case m.ReportRequest(gateway, report_id):
                 self._bus.publish(subjects.gateway(gateway), self._recorder.report(report_id))
+
+    async def _report_experts(self, request: m.ReportRequest) -> None:
+        report = self._recorder.report(request.id)
+        report.experts = await self._recorder.expert_report()
+        self._bus.publish(subjects.gateway(request.gateway), report)
 
     def _place(self, placement: m.Placement, headers: Headers) -> None:
         submit, bookings = placement.submit, placement.bookings
@@ -170,16 +184,28 @@ class Engine:
 
     def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
         dropped = [
-            s for (g, attempt), s in self._live.items() if g == gateway and given_up(attempt)
+            s for s in self.scheduler.sequences if s.key[0] == gateway and given_up(s.key[1])
         ]
         for sequence in dropped:
-            self._end(sequence, "cancelled")
+            self.scheduler.end(sequence, "cancelled")
         if dropped:
+            self._retire_ended()
             self._step(urgent=True)
 
     def _end(self, sequence: Sequence, finish: m.Finish, error: str = "") -> None:
-        self.scheduler.end(sequence, finish)
+        if sequence.state is not State.DONE:
+            self.scheduler.end(sequence, finish)
         self._retire(sequence, error)
+
+    def _retire_ended(self) -> bool:
+        """Whether there were any. With experts, a record waits for the lookups still in flight."""
+        ended = [s for s in self._live.values() if s.state is State.DONE]
+        if ended and self._model.experts:
+            flying = {span.sequence for plan in self.scheduler.in_flight for span in plan.spans}
+            ended = [s for s in ended if s not in flying]
+        for sequence in ended:
+            self._retire(sequence)
+        return bool(ended)
 
     def _retire(self, sequence: Sequence, error: str = "") -> None:
         del self._live[sequence.key]
@@ -217,9 +243,7 @@ class Engine:
                 if drawn.logprob:
                     update.logprobs.append(drawn.logprob)
                 urgent |= draw.position == sequence.prompt_length
-        for sequence in [s for s in self._live.values() if s.state is State.DONE]:
-            self._retire(sequence)
-            urgent = True
+        urgent |= self._retire_ended()
         self._publish(started, urgent)
 
     def _launch(self) -> list[Plan]:
@@ -236,7 +260,7 @@ class Engine:
     def _publish(self, started: list[Plan], urgent: bool) -> None:
         self._recorder.planned(started, self._model.runner.now())
         # Before the frames, so that a slot is known to be free when its client comes back.
-        slots = (sum(slot.uses for slot in self.scheduler.slots), len(self._live))
+        slots = (sum(slot.uses for slot in self.scheduler.slots), len(self.scheduler.sequences))
         if slots != self._announced_slots:
             self._announced_slots = slots
             self._publish_snapshot()

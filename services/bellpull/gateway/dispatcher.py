@@ -21,7 +21,7 @@ from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 
 SILENCE_TICKS = 5
-# How long a sequence that was cut at a stop string waits for its final record.
+# How long a sequence that was cut at a stop string waits for word of its final record.
 RECORD_TICKS = 2
 # A sequence may be what kills its engines, and must not go through the whole fleet.
 MOST_FRUITLESS_ENGINES = 5
@@ -170,6 +170,7 @@ class Dispatcher:
             if track is None or track.engine not in (None, frame.engine):
                 continue
             if track.is_cut:
+                track.silent_ticks = 0  # its last window may be a slow one
                 if update.record:
                     self._end(track, update.record)
                 continue

@@ -12,7 +12,7 @@ from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.job import Job, Track
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.text.stream import TextStream
-from bellpull_schemas.messages import Logprob, Record, Submit
+from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
 from bellpull_schemas.pages import short_chain
 
 # Log-probabilities that wait for a client, alternatives included.
@@ -229,7 +229,9 @@ class Reply:
         groups = list(self._choices.values())
         records = [group[0].record for group in groups if group[0].record]
         choices = [choice for group in groups for choice in group]
+        lookups = [c.record.lookups for c in choices if c.record and c.record.lookups]
         return Totals(
+            lookups=sum(lookups, Lookups()) if lookups else None,
             prompt_tokens=sum(map(len, self.ask.prompts)),
             cached_tokens=sum(record.cached_tokens for record in records),
             tokens=sum(choice.tokens for choice in choices),
@@ -246,3 +248,23 @@ class Totals(NamedTuple):
     later_tokens: int  # those that `predicted_ms` covers: a first token comes with the prompt
     prompt_ms: float
     predicted_ms: float
+    lookups: Lookups | None
+
+    @property
+    def prompt_per_second(self) -> float:
+        computed = self.prompt_tokens - self.cached_tokens
+        return computed / self.prompt_ms * 1e3 if self.prompt_ms else 0.0
+
+    @property
+    def predicted_per_second(self) -> float:
+        return self.later_tokens / self.predicted_ms * 1e3 if self.predicted_ms else 0.0
+
+    def __str__(self) -> str:
+        text = (
+            f"{self.prompt_tokens} prompt tokens ({self.cached_tokens} cached) at "
+            f"{self.prompt_per_second:.0f}/s, "
+            f"{self.tokens} generated at {self.predicted_per_second:.1f}/s"
+        )
+        if self.lookups and (count := self.lookups.hits + self.lookups.misses):
+            text += f", expert hit rate {self.lookups.hits / count:.1%}"
+        return text

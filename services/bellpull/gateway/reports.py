@@ -10,6 +10,7 @@ from bellpull_schemas import subjects
 from bellpull_schemas.messages import Report, ReportRequest, Stall
 
 REPORT_WAIT_S = 0.5
+EXPERTS_WAIT_S = 20.0
 KEPT_STALLS = 512
 
 
@@ -21,9 +22,9 @@ class Reports:
         self._awaited: dict[int, asyncio.Queue[Report]] = {}
         self._stalls: dict[str, Stall] = {}
 
-    async def gather(self, engines: Collection[str]) -> list[Report]:
+    async def gather(self, engines: Collection[str], with_experts: bool = False) -> list[Report]:
         """Engines answer between windows, without waiting for one. A silent one is left out."""
-        request = ReportRequest(self._gateway, next(self._ids))
+        request = ReportRequest(self._gateway, next(self._ids), with_experts)
         answers = self._awaited[request.id] = asyncio.Queue()
         missing = set(engines)
         for engine in missing:
@@ -31,7 +32,7 @@ class Reports:
         reports = {}
         try:
             with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(REPORT_WAIT_S):
+                async with asyncio.timeout(EXPERTS_WAIT_S if with_experts else REPORT_WAIT_S):
                     while missing:
                         report = await answers.get()
                         reports[report.engine] = report

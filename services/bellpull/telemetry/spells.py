@@ -25,6 +25,7 @@ class Cause(StrEnum):
     PROMPT = "another_prompt"
     PREEMPTION = "preemption"
     FULL_POOL = "full_kv_pool"
+    EXPERT_MISSES = "expert_misses"
     STARVED_CPU = "starved_cpu"
     SLOW_READER = "slow_reader"
     BUS = "bus"

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from bellpull.engine.models import llama
+from bellpull.engine.models import granite_moe, llama
 from bellpull.engine.models.spec import Model
 from bellpull.engine.weights.checkpoint import Checkpoint
 from bellpull.errors import SetupError
 
 FAMILIES: dict[str, Callable[[Checkpoint], Model]] = {
+    "granitemoe": granite_moe.describe,
     "llama": llama.describe,
 }
 

@@ -21,14 +21,25 @@ class Attention(NamedTuple):
     rope_frequencies: list[float]
 
 
-class Matrices(NamedTuple):
+class Projections(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
     output: Tensor
+
+
+class Mlp(NamedTuple):
     gate: Tensor
     up: Tensor
     down: Tensor
+
+
+class FeedForward(NamedTuple):
+    """One MLP, or with a router the experts, of which each row uses `experts_used`."""
+
+    mlps: list[Mlp]
+    router: Tensor | None = None
+    experts_used: int = 0
 
 
 @dataclass(frozen=True)
@@ -36,7 +47,12 @@ class Layer:
     attention: Attention
     attention_norm: Tensor
     mlp_norm: Tensor
-    matrices: Matrices
+    projections: Projections
+    feed_forward: FeedForward
+
+    @property
+    def matrices(self) -> list[Tensor]:
+        return [*self.projections, *(tensor for mlp in self.feed_forward.mlps for tensor in mlp)]
 
 
 @dataclass(frozen=True)
@@ -48,6 +64,8 @@ class Model:
     final_norm: Tensor
     head: Tensor | None  # None when it is the embedding
     rope_pairs_adjacent: bool  # whether the rows of queries and keys are in GGUF's order
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
 
     @property
     def vocabulary(self) -> int:
@@ -97,5 +115,5 @@ class TensorPicker:
         if left := [name for name in self._left if not name.endswith(unneeded)]:
             raise SetupError(
                 f"{self._path} has tensors that are not supported, such as {left[0]!r}; "
-                "choose a plain Llama-family model"
+                "choose a plain model of its family"
             )

@@ -143,10 +143,13 @@ def _cost_s(passage: Passage) -> float:
 
 
 def _measured_losses(stage: int, passage: Passage, cost_s: float) -> dict[Blame, float]:
+    idle_s = passage.finished - passage.received - cost_s
+    loading_s = min(idle_s, sum(fetch.finished - fetch.rung for fetch in passage.fetches))
     measured = {
         Cause.LATE_DOORBELL: passage.answered - max(passage.rung, passage.free),
         Cause.HANDOFF: passage.received - passage.answered,
-        Cause.STARVED_CPU: passage.finished - passage.received - cost_s,
+        Cause.EXPERT_MISSES: loading_s,
+        Cause.STARVED_CPU: idle_s - loading_s,
     }
     return {(cause, stage): s for cause, s in measured.items() if s > PROMPT_ENOUGH_S}
 

@@ -5,7 +5,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from bellpull.engine.runner import Outcome
 from bellpull.engine.scheduler import Scheduler
 from bellpull.telemetry.metrics import SECONDS, families
-from bellpull_schemas.messages import MetricFamily
+from bellpull_schemas.messages import Lookups, MetricFamily
 from bellpull_schemas.pages import PAGE_TOKENS
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
@@ -72,7 +72,7 @@ class EngineMetrics:
                 self._recent_busy_s[stage] = 0.0
             self._recent_since = now
 
-    def snapshot(self, labels: dict[str, str]) -> list[MetricFamily]:
+    def snapshot(self, labels: dict[str, str], lookups: Lookups | None) -> list[MetricFamily]:
         totals = {
             "preemptions": (
                 "Sequences that gave up their pages.",
@@ -80,6 +80,10 @@ class EngineMetrics:
             ),
             "regroups": ("Sequences moved to a quieter group.", self._scheduler.regroups),
         }
+        if lookups:
+            totals["moe_cache_hits"] = ("Lookups of an expert that was held.", lookups.hits)
+            totals["moe_cache_misses"] = ("Lookups of one that had to be loaded.", lookups.misses)
+            totals["moe_cache_uploaded_bytes"] = ("Experts loaded.", lookups.loaded_bytes)
         return families(self._registry, labels) + [
             MetricFamily(
                 f"bellpull_{name}", "counter", text, [(f"bellpull_{name}_total", labels, n)]

@@ -1,6 +1,7 @@
 """Follows each sequence through its windows: timings, spans, metrics and slow spells."""
 
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal
 
@@ -8,6 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from bellpull.bus.base import Bus, Headers
+from bellpull.engine.experts import Experts
 from bellpull.engine.recorder.causes import Analyst, Verdict
 from bellpull.engine.recorder.metrics import EngineMetrics
 from bellpull.engine.recorder.outlook import Outlook
@@ -37,13 +39,19 @@ class _Track:
     first_token: float | None = None
     last_token: float | None = None
     windows_in_span: int = 0
+    lookups: m.Lookups = field(default_factory=m.Lookups)
     held_up_by: Cause | None = None  # lack of pages, until `resumes_in`
     resumes_in: int | None = None  # a window's id
 
 
 class Recorder:
     def __init__(
-        self, status: m.EngineStatus, scheduler: Scheduler, traces: tracing.Tracing, bus: Bus
+        self,
+        status: m.EngineStatus,
+        scheduler: Scheduler,
+        traces: tracing.Tracing,
+        bus: Bus,
+        experts: Experts | None,
     ) -> None:
         self._status = status
         self._scheduler = scheduler
@@ -54,6 +62,8 @@ class Recorder:
         self._analyst = Analyst(status.stages, status.groups)
         self._metrics = EngineMetrics(scheduler)
         self.outlook = Outlook()
+        self._experts = experts
+        self._lookups = m.Lookups()
         self._tracks: dict[Sequence, _Track] = {}
 
     def learn(self, warm_up: WarmUp) -> None:
@@ -99,6 +109,7 @@ class Recorder:
     def window(self, outcome: Outcome) -> None:
         self._metrics.window(outcome)
         self.outlook.window(outcome)
+        self._count_lookups(outcome)
         verdict = self._analyst.examine(outcome)
         plan, now = outcome.plan, outcome.collected
         # Sequences that decode in step have lost the same.
@@ -126,6 +137,14 @@ class Recorder:
                 self._count_token(draw.sequence, track, now)
                 generated += 1
         self._metrics.generated.inc(generated)
+
+    def _count_lookups(self, outcome: Outcome) -> None:
+        """The totals and the sequences' counts move together, so they always agree."""
+        if self._experts:
+            self._experts.demands.append(outcome.demands)
+            for span, lookups in zip(outcome.plan.spans, outcome.lookups, strict=True):
+                self._tracks[span.sequence].lookups += lookups
+                self._lookups += lookups
 
     def _charge_passed_over(self, plan: Plan, now: float) -> None:
         """A prompt with no rows in this window or in flight is waiting for the others."""
@@ -170,6 +189,7 @@ class Recorder:
             cached_tokens=min(sequence.cached_tokens, sequence.prompt_length),
             prompt_ms=(first - track.placed) * 1e3,
             predicted_ms=(last - first) * 1e3,
+            lookups=track.lookups if self._experts else None,
         )
 
     def tick(self, now: float) -> None:
@@ -193,5 +213,16 @@ class Recorder:
                 generated_tokens=len(s.tokens) - s.prompt_length,
                 pages=len(s.pages),
             )
-        metrics = self._metrics.snapshot({"engine": status.engine, "model": status.model})
+        metrics = self._metrics.snapshot(
+            {"engine": status.engine, "model": status.model},
+            self._lookups if self._experts else None,
+        )
         return m.Report(report_id, status.engine, status.model, slots, metrics)
+
+    async def expert_report(self) -> m.ExpertReport | None:
+        if (experts := self._experts) is None:
+            return None
+        sizes = await asyncio.to_thread(experts.what_if, list(experts.demands))
+        return m.ExpertReport(
+            experts.count, experts.slots, self._lookups.hits, self._lookups.misses, sizes
+        )

@@ -41,7 +41,7 @@ class SpanWriter:
     def window(self, parent: Context, verdict: Verdict, losses: Losses) -> None:
         """`losses` is empty for a window that was not slow."""
         self._follow_clock()
-        plan, _, passages, collected, _ = verdict.outcome
+        plan, _, passages, collected, *_ = verdict.outcome
         attributes: Attributes = {
             names.WINDOW: f"{self._engine}/{plan.id}",
             names.GROUP: plan.group,
@@ -72,5 +72,13 @@ class SpanWriter:
                 names.USUAL_MS: round(verdict.usual_s[stage] * 1e3, 2),
             }
             child("stage", p.received, p.finished, costs)
+            for fetch in p.fetches:
+                child("doorbell", fetch.rung, fetch.answered, {names.TO: f"stage {stage}'s loader"})
+                child(
+                    "expert_load",
+                    fetch.answered,
+                    fetch.finished,
+                    {names.STAGE: stage, names.EXPERTS: fetch.experts},
+                )
         child("doorbell", passages[-1].finished, collected, {names.TO: "scheduler"})
         self.end(window, collected)

@@ -1,7 +1,7 @@
 """What a model's files hold, whatever their format."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,6 +23,15 @@ class Tensor:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
+
+    def cut(self, rows: int) -> list["Tensor"]:
+        """Into matrices of `rows` rows, for a tensor that stacks several."""
+        count = self.elements // (rows * self.shape[-1])
+        size, shape = self.size // count, (rows, self.shape[-1])
+        return [
+            replace(self, offset=self.offset + n * size, size=size, shape=shape)
+            for n in range(count)
+        ]
 
     def read(self, most: int | None = None) -> bytes:
         with self.path.open("rb") as file:

@@ -23,9 +23,11 @@ def _split(pattern: str) -> dict[str, Any]:
     return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
+_SINGLE_DIGITS = [{"type": "Digits", "individual_digits": True}, _byte_level(True)]
 PRE_TOKENIZERS = {
+    "refact": _SINGLE_DIGITS,
     "gpt-2": [_byte_level(True)],
-    "smollm": [{"type": "Digits", "individual_digits": True}, _byte_level(True)],
+    "smollm": _SINGLE_DIGITS,
     "llama-bpe": [_split(_LLAMA3_WORDS), _byte_level(False)],
 }
 # A file names one end-of-text token, but a chat model may end its turn with another.

@@ -133,8 +133,9 @@ class Exchange(Response):
             }
         )
         log.info(
-            "%s: %d prompt tokens (%d cached), %d generated, %.2f s%s",
-            *(self._id, totals.prompt_tokens, totals.cached_tokens, totals.tokens),
+            "%s: %s, in %.2f s%s",
+            self._id,
+            totals,
             self._loop.time() - self._arrived,
             f"; {reply.error.message}" if reply.error else "",
         )

@@ -37,20 +37,25 @@ def _usage(totals: Totals) -> Json:
 
 
 def _timings(totals: Totals) -> Json:
-    def phase(name: str, tokens: int, timed: int, ms: float) -> Json:
+    def phase(name: str, tokens: int, ms: float, per_second: float) -> Json:
         return {
             f"{name}_n": tokens,
             f"{name}_ms": round(ms, 3),
-            f"{name}_per_token_ms": round(ms / timed, 3) if timed else 0.0,
-            f"{name}_per_second": round(timed / ms * 1e3, 2) if ms else 0.0,
+            f"{name}_per_token_ms": round(1e3 / per_second, 3) if per_second else 0.0,
+            f"{name}_per_second": round(per_second, 2),
         }
 
     computed = totals.prompt_tokens - totals.cached_tokens
-    return {
+    timings = {
         "cache_n": totals.cached_tokens,
-        **phase("prompt", computed, computed, totals.prompt_ms),
-        **phase("predicted", totals.tokens, totals.later_tokens, totals.predicted_ms),
+        **phase("prompt", computed, totals.prompt_ms, totals.prompt_per_second),
+        **phase("predicted", totals.tokens, totals.predicted_ms, totals.predicted_per_second),
     }
+    if lookups := totals.lookups:
+        timings["moe_cache_hits"] = lookups.hits
+        timings["moe_cache_misses"] = lookups.misses
+        timings["moe_cache_uploaded_bytes"] = lookups.loaded_bytes
+    return timings
 
 
 class OpenAiShape(ABC):

@@ -57,6 +57,17 @@ def routes(gateway: Gateway) -> APIRouter:
         text = exposition([*own, *(family for report in reports for family in report.metrics)])
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
+    @router.get("/experts")
+    async def experts() -> dict[str, Any]:
+        reports = await gateway.reports.gather(gateway.catalog.engines, with_experts=True)
+        return {
+            "experts": [
+                {"engine": r.engine, "model": r.model, **msgspec.to_builtins(r.experts)}
+                for r in reports
+                if r.experts
+            ]
+        }
+
     @router.get("/stalls")
     async def stalls() -> dict[str, Any]:
         return {"stalls": [_described(stall) for stall in gateway.reports.stalls()]}

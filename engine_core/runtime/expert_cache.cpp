@@ -1,0 +1,112 @@
+#include "runtime/expert_cache.h"
+
+#include <algorithm>
+#include <array>
+
+#include "runtime/clock.h"
+#include "runtime/team.h"
+
+namespace bellpull {
+
+ExpertCache::ExpertCache(Backend& backend, std::span<const LayerSpec> layers, int slots,
+                         const std::function<void(const TensorSource&)>& on_loaded)
+    : backend_(backend) {
+  const auto experts = static_cast<int>(layers[0].mlps.size());
+  const bool holds_all = slots == 0 || slots >= experts * std::ssize(layers);
+  std::array<size_t, kMlpParts> most_bytes{};  // layers may differ in type
+  for (const LayerSpec& layer : layers) {
+    sources_.push_back(layer.mlps);
+    for (const ExpertSpec& expert : layer.mlps) {
+      if (holds_all) slots_.emplace_back();
+      for (size_t part = 0; part < kMlpParts; ++part) {
+        most_bytes[part] = std::max(most_bytes[part], backend.bytes_of(expert[part]));
+        if (holds_all) slots_.back()[part] = backend.load(expert[part]);
+        on_loaded(expert[part]);
+      }
+    }
+  }
+  if (holds_all) return;
+  policy_.emplace(static_cast<int>(layers.size()), experts, slots, layers[0].experts_used);
+  slots_.resize(slots);
+  for (Expert& slot : slots_) {
+    for (size_t part = 0; part < kMlpParts; ++part)
+      slot[part] = backend.make_room(most_bytes[part]);
+  }
+  loader_ = std::thread([this] { load_forever(); });
+}
+
+ExpertCache::~ExpertCache() {
+  doorbell_.close();
+  if (loader_.joinable()) loader_.join();
+}
+
+void ExpertCache::load_forever() {
+  Team team(backend_.loader_threads());
+  while (const std::shared_ptr<Order> order = doorbell_.answer()) {
+    order->stamps.answered = now_ns();
+    try {
+      team.run(static_cast<int>(order->loads.size() * kMlpParts), [&](int task, int) {
+        const auto [expert, slot] = order->loads[task / kMlpParts];
+        const size_t part = task % kMlpParts;
+        backend_.fill(*slots_[slot][part], sources_[order->layer][expert][part]);
+      });
+      order->stamps.finished = now_ns();
+      order->done.set_value(order->stamps);
+    } catch (...) {
+      order->done.set_exception(std::current_exception());
+    }
+  }
+}
+
+std::future<Fetch> ExpertCache::order(int layer, const std::vector<ExpertPolicy::Held>& loads) {
+  auto order = std::make_shared<Order>();
+  order->layer = layer;
+  order->loads = loads;
+  order->stamps = {.experts = static_cast<int>(loads.size()), .rung = now_ns()};
+  std::future<Fetch> done = order->done.get_future();
+  doorbell_.ring(std::move(order));
+  return done;
+}
+
+std::vector<ExpertCache::Ready> ExpertCache::ready(int layer,
+                                                   const std::vector<ExpertPolicy::Held>& held,
+                                                   bool were_loaded) const {
+  std::vector<Ready> all;
+  for (const auto [expert, slot] : held) {
+    size_t bytes = 0;
+    for (const TensorSource& part : sources_[layer][expert]) {
+      bytes += were_loaded ? backend_.bytes_of(part) : 0;
+    }
+    all.push_back({expert, &slots_[slot], static_cast<int64_t>(bytes)});
+  }
+  return all;
+}
+
+void ExpertCache::serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches) {
+  ExpertPolicy::Plan plan;
+  if (policy_) {
+    plan = policy_->plan(layer, demand);
+  } else {
+    const auto experts = static_cast<int>(demand.size());
+    for (int expert = 0; expert < experts; ++expert) {
+      if (demand[expert] != 0) plan.hits.push_back({expert, (layer * experts) + expert});
+    }
+  }
+  auto use_hits = [&] {
+    if (!plan.hits.empty()) use(ready(layer, plan.hits, false));
+    plan.hits.clear();
+  };
+  for (const auto& turn : plan.turns) {
+    if (turn.empty()) {  // the hits fill the cache
+      use_hits();
+      continue;
+    }
+    std::future<Fetch> loaded = order(layer, turn);
+    use_hits();
+    fetches.push_back(loaded.get());
+    use(ready(layer, turn, true));
+  }
+  use_hits();
+}
+
+}  // namespace bellpull

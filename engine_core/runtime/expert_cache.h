@@ -1,0 +1,60 @@
+#pragma once
+
+#include <functional>
+#include <future>
+#include <memory>
+#include <optional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "model/backend.h"
+#include "runtime/doorbell.h"
+#include "runtime/expert_policy.h"
+
+namespace bellpull {
+
+// One stage's experts. If they do not all fit, it has loader threads of its own, so a miss never
+// holds up another stage.
+class ExpertCache {
+ public:
+  struct Ready {
+    int expert;
+    const Expert* weights;
+    int64_t loaded_bytes;  // 0 for a hit
+  };
+  using Use = std::function<void(std::span<const Ready>)>;
+
+  // With `slots` at 0, or at least as many as there are experts, all are loaded now.
+  ExpertCache(Backend& backend, std::span<const LayerSpec> layers, int slots,
+              const std::function<void(const TensorSource&)>& on_loaded);
+  ExpertCache(const ExpertCache&) = delete;
+  ExpertCache& operator=(const ExpertCache&) = delete;
+  ~ExpertCache();
+
+  // Hands every expert in demand to `use` once: the hits while the first misses load, then the
+  // misses in turns. Each turn is noted in `fetches`.
+  void serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches);
+
+ private:
+  struct Order {
+    int layer = 0;
+    std::vector<ExpertPolicy::Held> loads;
+    Fetch stamps;
+    std::promise<Fetch> done;
+  };
+
+  std::future<Fetch> order(int layer, const std::vector<ExpertPolicy::Held>& loads);
+  [[nodiscard]] std::vector<Ready> ready(int layer, const std::vector<ExpertPolicy::Held>& held,
+                                         bool were_loaded) const;
+  void load_forever();
+
+  Backend& backend_;
+  std::vector<std::vector<ExpertSpec>> sources_;  // by layer
+  std::vector<Expert> slots_;
+  std::optional<ExpertPolicy> policy_;  // absent when all are held
+  Doorbell<Order> doorbell_;
+  std::thread loader_;
+};
+
+}  // namespace bellpull

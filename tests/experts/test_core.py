@@ -1,0 +1,121 @@
+"""Experts in the core, on tiny seeded models."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from bellpull import _core
+from tests.support.core import Core, relative_error
+from tests.support.models import GRANITE_MOE, reference, reference_logits, write_tiny
+
+TOKENS = np.random.default_rng(1).integers(0, 300, 90).tolist()
+LAYERS, EXPERTS, USED = 4, 10, 3
+EXPERT_BYTES = 3 * 64 * 256 * 4
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"num_experts_per_tok": 1},
+        {"num_local_experts": 3},
+        {"num_local_experts": 40, "tie_word_embeddings": True},
+    ],
+    ids=["usual", "one used", "all used", "more than a tile"],
+)
+def test_logits_agree_with_transformers(tmp_path, changes):
+    folder = write_tiny(tmp_path, **GRANITE_MOE | changes)
+    expected = reference_logits(reference(folder), TOKENS)
+    for kernels in _core.instruction_sets():
+        found = Core(folder, kernels).logits(TOKENS)
+        # Rounding may tip a near tie between two experts, so the odd row is let off.
+        errors = [relative_error(*rows) for rows in zip(found, expected, strict=True)]
+        assert np.quantile(errors, 0.95) < 0.003
+
+
+@pytest.mark.parametrize("quantize", [None, "q8_0"])
+def test_logits_have_the_same_bits_at_every_cache_size(tiny_moe, quantize):
+    expected = Core(tiny_moe, threads=1, quantize=quantize).logits(TOKENS)
+    chunks = [40, 1, 1, 1, 7, 1, 1, 38]
+    for slots, cuts in [
+        (1, []),
+        (2, []),
+        (3, []),
+        (4, []),
+        (13, []),
+        (39, []),
+        (2, [1]),
+        (31, [1, 3]),
+    ]:
+        core = Core(tiny_moe, threads=3, cuts=cuts, quantize=quantize, expert_slots=slots)
+        assert np.array_equal(core.logits(TOKENS, chunks), expected), (slots, cuts)
+
+
+def run_spans(core, *spans):
+    window = _core.Window()
+    for number, tokens in enumerate(spans):
+        window.add_span(tokens, 0, list(range(10 * number, 10 * number + 10)))
+    (finished,) = core.run(window)
+    return finished
+
+
+def chosen_by_transformers(folder, tokens):
+    """For each layer, the set of experts."""
+    model, chosen = reference(folder), []
+    for layer in model.model.layers:
+        layer.block_sparse_moe.router.register_forward_pre_hook(
+            lambda router, inputs: chosen.append(
+                {*(inputs[0] @ router.weight.T).topk(USED).indices.ravel().tolist()}
+            )
+        )
+    with torch.no_grad():
+        model(torch.tensor([tokens]))
+    return chosen
+
+
+def test_lookups_belong_to_their_rows_and_a_load_is_charged_once(tiny_moe):
+    first, second = [5, 6], [7]
+    theirs = [chosen_by_transformers(tiny_moe, tokens) for tokens in (first, second)]
+    core = Core(tiny_moe, expert_slots=LAYERS * EXPERTS - 1)
+    cold = run_spans(core, first, second)
+    only_second = sum(len(b - a) for a, b in zip(*theirs, strict=True))
+    assert cold.lookups(0) == (0, 2 * LAYERS * USED, sum(map(len, theirs[0])) * EXPERT_BYTES)
+    assert cold.lookups(1) == (0, LAYERS * USED, only_second * EXPERT_BYTES)
+    loaded = sum(fetch.experts for fetch in cold.stamps[0].fetches)
+    assert loaded == sum(map(len, theirs[0])) + only_second
+    warm = run_spans(core, second, first)
+    assert (warm.lookups(0), warm.stamps[0].fetches) == ((LAYERS * USED, 0, 0), [])
+
+
+def test_a_cache_that_holds_everything_never_misses(tiny_moe):
+    assert run_spans(Core(tiny_moe), TOKENS).lookups(0) == (90 * LAYERS * USED, 0, 0)
+
+
+def test_a_replay_gives_the_real_caches_hit_rate(tiny_moe):
+    core = Core(tiny_moe, expert_slots=15)
+    windows = [run_spans(core, [token], [token // 2]) for token in TOKENS]
+    hits, misses, _ = np.sum([w.lookups(span) for w in windows for span in (0, 1)], axis=0)
+    trace = np.frombuffer(b"".join(w.demands for w in windows), np.int16).reshape(
+        -1, LAYERS, EXPERTS
+    )
+    assert 0.1 < _core.replay(trace.copy(), 15, USED, 0) == hits / (hits + misses)
+
+
+def test_a_long_prompt_leaves_what_decoding_relies_on():
+    rng = np.random.default_rng(0)
+    favourites = np.zeros((24, 32), np.int16)
+    for layer in favourites:
+        layer[rng.choice(32, 8, replace=False)] = 1
+    prompt = np.full((24, 32), -1, np.int16)
+    trace = np.array([favourites] * 20 + [prompt] * 30 + [favourites])
+    assert _core.replay(trace, 192 + 8, 8, len(trace) - 1) == 1
+    assert _core.replay(trace, 125, 8, len(trace) - 1) >= (125 - 16) / 192
+
+
+def test_a_model_file_that_vanishes_is_an_error_and_no_crash(tiny_moe, tmp_path):
+    folder = shutil.copytree(tiny_moe, tmp_path / "model")
+    core = Core(folder, expert_slots=2)
+    (folder / "model.safetensors").unlink()
+    assert "model.safetensors" in run_spans(core, [1]).error

@@ -1,0 +1,115 @@
+"""The expert cache over HTTP: its counts, its reports and its limits."""
+
+import subprocess
+from functools import partial
+
+import pytest
+
+from bellpull.engine.loader import EngineSettings, load
+from bellpull.errors import SetupError
+from tests.support.api import Api, C, together
+from tests.support.jaeger import Jaeger
+from tests.support.models import GRANITE_MOE, write_tiny
+from tests.support.processes import BELLPULL, Processes, wait_for
+
+COUNTS = ("moe_cache_hits", "moe_cache_misses", "moe_cache_uploaded_bytes")
+PER_ROW = 4 * 3  # layers, and experts used
+SAMPLED = {"temperature": 1, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module", params=["memory", "nats"])
+def api(request, tiny_moe, tmp_path_factory):
+    engine = ("-m", tiny_moe, "--moe-cache-mib", 3, "--layer-split", 2, "--kv-tokens", 1024)
+    with Processes(tmp_path_factory.mktemp("experts")) as processes:
+        yield Api(processes.stack(request.param, engine))
+
+
+def totals(api):
+    return [api.metric(f"bellpull_{name}_total") for name in COUNTS]
+
+
+def lookups(reply):
+    return reply["timings"]["moe_cache_hits"] + reply["timings"]["moe_cache_misses"]
+
+
+def test_a_request_has_its_own_lookups_and_a_shared_prompt_counts_once(api):
+    bodies = [
+        {"prompt": [n + 2] * (10 + n), "max_tokens": 20 + n, "n": n % 3 + 1} for n in range(6)
+    ]
+    replies = together([partial(api.ask, C, **body, **SAMPLED) for body in bodies])
+    rows = [len(body["prompt"]) + body["n"] * (body["max_tokens"] - 1) for body in bodies]
+    assert [lookups(reply) for reply in replies] == [PER_ROW * count for count in rows]
+
+
+def test_the_totals_grow_by_the_sum_of_the_timings(api):
+    """With preemptions and stop strings, whose extra rows belong to their requests too."""
+    before, preemptions = totals(api), api.metric("bellpull_preemptions_total")
+    bodies = [{"prompt": [n + 50] * 100, "max_tokens": 300, "seed": n} for n in range(6)]
+    bodies += [
+        {"prompt": [n], "max_tokens": 300, "seed": n, "stop": list("aeiou"), "n": 2}
+        for n in range(6)
+    ]
+    replies = together([partial(api.ask, C, **body, **SAMPLED) for body in bodies])
+    grown = [after - earlier for after, earlier in zip(totals(api), before, strict=True)]
+    assert grown == [sum(reply["timings"][name] for reply in replies) for name in COUNTS]
+    assert min(grown) > 0
+    assert api.metric("bellpull_preemptions_total") > preemptions
+    assert {choice["finish_reason"] for reply in replies[6:] for choice in reply["choices"]} == {
+        "stop"
+    }
+
+
+def test_the_totals_advance_during_a_request_and_count_a_cancelled_one(api):
+    def counted():
+        return sum(totals(api)[:2])
+
+    before = counted()
+    stream = api.stream(C, prompt=[9], n=2, **SAMPLED).wait_for_events(2)
+    assert counted() > before
+    stream.leave()
+    wait_for(lambda: counted() == PER_ROW * api.metric("bellpull_window_rows_sum"), "equal counts")
+
+
+def test_the_text_is_the_same_with_every_expert_held(api, processes, tiny_moe):
+    server = processes.bellpull("serve", "-m", tiny_moe)
+    asked = {"prompt": "Once", "seed": 4, "max_tokens": 60, "logprobs": 1, **SAMPLED}
+    whole = Api(server.ready()).ask(C, **asked)
+    assert whole["choices"] == api.ask(C, **asked)["choices"]
+    assert whole["timings"]["moe_cache_misses"] == 0
+    assert server.says(r"generated at [\d.]+/s, expert hit rate 100.0%")
+
+
+def test_other_sizes_are_tried_on_the_routing_so_far(api):
+    reply = api.ask(C, prompt=[77], max_tokens=600, seed=1, **SAMPLED)
+    (engine,) = api.get("/experts")["experts"]
+    rates = {size["experts"]: size["hit_rate"] for size in engine["sizes"]}
+    assert (engine["experts"], engine["held"], rates[40]) == (40, 16, 1)
+    assert list(rates.values()) == sorted(rates.values())
+    assert rates[16] == pytest.approx(reply["timings"]["moe_cache_hits"] / lookups(reply), abs=0.03)
+    table = subprocess.check_output([*BELLPULL, "experts", api.url], text=True)
+    assert ["3", "16", f"{rates[16]:.0%}", "now"] in [line.split() for line in table.splitlines()]
+
+
+def test_misses_show_in_stalls_and_traces(processes, tmp_path):
+    model = write_tiny(tmp_path / "model", **GRANITE_MOE | {"intermediate_size": 1024})
+    jaeger = Jaeger(processes)
+    api = Api(processes.stack("memory", ("-m", model, "--moe-cache-mib", 6), env=jaeger.env))
+    trace_id = api.post(C, prompt="a", max_tokens=30, ignore_eos=True).headers["x-trace-id"]
+    lost = wait_for(lambda: api.lost_ms(trace_id), "a stall")
+    assert max(lost, key=lost.get) == ("expert_misses", 0)
+    assert "stage 0's loader" in str(jaeger.trace(trace_id, "expert_load"))
+
+
+@pytest.mark.parametrize(("mib", "split", "least"), [(0, None, 1), (1, "1,2,3", 2)])
+def test_a_cache_too_small_for_one_expert_is_refused_with_the_minimum(tmp_path, mib, split, least):
+    model = write_tiny(tmp_path, **GRANITE_MOE | {"intermediate_size": 128})
+    with pytest.raises(SetupError, match=f"0.38 MiB; use at least {least}$"):
+        load(EngineSettings(str(model), moe_cache_mib=mib, layer_split=split), lambda share: None)
+
+
+def test_a_dense_model_reports_no_experts(processes, tiny):
+    server = processes.bellpull("serve", "-m", tiny, "--moe-cache-mib", 5)
+    api = Api(server.ready())
+    assert "moe_cache_hits" not in api.ask(C, prompt="a", max_tokens=1)["timings"]
+    assert api.get("/experts") == {"experts": []}
+    assert "has no experts" in server.log
