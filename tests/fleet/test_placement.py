@@ -1,6 +1,8 @@
 """Where requests go, and in what order, with real services on a simulated clock."""
 
 import asyncio
+import gc
+import weakref
 
 import pytest
 
@@ -207,3 +209,23 @@ def test_an_engine_whose_window_fails_stops_and_its_streams_move_on():
     with pytest.raises(AssertionError, match="stops"):  # it is logged as an error
         simulate(main())
     assert outcome == [(None, "division by zero")]
+
+
+def test_a_closed_reply_is_freed_without_the_collector():
+    async def main():
+        world, _ = await fleet({})
+        finished, left = world.request(words(5), 5), world.request(words(5), 500)
+        await finished
+        left.leave()
+        await left
+        replies = [weakref.ref(request.reply) for request in (finished, left)]
+        for request in (finished, left):
+            request.reply.close()
+            request.reply = request.error = None
+        assert [reply() for reply in replies] == [None, None]
+
+    gc.disable()
+    try:
+        simulate(main())
+    finally:
+        gc.enable()

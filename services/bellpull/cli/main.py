@@ -47,7 +47,7 @@ def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # With the default of 700, every frame for many streams sets off a collection.
-    gc.set_threshold(50_000)
+    gc.set_threshold(50_000, 2, 2)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     from bellpull.cli.run import Process
 

@@ -140,6 +140,12 @@ class Reply:
         for job in self._choices:
             self._gateway.dispatcher.abandon(job)
 
+    def close(self) -> None:
+        """Also breaks its reference cycles: the collector counts objects, not a prompt's bytes."""
+        self.abandon()
+        self._choices.clear()
+        self.error = None
+
     def on_accepted(self) -> None:
         self._unaccepted -= 1
         self._changed.set()

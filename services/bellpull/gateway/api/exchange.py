@@ -28,7 +28,7 @@ KEEP_ALIVE_S = 10.0
 UNREAD_S = 120.0
 # A write that takes longer than this was waiting for the client.
 BLOCKED_S = 0.005
-LEFT = ApiError(499, "the client left")
+CLIENT_LEFT = 499
 
 log = logging.getLogger(__name__)
 
@@ -114,13 +114,13 @@ class Exchange(Response):
             return 200
         finally:
             watcher.cancel()
-            reply.abandon()
             self._note(reply)
+            reply.close()
 
     async def _watch_client(self, receive: Receive, reply: Reply) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        reply.on_error(LEFT)
+        reply.on_error(ApiError(CLIENT_LEFT, "the client left"))
 
     def _note(self, reply: Reply) -> None:
         totals = reply.totals()
@@ -170,7 +170,7 @@ class Exchange(Response):
                 await send({"type": "http.response.body"})
         except TimeoutError:
             log.warning("%s: the client has read nothing for %g s", self._id, UNREAD_S)
-            return LEFT.status
+            return CLIENT_LEFT
         finally:
             self._timer.cancel()
         return status
