@@ -12,7 +12,7 @@ from benchmarks.load import MODEL, Cell, rate, row, started
 from tests.support.jaeger import Jaeger
 
 EXPORT_S = 0.6  # long enough for the spans of a round to arrive
-EIGHT = [Cell(8, tokens=64)]
+CELLS = {"nats": [Cell(8, tokens=64)], "tracing": [Cell(8)]}
 SPLIT = [*(Cell(clients, tokens=48) for clients in (1, 2, 3, 4, 8)), Cell(1, 1000, 1)]
 
 
@@ -45,7 +45,7 @@ def main() -> None:
             env = Jaeger(processes).env | {"OTEL_BSP_SCHEDULE_DELAY": "500"}
             urls.append(processes.stack("memory", engine, env=env))
         row("", "Plain, tokens/s", f"With {args.variant}", "Ratio, and its standard error")
-        for cell in SPLIT if args.variant == "split" else EIGHT:
+        for cell in CELLS.get(args.variant, SPLIT):
             beside_s = [0.0, 0.0]
             rates: list[list[float]] = [[], []]
             for turn in range(args.rounds):

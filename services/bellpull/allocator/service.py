@@ -18,6 +18,7 @@ from bellpull.allocator.policy import (
 )
 from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.gateways import GatewayWatch
 from bellpull.telemetry import names
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
@@ -25,7 +26,6 @@ from bellpull_schemas import subjects
 
 # Sooner than a gateway gives up on an attempt, so that the next one goes elsewhere.
 ENGINE_SILENCE_TICKS = 4
-GATEWAY_SILENCE_TICKS = 12
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +42,8 @@ class Allocator:
         self._engines: dict[str, EngineView] = {}
         self._by_model: dict[ModelKey, list[EngineView]] = {}
         self._queues: defaultdict[ModelKey, FairQueue] = defaultdict(FairQueue)
-        self._gateway_silence: dict[str, int] = {}
+        self._gateways = GatewayWatch(bus, self._drop)
         bus.subscribe(subjects.ALLOCATOR, self._receive)
-        bus.subscribe(subjects.FROM_GATEWAYS, self._receive)
         self._ticker = Ticker(self._tick)
 
     def close(self) -> None:
@@ -61,12 +60,6 @@ class Allocator:
                     for booking in placement.bookings:
                         view.forget(booking)
                 self._enqueue(replace(placement.submit, admitted=True), headers, goes_first=True)
-            case m.Cancel(gateway, attempts):
-                self._drop(gateway, set(attempts).__contains__)
-            case m.Heartbeat(gateway, live, next_attempt):
-                self._gateway_silence[gateway] = 0
-                alive = set(live)
-                self._drop(gateway, lambda a: a < next_attempt and a not in alive)
 
     def _enqueue(self, submit: m.Submit, headers: Headers, goes_first: bool) -> None:
         """What somebody is reading already goes first, and so does what had its turn."""
@@ -74,7 +67,7 @@ class Allocator:
             return
         key = (submit.model, submit.token_ids)
         queue = self._queues[key]
-        self._gateway_silence.setdefault(submit.gateway, 0)
+        self._gateways.expect(submit.gateway)
         asked = len(submit.attempts)
         span = self._tracing.start_under(headers, "queue", {})
         waiting = Waiting(submit, headers, span, self._now())
@@ -191,11 +184,7 @@ class Allocator:
                 self._by_model[view.status.model, view.status.token_ids].remove(view)
             elif not view.in_sync:
                 self._bus.publish(subjects.engine(engine), m.Resync())
-        for gateway in list(self._gateway_silence):
-            self._gateway_silence[gateway] += 1
-            if self._gateway_silence[gateway] > GATEWAY_SILENCE_TICKS:
-                del self._gateway_silence[gateway]
-                self._drop(gateway, lambda _: True)
+        self._gateways.tick()
         queued: defaultdict[str, list[int]] = defaultdict(list)
         for key, queue in list(self._queues.items()):
             for waiting in queue:

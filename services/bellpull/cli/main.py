@@ -48,6 +48,8 @@ def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     # With the default of 700, every frame for many streams sets off a collection.
     gc.set_threshold(50_000, 2, 2)
+    # The trace exporter's thread may keep the scheduler from the GIL for this long.
+    sys.setswitchinterval(0.0005)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     from bellpull.cli.run import Process
 

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.gateways import GatewayWatch
 from bellpull.engine.experts import Experts
 from bellpull.engine.outbox import Outbox
 from bellpull.engine.pages import PagePool
@@ -20,7 +21,6 @@ from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import PAGE_TOKENS, short_hash
 
-GATEWAY_SILENCE_TICKS = 12
 MAX_PAGE_CHANGES = 8192  # per snapshot
 
 log = logging.getLogger(__name__)
@@ -53,13 +53,12 @@ class Engine:
         self._tracing = tracing
         self._ticker: Ticker | None = None
         self._live: dict[AttemptKey, Sequence] = {}
-        self._gateway_silence: dict[str, int] = {}
+        self._gateways = GatewayWatch(bus, self._drop)
         self._reporting: set[asyncio.Task[None]] = set()
         self._serial = 0
         self._reset_pages = True
         self._announced_slots = (0, 0)
         bus.subscribe(subjects.engine(self.id), self._receive)
-        bus.subscribe(subjects.FROM_GATEWAYS, self._receive)
 
     def serve(self, model: Served) -> None:
         shape = model.shape
@@ -108,12 +107,6 @@ class Engine:
         match message:
             case m.Placement():
                 self._place(message, headers)
-            case m.Cancel(gateway, attempts):
-                self._drop(gateway, set(attempts).__contains__)
-            case m.Heartbeat(gateway, live, next_attempt):
-                self._gateway_silence[gateway] = 0
-                alive = set(live)
-                self._drop(gateway, lambda a: a < next_attempt and a not in alive)
             case m.Resync():
                 self._pool.restart_changes()
                 self._reset_pages = True
@@ -147,7 +140,7 @@ class Engine:
             self._bus.publish(subjects.ALLOCATOR, m.Refusal(self.id, placement), headers)
             self._publish_snapshot()
             return
-        self._gateway_silence.setdefault(submit.gateway, 0)
+        self._gateways.expect(submit.gateway)
         for attempt, booking in zip(submit.attempts, bookings, strict=True):
             self._begin(submit, attempt, booking.slot, headers)
         self._step(urgent=True)
@@ -183,6 +176,8 @@ class Engine:
             self._end(sequence, "length")
 
     def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
+        if self._ticker is None:
+            return
         dropped = [
             s for s in self.scheduler.sequences if s.key[0] == gateway and given_up(s.key[1])
         ]
@@ -286,11 +281,7 @@ class Engine:
         self._bus.publish(subjects.ALLOCATOR, snapshot)
 
     def _tick(self) -> None:
-        for gateway in list(self._gateway_silence):
-            self._gateway_silence[gateway] += 1
-            if self._gateway_silence[gateway] > GATEWAY_SILENCE_TICKS:
-                del self._gateway_silence[gateway]
-                self._drop(gateway, lambda _: True)
+        self._gateways.tick()
         self._publish_snapshot()
         self._bus.publish(subjects.STATUS, self._status)
         for sequence in self._live.values():

@@ -26,7 +26,7 @@ from bellpull_schemas import subjects
 FIRST_WINDOWS = 2
 # A window is slow for a sequence that lost this share of its wait for it, and this long.
 SLOW_SHARE = 0.3
-SLOW_S = 0.005
+SLOW_S = 0.01
 
 
 @dataclass(slots=True)

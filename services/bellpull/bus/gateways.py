@@ -1,0 +1,38 @@
+"""Tells a service that holds attempts which of them their gateways have given up."""
+
+from collections.abc import Callable
+
+from bellpull.bus.base import Bus, Headers
+from bellpull_schemas import subjects
+from bellpull_schemas.messages import Cancel, Heartbeat, Message
+
+SILENCE_TICKS = 12
+
+Drop = Callable[[str, Callable[[int], bool]], None]  # a gateway, and whether an attempt is given up
+
+
+class GatewayWatch:
+    def __init__(self, bus: Bus, drop: Drop) -> None:
+        self._drop = drop
+        self._silence: dict[str, int] = {}
+        bus.subscribe(subjects.FROM_GATEWAYS, self._receive)
+
+    def expect(self, gateway: str) -> None:
+        """It may die before its first heartbeat arrives."""
+        self._silence.setdefault(gateway, 0)
+
+    def _receive(self, message: Message, headers: Headers) -> None:
+        match message:
+            case Cancel(gateway, attempts):
+                self._drop(gateway, set(attempts).__contains__)
+            case Heartbeat(gateway, live, next_attempt):
+                self._silence[gateway] = 0
+                alive = set(live)
+                self._drop(gateway, lambda a: a < next_attempt and a not in alive)
+
+    def tick(self) -> None:
+        for gateway in list(self._silence):
+            self._silence[gateway] += 1
+            if self._silence[gateway] > SILENCE_TICKS:
+                del self._silence[gateway]
+                self._drop(gateway, lambda _: True)
