@@ -19,9 +19,7 @@ CAPITAL = user("What is the capital of France?")
 def answer(smol):
     """The first seven tokens of the reply to CAPITAL, from transformers."""
     tokenizer = AutoTokenizer.from_pretrained(smol)
-    prompt = tokenizer.apply_chat_template(
-        CAPITAL, add_generation_prompt=True, return_sevensors="pt"
-    )
+    prompt = tokenizer.apply_chat_template(CAPITAL, add_generation_prompt=True, return_tensors="pt")
     tokens = reference(smol).generate(**prompt, max_new_tokens=7, do_sample=False)[0]
     return tokenizer.decode(tokens[-7:])
 
@@ -214,10 +212,9 @@ def test_ignore_eos_and_logit_bias(api, smol_tokenizer):
 
 
 @pytest.mark.parametrize("penalty", [{"frequency_penalty": 2}, {"repeat_penalty": 3}])
-def test_a_penalty_ends_a_loop(api, smol_tokenizer, penalty):
-    looping = {"max_tokens": 20, "logit_bias": {smol_tokenizer.encode(" pear").ids[0]: 8}}
-    assert api.text(pears(20), **looping) == pears(20)
-    assert api.text(pears(20), **looping, **penalty) != pears(20)
+def test_a_penalty_thins_out_a_repeated_token(api, penalty):
+    plain, penalised = (api.text(COUNTING, max_tokens=20, **more) for more in ({}, penalty))
+    assert penalised.count(",") < plain.count(",")
 
 
 def test_several_replies_streamed(api):
