@@ -72,7 +72,7 @@ struct Stamps {
   int64_t received = 0;  // the hand-off was complete
   int64_t finished = 0;
   int64_t cpu = 0;  // processor time between `received` and `finished`, per thread
-  std::vector<Fetch> fetches{};
+  std::vector<Fetch> fetches;
 };
 
 struct Window {

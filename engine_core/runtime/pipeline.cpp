@@ -71,7 +71,7 @@ void Pipeline::ring(size_t index, WindowPtr window) {
     finished_.ring(std::move(window));
     return;
   }
-  window->stamps.push_back({.rung = now_ns()});
+  window->stamps.emplace_back().rung = now_ns();
   doorbells_[index].ring(std::move(window));
 }
 

@@ -26,7 +26,8 @@ void Products::cut(const HostRows& in, const Job& job) {
     Job part = job;
     part.first += done;
     part.rows = std::min(step, job.rows - done);
-    panels_.push_back({part, {}, 0});
+    // Until the tasks are numbered, `first_task` keeps the order of the jobs.
+    panels_.push_back({part, {}, static_cast<int>(panels_.size())});
   }
 }
 
@@ -122,8 +123,9 @@ void Products::run(const HostRows& in, std::span<const Job> jobs, bool add) {
   }
   // So that the matrices which take the same rows follow each other.
   if (panels_.size() > jobs.size()) {
-    std::stable_sort(panels_.begin(), panels_.end(),
-                     [](const Panel& a, const Panel& b) { return a.job.first < b.job.first; });
+    auto key = [](const Panel& p) { return std::pair(p.job.first, p.first_task); };
+    std::sort(panels_.begin(), panels_.end(),
+              [&](const Panel& a, const Panel& b) { return key(a) < key(b); });
   }
   int tasks = 0;
   for (Panel& panel : panels_) {
