@@ -132,6 +132,7 @@ def test_null_content_beside_a_tool_call(api):
         (H, {"messages": user([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
         (H, {"messages": []}, "messages"),
         (H, {"messages": [{"content": "a"}]}, "role"),
+        (H, {"messages": [{"role": "user.", "content": "a"}]}, "[A-Za-z]"),
         (H, {"top_logprobs": 21}, "20"),
         (C, {"logit_bias": {"49152": 1}}, "49151"),
         (C, {"logit_bias": {"-1": 1}}, "'-1'"),

@@ -58,7 +58,8 @@ def parse(data: bytes, kind: type[Body]) -> Body:
         first = error.errors(include_url=False)[0]
         param = ".".join(str(part) for part in first["loc"])
         given = "" if first["type"] == "missing" else f" is {quoted(first['input'])}"
-        raise bad_request(f"`{param}`{given}: {first['msg'].lower()}", param) from None
+        reason = first["msg"][:1].lower() + first["msg"][1:]
+        raise bad_request(f"`{param}`{given}: {reason}", param) from None
 
 
 async def read_body(request: Request, kind: type[Body]) -> Body:
