@@ -31,11 +31,6 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
 def is_healthy(url):
     try:
         return httpx.get(f"{url}/health").status_code == 200

@@ -9,7 +9,7 @@ from bellpull import _core
 from bellpull.engine import machine
 from bellpull.engine.card import make_card
 from bellpull.engine.core_spec import Weights
-from bellpull.engine.experts import Experts
+from bellpull.engine.experts import MIB, Experts
 from bellpull.engine.models import describe
 from bellpull.engine.runner import CoreRunner, warm_up
 from bellpull.engine.scheduler import Shape
@@ -25,7 +25,6 @@ from bellpull_schemas.pages import PAGE_TOKENS
 DEFAULT_SLOTS = 16
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 SMALLEST_POOL = 256
-MIB = 1 << 20
 
 log = logging.getLogger(__name__)
 

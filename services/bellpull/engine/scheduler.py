@@ -42,6 +42,10 @@ class Scheduler:
     def group_of(self, slot: int) -> int:
         return slot // self._group_size
 
+    def flying(self) -> set[Sequence]:
+        """The sequences that have rows in flight."""
+        return {span.sequence for plan in self.in_flight for span in plan.spans}
+
     def add(self, sequence: Sequence) -> None:
         self._occupy(sequence.slot)
         self.sequences.append(sequence)
@@ -108,7 +112,7 @@ class Scheduler:
             crowded = [s for s in self.sequences if busy[self.group_of(s.slot)] > min(busy) + 1]
             if not crowded:
                 return
-            flying = {span.sequence for plan in self.in_flight for span in plan.spans}
+            flying = self.flying()
             mover = next((s for s in reversed(crowded) if s not in flying), None)
             if mover is None:
                 return

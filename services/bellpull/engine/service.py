@@ -143,7 +143,7 @@ class Engine:
         self._gateways.expect(submit.gateway)
         for attempt, booking in zip(submit.attempts, bookings, strict=True):
             self._begin(submit, attempt, booking.slot, headers)
-        self._step(urgent=True)
+        self._step()
 
     def _begin(self, submit: m.Submit, attempt: m.Attempt, slot: int, headers: Headers) -> None:
         longest = min(self._model.context, self._model.kv_tokens)
@@ -185,7 +185,7 @@ class Engine:
             self.scheduler.end(sequence, "cancelled")
         if dropped:
             self._retire_ended()
-            self._step(urgent=True)
+            self._step()
 
     def _end(self, sequence: Sequence, finish: m.Finish, error: str = "") -> None:
         if sequence.state is not State.DONE:
@@ -196,7 +196,7 @@ class Engine:
         """Whether there were any. With experts, a record waits for the lookups still in flight."""
         ended = [s for s in self._live.values() if s.state is State.DONE]
         if ended and self._model.experts:
-            flying = {span.sequence for plan in self.scheduler.in_flight for span in plan.spans}
+            flying = self.scheduler.flying()
             ended = [s for s in ended if s not in flying]
         for sequence in ended:
             self._retire(sequence)
@@ -248,9 +248,9 @@ class Engine:
             started.append(plan)
         return started
 
-    def _step(self, urgent: bool) -> None:
+    def _step(self) -> None:
         with self._fatal_errors():
-            self._publish(self._launch(), urgent)
+            self._publish(self._launch(), urgent=True)
 
     def _publish(self, started: list[Plan], urgent: bool) -> None:
         self._recorder.planned(started, self._model.runner.now())

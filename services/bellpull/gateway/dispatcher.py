@@ -136,7 +136,7 @@ class Dispatcher:
             self._submit(job, lost)
 
     def _accept(self, track: Track) -> None:
-        track.silent_ticks = track.job.unserved_ticks = 0
+        track.silent_ticks = 0
         if not track.job.is_accepted:
             track.job.is_accepted = True
             track.job.listener.on_accepted()
@@ -144,10 +144,9 @@ class Dispatcher:
     def on_queued(self, queued: m.Queued) -> None:
         for track in filter(None, map(self._tracks.get, queued.attempts)):
             if track.engine is None:
-                waited = track.job.unserved_ticks
                 self._accept(track)
-                if not self._can_serve(track.job.submit.model, track.job.submit.token_ids):
-                    track.job.unserved_ticks = waited
+                if self._can_serve(track.job.submit.model, track.job.submit.token_ids):
+                    track.job.unserved_ticks = 0
 
     def on_rejected(self, rejected: m.Rejected) -> None:
         track = next(filter(None, map(self._tracks.get, rejected.attempts)), None)
@@ -175,6 +174,7 @@ class Dispatcher:
                     self._end(track, update.record)
                 continue
             self._accept(track)
+            track.job.unserved_ticks = 0
             self._account(track, now, late_s, bool(update.tokens))
             track.engine = frame.engine
             if not self._take(track, update, frame.fingerprint):

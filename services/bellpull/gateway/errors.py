@@ -11,6 +11,10 @@ class ApiError(Exception):
         self.param = param
 
 
+def client_left() -> ApiError:
+    return ApiError(499, "the client left")
+
+
 def bad_request(message: str, param: str | None = None, code: str | None = None) -> ApiError:
     return ApiError(400, message, code, param)
 

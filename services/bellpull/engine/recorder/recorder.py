@@ -148,7 +148,7 @@ class Recorder:
 
     def _charge_passed_over(self, plan: Plan, now: float) -> None:
         """A prompt with no rows in this window or in flight is waiting for the others."""
-        served = {s.sequence for p in (plan, *self._scheduler.in_flight) for s in p.spans}
+        served = self._scheduler.flying() | {span.sequence for span in plan.spans}
         for sequence, track in self._tracks.items():
             is_ready = sequence.state is State.RUNNING and not track.held_up_by
             if is_ready and not sequence.decoding and sequence not in served:

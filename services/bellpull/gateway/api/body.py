@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect, Request
 
-from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.errors import ApiError, bad_request, client_left, quoted
 from bellpull.gateway.offload import offload, refuse_if_crowded
 
 MAX_BODY_BYTES = 8 << 20
@@ -73,6 +73,6 @@ async def read_body(request: Request, kind: type[Body]) -> Body:
             if len(data) > MAX_BODY_BYTES:
                 raise _too_large()
     except ClientDisconnect:
-        raise ApiError(499, "the client left") from None
+        raise client_left() from None
     refuse_if_crowded(len(data))
     return await offload(len(data), lambda: parse(bytes(data), kind))

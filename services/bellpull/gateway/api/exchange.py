@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from bellpull.gateway.api.errors import error_response
 from bellpull.gateway.ask import Ask
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import ApiError, client_left
 from bellpull.gateway.offload import LARGE, offload
 from bellpull.gateway.reply import Piece, Reply
 from bellpull.gateway.service import Gateway
@@ -28,7 +28,6 @@ KEEP_ALIVE_S = 10.0
 UNREAD_S = 120.0
 # A write that takes longer than this was waiting for the client.
 BLOCKED_S = 0.005
-CLIENT_LEFT = 499
 
 log = logging.getLogger(__name__)
 
@@ -120,7 +119,7 @@ class Exchange(Response):
     async def _watch_client(self, receive: Receive, reply: Reply) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        reply.on_error(ApiError(CLIENT_LEFT, "the client left"))
+        reply.on_error(client_left())
 
     def _note(self, reply: Reply) -> None:
         totals = reply.totals()
@@ -170,7 +169,7 @@ class Exchange(Response):
                 await send({"type": "http.response.body"})
         except TimeoutError:
             log.warning("%s: the client has read nothing for %g s", self._id, UNREAD_S)
-            return CLIENT_LEFT
+            return client_left().status
         finally:
             self._timer.cancel()
         return status
