@@ -19,34 +19,11 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
   $<$<BOOL:${BELLPULL_WERROR}>:-Werror>)
 target_link_libraries(settings INTERFACE Threads::Threads)
 
-add_library(core STATIC
-  engine_core/backends/cpu/attention.cpp
-  engine_core/backends/cpu/backend.cpp
-  engine_core/backends/cpu/formats.cpp
-  engine_core/backends/cpu/matrix.cpp
-  engine_core/backends/cpu/products.cpp
-  engine_core/backends/cpu/sampler.cpp
-  engine_core/model/decoder.cpp
-  engine_core/model/mixture.cpp
-  engine_core/runtime/expert_cache.cpp
-  engine_core/runtime/expert_policy.cpp
-  engine_core/runtime/pipeline.cpp
-  engine_core/runtime/team.cpp)
+file(GLOB sources CONFIGURE_DEPENDS engine_core/backends/cpu/*.cpp engine_core/formats/*.cpp
+  engine_core/model/*.cpp engine_core/runtime/*.cpp)
+add_library(core STATIC ${sources})
 target_link_libraries(core PUBLIC settings)
-
-function(add_kernels table)
-  add_library(${table} OBJECT engine_core/backends/cpu/kernels/table.cpp)
-  target_compile_options(${table} PRIVATE -DBELLPULL_KERNELS=${table} ${ARGN})
-  target_link_libraries(${table} PRIVATE settings)
-  target_sources(core PRIVATE $<TARGET_OBJECTS:${table}>)
-endfunction()
-
-add_kernels(kPortableKernels)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(kAvx2Kernels -DBELLPULL_AVX2 -mavx2 -mfma -mf16c)
-  add_kernels(kAvx512Kernels -DBELLPULL_AVX512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq
-    -mavx512vl -mavx512vnni)
-endif()
+add_subdirectory(engine_core/backends/cpu)
 
 if(BELLPULL_SANITIZE)
   add_executable(threads tests/core/threads.cpp)
@@ -59,6 +36,7 @@ endif()
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS engine_core/bindings/module.cpp)
+file(GLOB bindings CONFIGURE_DEPENDS engine_core/bindings/*.cpp)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE core)
 install(TARGETS _core LIBRARY DESTINATION bellpull)

@@ -180,6 +180,14 @@ components:
           - type: string
           - type: 'null'
           default: null
+        spare:
+          type: boolean
+          default: false
+        images:
+          type: array
+          items:
+            $ref: '#/components/schemas/Tile'
+          default: []
       required:
       - type
       - gateway
@@ -266,6 +274,70 @@ components:
         ignore_eos:
           type: boolean
           default: false
+        typical_p:
+          type: number
+          minimum: 0
+          maximum: 1
+          default: 1.0
+        top_n_sigma:
+          type: number
+          minimum: 0
+          maximum: 1000000.0
+          default: 0.0
+        xtc_probability:
+          type: number
+          minimum: 0
+          maximum: 1
+          default: 0.0
+        xtc_threshold:
+          type: number
+          minimum: 0
+          maximum: 1
+          default: 0.1
+        dry_multiplier:
+          type: number
+          minimum: 0
+          maximum: 1000000.0
+          default: 0.0
+        dry_base:
+          type: number
+          minimum: 1
+          maximum: 1000000.0
+          default: 1.75
+        dry_allowed_length:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 2
+        dry_last_n:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 2147483647
+        dry_breakers:
+          type: array
+          items:
+            type: string
+          default: []
+        order:
+          anyOf:
+          - type: array
+            items:
+              enum:
+              - dry
+              - min_p
+              - penalties
+              - temperature
+              - top_k
+              - top_n_sigma
+              - top_p
+              - typical_p
+              - xtc
+          - type: 'null'
+          default: null
+        grammar:
+          type: string
+          default: ''
       required: []
     Attempt:
       title: Attempt
@@ -294,6 +366,22 @@ components:
       - choice
       - generated
       - position
+    Tile:
+      title: Tile
+      description: One square of an image. It stands for `Vision.tile_tokens` tokens
+        of the prompt.
+      type: object
+      properties:
+        position:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        pixels:
+          type: string
+          contentEncoding: base64
+      required:
+      - position
+      - pixels
     Snapshot:
       title: Snapshot
       description: An engine's slots, and the changes to its cached pages since snapshot
@@ -586,6 +674,11 @@ components:
         with_experts:
           type: boolean
           default: false
+        windows_s:
+          type: number
+          minimum: 0
+          maximum: 60
+          default: 0.0
       required:
       - type
       - gateway
@@ -763,6 +856,11 @@ components:
           type: string
         vocabulary:
           type: integer
+        vision:
+          anyOf:
+          - $ref: '#/components/schemas/Vision'
+          - type: 'null'
+          default: null
       required:
       - type
       - digest
@@ -772,6 +870,25 @@ components:
       - bos_token
       - eos_token
       - vocabulary
+    Vision:
+      title: Vision
+      description: 'How a model takes images: scaled to `longest_edge`, then cut into
+        square tiles.'
+      type: object
+      properties:
+        tile_edge:
+          type: integer
+        tile_tokens:
+          type: integer
+        longest_edge:
+          type: integer
+        token:
+          type: integer
+      required:
+      - tile_edge
+      - tile_tokens
+      - longest_edge
+      - token
     Report:
       title: Report
       description: An engine's slots and metrics at one moment.
@@ -800,6 +917,11 @@ components:
           - $ref: '#/components/schemas/ExpertReport'
           - type: 'null'
           default: null
+        windows:
+          type: array
+          items:
+            $ref: '#/components/schemas/WindowReport'
+          default: []
       required:
       - type
       - id
@@ -911,3 +1033,23 @@ components:
       - mib
       - experts
       - hit_rate
+    WindowReport:
+      title: WindowReport
+      description: A finished window. Its times are in milliseconds before the report.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: integer
+      - type: integer
+      - type: integer
+      - type: array
+        items:
+          type: array
+          minItems: 3
+          maxItems: 3
+          prefixItems:
+          - type: number
+          - type: number
+          - type: number
+          items: false
+      minItems: 5

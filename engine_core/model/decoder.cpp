@@ -158,7 +158,7 @@ void Decoder::receive(Window& window) {
   if (embedding_) {
     check(window);
   } else {
-    backend_->upload(window.handoff, *residual_);
+    backend_->upload(window.handoff.floats, *residual_);
   }
 }
 
@@ -174,7 +174,7 @@ void Decoder::run(Window& window) {
   attend(last);
   if (!head_) {
     finish_layer(last, window);
-    backend_->download(*residual_, window.handoff);
+    backend_->download(*residual_, window.handoff.floats);
     return;
   }
 

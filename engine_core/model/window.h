@@ -7,23 +7,11 @@
 #include <utility>
 #include <vector>
 
+#include "model/handoff.h"
 #include "model/page.h"
+#include "model/sampling.h"
 
 namespace bellpull {
-
-struct Sampling {
-  uint64_t seed = 0;
-  int choice = 0;
-  float temperature = 0;
-  int top_k = 0;
-  float top_p = 1;
-  float min_p = 0;
-  float repeat_penalty = 1;
-  float frequency_penalty = 0;
-  float presence_penalty = 0;
-  std::vector<std::pair<int, float>> logit_bias;
-  int logprobs = -1;  // how many alternatives to report; -1 for no log-probabilities at all
-};
 
 // A lookup is one (row, layer, chosen expert).
 struct Lookups {
@@ -38,22 +26,18 @@ struct Span {
   int rows = 0;
   int position = 0;
   std::vector<int> pages;  // the sequence's pages, from position 0
+  // The same for sliding layers, which have a pool of their own. A page that no row of the span
+  // sees may be -1.
+  std::vector<int> sliding_pages{};
+  // The recurrent layers' state, which the span advances. At position 0 it starts from nothing.
+  int state = -1;
   Lookups lookups{};
 };
 
-// One token to take from a row's logits. Several draws may share a row.
-struct Draw {
-  int row = 0;
-  int position = 0;  // of the token being drawn
-  Sampling sampling;
-  int given = -1;              // score this token instead of sampling one
-  std::vector<int> recent;     // for the repeat penalty
-  std::vector<int> generated;  // for the frequency and presence penalties
-
-  int token = 0;
-  float logprob = 0;
-  std::vector<std::pair<int, float>> top;
-  std::vector<float> logits;  // only with Window::keep_logits
+// Rows that an encoder made, which stand in for their tokens' embeddings.
+struct Encoded {
+  int first_row = 0;
+  std::vector<float> floats;
 };
 
 // Experts that a stage asked its loader for at one time.
@@ -78,11 +62,13 @@ struct Stamps {
 struct Window {
   std::vector<int> tokens;  // one per row
   std::vector<Span> spans;
-  std::vector<Draw> draws;                       // in row order
-  std::vector<std::pair<int, int>> page_copies;  // (from, to), made before any row is written
+  std::vector<Encoded> encoded;
+  std::vector<Draw> draws;  // in row order
+  // Each is (from, to). They are made in order, before any row is written.
+  std::vector<std::pair<int, int>> page_copies, sliding_copies, state_copies;
   bool keep_logits = false;
 
-  std::vector<float> handoff;
+  Handoff handoff;
   std::vector<Stamps> stamps;
   std::vector<int16_t> demands;  // [layer][expert]; see Demand
   std::string error;

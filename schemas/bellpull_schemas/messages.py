@@ -11,6 +11,10 @@ TICK_S = 0.25
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]  # safe as part of a subject
 Finish = Literal["stop", "length", "cancelled", "error"]
+Share = Annotated[float, Meta(ge=0, le=1)]
+SamplerName = Literal[
+    "penalties", "dry", "top_n_sigma", "top_k", "typical_p", "top_p", "min_p", "xtc", "temperature"
+]
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -32,6 +36,25 @@ class Sampling(Struct, omit_defaults=True):
     logit_bias: list[tuple[Count, Annotated[float, Meta(ge=-1e9, le=1e9)]]] = []
     logprobs: Annotated[int, Meta(ge=0, le=100)] | None = None
     ignore_eos: bool = False
+    typical_p: Share = 1.0
+    top_n_sigma: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # 0 is off
+    xtc_probability: Share = 0.0
+    xtc_threshold: Share = 0.1
+    dry_multiplier: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    dry_base: Annotated[float, Meta(ge=1, le=1e6)] = 1.75
+    dry_allowed_length: Count = 2
+    dry_last_n: Count = 2**31 - 1
+    dry_breakers: list[str] = []
+    # Only these run, in this order. With None all do, and temperature comes before the cuts.
+    order: list[SamplerName] | None = None
+    grammar: str = ""  # as llguidance takes it
+
+
+class Tile(Struct):
+    """One square of an image. It stands for `Vision.tile_tokens` tokens of the prompt."""
+
+    position: Count  # of the first of them
+    pixels: bytes  # RGB, row by row
 
 
 class Attempt(Struct):
@@ -58,6 +81,8 @@ class Submit(Message):
     attempts: list[Attempt]
     admitted: bool = False  # its request is in already, so it is never refused for a full queue
     fingerprint: str | None = None  # of the engine that began it
+    spare: bool = False  # nobody waits for these, so they yield to all others
+    images: list[Tile] = []
 
 
 class Queued(Message):
@@ -213,6 +238,15 @@ class CardRequest(Message):
     gateway: Id
 
 
+class Vision(Struct):
+    """How a model takes images: scaled to `longest_edge`, then cut into square tiles."""
+
+    tile_edge: int
+    tile_tokens: int
+    longest_edge: int
+    token: int  # the one that holds a tile's place in the prompt
+
+
 class ModelCard(Message):
     """All that a gateway needs to turn text into a model's tokens and back."""
 
@@ -223,6 +257,7 @@ class ModelCard(Message):
     bos_token: str
     eos_token: str
     vocabulary: int
+    vision: Vision | None = None
 
 
 class ReportRequest(Message):
@@ -231,6 +266,7 @@ class ReportRequest(Message):
     gateway: Id
     id: int
     with_experts: bool = False  # which takes the engine a moment
+    windows_s: Annotated[float, Meta(ge=0, le=60)] = 0.0  # how far back to list windows
 
 
 class SlotReport(Struct):
@@ -272,6 +308,16 @@ class ExpertReport(Struct):
     sizes: list[CacheSize]
 
 
+class WindowReport(Struct, array_like=True):
+    """A finished window. Its times are in milliseconds before the report."""
+
+    id: int
+    group: int
+    decode_rows: int
+    prompt_rows: int
+    stages: list[tuple[float, float, float]]  # when each was rung, began and finished
+
+
 class Report(Message):
     """An engine's slots and metrics at one moment."""
 
@@ -281,6 +327,7 @@ class Report(Message):
     slots: list[SlotReport]
     metrics: list[MetricFamily]
     experts: ExpertReport | None = None
+    windows: list[WindowReport] = []
 
 
 class Loss(Struct):

@@ -12,21 +12,6 @@
 namespace bellpull::cpu {
 namespace {
 
-std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
-  std::vector<std::pair<std::string, const Kernels*>> usable;
-#ifdef __x86_64__
-  // F16C is older than AVX2 on every processor, and not every compiler can ask for it here.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    usable.emplace_back("avx512", &kAvx512Kernels);
-  }
-  if (avx2) usable.emplace_back("avx2", &kAvx2Kernels);
-#endif
-  usable.emplace_back("portable", &kPortableKernels);
-  return usable;
-}
-
 // The decoder only ever hands back what this back end made.
 HostRows& own(Rows& rows) { return static_cast<HostRows&>(rows); }
 const HostRows& own(const Rows& rows) { return static_cast<const HostRows&>(rows); }
@@ -172,17 +157,8 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::vector<std::string> instruction_sets() {
-  std::vector<std::string> names;
-  for (const auto& [name, kernels] : usable_kernels()) names.push_back(name);
-  return names;
-}
-
 std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads) {
-  for (const auto& [name, kernels] : usable_kernels()) {
-    if (name == instruction_set) return std::make_unique<CpuBackend>(*kernels, threads);
-  }
-  throw std::invalid_argument("this processor cannot run the " + instruction_set + " kernels");
+  return std::make_unique<CpuBackend>(kernels_for(instruction_set), threads);
 }
 
 }  // namespace bellpull::cpu

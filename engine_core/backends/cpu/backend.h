@@ -10,6 +10,8 @@ namespace bellpull::cpu {
 
 // The instruction sets that this processor can run, fastest first.
 std::vector<std::string> instruction_sets();
+struct Kernels;
+const Kernels& kernels_for(const std::string& instruction_set);
 
 // The calling thread becomes the first of the back end's threads.
 std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads);

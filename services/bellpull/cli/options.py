@@ -29,6 +29,11 @@ class Quantize(StrEnum):
     Q4_0 = "q4_0"
 
 
+class CacheType(StrEnum):
+    F16 = "f16"
+    Q8_0 = "q8_0"
+
+
 class Kernels(StrEnum):
     AVX512 = "avx512"
     AVX2 = "avx2"
@@ -95,6 +100,12 @@ class EngineFlags:
             show_default="one per core",
         ),
     ] = 0
+    device: Annotated[
+        str, _engine("--device", "auto, cpu, cuda, or one for each stage (cuda:0,cpu).", "-dev")
+    ] = "auto"
+    cache_type: Annotated[
+        CacheType, _engine("--cache-type", "How keys and values are held.", case_sensitive=False)
+    ] = CacheType.F16
     quantize: Annotated[
         Quantize | None,
         _engine("--quantize", "Quantise float weights at load.", case_sensitive=False),
@@ -128,6 +139,9 @@ class EngineFlags:
             show_default="all of them",
         ),
     ] = None
+    cpu_moe: Annotated[
+        bool, _engine("--cpu-moe", "On a GPU, keep the experts in host memory.", "-cmoe")
+    ] = False
     window_tokens: Annotated[
         int,
         _engine(
@@ -162,6 +176,9 @@ class GatewayFlags:
         float,
         _gateway("--engine-wait", "Seconds that a request waits while no engine serves it.", min=0),
     ] = 30.0
+    jaeger_url: Annotated[
+        str | None, _gateway("--jaeger-url", "Where browsers find Jaeger, for links to traces.")
+    ] = None
 
 
 @dataclass

@@ -9,14 +9,9 @@ from bellpull.engine.experts import Experts
 from bellpull.engine.models.spec import Layer, Model
 from bellpull.engine.stages import StageLayout
 from bellpull.engine.weights.checkpoint import Tensor
+from bellpull.engine.weights.sources import FLOAT_TYPES, check_type, core_source, held_bytes
 from bellpull.errors import SetupError
 
-_FLOATS = ("F32", "F16", "BF16")
-# Bytes per 32 weights, once repacked.
-_HELD_BYTES = {
-    **{"F32": 128, "F16": 64, "BF16": 64, "Q8_0": 34},
-    **{"Q6_K": 26.25, "Q5_0": 22, "Q4_K": 18.5, "Q4_0": 18},
-}
 _SAMPLED_BYTES = 4096
 
 
@@ -32,13 +27,9 @@ class Weights:
         routers = [router for layer in model.layers if (router := layer.feed_forward.router)]
         self._routers = {router.name for router in routers}
         for tensor in (*self.matrices, *routers):
-            if tensor.type not in _HELD_BYTES:
-                raise SetupError(
-                    f"{tensor.path}: {tensor.name} is {tensor.type}, which is not supported; "
-                    "use a Q4_K_M, Q4_0, Q8_0, F16, BF16 or F32 file"
-                )
+            check_type(tensor)
         stored = model.layers[0].projections.query.type
-        if self._quantize and stored not in (*_FLOATS, self._quantize):
+        if self._quantize and stored not in (*FLOAT_TYPES, self._quantize):
             raise SetupError(
                 f"{model.embedding.path} is already quantised, as {stored}; leave --quantize out, "
                 "or start from F16, BF16 or F32 weights"
@@ -46,13 +37,13 @@ class Weights:
 
     def held_as(self, tensor: Tensor) -> str:
         # A router is small, and a slight error in it picks another expert.
-        if not self._quantize or tensor.type not in _FLOATS or tensor.name in self._routers:
+        if not self._quantize or tensor.type not in FLOAT_TYPES or tensor.name in self._routers:
             return tensor.type
         # Four bits in the output head cost far more accuracy than they save time.
         return "Q8_0" if tensor is self.head else self._quantize
 
     def held_bytes(self, *tensors: Tensor) -> int:
-        return int(sum(t.elements / 32 * _HELD_BYTES[self.held_as(t)] for t in tensors))
+        return int(sum(held_bytes(t, self.held_as(t)) for t in tensors))
 
     def decode_bytes(self, layer: Layer) -> int:
         """What one row reads of a layer."""
@@ -99,11 +90,7 @@ class Weights:
         return digest.hexdigest()
 
     def _source(self, tensor: Tensor, paired_rows: int = 0) -> _core.TensorSource:
-        stored, held = _core.TensorType[tensor.type], _core.TensorType[self.held_as(tensor)]
-        rows, columns = tensor.shape
-        return _core.TensorSource(
-            str(tensor.path), tensor.offset, stored, rows, columns, held, paired_rows
-        )
+        return core_source(tensor, self.held_as(tensor), paired_rows)
 
     def _layer(self, layer: Layer) -> _core.LayerSpec:
         paired_rows = layer.attention.head_size if self.model.rope_pairs_adjacent else 0

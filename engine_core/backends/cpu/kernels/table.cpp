@@ -1,24 +1,12 @@
 // Compiled once per instruction set; BELLPULL_KERNELS names that set's table.
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/kernels/attend.h"
 #include "backends/cpu/kernels/multiply.h"
-#include "backends/cpu/kernels/rowwise.h"
+#include "backends/cpu/kernels/row_table.h"
 
 namespace bellpull::cpu {
 
 const Kernels BELLPULL_KERNELS = {
-    .block_rows = kBlockRows,
-    .take_outliers = take_outliers,
-    .quantize = quantize,
-    .multiply = multiply,
-    .gate = gate,
-    .norm = norm,
-    .rotate = rotate,
-    .store = store_token,
-    .attend = attend,
-    .merge = merge,
-    .largest = largest_of,
-    .exponentiate = exponentiate,
+    kRowKernels, kBlockRows, take_outliers, quantize, multiply,
 };
 
 }  // namespace bellpull::cpu

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include <vector>
+
+namespace bellpull {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+using FloatArray = nb::ndarray<const float, nb::numpy, nb::c_contig, nb::device::cpu>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+inline std::vector<float> to_vector(const FloatArray& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+void bind_tensor(nb::module_& m);
+void bind_spec(nb::module_& m);
+void bind_window(nb::module_& m);
+void bind_pipeline(nb::module_& m);
+
+}  // namespace bellpull

@@ -1,0 +1,97 @@
+#include "runtime/pipeline.h"
+
+#include <atomic>
+#include <stdexcept>
+#include <utility>
+
+#include "backends/cpu/backend.h"
+#include "bindings/bindings.h"
+#include "model/decoder.h"
+#include "runtime/expert_policy.h"
+#include "runtime/paced.h"
+
+namespace bellpull {
+namespace {
+
+// Stage threads share state with Python through handles like this one, never through Python
+// objects, so that they never need the GIL.
+struct Loading {
+  struct State {
+    std::atomic<int64_t> weights{0};
+    std::atomic<bool> cancelled{false};
+  };
+  std::shared_ptr<State> state = std::make_shared<State>();
+};
+
+struct PaceHandle {
+  std::shared_ptr<Pace> pace = std::make_shared<Pace>();
+};
+
+StagePlan cpu_stage(const ModelSpec& spec, int first, int end, int pages, int expert_slots,
+                    int threads, const std::string& instruction_set, std::vector<int> cpus,
+                    const Loading& loading) {
+  auto on_loaded = [state = loading.state](const TensorSource& source) {
+    if (state->cancelled) throw std::runtime_error("loading was cancelled");
+    state->weights += int64_t{source.rows} * source.columns;
+  };
+  return {[=] {
+            return std::make_unique<Decoder>(cpu::make_backend(instruction_set, threads), spec,
+                                             first, end, pages, expert_slots, on_loaded);
+          },
+          std::move(cpus)};
+}
+
+}  // namespace
+
+void bind_pipeline(nb::module_& m) {
+  nb::class_<Loading>(m, "Loading")
+      .def(nb::init<>())
+      .def_prop_ro("weights", [](const Loading& self) { return self.state->weights.load(); })
+      .def("cancel", [](Loading& self) { self.state->cancelled = true; });
+  nb::class_<PaceHandle>(m, "Pace")
+      .def(nb::init<>())
+      .def(
+          "set",
+          [](PaceHandle& self, int64_t window_ns, int64_t row_ns, int64_t handoff_ns) {
+            self.pace->window_ns = window_ns;
+            self.pace->row_ns = row_ns;
+            self.pace->handoff_ns = handoff_ns;
+          },
+          "window_ns"_a, "row_ns"_a = 0, "handoff_ns"_a = 0);
+  nb::class_<StagePlan>(m, "StagePlan")
+      .def_static("cpu", cpu_stage, "spec"_a, "first"_a, "end"_a, "pages"_a, "expert_slots"_a,
+                  "threads"_a, "instruction_set"_a, "cpus"_a, "loading"_a)
+      .def_static(
+          "paced",
+          [](const PaceHandle& handle, int vocabulary) {
+            return StagePlan{[pace = handle.pace, vocabulary] {
+                               return std::make_unique<PacedStage>(pace, vocabulary);
+                             },
+                             {}};
+          },
+          "pace"_a, "vocabulary"_a);
+  nb::class_<Pipeline>(m, "Pipeline")
+      .def(nb::init<std::vector<StagePlan>>(), "stages"_a)
+      .def_prop_ro("fd", &Pipeline::fd)
+      .def("wait_ready", &Pipeline::wait_ready, "timeout_s"_a, Unlocked())
+      // The window's contents move into the pipeline, and come back as a new object.
+      .def(
+          "submit",
+          [](Pipeline& self, Window& window) {
+            self.submit(std::make_shared<Window>(std::exchange(window, {})));
+          },
+          "window"_a)
+      .def("collect", &Pipeline::collect)
+      .def("close", &Pipeline::close, Unlocked());
+  m.def("instruction_sets", cpu::instruction_sets);
+  m.def(
+      "replay",
+      [](const nb::ndarray<const int16_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& demands,
+         int slots, int experts_used, int skipped) {
+        return replay({demands.data(), demands.size()}, static_cast<int>(demands.shape(1)),
+                      static_cast<int>(demands.shape(2)), slots, experts_used, skipped);
+      },
+      "demands"_a, "slots"_a, "experts_used"_a, "skipped"_a, Unlocked());
+}
+
+}  // namespace bellpull

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <vector>
+
+namespace bellpull {
+
+// A window's activations between two stages.
+struct Handoff {
+  std::vector<float> floats;
+};
+
+}  // namespace bellpull
