@@ -20,7 +20,7 @@ from bellpull.bus.base import Headers, Ticker
 from bellpull.bus.nats import NatsBus
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
-from benchmarks.load import cpu_s, row, started
+from benchmarks.harness import cpu_s, row, started
 from tests.support.processes import BELLPULL
 
 SLOTS = 16

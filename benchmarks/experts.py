@@ -16,7 +16,7 @@ from bellpull.engine.card import make_card
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.catalog import Language
-from benchmarks.load import GRANITE, Cell, row, started
+from benchmarks.harness import GRANITE, Cell, row, started
 from benchmarks.versus import llama_server
 from tests.support.api import Api, H, user
 from tests.support.core import Core

@@ -4,7 +4,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks.load import MODEL, Cell, rate, resident_mib, row, spread, started
+from benchmarks.harness import MODEL, Cell, rate, resident_mib, row, spread, started
 from tests.support.api import Api
 
 KV_MIB_PER_TOKEN = 2 * 32 * 5 * 64 * 2 / 2**20  # of this model: layers, KV heads, head size

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 import uvloop
 
-from benchmarks.load import cpu_s, request_bytes, resident_mib, row, started
+from benchmarks.harness import cpu_s, request_bytes, resident_mib, row, started
 from tests.support.processes import BELLPULL
 
 MEASURED_S = 10

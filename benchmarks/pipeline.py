@@ -5,7 +5,7 @@ python -m benchmarks.pipeline
 
 import statistics
 
-from benchmarks.load import Cell, rate, row, started
+from benchmarks.harness import Cell, rate, row, started
 
 POLICIES = {"spread": (), "lru, no regrouping": ("--slot-policy", "lru", "--no-regroup")}
 TWO_CLIENT_ROUNDS = 200

@@ -7,10 +7,11 @@ import argparse
 import asyncio
 import random
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from urllib.parse import urlsplit
 
-from benchmarks.load import request_bytes, resident_mib, row, started, stream
+from benchmarks.harness import Cell, rate, request_bytes, resident_mib, row, started
 from tests.support.api import Api
 from tests.support.processes import wait_for
 
@@ -23,7 +24,7 @@ async def client(url: str, outcomes: Counter[str]) -> None:
     while True:
         prompt_tokens = random.randint(1, 200)
         if random.random() < 2 / 3:
-            await stream(url, prompt_tokens, random.randint(1, 60))
+            await asyncio.to_thread(rate, url, Cell(1, prompt_tokens, random.randint(1, 60)))
             outcomes["finished"] += 1
             continue
         _, writer = await asyncio.open_connection(address.hostname, address.port)
@@ -37,6 +38,7 @@ async def client(url: str, outcomes: Counter[str]) -> None:
 
 
 async def soak(url: str, services: dict[str, Any], minutes: float) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(CLIENTS))
     outcomes: Counter[str] = Counter()
     row("Minute", "Finished", "Hung up", *(f"{name}, MiB" for name in services))
     async with asyncio.TaskGroup() as group:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks.load import MODEL, Cell, rate, row, started
+from benchmarks.harness import MODEL, Cell, rate, row, started
 from tests.support import faults
 from tests.support.api import Api, C
 from tests.support.fleet import Fleet

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.load import MODEL, Cell, rate, row, started
+from benchmarks.harness import MODEL, Cell, rate, row, started
 from tests.support.jaeger import Jaeger
 
 EXPORT_S = 0.6  # long enough for the spans of a round to arrive

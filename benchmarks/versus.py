@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from benchmarks.load import GRANITE, MODEL, Cell, rate, row, spread, started
+from benchmarks.harness import GRANITE, MODEL, Cell, rate, row, spread, started
 from tests.support.api import Api
 from tests.support.processes import free_port, is_healthy, wait_for
 

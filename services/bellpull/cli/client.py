@@ -1,23 +1,113 @@
-"""Asks a running gateway, for the commands that show its state."""
+"""Talks to a running server, for the commands that are its clients."""
 
 import json
+import re
+from collections.abc import Generator
+from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 from bellpull.errors import SetupError
 
+Json = dict[str, Any]
 
-def fetch(url: str, key: str | None, name: str) -> list[dict[str, Any]]:
-    """The list that GET /name has under `name`."""
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-    headers = {"Authorization": f"Bearer {key}"} if key else {}
-    try:
-        with urlopen(Request(f"{base}/{name}", headers=headers), timeout=30) as response:
-            found: list[dict[str, Any]] = json.load(response)[name]
-    except HTTPError as error:
-        advice = "give --api-key" if error.code == 401 else "is it a Bellpull gateway?"
-        raise SetupError(f"{base} answered {error.code} {error.reason}; {advice}") from None
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise SetupError(f"cannot read {base}/{name}: {error}; give a gateway's URL") from None
-    return found
+ANSWER_S = 30.0
+# Not every server sends something while it queues a request or reads a long prompt.
+STREAM_SILENCE_S = 600.0
+MOST_LINE_BYTES = 16 << 20
+
+# All controls but tab and line feed, half a surrogate pair, and the overrides of text direction.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202d\u202e]")
+
+
+def harmless(text: str) -> str:
+    """A server's text for a terminal, which would obey the control characters in it."""
+    return _UNSAFE.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
+
+
+def _message_in(body: Any) -> str:
+    error = body.get("error", body) if isinstance(body, dict) else body
+    message = error.get("message", error) if isinstance(error, dict) else error
+    return harmless(str(message)[:500])
+
+
+class Server:
+    def __init__(self, url: str, key: str | None) -> None:
+        url = url.strip() if "://" in url else f"http://{url.strip()}"
+        if not re.match(r"(?i)https?://[^/]", url):
+            raise SetupError(f"{url!r} is not an HTTP address; give one like http://127.0.0.1:8080")
+        if key and not (key.isascii() and key.isprintable()):
+            raise SetupError("--api-key may hold only printable ASCII; check how it was pasted")
+        # People give the server, the SDK's base URL, or the whole address of a route.
+        self.base = re.sub(r"(/v1)?(/chat/completions|/completions|/models)?/*$", "", url, count=1)
+        self._key = key
+
+    def _open(self, path: str, body: Json | None, timeout_s: float) -> HTTPResponse:
+        data = None if body is None else json.dumps(body).encode()
+        request = Request(self.base + path, data, {"Content-Type": "application/json"})
+        if self._key:  # a redirect may lead to another host
+            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+        try:
+            response: HTTPResponse = urlopen(request, timeout=timeout_s)
+        except HTTPError as error:
+            raise SetupError(self._refusal(path, error)) from None
+        return response
+
+    def _refusal(self, path: str, error: HTTPError) -> str:
+        with error:
+            try:
+                reason = _message_in(json.loads(error.read(1 << 16)))
+            except ValueError:
+                reason = "is this the right URL?"
+        if error.code == 401:
+            reason = "check --api-key" if self._key else "give --api-key"
+        return f"{self.base}{path} answered {error.code}: {reason}"
+
+    def _unreadable(self, path: str, error: Exception) -> SetupError:
+        reason = harmless(str(getattr(error, "reason", error))[:200])
+        return SetupError(f"cannot read {self.base}{path}: {reason}; is a server running there?")
+
+    def listing(self, path: str, name: str) -> list[Json]:
+        """The list that GET `path` has under `name`."""
+        try:
+            with self._open(path, None, ANSWER_S) as response:
+                return [dict(entry) for entry in json.load(response)[name]]
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            raise self._unreadable(path, error) from None
+
+    def only_model(self) -> str:
+        names = [str(model.get("id")) for model in self.listing("/v1/models", "data")]
+        if not names:
+            raise SetupError(f"{self.base} serves no model yet; try again when it has loaded one")
+        if len(names) > 1:
+            choices = harmless(", ".join(names[:20]))
+            raise SetupError(f"{self.base} serves several models; give --model, one of {choices}")
+        return names[0]
+
+    def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
+        """The events of a reply. A refusal, an error event and a cut all raise SetupError."""
+        body = {"stream": True, "stream_options": {"include_usage": True}, **body}
+        body = {name: value for name, value in body.items() if value is not None}
+        has_finished = False  # some servers send no [DONE]
+        try:
+            with self._open(path, body, STREAM_SILENCE_S) as response:
+                while line := response.readline(MOST_LINE_BYTES):
+                    field, _, data = line.strip().partition(b":")
+                    if field != b"data" or not data:
+                        continue
+                    if data.strip() == b"[DONE]":
+                        return
+                    event = dict(json.loads(data))
+                    if event.get("error"):
+                        raise SetupError(f"the reply broke off: {_message_in(event)}")
+                    has_finished |= bool(choice_in(event).get("finish_reason"))
+                    yield event
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            raise self._unreadable(path, error) from None
+        if not has_finished:
+            raise SetupError(f"the stream from {self.base}{path} ended before the reply did")
+
+
+def choice_in(event: Json) -> Json:
+    return dict((event.get("choices") or [{}])[0])

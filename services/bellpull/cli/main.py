@@ -1,5 +1,6 @@
 """The `bellpull` command."""
 
+import contextlib
 import gc
 import json
 import logging
@@ -13,7 +14,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import uvloop
 
-from bellpull.cli.client import fetch
 from bellpull.cli.options import (
     AllocatorFlags,
     CommonFlags,
@@ -26,6 +26,7 @@ from bellpull.cli.options import (
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
+    from bellpull.cli.client import Server
     from bellpull.cli.run import Process
 
 app = typer.Typer(
@@ -37,15 +38,19 @@ app = typer.Typer(
 )
 
 
+def allow_many_streams() -> None:
+    """Each stream is a file descriptor, and the usual soft limit is 1,024."""
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+
 def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("bellpull").setLevel(common.log_level.upper())
     # Threads of theirs would only compete with the stages.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    # Each stream is a file descriptor, and the usual soft limit is 1,024.
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_streams()
     # With the default of 700, every frame for many streams sets off a collection.
     gc.set_threshold(50_000, 2, 2)
     # The trace exporter's thread may keep the scheduler from the GIL for this long.
@@ -121,10 +126,70 @@ def engine(flags: EngineFlags, common: CommonFlags) -> None:
     run_services(_on_nats(common), lambda process: process.add_engine(flags))
 
 
-Url = Annotated[str, typer.Argument(help="A gateway.", envvar="BELLPULL_URL")]
-Keys = Annotated[list[str] | None, flag("--api-key", "The gateway's key.")]
+Url = Annotated[str, typer.Argument(help="The server.", envvar="BELLPULL_URL")]
+Keys = Annotated[list[str] | None, flag("--api-key", "The server's key.")]
+ModelName = Annotated[
+    str | None, typer.Option("--model", "-m", help="The model's name.", show_default="the only one")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LOCAL_URL = "http://127.0.0.1:8080"
+
+
+def _server(url: str, keys: list[str] | None) -> "Server":
+    from bellpull.cli.client import Server
+
+    return Server(url, next(iter(listed(keys)), None))
+
+
+@app.command()
+def chat(
+    url: Url = LOCAL_URL,
+    api_key: Keys = None,
+    model: ModelName = None,
+    prompt: Annotated[
+        str | None, typer.Option("--prompt", "-p", help="Ask this, before any piped text, and end.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
+    temperature: Annotated[float, typer.Option("--temperature", "--temp", min=0)] = 0.7,
+    max_tokens: Annotated[int | None, typer.Option(help="Of each reply.", min=1)] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes replies repeatable.")] = None,
+) -> None:
+    """Chat with a running server, and see the speeds of each reply."""
+    from bellpull.cli.chat import chat
+
+    fields = {"model": model, "temperature": temperature, "max_tokens": max_tokens, "seed": seed}
+    chat(_server(url, api_key), fields, system, prompt)
+
+
+@app.command()
+def bench(
+    url: Url = LOCAL_URL,
+    api_key: Keys = None,
+    model: ModelName = None,
+    concurrency: Annotated[
+        list[str] | None,
+        typer.Option("--concurrency", "-c", help="Clients at once.", show_default="1,2,4,8"),
+    ] = None,
+    rounds: Annotated[int, typer.Option(help="At each concurrency.", min=1, max=10_000)] = 5,
+    prompt_tokens: Annotated[int, typer.Option(help="In each prompt.", min=1, max=1 << 20)] = 32,
+    max_tokens: Annotated[int, typer.Option(help="In each reply.", min=1)] = 128,
+    token_ids: Annotated[
+        bool, typer.Option("--token-ids", help="Send token ids to /v1/completions, not a chat.")
+    ] = False,
+    extra: Annotated[
+        str, typer.Option(help="More request fields, as JSON; null drops one.")
+    ] = "{}",
+    as_json: AsJson = False,
+) -> None:
+    """Measure any OpenAI-compatible server at several concurrencies."""
+    from bellpull.cli.bench import Workload
+    from bellpull.cli.bench_report import bench, parse_clients, parse_extra
+
+    clients, fields = parse_clients(listed(concurrency or ["1,2,4,8"])), parse_extra(extra)
+    server = _server(url, api_key)
+    workload = Workload(model or server.only_model(), prompt_tokens, max_tokens, token_ids, fields)
+    allow_many_streams()
+    bench(server, workload, clients, rounds, as_json)
 
 
 def _show(found: list[dict[str, Any]], as_json: bool, table: Callable[[Any], None]) -> None:
@@ -144,7 +209,7 @@ def stalls(
     """List the recent slow spells, newest first, each with its cause."""
     from bellpull.cli.stalls import print_stalls
 
-    _show(fetch(url, next(iter(listed(api_key)), None), "stalls")[:limit], as_json, print_stalls)
+    _show(_server(url, api_key).listing("/stalls", "stalls")[:limit], as_json, print_stalls)
 
 
 @app.command()
@@ -152,7 +217,7 @@ def experts(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False)
     """Show the expert cache's hit rate, and what other sizes would give."""
     from bellpull.cli.experts import print_experts
 
-    _show(fetch(url, next(iter(listed(api_key)), None), "experts"), as_json, print_experts)
+    _show(_server(url, api_key).listing("/experts", "experts"), as_json, print_experts)
 
 
 def main() -> None:
@@ -164,7 +229,8 @@ def main() -> None:
         status = 1
     except SystemExit as exit_:
         status = int(exit_.code or 0)
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with contextlib.suppress(BrokenPipeError):  # as after `| head`
+        sys.stdout.flush()
+        sys.stderr.flush()
     # The services are closed by now, and a download or a load that is still going is not wanted.
     os._exit(status)

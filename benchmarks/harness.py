@@ -1,21 +1,19 @@
-"""Streaming clients for any OpenAI-compatible server, light enough to share its cores."""
+"""What the benchmarks share: servers to start, `bellpull bench`'s rounds, and table rows."""
 
-import asyncio
 import contextlib
 import json
-import random
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
 import psutil
 
+from bellpull.cli.bench import Workload, run_round
+from bellpull.cli.client import Server
 from tests.support.processes import Processes
 
-SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.95, "min_p": 0.05, "ignore_eos": True}
+SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 MODEL = "gguf/SmolLM2-360M-Instruct-{}.gguf"  # in the peers' folder
 GRANITE = "gguf/granite-3.1-1b-a400m-instruct-{}.gguf"
 
@@ -38,41 +36,22 @@ def started() -> Iterator[Any]:
 
 
 def request_bytes(prompt_tokens: int, tokens: int, **more: Any) -> bytes:
-    """Random token ids, so that no cache has seen the prompt and every server reads as many."""
-    body = {"prompt": random.choices(range(300, 1000), k=prompt_tokens), "max_tokens": tokens}
-    body |= {"stream": True, "stream_options": {"include_usage": True}, **SAMPLING, **more}
-    data = json.dumps(body).encode()
+    """For clients that hang up rudely, or that are too many for a thread each."""
+    fields = {"stream": True, "stream_options": {"include_usage": True}, **SAMPLING, **more}
+    data = json.dumps(Workload(None, prompt_tokens, tokens, True, fields).body()).encode()
     head = "POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
     return f"{head}content-length: {len(data)}\r\n\r\n".encode() + data
-
-
-async def stream(url: str, prompt_tokens: int, tokens: int) -> None:
-    parts = urlsplit(url)
-    reader, writer = await asyncio.open_connection(parts.hostname, parts.port)
-    with contextlib.closing(writer):
-        writer.write(request_bytes(prompt_tokens, tokens))
-        if b" 200 " not in (status := await reader.readline()):
-            raise RuntimeError(f"{url} answered {status!r}")
-        tail = b""
-        while b"[DONE]" not in tail:
-            if not (more := await reader.read(1 << 16)) or b'"error"' in more:
-                raise RuntimeError(f"the stream was cut: {more[-300:]!r}")
-            tail = tail[-2000:] + more
-        if b'"completion_tokens":%d,' % tokens not in tail:
-            raise RuntimeError(f"asked for {tokens} tokens, but got {tail[-500:]!r}")
 
 
 def rate(url: str, cell: Cell) -> float:
     """Tokens a second, from the first request to the last byte: of the prompt, if there is no
     reply to speak of, and otherwise of the replies."""
-
-    async def one_round() -> float:
-        began = time.perf_counter()
-        await asyncio.gather(*(stream(url, *cell[1:]) for _ in range(cell.clients)))
-        return time.perf_counter() - began
-
+    workload = Workload(None, cell.prompt_tokens, cell.tokens, token_ids=True, extra=SAMPLING)
+    measured = run_round(Server(url, None), workload, cell.clients)
+    if measured.tokens != cell.clients * cell.tokens:
+        raise RuntimeError(f"{cell} asked for {cell.tokens} tokens each, and got {measured.tokens}")
     counted = cell.prompt_tokens if cell.tokens == 1 else cell.tokens
-    return cell.clients * counted / asyncio.run(one_round())
+    return cell.clients * counted / measured.seconds
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:
