@@ -1,0 +1,95 @@
+"""The chat page and the monitor: their files, and the routes that only they use."""
+
+import hashlib
+from importlib.resources import files
+from importlib.resources.abc import Traversable
+from typing import Annotated, Any, NamedTuple
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from bellpull.gateway.api.body import read_body
+from bellpull.gateway.service import Gateway
+from bellpull.gateway.web.renderer import Renderer
+
+MOST_TEXTS = 32
+MOST_CHARACTERS = 200_000
+
+_PAGES = {"/": "chat.html", "/monitor": "monitor.html", "/favicon.ico": "icon.svg"}
+_ASSETS = "/web/"
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src 'self' data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",
+    "trusted-types markdown",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",  # or an upgrade would mix old modules with new ones
+}
+
+
+class _File(NamedTuple):
+    data: bytes
+    media_type: str
+    etag: str
+
+
+class _Texts(BaseModel):
+    texts: list[Annotated[str, Field(max_length=MOST_CHARACTERS)]] = Field(max_length=MOST_TEXTS)
+
+
+def is_open(path: str) -> bool:
+    """The files need no key, so that a page can ask for one."""
+    return path in _PAGES or path.startswith(_ASSETS)
+
+
+def _read_files(folder: Traversable, prefix: str = "") -> dict[str, _File]:
+    found: dict[str, _File] = {}
+    for entry in folder.iterdir():
+        if entry.is_dir():
+            found |= _read_files(entry, f"{prefix}{entry.name}/")
+        elif media_type := _TYPES.get(entry.name.rpartition(".")[2]):
+            data = entry.read_bytes()
+            etag = f'"{hashlib.sha256(data).hexdigest()[:16]}"'
+            found[prefix + entry.name] = _File(data, media_type, etag)
+    return found
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    static = _read_files(files("bellpull.gateway.web") / "static")
+    renderer = Renderer()
+
+    async def serve_file(request: Request) -> Response:
+        name = request.path_params.get("name", _PAGES.get(request.url.path, ""))
+        if (file := static.get(name)) is None:
+            raise HTTPException(404)
+        headers = {**_HEADERS, "etag": file.etag}
+        if file.etag in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        return Response(file.data, 200, headers, file.media_type)
+
+    for path in (*_PAGES, _ASSETS + "{name:path}"):
+        router.add_api_route(path, serve_file, methods=["GET", "HEAD"])
+
+    @router.post("/pages/render")
+    async def render(request: Request) -> Response:
+        body = await read_body(request, _Texts)
+        return Response(await renderer.render(body.texts), media_type="application/json")
+
+    @router.get("/pages/config")
+    async def config() -> dict[str, Any]:
+        return {"jaeger_url": getattr(gateway.settings, "jaeger_url", None)}
+
+    return router
