@@ -22,9 +22,11 @@ class Reports:
         self._awaited: dict[int, asyncio.Queue[Report]] = {}
         self._stalls: dict[str, Stall] = {}
 
-    async def gather(self, engines: Collection[str], with_experts: bool = False) -> list[Report]:
+    async def gather(
+        self, engines: Collection[str], with_experts: bool = False, windows_s: float = 0.0
+    ) -> list[Report]:
         """Engines answer between windows, without waiting for one. A silent one is left out."""
-        request = ReportRequest(self._gateway, next(self._ids), with_experts)
+        request = ReportRequest(self._gateway, next(self._ids), with_experts, windows_s)
         answers = self._awaited[request.id] = asyncio.Queue()
         missing = set(engines)
         for engine in missing:

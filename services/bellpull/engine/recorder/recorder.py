@@ -14,6 +14,7 @@ from bellpull.engine.recorder.causes import Analyst, Verdict
 from bellpull.engine.recorder.metrics import EngineMetrics
 from bellpull.engine.recorder.outlook import Outlook
 from bellpull.engine.recorder.spans import SpanWriter
+from bellpull.engine.recorder.timeline import Timeline
 from bellpull.engine.runner import Outcome, WarmUp
 from bellpull.engine.scheduler import Scheduler
 from bellpull.engine.sequence import Plan, Sequence, State
@@ -62,6 +63,7 @@ class Recorder:
         self._analyst = Analyst(status.stages, status.groups)
         self._metrics = EngineMetrics(scheduler)
         self.outlook = Outlook()
+        self.timeline = Timeline()
         self._experts = experts
         self._lookups = m.Lookups()
         self._tracks: dict[Sequence, _Track] = {}
@@ -109,6 +111,7 @@ class Recorder:
     def window(self, outcome: Outcome) -> None:
         self._metrics.window(outcome)
         self.outlook.window(outcome)
+        self.timeline.window(outcome)
         self._count_lookups(outcome)
         verdict = self._analyst.examine(outcome)
         plan, now = outcome.plan, outcome.collected

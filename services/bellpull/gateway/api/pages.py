@@ -1,20 +1,25 @@
 """The chat page and the monitor: their files, and the routes that only they use."""
 
+import contextlib
 import hashlib
 from importlib.resources import files
 from importlib.resources.abc import Traversable
 from typing import Annotated, Any, NamedTuple
 
+import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from bellpull.gateway.api.body import read_body
+from bellpull.gateway.errors import bad_request, quoted
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.web.renderer import Renderer
+from bellpull.gateway.web.state import fleet_state
 
 MOST_TEXTS = 32
 MOST_CHARACTERS = 200_000
+LONGEST_SPAN_S = 60
 
 _PAGES = {"/": "chat.html", "/monitor": "monitor.html", "/favicon.ico": "icon.svg"}
 _ASSETS = "/web/"
@@ -66,6 +71,13 @@ def _read_files(folder: Traversable, prefix: str = "") -> dict[str, _File]:
     return found
 
 
+def _span_s(given: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(given) <= LONGEST_SPAN_S:
+            return float(given)
+    raise bad_request(f"`seconds` is {quoted(given)}; give 0 to {LONGEST_SPAN_S}", "seconds")
+
+
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
     static = _read_files(files("bellpull.gateway.web") / "static")
@@ -91,5 +103,11 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.get("/pages/config")
     async def config() -> dict[str, Any]:
         return {"jaeger_url": getattr(gateway.settings, "jaeger_url", None)}
+
+    @router.get("/pages/state")
+    async def state(request: Request) -> Response:
+        windows_s = _span_s(request.query_params.get("seconds", "1"))
+        body = msgspec.json.encode(await fleet_state(gateway, windows_s))
+        return Response(body, media_type="application/json")
 
     return router

@@ -1,0 +1,47 @@
+"""The fleet at one moment, as the monitor shows it."""
+
+import time
+from typing import Any
+
+from bellpull.gateway.service import Gateway
+from bellpull_schemas.messages import EngineStatus, Report
+
+_COUNTERS = {
+    f"bellpull_{name}_total": name
+    for name in (
+        *("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions"),
+        *("moe_cache_hits", "moe_cache_misses"),
+    )
+}
+
+
+def _described(report: Report) -> dict[str, Any]:
+    samples = [sample for family in report.metrics for sample in family.samples]
+    return {
+        "slots": report.slots,
+        "windows": report.windows,
+        "counts": {_COUNTERS[name]: value for name, _, value in samples if name in _COUNTERS},
+        "kv": {labels["state"]: n for name, labels, n in samples if name == "bellpull_kv_tokens"},
+    }
+
+
+def _engine(status: EngineStatus, report: Report | None) -> dict[str, Any]:
+    return {
+        "id": status.engine,
+        "model": status.model,
+        "stages": status.stages,
+        "groups": status.groups,
+        "draining": status.draining,
+        "report": report and _described(report),
+    }
+
+
+async def fleet_state(gateway: Gateway, windows_s: float) -> dict[str, Any]:
+    statuses = dict(gateway.catalog.engines)
+    reports = {r.engine: r for r in await gateway.reports.gather(statuses, windows_s=windows_s)}
+    return {
+        "time_s": time.monotonic(),
+        "problem": gateway.problem(),
+        "sequences": gateway.metrics.registry.get_sample_value("bellpull_sequences"),
+        "engines": [_engine(statuses[name], reports.get(name)) for name in sorted(statuses)],
+    }
