@@ -317,7 +317,11 @@ components:
         dry_breakers:
           type: array
           items:
-            type: string
+            type: array
+            items:
+              type: integer
+              minimum: 0
+              exclusiveMaximum: 2147483648
           default: []
         order:
           anyOf:
@@ -483,6 +487,8 @@ components:
         default: 0
       - type: integer
         default: 0
+      - type: boolean
+        default: false
       minItems: 0
     Refusal:
       title: Refusal
@@ -817,6 +823,12 @@ components:
           - $ref: '#/components/schemas/Lookups'
           - type: 'null'
           default: null
+        drafted:
+          type: integer
+          default: 0
+        accepted:
+          type: integer
+          default: 0
       required:
       - finish
     Lookups:

@@ -1,18 +1,77 @@
 #include "model/window.h"
 
+#include <algorithm>
+#include <cstring>
 #include <utility>
 
 #include "bindings/bindings.h"
 
 namespace bellpull {
+namespace {
+
+// Python's end of a mask. A stage holds only the future, so it never needs the GIL.
+class MaskPromise {
+ public:
+  MaskPromise() = default;
+  MaskPromise(const MaskPromise&) = delete;
+  MaskPromise& operator=(const MaskPromise&) = delete;
+  ~MaskPromise() { set({}); }
+
+  void set(Mask mask) {
+    if (!std::exchange(is_set_, true)) promise_.set_value(std::move(mask));
+  }
+  [[nodiscard]] const std::shared_future<Mask>& future() const { return future_; }
+
+ private:
+  std::promise<Mask> promise_;
+  std::shared_future<Mask> future_ = promise_.get_future().share();
+  bool is_set_ = false;
+};
+
+void set_dry(Sampling& sampling, float multiplier, float base, int allowed_length,
+             std::vector<std::vector<int>> breakers) {
+  std::erase_if(breakers, [](const std::vector<int>& breaker) { return breaker.empty(); });
+  std::ranges::sort(breakers);
+  sampling.dry = std::make_shared<Dry>(Dry{multiplier, base, allowed_length, std::move(breakers)});
+}
+
+void bind_sampling(nb::module_& m) {
+  nb::enum_<SamplerName>(m, "SamplerName")
+      .value("penalties", SamplerName::kPenalties)
+      .value("dry", SamplerName::kDry)
+      .value("temperature", SamplerName::kTemperature)
+      .value("top_n_sigma", SamplerName::kTopNSigma)
+      .value("top_k", SamplerName::kTopK)
+      .value("typical_p", SamplerName::kTypical)
+      .value("top_p", SamplerName::kTopP)
+      .value("min_p", SamplerName::kMinP)
+      .value("xtc", SamplerName::kXtc);
+  nb::class_<Sampling>(m, "Sampling")
+      .def(nb::init<uint64_t, int, float, int, float, float, float, float, float, float, float,
+                    float, float, std::vector<std::pair<int, float>>, int>(),
+           "seed"_a = 0, "choice"_a = 0, "temperature"_a = 0.0F, "top_k"_a = 0, "top_p"_a = 1.0F,
+           "min_p"_a = 0.0F, "typical_p"_a = 1.0F, "top_n_sigma"_a = 0.0F,
+           "xtc_probability"_a = 0.0F, "xtc_threshold"_a = 0.0F, "repeat_penalty"_a = 1.0F,
+           "frequency_penalty"_a = 0.0F, "presence_penalty"_a = 0.0F, "logit_bias"_a = nb::tuple(),
+           "logprobs"_a = -1)
+      .def_rw("order", &Sampling::order)
+      .def("set_dry", set_dry, "multiplier"_a, "base"_a, "allowed_length"_a, "breakers"_a);
+  nb::class_<MaskPromise>(m, "Mask")
+      .def(nb::init<>())
+      .def(
+          "set",
+          [](MaskPromise& self, const nb::bytes& bits) {
+            Mask words(bits.size() / sizeof(uint32_t));
+            if (!words.empty()) std::memcpy(words.data(), bits.data(), words.size() * 4);
+            self.set(std::move(words));
+          },
+          "bits"_a);
+}
+
+}  // namespace
 
 void bind_window(nb::module_& m) {
-  nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<uint64_t, int, float, int, float, float, float, float, float,
-                    std::vector<std::pair<int, float>>, int>(),
-           "seed"_a = 0, "choice"_a = 0, "temperature"_a = 0.0F, "top_k"_a = 0, "top_p"_a = 1.0F,
-           "min_p"_a = 0.0F, "repeat_penalty"_a = 1.0F, "frequency_penalty"_a = 0.0F,
-           "presence_penalty"_a = 0.0F, "logit_bias"_a = nb::tuple(), "logprobs"_a = -1);
+  bind_sampling(m);
   nb::class_<Fetch>(m, "Fetch")
       .def_ro("experts", &Fetch::experts)
       .def_ro("rung", &Fetch::rung)
@@ -53,7 +112,8 @@ void bind_window(nb::module_& m) {
       .def(
           "add_draw",
           [](Window& w, int row, int position, const Sampling& sampling, int given,
-             std::vector<int> recent, std::vector<int> generated) {
+             std::vector<int> recent, std::vector<int> generated, std::vector<int> context,
+             const MaskPromise* mask) {
             Draw& draw = w.draws.emplace_back();
             draw.row = row;
             draw.position = position;
@@ -61,9 +121,17 @@ void bind_window(nb::module_& m) {
             draw.given = given;
             draw.recent = std::move(recent);
             draw.generated = std::move(generated);
+            draw.context = std::move(context);
+            if (mask != nullptr) draw.mask = mask->future();
           },
           "row"_a, "position"_a, "sampling"_a, "given"_a = -1, "recent"_a = nb::tuple(),
-          "generated"_a = nb::tuple())
+          "generated"_a = nb::tuple(), "context"_a = nb::tuple(), "mask"_a.none() = nb::none())
+      .def_prop_ro("mask_wait_ns",
+                   [](const Window& w) {
+                     int64_t total = 0;
+                     for (const Draw& draw : w.draws) total += draw.waited_ns;
+                     return total;
+                   })
       .def_prop_ro("demands",
                    [](const Window& w) {
                      return nb::bytes(w.demands.data(), w.demands.size() * sizeof(int16_t));
@@ -73,7 +141,9 @@ void bind_window(nb::module_& m) {
              const Lookups& l = w.spans.at(span).lookups;
              return std::tuple(l.hits, l.misses, l.loaded_bytes);
            })
-      .def("token", [](const Window& w, size_t draw) { return w.draws.at(draw).token; })
+      // -1 if the draw is void.
+      .def("token", [](const Window& w,
+                       size_t draw) { return w.draws.at(draw).is_void ? -1 : w.draws[draw].token; })
       .def("logprob", [](const Window& w, size_t draw) { return w.draws.at(draw).logprob; })
       .def("top", [](const Window& w, size_t draw) { return w.draws.at(draw).top; })
       .def("logits", [](const Window& w, size_t draw) {

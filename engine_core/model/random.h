@@ -1,3 +1,8 @@
+// Random numbers without state, so that a position's token never depends on what was drawn before.
+//
+// A token is picked by a race: each arrives at -log1p(-uniform(key, token)) / weight, and the first
+// wins. That is a draw in proportion to the weights which needs no order among the tokens. Two
+// distributions that are alike, such as a draft model's and its target's, mostly pick the same.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +17,14 @@ constexpr uint64_t mix(uint64_t x) {
   return x ^ (x >> 31U);
 }
 
-// In [0, 1). It has no state, so a position's token never depends on what was drawn before it.
-constexpr double uniform(uint64_t seed, int choice, int position) {
-  const uint64_t bits =
-      mix(mix(mix(seed) + static_cast<uint64_t>(choice)) + static_cast<uint64_t>(position));
-  return static_cast<double>(bits >> 11U) * 0x1p-53;
+constexpr uint64_t draw_key(uint64_t seed, int choice, int position) {
+  return mix(mix(mix(seed) + static_cast<uint64_t>(choice)) + static_cast<uint64_t>(position));
+}
+
+// In [0, 1).
+constexpr double uniform(uint64_t key, int lane) {
+  const uint64_t bits = mix(key + (static_cast<uint64_t>(lane) * 0x9E3779B97F4A7C15ULL));
+  return static_cast<double>(static_cast<int64_t>(bits >> 11U)) * 0x1p-53;
 }
 
 }  // namespace bellpull

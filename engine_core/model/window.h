@@ -28,7 +28,7 @@ struct Span {
   std::vector<int> pages;  // the sequence's pages, from position 0
   // The same for sliding layers, which have a pool of their own. A page that no row of the span
   // sees may be -1.
-  std::vector<int> sliding_pages{};
+  std::vector<int> sliding_pages;
   // The recurrent layers' state, which the span advances. At position 0 it starts from nothing.
   int state = -1;
   Lookups lookups{};

@@ -31,7 +31,8 @@ class PacedStage final : public Stage {
   void run(Window& window) override {
     spend(pace_->window_ns + (pace_->row_ns * window.rows()));
     for (Draw& draw : window.draws) {
-      const double share = uniform(draw.sampling.seed, draw.sampling.choice, draw.position);
+      const Sampling& s = draw.sampling;
+      const double share = uniform(draw_key(s.seed, s.choice, draw.position), 0);
       draw.token = draw.given >= 0 ? draw.given : static_cast<int>(share * vocabulary_);
     }
   }

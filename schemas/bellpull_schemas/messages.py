@@ -44,7 +44,7 @@ class Sampling(Struct, omit_defaults=True):
     dry_base: Annotated[float, Meta(ge=1, le=1e6)] = 1.75
     dry_allowed_length: Count = 2
     dry_last_n: Count = 2**31 - 1
-    dry_breakers: list[str] = []
+    dry_breakers: list[list[Count]] = []  # runs of tokens that no repetition crosses
     # Only these run, in this order. With None all do, and temperature comes before the cuts.
     order: list[SamplerName] | None = None
     grammar: str = ""  # as llguidance takes it
@@ -150,6 +150,8 @@ class Record(Struct):
     predicted_ms: float = 0.0
     error: str = ""
     lookups: Lookups | None = None  # for a model with experts
+    drafted: int = 0  # tokens that were guessed ahead
+    accepted: int = 0  # those of them that were right
 
 
 class Update(Struct, omit_defaults=True):
@@ -213,6 +215,7 @@ class Slot(Struct, array_like=True, gc=False):
     busy: bool = False
     uses: int = 0
     last_used: int = 0  # an order, not a time
+    spare: bool = False  # it is busy with a sequence that gives it up to any other
 
 
 class Snapshot(Message):

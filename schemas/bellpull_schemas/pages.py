@@ -1,17 +1,31 @@
 """Chained page hashes, by which a prompt is matched with what an engine holds."""
 
 from array import array
-from collections.abc import Sequence
-from hashlib import blake2b
+from collections.abc import Iterable, Sequence
+from hashlib import blake2b, sha256
+
+from bellpull_schemas.messages import Tile
 
 PAGE_TOKENS = 16
 
+TileMark = tuple[int, bytes]  # a tile's position, and the digest of its pixels
 
-def extend_chain(chain: list[bytes], tenant: str, tokens: Sequence[int]) -> None:
+
+def tile_marks(tiles: Iterable[Tile]) -> list[TileMark]:
+    return [(tile.position, sha256(tile.pixels).digest()) for tile in tiles]
+
+
+def extend_chain(
+    chain: list[bytes], tenant: str, tokens: Sequence[int], marks: Sequence[TileMark] = ()
+) -> None:
     """Appends a hash for each whole page of `tokens` that the chain does not cover yet."""
     for start in range(len(chain) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
         before = chain[-1] if chain else blake2b(tenant.encode(), digest_size=16).digest()
         page = array("I", tokens[start : start + PAGE_TOKENS]).tobytes()
+        # All images have the same tokens.
+        for position, digest in marks:
+            if 0 <= position - start < PAGE_TOKENS:
+                page += bytes([position - start]) + digest
         chain.append(blake2b(before + page, digest_size=16).digest())
 
 
@@ -20,7 +34,7 @@ def short_hash(page_hash: bytes) -> int:
     return int.from_bytes(page_hash[:8], "little")
 
 
-def short_chain(tenant: str, tokens: Sequence[int]) -> list[int]:
+def short_chain(tenant: str, tokens: Sequence[int], images: Iterable[Tile] = ()) -> list[int]:
     chain: list[bytes] = []
-    extend_chain(chain, tenant, tokens)
+    extend_chain(chain, tenant, tokens, tile_marks(images))
     return [short_hash(page_hash) for page_hash in chain]

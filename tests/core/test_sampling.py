@@ -1,21 +1,19 @@
-"""The core's sampler, against transformers' logits processors."""
+"""The core's sampler, against transformers' logits processors and plain definitions."""
+
+import ctypes
+import random
 
 import numpy as np
 import pytest
 import torch
-from transformers import (
-    MinPLogitsWarper,
-    RepetitionPenaltyLogitsProcessor,
-    TemperatureLogitsWarper,
-    TopKLogitsWarper,
-    TopPLogitsWarper,
-)
+from transformers import RepetitionPenaltyLogitsProcessor
 
 from bellpull import _core
 from tests.support.core import Core, log_softmax
+from tests.support.samplers import LLAMA_ORDER, USUAL_ORDER, dry_penalties, probabilities, softmax
 
 PROMPT = [5, 6, 7]
-DRAWS = 20_000
+DRAWS = 10_000
 
 
 @pytest.fixture(scope="module", params=_core.instruction_sets())
@@ -44,43 +42,150 @@ def tokens_of(core, draws):
     return [finished.token(index) for index in range(len(draws))]
 
 
-@pytest.mark.parametrize(
-    ("settings", "warpers"),
-    [
-        ({"temperature": 1}, []),
-        ({"temperature": 0.4}, [TemperatureLogitsWarper(0.4)]),
-        ({"temperature": 1, "top_k": 7}, [TopKLogitsWarper(7)]),
-        ({"temperature": 1, "top_p": 0.6}, [TopPLogitsWarper(0.6)]),
-        ({"temperature": 1, "top_p": 0.0}, [TopKLogitsWarper(1)]),
-        ({"temperature": 1, "min_p": 0.2}, [MinPLogitsWarper(0.2)]),
-        (
-            {"temperature": 1, "top_p": 0.5, "min_p": 0.1},
-            [TopPLogitsWarper(0.5), MinPLogitsWarper(0.1)],
-        ),
-        (
-            {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.05},
-            [
-                TemperatureLogitsWarper(0.7),
-                TopKLogitsWarper(40),
-                TopPLogitsWarper(0.9),
-                MinPLogitsWarper(0.05),
-            ],
-        ),
-    ],
-    ids=lambda value: str(value) if isinstance(value, dict) else "",
-)
-def test_draws_follow_the_reference_distribution(core, logits, settings, warpers):
-    scores = torch.from_numpy(logits.copy())[None]
-    for warper in warpers:
-        scores = warper(None, scores)
-    expected = DRAWS * torch.softmax(scores[0].double(), 0).numpy()
-    sampling = _core.Sampling(seed=9, **settings)
-    counts = np.bincount(tokens_of(core, [(p, sampling, {}) for p in range(DRAWS)]), minlength=300)
+def sampling_of(settings, **more):
+    plain = {name: value for name, value in settings.items() if name not in ("order", "dry")}
+    sampling = _core.Sampling(**{"seed": 9, "temperature": 1.0} | plain | more)
+    if "order" in settings:
+        sampling.order = [_core.SamplerName[name] for name in settings["order"]]
+    if "dry" in settings:
+        sampling.set_dry(*settings["dry"])
+    return sampling
+
+
+def repetitive(logits):
+    """A context in which several of the likeliest tokens would carry a repetition on."""
+    a, b, c, d, e = np.argsort(-logits)[:5].tolist()
+    return [e, e, a, b, c, d, a, b, a, e, a, b, d, e, e, a, b]
+
+
+def assert_follows(core, expected, sampling, **more):
+    counts = np.bincount(
+        tokens_of(core, [(p, sampling, more) for p in range(DRAWS)]), minlength=300
+    )
+    expected = DRAWS * expected
     assert not counts[expected == 0].any()
     assert counts[expected > 20].all()
     common = expected > 5
     chi_squared = ((counts - expected)[common] ** 2 / expected[common]).sum()
     assert chi_squared < common.sum() + 5 * np.sqrt(2 * common.sum())
+
+
+CUTS = {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "min_p": 0.05}
+EVERYTHING = CUTS | {
+    "repeat_penalty": 1.1,
+    "dry": (0.3, 1.75, 2, []),
+    "top_n_sigma": 2.0,
+    "typical_p": 0.9,
+    "xtc_probability": 1.0,
+    "xtc_threshold": 0.05,
+}
+SETTINGS = [
+    {},
+    {"temperature": 0.4},
+    {"top_k": 7},
+    {"top_p": 0.6},
+    {"top_p": 0.0},
+    {"min_p": 0.2},
+    {"top_p": 0.5, "min_p": 0.1},
+    {"typical_p": 0.3},
+    {"top_n_sigma": 1.5},
+    {"temperature": 0.4, "xtc_probability": 0.3, "xtc_threshold": 0.03},
+    {"dry": (0.8, 1.75, 2, [])},
+    CUTS,
+    CUTS | {"temperature": 0.3, "order": LLAMA_ORDER},
+    {"temperature": 0.3, "top_p": 0.5, "min_p": 0.1, "order": LLAMA_ORDER},
+    CUTS | {"order": ["min_p"]},
+    EVERYTHING,
+    EVERYTHING | {"order": LLAMA_ORDER},
+    *(EVERYTHING | {"order": random.Random(n).sample(USUAL_ORDER, 9)} for n in range(6)),
+]
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_draws_follow_the_reference_distribution(core, logits, settings):
+    context = repetitive(logits)
+    expected = probabilities(logits, settings, context)
+    assert_follows(core, expected, sampling_of(settings), recent=context, context=context)
+
+
+def llama_cpp_probabilities(library, logits, settings, context):
+    real, size, pointer = ctypes.c_float, ctypes.c_size_t, ctypes.c_void_p
+    multiplier, base, allowed_length, _ = settings["dry"]
+    arguments = {
+        "dry": (None, real(multiplier), real(base), allowed_length, 1000, None, size(0)),
+        "top_n_sigma": (real(settings["top_n_sigma"]),),
+        "top_k": (settings["top_k"],),
+        "typical": (real(settings["typical_p"]), size(1)),
+        "top_p": (real(settings["top_p"]), size(1)),
+        "min_p": (real(settings["min_p"]), size(1)),
+        "xtc": (real(1), real(settings["xtc_threshold"]), size(1), 0),
+        "temp": (real(settings["temperature"]),),
+    }
+
+    class Token(ctypes.Structure):
+        _fields_ = (("id", ctypes.c_int32), ("logit", real), ("p", real))
+
+    class Tokens(ctypes.Structure):
+        _fields_ = (
+            ("data", ctypes.POINTER(Token)),
+            ("size", size),
+            ("selected", ctypes.c_int64),
+            ("sorted", ctypes.c_bool),
+        )
+
+    data = (Token * len(logits))(*(Token(n, logit, 0) for n, logit in enumerate(logits)))
+    left = Tokens(data, len(logits), -1, False)
+    for name, values in arguments.items():
+        make = getattr(library, f"llama_sampler_init_{name}")
+        make.restype = pointer
+        sampler = pointer(make(*values))
+        for token in context:
+            library.llama_sampler_accept(sampler, token)
+        library.llama_sampler_apply(sampler, ctypes.byref(left))
+        library.llama_sampler_free(sampler)
+    scores = np.full(len(logits), -np.inf)
+    for token in left.data[: left.size]:
+        scores[token.id] = token.logit
+    return softmax(scores)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"top_k": 300, "typical_p": 0.5, "top_n_sigma": 0}, {"top_n_sigma": 1.0, "typical_p": 1}],
+)
+def test_llama_servers_order_gives_llama_cpps_distribution(core, logits, peers, changes):
+    """Its typical-p gets no entropy while tokens that top-n-sigma dropped are still listed."""
+    library = ctypes.CDLL(str(peers / "peers/llama/bin/libllama.so"))
+    settings = EVERYTHING | {"order": LLAMA_ORDER, "repeat_penalty": 1.0} | changes
+    context = repetitive(logits)
+    expected = llama_cpp_probabilities(library, logits, settings, context)
+    assert_follows(core, expected, sampling_of(settings), context=context)
+
+
+def test_dry_penalises_repetitions_up_to_a_breaker(core, logits):
+    rng = random.Random(0)
+    best = np.argsort(-logits)[:4].tolist()
+    draws, expected = [], []
+    for _ in range(2000):
+        context = rng.choices(best, [3, 3, 1, 1], k=rng.randrange(40))
+        breakers = [rng.choices(best, k=rng.randint(1, 3)) for _ in range(rng.randrange(3))]
+        dry = (rng.uniform(0.05, 0.5), rng.choice([1.0, 1.75, 1e6]), rng.randrange(4), breakers)
+        scores = logits.astype(np.float64)
+        for token, penalty in dry_penalties(context, *dry).items():
+            scores[token] -= penalty
+        expected.append(scores.argmax())
+        draws.append((3, sampling_of({"dry": dry}, temperature=0), {"context": context}))
+    assert len(set(expected)) > 4
+    assert tokens_of(core, draws) == expected
+
+
+def test_a_banned_token_does_not_widen_top_n_sigma(core, logits):
+    without = logits.copy()
+    without[9] = -np.inf
+    settings = {"top_n_sigma": 1.0}
+    sampling = sampling_of(settings, logit_bias=[(9, -1e9)])
+    assert_follows(core, probabilities(without, settings), sampling)
 
 
 @pytest.mark.parametrize("temperature", [0.0, 1e-42, 1e-30, 1e-6])

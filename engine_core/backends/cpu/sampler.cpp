@@ -13,81 +13,154 @@ namespace {
 
 using Candidate = Sampler::Candidate;
 
-constexpr float kLowest = std::numeric_limits<float>::lowest();
-constexpr float kHighest = std::numeric_limits<float>::max();
+constexpr float kOut = std::numeric_limits<float>::lowest();  // the logit of a masked token
 
-bool better(const Candidate& a, const Candidate& b) {
-  return a.weight != b.weight ? a.weight > b.weight : a.token < b.token;
+bool likelier(const Candidate& a, const Candidate& b) {
+  return a.logit != b.logit ? a.logit > b.logit : a.token < b.token;
 }
 
-// Calls use(token, times) for each distinct token.
-template <class Use>
-void tally(std::vector<int> tokens, const Use& use) {
-  std::sort(tokens.begin(), tokens.end());
-  for (auto at = tokens.begin(); at != tokens.end();) {
-    const auto end = std::upper_bound(at, tokens.end(), *at);
-    use(*at, static_cast<float>(end - at));
-    at = end;
+float peak_of(const std::vector<Candidate>& candidates) {
+  float peak = kOut;
+  for (const Candidate& c : candidates) peak = std::max(peak, c.logit);
+  return peak;
+}
+
+// Floats that are not negative have the order of their bits.
+uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU; }
+
+// See random.h.
+class Race {
+ public:
+  explicit Race(uint64_t key) : key_(key) {}
+
+  void enter(int token, float weight) {
+    const double share = uniform(key_, token);
+    // The logarithm is at least `share`, which rules out nearly every token without it.
+    if (!(share < first_ * weight)) return;
+    if (const double time = -std::log1p(-share) / weight; time < first_) {
+      first_ = time;
+      winner_ = token;
+    }
   }
-}
 
-double mass_of(const std::vector<Candidate>& candidates) {
-  double mass = 0;
-  for (const Candidate& candidate : candidates) mass += candidate.weight;
-  return mass;
-}
+  [[nodiscard]] int winner() const { return winner_; }
+
+ private:
+  uint64_t key_;
+  double first_ = std::numeric_limits<double>::max();
+  int winner_ = 0;
+};
 
 }  // namespace
 
-void Sampler::adjust(const Draw& draw) {
-  const Sampling& s = draw.sampling;
-  float* logits = logits_.data();
-  for (auto [token, bias] : s.logit_bias) logits[token] += bias;
-  tally(draw.recent, [&](int token, float) {
-    float& logit = logits[token];
-    logit = std::clamp(logit > 0 ? logit / s.repeat_penalty : logit * s.repeat_penalty, kLowest / 2,
-                       kHighest / 2);
-  });
-  tally(draw.generated, [&](int token, float times) {
-    logits[token] -= (times * s.frequency_penalty) + s.presence_penalty;
-  });
+void Sampler::mask(std::span<const uint32_t> allowed) {
+  static_assert(kTile == 32);
+  for (int first = 0; first < count_; first += kTile) {
+    float* tile = logits_.data() + first;
+    const uint32_t word = allowed[first / kTile];
+    if (word == 0) {
+      std::fill_n(tile, kTile, kOut);
+      continue;
+    }
+    for (uint32_t out = ~word; out != 0; out &= out - 1) tile[std::countr_zero(out)] = kOut;
+  }
 }
 
-// Leaves the largest logits in `kept_`, in order. Most tiles are passed over after one comparison.
-void Sampler::keep_best(const Kernels& kernels, int count) {
+void Sampler::adjust(std::span<const Adjustment> adjustments) {
+  auto apply = [&](float& logit, const Adjustment& a) {
+    if (logit > kOut) logit = adjusted(logit * factor_, a) / factor_;
+  };
+  is_weighed_ = false;
+  if (!is_listed_) {
+    for (const Adjustment& a : adjustments) apply(logits_.data()[a.token], a);
+    return;
+  }
+  for (Candidate& c : kept_) {
+    const auto found = std::ranges::lower_bound(adjustments, c.token, {}, &Adjustment::token);
+    if (found != adjustments.end() && found->token == c.token) apply(c.logit, *found);
+  }
+}
+
+double Sampler::weigh_row() {
   const float* logits = logits_.data();
+  is_weighed_ = true;
+  return kernels_->exponentiate(logits, count_, kernels_->largest(logits, count_), factor_,
+                                weights_.data());
+}
+
+// Needs a weighed row, in which the heaviest weighs 1.
+void Sampler::list(float lightest) {
+  const float* logits = logits_.data();
+  const float* weights = weights_.data();
   kept_.clear();
-  float bar = kLowest;
-  for (int first = 0; first < count_ && count > 0; first += kTile) {
-    if (kernels.largest(logits + first, kTile) <= bar) continue;
+  for (int first = 0; first < count_; first += kTile) {
+    if (kernels_->largest(weights + first, kTile) < lightest) continue;
     for (int token = first; token < first + kTile; ++token) {
-      if (logits[token] > bar) kept_.push_back({logits[token], token});
-    }
-    if (std::ssize(kept_) >= 2L * count) {
-      std::nth_element(kept_.begin(), kept_.begin() + count - 1, kept_.end(), better);
-      kept_.resize(count);
-      bar = kept_.back().weight;
+      if (weights[token] >= lightest && logits[token] > kOut) {
+        kept_.push_back({logits[token], token, weights[token]});
+      }
     }
   }
-  std::sort(kept_.begin(), kept_.end(), better);
-  if (std::ssize(kept_) > count) kept_.resize(count);
+  is_listed_ = true;
 }
 
-// Keeps the fewest heaviest candidates whose weights reach `mass`, and none under `floor`.
-// A histogram over the weights' leading bits finds the cut; only the bin that it falls in is
-// sorted.
-void Sampler::keep_nucleus(double mass, float floor) {
-  std::erase_if(kept_, [&](const Candidate& c) { return c.weight < floor; });
-  if (mass_of(kept_) <= mass) return;
-  auto bin_of = [](const Candidate& c) { return std::bit_cast<uint32_t>(c.weight) >> 20U; };
+// Lists every token that is left, with its weight, and returns the total.
+double Sampler::weigh_list() {
+  if (!is_listed_) {
+    weigh_row();
+    list(0);
+  }
+  if (!is_weighed_) {
+    const float peak = peak_of(kept_);
+    for (Candidate& c : kept_) c.weight = std::exp((c.logit - peak) * factor_);
+    is_weighed_ = true;
+  }
+  double total = 0;
+  for (const Candidate& c : kept_) total += c.weight;
+  return total;
+}
+
+// Of a whole row, most tiles are passed over after one comparison.
+void Sampler::keep_best(int count) {
+  auto trim = [&] {
+    if (std::ssize(kept_) <= count) return;
+    std::nth_element(kept_.begin(), kept_.begin() + count - 1, kept_.end(), likelier);
+    kept_.resize(count);
+  };
+  if (!is_listed_) {
+    const float* logits = logits_.data();
+    kept_.clear();
+    float bar = kOut;
+    for (int first = 0; first < count_ && count > 0; first += kTile) {
+      if (kernels_->largest(logits + first, kTile) <= bar) continue;
+      for (int token = first; token < first + kTile; ++token) {
+        if (logits[token] > bar) kept_.push_back({logits[token], token});
+      }
+      if (std::ssize(kept_) >= 2L * count) {
+        trim();
+        bar = kept_.back().logit;
+      }
+    }
+    is_listed_ = true;
+    is_weighed_ = false;
+  }
+  trim();
+}
+
+// Keeps the fewest candidates, by rank, whose weights reach `mass`. A histogram over the ranks'
+// leading bits finds the cut, and only the bin that it falls in is sorted.
+void Sampler::keep_lowest_ranks(double mass) {
+  auto bin_of = [](const Candidate& c) { return c.rank >> 20U; };
   std::array<double, 2048> bins{};
-  for (const Candidate& candidate : kept_) bins[bin_of(candidate)] += candidate.weight;
-  size_t cut = bins.size() - 1;
-  for (; cut > 0 && (bins[cut] == 0 || bins[cut] < mass); --cut) mass -= bins[cut];
-  std::erase_if(kept_, [&](const Candidate& c) { return bin_of(c) < cut; });
-  auto edge = std::partition(kept_.begin(), kept_.end(),
-                             [&](const Candidate& c) { return bin_of(c) > cut; });
-  std::sort(edge, kept_.end(), better);
+  for (const Candidate& c : kept_) bins[bin_of(c)] += c.weight;
+  size_t cut = 0;
+  for (; cut + 1 < bins.size() && (bins[cut] == 0 || bins[cut] < mass); ++cut) mass -= bins[cut];
+  std::erase_if(kept_, [&](const Candidate& c) { return bin_of(c) > cut; });
+  auto edge =
+      std::partition(kept_.begin(), kept_.end(), [&](const auto& c) { return bin_of(c) < cut; });
+  std::sort(edge, kept_.end(), [](const Candidate& a, const Candidate& b) {
+    return a.rank != b.rank ? a.rank < b.rank : a.token < b.token;
+  });
   while (edge != kept_.end()) {
     mass -= (edge++)->weight;
     if (mass <= 0) break;
@@ -95,61 +168,122 @@ void Sampler::keep_nucleus(double mass, float floor) {
   kept_.erase(edge, kept_.end());
 }
 
-double Sampler::weigh_best(const Kernels& kernels, int count, float factor) {
-  keep_best(kernels, count);
-  const float peak = kept_.empty() ? 0 : kept_[0].weight;
-  for (Candidate& c : kept_) c.weight = c.weight == peak ? 1 : std::exp((c.weight - peak) * factor);
-  return mass_of(kept_);
+// `floor` is a min-p that follows, so that what it would drop need not be listed.
+void Sampler::keep_nucleus(float share, float floor) {
+  const double total = is_listed_ ? weigh_list() : weigh_row();
+  // All the weights under this bar together are less than what the nucleus leaves out.
+  if (!is_listed_) list(std::max(floor, static_cast<float>(total * (1 - share) / count_)));
+  for (Candidate& c : kept_) c.rank = bits_of(1) - bits_of(std::min(1.0F, c.weight));
+  keep_lowest_ranks(total * share);
 }
 
-double Sampler::weigh_all(const Kernels& kernels, const Sampling& s, float factor) {
-  const float* logits = logits_.data();
-  float* weights = weights_.data();
-  const double total =
-      kernels.exponentiate(logits, count_, kernels.largest(logits, count_), factor, weights);
-  // All the weights under this bar together are less than what top-p leaves out.
-  const float bar = std::max(s.min_p, static_cast<float>(total * (1 - s.top_p) / count_));
-  kept_.clear();
-  for (int token = 0; token < count_; ++token) {
-    if (weights[token] >= bar && weights[token] > 0 && logits[token] > kLowest) {
-      kept_.push_back({weights[token], token});
+void Sampler::keep_likely(float floor) {
+  if (!is_listed_) {
+    weigh_row();
+    list(floor);
+    return;
+  }
+  const float bar = peak_of(kept_) + (std::log(floor) / factor_);
+  std::erase_if(kept_, [&](const Candidate& c) { return c.logit < bar; });
+}
+
+// A surprisal differs from the entropy as the logit differs from the mean logit.
+void Sampler::keep_typical(float share) {
+  const double total = weigh_list();
+  std::erase_if(kept_, [](const Candidate& c) { return c.weight < 1e-30F; });
+  double mean = 0;
+  for (const Candidate& c : kept_) mean += c.weight / total * c.logit;
+  for (Candidate& c : kept_) c.rank = bits_of(static_cast<float>(c.logit - mean));
+  keep_lowest_ranks(total * share);
+}
+
+void Sampler::keep_within_sigmas(float sigmas) {
+  weigh_list();
+  const float peak = peak_of(kept_);
+  double count = 0;
+  double sum = 0;
+  double squares = 0;
+  for (const Candidate& c : kept_) {
+    if (c.logit <= kBannedLogit && c.logit < peak) continue;
+    const double gap = peak - c.logit;
+    count += 1;
+    sum += gap;
+    squares += gap * gap;
+  }
+  const double reach = sigmas * std::sqrt(std::max(0.0, (squares - (sum * sum / count)) / count));
+  std::erase_if(kept_, [&](const Candidate& c) { return peak - c.logit > reach; });
+}
+
+void Sampler::drop_top_choices(float threshold) {
+  const double bar = weigh_list() * threshold;
+  auto is_top = [&](const Candidate& c) { return c.weight >= bar && c.weight > 0; };
+  const Candidate* last = nullptr;
+  for (const Candidate& c : kept_) {
+    if (is_top(c) && (last == nullptr || likelier(*last, c))) last = &c;
+  }
+  if (last == nullptr) return;
+  const int spared = last->token;
+  std::erase_if(kept_, [&](const Candidate& c) { return is_top(c) && c.token != spared; });
+}
+
+int Sampler::pick(uint64_t key) {
+  Race race(key);
+  if (is_listed_) {
+    weigh_list();
+    for (const Candidate& c : kept_) race.enter(c.token, c.weight);
+  } else {
+    weigh_row();
+    for (int token = 0; token < count_; ++token) {
+      if (logits_.data()[token] > kOut) race.enter(token, weights_.data()[token]);
     }
   }
-  return total;
+  return race.winner();
 }
 
-int Sampler::sample(const Kernels& kernels, const Draw& draw) {
-  const Sampling& s = draw.sampling;
-  const float factor = 1 / s.temperature;
-  const int top_k = std::isfinite(factor) ? s.top_k : 1;
-  const double total = top_k > 0 && top_k < count_ ? weigh_best(kernels, top_k, factor)
-                                                   : weigh_all(kernels, s, factor);
-  keep_nucleus(s.top_p < 1 ? total * s.top_p : kHighest, s.min_p);
-  double left = uniform(s.seed, s.choice, draw.position) * mass_of(kept_);
-  for (const Candidate& candidate : kept_) {
-    left -= candidate.weight;
-    if (left < 0) return candidate.token;
+int Sampler::sample(const Draw& draw) {
+  using enum Step::Kind;
+  if (!draw.allowed.empty()) mask(draw.allowed);
+  const std::vector<Step> steps = steps_of(draw);
+  for (auto step = steps.begin(); step != steps.end(); ++step) {
+    const auto next = step + 1;
+    switch (step->kind) {
+      case kAdjust: adjust(step->adjustments); break;
+      case kTemperature:
+        factor_ /= step->value;
+        is_weighed_ = false;
+        break;
+      case kTopK:
+        if (step->count < count_) keep_best(step->count);
+        break;
+      case kTopP:
+        keep_nucleus(step->value, next != steps.end() && next->kind == kMinP ? next->value : 0);
+        break;
+      case kMinP: keep_likely(step->value); break;
+      case kTypical: keep_typical(step->value); break;
+      case kTopNSigma: keep_within_sigmas(step->value); break;
+      case kXtc: drop_top_choices(step->value); break;
+    }
   }
-  return kept_.empty() ? 0 : kept_.front().token;
+  return pick(draw_key(draw.sampling.seed, draw.sampling.choice, draw.position));
 }
 
 void Sampler::draw(const Kernels& kernels, std::span<const float> logits, Draw& draw) {
+  kernels_ = &kernels;
   count_ = round_up(static_cast<int>(logits.size()), kTile);
+  factor_ = 1;
+  is_listed_ = false;
   float* copy = logits_.reserve(count_);
   weights_.reserve(count_);
-  std::fill(std::copy(logits.begin(), logits.end(), copy), copy + count_, kLowest);
+  std::fill(std::copy(logits.begin(), logits.end(), copy), copy + count_, kOut);
   float log_total = 0;
   if (draw.sampling.logprobs >= 0) {
-    const float peak = kernels.largest(copy, count_);
-    log_total = peak + std::log(kernels.exponentiate(copy, count_, peak, 1, weights_.data()));
-    keep_best(kernels, draw.sampling.logprobs);
-    for (const Candidate& c : kept_) draw.top.emplace_back(c.token, c.weight - log_total);
+    log_total = kernels.largest(copy, count_) + std::log(static_cast<float>(weigh_row()));
+    keep_best(draw.sampling.logprobs);
+    std::sort(kept_.begin(), kept_.end(), likelier);
+    for (const Candidate& c : kept_) draw.top.emplace_back(c.token, c.logit - log_total);
+    is_listed_ = false;
   }
-  draw.token = draw.given;
-  if (draw.given < 0) {
-    adjust(draw);
-    draw.token = sample(kernels, draw);
-  }
+  draw.token = draw.given >= 0 ? draw.given : sample(draw);
   draw.logprob = logits[draw.token] - log_total;
 }
 

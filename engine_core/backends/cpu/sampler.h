@@ -1,37 +1,53 @@
 #pragma once
 
+#include <cstdint>
 #include <span>
 #include <vector>
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
-#include "model/window.h"
+#include "model/sampling.h"
 
 namespace bellpull::cpu {
 
 // Draws tokens, one at a time. Each thread has its own.
 //
-// The order is bias, penalties, temperature, top-k, top-p, min-p. Log-probabilities are the
-// model's own, from before all of those. Ties go to the lower token id.
+// It works on the whole row of logits, with vector kernels, until a step drops tokens. From then on
+// it works on a list of those that are left. Log-probabilities are the model's own, from before
+// the mask and all steps.
 class Sampler {
  public:
   void draw(const Kernels& kernels, std::span<const float> logits, Draw& draw);
 
   struct Candidate {
-    float weight;
+    float logit;
     int token;
+    float weight = 0;   // its probability, times some constant
+    uint32_t rank = 0;  // the lowest are kept first
   };
 
  private:
-  void adjust(const Draw& draw);
-  void keep_best(const Kernels& kernels, int count);
-  // These two leave weights relative to the heaviest in `kept_`, and return the total weight.
-  double weigh_best(const Kernels& kernels, int count, float factor);
-  double weigh_all(const Kernels& kernels, const Sampling& s, float factor);
-  void keep_nucleus(double mass, float floor);
-  int sample(const Kernels& kernels, const Draw& draw);
+  int sample(const Draw& draw);
+  void mask(std::span<const uint32_t> allowed);
+  void adjust(std::span<const Adjustment> adjustments);
+  void keep_best(int count);
+  void keep_nucleus(float share, float floor);
+  void keep_likely(float floor);
+  void keep_typical(float share);
+  void keep_within_sigmas(float sigmas);
+  void drop_top_choices(float threshold);
+  void keep_lowest_ranks(double mass);
+  int pick(uint64_t key);
 
-  int count_ = 0;  // padded to whole tiles
+  double weigh_row();
+  void list(float lightest);
+  double weigh_list();
+
+  const Kernels* kernels_ = nullptr;
+  int count_ = 0;     // padded to whole tiles
+  float factor_ = 1;  // the temperatures so far, not yet applied to the logits
+  bool is_listed_ = false;
+  bool is_weighed_ = false;  // whether the weights are those of the logits as they are now
   Scratch<float> logits_, weights_;
   std::vector<Candidate> kept_;
 };

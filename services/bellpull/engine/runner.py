@@ -82,17 +82,23 @@ def _finite(logprob: float) -> float:
 
 def _core_sampling(sequence: Sequence) -> _core.Sampling:
     s = sequence.sampling
-    logprobs = -1 if s.logprobs is None else s.logprobs
-    return _core.Sampling(
+    sampling = _core.Sampling(
         *(s.seed, sequence.choice, s.temperature, s.top_k, s.top_p, s.min_p),
-        *(s.repeat_penalty, s.frequency_penalty, s.presence_penalty, s.logit_bias, logprobs),
+        *(s.typical_p, s.top_n_sigma, s.xtc_probability, s.xtc_threshold),
+        *(s.repeat_penalty, s.frequency_penalty, s.presence_penalty, s.logit_bias),
+        logprobs=-1 if s.logprobs is None else s.logprobs,
     )
+    if s.order is not None:
+        sampling.order = [_core.SamplerName[name] for name in dict.fromkeys(s.order)]
+    if s.dry_multiplier:
+        sampling.set_dry(s.dry_multiplier, s.dry_base, s.dry_allowed_length, s.dry_breakers)
+    return sampling
 
 
 def _add_draw(window: _core.Window, draw: Draw) -> None:
     sequence, s = draw.sequence, draw.sequence.sampling
     tokens = sequence.tokens
-    given, recent, generated = -1, [], []
+    given, recent, generated, context = -1, [], [], []
     if draw.is_scored:
         given = tokens[draw.position]
     else:
@@ -100,7 +106,10 @@ def _add_draw(window: _core.Window, draw: Draw) -> None:
             recent = tokens[-s.repeat_last_n :]
         if s.frequency_penalty or s.presence_penalty:
             generated = tokens[sequence.prompt_length :]
-    window.add_draw(draw.row, draw.position, _core_sampling(sequence), given, recent, generated)
+        if s.dry_multiplier and s.dry_last_n:
+            context = tokens[-s.dry_last_n :]
+    sampling = _core_sampling(sequence)
+    window.add_draw(draw.row, draw.position, sampling, given, recent, generated, context)
 
 
 def _drawn(window: _core.Window, index: int, draw: Draw) -> Drawn:
