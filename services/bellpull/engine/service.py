@@ -118,7 +118,9 @@ class Engine:
                 self._reporting.add(task)
                 task.add_done_callback(self._reporting.discard)
             case m.ReportRequest(gateway, report_id):
-                self._bus.publish(subjects.gateway(gateway), self._recorder.report(report_id))
+                report, now = self._recorder.report(report_id), self._model.runner.now()
+                report.windows = self._recorder.timeline.recent(message.windows_s, now)
+                self._bus.publish(subjects.gateway(gateway), report)
 
     async def _report_experts(self, request: m.ReportRequest) -> None:
         report = self._recorder.report(request.id)
