@@ -1,22 +1,67 @@
 #include "model/tensor.h"
 
+#include "backends/cpu/bare_products.h"
 #include "bindings/bindings.h"
+#include "formats/format.h"
 
 namespace bellpull {
+namespace {
+
+// The core's threads must be able to drop a codebook without the GIL.
+struct CodebookHandle {
+  std::shared_ptr<const Codebook> book;
+};
+
+nb::bytes to_bytes(const std::vector<float>& floats) {
+  return nb::bytes(floats.data(), floats.size() * sizeof(float));
+}
+
+void bind_bare_products(nb::module_& m) {
+  using cpu::BareProducts;
+  nb::class_<BareProducts>(m, "BareProducts")
+      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
+      .def("load", &BareProducts::load, "source"_a, Unlocked())
+      .def("weights", [](BareProducts& self, int matrix) { return to_bytes(self.weights(matrix)); })
+      .def("multiply",
+           [](BareProducts& self, int matrix, const FloatArray& in) {
+             return to_bytes(self.multiply(matrix, {in.data(), in.size()}));
+           })
+      .def("run", &BareProducts::run, "steps"_a, Unlocked())
+      .def("read_memory", &BareProducts::read_memory, Unlocked());
+}
+
+}  // namespace
 
 void bind_tensor(nb::module_& m) {
-  nb::enum_<TensorType>(m, "TensorType")
-      .value("F32", TensorType::F32)
-      .value("F16", TensorType::F16)
-      .value("BF16", TensorType::BF16)
-      .value("Q8_0", TensorType::Q8_0)
-      .value("Q5_0", TensorType::Q5_0)
-      .value("Q4_0", TensorType::Q4_0)
-      .value("Q4_K", TensorType::Q4_K)
-      .value("Q6_K", TensorType::Q6_K);
+  nb::enum_<TensorType> types(m, "TensorType");
+  for (const formats::Format& format : formats::all_formats())
+    types.value(format.name, format.type);
+  nb::class_<CodebookHandle>(m, "Codebook")
+      .def(
+          "__init__",
+          [](CodebookHandle* self, const std::array<int8_t, 16>& levels, const nb::bytes& grid) {
+            const auto* codes = static_cast<const uint8_t*>(grid.data());
+            new (self) CodebookHandle{
+                std::make_shared<Codebook>(Codebook{levels, {codes, codes + grid.size()}})};
+          },
+          "levels"_a, "grid"_a);
   nb::class_<TensorSource>(m, "TensorSource")
-      .def(nb::init<std::string, int64_t, TensorType, int, int, TensorType, int>(), "path"_a,
-           "offset"_a, "type"_a, "rows"_a, "columns"_a, "held_as"_a, "paired_rows"_a);
+      .def(
+          "__init__",
+          [](TensorSource* self, const std::string& path, int64_t offset, TensorType type, int rows,
+             int columns, TensorType held_as, int paired_rows, int row_step, int column_step,
+             const std::string& scales_path, int64_t scales_offset, const CodebookHandle* book) {
+            new (self) TensorSource{
+                path,        offset,      type,          rows,
+                columns,     held_as,     paired_rows,   row_step,
+                column_step, scales_path, scales_offset, book != nullptr ? book->book : nullptr};
+          },
+          "path"_a, "offset"_a, "type"_a, "rows"_a, "columns"_a, "held_as"_a, "paired_rows"_a = 0,
+          "row_step"_a = 1, "column_step"_a = 1, "scales_path"_a = "", "scales_offset"_a = 0,
+          "codebook"_a.none() = nb::none());
+  m.def("held_bytes", nb::overload_cast<TensorType, int64_t, int>(&cpu::TiledMatrix::bytes_of),
+        "type"_a, "rows"_a, "columns"_a);
+  bind_bare_products(m);
 }
 
 }  // namespace bellpull

@@ -78,7 +78,6 @@ def test_a_broken_file_gets_one_line_that_names_the_cause(whole, folder, spoil, 
         ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "'yarn' RoPE"),
         ({"metadata": {"llama.feed_forward_length": 64}}, "has the shape"),
         ({"tensors": {"blk.0.attn_q.bias": np.zeros(256, "f4")}}, "blk.0.attn_q.bias"),
-        ({"kinds": "Q4_1"}, "Q4_1, which is not supported"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, options, cause):

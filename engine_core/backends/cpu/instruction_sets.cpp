@@ -1,3 +1,7 @@
+#if defined(__aarch64__) && !defined(__APPLE__)
+#include <sys/auxv.h>
+#endif
+
 #include <stdexcept>
 #include <utility>
 
@@ -17,6 +21,10 @@ std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
     usable.emplace_back("avx512", &kAvx512Kernels);
   }
   if (avx2) usable.emplace_back("avx2", &kAvx2Kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  usable.emplace_back("neon", &kNeonKernels);  // every Apple processor for Macs has dot products
+#elif defined(__aarch64__)
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) usable.emplace_back("neon", &kNeonKernels);
 #endif
   usable.emplace_back("portable", &kPortableKernels);
   return usable;

@@ -9,7 +9,8 @@
 //           5 bits: one plane has the high bit at bit q
 //           6 bits: plane q / 4 has the two high bits at bit 2 * (q % 4)
 //
-// The tile's scales follow its codes. Two-level scales have a header before every 8 tiles.
+// The tile's steps follow its codes, as [part][scale, minimum][row]. Factors lie before every 8
+// tiles, as [scale, minimum][row]. A coding's levels, plus its zero, lie before the whole strip.
 //
 // The kernels include this file once per instruction set. It has no function that they could
 // share by accident, which might then run on a processor without that set.
@@ -17,68 +18,88 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
+
+#include "formats/coding.h"
 
 namespace bellpull::cpu {
 
-inline constexpr int kTile = 32;
+using formats::Brain;
+using formats::Half;
+using formats::Power;
+
+inline constexpr int kTile = formats::kRunColumns;
 inline constexpr int kMaxColumns = 1 << 17;
 inline constexpr int kQuads = 8;
 inline constexpr ptrdiff_t kPlaneBytes = 128;
 
-enum class Scales : uint8_t {
-  Half,     // f16 per row
-  WithMin,  // u8 scale and u8 minimum per row; the header has an f16 factor for each
-  Split,    // i8 per row for each 16 columns; the header has an f16 factor
-};
-
-// weight = (code - Zero) * scale - minimum
-template <int Bits, int Zero, Scales S>
-struct Coded {
+// `F` is void where the steps are whole scales.
+template <int Bits, class S, class F, int Parts, bool Minimum, bool Levels>
+struct Tiles {
+  using Step = S;
+  using Factor = F;
   static constexpr bool kCoded = true;
   static constexpr int kBits = Bits;
-  static constexpr int kZero = Zero;
-  static constexpr Scales kScales = S;
+  static constexpr int kParts = Parts;
+  static constexpr bool kMinimum = Minimum;
+  static constexpr bool kLevels = Levels;
+  static constexpr bool kGrouped = !std::is_void_v<F>;
+  static constexpr int kKinds = Minimum ? 2 : 1;
+  static constexpr ptrdiff_t kLevelBytes = Levels ? 64 : 0;
   static constexpr ptrdiff_t kCodeBytes = Bits * kPlaneBytes;
-  static constexpr ptrdiff_t kTileBytes = kCodeBytes + 64;
-  static constexpr int kGroupTiles = S == Scales::Half ? 1 : 8;
+  static constexpr ptrdiff_t kTileBytes = kCodeBytes + (sizeof(S) * Parts * kKinds * kTile);
+  static constexpr int kGroupTiles = kGrouped ? formats::kGroupRuns : 1;
   static constexpr ptrdiff_t kHeaderBytes =
-      (S == Scales::Half ? 0 : 64) + (S == Scales::WithMin ? 64 : 0);
+      kGrouped ? sizeof(std::conditional_t<kGrouped, F, char>) * kKinds * kTile : 0;
   static constexpr ptrdiff_t kGroupBytes = kHeaderBytes + (kGroupTiles * kTileBytes);
 };
 
-struct Half {
-  uint16_t bits;
-};
-struct Brain {
-  uint16_t bits;
+template <formats::Step S>
+using StepType = std::conditional_t<S == formats::Step::Byte, int8_t,
+                                    std::conditional_t<S == formats::Step::Half, Half, Power>>;
+
+// Formats with levels may have a unit, which only a float factor takes in without loss.
+template <formats::Coding C>
+using FactorType = std::conditional_t<C.step != formats::Step::Byte, void,
+                                      std::conditional_t<C.levels, float, Half>>;
+
+template <formats::Coding C>
+struct Coded : Tiles<C.bits, StepType<C.step>, FactorType<C>, C.parts, C.minimum, C.levels> {
+  static constexpr formats::Coding kCoding = C;
+  // The kernels centre 5-bit codes that have no zero, and make up for it in the minimum.
+  static constexpr int kZero = C.bits == 5 ? 16 : C.zero;
+  // Whether half of a part's products, with the zero taken off, always sum to 16 bits.
+  static constexpr bool kSmall = C.zero < 128;
 };
 
 template <class T>
 struct Plain {
   using Element = T;
   static constexpr bool kCoded = false;
+  static constexpr ptrdiff_t kLevelBytes = 0;
   static constexpr ptrdiff_t kTileBytes = sizeof(T) * kTile * kTile;
   static constexpr int kGroupTiles = 1;
   static constexpr ptrdiff_t kHeaderBytes = 0;
   static constexpr ptrdiff_t kGroupBytes = kTileBytes;
 };
 
-enum class Layout : uint8_t { F32, F16, BF16, Code8, Code5, Code4, Code4Min, Code6Split };
+// After the floats come the codings, in the order of formats::kCodings.
+enum class Layout : uint8_t { F32, F16, BF16, FirstCoded };
 
 // Calls `use` with a value of the layout's type. Each caller's lambda makes its own instance.
-template <class Use>
+template <int Index = 0, class Use>
 auto with_layout(Layout layout, const Use& use) {
-  switch (layout) {
-    case Layout::F32: return use(Plain<float>{});
-    case Layout::F16: return use(Plain<Half>{});
-    case Layout::BF16: return use(Plain<Brain>{});
-    case Layout::Code8: return use(Coded<8, 128, Scales::Half>{});
-    case Layout::Code5: return use(Coded<5, 16, Scales::Half>{});
-    case Layout::Code4: return use(Coded<4, 8, Scales::Half>{});
-    case Layout::Code4Min: return use(Coded<4, 0, Scales::WithMin>{});
-    case Layout::Code6Split: return use(Coded<6, 32, Scales::Split>{});
+  if constexpr (Index == 0) {
+    if (layout == Layout::F32) return use(Plain<float>{});
+    if (layout == Layout::F16) return use(Plain<Half>{});
+    if (layout == Layout::BF16) return use(Plain<Brain>{});
   }
-  __builtin_unreachable();
+  if constexpr (Index + 1 < std::extent_v<decltype(formats::kCodings)>) {
+    if (static_cast<int>(layout) != static_cast<int>(Layout::FirstCoded) + Index) {
+      return with_layout<Index + 1>(layout, use);
+    }
+  }
+  return use(Coded<formats::kCodings[Index]>{});
 }
 
 }  // namespace bellpull::cpu

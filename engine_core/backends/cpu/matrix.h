@@ -15,6 +15,7 @@ class TiledMatrix final : public Matrix {
  public:
   // Throws if the source cannot be repacked.
   static size_t bytes_of(const TensorSource& source);
+  static size_t bytes_of(TensorType type, int64_t rows, int columns);
 
   // It is empty until `fill`, whose source must need no more bytes than `data` has.
   explicit TiledMatrix(uint8_t* data) : data_(data) {}

@@ -1,18 +1,30 @@
 // Activations as int8, a row at a time.
 #pragma once
 
-#include "backends/cpu/kernels.h"
-#include "backends/cpu/kernels/simd.h"
+#include "backends/cpu/kernels/tiles.h"
+#include "backends/cpu/strip.h"
 
 namespace bellpull::cpu {
 namespace {
 
-constexpr int kTileVectors = kTile / kLanes;
 constexpr int kOutlierCode = 127;
 
 // What `dot` leaves for the sum's start to take off each code.
 template <class L>
-constexpr int kZeroOf = L::kBits == 8 && kCentresBytes ? 0 : L::kZero;
+constexpr int kZeroOf = !L::kSmall && kCentresBytes ? 0 : L::kZero;
+
+// What a part's integer sum starts from. Two parts with minimums need both terms for their totals,
+// and have no zero.
+template <class L>
+BELLPULL_INLINE int32_t start_of(const Block& block, int part) {
+  if constexpr (L::kParts == 2 && L::kMinimum) return kShort<L> ? 0 : kMagicBits;
+  return block.terms[part];
+}
+
+// The sum of a part's activations, for layouts with minimums.
+BELLPULL_INLINE float total_of(const Block& block, int part) {
+  return as<float>(block.terms[1 - part]);
+}
 
 // Two trailing zero bits make kMagic * scale exact.
 BELLPULL_INLINE float scale_for(float peak) {
@@ -20,7 +32,7 @@ BELLPULL_INLINE float scale_for(float peak) {
 }
 
 // Copies a row to `rest`, but for its largest values.
-void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
+BELLPULL_INLINE void split_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   // Magnitudes order like their bits. With the column in the low bits of each, one maximum finds
   // both; the bits that this costs only blur the choice between near equals.
   constexpr int32_t kColumnBits = kMaxColumns - 1;
@@ -54,9 +66,18 @@ void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   }
 }
 
+// The start that takes `zero` off each code, from lanes that each have a column modulo 4.
+template <bool Short>
+BELLPULL_INLINE int32_t start_for(Ints activations, int zero) {
+  if constexpr (!Short) return kMagicBits - (zero * sum(activations));
+  Ints shifts{};
+  for (int lane = 0; lane < kLanes; ++lane) shifts[lane] = lane % 4 < 2 ? 0 : 16;
+  const auto both = static_cast<uint32_t>(sum(activations << shifts)) * -zero;
+  return static_cast<int32_t>(both + ((both & 0x8000U) << 1U));  // gives back the low one's borrow
+}
+
 template <class L>
-void quantize_row(const float* in, int tiles, Block* out, ptrdiff_t stride) {
-  constexpr int kZero = kZeroOf<L>;
+void quantize_row(const float* in, int tiles, int zero, Block* out, ptrdiff_t stride) {
   for (int tile = 0; tile < tiles; ++tile, in += kTile, out += stride) {
     Floats peaks{};
     BELLPULL_UNROLL
@@ -64,31 +85,26 @@ void quantize_row(const float* in, int tiles, Block* out, ptrdiff_t stride) {
       peaks = larger(peaks, magnitude(widen(in + (v * kLanes))));
     const float scale = scale_for(largest(peaks) + 1e-28F);  // the floor keeps 1 / scale finite
     const float inverse = 1.0F / scale;
-    Ints halves[2] = {};
+    Ints parts[L::kParts] = {};
     BELLPULL_UNROLL
     for (int v = 0; v < kTileVectors; ++v) {
       const Ints codes = nearest(widen(in + (v * kLanes)) * inverse);
       narrow(out->codes + (v * kLanes), codes);
       // Masked, so that even a NaN cannot overflow the sums.
-      halves[2 * v / kTileVectors] += as<Ints>(as<Words>(codes) << 24) >> 24;
+      parts[L::kParts * v / kTileVectors] += as<Ints>(as<Words>(codes) << 24) >> 24;
     }
     out->scale = scale;
     out->bias = -kMagic * scale;
-    if constexpr (L::kScales == Scales::Split) {
-      out->start[0] = kMagicBits - (kZero * sum(halves[0]));
-      out->start[1] = kMagicBits - (kZero * sum(halves[1]));
-    } else {
-      const int32_t total = sum(halves[0] + halves[1]);
-      out->start[0] = kMagicBits - (kZero * total);
-      out->start[1] = as<int32_t>(static_cast<float>(total) * scale);
+    BELLPULL_UNROLL
+    for (int part = 0; part < L::kParts; ++part) {
+      if constexpr (L::kParts == 1 || !L::kMinimum) {
+        out->terms[part] = start_for<kShort<L>>(parts[part], zero);
+      }
+      if constexpr (L::kMinimum) {
+        out->terms[1 - part] = as<int32_t>(static_cast<float>(sum(parts[part])) * scale);
+      }
     }
   }
-}
-
-void quantize(Layout layout, const float* in, int tiles, Block* out, ptrdiff_t stride) {
-  with_layout(layout, [&]<class L>(L) {
-    if constexpr (L::kCoded) quantize_row<L>(in, tiles, out, stride);
-  });
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Vectors of the native width. All that differs between instruction sets is in this file.
+// Vectors of the native width. All that differs between instruction sets is here and in dot.h.
 //
 // The kernels live in an unnamed namespace and use no library templates, so that the linker can
 // never choose one set's copy of a function for another set.
@@ -18,6 +18,8 @@
 #endif
 #include <immintrin.h>
 #pragma GCC diagnostic pop
+#elif defined(BELLPULL_NEON)
+#include <arm_neon.h>
 #endif
 
 #define BELLPULL_INLINE [[gnu::always_inline]] inline
@@ -32,10 +34,20 @@ constexpr int kRegisters = 32;
 #elif defined(BELLPULL_AVX2)
 constexpr int kLanes = 8;
 constexpr int kRegisters = 16;
+#elif defined(BELLPULL_NEON)
+constexpr int kLanes = 4;
+constexpr int kRegisters = 32;
 #else
 constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 #endif
+#if defined(BELLPULL_AVX512) || defined(BELLPULL_AVX2) || defined(BELLPULL_NEON)
+constexpr bool kFuses = true;
+#else
+constexpr bool kFuses = false;
+#endif
+// As many rows of a product as leave their sums in registers.
+constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;
 
 template <class T, int Count = kLanes>
 struct VectorOf {
@@ -85,23 +97,13 @@ BELLPULL_INLINE Floats widen(const Half* from) { return _mm512_cvtph_ps(load<__m
 BELLPULL_INLINE Floats widen(const Brain* from) {
   return as<Floats>(as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 }
-BELLPULL_INLINE Floats widen(const int8_t* from) {
-  return to_floats(as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from))));
+BELLPULL_INLINE Ints widen_bytes(const void* from) {
+  return as<Ints>(_mm512_cvtepi8_epi32(load<__m128i>(from)));
 }
 BELLPULL_INLINE void narrow(Half* to, Floats a) {
   store(to, _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 BELLPULL_INLINE void narrow(int8_t* to, Ints a) { store(to, _mm512_cvtepi32_epi8(as<__m512i>(a))); }
-
-constexpr bool kCentresBytes = false;
-
-// Adds to each lane the product of its 4 unsigned codes and 4 signed activations.
-template <int Bits>
-BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
-  // With the intrinsic, GCC 12 copies the accumulator before and after each product.
-  asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(activations));
-  return total;
-}
 
 #elif defined(BELLPULL_AVX2)
 
@@ -124,8 +126,8 @@ BELLPULL_INLINE Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m
 BELLPULL_INLINE Floats widen(const Brain* from) {
   return as<Floats>(as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
 }
-BELLPULL_INLINE Floats widen(const int8_t* from) {
-  return to_floats(as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))));
+BELLPULL_INLINE Ints widen_bytes(const void* from) {
+  return as<Ints>(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
 }
 BELLPULL_INLINE void narrow(Half* to, Floats a) {
   store(to, _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
@@ -137,21 +139,23 @@ BELLPULL_INLINE void narrow(int8_t* to, Ints a) {
   store(to, _mm_cvtsi128_si64(_mm_packs_epi16(pairs, pairs)));
 }
 
-// Two products of unsigned 8-bit codes would saturate 16 bits, so `dot` subtracts their zero first.
-constexpr bool kCentresBytes = true;
+#elif defined(BELLPULL_NEON)
 
-template <int Bits>
-BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
-  auto left = as<__m256i>(codes);
-  auto right = as<__m256i>(activations);
-  if constexpr (Bits == 8) {
-    const auto centred = as<__m256i>(codes ^ 0x80808080U);
-    left = _mm256_abs_epi8(centred);
-    right = _mm256_sign_epi8(right, centred);
-  }
-  total += as<Ints>(_mm256_madd_epi16(_mm256_maddubs_epi16(left, right), _mm256_set1_epi16(1)));
-  asm("" : "+x"(total));  // or the compiler regroups the sums, and runs out of registers
-  return total;
+BELLPULL_INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+BELLPULL_INLINE float sum(Floats a) { return vaddvq_f32(a); }
+BELLPULL_INLINE int32_t sum(Ints a) { return vaddvq_s32(a); }
+BELLPULL_INLINE float largest(Floats a) { return vmaxnmvq_f32(a); }
+BELLPULL_INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+BELLPULL_INLINE Floats widen(const Brain* from) {
+  return as<Floats>(vshll_n_u16(load<uint16x4_t>(from), 16));
+}
+BELLPULL_INLINE Ints widen_bytes(const void* from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(load<uint32_t>(from)))));
+}
+BELLPULL_INLINE void narrow(Half* to, Floats a) { store(to, vcvt_f16_f32(a)); }
+BELLPULL_INLINE void narrow(int8_t* to, Ints a) {
+  const int16x4_t shorts = vmovn_s32(a);
+  store(to, vget_lane_s32(vreinterpret_s32_s8(vmovn_s16(vcombine_s16(shorts, shorts))), 0));
 }
 
 #else
@@ -174,8 +178,9 @@ BELLPULL_INLINE Floats widen(const Half* from) {
   return as<Floats>(((bits & 0x8000) << 16) | ((bits & 0x7FFF) << 13)) * 0x1p112F;
 }
 BELLPULL_INLINE Floats widen(const Brain* from) { return as<Floats>(widen_bits(from) << 16); }
-BELLPULL_INLINE Floats widen(const int8_t* from) {
-  return to_floats(Ints{from[0], from[1], from[2], from[3]});
+BELLPULL_INLINE Ints widen_bytes(const void* from) {
+  const auto* bytes = static_cast<const int8_t*>(from);
+  return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
 }
 BELLPULL_INLINE void narrow(Half* to, Floats a) {
   const auto bits = as<Words>(magnitude(a) * 0x1p-112F);
@@ -186,32 +191,12 @@ BELLPULL_INLINE void narrow(int8_t* to, Ints a) {
   store(to, __builtin_convertvector(a, VectorOf<int8_t>::Type));
 }
 
-constexpr bool kCentresBytes = false;
-
-template <int Bits>
-BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
-  using Shorts = VectorOf<int16_t, 2 * kLanes>::Type;
-  auto add_pairs = [](Shorts a) {
-    return (as<Ints>(as<Words>(a) << 16) >> 16) + (as<Ints>(a) >> 16);
-  };
-  const Shorts even =
-      as<Shorts>(codes & 0x00FF00FF) * (as<Shorts>(as<Words>(activations) << 8) >> 8);
-  const Shorts odd = as<Shorts>((codes >> 8) & 0x00FF00FF) * (as<Shorts>(activations) >> 8);
-  return total + add_pairs(even) + add_pairs(odd);
-}
-
 #endif
 
 BELLPULL_INLINE Floats widen(const float* from) { return load<Floats>(from); }
-
-// sum * scale, for an integer sum that started from kMagicBits. With `bias` = -kMagic * scale,
-// which the quantiser keeps exact, one fused operation both converts and scales.
-BELLPULL_INLINE Floats unbias(Ints total, float scale, [[maybe_unused]] float bias) {
-#if defined(BELLPULL_AVX512) || defined(BELLPULL_AVX2)
-  return fma(as<Floats>(total), splat(scale), splat(bias));
-#else
-  return (as<Floats>(total) - kMagic) * scale;
-#endif
+BELLPULL_INLINE Floats widen(const int8_t* from) { return to_floats(widen_bytes(from)); }
+BELLPULL_INLINE Floats widen(const Power* from) {
+  return magnitude(as<Floats>(as<Words>(widen_bytes(from)) << 23));
 }
 
 // Good to about 2 ulp. Below -60 it is 0, which keeps slow subnormals out of later products.

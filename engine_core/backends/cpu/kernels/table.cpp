@@ -6,7 +6,11 @@
 namespace bellpull::cpu {
 
 const Kernels BELLPULL_KERNELS = {
-    kRowKernels, kBlockRows, take_outliers, quantize, multiply,
+    kRowKernels,
+    kBlockRows,
+    BELLPULL_SET::take_outliers,
+    BELLPULL_SET::quantize,
+    BELLPULL_SET::multiply,
 };
 
 }  // namespace bellpull::cpu

@@ -6,44 +6,119 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from gguf.constants import GGMLQuantizationType
+from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from bellpull.errors import SetupError
 
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
 
 @dataclass(frozen=True)
 class Tensor:
+    """A tensor in a file, or a view of some of it. Views take a stack of matrices as one."""
+
     name: str
     path: Path
     offset: int
-    size: int  # in bytes
+    size: int  # the bytes of its own elements
     type: str  # as GGUF and safetensors both spell it: F16, BF16, Q8_0...
     shape: tuple[int, ...]  # rows first
+    # As in the core's TensorSource.
+    row_step: int = 1
+    column_step: int = 1
+    scales: "Tensor | None" = None
 
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def row_count(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    def _view(self, first: int, count: int, step: int) -> "Tensor":
+        if first < 0 or count < 1 or first + (count - 1) * step >= self.row_count:
+            raise SetupError(f"{self.path}: {self.name!r} has too few rows, {self.row_count}")
+        row_bytes = self.size // self.row_count
+        unit = row_bytes if self.column_step == 1 else self.size // self.elements
+        return replace(
+            self,
+            offset=self.offset + first * self.row_step * unit,
+            size=count * row_bytes,
+            shape=(count, self.shape[-1]),
+            row_step=self.row_step * step,
+            scales=self.scales and self.scales._view(first, count, step),
+        )
+
+    def rows(self, first: int, count: int) -> "Tensor":
+        return self._view(first, count, 1)
+
+    def every_other(self, first: int) -> "Tensor":
+        return self._view(first, (self.row_count - first + 1) // 2, 2)
+
     def cut(self, rows: int) -> list["Tensor"]:
         """Into matrices of `rows` rows, for a tensor that stacks several."""
-        count = self.elements // (rows * self.shape[-1])
-        size, shape = self.size // count, (rows, self.shape[-1])
-        return [
-            replace(self, offset=self.offset + n * size, size=size, shape=shape)
-            for n in range(count)
-        ]
+        return [self.rows(first, rows) for first in range(0, self.row_count, rows)]
 
-    def read(self, most: int | None = None) -> bytes:
+    def transposed(self) -> "Tensor":
+        if self.type not in FLOAT_TYPES or self.column_step != 1:
+            raise SetupError(f"{self.path}: {self.name!r} is {self.type}, but must hold floats")
+        columns = self.shape[-1]
+        return replace(
+            self, shape=(columns, self.row_count), row_step=1, column_step=columns * self.row_step
+        )
+
+    def read(self, most: int) -> bytes:
+        """What the file has from the tensor's start."""
         with self.path.open("rb") as file:
             file.seek(self.offset)
-            return file.read(self.size if most is None else min(most, self.size))
+            return file.read(min(most, self.size))
+
+    def _stored(self) -> NDArray[np.uint8]:
+        """Its bytes, a row to a row."""
+        rows = self.row_count
+        row_bytes = self.size // rows
+        unit = row_bytes if self.column_step == 1 else self.size // self.elements
+        shape = (rows, row_bytes // unit, unit)
+        strides = (self.row_step * unit, self.column_step * unit, 1)
+        span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        data = np.fromfile(self.path, np.uint8, span, offset=self.offset)
+        return np.ndarray(shape, np.uint8, data, strides=strides).copy().reshape(rows, -1)
 
     def floats(self) -> NDArray[np.float32]:
-        if self.type == "BF16":
-            return (np.frombuffer(self.read(), "<u2").astype(np.uint32) << 16).view(np.float32)
-        if self.type not in ("F32", "F16"):
-            raise SetupError(f"{self.path}: {self.name!r} is {self.type}, but must hold floats")
-        return np.frombuffer(self.read(), "<f4" if self.type == "F32" else "<f2").astype(np.float32)
+        """All elements, as a flat array."""
+        data = self._stored()
+        if self.scales:
+            # As in GGUF: a scale, then bytes that hold columns 16 apart instead of neighbours.
+            codes = np.stack([data & 15, data >> 4], axis=-1).reshape(-1, 32)
+            scales = self.scales._stored().reshape(-1, 1)
+            data = np.hstack([scales, codes[:, :16] | codes[:, 16:] << 4])
+        try:
+            values = dequantize(data, GGMLQuantizationType[self.type])
+        except (KeyError, NotImplementedError):
+            raise unsupported_type(self) from None
+        return np.asarray(values, np.float32).ravel()
+
+
+def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
+    """As safetensors files have it: 16 bytes for each 32 weights, and their scales apart."""
+    if (blocks.type, scales.type) != ("U8", "U8") or blocks.shape != (*scales.shape, 16):
+        raise SetupError(
+            f"{blocks.path}: {blocks.name!r} and {scales.name!r} are not MXFP4 blocks and their "
+            "scales; download the model again"
+        )
+    shape = (*scales.shape[:-1], 32 * math.prod(scales.shape[-1:]))
+    name = blocks.name.removesuffix("_blocks")
+    return replace(blocks, name=name, type="MXFP4", shape=shape, scales=scales)
+
+
+def unsupported_type(tensor: Tensor) -> SetupError:
+    return SetupError(
+        f"{tensor.path}: {tensor.name!r} is {tensor.type}, which is not supported; "
+        "use a file with floats or with one of GGUF's usual quantisations, such as Q4_K_M"
+    )
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,11 @@ from bellpull.engine.weights.checkpoint import (
     cut_short,
     explain_foreign_file,
 )
+from bellpull.engine.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
 MAX_HEADER_BYTES = 100 << 20  # the format's own limit
-_FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
 
 T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=0)]
@@ -62,6 +63,7 @@ class _TokenizerConfig(msgspec.Struct):
 
 class _Generation(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
+    text_config: "_Generation | None" = None
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -101,7 +103,7 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     tensors = {}
     for name, entry in entries.items():
         begin, end = entry.data_offsets
-        width = _FLOAT_BYTES.get(entry.dtype)
+        width = _ELEMENT_BYTES.get(entry.dtype)
         if width and end - begin != width * math.prod(entry.shape):
             raise SetupError(f"{path} is corrupt: {name!r} has the wrong size; download it again")
         kind = entry.dtype if width else f"{entry.dtype!r} in safetensors"
@@ -130,19 +132,33 @@ def _text_of(token: str | _Token | None) -> str:
     return token.content if isinstance(token, _Token) else token or ""
 
 
+def _chat_template(folder: Path, config: _TokenizerConfig) -> str | None:
+    """In the order in which transformers prefers them."""
+    if (separate := folder / "chat_template.jinja").exists():
+        return separate.read_text("utf-8-sig", errors="replace")
+    processor = _read_json(folder / "chat_template.json", _TokenizerConfig, optional=True)
+    template = processor.chat_template or config.chat_template
+    if isinstance(template, list):
+        return next((entry.template for entry in template if entry.name == "default"), None)
+    return template
+
+
+def _listed_ends(config: _Generation | None) -> list[int]:
+    if config is None:
+        return []
+    own = config.eos_token_id
+    return ([own] if isinstance(own, int) else own or []) + _listed_ends(config.text_config)
+
+
 def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     folder = checkpoint.path
     added = _read_json(folder / "tokenizer.json", _Tokenizer).added_tokens
     config = _read_json(folder / "tokenizer_config.json", _TokenizerConfig, optional=True)
-    template = config.chat_template
-    if (separate := folder / "chat_template.jinja").exists():
-        template = separate.read_text("utf-8-sig", errors="replace")
-    elif isinstance(template, list):
-        template = next((entry.template for entry in template if entry.name == "default"), None)
+    template = _chat_template(folder, config)
     eos = _text_of(config.eos_token)
     ends = {token.id for token in added if token.content == eos}
+    ends |= turn_ends({token.content: token.id for token in added})
     for name in ("config.json", "generation_config.json"):
-        listed = _read_json(folder / name, _Generation, optional=True).eos_token_id
-        ends.update([listed] if isinstance(listed, int) else listed or [])
+        ends.update(_listed_ends(_read_json(folder / name, _Generation, optional=True)))
     tokenizer = _read_bytes(folder / "tokenizer.json").decode("utf-8-sig", errors="replace")
     return Vocabulary(tokenizer, template, _text_of(config.bos_token), eos, frozenset(ends))

@@ -17,6 +17,9 @@ _TEXT_FILES = {
     "tokenizer.json",
     "tokenizer_config.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "model.safetensors.index.json",
 }
 

@@ -1,0 +1,112 @@
+#include "backends/cpu/bare_products.h"
+
+#include <algorithm>
+#include <chrono>
+#include <cmath>
+#include <stdexcept>
+
+#include "backends/cpu/backend.h"
+
+namespace bellpull::cpu {
+namespace {
+
+template <class Work>
+double seconds_for(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
+Products::Job job_for(const TiledMatrix& matrix, HostRows& out, int first, int rows) {
+  return {&matrix, nullptr, &out, first, rows};
+}
+
+void make_up(HostRows& rows, int count) {
+  if (count <= rows.count()) return;
+  rows.resize(count);
+  for (int i = 0; i < count * rows.width(); ++i) rows.row(0)[i] = std::sin(static_cast<float>(i));
+}
+
+}  // namespace
+
+BareProducts::BareProducts(const std::string& instruction_set, int threads)
+    : team_(threads), products_(kernels_for(instruction_set), team_) {}
+
+int BareProducts::load(const TensorSource& source) {
+  held_.emplace_back(arena_.take(TiledMatrix::bytes_of(source)), source).matrix.fill(source, team_);
+  return static_cast<int>(held_.size()) - 1;
+}
+
+std::vector<float> BareProducts::weights(int matrix) const {
+  const Held& held = held_.at(matrix);
+  const size_t columns = held.columns;
+  std::vector<float> all(held.rows * columns);
+  for (int row = 0; row < held.rows; ++row) held.matrix.read_row(row, &all[row * columns]);
+  return all;
+}
+
+std::vector<float> BareProducts::multiply(int matrix, std::span<const float> in) {
+  const Held& held = held_.at(matrix);
+  if (in.empty() || in.size() % held.columns != 0) {
+    throw std::invalid_argument("the input is not whole rows");
+  }
+  HostRows from(held.columns);
+  HostRows to(held.rows);
+  from.resize(static_cast<int>(in.size() / held.columns));
+  std::ranges::copy(in, from.row(0));
+  const Products::Job job = job_for(held.matrix, to, 0, from.count());
+  products_.run(from, {&job, 1}, false);
+  std::vector<float> out;
+  for (int row = 0; row < to.count(); ++row)
+    out.insert(out.end(), to.row(row), to.row(row) + held.rows);
+  return out;
+}
+
+double BareProducts::run(const std::vector<Step>& steps) {
+  std::vector<std::pair<const HostRows*, std::vector<Products::Job>>> plan;
+  for (const Step& step : steps) {
+    const int columns = held_.at(std::get<0>(step.at(0))).columns;
+    HostRows& in = inputs_.try_emplace(columns, columns).first->second;
+    auto& jobs = plan.emplace_back(&in, 0).second;
+    for (const auto& [matrix, first, rows] : step) {
+      const Held& held = held_.at(matrix);
+      if (held.columns != columns || first < 0 || rows < 1) {
+        throw std::invalid_argument("a step's matrices or rows do not fit together");
+      }
+      make_up(in, first + rows);
+      // Jobs on the same rows must not write to the same place.
+      const auto before = std::ranges::count(jobs, first, &Products::Job::first);
+      HostRows& out = outputs_.try_emplace({held.rows, before}, held.rows).first->second;
+      jobs.push_back(job_for(held.matrix, out, first, rows));
+    }
+  }
+  return seconds_for([&] {
+    for (const auto& [in, jobs] : plan) products_.run(*in, jobs, false);
+  });
+}
+
+double BareProducts::read_memory() {
+  constexpr ptrdiff_t kPieceBytes = 256 << 10;
+  std::vector<std::span<const uint8_t>> pieces;
+  ptrdiff_t bytes = 0;
+  for (const Held& held : held_) {
+    const uint8_t* end = held.matrix.strip(held.matrix.strips());
+    bytes += end - held.matrix.strip(0);
+    for (const uint8_t* at = held.matrix.strip(0); at < end;
+         at = pieces.back().data() + pieces.back().size()) {
+      pieces.emplace_back(at, std::min(kPieceBytes, end - at));
+    }
+  }
+  return static_cast<double>(bytes) / seconds_for([&] {
+           team_.run(static_cast<int>(pieces.size()), [&](int task, int) {
+             // One byte brings in its whole cache line.
+             const volatile uint8_t* data = pieces[task].data();
+             for (size_t at = 0; at < pieces[task].size(); at += 64) {
+               __builtin_prefetch(pieces[task].data() + at + 8192, 0, 2);
+               (void)data[at];
+             }
+           });
+         });
+}
+
+}  // namespace bellpull::cpu

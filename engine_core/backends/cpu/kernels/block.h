@@ -1,0 +1,173 @@
+// A few rows against some tiles, with all sums in registers. Each output is one chain of sums over
+// the columns in order, so how rows are blocked and columns are cut cannot change its bits.
+#pragma once
+
+#include "backends/cpu/kernels/quantize.h"
+#include "backends/cpu/kernels/tiles.h"
+#include "backends/cpu/strip.h"
+
+namespace bellpull::cpu {
+namespace {
+
+constexpr int kVectors = 2;  // of outputs, per row
+constexpr int kOutputs = kVectors * kLanes;
+
+struct Pass {
+  const uint8_t* strip;  // for its levels
+  const uint8_t* tiles;
+  size_t count;
+  const void* in;
+  ptrdiff_t in_stride;   // Blocks from tile to tile, or floats from row to row
+  const float* carried;  // [row][32]: the sums over earlier columns, if there are any
+  float* out;
+  ptrdiff_t out_stride;
+  bool add;
+  // It prefetches from here on, `step` bytes for each tile.
+  const uint8_t* ahead;
+  ptrdiff_t step;
+};
+
+// Fetches this quad's share of Lines cache lines. A burst would stall the loads behind it.
+template <int Lines>
+BELLPULL_INLINE void fetch_ahead(const uint8_t* from, int quad) {
+  BELLPULL_UNROLL
+  for (int line = quad * Lines / kQuads; line < (quad + 1) * Lines / kQuads; ++line) {
+    prefetch(from + (64 * line));
+  }
+}
+
+// Adds one scale's worth of a tile.
+template <class L, int R, int Lines>
+BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words levels, int output,
+                              int part, const Block* in, const uint8_t* ahead) {
+  constexpr int kPartQuads = kQuads / L::kParts;
+  Ints sums[R][kVectors];
+  BELLPULL_UNROLL
+  for (int r = 0; r < R; ++r) sums[r][0] = sums[r][1] = splat(start_of<L>(in[r], part));
+  BELLPULL_UNROLL
+  for (int step = 0; step < kPartQuads; ++step) {
+    const int quad = (part * kPartQuads) + step;
+    fetch_ahead<Lines>(ahead, quad);
+    const Words first = codes_of<L>(tile, output, quad, levels);
+    const Words second = codes_of<L>(tile, output + kLanes, quad, levels);
+    BELLPULL_UNROLL
+    for (int r = 0; r < R; ++r) {
+      const Ints activations = splat(load<int32_t>(in[r].codes + (4 * quad)));
+      sums[r][0] = add_dot<kShort<L>, L::kSmall>(sums[r][0], first, activations);
+      sums[r][1] = add_dot<kShort<L>, L::kSmall>(sums[r][1], second, activations);
+    }
+  }
+  const Terms terms[kVectors] = {terms_of<L>(tile, part, output),
+                                 terms_of<L>(tile, part, output + kLanes)};
+  BELLPULL_UNROLL
+  for (int r = 0; r < R; ++r) {
+    BELLPULL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats sum = unbias(end_dots<kShort<L>>(sums[r][v]), in[r].scale, in[r].bias);
+      totals[r][v] = fma(sum, terms[v].scale, totals[r][v]);
+      if constexpr (L::kMinimum) {
+        totals[r][v] = fma(terms[v].offset, splat(total_of(in[r], part)), totals[r][v]);
+      }
+    }
+  }
+}
+
+template <class L, int R, int Lines>
+BELLPULL_INLINE void add_floats(Floats (&totals)[R][kVectors], Tile tile, int output,
+                                const float* in, ptrdiff_t stride, const uint8_t* ahead,
+                                ptrdiff_t step) {
+  const auto* weights = reinterpret_cast<const typename L::Element*>(tile.codes) + output;
+  for (int quad = 0; quad < kQuads; ++quad) {
+    fetch_ahead<(Lines + kQuads - 1) / kQuads * kQuads>(ahead + (quad * step / kQuads), 0);
+    BELLPULL_UNROLL
+    for (int column = 0; column < 4; ++column, weights += kTile, ++in) {
+      const Floats first = widen(weights);
+      const Floats second = widen(weights + kLanes);
+      BELLPULL_UNROLL
+      for (int r = 0; r < R; ++r) {
+        const Floats activation = splat(in[r * stride]);
+        totals[r][0] = fma(first, activation, totals[r][0]);
+        totals[r][1] = fma(second, activation, totals[r][1]);
+      }
+    }
+  }
+}
+
+// Calls use(r, v) for each of R rows' vectors.
+template <int R, class Use>
+BELLPULL_INLINE void for_vectors(const Use& use) {
+  BELLPULL_UNROLL
+  for (int i = 0; i < R * kVectors; ++i) use(i / kVectors, i % kVectors);
+}
+
+// R rows against kOutputs of the strip's rows from `output`.
+template <class L, int R, int Lines>
+[[gnu::noinline]] void multiply_block(const Pass& p, int output) {
+  Floats totals[R][kVectors] = {};
+  if (p.carried != nullptr) {
+    for_vectors<R>([&](int r, int v) {
+      totals[r][v] = widen(p.carried + (r * kTile) + output + (v * kLanes));
+    });
+  }
+  const uint8_t* tiles = p.tiles;
+  const uint8_t* ahead = p.ahead;
+  const ptrdiff_t step = p.step;
+  const ptrdiff_t stride = p.in_stride;
+  const size_t count = p.count;
+  if constexpr (L::kCoded) {
+    const Words levels = levels_of<L>(p.strip);
+    const auto* in = static_cast<const Block*>(p.in);
+    for (size_t index = 0; index < count; ++index, ahead += step, in += stride) {
+      const Tile tile = tile_at<L>(tiles, index);
+      add_part<L, R, Lines>(totals, tile, levels, output, 0, in, ahead);
+      if constexpr (L::kParts == 2)
+        add_part<L, R, Lines>(totals, tile, levels, output, 1, in, ahead);
+    }
+  } else {
+    const auto* in = static_cast<const float*>(p.in);
+    for (size_t index = 0; index < count; ++index, ahead += step, in += kTile) {
+      add_floats<L, R, Lines>(totals, tile_at<L>(tiles, index), output, in, stride, ahead, step);
+    }
+  }
+  float* first = p.out + output;
+  const ptrdiff_t out_stride = p.out_stride;
+  const bool add = p.add;
+  for_vectors<R>([&](int r, int v) {
+    float* out = first + (r * out_stride) + (v * kLanes);
+    store(out, add ? widen(out) + totals[r][v] : totals[r][v]);
+  });
+}
+
+// Adds the columns that the quantiser took out of rows [row, end). `zero` is kZeroOf's.
+template <class L>
+[[gnu::noinline]] void add_outliers(const StripProduct& p, const uint8_t* strip, int zero, int row,
+                                    int end) {
+  const Ints start = splat(kMagicBits - (zero * kOutlierCode));
+  const Words levels = levels_of<L>(strip);
+  const Outliers* all = p.outliers;
+  const ptrdiff_t stride = p.out_stride;
+  for (float* out = p.out + (row * stride); row < end; ++row, out += stride) {
+    Floats totals[kTileVectors];
+    BELLPULL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) totals[v] = widen(out + (v * kLanes));
+    for (const Outlier& outlier : all[row].each) {
+      const Tile tile = tile_at<L>(strip + L::kLevelBytes, outlier.tile);
+      const int quad = outlier.quad & 7;
+      BELLPULL_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) {
+        const Words codes = codes_of<L>(tile, v * kLanes, quad, levels);
+        const Ints sums = dot<L::kSmall>(start, codes, splat(outlier.codes));
+        const Terms terms = terms_of<L>(tile, quad * L::kParts / kQuads, v * kLanes);
+        totals[v] = fma(unbias(sums, outlier.scale, outlier.bias), terms.scale, totals[v]);
+        if constexpr (L::kMinimum) {
+          totals[v] = fma(terms.offset, splat(outlier.scale * kOutlierCode), totals[v]);
+        }
+      }
+    }
+    BELLPULL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) store(out + (v * kLanes), totals[v]);
+  }
+}
+
+}  // namespace
+}  // namespace bellpull::cpu

@@ -1,0 +1,51 @@
+// The operands of one strip's product.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cpu/layout.h"
+
+namespace bellpull::cpu {
+
+// 32 activations of one row as int8, with the terms that one layout's product needs.
+struct Block {
+  int8_t codes[kTile];
+  float scale;
+  float bias;        // see `unbias` in kernels/dot.h
+  int32_t terms[2];  // see `start_of` and `total_of` in kernels/quantize.h
+};
+
+// A row's few largest activations would each cost the 31 beside them most of their precision, so
+// they are multiplied apart. That takes three quarters off the error that 8 bits add.
+struct Outlier {
+  int32_t tile;
+  int32_t quad;
+  int32_t codes;  // a quad in which only this column is not zero
+  float scale;
+  float bias;
+};
+inline constexpr int kOutliers = 4;
+struct Outliers {
+  Outlier each[kOutliers];
+};
+
+inline constexpr int kMostStripRows = 264;
+
+// out[row][0..32) = or += strip * in[row]
+struct StripProduct {
+  Layout layout;
+  const uint8_t* strip;
+  const uint8_t* next;  // a strip to prefetch meanwhile
+  int tiles;
+  // For a coded layout, Blocks as [block of rows][tile][row]. Otherwise rows of floats.
+  const void* in;
+  const Outliers* outliers;  // one for each row, with a coded layout
+  int rows;                  // kMostStripRows at most
+  int block_rows;            // Kernels::block_rows at most
+  float* out;
+  ptrdiff_t out_stride;
+  bool add;
+};
+
+}  // namespace bellpull::cpu

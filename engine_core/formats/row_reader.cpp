@@ -1,0 +1,162 @@
+#include "formats/row_reader.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <stdexcept>
+#include <system_error>
+#include <utility>
+
+#include "formats/format.h"
+
+namespace bellpull::formats {
+namespace {
+
+constexpr size_t kNibbleBytes = kRunColumns / 2;
+
+// Every `step`th of some rows that lie end to end from `offset`, counted from `first`.
+void read_rows(const File& file, int64_t offset, size_t row_bytes, size_t step, int first, int end,
+               uint8_t* to) {
+  const size_t rows = end - first;
+  offset += static_cast<int64_t>(first * step * row_bytes);
+  if (step == 1) {
+    file.read(to, rows * row_bytes, offset);
+    return;
+  }
+  std::vector<uint8_t> all((((rows - 1) * step) + 1) * row_bytes);
+  file.read(all.data(), all.size(), offset);
+  for (size_t row = 0; row < rows; ++row) {
+    std::memcpy(to + (row * row_bytes), &all[row * step * row_bytes], row_bytes);
+  }
+}
+
+template <class T>
+void gather(const uint8_t* from, const TensorSource& source, int first, int end, uint8_t* to) {
+  const size_t columns = source.columns;
+  for (size_t column = 0; column < columns; ++column) {
+    for (size_t row = first; std::cmp_less(row, end); ++row) {
+      std::memcpy(to + ((((row - first) * columns) + column) * sizeof(T)),
+                  from + (((column * source.column_step) + (row * source.row_step)) * sizeof(T)),
+                  sizeof(T));
+    }
+  }
+}
+
+void check_codebook(const Format& format, const Codebook* book) {
+  const int zero = format.coding.zero;
+  if (book == nullptr || book->grid.size() != format.grid_bytes ||
+      std::ranges::any_of(book->grid, [](uint8_t code) { return code >= kLevels / 2; }) ||
+      std::ranges::any_of(book->levels,
+                          [&](int level) { return level < -zero || level >= zero; })) {
+    throw std::invalid_argument(std::string("the codebook does not fit ") + format.name);
+  }
+}
+
+}  // namespace
+
+File::File(std::string path)
+    : path_(std::move(path)), fd_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (fd_ < 0) throw std::system_error(errno, std::generic_category(), path_);
+}
+
+File::~File() { close(fd_); }
+
+void File::read(uint8_t* to, size_t bytes, int64_t offset) const {
+  while (bytes > 0) {
+    const ssize_t got = pread(fd_, to, std::min<size_t>(bytes, 1U << 30U), offset);
+    if (got < 0 && errno == EINTR) continue;
+    if (got < 0) throw std::system_error(errno, std::generic_category(), path_);
+    if (got == 0) throw std::runtime_error(path_ + " is cut short");
+    to += got;
+    offset += got;
+    bytes -= got;
+  }
+}
+
+void check(const TensorSource& source) {
+  const Format& format = format_of(source.type);
+  const bool from_floats = format.coding.bits == 0;
+  const bool to_simple = source.held_as == TensorType::Q8_0 || source.held_as == TensorType::Q4_0;
+  if (source.type != source.held_as && !(from_floats && to_simple)) {
+    throw std::invalid_argument("only floats can be quantised at load, and only to Q8_0 or Q4_0");
+  }
+  row_bytes(source.type, source.columns);
+  const int run = source.paired_rows;
+  if (source.rows <= 0 || run < 0 || (run > 0 && (run % 2 != 0 || source.rows % run != 0))) {
+    throw std::invalid_argument("a matrix has the wrong number of rows");
+  }
+  if (source.row_step < 1 || source.column_step < 1 || (source.column_step > 1 && !from_floats) ||
+      (!source.scales_path.empty() && source.type != TensorType::MXFP4)) {
+    throw std::invalid_argument(std::string("a matrix of ") + format.name + " cannot lie that way");
+  }
+  if (format.coding.levels) check_codebook(format, source.codebook.get());
+}
+
+RowReader::RowReader(const TensorSource& source)
+    : source_(source),
+      row_bytes_(formats::row_bytes(source.type, source.columns)),
+      file_(source.path) {
+  check(source);
+  if (!source.scales_path.empty()) scales_.emplace(source.scales_path);
+  if (source.column_step > 1) {
+    const int64_t last = (int64_t{source.columns - 1} * source.column_step) +
+                         (int64_t{source.rows - 1} * source.row_step);
+    transposed_.resize((last + 1) * (row_bytes_ / source.columns));
+    file_.read(transposed_.data(), transposed_.size(), source.offset);
+  }
+}
+
+void RowReader::read(int first, int end, uint8_t* to) const {
+  const int run = source_.paired_rows;
+  if (run == 0) {
+    read_stored(first, end, to);
+    return;
+  }
+  const int first_stored = first / run * run;
+  const int end_stored = (end + run - 1) / run * run;
+  std::vector<uint8_t> stored((end_stored - first_stored) * row_bytes_);
+  read_stored(first_stored, end_stored, stored.data());
+  for (int row = first; row < end; ++row, to += row_bytes_) {
+    const int within = row % run;
+    const int at = row - within + (2 * (within % (run / 2))) + (within / (run / 2));
+    std::memcpy(to, &stored[(at - first_stored) * row_bytes_], row_bytes_);
+  }
+}
+
+void RowReader::read_stored(int first, int end, uint8_t* to) const {
+  if (scales_) {
+    read_with_scales_apart(*scales_, first, end, to);
+  } else if (transposed_.empty()) {
+    read_rows(file_, source_.offset, row_bytes_, source_.row_step, first, end, to);
+  } else if (source_.type == TensorType::F32) {
+    gather<float>(transposed_.data(), source_, first, end, to);
+  } else {
+    gather<uint16_t>(transposed_.data(), source_, first, end, to);
+  }
+}
+
+void RowReader::read_with_scales_apart(const File& scales_file, int first, int end,
+                                       uint8_t* to) const {
+  const size_t blocks = source_.columns / kRunColumns;
+  std::vector<uint8_t> scales((end - first) * blocks);
+  std::vector<uint8_t> nibbles(scales.size() * kNibbleBytes);
+  const int step = source_.row_step;
+  read_rows(scales_file, source_.scales_offset, blocks, step, first, end, scales.data());
+  read_rows(file_, source_.offset, blocks * kNibbleBytes, step, first, end, nibbles.data());
+  for (size_t block = 0; block < scales.size(); ++block) {
+    *to++ = scales[block];
+    // Here neighbours share a byte; in GGUF, columns that are 16 apart do.
+    const uint8_t* from = &nibbles[block * kNibbleBytes];
+    for (size_t i = 0; i < kNibbleBytes / 2; ++i) {
+      const unsigned low = from[i];
+      const unsigned high = from[(kNibbleBytes / 2) + i];
+      *to++ = (low & 0x0FU) | (high << 4U);
+      *to++ = (low >> 4U) | (high & 0xF0U);
+    }
+  }
+}
+
+}  // namespace bellpull::formats

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "model/tensor.h"
+
+namespace bellpull::formats {
+
+class File {
+ public:
+  explicit File(std::string path);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  void read(uint8_t* to, size_t bytes, int64_t offset) const;
+
+ private:
+  std::string path_;
+  int fd_;
+};
+
+// Throws unless the source can be read and held as it asks.
+void check(const TensorSource& source);
+
+// Gives a matrix's rows as a GGUF file would hold them, however the source lays them out.
+class RowReader {
+ public:
+  explicit RowReader(const TensorSource& source);
+
+  [[nodiscard]] size_t row_bytes() const { return row_bytes_; }
+  // Writes rows [first, end) to `to`, end to end. Several threads may call it at once.
+  void read(int first, int end, uint8_t* to) const;
+
+ private:
+  void read_stored(int first, int end, uint8_t* to) const;
+  void read_with_scales_apart(const File& scales_file, int first, int end, uint8_t* to) const;
+
+  TensorSource source_;
+  size_t row_bytes_;
+  File file_;
+  std::optional<File> scales_;
+  std::vector<uint8_t> transposed_;  // all of it, because each row is spread over all of it
+};
+
+}  // namespace bellpull::formats

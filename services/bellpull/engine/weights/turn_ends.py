@@ -1,0 +1,18 @@
+"""A model's files often name one end-of-text token, while its turns end with another."""
+
+from collections.abc import Mapping
+
+_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),  # Llama 3, Granite
+    *("<|im_end|>", "<|endoftext|>"),  # Qwen, SmolLM2
+    *("<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma 3 and 4
+    *("<|return|>", "<|call|>"),  # gpt-oss
+    "<end_of_utterance>",  # SmolVLM
+)
+
+
+def turn_ends(markers: Mapping[str, int]) -> set[int]:
+    """Of a vocabulary's added tokens."""
+    # In gpt-oss <|end|> ends only a message, and more follow in the same turn.
+    ends = _ENDS if "<|return|>" in markers else (*_ENDS, "<|end|>")
+    return {markers[end] for end in ends if end in markers}
