@@ -27,7 +27,7 @@ struct PaceHandle {
   std::shared_ptr<Pace> pace = std::make_shared<Pace>();
 };
 
-StagePlan cpu_stage(const ModelSpec& spec, int first, int end, int pages, int expert_slots,
+StagePlan cpu_stage(const ModelSpec& spec, int first, int end, const Pools& pools, int expert_slots,
                     int threads, const std::string& instruction_set, std::vector<int> cpus,
                     const Loading& loading) {
   auto on_loaded = [state = loading.state](const TensorSource& source) {
@@ -36,7 +36,7 @@ StagePlan cpu_stage(const ModelSpec& spec, int first, int end, int pages, int ex
   };
   return {[=] {
             return std::make_unique<Decoder>(cpu::make_backend(instruction_set, threads), spec,
-                                             first, end, pages, expert_slots, on_loaded);
+                                             first, end, pools, expert_slots, on_loaded);
           },
           std::move(cpus)};
 }
@@ -59,7 +59,7 @@ void bind_pipeline(nb::module_& m) {
           },
           "window_ns"_a, "row_ns"_a = 0, "handoff_ns"_a = 0);
   nb::class_<StagePlan>(m, "StagePlan")
-      .def_static("cpu", cpu_stage, "spec"_a, "first"_a, "end"_a, "pages"_a, "expert_slots"_a,
+      .def_static("cpu", cpu_stage, "spec"_a, "first"_a, "end"_a, "pools"_a, "expert_slots"_a,
                   "threads"_a, "instruction_set"_a, "cpus"_a, "loading"_a)
       .def_static(
           "paced",

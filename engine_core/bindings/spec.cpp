@@ -1,36 +1,88 @@
 #include "model/spec.h"
 
+#include <nanobind/stl/variant.h>
+
+#include <optional>
+
 #include "bindings/bindings.h"
+#include "model/window.h"
 
 namespace bellpull {
+namespace {
+
+using Floats = std::vector<float>;
+
+void bind_parts(nb::module_& m) {
+  nb::enum_<CacheType>(m, "CacheType").value("F16", CacheType::F16).value("Q8_0", CacheType::Q8_0);
+  nb::enum_<Activation>(m, "Activation")
+      .value("SILU", Activation::Silu)
+      .value("GELU", Activation::Gelu)
+      .value("SIGMOID", Activation::Sigmoid)
+      .value("CLAMPED_SILU", Activation::ClampedSilu)
+      .value("SOFT_CAP", Activation::SoftCap);
+  nb::class_<Gating>(m, "Gating")
+      .def(nb::init<Activation, float, float>(), "activation"_a, "limit"_a = 0.0F,
+           "slope"_a = 1.0F);
+  nb::class_<Linear>(m, "Linear")
+      .def(
+          "__init__",
+          [](Linear* self, const TensorSource& source, const std::optional<FloatArray>& bias) {
+            new (self) Linear{source, bias ? std::make_shared<Floats>(to_vector(*bias)) : nullptr};
+          },
+          "source"_a, "bias"_a.none());
+  nb::class_<Pools>(m, "Pools")
+      .def(nb::init<int, int, int, CacheType>(), "pages"_a, "sliding_pages"_a, "states"_a,
+           "type"_a);
+  nb::class_<KvShape>(m, "KvShape")
+      .def(nb::init<int, int, int>(), "kv_heads"_a, "head_size"_a, "window"_a);
+  nb::class_<AttentionSpec>(m, "AttentionSpec")
+      .def(nb::init<int, float, Floats, float, Floats, bool>(), "heads"_a, "scale"_a,
+           "rope_frequencies"_a, "rope_scale"_a, "sinks"_a, "causal"_a);
+  nb::class_<RecurrentSpec>(m, "RecurrentSpec")
+      .def(nb::init<int, int, int, int, int, bool, Floats, Floats, Floats>(), "key_heads"_a,
+           "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "cycles_keys"_a,
+           "convolution"_a, "decay"_a, "decay_bias"_a);
+  nb::class_<MixtureSpec>(m, "MixtureSpec")
+      .def(nb::init<std::vector<ExpertSpec>, int, bool, Floats, Gating>(), "experts"_a, "used"_a,
+           "renormalise"_a, "scales"_a, "gating"_a);
+}
+
+// Their arguments are their fields, in order.
+void bind_steps(nb::module_& m) {
+  using namespace step;
+  nb::class_<Embed>(m, "Embed").def(nb::init<TensorSource, float, int>());
+  nb::class_<Inject>(m, "Inject").def(nb::init<int>());
+  nb::class_<Norm>(m, "Norm").def(nb::init<int, Floats, Floats, float, int, bool>());
+  nb::class_<Multiply>(m, "Multiply")
+      .def(nb::init<int, std::vector<Linear>, std::vector<int>, bool>());
+  nb::class_<MultiplyGated>(m, "MultiplyGated").def(nb::init<int, Linear, Linear, Gating, int>());
+  nb::class_<Activate>(m, "Activate").def(nb::init<int, int, Gating, int>());
+  nb::class_<Slice>(m, "Slice").def(nb::init<int, int, int, int, int>());
+  nb::class_<Blend>(m, "Blend").def(nb::init<int, float, float, int>());
+  nb::class_<Fold>(m, "Fold").def(nb::init<int, int>());
+  nb::class_<Attend>(m, "Attend").def(nb::init<AttentionSpec, int, int, int, int, int>());
+  nb::class_<Recur>(m, "Recur").def(nb::init<RecurrentSpec, int, int, int, int>());
+  nb::class_<Mix>(m, "Mix").def(nb::init<MixtureSpec, int, int, int, bool>());
+}
+
+}  // namespace
 
 void bind_spec(nb::module_& m) {
-  nb::class_<AttentionSpec>(m, "AttentionSpec")
-      .def(nb::init<int, int, int, float, std::vector<float>>(), "heads"_a, "kv_heads"_a,
-           "head_size"_a, "scale"_a, "rope_frequencies"_a);
-  nb::class_<LayerSpec>(m, "LayerSpec")
-      .def(
-          "__init__",
-          [](LayerSpec* self, const AttentionSpec& attention, const FloatArray& attention_norm,
-             const FloatArray& mlp_norm, const std::array<TensorSource, 4>& t,
-             const std::vector<ExpertSpec>& mlps, const std::optional<TensorSource>& router,
-             int experts_used) {
-            new (self) LayerSpec{attention, to_vector(attention_norm), t[0], t[1],   t[2],
-                                 t[3],      to_vector(mlp_norm),       mlps, router, experts_used};
-          },
-          "attention"_a, "attention_norm"_a, "mlp_norm"_a, "projections"_a, "mlps"_a,
-          "router"_a.none(), "experts_used"_a);
+  m.attr("NO_REGISTER") = kNoRegister;
+  bind_parts(m);
+  bind_steps(m);
   nb::class_<ModelSpec>(m, "ModelSpec")
-      .def(
-          "__init__",
-          [](ModelSpec* self, float epsilon, const TensorSource& embedding,
-             const std::vector<LayerSpec>& layers, const FloatArray& final_norm,
-             const std::optional<TensorSource>& head, float embedding_scale) {
-            new (self)
-                ModelSpec{epsilon, embedding, layers, to_vector(final_norm), head, embedding_scale};
-          },
-          "norm_epsilon"_a, "embedding"_a, "layers"_a, "final_norm"_a, "head"_a.none(),
-          "embedding_scale"_a);
+      .def(nb::init<std::vector<int>, int, std::vector<KvShape>, Steps, std::vector<Steps>, Steps,
+                    int, bool>(),
+           "widths"_a, "carried"_a, "caches"_a, "entry"_a, "layers"_a, "exit"_a, "output"_a,
+           "is_encoder"_a);
+  m.def(
+      "encoder_output",
+      [](const Window& window) {
+        const Floats& floats = window.encoded.at(0).floats;
+        return nb::bytes(floats.data(), floats.size() * sizeof(float));
+      },
+      "window"_a);
 }
 
 }  // namespace bellpull

@@ -5,7 +5,6 @@
 
 #include <array>
 #include <cstdint>
-#include <initializer_list>
 #include <memory>
 #include <span>
 #include <vector>
@@ -27,6 +26,7 @@ class Resource {
 class Matrix : public Resource {};   // weights
 class Rows : public Resource {};     // activations: floats of a fixed width, any number of rows
 class KvCache : public Resource {};  // the pages of a range of layers
+class States : public Resource {};   // what the recurrent layers of a range remember
 
 struct Product {
   const Matrix& weights;
@@ -46,39 +46,54 @@ struct Share {
   float weight;
 };
 
+// The operations are those of the steps in spec.h. An output takes the input's number of rows.
 class Backend : public Resource {
  public:
-  virtual std::unique_ptr<Matrix> load(const TensorSource& source) = 0;
+  virtual std::unique_ptr<Matrix> load(const Linear& linear) = 0;
   // For a cache: memory that `fill` can put any matrix of up to `bytes` into, again and again.
   virtual std::unique_ptr<Matrix> make_room(size_t bytes) = 0;
   // These three are also called from loader threads, while the device computes.
-  virtual void fill(Matrix& room, const TensorSource& source) const = 0;
-  [[nodiscard]] virtual size_t bytes_of(const TensorSource& source) const = 0;
+  virtual void fill(Matrix& room, const Linear& linear) const = 0;
+  [[nodiscard]] virtual size_t bytes_of(const Linear& linear) const = 0;
   [[nodiscard]] virtual int loader_threads() const = 0;
   virtual std::unique_ptr<Rows> make_rows(int width) = 0;
-  virtual std::unique_ptr<KvCache> make_cache(std::span<const AttentionSpec> layers, int pages) = 0;
+  virtual std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
+                                              const Pools& pools) = 0;
+  virtual std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) = 0;
 
   virtual void upload(std::span<const float> from, Rows& to) = 0;
+  // Overwrites some of the rows that `to` has.
+  virtual void write_rows(std::span<const float> from, int first_row, Rows& to) = 0;
   virtual void download(const Rows& from, std::vector<float>& to) = 0;
-  virtual void copy_page(KvCache& cache, int from, int to) = 0;
+  virtual void copy_page(KvCache& cache, bool sliding, int from, int to) = 0;
+  virtual void copy_state(States& states, int from, int to) = 0;
 
-  // Announces the window that the following calls to `attend` belong to.
+  // Announces the window that the following calls to `attend` and `recur` belong to.
   virtual void begin(const Window& window) = 0;
   virtual void embed(const Matrix& table, std::span<const int> tokens, float scale, Rows& out) = 0;
   virtual void select(const Rows& in, std::span<const int> rows, Rows& out) = 0;
-  virtual void norm(const Rows& in, const Rows& weight, float epsilon, Rows& out) = 0;
-  virtual void multiply(const Rows& in, std::initializer_list<Product> products) = 0;
-  virtual void multiply_add(const Rows& in, const Matrix& weights, Rows& sum) = 0;
-  // out = silu(in * gate) * (in * up)
-  virtual void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, Rows& out) = 0;
+  virtual void slice(const Rows& in, int first, int size, int period, Rows& out) = 0;
+  // In these three, `out` may be an input.
+  virtual void blend(const Rows& in, float kept, float added, Rows& out) = 0;
+  virtual void norm(const Rows& in, const Rows& weight, const Rows* bias, float epsilon, Rows& out,
+                    bool add) = 0;
+  virtual void activate(const Rows& gate, const Rows* up, const Gating& gating, Rows& out) = 0;
+  virtual void multiply(const Rows& in, std::span<const Product> products, bool add) = 0;
+  virtual void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up,
+                              const Gating& gating, Rows& out) = 0;
   // Each batch's rows pass through its expert. The other rows of `out` are left alone.
-  virtual void multiply_experts(const Rows& in, std::span<const ExpertRows> batches, Rows& hidden,
-                                Rows& out) = 0;
-  // Each row of `sum` has equally many shares, and adds those rows of `in`, in order.
-  virtual void add_shares(const Rows& in, std::span<const Share> shares, Rows& sum) = 0;
-  // Rotates queries and keys, stores keys and values, then attends over the cache alone.
-  virtual void attend(KvCache& cache, int layer, Rows& queries, Rows& keys, const Rows& values,
-                      Rows& out) = 0;
+  virtual void multiply_experts(const Rows& in, std::span<const ExpertRows> batches,
+                                const Gating& gating, Rows& hidden, Rows& out) = 0;
+  // Each row of `sum` has `each` shares, and adds those rows of `in`, in order.
+  virtual void add_shares(const Rows& in, std::span<const Share> shares, int each, Rows& sum,
+                          bool add) = 0;
+  // Rotates queries and keys in place, stores keys and values if there are any, and then attends
+  // over the cache alone. `spec` lives as long as the back end is used.
+  virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries,
+                      Rows* keys, const Rows* values, Rows& out) = 0;
+  // Advances each span's state by its rows, one after another. `in` is overwritten.
+  virtual void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
+                     Rows& out) = 0;
   // Row i of `logits` belongs to window row `rows[i]`.
   virtual void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
                       bool keep_logits) = 0;

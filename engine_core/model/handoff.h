@@ -6,7 +6,7 @@ namespace bellpull {
 
 // A window's activations between two stages.
 struct Handoff {
-  std::vector<float> floats;
+  std::vector<std::vector<float>> registers;
 };
 
 }  // namespace bellpull

@@ -7,23 +7,19 @@
 
 namespace bellpull {
 
-Mixture::Mixture(Backend& backend, std::span<const LayerSpec> layers, int expert_slots,
+Mixture::Mixture(Backend& backend, std::span<const MixtureSpec> layers, int expert_slots,
                  const std::function<void(const TensorSource&)>& on_loaded)
     : backend_(backend),
-      experts_(static_cast<int>(layers[0].mlps.size())),
-      used_(layers[0].experts_used),
+      experts_(static_cast<int>(layers[0].experts.size())),
+      used_(layers[0].used),
+      layers_(layers),
       cache_(backend, layers, expert_slots, on_loaded),
-      router_logits_(backend.make_rows(experts_)),
-      grouped_(backend.make_rows(layers[0].mlps[0][kDown].rows)),
-      hidden_(backend.make_rows(layers[0].mlps[0][kDown].columns)),
-      results_(backend.make_rows(layers[0].mlps[0][kDown].rows)) {
-  for (const LayerSpec& layer : layers) {
-    if (layer.router) routers_.push_back(backend.load(*layer.router));
-  }
-}
+      grouped_(backend.make_rows(layers[0].experts[0][kDown].source.rows)),
+      hidden_(backend.make_rows(layers[0].experts[0][kDown].source.columns)),
+      results_(backend.make_rows(layers[0].experts[0][kDown].source.rows)) {}
 
-// Each row's largest logits, the lower expert first among equals, and a softmax over those.
-void Mixture::choose(int rows) {
+// Each row's largest logits, the lower expert first among equals.
+void Mixture::choose(const MixtureSpec& spec, int rows) {
   chosen_.clear();
   shares_.clear();
   for (int row = 0; row < rows; ++row) {
@@ -39,7 +35,13 @@ void Mixture::choose(int rows) {
       total += shares_.back().weight;
       *best = -std::numeric_limits<float>::infinity();
     }
-    for (Share& share : std::span(shares_).last(used_)) share.weight /= total;
+    if (!spec.renormalise) {
+      for (const float logit : logits) total += std::exp(logit - peak);
+    }
+    for (size_t at = shares_.size() - used_; at < shares_.size(); ++at) {
+      shares_[at].weight /= total;
+      if (!spec.scales.empty()) shares_[at].weight *= spec.scales[chosen_[at]];
+    }
   }
 }
 
@@ -74,10 +76,10 @@ void Mixture::count(Window& window, const ExpertCache::Ready& ready) const {
   }
 }
 
-void Mixture::add(int layer, const Rows& in, Rows& sum, Window& window) {
-  backend_.multiply(in, {{*routers_[layer], *router_logits_}});
-  backend_.download(*router_logits_, logits_);
-  choose(window.rows());
+void Mixture::run(int layer, const Rows& in, const Rows& logits, Rows& out, bool add,
+                  Window& window) {
+  backend_.download(logits, logits_);
+  choose(layers_[layer], window.rows());
   group(window);
   window.demands.insert(window.demands.end(), demand_.begin(), demand_.end());
   backend_.select(in, rows_, *grouped_);
@@ -88,11 +90,11 @@ void Mixture::add(int layer, const Rows& in, Rows& sum, Window& window) {
       batches.push_back({ready.weights, first, firsts_[ready.expert + 1] - first});
       count(window, ready);
     }
-    backend_.multiply_experts(*grouped_, batches, *hidden_, *results_);
+    backend_.multiply_experts(*grouped_, batches, layers_[layer].gating, *hidden_, *results_);
   };
   cache_.serve(layer, demand_, use, window.stamps.back().fetches);
   // In rank order, whatever order the cache had them ready in.
-  backend_.add_shares(*results_, shares_, sum);
+  backend_.add_shares(*results_, shares_, used_, out, add);
 }
 
 }  // namespace bellpull

@@ -14,23 +14,24 @@ namespace bellpull {
 // expert is read once for a window.
 class Mixture {
  public:
-  Mixture(Backend& backend, std::span<const LayerSpec> layers, int expert_slots,
+  // `layers` must outlive it.
+  Mixture(Backend& backend, std::span<const MixtureSpec> layers, int expert_slots,
           const std::function<void(const TensorSource&)>& on_loaded);
 
-  // Adds the layer's output to `sum`, and its lookups to the window's counts.
-  void add(int layer, const Rows& in, Rows& sum, Window& window);
+  // Also adds the layer's lookups to the window's counts.
+  void run(int layer, const Rows& in, const Rows& logits, Rows& out, bool add, Window& window);
 
  private:
-  void choose(int rows);
+  void choose(const MixtureSpec& spec, int rows);
   void group(const Window& window);
   void count(Window& window, const ExpertCache::Ready& ready) const;
 
   Backend& backend_;
   int experts_;
   int used_;
-  std::vector<std::unique_ptr<Matrix>> routers_;
+  std::span<const MixtureSpec> layers_;
   ExpertCache cache_;
-  std::unique_ptr<Rows> router_logits_, grouped_, hidden_, results_;
+  std::unique_ptr<Rows> grouped_, hidden_, results_;
 
   std::vector<float> logits_;
   std::vector<int> chosen_;    // by row, then rank: the expert

@@ -1,50 +1,194 @@
-// What a model is, as data. Python fills it in from a config and tensor names.
+// What a model is, as data: steps that read and write numbered registers of activations.
+// Python fills it in from a config and tensor names.
 #pragma once
 
 #include <array>
-#include <optional>
+#include <cstdint>
+#include <memory>
+#include <variant>
 #include <vector>
 
+#include "model/gating.h"
 #include "model/tensor.h"
 
 namespace bellpull {
 
-struct AttentionSpec {
-  int heads = 0;
-  int kv_heads = 0;
-  int head_size = 0;
-  float scale = 0;
-  // Radians per position, for each of the head_size / 2 pairs.
-  std::vector<float> rope_frequencies;
-
-  bool operator==(const AttentionSpec&) const = default;
+// A matrix, and what every product with it adds.
+struct Linear {
+  TensorSource source;
+  std::shared_ptr<const std::vector<float>> bias{};  // one for each row, or null
 };
 
-// out = down * (silu(gate * in) * (up * in))
+enum class CacheType : uint8_t { F16, Q8_0 };
+
+// How much a stage can remember.
+struct Pools {
+  int pages = 0;
+  int sliding_pages = 0;
+  int states = 0;
+  CacheType type = CacheType::F16;
+};
+
+// The keys and values of one layer, which later layers may read too.
+struct KvShape {
+  int kv_heads = 0;
+  int head_size = 0;
+  int window = 0;  // if not 0, a row sees this many positions, and its pages are sliding ones
+};
+
+struct AttentionSpec {
+  int heads = 0;
+  float scale = 0;
+  // Radians per position. With n of them, dimension i turns with i + n; those from 2n on stay.
+  std::vector<float> rope_frequencies;
+  float rope_scale = 1;        // of the dimensions that turn
+  std::vector<float> sinks{};  // if any, each head's score for a position with no value
+  bool causal = true;          // if not, a row sees all of its span
+};
+
+// Gated DeltaNet. A row holds the key heads' queries, their keys, and then the values.
+//
+// Each channel is convolved over the last `taps` rows and passes through SiLU. Queries and keys are
+// divided by sqrt(their sum of squares + 1e-6), and queries by sqrt(key_size) too. Then, for each
+// value head, whose state S is [key_size][value_size]:
+//   S *= exp(decay * softplus(a + decay_bias));  S += k (v - k S) sigmoid(b);  out = q S
+struct RecurrentSpec {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_size = 0;
+  int value_size = 0;
+  int taps = 0;
+  // Whether value head h has key head h % key_heads, and not h / (value_heads / key_heads).
+  bool cycles_keys = false;
+  std::vector<float> convolution;  // [tap][channel], the oldest row's first
+  std::vector<float> decay, decay_bias;
+
+  [[nodiscard]] int channels() const {
+    return (2 * key_heads * key_size) + (value_heads * value_size);
+  }
+};
+
+// out = down * activation(gate * in, up * in)
 inline constexpr size_t kGate = 0;
 inline constexpr size_t kUp = 1;
 inline constexpr size_t kDown = 2;
 inline constexpr size_t kMlpParts = 3;
-using ExpertSpec = std::array<TensorSource, kMlpParts>;
+using ExpertSpec = std::array<Linear, kMlpParts>;
 
-struct LayerSpec {
-  AttentionSpec attention;
-  std::vector<float> attention_norm;
-  TensorSource query, key, value, output;
-  std::vector<float> mlp_norm;
-  // One MLP, or with a router the experts, of which each row uses `experts_used`.
-  std::vector<ExpertSpec> mlps;
-  std::optional<TensorSource> router;
-  int experts_used = 0;
+// A row uses the experts with the largest logits, weighted by a softmax.
+struct MixtureSpec {
+  std::vector<ExpertSpec> experts;
+  int used = 0;
+  bool renormalise = true;      // whether the softmax is over the chosen ones alone
+  std::vector<float> scales{};  // if any, a factor for each expert's weight
+  Gating gating{};
 };
 
+inline constexpr int kNoRegister = -1;
+
+namespace step {
+
+// The table's rows for the window's tokens.
+struct Embed {
+  TensorSource table;
+  float scale;
+  int out;
+};
+
+// Writes the window's encoded rows over those of `out`. They may be all of its rows.
+struct Inject {
+  int out;
+};
+
+// Each run of weight.size() columns apart: an RMS norm, or with a bias a layer norm.
+struct Norm {
+  int in;
+  std::vector<float> weight, bias;
+  float epsilon;
+  int out;
+  bool add;
+};
+
+struct Multiply {
+  int in;
+  std::vector<Linear> weights;
+  std::vector<int> outs;
+  bool add;
+};
+
+struct MultiplyGated {
+  int in;
+  Linear gate, up;
+  Gating gating;
+  int out;
+};
+
+// `gate` may be one column wide, and `up` may be absent, which counts as 1.
+struct Activate {
+  int gate;
+  int up;
+  Gating gating;
+  int out;
+};
+
+// Columns [first, first + size) of every `period` columns.
+struct Slice {
+  int in;
+  int first, size, period;
+  int out;
+};
+
+// out = out * kept + in * added
+struct Blend {
+  int in;
+  float kept, added;
+  int out;
+};
+
+// Puts as many consecutive rows side by side as fill a row of `out`.
+struct Fold {
+  int in;
+  int out;
+};
+
+// Without keys and values, it reads those that an earlier step stored.
+struct Attend {
+  AttentionSpec spec;
+  int cache;  // in ModelSpec::caches
+  int queries, keys, values;
+  int out;
+};
+
+struct Recur {
+  RecurrentSpec spec;
+  int in, a, b;
+  int out;
+};
+
+struct Mix {
+  MixtureSpec spec;
+  int in, logits;
+  int out;
+  bool add;
+};
+
+}  // namespace step
+
+using AnyStep = std::variant<step::Embed, step::Inject, step::Norm, step::Multiply,
+                             step::MultiplyGated, step::Activate, step::Slice, step::Blend,
+                             step::Fold, step::Attend, step::Recur, step::Mix>;
+using Steps = std::vector<AnyStep>;
+
 struct ModelSpec {
-  float norm_epsilon = 0;
-  TensorSource embedding;
-  std::vector<LayerSpec> layers;
-  std::vector<float> final_norm;
-  std::optional<TensorSource> head;  // absent when tied to the embedding
-  float embedding_scale = 1;
+  std::vector<int> widths;  // of the registers
+  int carried = 1;          // the first registers, which pass from layer to layer
+  std::vector<KvShape> caches;
+  Steps entry;
+  std::vector<Steps> layers;
+  Steps exit;  // reads register 0
+  int output = 0;
+  // An encoder's output replaces the window's encoded rows. Any other output is logits.
+  bool is_encoder = false;
 };
 
 }  // namespace bellpull

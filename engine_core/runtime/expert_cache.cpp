@@ -8,25 +8,25 @@
 
 namespace bellpull {
 
-ExpertCache::ExpertCache(Backend& backend, std::span<const LayerSpec> layers, int slots,
+ExpertCache::ExpertCache(Backend& backend, std::span<const MixtureSpec> layers, int slots,
                          const std::function<void(const TensorSource&)>& on_loaded)
     : backend_(backend) {
-  const auto experts = static_cast<int>(layers[0].mlps.size());
+  const auto experts = static_cast<int>(layers[0].experts.size());
   const bool holds_all = slots == 0 || slots >= experts * std::ssize(layers);
   std::array<size_t, kMlpParts> most_bytes{};  // layers may differ in type
-  for (const LayerSpec& layer : layers) {
-    sources_.push_back(layer.mlps);
-    for (const ExpertSpec& expert : layer.mlps) {
+  for (const MixtureSpec& layer : layers) {
+    sources_.push_back(layer.experts);
+    for (const ExpertSpec& expert : layer.experts) {
       if (holds_all) slots_.emplace_back();
       for (size_t part = 0; part < kMlpParts; ++part) {
         most_bytes[part] = std::max(most_bytes[part], backend.bytes_of(expert[part]));
         if (holds_all) slots_.back()[part] = backend.load(expert[part]);
-        on_loaded(expert[part]);
+        on_loaded(expert[part].source);
       }
     }
   }
   if (holds_all) return;
-  policy_.emplace(static_cast<int>(layers.size()), experts, slots, layers[0].experts_used);
+  policy_.emplace(static_cast<int>(layers.size()), experts, slots, layers[0].used);
   slots_.resize(slots);
   for (Expert& slot : slots_) {
     for (size_t part = 0; part < kMlpParts; ++part)
@@ -74,7 +74,7 @@ std::vector<ExpertCache::Ready> ExpertCache::ready(int layer,
   std::vector<Ready> all;
   for (const auto [expert, slot] : held) {
     size_t bytes = 0;
-    for (const TensorSource& part : sources_[layer][expert]) {
+    for (const Linear& part : sources_[layer][expert]) {
       bytes += were_loaded ? backend_.bytes_of(part) : 0;
     }
     all.push_back({expert, &slots_[slot], static_cast<int64_t>(bytes)});

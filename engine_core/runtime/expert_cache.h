@@ -26,7 +26,7 @@ class ExpertCache {
   using Use = std::function<void(std::span<const Ready>)>;
 
   // With `slots` at 0, or at least as many as there are experts, all are loaded now.
-  ExpertCache(Backend& backend, std::span<const LayerSpec> layers, int slots,
+  ExpertCache(Backend& backend, std::span<const MixtureSpec> layers, int slots,
               const std::function<void(const TensorSource&)>& on_loaded);
   ExpertCache(const ExpertCache&) = delete;
   ExpertCache& operator=(const ExpertCache&) = delete;

@@ -28,29 +28,48 @@ ModelSpec seeded_model(const std::string& path) {
   std::ofstream file(path, std::ios::binary);
   int drawn = 0;
   auto matrix = [&](int rows, int columns) {
-    TensorSource source{path, file.tellp(), TensorType::F32, rows, columns, TensorType::Q8_0, 0};
+    TensorSource source{path, file.tellp(), TensorType::F32, rows, columns, TensorType::Q8_0};
     for (int i = 0; i < rows * columns; ++i) {
-      const auto weight = static_cast<float>((uniform(1, 0, drawn++) - 0.5) / 2);
+      const auto weight = static_cast<float>((uniform(1, drawn++) - 0.5) / 2);
       file.write(reinterpret_cast<const char*>(&weight), sizeof weight);
     }
-    return source;
+    return Linear{source};
   };
   const std::vector<float> ones(kWidth, 1);
-  ModelSpec spec{1e-5F, matrix(kVocabulary, kWidth), {}, ones, {}};
+  enum : uint8_t { kStream, kNormed, kQueries, kKeys, kValues, kOut, kRouted, kPair, kLogits };
+  const Linear table = matrix(kVocabulary, kWidth);
+  const step::Norm norm{kStream, ones, {}, 1e-5F, kNormed, false};
+  ModelSpec spec{.widths = {kWidth, kWidth, kWidth, 32, 32, kWidth, kExperts, 2, kVocabulary},
+                 .carried = 1,
+                 .caches = {{2, 16, 0}, {2, 16, 100}},
+                 .entry = {step::Embed{table.source, 1, kStream}},
+                 .layers = {},
+                 .exit = {norm, step::Multiply{kNormed, {table}, {kLogits}, false}},
+                 .output = kLogits};
+  // Full attention, sliding attention, and then a recurrent layer.
   for (int layer = 0; layer < 3; ++layer) {
-    std::vector<ExpertSpec> experts(kExperts);
-    for (ExpertSpec& expert : experts)
+    Steps& steps = spec.layers.emplace_back(Steps{norm});
+    if (layer < 2) {
+      const std::vector weights{matrix(kWidth, kWidth), matrix(32, kWidth), matrix(32, kWidth)};
+      const AttentionSpec attention{4, 0.25F, std::vector<float>(8, 0.1F)};
+      steps.emplace_back(step::Multiply{kNormed, weights, {kQueries, kKeys, kValues}, false});
+      steps.emplace_back(step::Attend{attention, layer, kQueries, kKeys, kValues, kOut});
+      steps.emplace_back(step::Multiply{kOut, {matrix(kWidth, kWidth)}, {kStream}, true});
+    } else {
+      const std::vector weights{matrix(kWidth, kWidth), matrix(2, kWidth)};
+      const RecurrentSpec recurrent{
+          1, 2, 16, 16, 4, false, std::vector<float>(4L * kWidth, 0.3F), {-1, -2}, {0, 0}};
+      steps.emplace_back(step::Multiply{kNormed, weights, {kQueries, kPair}, false});
+      steps.emplace_back(step::Recur{recurrent, kQueries, kPair, kPair, kKeys});
+      steps.emplace_back(step::Multiply{kKeys, {matrix(kWidth, 32)}, {kStream}, true});
+    }
+    MixtureSpec mixture{std::vector<ExpertSpec>(kExperts), kExpertsUsed};
+    for (ExpertSpec& expert : mixture.experts) {
       expert = {matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)};
-    spec.layers.push_back({{4, 2, 16, 0.25F, std::vector<float>(8, 0.1F)},
-                           ones,
-                           matrix(kWidth, kWidth),
-                           matrix(32, kWidth),
-                           matrix(32, kWidth),
-                           matrix(kWidth, kWidth),
-                           ones,
-                           experts,
-                           matrix(kExperts, kWidth),
-                           kExpertsUsed});
+    }
+    steps.emplace_back(norm);
+    steps.emplace_back(step::Multiply{kNormed, {matrix(kExperts, kWidth)}, {kRouted}, false});
+    steps.emplace_back(step::Mix{mixture, kNormed, kRouted, kStream, true});
   }
   return spec;
 }
@@ -62,6 +81,8 @@ WindowPtr window_at(int position, int rows) {
     for (int page = 0; page < kPages; ++page) span.pages.push_back((sequence * kPages) + page);
     for (int row = 0; row < rows; ++row)
       window->tokens.push_back((position + row + sequence) % kVocabulary);
+    span.sliding_pages = span.pages;
+    span.state = sequence;
     window->spans.push_back(span);
     Draw& draw = window->draws.emplace_back();
     draw.row = window->rows() - 1;
@@ -77,7 +98,7 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   for (size_t stage = 1; stage < bounds.size(); ++stage) {
     auto make = [&spec, threads, expert_slots, first = bounds[stage - 1], end = bounds[stage]] {
       return std::make_unique<Decoder>(cpu::make_backend(cpu::instruction_sets()[0], threads), spec,
-                                       first, end, 2 * kPages, expert_slots,
+                                       first, end, Pools{2 * kPages, 2 * kPages, 2}, expert_slots,
                                        [](const TensorSource&) {});
     };
     plans.push_back({make, {}});

@@ -40,7 +40,7 @@ class Core:
             finished += self.pipeline.collect()
         return finished
 
-    def logits(self, tokens, chunks=None, pages=None, start=0, beside=None):
+    def logits(self, tokens, chunks=None, pages=None, start=0, beside=None, state=0):
         """For every row from `start`. `beside` adds other spans to each window, in front."""
         pages = pages or list(range(len(tokens) // 16 + 1))
         windows = []
@@ -50,7 +50,7 @@ class Core:
             if beside:
                 beside(window)
             first = window.rows
-            window.add_span(tokens[start : start + rows], start, pages)
+            window.add_span(tokens[start : start + rows], start, pages, pages, state)
             for row in range(rows):
                 window.add_draw(first + row, start + row + 1, _core.Sampling())
             windows.append((window, rows))

@@ -37,14 +37,25 @@ GRANITE_MOE = {
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
 
 
+def randomise(model):
+    for name, weight in model.state_dict().items():
+        if "A_log" in name:  # from states that last for hundreds of tokens to ones that do not last
+            weight.copy_(torch.linspace(-5, 0, len(weight)))
+        elif name.endswith(("bias", "sinks")):
+            weight.normal_(0, 0.3 if name.endswith("bias") else 2)
+        elif weight.ndim == 1:
+            is_offset = not weight.any()  # the family adds 1 to it
+            weight.uniform_(0.5, 1.5).sub_(int(is_offset))
+        else:
+            weight.normal_(
+                0, weight[0].numel() ** -0.5 if weight.ndim == 4 else weight.shape[-1] ** -0.5
+            )
+
+
 def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **changes):
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | changes))
-    for weight in model.parameters():
-        if weight.ndim == 1:
-            weight.data.uniform_(0.5, 1.5)
-        else:
-            weight.data.normal_(0, weight.shape[-1] ** -0.5)
+    randomise(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [("a", "b")]))

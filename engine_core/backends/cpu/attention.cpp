@@ -1,7 +1,6 @@
 #include "backends/cpu/attention.h"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 
 #include "backends/cpu/products.h"
@@ -14,77 +13,101 @@ constexpr int kFewBundles = 8;
 
 }  // namespace
 
-void Attention::begin(const Window& window) {
-  window_ = &window;
-  spec_ = {};
+Attention::Attention(const RowKernels& kernels, Team& team, const KvShape& kv,
+                     const AttentionSpec& spec)
+    : kernels_(kernels), team_(team), kv_(kv), spec_(spec), group_(spec.heads / kv.kv_heads) {}
+
+bool Attention::fits(const KvShape& kv, const AttentionSpec& spec) const {
+  return kv.kv_heads == kv_.kv_heads && kv.head_size == kv_.head_size && kv.window == kv_.window &&
+         spec.heads == spec_.heads && spec.causal == spec_.causal &&
+         spec.rope_scale == spec_.rope_scale && spec.rope_frequencies == spec_.rope_frequencies;
 }
 
-void Attention::plan(const AttentionSpec& spec) {
-  spec_ = spec;
-  group_ = spec.heads / spec.kv_heads;
-  const ptrdiff_t half = spec.head_size / 2;
-  turns_.resize(window_->rows() * half * 2);
+void Attention::begin(const Window& window) {
+  window_ = &window;
   bundles_.clear();
   tasks_.clear();
+}
+
+void Attention::find_turns() {
+  const ptrdiff_t pairs = std::ssize(spec_.rope_frequencies);
+  turns_.resize(window_->rows() * pairs * 2);
   for (const Span& span : window_->spans) {
     for (int row = 0; row < span.rows; ++row) {
-      float* turn = &turns_[(span.first_row + row) * half * 2];
-      for (int i = 0; i < half; ++i) {
-        const float angle = static_cast<float>(span.position + row) * spec.rope_frequencies[i];
-        turn[i] = std::cos(angle);
-        turn[half + i] = std::sin(angle);
+      float* turn = turns_.data() + ((span.first_row + row) * pairs * 2);
+      for (int i = 0; i < pairs; ++i) {
+        const float angle = static_cast<float>(span.position + row) * spec_.rope_frequencies[i];
+        turn[i] = std::cos(angle) * spec_.rope_scale;
+        turn[pairs + i] = std::sin(angle) * spec_.rope_scale;
       }
     }
   }
-  for (int kv_head = 0; kv_head < spec.kv_heads; ++kv_head) {
+}
+
+void Attention::plan() {
+  find_turns();
+  bool is_long = false;
+  for (int kv_head = 0; kv_head < kv_.kv_heads; ++kv_head) {
     for (const Span& span : window_->spans) {
       for (int first = 0; first < span.rows * group_; first += kSegmentQueries) {
-        const int count = std::min(kSegmentQueries, (span.rows * group_) - first);
-        Bundle bundle{&span, kv_head, first, count, 0, 0};
-        bundle.segments = (position(bundle, count - 1) / kSegmentTokens) + 1;
+        Bundle bundle{&span, kv_head, first,
+                      std::min(kSegmentQueries, (span.rows * group_) - first)};
+        bundle.first_segment = seen(bundle, 0).first / kSegmentTokens;
+        bundle.end_segment = ((seen(bundle, bundle.count - 1).end - 1) / kSegmentTokens) + 1;
+        is_long |= bundle.end_segment > bundle.first_segment + 1;
         bundles_.push_back(bundle);
       }
     }
   }
-  const bool is_long = std::any_of(bundles_.begin(), bundles_.end(),
-                                   [](const Bundle& bundle) { return bundle.segments > 1; });
   if (!is_long || team_.size() == 1 || std::ssize(bundles_) >= kFewBundles * team_.size()) return;
   for (int index = 0; index < std::ssize(bundles_); ++index) {
-    bundles_[index].first_task = static_cast<int>(tasks_.size());
-    for (int segment = 0; segment < bundles_[index].segments; ++segment) {
+    Bundle& bundle = bundles_[index];
+    bundle.first_task = static_cast<int>(tasks_.size());
+    for (int segment = bundle.first_segment; segment < bundle.end_segment; ++segment) {
       tasks_.push_back({index, segment});
     }
   }
 }
 
-int Attention::position(const Bundle& bundle, int query) const {
-  return bundle.span->position + ((bundle.first + query) / group_);
+const std::vector<int>& Attention::pages(const Span& span) const {
+  return kv_.window > 0 ? span.sliding_pages : span.pages;
 }
 
-// Of a query's head, in the rows of queries and of outputs alike.
-ptrdiff_t Attention::offset(const Bundle& bundle, int query) const {
-  const ptrdiff_t row = bundle.span->first_row + ((bundle.first + query) / group_);
-  const int head = (bundle.kv_head * group_) + ((bundle.first + query) % group_);
-  return ((row * spec_.heads) + head) * spec_.head_size;
+Attention::Positions Attention::seen(const Bundle& bundle, int query) const {
+  const Span& span = *bundle.span;
+  const int end =
+      span.position + (spec_.causal ? ((bundle.first + query) / group_) + 1 : span.rows);
+  return {kv_.window > 0 ? std::max(0, end - kv_.window) : 0, end};
 }
 
-void Attention::store(const HostCache& cache, int layer, HostRows& queries, HostRows& keys,
-                      const HostRows& values) {
-  const ptrdiff_t size = spec_.head_size;
+int Attention::head(const Bundle& bundle, int query) const {
+  return (bundle.kv_head * group_) + ((bundle.first + query) % group_);
+}
+
+float* Attention::place(HostRows& rows, const Bundle& bundle, int query) const {
+  return rows.row(bundle.span->first_row + ((bundle.first + query) / group_)) +
+         (ptrdiff_t{head(bundle, query)} * kv_.head_size);
+}
+
+void Attention::store(const Layer& layer, HostRows* keys, const HostRows* values) {
+  const ptrdiff_t size = kv_.head_size;
+  const auto pairs = static_cast<int>(spec_.rope_frequencies.size());
   // By head and not by row: neighbouring rows' keys share cache lines.
-  team_.run(spec_.kv_heads, [&](int kv_head, int) {
+  team_.run(kv_.kv_heads, [&](int kv_head, int) {
     for (const Span& span : window_->spans) {
       for (int index = 0; index < span.rows; ++index) {
         const int row = span.first_row + index;
         const int at = span.position + index;
-        const float* turn = &turns_[row * size];
-        for (int head = kv_head * group_; head < (kv_head + 1) * group_; ++head) {
-          kernels_.rotate(queries.row(row) + (head * size), turn, spec_.head_size);
+        const float* turn = turns_.data() + (ptrdiff_t{row} * pairs * 2);
+        for (int own = kv_head * group_; own < (kv_head + 1) * group_; ++own) {
+          kernels_.rotate(layer.queries.row(row) + (own * size), turn, pairs);
         }
-        float* key = keys.row(row) + (kv_head * size);
-        kernels_.rotate(key, turn, spec_.head_size);
-        kernels_.store(key, values.row(row) + (kv_head * size), spec_.head_size, at % kPageTokens,
-                       cache.head(span.pages[at / kPageTokens], layer, kv_head));
+        if (keys == nullptr) continue;
+        float* key = keys->row(row) + (kv_head * size);
+        kernels_.rotate(key, turn, pairs);
+        kernels_.store(key, values->row(row) + (kv_head * size), kv_.head_size, at % kPageTokens,
+                       layer.cache.coded(),
+                       layer.cache.head(pages(span)[at / kPageTokens], layer.index, kv_head));
       }
     }
   });
@@ -93,69 +116,76 @@ void Attention::store(const HostCache& cache, int layer, HostRows& queries, Host
 void Attention::attend(const Layer& layer, const Bundle& bundle, int segment, Partial* out) const {
   const int start = segment * kSegmentTokens;
   Segment s{.queries = {},
-            .visible = {},
+            .first = {},
+            .end = {},
             .count = bundle.count,
             .head = layer.cache.head(0, layer.index, bundle.kv_head),
-            .page_stride = layer.cache.page_stride(),
-            .pages = &bundle.span->pages[start / kPageTokens],
-            .head_size = spec_.head_size,
-            .scale = spec_.scale};
+            .page_stride = layer.cache.page_stride(layer.index),
+            .pages = &pages(*bundle.span)[start / kPageTokens],
+            .head_size = kv_.head_size,
+            .scale = layer.spec.scale,
+            .coded = layer.cache.coded()};
   for (int query = 0; query < bundle.count; ++query) {
-    s.queries[query] = layer.queries.row(0) + offset(bundle, query);
-    s.visible[query] = std::clamp(position(bundle, query) + 1 - start, 0, kSegmentTokens);
+    const auto [first, end] = seen(bundle, query);
+    s.queries[query] = place(layer.queries, bundle, query);
+    s.first[query] = std::clamp(first - start, 0, kSegmentTokens);
+    s.end[query] = std::clamp(end - start, 0, kSegmentTokens);
   }
   kernels_.attend(s, out);
 }
 
 void Attention::merge(const Bundle& bundle, int segment, const Partial* next, Partial* into) const {
+  const int start = segment * kSegmentTokens;
   for (int query = 0; query < bundle.count; ++query) {
-    if (position(bundle, query) >= segment * kSegmentTokens) {
-      kernels_.merge(into[query], next[query], spec_.head_size);
+    const auto [first, end] = seen(bundle, query);
+    if (first >= start) {
+      into[query] = next[query];
+    } else if (end > start) {
+      kernels_.merge(into[query], next[query], kv_.head_size);
     }
   }
 }
 
 void Attention::finish(const Layer& layer, const Bundle& bundle, const Partial* merged) const {
+  const std::vector<float>& sinks = layer.spec.sinks;
   for (int query = 0; query < bundle.count; ++query) {
     const Partial& partial = merged[query];
-    std::transform(partial.values, partial.values + spec_.head_size,
-                   layer.out.row(0) + offset(bundle, query),
-                   [share = 1 / partial.total](float value) { return value * share; });
+    const float sunk = sinks.empty() ? 0 : std::exp(sinks[head(bundle, query)] - partial.peak);
+    std::transform(partial.values, partial.values + kv_.head_size, place(layer.out, bundle, query),
+                   [share = 1 / (partial.total + sunk)](float value) { return value * share; });
   }
 }
 
-void Attention::run(const HostCache& cache, int layer, HostRows& queries, HostRows& keys,
-                    const HostRows& values, HostRows& out) {
-  if (cache.spec(layer) != spec_) plan(cache.spec(layer));
-  store(cache, layer, queries, keys, values);
-  out.resize(queries.count());
-  const Layer context{cache, layer, queries, out};
+void Attention::run(const Layer& layer, HostRows* keys, const HostRows* values) {
+  if (bundles_.empty()) plan();
+  store(layer, keys, values);
+  layer.out.resize(layer.queries.count());
   if (tasks_.empty()) {
     team_.run(static_cast<int>(bundles_.size()), [&](int index, int) {
       const Bundle& bundle = bundles_[index];
       Partial merged[kSegmentQueries];
       Partial next[kSegmentQueries];
-      attend(context, bundle, 0, merged);
-      for (int segment = 1; segment < bundle.segments; ++segment) {
-        attend(context, bundle, segment, next);
+      attend(layer, bundle, bundle.first_segment, merged);
+      for (int segment = bundle.first_segment + 1; segment < bundle.end_segment; ++segment) {
+        attend(layer, bundle, segment, next);
         merge(bundle, segment, next, merged);
       }
-      finish(context, bundle, merged);
+      finish(layer, bundle, merged);
     });
     return;
   }
   Partial* partials = partials_.reserve(tasks_.size() * kSegmentQueries);
   auto of_task = [&](ptrdiff_t task) { return partials + (task * kSegmentQueries); };
   team_.run(static_cast<int>(tasks_.size()), [&](int task, int) {
-    attend(context, bundles_[tasks_[task].bundle], tasks_[task].segment, of_task(task));
+    attend(layer, bundles_[tasks_[task].bundle], tasks_[task].segment, of_task(task));
   });
   for_rows(team_, static_cast<int>(bundles_.size()), [&](int index) {
     const Bundle& bundle = bundles_[index];
     Partial* merged = of_task(bundle.first_task);
-    for (int segment = 1; segment < bundle.segments; ++segment) {
-      merge(bundle, segment, of_task(bundle.first_task + segment), merged);
+    for (int segment = bundle.first_segment + 1; segment < bundle.end_segment; ++segment) {
+      merge(bundle, segment, of_task(bundle.first_task + segment - bundle.first_segment), merged);
     }
-    finish(context, bundle, merged);
+    finish(layer, bundle, merged);
   });
 }
 

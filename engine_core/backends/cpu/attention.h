@@ -3,23 +3,30 @@
 #include <vector>
 
 #include "backends/cpu/cache.h"
-#include "backends/cpu/kernels.h"
 #include "backends/cpu/rows.h"
 #include "runtime/team.h"
 
 namespace bellpull::cpu {
 
-// Shares a window's attention out over a team.
+// Shares a window's attention out over a team, for the layers of one shape.
 //
 // A context is always cut at multiples of kSegmentTokens and its segments are merged in order,
 // whether one thread takes them all or several share them.
 class Attention {
  public:
-  Attention(const Kernels& kernels, Team& team) : kernels_(kernels), team_(team) {}
+  struct Layer {
+    const HostCache& cache;
+    int index;
+    const AttentionSpec& spec;
+    HostRows& queries;
+    HostRows& out;
+  };
 
+  Attention(const RowKernels& kernels, Team& team, const KvShape& kv, const AttentionSpec& spec);
+
+  [[nodiscard]] bool fits(const KvShape& kv, const AttentionSpec& spec) const;
   void begin(const Window& window);
-  void run(const HostCache& cache, int layer, HostRows& queries, HostRows& keys,
-           const HostRows& values, HostRows& out);
+  void run(const Layer& layer, HostRows* keys, const HostRows* values);
 
  private:
   // Queries of one span that share a KV head, numbered row by row and then head by head.
@@ -28,37 +35,39 @@ class Attention {
     int kv_head;
     int first;
     int count;
-    int segments;
-    int first_task;
+    int first_segment = 0;
+    int end_segment = 0;
+    int first_task = 0;
   };
   struct Task {
     int bundle;
     int segment;
   };
-  struct Layer {
-    const HostCache& cache;
-    int index;
-    const HostRows& queries;
-    HostRows& out;
+  struct Positions {
+    int first;
+    int end;
   };
 
-  void plan(const AttentionSpec& spec);
-  void store(const HostCache& cache, int layer, HostRows& queries, HostRows& keys,
-             const HostRows& values);
-  [[nodiscard]] int position(const Bundle& bundle, int query) const;
-  [[nodiscard]] ptrdiff_t offset(const Bundle& bundle, int query) const;
+  void find_turns();
+  void plan();
+  void store(const Layer& layer, HostRows* keys, const HostRows* values);
+  [[nodiscard]] const std::vector<int>& pages(const Span& span) const;
+  [[nodiscard]] Positions seen(const Bundle& bundle, int query) const;
+  [[nodiscard]] int head(const Bundle& bundle, int query) const;
+  [[nodiscard]] float* place(HostRows& rows, const Bundle& bundle, int query) const;
   void attend(const Layer& layer, const Bundle& bundle, int segment, Partial* out) const;
   void merge(const Bundle& bundle, int segment, const Partial* next, Partial* into) const;
   void finish(const Layer& layer, const Bundle& bundle, const Partial* merged) const;
 
-  const Kernels& kernels_;
+  const RowKernels& kernels_;
   Team& team_;
+  KvShape kv_;
+  const AttentionSpec& spec_;  // of the first such layer
+  int group_;                  // query heads per KV head
   const Window* window_ = nullptr;
-  AttentionSpec spec_;  // what the plan below was made for
-  int group_ = 0;       // query heads per KV head
   std::vector<float> turns_;
-  std::vector<Bundle> bundles_;
-  std::vector<Task> tasks_;  // empty unless segments are shared out
+  std::vector<Bundle> bundles_;  // empty until the window is planned
+  std::vector<Task> tasks_;      // empty unless segments are shared out
   Scratch<Partial> partials_;
 };
 

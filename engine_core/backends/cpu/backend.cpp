@@ -2,59 +2,92 @@
 
 #include <algorithm>
 #include <array>
-#include <stdexcept>
-#include <utility>
+#include <list>
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/products.h"
 #include "backends/cpu/sampler.h"
+#include "backends/cpu/states.h"
 
 namespace bellpull::cpu {
 namespace {
 
+struct HostMatrix final : Matrix {
+  explicit HostMatrix(uint8_t* data) : tiles(data) {}
+
+  void fill(const Linear& linear, Team& team) {
+    tiles.fill(linear.source, team);
+    padded_bias = linear.bias ? *linear.bias : std::vector<float>();
+    padded_bias.resize(round_up<size_t>(padded_bias.size(), kTile));
+  }
+  [[nodiscard]] const float* bias() const {
+    return padded_bias.empty() ? nullptr : padded_bias.data();
+  }
+
+  TiledMatrix tiles;
+  std::vector<float> padded_bias;
+};
+
 // The decoder only ever hands back what this back end made.
 HostRows& own(Rows& rows) { return static_cast<HostRows&>(rows); }
 const HostRows& own(const Rows& rows) { return static_cast<const HostRows&>(rows); }
-const TiledMatrix& own(const Matrix& matrix) { return static_cast<const TiledMatrix&>(matrix); }
+const HostMatrix& own(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix); }
 HostCache& own(KvCache& cache) { return static_cast<HostCache&>(cache); }
+HostStates& own(States& states) { return static_cast<HostStates&>(states); }
 
 using Job = Products::Job;
+
+Job plain_job(const Matrix& weights, Rows& out, int first, int rows) {
+  return {&own(weights).tiles, nullptr, &own(out), first, rows, own(weights).bias()};
+}
+
+Job gated_job(Job gate, const Matrix& up, const Gating& gating) {
+  gate.up = &own(up).tiles;
+  gate.up_bias = own(up).bias();
+  gate.gating = gating;
+  return gate;
+}
 
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Kernels& kernels, int threads)
-      : kernels_(kernels),
-        team_(threads),
-        products_(kernels, team_),
-        attention_(kernels, team_),
-        samplers_(team_.size()) {}
+      : kernels_(kernels), team_(threads), products_(kernels, team_), samplers_(team_.size()) {}
 
-  std::unique_ptr<Matrix> load(const TensorSource& source) override {
-    auto matrix = std::make_unique<TiledMatrix>(arena_.take(bytes_of(source)));
-    matrix->fill(source, team_);
+  std::unique_ptr<Matrix> load(const Linear& linear) override {
+    auto matrix = std::make_unique<HostMatrix>(arena_.take(bytes_of(linear)));
+    matrix->fill(linear, team_);
     return matrix;
   }
   std::unique_ptr<Matrix> make_room(size_t bytes) override {
-    return std::make_unique<TiledMatrix>(arena_.take(bytes));
+    return std::make_unique<HostMatrix>(arena_.take(bytes));
   }
-  void fill(Matrix& room, const TensorSource& source) const override {
+  void fill(Matrix& room, const Linear& linear) const override {
     Team alone(1);
-    static_cast<TiledMatrix&>(room).fill(source, alone);
+    static_cast<HostMatrix&>(room).fill(linear, alone);
   }
-  [[nodiscard]] size_t bytes_of(const TensorSource& source) const override {
-    return TiledMatrix::bytes_of(source);
+  [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
+    return TiledMatrix::bytes_of(linear.source);
   }
   // Repacking takes longer than the product does, so it gets as many threads.
   [[nodiscard]] int loader_threads() const override { return team_.size(); }
   std::unique_ptr<Rows> make_rows(int width) override { return std::make_unique<HostRows>(width); }
-  std::unique_ptr<KvCache> make_cache(std::span<const AttentionSpec> layers, int pages) override {
-    return std::make_unique<HostCache>(layers, pages);
+  std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
+                                      const Pools& pools) override {
+    return std::make_unique<HostCache>(layers, pools);
+  }
+  std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
+    return std::make_unique<HostStates>(kernels_, team_, layers, count);
   }
 
-  // The model's width is whole tiles, so these rows have no padding.
   void upload(std::span<const float> from, Rows& to) override {
     own(to).resize(static_cast<int>(from.size()) / own(to).width());
-    std::copy(from.begin(), from.end(), own(to).row(0));
+    write_rows(from, 0, to);
+  }
+  void write_rows(std::span<const float> from, int first_row, Rows& to) override {
+    const size_t width = own(to).width();
+    for (size_t at = 0; at < from.size(); at += width) {
+      std::copy_n(&from[at], width, own(to).row(first_row++));
+    }
   }
   void download(const Rows& from, std::vector<float>& to) override {
     to.clear();
@@ -62,13 +95,19 @@ class CpuBackend final : public Backend {
       to.insert(to.end(), own(from).row(row), own(from).row(row) + own(from).width());
     }
   }
-  void copy_page(KvCache& cache, int from, int to) override { own(cache).copy(from, to); }
-  void begin(const Window& window) override { attention_.begin(window); }
+  void copy_page(KvCache& cache, bool sliding, int from, int to) override {
+    own(cache).copy(sliding, from, to);
+  }
+  void copy_state(States& states, int from, int to) override { own(states).copy(from, to); }
+  void begin(const Window& window) override {
+    window_ = &window;
+    for (Attention& attention : attentions_) attention.begin(window);
+  }
 
   void embed(const Matrix& table, std::span<const int> tokens, float scale, Rows& out) override {
     own(out).resize(static_cast<int>(tokens.size()));
     for_rows(team_, own(out).count(), [&](int row) {
-      own(table).read_row(tokens[row], own(out).row(row));
+      own(table).tiles.read_row(tokens[row], own(out).row(row));
       for (float& value : std::span(own(out).row(row), own(out).width())) value *= scale;
     });
   }
@@ -80,56 +119,99 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void norm(const Rows& in, const Rows& weight, float epsilon, Rows& out) override {
-    own(out).resize(own(in).count());
-    for_rows(team_, own(in).count(), [&](int row) {
-      kernels_.norm(own(in).row(row), own(weight).row(0), own(in).width(), epsilon,
-                    own(out).row(row));
+  void slice(const Rows& in, int first, int size, int period, Rows& out) override {
+    each_row(in, out, [&](const float* from, float* to, int) {
+      for (int at = first; at < own(in).width(); at += period)
+        to = std::copy_n(from + at, size, to);
     });
   }
 
-  void multiply(const Rows& in, std::initializer_list<Product> products) override {
-    std::vector<Job> jobs;
-    for (const Product& p : products)
-      jobs.push_back({&own(p.weights), nullptr, &own(p.out), 0, own(in).count()});
-    products_.run(own(in), jobs, false);
-  }
-  void multiply_add(const Rows& in, const Matrix& weights, Rows& sum) override {
-    products_.run(own(in), std::array{Job{&own(weights), nullptr, &own(sum), 0, own(in).count()}},
-                  true);
-  }
-  void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, Rows& out) override {
-    products_.run(own(in), std::array{Job{&own(gate), &own(up), &own(out), 0, own(in).count()}},
-                  false);
+  void blend(const Rows& in, float kept, float added, Rows& out) override {
+    each_row(in, out, [&, width = own(in).width()](const float* from, float* to, int) {
+      for (int i = 0; i < width; ++i) to[i] = (to[i] * kept) + (from[i] * added);
+    });
   }
 
-  void multiply_experts(const Rows& in, std::span<const ExpertRows> batches, Rows& hidden,
-                        Rows& out) override {
+  void norm(const Rows& in, const Rows& weight, const Rows* bias, float epsilon, Rows& out,
+            bool add) override {
+    const int size = own(weight).width();
+    const float* biases = bias == nullptr ? nullptr : own(*bias).row(0);
+    each_row(in, out, [&](const float* from, float* to, int) {
+      for (int at = 0; at < own(in).width(); at += size) {
+        kernels_.norm(from + at, own(weight).row(0), biases, size, epsilon, to + at, add);
+      }
+    });
+  }
+
+  void activate(const Rows& gate, const Rows* up, const Gating& gating, Rows& out) override {
+    const bool has_one_gate = own(gate).width() == 1;
+    each_row(gate, out, [&](const float* gates, float* to, int row) {
+      std::array<float, kTile> same_gate{};
+      std::array<float, kTile> ones{};
+      same_gate.fill(gates[0]);
+      ones.fill(1);
+      for (int at = 0; at < own(out).width(); at += kTile) {
+        kernels_.gate(gating, has_one_gate ? same_gate.data() : gates + at,
+                      up == nullptr ? ones.data() : own(*up).row(row) + at, 1, to + at, 0);
+      }
+    });
+  }
+
+  void multiply(const Rows& in, std::span<const Product> products, bool add) override {
+    std::vector<Job> jobs;
+    for (const Product& p : products)
+      jobs.push_back(plain_job(p.weights, p.out, 0, own(in).count()));
+    products_.run(own(in), jobs, add);
+  }
+  void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, const Gating& gating,
+                      Rows& out) override {
+    const Job job = gated_job(plain_job(gate, out, 0, own(in).count()), up, gating);
+    products_.run(own(in), std::array{job}, false);
+  }
+
+  void multiply_experts(const Rows& in, std::span<const ExpertRows> batches, const Gating& gating,
+                        Rows& hidden, Rows& out) override {
     std::vector<Job> ups;
     std::vector<Job> downs;
     for (const auto& [expert, first, rows] : batches) {
-      ups.push_back({&own(*(*expert)[kGate]), &own(*(*expert)[kUp]), &own(hidden), first, rows});
-      downs.push_back({&own(*(*expert)[kDown]), nullptr, &own(out), first, rows});
+      ups.push_back(
+          gated_job(plain_job(*(*expert)[kGate], hidden, first, rows), *(*expert)[kUp], gating));
+      downs.push_back(plain_job(*(*expert)[kDown], out, first, rows));
     }
     products_.run(own(in), ups, false);
     products_.run(own(hidden), downs, false);
   }
 
-  void add_shares(const Rows& in, std::span<const Share> shares, Rows& sum) override {
-    const size_t each = shares.size() / own(sum).count();
+  void add_shares(const Rows& in, std::span<const Share> shares, int each, Rows& sum,
+                  bool add) override {
+    own(sum).resize(static_cast<int>(shares.size()) / each);
     const int width = own(sum).width();
     for_rows(team_, own(sum).count(), [&](int row) {
       float* to = own(sum).row(row);
-      for (const Share share : shares.subspan(row * each, each)) {
+      if (!add) std::fill_n(to, width, 0.0F);
+      for (const Share share : shares.subspan(size_t{1} * row * each, each)) {
         const float* from = own(in).row(share.row);
         for (int i = 0; i < width; ++i) to[i] += share.weight * from[i];
       }
     });
   }
 
-  void attend(KvCache& cache, int layer, Rows& queries, Rows& keys, const Rows& values,
-              Rows& out) override {
-    attention_.run(own(cache), layer, own(queries), own(keys), own(values), own(out));
+  void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries, Rows* keys,
+              const Rows* values, Rows& out) override {
+    const KvShape& kv = own(cache).shape(layer);
+    auto found = std::find_if(attentions_.begin(), attentions_.end(),
+                              [&](const Attention& a) { return a.fits(kv, spec); });
+    if (found == attentions_.end()) {
+      found = attentions_.emplace(found, kernels_, team_, kv, spec);
+      found->begin(*window_);
+    }
+    found->run({own(cache), layer, spec, own(queries), own(out)}, static_cast<HostRows*>(keys),
+               static_cast<const HostRows*>(values));
+  }
+
+  void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
+             Rows& out) override {
+    own(states).advance(*window_, layer, own(in), own(a), own(b), own(out));
   }
 
   void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
@@ -147,11 +229,19 @@ class CpuBackend final : public Backend {
   [[nodiscard]] int64_t cpu_ns() const override { return team_.cpu_ns(); }
 
  private:
+  template <class Work>
+  void each_row(const Rows& in, Rows& out, const Work& work) {
+    own(out).resize(own(in).count());
+    for_rows(team_, own(in).count(),
+             [&](int row) { work(own(in).row(row), own(out).row(row), row); });
+  }
+
   const Kernels& kernels_;
   Team team_;
   Arena arena_;
   Products products_;
-  Attention attention_;
+  const Window* window_ = nullptr;
+  std::list<Attention> attentions_;  // one for each shape of layer
   std::vector<Sampler> samplers_;
 };
 

@@ -1,53 +1,64 @@
 #pragma once
 
+#include <array>
 #include <cstring>
 #include <memory>
 #include <span>
-#include <stdexcept>
 #include <vector>
 
-#include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/row_kernels.h"
 #include "model/backend.h"
 
 namespace bellpull::cpu {
 
-// Laid out as [page][layer][KV head], so that only the pages in use are ever touched.
+// Each pool is laid out as [page][layer][KV head], so that only the pages in use are ever touched.
 class HostCache final : public KvCache {
  public:
-  HostCache(std::span<const AttentionSpec> layers, int pages)
-      : layers_(layers.begin(), layers.end()) {
-    for (const AttentionSpec& layer : layers) {
-      if (layer.head_size % 16 != 0 || layer.head_size > kMaxHeadSize) {
-        throw std::invalid_argument("the head size must be a multiple of 16, and 256 at most");
-      }
-      offsets_.push_back(page_stride_);
-      page_stride_ += layer.kv_heads * head_stride(layer);
+  HostCache(std::span<const KvShape> layers, const Pools& pools)
+      : layers_(layers.begin(), layers.end()), coded_(pools.type == CacheType::Q8_0) {
+    for (const KvShape& layer : layers) {
+      ptrdiff_t& stride = pools_[layer.window > 0 ? 1 : 0].stride;
+      offsets_.push_back(stride);
+      stride += layer.kv_heads * head_bytes(layer.head_size, coded_);
     }
-    // An odd multiple of 2 KiB, or one head's pages would all compete for the same cache sets.
-    page_stride_ = round_up<ptrdiff_t>(page_stride_, 2048) + 1024;
-    memory_ = std::make_unique<Mapping>(pages * page_stride_ * sizeof(Half));
+    pools_[0].allocate(pools.pages);
+    pools_[1].allocate(pools.sliding_pages);
   }
 
-  [[nodiscard]] const AttentionSpec& spec(int layer) const { return layers_[layer]; }
-  [[nodiscard]] ptrdiff_t page_stride() const { return page_stride_; }
-  [[nodiscard]] Half* head(int page, int layer, int kv_head) const {
-    return reinterpret_cast<Half*>(memory_->data()) + (page * page_stride_) + offsets_[layer] +
-           (kv_head * head_stride(layers_[layer]));
+  [[nodiscard]] const KvShape& shape(int layer) const { return layers_[layer]; }
+  [[nodiscard]] bool coded() const { return coded_; }
+  [[nodiscard]] ptrdiff_t page_stride(int layer) const { return pool_of(layer).stride; }
+  [[nodiscard]] uint8_t* head(int page, int layer, int kv_head) const {
+    return pool_of(layer).page(page) + offsets_[layer] +
+           (kv_head * head_bytes(layers_[layer].head_size, coded_));
   }
-  void copy(int from, int to) const {
-    std::memcpy(head(to, 0, 0), head(from, 0, 0), page_stride_ * sizeof(Half));
+  void copy(bool sliding, int from, int to) const {
+    const Pool& pool = pools_[sliding ? 1 : 0];
+    std::memcpy(pool.page(to), pool.page(from), pool.stride);
   }
 
  private:
-  static ptrdiff_t head_stride(const AttentionSpec& layer) {
-    return ptrdiff_t{2} * kPageTokens * layer.head_size;
+  struct Pool {
+    ptrdiff_t stride = 0;
+    std::unique_ptr<Mapping> memory;
+
+    void allocate(int pages) {
+      // An odd multiple of 2 KiB, or one head's pages would all compete for the same cache sets.
+      if (stride > 0) stride = round_up<ptrdiff_t>(stride, 4096) + 2048;
+      memory = std::make_unique<Mapping>(pages * stride);
+    }
+    [[nodiscard]] uint8_t* page(int index) const { return memory->data() + (index * stride); }
+  };
+
+  [[nodiscard]] const Pool& pool_of(int layer) const {
+    return pools_[layers_[layer].window > 0 ? 1 : 0];
   }
 
-  std::vector<AttentionSpec> layers_;
+  std::vector<KvShape> layers_;
+  bool coded_;
   std::vector<ptrdiff_t> offsets_;
-  ptrdiff_t page_stride_ = 0;
-  std::unique_ptr<Mapping> memory_;
+  std::array<Pool, 2> pools_;  // the second is the sliding layers'
 };
 
 }  // namespace bellpull::cpu

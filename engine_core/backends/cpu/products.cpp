@@ -7,6 +7,12 @@ constexpr size_t kPanelBytes = 512U << 10U;
 constexpr int kMostPanelRows = 264;
 constexpr int kFewestPanelRows = 24;
 
+void add_bias(const StripProduct& p, const float* bias, int strip) {
+  for (ptrdiff_t row = 0; row < p.rows && bias != nullptr; ++row) {
+    for (int i = 0; i < kTile; ++i) p.out[(row * p.out_stride) + i] += bias[(strip * kTile) + i];
+  }
+}
+
 }  // namespace
 
 // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
@@ -97,6 +103,7 @@ void Products::run_task(const HostRows& in, int task, bool add) const {
     p.next = next;
     p.add = add;
     kernels_.multiply(p);
+    add_bias(p, panel.job.bias, strip);
     return;
   }
   alignas(64) float results[2][kMostPanelRows * kTile];
@@ -109,7 +116,9 @@ void Products::run_task(const HostRows& in, int task, bool add) const {
   ups.next = next;
   kernels_.multiply(gates);
   kernels_.multiply(ups);
-  kernels_.gate(gates.out, ups.out, p.rows, p.out, p.out_stride);
+  add_bias(gates, panel.job.bias, strip);
+  add_bias(ups, panel.job.up_bias, strip);
+  kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
 void Products::run(const HostRows& in, std::span<const Job> jobs, bool add) {

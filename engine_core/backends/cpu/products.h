@@ -29,10 +29,14 @@ class Products {
   // Rows [first, first + rows) of the input, into the same rows of `out`.
   struct Job {
     const TiledMatrix* weights;
-    const TiledMatrix* up;  // if not null, out = silu(in * weights) * (in * up)
+    const TiledMatrix* up;  // if not null, out = activation(in * weights, in * up)
     HostRows* out;
     int first;
     int rows;
+    // If not null, they are added to the products, and padded to whole tiles.
+    const float* bias = nullptr;
+    const float* up_bias = nullptr;
+    Gating gating{};
   };
   void run(const HostRows& in, std::span<const Job> jobs, bool add);
 

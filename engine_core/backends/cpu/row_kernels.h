@@ -5,12 +5,23 @@
 #include <cstdint>
 
 #include "backends/cpu/layout.h"
+#include "model/gating.h"
+#include "model/page.h"
 
 namespace bellpull::cpu {
 
 inline constexpr int kSegmentTokens = 512;
 inline constexpr int kSegmentQueries = 6;
-inline constexpr int kMaxHeadSize = 256;
+inline constexpr int kMaxHeadSize = 512;
+
+// One KV head's part of a page has keys as [dimension][token], then values as [token][dimension].
+// If they are coded, as int8, scales for each 32 dimensions follow: the keys' as [run][token], then
+// the values' in the same way.
+inline constexpr int kCodedRun = 32;
+constexpr ptrdiff_t head_bytes(int head_size, bool coded) {
+  const ptrdiff_t runs = (head_size + kCodedRun - 1) / kCodedRun;
+  return (coded ? head_size + (runs * 2) : ptrdiff_t{head_size} * 2) * 2 * kPageTokens;
+}
 
 // Softmax-weighted values, not yet divided by `total`. Weights are relative to exp(peak).
 struct Partial {
@@ -22,25 +33,59 @@ struct Partial {
 // Some queries against one KV head, over up to kSegmentTokens positions.
 struct Segment {
   const float* queries[kSegmentQueries];
-  int visible[kSegmentQueries];  // how many of the positions each query sees; it may be none
+  // A query sees positions [first, end), which may be none. Neither falls from query to query.
+  int first[kSegmentQueries];
+  int end[kSegmentQueries];
   int count;
-  // A page has keys as [dimension][token], then values as [token][dimension].
-  const Half* head;  // this head's place in page 0
+  const uint8_t* head;  // this head's place in page 0
   ptrdiff_t page_stride;
   const int* pages;
   int head_size;
   float scale;
+  bool coded;
+};
+
+// One head's channels of a recurrent layer, over the rows of a span.
+struct Convolution {
+  float* rows;  // overwritten
+  ptrdiff_t row_stride;
+  int count;
+  int size;
+  const float* weights;  // [tap][channel]
+  float* history;        // [tap - 1][channel]
+  ptrdiff_t channels;
+  int taps;
+  float length;  // if not 0, each result is scaled to this length
+};
+
+// One value head of a recurrent layer, over the rows of a span.
+struct Recurrence {
+  const float *queries, *keys, *values;
+  ptrdiff_t row_stride;
+  const float *kept, *written;  // for each row: the state's decay, and the share of the new value
+  int count;
+  int key_size;
+  int value_size;
+  float* state;
+  float* out;
+  ptrdiff_t out_stride;
 };
 
 struct RowKernels {
-  // out[row][0..32) = silu(gate[row]) * up[row]
-  void (*gate)(const float* gate, const float* up, int rows, float* out, ptrdiff_t out_stride);
-  void (*norm)(const float* in, const float* weight, int width, float epsilon, float* out);
-  // `turn` has head_size / 2 cosines, then as many sines.
-  void (*rotate)(float* head, const float* turn, int head_size);
-  void (*store)(const float* key, const float* value, int head_size, int token, Half* page);
+  // out[row][0..32) = activation(gate[row], up[row]), of inputs that are 32 wide.
+  void (*gate)(const Gating& gating, const float* gate, const float* up, int rows, float* out,
+               ptrdiff_t out_stride);
+  // `bias` may be null, and `out` may be `in`.
+  void (*norm)(const float* in, const float* weight, const float* bias, int width, float epsilon,
+               float* out, bool add);
+  // `turn` has a cosine for each pair, then as many sines.
+  void (*rotate)(float* head, const float* turn, int pairs);
+  void (*store)(const float* key, const float* value, int head_size, int token, bool coded,
+                uint8_t* head);
   void (*attend)(const Segment& segment, Partial* out);
   void (*merge)(Partial& into, const Partial& next, int head_size);
+  void (*convolve)(const Convolution& convolution);
+  void (*recur)(const Recurrence& recurrence);
   // These two take a count that is a multiple of 32.
   float (*largest)(const float* in, int count);
   // out = exp((in - peak) * factor); returns the sum.

@@ -78,9 +78,10 @@ def choose_pool(
     if context > model.context:
         log.warning("the model was trained on %d tokens; its text decays past that", model.context)
     free = machine.free_memory()
-    room = (free - needed) // model.kv_bytes_per_token
+    per_token = sum(4 * c.heads.keys * c.heads.size for c in model.program.caches)
+    room = (free - needed) // per_token
     if room * POOL_SHARE < SMALLEST_POOL:
-        advice = "--moe-cache-mib" if model.layers[0].feed_forward.router else "--quantize"
+        advice = "--moe-cache-mib" if model.layers[0].mixture else "--quantize"
         raise SetupError(
             f"the weights need {needed // MIB} MiB and the KV cache a little more, but only "
             f"{free // MIB} MiB are free; use {advice}, or a smaller model"
@@ -90,7 +91,7 @@ def choose_pool(
     )
     if kv_tokens > room:
         raise SetupError(
-            f"--kv-tokens {kv_tokens} needs {kv_tokens * model.kv_bytes_per_token // MIB} MiB, but "
+            f"--kv-tokens {kv_tokens} needs {kv_tokens * per_token // MIB} MiB, but "
             f"{(free - needed) // MIB} MiB are free beside the weights; use {room} at most"
         )
     kv_tokens = -(-kv_tokens // PAGE_TOKENS) * PAGE_TOKENS
@@ -103,7 +104,9 @@ def choose_stages(settings: EngineSettings, weights: Weights) -> list[StageLayou
     allowed = os.sched_getaffinity(0)
     layer_bytes = [weights.decode_bytes(layer) for layer in weights.model.layers]
     nodes = len(machine.numa_nodes(allowed))
-    cuts = parse_split(settings.layer_split, layer_bytes, weights.held_bytes(weights.head), nodes)
+    cuts = parse_split(
+        settings.layer_split, layer_bytes, weights.decode_bytes(weights.model.exit), nodes
+    )
     return lay_out(cuts, len(layer_bytes), settings.threads or machine.default_threads(), allowed)
 
 
@@ -117,11 +120,12 @@ def start_pipeline(
 ) -> _core.Pipeline:
     """Returns at once; the stages load on their own threads."""
     spec, pages = weights.core_spec(), kv_tokens // PAGE_TOKENS
+    pools = _core.Pools(pages, pages, 8, _core.CacheType.F16)
     expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
     return _core.Pipeline(
         [
             _core.StagePlan.cpu(
-                spec, s.first, s.end, pages, slots, s.threads, kernels, s.cpus, loading
+                spec, s.first, s.end, pools, slots, s.threads, kernels, s.cpus, loading
             )
             for s, slots in zip(stages, expert_slots, strict=True)
         ]
@@ -146,7 +150,7 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
     experts = weights.experts(stages, settings.moe_cache_mib)
     if experts is None and settings.moe_cache_mib is not None:
         log.warning("--moe-cache-mib changes nothing: this model has no experts")
-    held_bytes = weights.total_bytes(shape.stages, experts)
+    held_bytes = sum(weights.stage_bytes(stages, experts))
     context, kv_tokens = choose_pool(settings, weights, shape, held_bytes)
 
     loading = _core.Loading()
@@ -154,7 +158,7 @@ def _load(settings: EngineSettings, progress: Progress) -> Served:
     try:
         vocabulary = folder_vocabulary(checkpoint) if is_folder else gguf_vocabulary(checkpoint)
         card = make_card(vocabulary, weights.model.vocabulary)
-        total = sum(tensor.elements for tensor in weights.matrices)
+        total = sum(linear.tensor.elements for linear in weights.matrices)
         try:
             while not pipeline.wait_ready(0.1):
                 progress(min(1.0, loading.weights / total))

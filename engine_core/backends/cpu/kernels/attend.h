@@ -1,97 +1,154 @@
-// Attention over 16-bit pages. A query's sums run in position order, and a position that it does
-// not see adds an exact zero, so its neighbours in the block cannot change its bits.
+// Attention over pages. A query's sums run in position order, and a position that it does not see
+// adds an exact zero, so its neighbours in the block cannot change its bits.
 #pragma once
 
-#include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/rowwise.h"
-#include "backends/cpu/kernels/simd.h"
-#include "model/page.h"
 
 namespace bellpull::cpu {
 namespace {
 
 constexpr int kWide = kRegisters / 8;  // vectors per query
 constexpr int kStepTokens = kWide * kLanes;
+constexpr float kLargestHalf = 65504.0F;
 using Weights = float[kSegmentQueries][kSegmentTokens];
 
-void store_token(const float* key, const float* value, int head_size, int token, Half* page) {
-  auto finite = [](const float* from) {
-    return larger(smaller(widen(from), splat(65504.0F)), splat(-65504.0F));
-  };
-  Half* values = page + ((kPageTokens + token) * head_size);
+BELLPULL_INLINE Floats finite(const float* from) {
+  return larger(smaller(widen(from), splat(kLargestHalf)), splat(-kLargestHalf));
+}
+
+// Of a run of a coded page's keys. The values' runs are numbered on from the keys'.
+template <class Byte>
+BELLPULL_INLINE Byte* scales_of(Byte* head, ptrdiff_t head_size, ptrdiff_t run) {
+  return head + ((head_size + run) * 2 * kPageTokens);
+}
+BELLPULL_INLINE int runs_of(int head_size) { return (head_size + kCodedRun - 1) / kCodedRun; }
+
+// Writes one token's dimensions `stride` elements apart.
+void store_halves(const float* from, int head_size, Half* to, ptrdiff_t stride) {
   for (int d = 0; d < head_size; d += kLanes) {
-    Half keys[kLanes];
-    narrow(keys, finite(key + d));
-    for (int lane = 0; lane < kLanes; ++lane) page[((d + lane) * kPageTokens) + token] = keys[lane];
-    narrow(values + d, finite(value + d));
+    Half halves[kLanes];
+    narrow(halves, finite(from + d));
+    for (int lane = 0; lane < kLanes; ++lane) to[(d + lane) * stride] = halves[lane];
   }
 }
 
-BELLPULL_INLINE const Half* page_at(const Segment& s, int token) {
-  return s.head + (s.pages[token / kPageTokens] * s.page_stride);
+void store_codes(const float* from, int head_size, int8_t* to, ptrdiff_t stride, Half* scales) {
+  for (int first = 0; first < head_size; first += kCodedRun, scales += kPageTokens) {
+    const int end = first + kCodedRun < head_size ? first + kCodedRun : head_size;
+    Floats peaks{};
+    for (int d = first; d < end; d += kLanes) peaks = larger(magnitude(finite(from + d)), peaks);
+    const float peak = largest(peaks);
+    Half scale[kLanes];
+    narrow(scale, splat(peak / 127));
+    *scales = scale[0];
+    const float factor = peak > 1e-20F ? 127 / peak : 0;
+    for (int d = first; d < end; d += kLanes) {
+      int8_t codes[kLanes];
+      narrow(codes, nearest(finite(from + d) * factor));
+      for (int lane = 0; lane < kLanes; ++lane) to[(d + lane) * stride] = codes[lane];
+    }
+  }
 }
 
-// The keys of one step, and the pages of the step after it.
-struct Step {
-  static constexpr int kPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
-  const Half* keys[kWide];
-  const Half* ahead[kPages];
+void store_token(const float* key, const float* value, int head_size, int token, bool coded,
+                 uint8_t* head) {
+  const ptrdiff_t values = ptrdiff_t{kPageTokens + token} * head_size;
+  if (!coded) {
+    auto* halves = reinterpret_cast<Half*>(head);
+    store_halves(key, head_size, halves + token, kPageTokens);
+    store_halves(value, head_size, halves + values, 1);
+    return;
+  }
+  auto* codes = reinterpret_cast<int8_t*>(head);
+  auto scales = [&](int run) {
+    return reinterpret_cast<Half*>(scales_of(head, head_size, run)) + token;
+  };
+  store_codes(key, head_size, codes + token, kPageTokens, scales(0));
+  store_codes(value, head_size, codes + values, 1, scales(runs_of(head_size)));
+}
+
+// The positions that any of a segment's queries sees.
+struct Seen {
+  int first;
+  int end;
 };
 
-BELLPULL_INLINE Step step_at(const Segment& s, int first, int length) {
-  // Past the end the last page stands in; those scores are masked afterwards.
-  auto page = [&](int token) { return page_at(s, token < length ? token : length - 1); };
-  Step step{};
-  for (int v = 0; v < kWide; ++v) {
-    const int at = first + (v * kLanes);
-    step.keys[v] = page(at) + (at % kPageTokens);
-  }
-  for (int p = 0; p < Step::kPages; ++p)
-    step.ahead[p] = page(first + ((Step::kPages + p) * kPageTokens));
-  return step;
+// Outside them the nearest page stands in; those scores are masked afterwards.
+BELLPULL_INLINE const uint8_t* page_at(const Segment& s, Seen seen, int token) {
+  token = token < seen.first ? seen.first : token;
+  return s.head +
+         (s.pages[(token < seen.end ? token : seen.end - 1) / kPageTokens] * s.page_stride);
 }
 
-template <int Q>
-void score(const Segment& s, int length, Weights& scores) {
-  for (int token = 0; token < length; token += kStepTokens) {
-    const Step step = step_at(s, token, length);
-    Floats sums[Q][kWide] = {};
-    for (ptrdiff_t d = 0; d < s.head_size; ++d) {
-      Floats key[kWide];
-      BELLPULL_UNROLL
-      for (int v = 0; v < kWide; ++v) key[v] = widen(step.keys[v] + (d * kPageTokens));
-      // One line per dimension covers a page's keys and values.
-      BELLPULL_UNROLL
-      for (const Half* next : step.ahead) prefetch(next + (d * 2 * kPageTokens));
-      BELLPULL_UNROLL
-      for (int q = 0; q < Q; ++q) {
-        const Floats query = splat(s.queries[q][d]);
-        BELLPULL_UNROLL
-        for (int v = 0; v < kWide; ++v) sums[q][v] = fma(query, key[v], sums[q][v]);
+template <class Element, int Q>
+BELLPULL_INLINE void score_step(const Segment& s, Seen seen, int token, Weights& scores) {
+  constexpr bool kCoded = sizeof(Element) == 1;
+  constexpr int kPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
+  const uint8_t* pages[kWide];
+  const uint8_t* ahead[kPages];
+  for (int v = 0; v < kWide; ++v) pages[v] = page_at(s, seen, token + (v * kLanes));
+  for (int p = 0; p < kPages; ++p)
+    ahead[p] = page_at(s, seen, token + ((kPages + p) * kPageTokens));
+  auto row_of = [&]<class T>(const T* start, int v) {
+    return widen(start + ((token + (v * kLanes)) % kPageTokens));
+  };
+  Floats sums[Q][kWide] = {};
+  [[maybe_unused]] Floats scales[kWide] = {};
+  for (ptrdiff_t d = 0; d < s.head_size; ++d) {
+    Floats key[kWide];
+    BELLPULL_UNROLL
+    for (int v = 0; v < kWide; ++v) {
+      key[v] = row_of(reinterpret_cast<const Element*>(pages[v]) + (d * kPageTokens), v);
+      if constexpr (kCoded) {
+        if (d % kCodedRun == 0) {
+          scales[v] = row_of(
+              reinterpret_cast<const Half*>(scales_of(pages[v], s.head_size, d / kCodedRun)), v);
+        }
+        key[v] *= scales[v];
       }
     }
+    // These strides cover a page's keys and values.
+    BELLPULL_UNROLL
+    for (const uint8_t* next : ahead) prefetch(next + (d * (kCoded ? 34 : 64)));
     BELLPULL_UNROLL
     for (int q = 0; q < Q; ++q) {
+      const Floats query = splat(s.queries[q][d]);
       BELLPULL_UNROLL
-      for (int v = 0; v < kWide; ++v) store(&scores[q][token + (v * kLanes)], sums[q][v]);
+      for (int v = 0; v < kWide; ++v) sums[q][v] = fma(query, key[v], sums[q][v]);
     }
+  }
+  BELLPULL_UNROLL
+  for (int q = 0; q < Q; ++q) {
+    BELLPULL_UNROLL
+    for (int v = 0; v < kWide; ++v) store(&scores[q][token + (v * kLanes)], sums[q][v]);
   }
 }
 
-template <int Q, int V>
-void weigh(const Segment& s, int length, const Weights& weights, int d, Partial* out) {
+template <class Element, int Q, int V>
+void weigh(const Segment& s, Seen seen, const Weights& weights, int d, Partial* out) {
+  constexpr bool kCoded = sizeof(Element) == 1;
   Floats sums[Q][V] = {};
   const ptrdiff_t head_size = s.head_size;
-  for (int first = 0; first < length; first += kPageTokens) {
-    const Half* values = page_at(s, first) + (kPageTokens * head_size) + d;
-    const int end = first + kPageTokens < length ? first + kPageTokens : length;
-    for (ptrdiff_t token = first; token < end; ++token, values += head_size) {
+  for (int start = seen.first / kPageTokens * kPageTokens; start < seen.end; start += kPageTokens) {
+    const uint8_t* page = page_at(s, seen, start);
+    [[maybe_unused]] alignas(64) float scales[V][kPageTokens];
+    for (int v = 0; v < V && kCoded; ++v) {
+      const int run = runs_of(s.head_size) + ((d + (v * kLanes)) / kCodedRun);
+      const auto* halves = reinterpret_cast<const Half*>(scales_of(page, head_size, run));
+      for (int i = 0; i < kPageTokens; i += kLanes) store(&scales[v][i], widen(halves + i));
+    }
+    const Element* values = reinterpret_cast<const Element*>(page) + (kPageTokens * head_size) + d;
+    const int count = start + kPageTokens < seen.end ? kPageTokens : seen.end - start;
+    for (ptrdiff_t token = 0; token < count; ++token, values += head_size) {
       Floats value[V];
       BELLPULL_UNROLL
-      for (int v = 0; v < V; ++v) value[v] = widen(values + (v * kLanes));
+      for (int v = 0; v < V; ++v) {
+        value[v] = widen(values + (v * kLanes));
+        if constexpr (kCoded) value[v] *= scales[v][token];
+      }
       BELLPULL_UNROLL
       for (int q = 0; q < Q; ++q) {
-        const Floats weight = splat(weights[q][token]);
+        const Floats weight = splat(weights[q][start + token]);
         BELLPULL_UNROLL
         for (int v = 0; v < V; ++v) sums[q][v] = fma(weight, value[v], sums[q][v]);
       }
@@ -104,23 +161,34 @@ void weigh(const Segment& s, int length, const Weights& weights, int d, Partial*
   }
 }
 
-void attend(const Segment& s, Partial* out) {
-  int length = 0;
-  for (int q = 0; q < s.count; ++q) length = s.visible[q] > length ? s.visible[q] : length;
-  const int padded = (length + kTile - 1) / kTile * kTile;
+template <class Element, int Q>
+void attend_with(const Segment& s, Partial* out) {
+  const Seen seen{s.first[0], s.end[Q - 1]};
+  // Whole tiles, so that a position is in the same lane whoever else is in the block.
+  const int first = seen.first / kTile * kTile;
+  const int end = (seen.end + kTile - 1) / kTile * kTile;
   alignas(64) Weights weights;
+  for (int token = first / kStepTokens * kStepTokens; token < seen.end; token += kStepTokens) {
+    score_step<Element, Q>(s, seen, token, weights);
+  }
+  for (int q = 0; q < Q; ++q) {
+    float* own = weights[q];
+    for (int token = first; token < s.first[q] && token < end; ++token)
+      own[token] = -__builtin_inff();
+    for (int token = s.end[q]; token < end; ++token) own[token] = -__builtin_inff();
+    const float peak = largest_of(own + first, end - first);
+    out[q].peak = peak * s.scale;
+    out[q].total = exponentiate(own + first, end - first, peak, s.scale, own + first);
+  }
+  int d = 0;
+  for (; d + kStepTokens <= s.head_size; d += kStepTokens)
+    weigh<Element, Q, kWide>(s, seen, weights, d, out);
+  for (; d < s.head_size; d += kLanes) weigh<Element, Q, 1>(s, seen, weights, d, out);
+}
+
+void attend(const Segment& s, Partial* out) {
   with_count<kSegmentQueries>(s.count, [&]<int Q>(Count<Q>) {
-    score<Q>(s, length, weights);
-    for (int q = 0; q < Q; ++q) {
-      for (int token = s.visible[q]; token < padded; ++token) weights[q][token] = -__builtin_inff();
-      const float peak = largest_of(weights[q], padded);
-      out[q].peak = peak * s.scale;
-      out[q].total = exponentiate(weights[q], padded, peak, s.scale, weights[q]);
-    }
-    int d = 0;
-    for (; d + kStepTokens <= s.head_size; d += kStepTokens)
-      weigh<Q, kWide>(s, length, weights, d, out);
-    for (; d < s.head_size; d += kLanes) weigh<Q, 1>(s, length, weights, d, out);
+    s.coded ? attend_with<int8_t, Q>(s, out) : attend_with<Half, Q>(s, out);
   });
 }
 

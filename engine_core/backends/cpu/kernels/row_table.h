@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/kernels/attend.h"
+#include "backends/cpu/kernels/recur.h"
 #include "backends/cpu/kernels/rowwise.h"
 
 namespace bellpull::cpu {
@@ -13,6 +14,8 @@ constexpr RowKernels kRowKernels = {
     .store = store_token,
     .attend = attend,
     .merge = merge,
+    .convolve = convolve,
+    .recur = recur,
     .largest = largest_of,
     .exponentiate = exponentiate,
 };

@@ -1,31 +1,73 @@
 // Operations on one row at a time.
 #pragma once
 
-#include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/simd.h"
+#include "backends/cpu/row_kernels.h"
 
 namespace bellpull::cpu {
 namespace {
 
-void gate(const float* gates, const float* ups, int rows, float* out, ptrdiff_t out_stride) {
+// top * sigmoid(x)
+BELLPULL_INLINE Floats damp(Floats top, Floats x) { return top / (1.0F + exp(-x)); }
+
+template <class Activate>
+BELLPULL_INLINE void gate_with(const float* gates, const float* ups, int rows, float* out,
+                               ptrdiff_t out_stride, const Activate& activate) {
   for (int row = 0; row < rows; ++row, gates += kTile, ups += kTile, out += out_stride) {
-    for (int i = 0; i < kTile; i += kLanes) {
-      const Floats x = widen(gates + i);
-      store(out + i, x / (1.0F + exp(-x)) * widen(ups + i));
-    }
+    for (int i = 0; i < kTile; i += kLanes)
+      store(out + i, activate(widen(gates + i), widen(ups + i)));
   }
 }
 
-void norm(const float* in, const float* weight, int width, float epsilon, float* out) {
-  Floats squares{};
-  for (int i = 0; i < width; i += kLanes) squares = fma(widen(in + i), widen(in + i), squares);
-  const float factor = 1.0F / __builtin_sqrtf((sum(squares) / static_cast<float>(width)) + epsilon);
-  for (int i = 0; i < width; i += kLanes)
-    store(out + i, widen(in + i) * factor * widen(weight + i));
+void gate(const Gating& gating, const float* gates, const float* ups, int rows, float* out,
+          ptrdiff_t out_stride) {
+  auto with = [&](const auto& activate) { gate_with(gates, ups, rows, out, out_stride, activate); };
+  const Floats limit = splat(gating.limit);
+  const float slope = gating.slope;
+  switch (gating.activation) {
+    case Activation::Silu: with([](Floats g, Floats u) { return damp(g, g) * u; }); break;
+    case Activation::Gelu:  // (1 + tanh(x)) / 2 = sigmoid(2x)
+      with([](Floats g, Floats u) {
+        return damp(g, g * (1.5957691216F + (g * g * 0.0713548163F))) * u;
+      });
+      break;
+    case Activation::Sigmoid: with([](Floats g, Floats u) { return damp(u, g); }); break;
+    case Activation::ClampedSilu:
+      with([&](Floats g, Floats u) {
+        g = smaller(g, limit);
+        return damp(g, g * slope) * (larger(smaller(u, limit), -limit) + 1.0F);
+      });
+      break;
+    case Activation::SoftCap:
+      with([&](Floats g, Floats u) { return (damp(limit * 2.0F, g * 2.0F / limit) - limit) * u; });
+      break;
+  }
 }
 
-void rotate(float* __restrict head, const float* __restrict turn, int head_size) {
-  const int half = head_size / 2;
+BELLPULL_INLINE float squares_about(float mean, const float* in, int width) {
+  Floats squares{};
+  for (int i = 0; i < width; i += kLanes) {
+    const Floats x = widen(in + i) - mean;
+    squares = fma(x, x, squares);
+  }
+  return sum(squares);
+}
+
+void norm(const float* in, const float* weight, const float* bias, int width, float epsilon,
+          float* out, bool add) {
+  Floats total{};
+  for (int i = 0; i < width && bias != nullptr; i += kLanes) total += widen(in + i);
+  const auto count = static_cast<float>(width);
+  const float mean = sum(total) / count;
+  const float factor = 1.0F / __builtin_sqrtf((squares_about(mean, in, width) / count) + epsilon);
+  for (int i = 0; i < width; i += kLanes) {
+    Floats x = (widen(in + i) - mean) * factor * widen(weight + i);
+    if (bias != nullptr) x += widen(bias + i);
+    store(out + i, add ? widen(out + i) + x : x);
+  }
+}
+
+void rotate(float* __restrict head, const float* __restrict turn, int half) {
   for (int i = 0; i < half; ++i) {
     const float x = head[i];
     const float y = head[half + i];

@@ -1,19 +1,39 @@
-"""Llama, and the models that share its architecture, such as SmolLM2."""
+"""Llama, and the models that share its architecture: SmolLM2, Mistral, and with experts Mixtral."""
 
-from bellpull.engine.models.spec import FeedForward, Mlp, Model
-from bellpull.engine.models.transformer import Builder, Config
+from collections.abc import Callable
+
+from bellpull.engine.models import transformer as t
+from bellpull.engine.models.experts import read_experts, read_router
+from bellpull.engine.models.program import Block, Mixture, Model
+from bellpull.engine.models.reader import Reader
 from bellpull.engine.weights.checkpoint import Checkpoint
+
+EXPERTS = ("block_sparse_moe.experts", "w1", "w3", "w2")
+ROUTERS = ("block_sparse_moe.gate", "mlp.gate")
+
+
+def layers(reader: Reader, c: t.Config, window: int = 0) -> Callable[[Block, Reader], None]:
+    heads, width = t.read_heads(reader, c)._replace(window=window), c.hidden_size
+
+    def layer(block: Block, own: Reader) -> None:
+        stream = block.stream
+        x = block.norm(stream, own.vector(t.ATTENTION_NORM, width))
+        t.attention(block, own, x, heads, add_to=stream, paired=own.is_gguf)
+        x = block.norm(stream, own.vector(t.MLP_NORM, width))
+        if not c.num_experts:
+            block.mlp(x, t.read_mlp(own, width, c.intermediate_size), add_to=stream)
+            return
+        router = ROUTERS[own.has((ROUTERS[1], ""))]
+        logits = block.multiply(x, read_router(own, router, c.num_experts, width))
+        experts = read_experts(own, c.num_experts, width, c.intermediate_size, singles=EXPERTS)
+        block.mix(x, logits, Mixture(experts, c.num_experts_per_tok), add_to=stream)
+
+    return layer
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    builder = Builder(checkpoint)
-    config = builder.config(Config)
-    width, hidden = config.hidden_size, config.intermediate_size
-
-    def feed_forward(n: int) -> FeedForward:
-        gate = builder.take(("mlp.gate_proj", "ffn_gate"), hidden, width, layer=n)
-        up = builder.take(("mlp.up_proj", "ffn_up"), hidden, width, layer=n)
-        down = builder.take(("mlp.down_proj", "ffn_down"), width, hidden, layer=n)
-        return FeedForward([Mlp(gate, up, down)])
-
-    return builder.model(config, feed_forward)
+    reader = Reader(checkpoint)
+    c = reader.parse(reader.raw, t.Config)
+    # Llama itself ignores a window that its configuration has been left with.
+    window = 0 if checkpoint.architecture == "llama" else c.sliding_window
+    return t.decoder(reader, c, layers(reader, c, window))

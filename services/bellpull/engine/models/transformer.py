@@ -1,124 +1,165 @@
-"""What the decoder families have in common: Llama's configuration, attention and tensor names."""
+"""What the decoder families have in common: Llama's configuration, parts and tensor names."""
 
-from collections.abc import Callable
-from typing import Any, Literal, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
 
 import msgspec
 
-from bellpull.engine.models.rope import frequencies, rope_of
-from bellpull.engine.models.spec import (
-    Attention,
-    FeedForward,
-    Layer,
-    Model,
+from bellpull import _core
+from bellpull.engine.models.program import Block, Heads, Linear, Mlp, Model, Program, Value, Vector
+from bellpull.engine.models.reader import (
+    Count,
+    HeadSize,
+    LayerCount,
+    Name,
     Positive,
-    Projections,
+    Reader,
     Size,
-    TensorPicker,
-    parse_config,
 )
-from bellpull.engine.weights.checkpoint import Checkpoint, Tensor
+from bellpull.engine.models.rope import read_rope
 
-Name = tuple[str, str]  # in safetensors and in GGUF
-
-EMBEDDING = ("model.embed_tokens", "token_embd")
-FINAL_NORM = ("model.norm", "output_norm")
-HEAD = ("lm_head", "output")
-GGUF_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "max_position_embeddings": "context_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "rope_theta": "rope.freq_base",
-}
+EMBEDDING = ("embed_tokens", "token_embd")
+FINAL_NORM = ("norm", "output_norm")
+HEADS = (("lm_head", "output"), ("language_model.lm_head", "output"))
+ATTENTION_NORM = ("input_layernorm", "attn_norm")
+MLP_NORM = ("post_attention_layernorm", "ffn_norm")
+# Where GGUF keeps the name that transformers gives it.
+POST_ATTENTION_NORM = ("post_attention_layernorm", "post_attention_norm")
+QUERY = ("self_attn.q_proj", "attn_q")
+KEY = ("self_attn.k_proj", "attn_k")
+VALUE = ("self_attn.v_proj", "attn_v")
+JOINED = ("self_attn.qkv_proj", "attn_qkv")
+OUTPUT = ("self_attn.o_proj", "attn_output")
+QUERY_NORM = ("self_attn.q_norm", "attn_q_norm")
+KEY_NORM = ("self_attn.k_norm", "attn_k_norm")
+MLP = (("mlp.gate_proj", "ffn_gate"), ("mlp.up_proj", "ffn_up"), ("mlp.down_proj", "ffn_down"))
 
 
 class Config(msgspec.Struct, kw_only=True):
     hidden_size: Size
-    intermediate_size: Size
-    num_hidden_layers: Size
+    intermediate_size: Count = 0
+    num_hidden_layers: LayerCount
     num_attention_heads: Size
     max_position_embeddings: Size
     num_key_value_heads: Size | None = None
-    head_dim: Size | None = None
+    head_dim: HeadSize | None = None
     rms_norm_eps: Positive = 1e-6
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False
+    sliding_window: Count = 0
+    layer_types: list[Literal["full_attention", "sliding_attention", "linear_attention"]] = []
+    final_logit_softcapping: Positive | None = None
+    num_experts: Count = 0
+    num_experts_per_tok: Count = 0
+    moe_intermediate_size: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.layer_types and len(self.layer_types) < self.num_hidden_layers:
+            raise ValueError("`layer_types` has too few layers")
+
+    def is_full(self, layer: int, period: int) -> bool:
+        """Unless the layers are listed, the last of each period has full attention."""
+        if self.layer_types:
+            return self.layer_types[layer] == "full_attention"
+        return (layer + 1) % period == 0
 
 
-C = TypeVar("C", bound=Config)
+def read_heads(reader: Reader, c: Config, **rope_defaults: Any) -> Heads:
+    count = c.num_attention_heads
+    size = c.head_dim or min(max(1, c.hidden_size // count), 1 << 16)
+    rope = read_rope(reader, size, **rope_defaults)
+    return Heads(count, c.num_key_value_heads or count, size, rope)
 
 
-class Builder:
-    def __init__(
-        self, checkpoint: Checkpoint, more_gguf_keys: dict[str, str] | None = None
-    ) -> None:
-        self.is_gguf = checkpoint.format == "gguf"
-        self._checkpoint = checkpoint
-        self._tensors = TensorPicker(checkpoint)
-        self._raw: dict[str, Any] = checkpoint.config
-        if self.is_gguf:
+def read_projections(own: Reader, width: int, queries: int, keys: int) -> list[Linear]:
+    """Of the queries, the keys and the values."""
+    parts = ((QUERY, 0, queries), (KEY, queries, keys), (VALUE, queries + keys, keys))
+    if own.has(QUERY) or not own.has(JOINED):
+        return [own.linear(name, rows, width) for name, _, rows in parts]
+    tensor, bias, *_ = own.linear(JOINED, queries + 2 * keys, width)
 
-            def value(key: str) -> Any:
-                return checkpoint.config.get(f"{checkpoint.architecture}.{key}")
+    def part(first: int, rows: int) -> Linear:
+        return Linear(tensor.rows(first, rows), bias and bias.then(lambda b: b[first:][:rows]))
 
-            keys = GGUF_KEYS | (more_gguf_keys or {})
-            self._raw = {ours: value(theirs) for ours, theirs in keys.items()}
-            self._raw["rope_scaling"] = {k: value(f"rope.scaling.{k}") for k in ("type", "factor")}
+    return [part(first, rows) for _, first, rows in parts]
 
-    def config(self, kind: type[C]) -> C:
-        return parse_config(self._checkpoint, self._raw, kind)
 
-    def take(self, name: Name, *shape: int | None, layer: int | None = None) -> Tensor:
-        prefix = "" if layer is None else f"{('model.layers', 'blk')[self.is_gguf]}.{layer}."
-        return self._tensors.take(f"{prefix}{name[self.is_gguf]}.weight", *shape)
+def _unpair(linear: Linear, size: int) -> Linear:
+    bias = linear.bias and linear.bias.then(lambda b: b.reshape(-1, size // 2, 2).swapaxes(1, 2))
+    return linear._replace(bias=bias, paired_rows=size)
 
-    def _attention(self, config: Config, scale: float | None) -> Attention:
-        heads = config.num_attention_heads
-        head_size = config.head_dim or config.hidden_size // heads
-        rope = frequencies(rope_of(self._checkpoint, self._raw), head_size)
-        if "rope_freqs.weight" in self._tensors:  # how GGUF stores Llama 3's scaling
-            rope = (rope / self._tensors.take("rope_freqs.weight", len(rope)).floats()).tolist()
-        scale = scale or max(head_size, 1) ** -0.5
-        return Attention(heads, config.num_key_value_heads or heads, head_size, scale, rope)
 
-    def _layer(self, n: int, width: int, attention: Attention, mlp: FeedForward) -> Layer:
-        queries, keys = (count * attention.head_size for count in attention[:2])
-        projections = Projections(
-            self.take(("self_attn.q_proj", "attn_q"), queries, width, layer=n),
-            self.take(("self_attn.k_proj", "attn_k"), keys, width, layer=n),
-            self.take(("self_attn.v_proj", "attn_v"), keys, width, layer=n),
-            self.take(("self_attn.o_proj", "attn_output"), width, queries, layer=n),
-        )
-        before_attention = self.take(("input_layernorm", "attn_norm"), width, layer=n)
-        before_mlp = self.take(("post_attention_layernorm", "ffn_norm"), width, layer=n)
-        return Layer(attention, before_attention, before_mlp, projections, mlp)
+def attention(
+    block: Block,
+    own: Reader,
+    x: Value,
+    heads: Heads,
+    *,
+    add_to: Value | None = None,
+    paired: bool = False,
+    head_norms: Sequence[Vector] = (),
+    sinks: Vector | None = None,
+) -> Value:
+    """`paired` says that the rows which RoPE turns together are side by side."""
+    rows = heads.queries * heads.size
+    weights = read_projections(own, x.width, rows, heads.keys * heads.size)
+    if paired:
+        weights[:2] = (_unpair(linear, heads.size) for linear in weights[:2])
+    projected = block.multiply_each(x, *weights)
+    for value, norm in zip(projected, head_norms, strict=False):
+        block.norm(value, norm, in_place=True)
+    attended = block.attend(heads, *projected, sinks=sinks)
+    return block.multiply(attended, own.linear(OUTPUT, x.width, rows), add_to)
 
-    def model(
-        self,
-        config: Config,
-        feed_forward: Callable[[int], FeedForward],
-        attention_scale: float | None = None,
-    ) -> Model:
-        width, attention = config.hidden_size, self._attention(config, attention_scale)
-        numbers = range(config.num_hidden_layers)
-        layers = [self._layer(n, width, attention, feed_forward(n)) for n in numbers]
-        embedding = self.take(EMBEDDING, None, width)
-        is_tied = (
-            "output.weight" not in self._tensors if self.is_gguf else config.tie_word_embeddings
-        )
-        model = Model(
-            context=config.max_position_embeddings,
-            norm_epsilon=config.rms_norm_eps,
-            embedding=embedding,
-            layers=layers,
-            final_norm=self.take(FINAL_NORM, width),
-            head=None if is_tied else self.take(HEAD, *embedding.shape),
-            rope_pairs_adjacent=self.is_gguf,
-        )
-        self._tensors.finish(unneeded=("rotary_emb.inv_freq", "lm_head.weight"))
-        return model
+
+def read_mlp(own: Reader, width: int, hidden: int, names: Sequence[Name] = MLP) -> Mlp:
+    gate, up, down = names
+    return Mlp(
+        own.linear(gate, hidden, width),
+        own.linear(up, hidden, width),
+        own.linear(down, width, hidden),
+    )
+
+
+def offset_norm(reader: Reader, name: Name, size: int) -> Vector:
+    """For families whose folders hold a norm's weights less 1."""
+    stored = reader.vector(name, size)
+    return stored if reader.is_gguf else stored.then(lambda weights: weights + 1)
+
+
+def decoder(
+    reader: Reader,
+    c: Config,
+    layer: Callable[[Block, Reader], None],
+    *,
+    embedding_scale: float = 1.0,
+    final_norm: Vector | None = None,
+    also_carried: Sequence[int] = (),
+    after_embedding: Callable[[Block], object] | None = None,
+) -> Model:
+    """An embedding, `layer` for each layer, a norm and the output head."""
+    width = c.hidden_size
+    program = Program.carrying([width, *also_carried], c.rms_norm_eps)
+    entry, exit_ = Block(program), Block(program)
+    embedding = reader.take(EMBEDDING, None, width)
+    entry.embed(embedding, embedding_scale, entry.stream)
+    if after_embedding:
+        after_embedding(entry)
+    layers = [Block(program, number) for number in range(c.num_hidden_layers)]
+    for block in layers:
+        layer(block, reader.layer(block.layer))
+
+    root = reader.at("")
+    name = next((name for name in HEADS if root.has(name)), HEADS[0])
+    is_tied = not root.has(name) if reader.is_gguf else c.tie_word_embeddings
+    head = Linear(embedding) if is_tied else root.linear(name, *embedding.shape)
+    normed = exit_.norm(exit_.stream, final_norm or reader.vector(FINAL_NORM, width))
+    logits = exit_.multiply(normed, head)
+    if c.final_logit_softcapping:
+        exit_.activate(logits, _core.Gating(_core.Activation.SOFT_CAP, c.final_logit_softcapping))
+    reader.finish()
+    return Model(
+        *(program, entry, layers, exit_, logits, c.max_position_embeddings),
+        settings=repr((c, {repr(cache.heads): 0 for cache in program.caches})),
+        tensors=tuple(reader.taken.values()),
+    )

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+
+namespace bellpull {
+
+// Of a gate g and a value u.
+enum class Activation : uint8_t {
+  Silu,         // g sigmoid(g) u
+  Gelu,         // g (1 + tanh(sqrt(2 / pi) (g + 0.044715 g^3))) / 2 u
+  Sigmoid,      // sigmoid(g) u
+  ClampedSilu,  // g sigmoid(slope g) (u + 1), with g <= limit and |u| <= limit
+  SoftCap,      // limit tanh(g / limit) u
+};
+
+struct Gating {
+  Activation activation = Activation::Silu;
+  float limit = 0;
+  float slope = 1;
+};
+
+}  // namespace bellpull

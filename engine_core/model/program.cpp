@@ -1,0 +1,267 @@
+#include "model/program.h"
+
+#include <utility>
+
+#include "model/require.h"
+
+namespace bellpull {
+namespace {
+
+constexpr int kUnit = 16;  // of every size that a kernel steps through
+constexpr int kMaxHeadSize = 512;
+constexpr int kMaxTaps = 8;
+constexpr const char* kMisfit = "the model's shapes do not fit together";
+
+bool is_head_size(int size) { return size > 0 && size % kUnit == 0 && size <= kMaxHeadSize; }
+
+void check_shape(const Linear& linear, int rows, int columns) {
+  require(linear.source.rows == rows && linear.source.columns == columns &&
+              (!linear.bias || std::ssize(*linear.bias) == rows),
+          "a tensor has the wrong shape");
+}
+
+auto key_of(const TensorSource& s) { return std::tuple(s.path, s.offset, s.rows, s.columns); }
+
+}  // namespace
+
+Program::Program(Backend& backend, const ModelSpec& spec, OnLoaded on_loaded)
+    : backend_(backend),
+      on_loaded_(std::move(on_loaded)),
+      widths_(spec.widths),
+      all_caches_(spec.caches) {
+  for (const int width : widths_) {
+    require(width > 0, kMisfit);
+    registers_.push_back(backend.make_rows(width));
+  }
+}
+
+void Program::compile(const Steps& steps, int given, Ops& into) {
+  written_.clear();
+  for (int index = 0; index < given; ++index) written_.insert(index);
+  for (const AnyStep& step : steps) {
+    op_ = &into.emplace_back();
+    op_->run = std::visit([&](const auto& s) { return make(s); }, step);
+    written_.insert(op_->writes.begin(), op_->writes.end());
+  }
+}
+
+void Program::allocate(const Pools& pools, int expert_slots) {
+  if (!mixtures_.empty()) {
+    mixture_ = std::make_unique<Mixture>(backend_, mixtures_, expert_slots, on_loaded_);
+  }
+  cache_ = backend_.make_cache(caches_, pools);
+  if (!recurrences_.empty()) states_ = backend_.make_states(recurrences_, pools.states);
+}
+
+void Program::begin(const Window& window) {
+  for (auto [from, to] : window.page_copies) backend_.copy_page(*cache_, false, from, to);
+  for (auto [from, to] : window.sliding_copies) backend_.copy_page(*cache_, true, from, to);
+  if (states_) {
+    for (auto [from, to] : window.state_copies) backend_.copy_state(*states_, from, to);
+  }
+  backend_.begin(window);
+}
+
+int Program::reads(int index) {
+  require(written_.contains(index), "a step reads a register that holds nothing");
+  op_->reads.push_back(index);
+  return widths_.at(index);
+}
+
+int Program::writes(int index, bool add) {
+  if (add) reads(index);
+  op_->writes.push_back(index);
+  return widths_.at(index);
+}
+
+const Matrix* Program::matrix(const Linear& linear, int rows, int columns) {
+  check_shape(linear, rows, columns);
+  const auto table = tables_.find(key_of(linear.source));
+  if (table != tables_.end() && !linear.bias) return table->second;
+  std::unique_ptr<Matrix> loaded = backend_.load(linear);
+  const Matrix* result = loaded.get();
+  weights_.push_back(std::move(loaded));
+  on_loaded_(linear.source);
+  return result;
+}
+
+const Rows* Program::constant(const std::vector<float>& values) {
+  if (values.empty()) return nullptr;
+  std::unique_ptr<Rows> made = backend_.make_rows(static_cast<int>(values.size()));
+  backend_.upload(values, *made);
+  const Rows* result = made.get();
+  weights_.push_back(std::move(made));
+  return result;
+}
+
+Program::Run Program::make(const step::Embed& s) {
+  op_->needs_every_row = true;
+  const Matrix* table = matrix({s.table}, s.table.rows, writes(s.out));
+  tables_[key_of(s.table)] = table;
+  return [this, table, scale = s.scale, out = s.out](Window& window) {
+    backend_.embed(*table, window.tokens, scale, at(out));
+  };
+}
+
+Program::Run Program::make(const step::Inject& s) {
+  op_->needs_every_row = true;
+  const bool is_partial = written_.contains(s.out);
+  const size_t width = writes(s.out, is_partial);
+  return [this, s, is_partial, width](Window& window) {
+    require(is_partial || (window.encoded.size() == 1 && window.encoded[0].first_row == 0 &&
+                           window.encoded[0].floats.size() == width * window.rows()),
+            "an encoder needs a row of input for each token");
+    for (const auto& [first_row, floats] : window.encoded) {
+      require(floats.size() % width == 0 && first_row >= 0 &&
+                  first_row + (floats.size() / width) <= window.tokens.size(),
+              "encoded rows do not fit the window");
+      if (is_partial) {
+        backend_.write_rows(floats, first_row, at(s.out));
+      } else {
+        backend_.upload(floats, at(s.out));
+      }
+    }
+  };
+}
+
+Program::Run Program::make(const step::Norm& s) {
+  const int width = reads(s.in);
+  const auto size = static_cast<int>(s.weight.size());
+  require(size > 0 && size % kUnit == 0, "widths and head sizes must be multiples of 16");
+  require(width % size == 0 && writes(s.out, s.add) == width &&
+              (s.bias.empty() || s.bias.size() == s.weight.size()),
+          kMisfit);
+  return [this, in = s.in, weight = constant(s.weight), bias = constant(s.bias),
+          epsilon = s.epsilon, out = s.out,
+          add = s.add](Window&) { backend_.norm(at(in), *weight, bias, epsilon, at(out), add); };
+}
+
+Program::Run Program::make(const step::Multiply& s) {
+  const int columns = reads(s.in);
+  require(s.weights.size() == s.outs.size(), kMisfit);
+  std::vector<const Matrix*> weights;
+  for (size_t index = 0; index < s.outs.size(); ++index) {
+    require(s.outs[index] != s.in, kMisfit);
+    weights.push_back(matrix(s.weights[index], writes(s.outs[index], s.add), columns));
+  }
+  return [this, in = s.in, weights, outs = s.outs, add = s.add](Window&) {
+    std::vector<Product> products;
+    products.reserve(outs.size());
+    for (size_t index = 0; index < outs.size(); ++index) {
+      products.push_back({*weights[index], at(outs[index])});
+    }
+    backend_.multiply(at(in), products, add);
+  };
+}
+
+Program::Run Program::make(const step::MultiplyGated& s) {
+  const int columns = reads(s.in);
+  const int rows = writes(s.out);
+  require(s.in != s.out, kMisfit);
+  const Matrix* gate = matrix(s.gate, rows, columns);
+  const Matrix* up = matrix(s.up, rows, columns);
+  return [this, in = s.in, gate, up, gating = s.gating, out = s.out](Window&) {
+    backend_.multiply_gated(at(in), *gate, *up, gating, at(out));
+  };
+}
+
+Program::Run Program::make(const step::Activate& s) {
+  const int gates = reads(s.gate);
+  const int width = s.up == kNoRegister ? gates : reads(s.up);
+  require((gates == width || gates == 1) && writes(s.out) == width, kMisfit);
+  return [this, s](Window&) { backend_.activate(at(s.gate), maybe(s.up), s.gating, at(s.out)); };
+}
+
+Program::Run Program::make(const step::Slice& s) {
+  const int width = reads(s.in);
+  require(s.first >= 0 && s.size > 0 && s.first + s.size <= s.period && width % s.period == 0 &&
+              writes(s.out) == width / s.period * s.size && s.in != s.out,
+          kMisfit);
+  return [this, s](Window&) { backend_.slice(at(s.in), s.first, s.size, s.period, at(s.out)); };
+}
+
+Program::Run Program::make(const step::Blend& s) {
+  require(reads(s.in) == writes(s.out, true), kMisfit);
+  return [this, s](Window&) { backend_.blend(at(s.in), s.kept, s.added, at(s.out)); };
+}
+
+Program::Run Program::make(const step::Fold& s) {
+  op_->needs_every_row = true;
+  const int width = writes(s.out);
+  require(width % reads(s.in) == 0, kMisfit);
+  return [this, s, width](Window&) {
+    std::vector<float> floats;
+    backend_.download(at(s.in), floats);
+    require(floats.size() % width == 0, "the window's rows do not fold evenly");
+    backend_.upload(floats, at(s.out));
+  };
+}
+
+Program::Run Program::make(const step::Attend& s) {
+  op_->needs_every_row = true;
+  const KvShape& kv = all_caches_.at(s.cache);
+  const AttentionSpec& a = s.spec;
+  require(is_head_size(kv.head_size), "the head size must be a multiple of 16, and 512 at most");
+  require(a.heads > 0 && kv.kv_heads > 0 && a.heads % kv.kv_heads == 0 && kv.window >= 0 &&
+              std::ssize(a.rope_frequencies) * 2 <= kv.head_size &&
+              (a.sinks.empty() || std::ssize(a.sinks) == a.heads),
+          "a layer's heads do not fit together");
+  const int width = a.heads * kv.head_size;
+  require(writes(s.queries, true) == width && writes(s.out) == width && s.out != s.queries,
+          kMisfit);
+  if (s.keys == kNoRegister) {
+    require(s.values == kNoRegister && cache_layers_.contains(s.cache),
+            "a layer is in another stage than the keys and values that it reads");
+  } else {
+    const int keys = kv.kv_heads * kv.head_size;
+    require(writes(s.keys, true) == keys && reads(s.values) == keys && s.keys != s.values, kMisfit);
+    if (cache_layers_.emplace(s.cache, caches_.size()).second) caches_.push_back(kv);
+  }
+  return [this, s, layer = cache_layers_[s.cache]](Window&) {
+    backend_.attend(*cache_, layer, s.spec, at(s.queries), maybe(s.keys), maybe(s.values),
+                    at(s.out));
+  };
+}
+
+Program::Run Program::make(const step::Recur& s) {
+  op_->needs_every_row = true;
+  const RecurrentSpec& r = s.spec;
+  require(
+      is_head_size(r.key_size) && is_head_size(r.value_size) && 1 < r.taps && r.taps <= kMaxTaps,
+      "a recurrent layer's heads or its convolution have a size that is not supported");
+  require(r.key_heads > 0 && r.value_heads % r.key_heads == 0 &&
+              writes(s.in, true) == r.channels() && reads(s.a) == r.value_heads &&
+              reads(s.b) == r.value_heads && writes(s.out) == r.value_heads * r.value_size &&
+              std::ssize(r.convolution) == int64_t{r.taps} * r.channels() &&
+              std::ssize(r.decay) == r.value_heads && std::ssize(r.decay_bias) == r.value_heads,
+          kMisfit);
+  recurrences_.push_back(r);
+  return [this, layer = static_cast<int>(recurrences_.size()) - 1, in = s.in, a = s.a, b = s.b,
+          out = s.out](Window&) { backend_.recur(*states_, layer, at(in), at(a), at(b), at(out)); };
+}
+
+Program::Run Program::make(const step::Mix& s) {
+  op_->needs_every_row = true;  // which keeps a request's lookups at rows x layers x experts used
+  const MixtureSpec& m = mixtures_.emplace_back(s.spec);
+  const MixtureSpec& first = mixtures_[0];
+  const int width = reads(s.in);
+  require(reads(s.logits) == std::ssize(m.experts) && 0 < m.used &&
+              m.used <= std::ssize(m.experts) &&
+              (m.scales.empty() || m.scales.size() == m.experts.size()),
+          "a layer's experts do not fit its router");
+  require(m.experts.size() == first.experts.size() && m.used == first.used,
+          "the layers differ in their experts");
+  const TensorSource& shape = first.experts[0][kGate].source;
+  require(writes(s.out, s.add) == width && shape.columns == width, kMisfit);
+  for (const ExpertSpec& expert : m.experts) {
+    check_shape(expert[kGate], shape.rows, width);
+    check_shape(expert[kUp], shape.rows, width);
+    check_shape(expert[kDown], width, shape.rows);
+  }
+  return [this, layer = static_cast<int>(mixtures_.size()) - 1, in = s.in, logits = s.logits,
+          out = s.out, add = s.add](Window& window) {
+    mixture_->run(layer, at(in), at(logits), at(out), add, window);
+  };
+}
+
+}  // namespace bellpull

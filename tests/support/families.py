@@ -1,0 +1,81 @@
+"""A tiny seeded model of each family, with every one of its traps set so that it matters."""
+
+from tests.support.models import GRANITE_MOE, write_tiny
+
+SMALL = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
+WINDOW = 37
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+QWEN3_5 = {
+    "head_dim": 64,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 80,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+}
+GEMMA4 = {
+    "model_type": "gemma4_text",
+    "sliding_window": WINDOW,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 2.0,
+    "vocab_size_per_layer_input": 300,
+}
+FULL, SLIDING = "full_attention", "sliding_attention"
+FAMILIES = {
+    "llama3": {
+        "rope_parameters": {
+            **{"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0},
+            **{"low_freq_factor": 1.0, "high_freq_factor": 4.0},
+            "original_max_position_embeddings": 64,
+        },
+        "attention_bias": True,
+        "head_dim": 48,
+    },
+    "mistral": {"model_type": "mistral", "sliding_window": WINDOW, "head_dim": 48},
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2},
+    "granite": GRANITE_MOE | {"model_type": "granite", "num_local_experts": None},
+    "granite_moe": GRANITE_MOE,
+    "qwen2": {"model_type": "qwen2", "rope_parameters": YARN | {"rope_theta": 1e6}},
+    "qwen3": {"model_type": "qwen3", "head_dim": 48, "tie_word_embeddings": True},
+    "qwen3_moe": {
+        "model_type": "qwen3_moe",
+        **{"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        "norm_topk_prob": True,
+    },
+    "qwen3_5": QWEN3_5 | {"model_type": "qwen3_5_text"},
+    "qwen3_5_moe": {
+        **QWEN3_5,
+        "model_type": "qwen3_5_moe_text",
+        **{"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+        "shared_expert_intermediate_size": 96,
+    },
+    "gemma3": {
+        "model_type": "gemma3_text",
+        **{"num_hidden_layers": 6, "sliding_window": WINDOW, "query_pre_attn_scalar": 32},
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+    },
+    "gemma4": {
+        **GEMMA4,
+        **{"num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True},
+        "layer_types": [SLIDING, FULL, SLIDING, FULL, SLIDING, FULL],
+        "hidden_size_per_layer_input": 32,
+    },
+    "gemma4_moe": {
+        **GEMMA4,
+        **{"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2},
+        **{"attention_k_eq_v": True, "num_global_key_value_heads": 1},
+        "moe_intermediate_size": 64,
+        "layer_types": [SLIDING, FULL, SLIDING, FULL],
+        "hidden_size_per_layer_input": 0,
+    },
+    "gpt_oss": {
+        "model_type": "gpt_oss",
+        **{"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
+        "sliding_window": WINDOW,
+        "rope_parameters": YARN | {"rope_theta": 150000.0, "truncate": False},
+    },
+}
+
+
+def write_family(folder, name, **changes):
+    settings = SMALL | FAMILIES[name] | changes
+    return write_tiny(folder, **{k: v for k, v in settings.items() if v is not None})
