@@ -37,12 +37,16 @@ GRANITE_MOE = {
 TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor %}<s>assistant\n"
 
 
+@torch.no_grad()
 def randomise(model):
-    for name, weight in model.state_dict().items():
+    scalars = [named for named in model.named_buffers() if named[0].endswith("layer_scalar")]
+    for name, weight in (*model.named_parameters(), *scalars):
         if "A_log" in name:  # from states that last for hundreds of tokens to ones that do not last
             weight.copy_(torch.linspace(-5, 0, len(weight)))
         elif name.endswith(("bias", "sinks")):
             weight.normal_(0, 0.3 if name.endswith("bias") else 2)
+        elif name.endswith("q_norm.weight") and "gemma4" in model.config.model_type:
+            weight.uniform_(0.1, 0.3)  # nothing else scales its attention down
         elif weight.ndim == 1:
             is_offset = not weight.any()  # the family adds 1 to it
             weight.uniform_(0.5, 1.5).sub_(int(is_offset))
