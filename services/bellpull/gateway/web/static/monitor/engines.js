@@ -1,0 +1,97 @@
+// A panel for each engine: its timeline, its groups of slots and its KV pool.
+
+import { byId, cached, element, morph, setChildren, setText, svg } from "../shared/dom.js";
+import { counted, number } from "../shared/format.js";
+import { colourOf, Timeline } from "./timeline.js";
+
+/** @import { Engine, Report, Slot } from "./state.js" */
+
+// With more, a slot is a square without words.
+const MOST_LABELLED_SLOTS = 64;
+const STATES = { idle: "idle", waiting: "no pages", prefill: "prefill", decode: "decode" };
+
+/** @param {Slot} slot */
+function slotView({ id, state, request, prompt_tokens: prompt, generated_tokens: generated }) {
+  const tokens = `${counted(prompt, "prompt token")}, ${number(generated)} generated`;
+  const title = `Slot ${id}: ${request ? `${request}, ${tokens}` : "idle"}`;
+  const count = state === "idle" ? "" : ` ${number(state === "decode" ? generated : prompt)}`;
+  return element(
+    "li",
+    { class: `slot ${state}`, title },
+    element("span", {}, STATES[state] + count),
+  );
+}
+
+/** @param {Slot[]} slots @param {number} group */
+function groupView(slots, group) {
+  const own = slots.filter((slot) => slot.group === group);
+  const busy = own.filter((slot) => slot.state !== "idle").length;
+  return element(
+    "div",
+    { class: `group ${colourOf(group)}` },
+    element("h4", {}, `Group ${group} `, element("span", {}, `${busy} of ${own.length} busy`)),
+    element("ul", {}, ...own.map(slotView)),
+  );
+}
+
+/** @param {Report} report */
+function poolView({ kv: { used, cached: kept, free }, counts }) {
+  const total = used + kept + free;
+  /** @type {(kind: string, tokens: number) => Element} */
+  const bar = (kind, tokens) =>
+    svg("rect", { class: kind, height: "100%", width: `${(100 * tokens) / total}%` });
+  const preempted = counts.preemptions ? `; ${counted(counts.preemptions, "preemption")}` : "";
+  const text = `${number(used)} used, ${number(kept)} cached, ${number(free)} free${preempted}`;
+  return [
+    element("h4", {}, "KV tokens ", element("span", {}, text)),
+    svg("svg", { "aria-hidden": "true" }, bar("cached", used + kept), bar("used", used)),
+  ];
+}
+
+class Panel {
+  #timeline = new Timeline();
+  #name = element("h3");
+  #facts = element("span", { class: "muted" });
+  #warning = element("span", { class: "error" });
+  #groups = element("div", { class: "groups" });
+  #pool = element("div", { class: "pool" });
+  element = element(
+    "section",
+    { class: "panel engine" },
+    element("header", {}, this.#name, this.#facts, this.#warning),
+    this.#timeline.element,
+    this.#groups,
+    this.#pool,
+  );
+
+  /** @param {Engine} engine @param {number} spanMs */
+  update({ id, model, stages, groups, draining, report }, spanMs) {
+    setText(this.#name, model);
+    setText(this.#facts, [id, counted(stages, "stage"), counted(groups, "group")].join(" · "));
+    setText(this.#warning, report ? (draining ? "draining" : "") : "not answering");
+    this.element.classList.toggle("stale", !report);
+    if (!report) return;
+    this.#timeline.update(report.windows, stages, spanMs);
+    this.#groups.classList.toggle("dense", report.slots.length > MOST_LABELLED_SLOTS);
+    morph(
+      this.#groups,
+      Array.from({ length: groups }, (_, at) => groupView(report.slots, at)),
+    );
+    morph(this.#pool, poolView(report));
+  }
+}
+
+/** @type {Map<string, Panel>} */
+const panels = new Map();
+
+/** @param {Engine[]} engines @param {number} spanMs */
+export function showEngines(engines, spanMs) {
+  for (const id of panels.keys()) if (!engines.some((e) => e.id === id)) panels.delete(id);
+  const shown = engines.map((engine) => cached(panels, engine.id, () => new Panel()));
+  setChildren(
+    byId("engines", HTMLElement),
+    shown.map((panel) => panel.element),
+  );
+  for (const [at, panel] of shown.entries()) panel.update(engines[at], spanMs);
+  byId("no-engines", HTMLElement).hidden = engines.length > 0;
+}

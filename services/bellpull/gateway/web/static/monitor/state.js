@@ -1,0 +1,50 @@
+// What GET /pages/state gives.
+
+/**
+ * @typedef {object} Slot
+ * @property {number} id
+ * @property {number} group
+ * @property {"idle" | "waiting" | "prefill" | "decode"} state
+ * @property {string | null} request
+ * @property {number} prompt_tokens
+ * @property {number} generated_tokens
+ *
+ * Times are in milliseconds before the report.
+ * @typedef {[rung: number, began: number, finished: number]} Passage
+ * @typedef {[id: number, group: number, decodeRows: number, promptRows: number, Passage[]]} Pass
+ *
+ * @typedef {object} Report
+ * @property {Slot[]} slots
+ * @property {Pass[]} windows
+ * @property {Record<string, number>} counts Since the engine started.
+ * @property {{ used: number, cached: number, free: number }} kv
+ *
+ * @typedef {object} Engine
+ * @property {string} id
+ * @property {string} model
+ * @property {number} stages
+ * @property {number} groups
+ * @property {boolean} draining
+ * @property {Report | null} report Null if it did not answer in time.
+ *
+ * @typedef {{ time_s: number, problem: string | null, sequences: number, engines: Engine[] }} State
+ */
+
+import { getJson } from "../shared/api.js";
+
+/**
+ * @param {number} spanMs How far back the windows go.
+ * @returns {Promise<State>}
+ */
+export function getState(spanMs) {
+  return getJson(`pages/state?seconds=${spanMs / 1000}`);
+}
+
+/**
+ * @template Item
+ * @param {Item[]} items
+ * @param {(item: Item) => number | undefined} value
+ */
+export function sum(items, value) {
+  return items.reduce((total, item) => total + (value(item) ?? 0), 0);
+}

@@ -1,0 +1,174 @@
+// An engine's last windows, as a lane for each stage.
+
+import { element, morph, setText, svg } from "../shared/dom.js";
+import { counted, duration, percent } from "../shared/format.js";
+import { bubblesOf } from "./bubbles.js";
+import { sum } from "./state.js";
+
+/** @import { Interval } from "./bubbles.js" */
+/** @import { Pass } from "./state.js" */
+
+const LANE_PX = 30;
+const GROUP_COLOURS = 6;
+const NOTABLE_BUBBLES = 0.15;
+const IDLE_AFTER_MS = 1500;
+const TICKS = 4;
+
+/** @param {number} group */
+export function colourOf(group) {
+  return `group-${group % GROUP_COLOURS}`;
+}
+
+/** @param {Pass} pass @param {number} stage */
+function described([id, group, decodeRows, promptRows, passages], stage) {
+  const [rung, began, finished] = passages[stage];
+  const rows = [
+    decodeRows ? counted(decodeRows, "decode row") : "",
+    promptRows ? counted(promptRows, "prompt row") : "",
+  ];
+  return (
+    `Window ${id} of group ${group}: ${rows.filter(Boolean).join(" and ")}. It waited ` +
+    `${duration(rung - began)} for stage ${stage}, and took ${duration(began - finished)} there.`
+  );
+}
+
+/** @param {string} kind @param {string} label */
+function key(kind, label) {
+  return element("span", {}, element("i", { class: kind }), label);
+}
+
+export class Timeline {
+  #lanes = element("div", { class: "lanes" });
+  #axis = element("div", { class: "axis" });
+  #legend = element("div", { class: "legend" });
+  #note = element("p", { class: "note muted" });
+  element = element(
+    "div",
+    { class: "timeline" },
+    this.#lanes,
+    this.#axis,
+    this.#legend,
+    this.#note,
+  );
+  /** @type {Pass[]} */
+  #windows = [];
+  #stages = 0;
+  #spanMs = 1;
+  /** @type {Interval} */
+  #within = [-1, 0];
+
+  constructor() {
+    new ResizeObserver(() => this.#draw()).observe(this.#axis);
+    for (const type of /** @type {const} */ (["pointermove", "pointerdown"])) {
+      this.#lanes.addEventListener(type, (event) => this.#point(event));
+    }
+    this.#lanes.addEventListener("pointerleave", ({ pointerType }) => {
+      if (pointerType === "mouse") this.#draw();
+    });
+  }
+
+  /** It holds still while it is being pointed at. */
+  #isHeld() {
+    return matchMedia("(hover: hover)").matches && this.#lanes.querySelector("svg:hover") !== null;
+  }
+
+  /**
+   * @param {Pass[]} windows
+   * @param {number} stages
+   * @param {number} spanMs
+   */
+  update(windows, stages, spanMs) {
+    if (this.#isHeld()) return;
+    this.#windows = windows;
+    this.#stages = stages;
+    this.#spanMs = spanMs;
+    this.#draw();
+  }
+
+  #draw() {
+    const windows = this.#windows;
+    const end = -(windows.at(-1)?.[4].at(-1)?.[2] ?? 0);
+    this.#within = [end - this.#spanMs, end];
+    const stages = Array.from({ length: this.#stages }, (_, stage) => stage);
+    morph(
+      this.#lanes,
+      stages.flatMap((stage) => this.#lane(stage)),
+    );
+    const ticks = Array.from(
+      { length: TICKS + 1 },
+      (_, at) => ((TICKS - at) * this.#spanMs) / TICKS,
+    );
+    morph(
+      this.#axis,
+      ticks.map((ms) => element("span", {}, ms ? `−${duration(ms)}` : "0")),
+    );
+    const groups = [...new Set(windows.map((pass) => pass[1]))].sort((a, b) => a - b);
+    morph(this.#legend, [
+      ...groups.map((group) => key(colourOf(group), `group ${group}`)),
+      key("prompt", "with prompt rows"),
+      key("bubble", "bubble: a stage idles while there is work"),
+    ]);
+    let note = "Point at a window for its rows and times.";
+    if (-end > IDLE_AFTER_MS) note = `These are the last windows, from ${duration(-end)} ago.`;
+    setText(this.#note, windows.length ? note : "No window has run yet.");
+  }
+
+  /** @param {number} stage */
+  #lane(stage) {
+    const [from, until] = this.#within;
+    const scale = this.#axis.clientWidth / this.#spanMs;
+    /** @type {(interval: Interval, gap: number, height?: number) => string} */
+    const bar = ([start, end], gap, height = LANE_PX) => {
+      const width = (end - start) * scale;
+      const drawn = (width > 4 ? width - gap : width).toFixed(1);
+      return `M${((start - from) * scale).toFixed(1)} ${LANE_PX}v-${height}h${drawn}v${height}z`;
+    };
+    // One path for each colour, however many windows there are.
+    /** @type {Record<string, string>} */
+    const paths = {};
+    let prompts = "";
+    for (const [, group, , promptRows, passages] of this.#windows) {
+      /** @type {Interval} */
+      const interval = [-passages[stage][1], -passages[stage][2]];
+      paths[colourOf(group)] = (paths[colourOf(group)] ?? "") + bar(interval, 1);
+      if (promptRows) prompts += bar(interval, 1, LANE_PX / 4);
+    }
+    // Later stages were busy with older windows when the first listed one began.
+    const listed = Math.max(from, -(this.#windows[0]?.[4][stage][1] ?? 0));
+    const { bubbles, workMs } = bubblesOf(this.#windows, stage, [listed, until]);
+    const idleMs = sum(bubbles, ([start, end]) => end - start);
+    const layers = {
+      ...paths,
+      prompt: prompts,
+      bubble: bubbles.map((interval) => bar(interval, 1)).join(""),
+    };
+    const drawing = svg(
+      "svg",
+      { height: String(LANE_PX), "data-stage": String(stage), "aria-hidden": "true" },
+      ...Object.entries(layers).map(([kind, d]) => svg("path", { class: kind, d })),
+    );
+    const kind = idleMs > NOTABLE_BUBBLES * workMs ? "share error" : "share muted";
+    return [
+      element("span", { class: "muted" }, `Stage ${stage}`),
+      drawing,
+      element("span", { class: kind }, workMs ? `${percent(idleMs, workMs)} bubble` : "idle"),
+    ];
+  }
+
+  /** @param {PointerEvent} event */
+  #point({ target, clientX }) {
+    const lane = target instanceof Element && target.closest("svg");
+    if (!lane) return;
+    const stage = Number(lane.dataset.stage);
+    const { left, width } = lane.getBoundingClientRect();
+    const at = this.#within[0] + ((clientX - left) / width) * this.#spanMs;
+    const pass = this.#windows.find((one) => -one[4][stage][1] <= at && at <= -one[4][stage][2]);
+    const { bubbles } = bubblesOf(this.#windows, stage, this.#within);
+    const bubble = bubbles.find(([start, end]) => start <= at && at <= end);
+    let note = "The engine had no work then.";
+    if (pass) note = described(pass, stage);
+    else if (bubble)
+      note = `A bubble: stage ${stage} idled for ${duration(bubble[1] - bubble[0])}.`;
+    setText(this.#note, note);
+  }
+}

@@ -1,0 +1,18 @@
+// Where a trace id leads.
+
+import { getJson } from "./api.js";
+
+let jaeger = "";
+
+export async function findJaeger() {
+  const given = ((await getJson("pages/config")).jaeger_url ?? "").trim().replace(/\/+$/, "");
+  jaeger = !given || /^(https?:\/)?\//i.test(given) ? given : `http://${given}`;
+}
+
+/**
+ * Empty without `--jaeger-url`.
+ * @param {string} trace
+ */
+export function jaegerLink(trace) {
+  return jaeger && `${jaeger}/trace/${encodeURIComponent(trace)}`;
+}
