@@ -124,6 +124,9 @@ class Processes:
     def paced(self, *arguments, env=None):
         return self.start(sys.executable, "-m", "benchmarks.paced", *arguments, env=env)
 
+    def parrot(self, *arguments):
+        return self.start(sys.executable, "-m", "tests.support.parrot", *arguments)
+
     def nats(self, config=""):
         port = free_port()
         path = self.folder / f"nats-{port}.conf"

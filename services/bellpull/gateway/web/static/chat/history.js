@@ -1,5 +1,6 @@
 // Keeps chats: saves them soon after each change, holds what cannot be saved, and tells other tabs.
 
+import { Stored } from "../shared/stored.js";
 import { openDatabase, read, write } from "./database.js";
 import { KINDS, noRecords, VERSION } from "./records.js";
 
@@ -41,9 +42,14 @@ export class History {
   /** @type {Map<string, Change>} */
   #unsaved = new Map();
   #timer = 0;
+  /** What was unsaved when the page went away. Unlike the database, it is written at once. */
+  #lastWords = new Stored(`unsaved.v${VERSION}`, "sessionStorage");
   #tabs = new BroadcastChannel(`bellpull.chats.v${VERSION}`);
 
   async open() {
+    /** @type {Change[]} */
+    const lastWords = JSON.parse(this.#lastWords.get() || "[]");
+    this.#lastWords.set("");
     try {
       const database = await openDatabase();
       database.onversionchange = () => this.#lose(NEWER);
@@ -53,6 +59,7 @@ export class History {
     } catch (error) {
       this.#lose(error instanceof Error && error.name === "VersionError" ? NEWER : FORBIDDEN);
     }
+    for (const { kind, record } of lastWords) this.put(kind, record);
     this.#tabs.onmessage = ({ data }) => {
       if (data.removed) return this.#forget(data.removed);
       this.#list(data.chats);
@@ -60,7 +67,11 @@ export class History {
     };
     // A phone may end a hidden page without another word.
     document.addEventListener("visibilitychange", () => this.save());
-    addEventListener("pagehide", () => this.save());
+    addEventListener("pagehide", () => {
+      this.#lastWords.set(JSON.stringify([...this.#unsaved.values()]));
+      this.save();
+    });
+    addEventListener("pageshow", () => this.#lastWords.set(""));
     addEventListener("beforeunload", (event) => {
       this.save();
       if (this.problem && recordsOf(this.#unsaved.values()).messages.length) event.preventDefault();

@@ -9,6 +9,7 @@ import { reason } from "../shared/format.js";
 
 // A browser opens six connections to a server, and the page needs some for other things.
 const MOST_STREAMS = 4;
+const LEAVING_MS = 250;
 
 /**
  * The messages as the API takes them.
@@ -96,6 +97,8 @@ export class Replies {
       for (const reply of replies) reply.trace = response.headers.get("x-trace-id") ?? undefined;
       for await (const event of events(response)) take(conversation, replies, event);
     } catch (error) {
+      // Leaving the page breaks the stream too. That is no failure, and this wait then never ends.
+      if (!stream.signal.aborted) await new Promise((resolve) => setTimeout(resolve, LEAVING_MS));
       for (const reply of replies.filter((one) => conversation.live.delete(one))) {
         reply.state = stream.signal.aborted ? "stopped" : "failed";
         if (!stream.signal.aborted) reply.error = reason(error);

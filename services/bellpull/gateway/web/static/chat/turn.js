@@ -130,6 +130,7 @@ export class Turn {
       this.#numbers,
       cards.map((card) => card.number),
     );
+    this.#cards.style.setProperty("--count", String(shown.length));
     this.#pager.hidden = siblings.length < 2;
     // Not `disabled`, which would take the keyboard's focus away.
     this.#previous.ariaDisabled = String(chosen === siblings[0]);

@@ -20,20 +20,21 @@ function working(windows) {
 }
 
 /**
+ * Only between the stage's first and last listed windows: outside, it may have had unlisted ones.
  * @param {Pass[]} windows
  * @param {number} stage
- * @param {Interval} within
+ * @param {number} since
  */
-export function bubblesOf(windows, stage, within) {
+export function bubblesOf(windows, stage, since) {
   const busy = windows.map((pass) => pass[4][stage]).map(([, began, ended]) => [-began, -ended]);
   /** @type {Interval[]} */
   const bubbles = [];
   let workMs = 0;
   for (const [workStart, workEnd] of working(windows)) {
-    let from = Math.max(workStart, within[0]);
-    const until = Math.min(workEnd, within[1]);
+    let from = Math.max(workStart, since, busy[0][0]);
+    const until = Math.min(workEnd, busy[busy.length - 1][1]);
     workMs += Math.max(0, until - from);
-    for (const [start, end] of [...busy, [until, until]]) {
+    for (const [start, end] of busy) {
       if (Math.min(start, until) > from) bubbles.push([from, Math.min(start, until)]);
       from = Math.max(from, end);
     }

@@ -54,8 +54,7 @@ export class Timeline {
   #windows = [];
   #stages = 0;
   #spanMs = 1;
-  /** @type {Interval} */
-  #within = [-1, 0];
+  #from = -1;
 
   constructor() {
     new ResizeObserver(() => this.#draw()).observe(this.#axis);
@@ -88,7 +87,7 @@ export class Timeline {
   #draw() {
     const windows = this.#windows;
     const end = -(windows.at(-1)?.[4].at(-1)?.[2] ?? 0);
-    this.#within = [end - this.#spanMs, end];
+    this.#from = end - this.#spanMs;
     const stages = Array.from({ length: this.#stages }, (_, stage) => stage);
     morph(
       this.#lanes,
@@ -115,7 +114,7 @@ export class Timeline {
 
   /** @param {number} stage */
   #lane(stage) {
-    const [from, until] = this.#within;
+    const from = this.#from;
     const scale = this.#axis.clientWidth / this.#spanMs;
     /** @type {(interval: Interval, gap: number, height?: number) => string} */
     const bar = ([start, end], gap, height = LANE_PX) => {
@@ -133,9 +132,7 @@ export class Timeline {
       paths[colourOf(group)] = (paths[colourOf(group)] ?? "") + bar(interval, 1);
       if (promptRows) prompts += bar(interval, 1, LANE_PX / 4);
     }
-    // Later stages were busy with older windows when the first listed one began.
-    const listed = Math.max(from, -(this.#windows[0]?.[4][stage][1] ?? 0));
-    const { bubbles, workMs } = bubblesOf(this.#windows, stage, [listed, until]);
+    const { bubbles, workMs } = bubblesOf(this.#windows, stage, from);
     const idleMs = sum(bubbles, ([start, end]) => end - start);
     const layers = {
       ...paths,
@@ -161,11 +158,11 @@ export class Timeline {
     if (!lane) return;
     const stage = Number(lane.dataset.stage);
     const { left, width } = lane.getBoundingClientRect();
-    const at = this.#within[0] + ((clientX - left) / width) * this.#spanMs;
+    const at = this.#from + ((clientX - left) / width) * this.#spanMs;
     const pass = this.#windows.find((one) => -one[4][stage][1] <= at && at <= -one[4][stage][2]);
-    const { bubbles } = bubblesOf(this.#windows, stage, this.#within);
+    const { bubbles } = bubblesOf(this.#windows, stage, this.#from);
     const bubble = bubbles.find(([start, end]) => start <= at && at <= end);
-    let note = "The engine had no work then.";
+    let note = "No finished window was here then.";
     if (pass) note = described(pass, stage);
     else if (bubble)
       note = `A bubble: stage ${stage} idled for ${duration(bubble[1] - bubble[0])}.`;

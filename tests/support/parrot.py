@@ -1,0 +1,91 @@
+"""The real services over a model that repeats the last user message, a byte at a time.
+
+python -m tests.support.parrot [--byte-ms 2] [--api-key KEY] [--jaeger-url URL]
+
+"{n}" becomes the reply's number. A message that ends in "..." goes on with "la la la" for ever.
+"""
+
+import argparse
+import os
+from concurrent.futures import Future
+from dataclasses import replace
+
+from tokenizers import Tokenizer, decoders, models
+
+from bellpull import _core
+from bellpull.cli.main import run_services
+from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
+from bellpull.engine.card import make_card
+from bellpull.engine.paced import paced_model
+from bellpull.engine.scheduler import Shape
+from bellpull.engine.sequence import Drawn
+from bellpull.engine.weights.checkpoint import Vocabulary
+
+END = 256
+CONTEXT = 60_000
+TEMPLATE = "{% for message in messages %}{{ message.content }}</s>{% endfor %}"
+
+
+def _card():
+    pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    tokenizer = Tokenizer(models.BPE(pieces, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    tokenizer.add_special_tokens(["</s>"])
+    vocabulary = Vocabulary(tokenizer.to_str(), TEMPLATE, "", "</s>", frozenset([END]))
+    return make_card(vocabulary, END + 1)
+
+
+class Parrot:
+    """Wraps the paced runner, and replaces what it draws."""
+
+    def __init__(self, runner):
+        self._runner = runner
+        self._scripts = {}
+
+    def __getattr__(self, name):
+        return getattr(self._runner, name)
+
+    def start(self, on_finished):
+        def recite(outcome):
+            return outcome._replace(results=[self._draw(draw) for draw in outcome.plan.draws])
+
+        self._runner.start(lambda outcomes: on_finished([recite(o) for o in outcomes]))
+
+    def _draw(self, draw):
+        sequence = draw.sequence
+        if sequence.key not in self._scripts:
+            prompt = [END, *sequence.tokens[: sequence.prompt_length - 1]]
+            start = len(prompt) - prompt[::-1].index(END)
+            message = bytes(token for token in prompt[start:] if token < END)
+            self._scripts[sequence.key] = message.replace(b"{n}", b"%d" % (sequence.choice + 1))
+        script, at = self._scripts[sequence.key], draw.position - sequence.prompt_length
+        if at < len(script):
+            return Drawn(script[at], None)
+        return Drawn(b" la"[(at - len(script)) % 3] if script.endswith(b"...") else END, None)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--byte-ms", type=float, default=2)
+    parser.add_argument("--api-key", action="append")
+    parser.add_argument("--jaeger-url")
+    args = parser.parse_args()
+    pace = _core.Pace()
+    pace.set(int(args.byte_ms * 1e6), 0)
+    paced = paced_model(Shape(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
+    own = {"card": _card(), "eos_tokens": frozenset([END]), "runner": Parrot(paced.runner)}
+    model = Future()
+    model.set_result(replace(paced, context=CONTEXT, **own))
+
+    def add(process):
+        process.add_loaded_engine(model)
+        process.add_allocator(AllocatorFlags())
+        flags = GatewayFlags(port=0, api_key=args.api_key, jaeger_url=args.jaeger_url)
+        process.add_gateway(flags, is_alone=True)
+
+    run_services(CommonFlags(log_level=LogLevel.WARNING), add)
+    os._exit(0)  # as the `bellpull` command does
+
+
+if __name__ == "__main__":
+    main()
