@@ -1,101 +1,12 @@
 """The scheduler and the pages, over a toy model whose cache is checked like a real one."""
 
-import random
-from collections import deque
-
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from bellpull.engine.pages import PagePool
-from bellpull.engine.scheduler import Scheduler, Shape
-from bellpull.engine.sequence import Drawn, Sequence, State
-from bellpull_schemas.messages import Sampling
-from tests.support.toy import EOS, ToyModel, solo, words
-
-
-class Rig:
-    def __init__(self, shape, pages=1000):
-        self.pool = PagePool(pages)
-        self.scheduler = Scheduler(shape, self.pool, frozenset([EOS]))
-        self.model = ToyModel()
-        self.flying = deque()
-        self.plans = []
-        self.reported = {}
-
-    def add(
-        self, prompt, tokens, slot=None, request=None, choice=0, tenant="", position=None, eos=False
-    ):
-        if slot is None:
-            slot = next(n for n, s in enumerate(self.scheduler.slots) if not s.busy)
-        number = len(self.reported)
-        sequence = Sequence(
-            *(("g", number), request or f"r{number}", choice, tenant, Sampling(ignore_eos=not eos)),
-            *(list(prompt), len(prompt), len(prompt) + tokens, position or len(prompt), slot),
-        )
-        self.scheduler.add(sequence)
-        self.reported[sequence] = []
-        return sequence
-
-    def launch(self):
-        for plan in self.scheduler.plans():
-            self.flying.append((plan, [Drawn(token, None) for token in self.model.run(plan)]))
-            self.plans.append(plan)
-        self.pool.check(s.pages for s in self.scheduler.sequences)
-        assert self.flying or not self.scheduler.sequences, "stuck"
-
-    def step(self):
-        self.launch()
-        if self.flying:
-            for draw, drawn in self.scheduler.commit(*self.flying.popleft()):
-                self.reported[draw.sequence].append(drawn.token)
-
-    def finish(self):
-        for _ in range(20_000):
-            if not self.scheduler.sequences and not self.flying:
-                assert self.pool.held == 0
-                return
-            self.step()
-        raise AssertionError("no end")
-
-    @property
-    def rows(self):
-        return sum(plan.rows for plan in self.plans)
-
-
-@settings(max_examples=250)
-@given(
-    seed=st.integers(0, 2**32),
-    layout=st.sampled_from(
-        [(1, 1, 1), (4, 1, 1), (4, 2, 2), (6, 3, 2), (8, 4, 4), (4, 1, 3), (4, 2, 1)]
-    ),
-    pages=st.sampled_from([6, 7, 10, 20, 200]),
-    window_tokens=st.sampled_from([1, 7, 16, 64]),
-)
-def test_every_sequence_gets_its_solo_tokens_under_any_load(seed, layout, pages, window_tokens):
-    rng = random.Random(seed)
-    rig = Rig(Shape(*layout, window_tokens), pages)
-    expected = {}
-    for number in range(25):
-        prompt = words(rng.randint(0, 50), rng.randrange(3)) + words(
-            rng.randint(1, 5), rng.random()
-        )
-        tokens, position = rng.randint(1, 40), rng.choice([1, *[len(prompt)] * 4])
-        free = [n for n, slot in enumerate(rig.scheduler.slots) if not slot.busy]
-        for choice, slot in enumerate(rng.sample(free, min(len(free), rng.choice([1, 1, 3])))):
-            sequence = rig.add(
-                prompt, tokens, slot, f"r{number}", choice, position=position, eos=True
-            )
-            expected[sequence] = prompt[position:] + solo(prompt, tokens, 0, choice, eos=True)
-        for _ in range(rng.randrange(15)):
-            rig.step()
-            if rig.scheduler.sequences and rng.random() < 0.03:
-                rig.scheduler.end(rng.choice(rig.scheduler.sequences), "cancelled")
-    rig.finish()
-    for sequence, tokens in expected.items():
-        got = rig.reported[sequence]
-        assert got == (tokens[: len(got)] if sequence.finish == "cancelled" else tokens)
-    assert all(plan.rows - plan.decode_rows <= window_tokens for plan in rig.plans)
+from bellpull.engine.pools import Shape
+from bellpull.engine.sequence import State
+from tests.support.rig import Rig
+from tests.support.toy import solo, words
 
 
 def test_full_pool_preempts_and_every_request_finishes():
@@ -203,3 +114,51 @@ def test_the_cache_stops_growing_when_memory_is_short(is_short, page):
     pool.publish(pool.take(), b"hash")
     pool.release([0])
     assert pool.take() == page
+
+
+def test_a_spare_gives_its_pages_to_a_real_request_and_goes_on_later():
+    rig = Rig(Shape(2), pages=10)
+    spare = rig.add(words(100), 50, spare=True)
+    rig.step()
+    real = rig.add(words(100, 1), 20)
+    for _ in range(20):
+        rig.step()
+    assert (real.finish, len(rig.reported[spare])) == ("length", 1)
+    rig.finish()
+    assert rig.reported[spare] == solo(words(100), 50)
+
+
+def test_an_older_spare_is_preempted_before_a_real_request():
+    rig = Rig(Shape(2), pages=10)
+    spare, real = rig.add(words(10), 140, spare=True), rig.add(words(10, 1), 140)
+    for _ in range(140):
+        rig.step()
+    assert (real.finish, spare.preempted) == ("length", True)
+
+
+def test_a_spare_reads_its_prompt_only_when_no_real_one_waits():
+    rig = Rig(Shape(2, window_tokens=64))
+    spare, real = rig.add(words(100), 1, spare=True), rig.add(words(200, 1), 1)
+    rig.finish()
+    assert [span.sequence for plan in rig.plans for span in plan.spans] == [real] * 4 + [spare] * 2
+
+
+def test_a_grammar_that_is_still_compiling_holds_up_only_its_last_chunk():
+    rig = Rig(Shape(2, window_tokens=64))
+    slow, other = rig.add(words(100), 5, grammar="g"), rig.add(words(5, 1), 10)
+    for _ in range(20):
+        rig.step()
+    assert (other.finish, rig.reported[slow]) == ("length", [])
+    assert (slow.computed > 64, rig.scheduler.waits_for(slow)) == (True, "mask")
+
+
+def test_a_grammar_that_is_always_late_soon_stops_making_others_wait():
+    rig = Rig(Shape(1))
+    slow = rig.add(words(5, 3), 40, grammar="g")
+    rig.is_late = lambda draw: draw.position > slow.mask_at
+    while not slow.finish:
+        if slow.waits_for_mask:
+            slow.mask_at = len(slow.tokens)
+        rig.step()
+    assert rig.reported[slow] == solo(words(5, 3), 40)
+    assert slow.late_masks == 3  # after 1, 9 and 25 tokens

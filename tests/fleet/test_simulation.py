@@ -5,10 +5,11 @@ from collections import Counter
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
-from bellpull.engine.scheduler import Shape
+from bellpull.engine.pools import Shape
 from bellpull.engine.service import Engine
+from bellpull.engine.speculation import Speculation
 from bellpull.gateway.service import Gateway
-from tests.support.simulation import World, simulate
+from tests.support.simulation import World, simulate, toy_draft
 from tests.support.toy import words
 
 FAULTY_S = 2.5
@@ -28,7 +29,11 @@ class Scenario:
         if kind is Engine:
             shape = Shape(*rng.choice(SHAPES), window_tokens=rng.choice([16, 64]))
             self.world.engine(
-                shape, rng.choice([80, 128, 1024]), costs=(0.12 / shape.stages, 0.001)
+                shape,
+                rng.choice([80, 128, 1024]),
+                costs=(0.12 / shape.stages, 0.001),
+                layers=rng.choice([(0, False), (0, False), (20, False), (0, True)]),
+                speculation=Speculation(3, toy_draft()) if rng.random() < 0.3 else None,
             )
         elif kind is Allocator:
             self.world.allocator(rng.choice(list(SlotPolicy)), self.max_queue)
@@ -119,7 +124,7 @@ class Scenario:
                 await asyncio.sleep(0.25)
         for scheduler in schedulers:
             assert not any(slot.busy for slot in scheduler.slots)
-            scheduler.memory.pool.check([])
+            scheduler.memory.check()
         seen = Counter(r.error.status if r.error else 200 for r in self.requests)
         seen["preemptions"] = sum(scheduler.memory.preemptions for scheduler in schedulers)
         for node in world.nodes(Gateway):

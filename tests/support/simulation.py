@@ -14,10 +14,11 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Bus
 from bellpull.engine.paced import paced_card
+from bellpull.engine.pools import Shape, size_pools
 from bellpull.engine.runner import Outcome, Passage
-from bellpull.engine.scheduler import Shape
 from bellpull.engine.sequence import Drawn
 from bellpull.engine.service import Engine, Served
+from bellpull.engine.speculation import Draft
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.reply import Reply
@@ -123,10 +124,10 @@ class Node(Bus):
 class SimulatedStages:
     """Works out when a window would pass each stage. `delays` adds seconds by (kind, stage)."""
 
-    def __init__(self, stages, window_s, row_s, delays):
+    def __init__(self, stages, window_s, row_s, delays=(), model=None):
         self.delays = dict(delays)
         self._costs = (window_s, row_s)
-        self._model = ToyModel()
+        self._model = model or ToyModel()
         self._free = [0.0] * stages
         self._last = 0.0
         self._timers = deque()
@@ -167,6 +168,15 @@ class SimulatedStages:
             timer.cancel()
 
 
+def warmed_up(stages, costs, extra=()):
+    return [(n, SimulatedStages(stages, *costs, extra).passages(n)) for n in (1, 8, 32)]
+
+
+def toy_draft(model=None, costs=(0.002, 0.0001)):
+    """A draft model, which is always right unless its cache or `model` is wrong."""
+    return Draft(SimulatedStages(1, *costs, model=model), warmed_up(1, costs))
+
+
 class World:
     def __init__(self, seed=0):
         random.seed(seed)
@@ -189,15 +199,23 @@ class World:
         fingerprint="a",
         costs=(0.01, 0.001),
         extra=(),
+        layers=(0, False),
+        card=None,
+        **more,
     ):
+        """`layers` is the sliding window and whether some are recurrent."""
         node, shape = Node(self.network), shape or Shape(4)
-        node.stages = SimulatedStages(shape.stages, *costs, extra)
+        node.stages = SimulatedStages(shape.stages, *costs, extra, ToyModel(*layers))
         node.service = Engine(node, shared_tracing(), self._name("engine"))
-        facts = (model, shared_card(), fingerprint, frozenset([EOS]), 8192, kv_tokens, shape)
-        warm_up = [
-            (n, SimulatedStages(shape.stages, *costs, extra).passages(n)) for n in (1, 8, 32)
-        ]
-        node.service.serve(Served(*facts, node.stages, warm_up))
+        card = card or shared_card()
+        facts = (model, card, fingerprint, frozenset([EOS]), 8192, kv_tokens, shape)
+        pools = size_pools(shape, kv_tokens, *layers)
+        more |= {
+            name: getattr(pools, name) for name in ("sliding_window", "sliding_pages", "states")
+        }
+        node.service.serve(
+            Served(*facts, node.stages, warmed_up(shape.stages, costs, extra), **more)
+        )
         return node
 
     def allocator(self, policy=SlotPolicy.SPREAD, max_queue=256):

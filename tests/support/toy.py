@@ -1,6 +1,10 @@
-"""A model with no weights. Its next token depends on every cached row, so a wrong page shows."""
+"""A model with no weights. Its next token depends on all that it reads from its memories, so a
+wrong page, state or image shows as wrong text."""
 
 import random
+from collections import defaultdict
+
+import numpy as np
 
 from bellpull_schemas.pages import PAGE_TOKENS
 
@@ -22,30 +26,86 @@ def solo(prompt, count, seed=0, choice=0, eos=False):
     return tokens[len(prompt) :]
 
 
-class ToyModel:
-    """Does what the core does, in the same order: copies, then stores, then reads."""
+def encode(pixels, rows):
+    """A tile's rows, of one float each. They go where tokens would."""
+    return np.array([[1000 + 100 * sum(pixels) + row] for row in range(rows)], np.float32)
 
+
+class _Cache:
     def __init__(self):
-        self._pages = {}
+        self._pages = defaultdict(lambda: [-1] * PAGE_TOKENS)
+
+    def copy(self, copies):
+        for source, target in copies:
+            self._pages[target] = list(self._pages[source])
+
+    def write(self, pages, at, value):
+        assert pages[at // PAGE_TOKENS] >= 0
+        self._pages[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = value
+
+    def read(self, pages, start, end):
+        listed = pages[start // PAGE_TOKENS : (end - 1) // PAGE_TOKENS + 1]
+        cells = [cell for page in listed for cell in self._pages[page]]
+        return cells[start % PAGE_TOKENS :][: end - start]
+
+
+class ToyModel:
+    """Does what the core does, in the same order: copies, then stores, then reads.
+
+    Sliding and recurrent layers hold digests of the whole past. Where those agree with the full
+    pages they leave the text alone, so that `solo` stands for every kind of model.
+    """
+
+    def __init__(self, sliding_window=0, is_recurrent=False):
+        self._window, self._is_recurrent = sliding_window, is_recurrent
+        self._full, self._sliding, self._states = _Cache(), _Cache(), {}
 
     def run(self, plan):
-        for source, target in plan.page_copies:
-            self._pages[target] = list(self._pages[source])
-        owners = []
-        for sequence, start, rows, _ in plan.spans:
-            for at in range(start, start + rows):
-                page = self._pages.setdefault(sequence.pages[at // PAGE_TOKENS], [-1] * PAGE_TOKENS)
-                page[at % PAGE_TOKENS] = sequence.tokens[at]
-                owners.append((sequence, at))
+        self._full.copy(plan.page_copies)
+        self._sliding.copy(plan.sliding_copies)
+        for source, target in plan.state_copies:
+            self._states[target] = self._states.get(source)
+        inputs = [token for span in plan.spans for token in span.tokens]
+        for first, rows in plan.encoded:
+            inputs[first : first + len(rows)] = rows[:, 0].astype(int).tolist()
+        rows = [(s.sequence, at) for s in plan.spans for at in range(s.start, s.start + s.rows)]
+        for (owner, at), value in zip(rows, inputs, strict=True):
+            self._full.write(owner.pages, at, value)
+        faults = self._partial_faults(rows, inputs) if self._window or self._is_recurrent else []
+        for (owner, at), fault in zip(rows, faults, strict=False):
+            if fault:
+                self._full.write(owner.pages, at, -2)
         results = []
-        for sequence, row, position, is_scored in plan.draws:
-            owner, at = owners[row]
-            pages = owner.pages[: at // PAGE_TOKENS + 1]
-            context = [token for page in pages for token in self._pages[page]][: at + 1]
-            assert context == sequence.tokens[:position]
+        for draw in plan.draws:
+            owner, at = rows[draw.row]
+            context, sequence = self._full.read(owner.pages, 0, at + 1), draw.sequence
             drawn = _next_token(context, sequence.sampling.seed, sequence.choice)
-            results.append(sequence.tokens[position] if is_scored else drawn)
+            if draw.is_scored:
+                drawn = sequence.tokens[draw.position] + (min(context) < 0)
+            results.append(drawn)
         return results
+
+    def _partial_faults(self, rows, inputs):
+        digests = {}
+        for owner, at in dict(rows).items():
+            digests[owner] = chain = [0]
+            for value in self._full.read(owner.pages, 0, at + 1):
+                chain.append(hash((chain[-1], value)))
+        for owner, at in rows if self._window else ():
+            self._sliding.write(owner.sliding_pages, at, digests[owner][at + 1])
+        faults = []
+        for (owner, at), value in zip(rows, inputs, strict=True):
+            is_right = True
+            if self._window:
+                start = max(0, at - self._window + 1)
+                seen = self._sliding.read(owner.sliding_pages, start, at + 1)
+                is_right = seen == digests[owner][start + 1 : at + 2]
+            if self._is_recurrent:
+                before = self._states.get(owner.recurrent_state) if at else 0
+                self._states[owner.recurrent_state] = after = hash((before, value))
+                is_right = is_right and after == digests[owner][at + 1]
+            faults.append(not is_right)
+        return faults
 
 
 def words(count, seed=0):

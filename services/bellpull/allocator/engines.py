@@ -12,8 +12,9 @@ class EngineView:
         self.slots: list[Slot] = []
         self.fingerprint = snapshot.status.fingerprint
         self.load = 0.0
-        self.has_room = False
-        self._busy = 0
+        self._has_room = False  # a slot that is free, or that a spare sequence would give up
+        self._has_free_slot = False
+        self._busy = self._spare = 0
         self.prompt_token_s = self.free_in_s = 0.0
         self.silent_ticks = 0
         self.in_sync = False  # whether `pages` has missed no snapshot
@@ -36,8 +37,10 @@ class EngineView:
             if self.slots[slot].uses > uses:
                 del self._bookings[slot]
             else:
-                self.slots[slot].busy = True
-        self._count([slot.busy for slot in self.slots].count(True))
+                self.slots[slot].busy, self.slots[slot].spare = True, False
+        self._busy = [slot.busy for slot in self.slots].count(True)
+        self._spare = [slot.spare for slot in self.slots].count(True)
+        self._sum_up()
 
     def tick(self) -> None:
         self.silent_ticks += 1
@@ -45,18 +48,25 @@ class EngineView:
             slot: (uses, left - 1) for slot, (uses, left) in self._bookings.items() if left > 1
         }
 
+    def takes(self, is_spare: bool) -> bool:
+        return self._has_free_slot if is_spare else self._has_room
+
     def book(self, slot: int) -> Booking:
-        self.slots[slot].busy = True
-        self._count(self._busy + 1)
-        self._bookings[slot] = (self.slots[slot].uses, BOOKING_TICKS)
-        return Booking(slot, self.slots[slot].uses)
+        """Even a spare's slot is not booked again before the engine has confirmed this."""
+        booked = self.slots[slot]
+        self._busy += not booked.busy
+        self._spare -= booked.spare
+        booked.busy, booked.spare = True, False
+        self._sum_up()
+        self._bookings[slot] = (booked.uses, BOOKING_TICKS)
+        return Booking(slot, booked.uses)
 
     def forget(self, booking: Booking) -> None:
         """The slot stays busy here until the next snapshot says otherwise."""
         self._bookings.pop(booking.slot, None)
 
-    def _count(self, busy: int) -> None:
+    def _sum_up(self) -> None:
         """These are read for every engine at every placement, so they are kept ready."""
-        self._busy = busy
-        self.load = busy / len(self.slots)
-        self.has_room = busy < len(self.slots) and not self.status.draining
+        self.load = (self._busy - self._spare) / len(self.slots)
+        self._has_room = self.load < 1 and not self.status.draining
+        self._has_free_slot = self._has_room and self._busy < len(self.slots)

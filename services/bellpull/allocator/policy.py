@@ -19,7 +19,7 @@ class SlotPolicy(StrEnum):
 
 
 class EngineFacts(Protocol):
-    load: float  # the share of its slots that are busy
+    load: float  # the share of its slots that are busy, spare sequences aside
     fingerprint: str
     pages: set[int]
 
@@ -79,7 +79,7 @@ def worth_waiting(held_tokens: int, prompt_token_s: float, wait_s: float) -> boo
 def pick_slot(slots: Sequence[Slot], groups: int, policy: SlotPolicy) -> tuple[int, str]:
     """Pages are shared within an engine, so a held prefix favours none of its slots."""
     size = len(slots) // groups
-    busy = [slot.busy for slot in slots]
+    busy = [slot.busy and not slot.spare for slot in slots]
     rules: list[Rule[int]] = [
         ("empty slot", lambda left: [n for n in left if slots[n].uses == 0]),
         ("least recently used", lambda left: _lowest(left, [slots[n].last_used for n in left])),
@@ -101,4 +101,5 @@ def pick_slot(slots: Sequence[Slot], groups: int, policy: SlotPolicy) -> tuple[i
                 lambda left: _lowest(left, [n % size * groups + n // size for n in left]),
             ),
         ]
-    return _decide([n for n, is_busy in enumerate(busy) if not is_busy], rules)
+    free = [n for n, slot in enumerate(slots) if not slot.busy]
+    return _decide(free or [n for n, slot in enumerate(slots) if slot.spare], rules)

@@ -30,6 +30,7 @@ ENGINE_SILENCE_TICKS = 4
 log = logging.getLogger(__name__)
 
 ModelKey = tuple[str, str]  # its name, and what its token ids stand for
+QueueKey = tuple[ModelKey, bool]  # and whether the queue is the one for spare sequences
 
 
 class Allocator:
@@ -41,7 +42,7 @@ class Allocator:
         self._max_queue = max_queue
         self._engines: dict[str, EngineView] = {}
         self._by_model: dict[ModelKey, list[EngineView]] = {}
-        self._queues: defaultdict[ModelKey, FairQueue] = defaultdict(FairQueue)
+        self._queues: defaultdict[QueueKey, FairQueue] = defaultdict(FairQueue)
         self._gateways = GatewayWatch(bus, self._drop)
         bus.subscribe(subjects.ALLOCATOR, self._receive)
         self._ticker = Ticker(self._tick)
@@ -66,7 +67,7 @@ class Allocator:
         if not submit.attempts:
             return
         key = (submit.model, submit.token_ids)
-        queue = self._queues[key]
+        queue = self._queues[key, submit.spare]
         self._gateways.expect(submit.gateway)
         asked = len(submit.attempts)
         span = self._tracing.start_under(headers, "queue", {})
@@ -112,20 +113,19 @@ class Allocator:
                     self._leave(queue, waiting)
 
     def _serve(self, key: ModelKey) -> None:
-        queue = self._queues.get(key)
-        while queue:
-            everyone = self._by_model.get(key, [])
-            roomy = [view for view in everyone if view.has_room]
-            if not roomy:
-                return
-            ahead: defaultdict[EngineView, int] = defaultdict(int)
-            waiting = next((w for w in queue if not self._holds_out(w, everyone, ahead)), None)
-            if waiting is None:
-                return
-            self._place(waiting, roomy)
-            if not waiting.submit.attempts:
-                self._leave(queue, waiting)
-            queue.end_turn(waiting.submit.tenant)
+        """Spare sequences get only the free slots that nobody else takes."""
+        everyone = self._by_model.get(key, [])
+        for is_spare in (False, True):
+            queue = self._queues.get((key, is_spare))
+            while queue and (roomy := [view for view in everyone if view.takes(is_spare)]):
+                ahead: defaultdict[EngineView, int] = defaultdict(int)
+                waiting = next((w for w in queue if not self._holds_out(w, everyone, ahead)), None)
+                if waiting is None:
+                    break
+                self._place(waiting, roomy)
+                if not waiting.submit.attempts:
+                    self._leave(queue, waiting)
+                queue.end_turn(waiting.submit.tenant)
 
     def _holds_out(
         self, waiting: Waiting, engines: list[EngineView], ahead: defaultdict[EngineView, int]
@@ -134,13 +134,13 @@ class Allocator:
 
         The time already waited counts, so a wrong estimate costs no more than the prefix saves.
         """
-        hashes = waiting.submit.page_hashes
+        hashes, is_spare = waiting.submit.page_hashes, waiting.submit.spare
         held, holders = longest_prefix(engines, hashes, MIN_HELD_TOKENS)
         holders = [view for view in holders if not view.status.draining]
-        if not holders or any(view.has_room for view in holders):
+        if not holders or any(view.takes(is_spare) for view in holders):
             return False
         holder = min(holders, key=lambda view: (ahead[view] + 1) * view.free_in_s)
-        gain = held - longest_prefix([view for view in engines if view.has_room], hashes)[0]
+        gain = held - longest_prefix([view for view in engines if view.takes(is_spare)], hashes)[0]
         wait_s = self._now() - waiting.since + (ahead[holder] + 1) * holder.free_in_s
         if not worth_waiting(gain, holder.prompt_token_s, wait_s):
             return False
@@ -154,7 +154,7 @@ class Allocator:
         status = view.status
         to_engine = subjects.engine(status.engine)
         bookings: list[m.Booking] = []
-        while view.has_room and len(bookings) < len(submit.attempts):
+        while view.takes(submit.spare) and len(bookings) < len(submit.attempts):
             slot, slot_rule = pick_slot(view.slots, status.groups, self._policy)
             bookings.append(view.book(slot))
             group = slot * status.groups // status.slots

@@ -1,47 +1,80 @@
-"""Gives sequences their pages: admission, prefix hits, copy on write and preemption.
+"""Gives sequences their memory: admission, prefix hits, copy on write and preemption.
 
-Pages change hands when a window is planned, not when it ends. That is safe because every stage
+Memory changes hands when a window is planned, not when it ends. That is safe because every stage
 sees windows in order, and within a window all keys are stored before any are read.
 """
 
+from collections.abc import Callable
+
 from bellpull.engine.pages import PagePool, pages_for
-from bellpull.engine.sequence import Plan, Sequence, State
-from bellpull_schemas.pages import PAGE_TOKENS, extend_chain
+from bellpull.engine.partial import PartialMemory
+from bellpull.engine.pools import Pools, Shape, most_sliding_pages
+from bellpull.engine.sequence import Copies, Plan, Sequence, State
+from bellpull.engine.sliding import SlidingPages
+from bellpull.engine.states import States
+from bellpull_schemas.pages import PAGE_TOKENS
 
 
 class Memory:
-    def __init__(self, pool: PagePool, by_age: list[Sequence]) -> None:
-        self.pool = pool
+    def __init__(
+        self, shape: Shape, pools: Pools, by_rank: list[Sequence], is_short: Callable[[], bool]
+    ) -> None:
+        self.pool = PagePool(pools.pages, is_short, lists_changes=True)
+        self.sliding: SlidingPages | None = None
+        self.states: States | None = None
+        if window := pools.sliding_window:
+            pool = PagePool(pools.sliding_pages, is_short)
+            self.sliding = SlidingPages(pool, window, most_sliding_pages(shape, window))
+        if pools.states:
+            self.states = States(PagePool(pools.states, is_short))
         self.preemptions = 0
-        self._by_age = by_age  # the scheduler's list of live sequences, oldest first
+        self._partials: list[PartialMemory] = [p for p in (self.sliding, self.states) if p]
+        self._by_rank = by_rank  # the scheduler's live sequences; the last is preempted first
+        self._copies: Copies = []
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives it pages for all its known tokens, so that a prompt never stops half-way."""
         hits = self._cached_pages(sequence, 0)
-        fresh = pages_for(len(sequence.tokens)) - len(hits)
+        pages = pages_for(len(sequence.tokens))
+        while not self._has_room(pages, hits):
+            victim = self._last_running()
+            if sequence.spare or victim is None or not victim.spare:
+                return False
+            self._preempt(victim)
+        self.pool.share(hits)
+        sequence.pages = hits + [self.pool.take() for _ in range(pages - len(hits))]
+        sequence.state = State.RUNNING
+        sequence.matched = len(hits) * PAGE_TOKENS
+        # Rows that are read again for the partial memories write the same bits to their pages.
+        self._resume(sequence, self._resumable(sequence, 0, len(hits)))
+        return True
+
+    def _has_room(self, pages: int, hits: list[int]) -> bool:
         revived = sum(self.pool.holders(page) == 0 for page in hits)
         # Without a page to spare for each of the others, it would be preempted straight away.
-        spare = sum(other.state is State.RUNNING for other in self._by_age)
-        if fresh + revived + spare > self.pool.available:
-            return False
-        self.pool.share(hits)
-        sequence.pages = hits + [self.pool.take() for _ in range(fresh)]
-        sequence.state = State.RUNNING
-        self._skip_to(sequence, len(hits) * PAGE_TOKENS)
-        return True
+        others = sum(other.state is State.RUNNING for other in self._by_rank)
+        is_enough = pages - len(hits) + revived + others <= self.pool.available
+        return is_enough and self._has_sliding_room(None, pages)
+
+    def _has_sliding_room(self, sequence: Sequence | None, pages: int) -> bool:
+        """If the sequence, or a new one, had so many pages."""
+        return self.sliding is None or self.sliding.has_room_for(
+            [pages, *(len(other.pages) for other in self._by_rank if other is not sequence)]
+        )
 
     def catch_up(self, sequence: Sequence) -> None:
         """Takes over pages that another sequence has computed since this one was admitted."""
         first = sequence.computed // PAGE_TOKENS
-        if hits := self._cached_pages(sequence, first):
-            end = first + len(hits)
-            self.pool.share(hits)
+        hits = self._cached_pages(sequence, first)
+        end = self._resumable(sequence, first, first + len(hits))
+        if end > first:
+            self.pool.share(hits[: end - first])
             self.pool.release(sequence.pages[first:end])
-            sequence.pages[first:end] = hits
-            self._skip_to(sequence, end * PAGE_TOKENS)
+            sequence.pages[first:end] = hits[: end - first]
+            self._resume(sequence, end)
 
     def _cached_pages(self, sequence: Sequence, first: int) -> list[int]:
-        extend_chain(sequence.hashes, sequence.tenant, sequence.tokens)
+        sequence.extend_hashes()
         hits = []
         # The row before the next draw has to be computed, for its logits.
         for page_hash in sequence.hashes[first : (sequence.next_draw - 1) // PAGE_TOKENS]:
@@ -50,53 +83,111 @@ class Memory:
             hits.append(page)
         return hits
 
-    def _skip_to(self, sequence: Sequence, computed: int) -> None:
-        if not sequence.preempted:
-            sequence.cached_tokens += computed - sequence.computed
-        sequence.computed = computed
+    def _resumable(self, sequence: Sequence, least: int, most: int) -> int:
+        for pages in range(most, least, -1):
+            if all(partial.can_resume(sequence, pages) for partial in self._partials):
+                return pages
+        return least
 
-    def make_writable(self, sequence: Sequence, plan: Plan) -> bool:
+    def _resume(self, sequence: Sequence, pages: int) -> None:
+        for partial in self._partials:
+            partial.resume(sequence, pages)
+        if not sequence.preempted:
+            sequence.cached_tokens += pages * PAGE_TOKENS - sequence.computed
+        sequence.computed = pages * PAGE_TOKENS
+
+    def next_stop(self, sequence: Sequence) -> int:
+        """Where a chunk of its prompt must end at the latest."""
+        return self.states.next_stop(sequence) if self.states else sequence.limit
+
+    def make_writable(self, sequence: Sequence) -> bool:
         """Finds a page for its next token. False if it had to be preempted itself."""
         index = sequence.computed // PAGE_TOKENS
         pages = sequence.pages
         while index == len(pages) or self.pool.holders(pages[index]) > 1:
-            if self.pool.available == 0:
-                # The oldest is never the victim of a younger one, so it always finishes.
-                victim = next(s for s in reversed(self._by_age) if s.state is State.RUNNING)
+            if self.pool.available == 0 or not self._has_sliding_room(sequence, index + 1):
+                # The first is never the victim of a later one, so it always finishes.
+                victim = self._last_running() or sequence
                 self._preempt(victim)
                 if victim is sequence:
                     return False
             elif index == len(pages):
                 pages.append(self.pool.take())
             else:
-                shared, pages[index] = pages[index], self.pool.take()
-                plan.page_copies.append((shared, pages[index]))
-                self.pool.release([shared])
+                self._copies.append(self.pool.unshare(pages, index))
         return True
 
-    def advance(self, sequence: Sequence, rows: int) -> None:
+    def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
+        """How many may follow its next row. Nobody is preempted for a guess."""
+        pages, known = sequence.pages, len(sequence.tokens)
+        wanted = min(wanted, sequence.limit - known - 1)
+        while (
+            len(pages) < pages_for(known + wanted)
+            and self.pool.available > len(self._by_rank)
+            and self._has_sliding_room(sequence, len(pages) + 1)
+        ):
+            pages.append(self.pool.take())
+        return min(wanted, len(pages) * PAGE_TOKENS - known)
+
+    def advance(self, sequence: Sequence, rows: int, drafts: int = 0) -> None:
+        for partial in self._partials:
+            partial.advance(sequence, sequence.computed, rows + drafts)
+        self.confirm(sequence, rows)
+
+    def confirm(self, sequence: Sequence, rows: int) -> None:
+        """Its next rows hold its real tokens, so the pages that they fill can be shared."""
         first = sequence.computed // PAGE_TOKENS
         sequence.computed += rows
-        end = sequence.computed // PAGE_TOKENS
-        if end > first:
-            extend_chain(sequence.hashes, sequence.tenant, sequence.tokens)
-            for index in range(first, end):
-                self.pool.publish(sequence.pages[index], sequence.hashes[index])
+        for index in range(first, sequence.computed // PAGE_TOKENS):
+            if index >= len(sequence.hashes):
+                sequence.extend_hashes()
+            self.pool.publish(sequence.pages[index], sequence.hashes[index])
+            if self.sliding:
+                self.sliding.pool.publish(sequence.sliding_pages[index], sequence.hashes[index])
 
-    def fork(self, leader: Sequence, follower: Sequence) -> None:
+    def take_back_row(self, sequence: Sequence) -> None:
+        """Its last row must run again. A recurrent state can only go back to a snapshot."""
+        if self.states:
+            self._preempt(sequence)
+        else:
+            sequence.computed -= 1
+
+    def fork(self, leader: Sequence, follower: Sequence) -> bool:
+        if not self._has_sliding_room(follower, len(leader.pages)):
+            return False
         self.pool.share(leader.pages)
-        follower.pages = list(leader.pages)
-        follower.computed = leader.computed
+        follower.pages, follower.hashes = list(leader.pages), list(leader.hashes)
+        follower.computed, follower.matched = leader.computed, leader.matched
         follower.cached_tokens = leader.cached_tokens
         follower.state = State.RUNNING
+        for partial in self._partials:
+            partial.fork(leader, follower)
+        return True
+
+    def seal(self, plan: Plan) -> None:
+        """Gives a finished plan the copies that must precede its rows."""
+        plan.page_copies, self._copies = self._copies, []
+        for partial in self._partials:
+            partial.seal(plan)
 
     def release(self, sequence: Sequence) -> None:
+        for partial in self._partials:
+            partial.release(sequence)
         self.pool.release(sequence.pages)
         sequence.pages = []
         sequence.computed = 0
+
+    def _last_running(self) -> Sequence | None:
+        return next((s for s in reversed(self._by_rank) if s.state is State.RUNNING), None)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.release(sequence)
         sequence.state = State.WAITING
         sequence.preempted = True
         self.preemptions += 1
+
+    def check(self) -> None:
+        """Raises unless every pool agrees with the live sequences."""
+        self.pool.check(sequence.pages for sequence in self._by_rank)
+        for partial in self._partials:
+            partial.pool.check(map(partial.holdings, self._by_rank))

@@ -8,8 +8,8 @@ import json
 
 from bellpull import _core
 from bellpull.engine.card import make_card
+from bellpull.engine.pools import Shape
 from bellpull.engine.runner import CoreRunner, warm_up
-from bellpull.engine.scheduler import Shape
 from bellpull.engine.service import Served
 from bellpull.engine.weights.checkpoint import Vocabulary
 from bellpull_schemas.messages import ModelCard

@@ -1,4 +1,4 @@
-"""Who holds which page of the KV pool, and which pages can be found again by their hash."""
+"""Who holds which page of a pool, and which pages can be found again by their hash."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -14,8 +14,11 @@ def pages_for(tokens: int) -> int:
 class PagePool:
     """A page is free, held by sequences, or idle: held by none, but cached until it is needed."""
 
-    def __init__(self, size: int, is_memory_short: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self, size: int, is_memory_short: Callable[[], bool], lists_changes: bool = False
+    ) -> None:
         self.size = size
+        self._lists_changes = lists_changes
         self._is_memory_short = is_memory_short
         self._touched = 0  # pages from here on were never used, so they take no memory yet
         self._free: list[int] = []
@@ -53,9 +56,7 @@ class PagePool:
             self._touched += 1
         else:
             page, _ = self._idle.popitem(last=False)
-            page_hash = self._hash_of.pop(page)
-            del self._by_hash[page_hash]
-            self._changes[page_hash] = False
+            self._unpublish(page)
         self._holders[page] = 1
         return page
 
@@ -64,7 +65,14 @@ class PagePool:
             self._idle.pop(page, None)
             self._holders[page] = self.holders(page) + 1
 
-    def release(self, pages: list[int]) -> None:
+    def unshare(self, pages: list[int], index: int) -> tuple[int, int]:
+        """Puts a page of its own in the list, and returns the copy that must fill it."""
+        shared, pages[index] = pages[index], self.take()
+        self.release([shared])
+        return shared, pages[index]
+
+    def release(self, pages: list[int], is_worth_keeping: bool = True) -> None:
+        """Pages that are not worth keeping stay cached too, but are the first to be evicted."""
         # Last page first, so that a prefix outlives the pages that are useless without it.
         for page in reversed(pages):
             self._holders[page] -= 1
@@ -72,6 +80,7 @@ class PagePool:
                 del self._holders[page]
                 if page in self._hash_of:
                     self._idle[page] = None
+                    self._idle.move_to_end(page, last=is_worth_keeping)
                 else:
                     self._free.append(page)
 
@@ -80,7 +89,21 @@ class PagePool:
         if page_hash not in self._by_hash:
             self._by_hash[page_hash] = page
             self._hash_of[page] = page_hash
-            self._changes[page_hash] = True
+            if self._lists_changes:
+                self._changes[page_hash] = True
+
+    def forget(self, page_hash: bytes) -> None:
+        """Frees the idle page that has this hash, if there is one."""
+        if (page := self._by_hash.get(page_hash, -1)) in self._idle:
+            del self._idle[page]
+            self._unpublish(page)
+            self._free.append(page)
+
+    def _unpublish(self, page: int) -> None:
+        page_hash = self._hash_of.pop(page)
+        del self._by_hash[page_hash]
+        if self._lists_changes:
+            self._changes[page_hash] = False
 
     def take_changes(self, most: int) -> list[tuple[bytes, bool]]:
         changes = list(islice(self._changes.items(), most))

@@ -3,77 +3,82 @@
 There are no phases: each sequence's computed count chases its known count, under a budget of rows.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
 from itertools import count
+from typing import Literal, Protocol
 
 from bellpull.engine.memory import Memory
-from bellpull.engine.pages import PagePool
-from bellpull.engine.sequence import Draw, Drawn, Plan, Sequence, Span, State
-from bellpull_schemas.messages import Finish, Slot
+from bellpull.engine.pools import Pools, Shape
+from bellpull.engine.sequence import VOID, Draw, Drawn, Plan, Rows, Sequence, Span, State, TileKey
+from bellpull.engine.slots import Slots
+from bellpull_schemas.messages import Finish
+
+__all__ = ["Drafts", "Room", "Scheduler", "Shape"]
 
 # While somebody is waiting for a next token, prompts get this fraction of a window's rows.
 BESIDE_DECODE = 4
+# After a late mask, so many of a sequence's rows wait for theirs. It doubles every time.
+MASKS_FIRST = 8
+
+Drafts = dict[Sequence, tuple[int, ...]]
+Room = Callable[[Sequence, int], int]  # makes room for so many drafts, and says for how many it did
 
 
-@dataclass(frozen=True)
-class Shape:
-    slots: int
-    groups: int = 1
-    stages: int = 1
-    window_tokens: int = 256
-    regroup: bool = True
+class Guesser(Protocol):
+    def guess(self, decoders: list[Sequence], room: Room) -> Drafts | None:
+        """Drafts for a window of these sequences, or None if it should wait for them."""
 
 
 class Scheduler:
-    def __init__(self, shape: Shape, pool: PagePool, eos_tokens: frozenset[int]) -> None:
+    def __init__(
+        self,
+        shape: Shape,
+        pools: Pools,
+        eos_tokens: frozenset[int],
+        encoded: Mapping[TileKey, Rows],
+        guesser: Guesser | None = None,
+        is_memory_short: Callable[[], bool] = lambda: False,
+    ) -> None:
         self.shape = shape
-        self.slots = [Slot() for _ in range(shape.slots)]
-        self.sequences: list[Sequence] = []  # oldest first
-        self.memory = Memory(pool, self.sequences)
+        self._slots = Slots(shape)
+        self.slots = self._slots.all
+        self.group_of, self.honours = self._slots.group_of, self._slots.honours
+        self.sequences: list[Sequence] = []  # oldest first, and spares last
+        self.memory = Memory(shape, pools, self.sequences, is_memory_short)
         self.in_flight: list[Plan] = []
         self.regroups = 0
         self._eos_tokens = eos_tokens
-        self._group_size = shape.slots // shape.groups
+        self._encoded = encoded
+        self._guesser = guesser
         self._window_ids = count()
-        self._clock = count(1)
         self._next_group = 0
-
-    def group_of(self, slot: int) -> int:
-        return slot // self._group_size
 
     def flying(self) -> set[Sequence]:
         """The sequences that have rows in flight."""
         return {span.sequence for plan in self.in_flight for span in plan.spans}
 
     def add(self, sequence: Sequence) -> None:
-        self._occupy(sequence.slot)
+        """A spare sequence that has its slot is cancelled."""
+        if self.slots[sequence.slot].spare and not sequence.spare:
+            self.end(next(s for s in self.sequences if s.slot == sequence.slot), "cancelled")
+        self._slots.occupy(sequence)
         self.sequences.append(sequence)
+        self.sequences.sort(key=lambda s: s.spare)
 
-    def end(self, sequence: Sequence, finish: Finish) -> None:
+    def end(self, sequence: Sequence, finish: Finish, error: str = "") -> None:
         self.memory.release(sequence)
-        self._vacate(sequence.slot)
+        self._slots.vacate(sequence)
         self.sequences.remove(sequence)
-        sequence.state, sequence.finish = State.DONE, finish
-
-    def _occupy(self, slot: int) -> None:
-        if self.slots[slot].busy:
-            raise AssertionError(f"slot {slot} is booked twice")
-        self.slots[slot].busy = True
-        self.slots[slot].uses += 1
-
-    def _vacate(self, slot: int) -> None:
-        self.slots[slot].busy = False
-        self.slots[slot].last_used = next(self._clock)
+        sequence.state, sequence.finish, sequence.error = State.DONE, finish, error
 
     def plans(self) -> Iterator[Plan]:
         """Every window that can start now. Submit each before asking for the next."""
         if self.shape.regroup and self.shape.groups > 1:
-            self._regroup()
+            self.regroups += self._slots.regroup(self.sequences, self.flying)
         idle_groups = 0
         while idle_groups < self.shape.groups:
-            self._admit()
             preemptions = self.memory.preemptions
+            self._admit()
             plan = self._plan(self._next_group)
             self._next_group = (self._next_group + 1) % self.shape.groups
             # A preemption may have made room for a sequence of a group that was passed over.
@@ -82,48 +87,50 @@ class Scheduler:
                 self.in_flight.append(plan)
                 yield plan
 
-    def commit(self, plan: Plan, results: list[Drawn]) -> list[tuple[Draw, Drawn]]:
-        """Takes in a finished window, and returns the draws that still have a sequence."""
+    def commit(self, plan: Plan, results: list[Drawn]) -> None:
+        """Takes in a finished window, and lists in `plan.kept` the draws that gave a token."""
         self.in_flight.remove(plan)
-        live = []
         for draw, drawn in zip(plan.draws, results, strict=True):
             sequence = draw.sequence
-            if sequence.state is State.DONE:
+            if sequence.state is State.DONE or draw.position != sequence.position:
                 continue
-            live.append((draw, drawn))
-            sequence.position += 1
-            if not draw.is_scored:
-                sequence.tokens.append(drawn.token)
-                if drawn.token in self._eos_tokens and not sequence.sampling.ignore_eos:
-                    self.end(sequence, "stop")
-                    continue
-            if sequence.position >= sequence.limit:
-                self.end(sequence, "length")
-        return live
+            if draw.drafts and draw.drafts[-1] != sequence.tokens[-1]:
+                continue
+            if drawn.token == VOID:
+                self._miss_mask(draw)
+                continue
+            if draw.drafts:
+                sequence.accepted += 1
+                sequence.next_draw += 1
+                if sequence.state is State.RUNNING:
+                    self.memory.confirm(sequence, 1)
+            plan.kept.append((draw, drawn))
+            self._take_token(draw, drawn.token)
 
-    def _regroup(self) -> None:
-        """Evens the groups out. Pages belong to the engine, so a move is only a change of slot."""
-        size = self._group_size
-        while True:
-            busy = [0] * self.shape.groups
-            for sequence in self.sequences:
-                busy[self.group_of(sequence.slot)] += 1
-            quietest = busy.index(min(busy))
-            crowded = [s for s in self.sequences if busy[self.group_of(s.slot)] > min(busy) + 1]
-            if not crowded:
+    def _take_token(self, draw: Draw, token: int) -> None:
+        sequence, sampling = draw.sequence, draw.sequence.sampling
+        sequence.position += 1
+        if not draw.is_scored:
+            sequence.tokens.append(token)
+            # A grammar allows nothing after the end.
+            if token in self._eos_tokens and (sampling.grammar or not sampling.ignore_eos):
+                self.end(sequence, "stop")
                 return
-            flying = self.flying()
-            mover = next((s for s in reversed(crowded) if s not in flying), None)
-            if mover is None:
-                return
-            self._vacate(mover.slot)
-            slots = range(quietest * size, (quietest + 1) * size)
-            mover.slot = next(slot for slot in slots if not self.slots[slot].busy)
-            self._occupy(mover.slot)
-            self.regroups += 1
+        if sequence.position >= sequence.limit:
+            self.end(sequence, "length")
+
+    def _miss_mask(self, draw: Draw) -> None:
+        """The others have waited for it in vain, so for a while it waits by itself."""
+        sequence = draw.sequence
+        sequence.masks_first_until = draw.position + (MASKS_FIRST << sequence.late_masks)
+        sequence.late_masks += 1
+        if not draw.drafts:
+            sequence.next_draw -= 1
+            if sequence.state is State.RUNNING:
+                self.memory.take_back_row(sequence)
 
     def _admit(self) -> None:
-        """Strictly by age, so that a large request is not starved by small ones."""
+        """Strictly in order, so that a large request is not starved by small ones."""
         for sequence in self.sequences:
             if sequence.state is not State.WAITING or self.follows_a_sibling(sequence):
                 continue
@@ -138,6 +145,24 @@ class Scheduler:
         first = next(s for s in self.sequences if s.before_first_draw and s.is_sibling_of(sequence))
         return first is not sequence
 
+    def _followers(self, leader: Sequence) -> list[Sequence]:
+        if not leader.before_first_draw:
+            return []
+        waiting = (s for s in self.sequences if s.state is State.WAITING and s.before_first_draw)
+        return [s for s in waiting if s.is_sibling_of(leader)]
+
+    def waits_for(self, sequence: Sequence) -> Literal["image", "mask"] | None:
+        """What keeps a running sequence's next row back, of the things made beside the windows."""
+        if sequence.state is not State.RUNNING or not sequence.rows_left:
+            return None
+        if self._encoded_until(sequence) <= sequence.computed:
+            return "image"
+        return "mask" if sequence.waits_for_mask else None
+
+    def _encoded_until(self, sequence: Sequence) -> int:
+        ahead = (tile for tile in sequence.tiles if tile.end > sequence.computed)
+        return next((t.start for t in ahead if t.key not in self._encoded), len(sequence.tokens))
+
     def _plan(self, group: int) -> Plan | None:
         flying = [plan for plan in self.in_flight if plan.group == group]
         members = [s for s in self.sequences if self.group_of(s.slot) == group and s.rows_left]
@@ -145,42 +170,90 @@ class Scheduler:
         # A group's decode rows travel together, because a second window would read the weights
         # a second time.
         if not any(other.decode_rows for other in flying):
-            for sequence in members:
-                if sequence.decoding and self.memory.make_writable(sequence, plan):
-                    self._add_rows(plan, sequence, 1, is_decode=True)
-            plan.decode_rows = plan.rows
+            self._add_decoders(plan, members)
         # Prompt chunks follow each other, but only while that fills a stage that would idle.
         if plan.rows or not flying or len(self.in_flight) < self.shape.stages:
             prompts = [s for s in members if s.state is State.RUNNING and not s.decoding]
-            if prompts:
-                self._add_prompts(plan, prompts)
+            self._add_prompts(plan, [s for s in prompts if not s.spare])
+            if not plan.prompt_rows:
+                self._add_prompts(plan, [s for s in prompts if s.spare])
         if not plan.rows:
             return None
+        self.memory.seal(plan)
         plan.id = next(self._window_ids)
         plan.fair_rows = min(plan.decode_rows, -(-len(self.sequences) // self.shape.groups))
         return plan
 
+    def _add_decoders(self, plan: Plan, members: list[Sequence]) -> None:
+        writable = self.memory.make_writable
+        decoders = [s for s in members if s.decoding and not s.waits_for_mask and writable(s)]
+        drafts: Drafts | None = {}
+        # Where a prompt is being read, no row is cheap enough to spend on a guess.
+        if self._guesser and decoders and not any(map(self._is_reading, members)):
+            drafts = self._guesser.guess(decoders, self.memory.room_for_drafts)
+        if drafts is None:
+            return
+        for sequence in decoders:
+            self._add_span(plan, sequence, 1, True, drafts.get(sequence, ()))
+        plan.decode_rows = len(decoders)
+
+    def _is_reading(self, sequence: Sequence) -> bool:
+        is_prompt = sequence.state is State.RUNNING and not sequence.decoding
+        return is_prompt and not self.waits_for(sequence)
+
     def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
         """The shortest go first, but half the budget is kept for the oldest."""
+        if not prompts:
+            return
         budget = self.shape.window_tokens
-        if any(s.decoding and len(s.tokens) > s.prompt_length for s in self.sequences):
+        replying = (s for s in self.sequences if s.decoding and len(s.tokens) > s.prompt_length)
+        if any(not s.spare for s in replying):
             budget = max(1, budget // BESIDE_DECODE)
         oldest = prompts[0]
-        kept = min(oldest.rows_left, (budget + 1) // 2)
+        kept = self._ready_rows(oldest, (budget + 1) // 2)
         for sequence in sorted(prompts, key=lambda s: s.rows_left):
             if sequence is oldest:
                 kept = 0
             if budget > kept:
                 self.memory.catch_up(sequence)
-                rows = min(sequence.rows_left, budget - kept)
-                self._add_rows(plan, sequence, rows, is_decode=False)
-                budget -= rows
+                if rows := self._ready_rows(sequence, budget - kept):
+                    self._add_chunk(plan, sequence, rows)
+                    budget -= rows
 
-    def _add_rows(self, plan: Plan, sequence: Sequence, rows: int, is_decode: bool) -> None:
+    def _ready_rows(self, sequence: Sequence, most: int) -> int:
+        end = min(self._encoded_until(sequence), self.memory.next_stop(sequence))
+        rows = max(0, min(most, end - sequence.computed))
+        if rows == sequence.rows_left and sequence.sampling.grammar:
+            drawers = [s for s in self._followers(sequence) if sequence.spare or not s.spare]
+            if any(s.waits_for_mask for s in (sequence, *drawers)):
+                return 0
+        return rows
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, rows: int) -> None:
+        start, end = sequence.computed, sequence.computed + rows
+        for tile in sequence.tiles:
+            first, last = max(start, tile.start), min(end, tile.end)
+            if first < last:
+                part = self._encoded[tile.key][first - tile.start : last - tile.start]
+                plan.encoded.append((plan.rows + first - start, part))
+        followers = self._followers(sequence) if rows == sequence.rows_left else []
+        self._add_span(plan, sequence, rows, False)
+        for other in followers:
+            if not other.waits_for_mask and self.memory.fork(sequence, other):
+                plan.draws.append(Draw(other, plan.rows - 1, other.next_draw, False))
+                other.next_draw += 1
+
+    def _add_span(
+        self,
+        plan: Plan,
+        sequence: Sequence,
+        rows: int,
+        is_decode: bool,
+        drafts: tuple[int, ...] = (),
+    ) -> None:
         start = sequence.computed
-        forks = sequence.before_first_draw and rows == sequence.rows_left
-        plan.spans.append(Span(sequence, start, rows, is_decode))
-        self.memory.advance(sequence, rows)
+        plan.spans.append(Span(sequence, start, rows + len(drafts), is_decode, drafts))
+        self.memory.advance(sequence, rows, len(drafts))
         while sequence.next_draw <= start + rows and sequence.next_draw < sequence.limit:
             position = sequence.next_draw
             row = plan.rows + position - 1 - start
@@ -188,13 +261,9 @@ class Scheduler:
             sequence.next_draw += 1
             sequence.preempted = False
         plan.rows += rows
-        if forks:
-            for other in self.sequences:
-                if (
-                    other.state is State.WAITING
-                    and other.before_first_draw
-                    and other.is_sibling_of(sequence)
-                ):
-                    self.memory.fork(sequence, other)
-                    plan.draws.append(Draw(other, plan.rows - 1, other.next_draw, False))
-                    other.next_draw += 1
+        for guessed in range(1, len(drafts) + 1):
+            position = start + rows + guessed
+            plan.draws.append(Draw(sequence, plan.rows, position, False, drafts[:guessed]))
+            plan.rows += 1
+        plan.draft_rows += len(drafts)
+        sequence.drafted += len(drafts)

@@ -4,9 +4,17 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
+from bellpull import _core
 from bellpull_schemas.messages import Finish, Logprob, Sampling
+from bellpull_schemas.pages import extend_chain
 
 AttemptKey = tuple[str, int]  # gateway and attempt
+TileKey = tuple[str, bytes]  # tenant, and the digest of the pixels
+Rows = NDArray[np.float32]
+Copies = list[tuple[int, int]]  # (from, to)
 
 
 class State(Enum):
@@ -15,7 +23,16 @@ class State(Enum):
     DONE = auto()
 
 
-@dataclass(eq=False, slots=True)
+class PromptTile(NamedTuple):
+    """A square of an image, whose encoded rows stand in for the tokens from `start` to `end`."""
+
+    start: int
+    end: int
+    key: TileKey
+    pixels: bytes
+
+
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     key: AttemptKey
     request: str
@@ -27,18 +44,31 @@ class Sequence:
     limit: int  # the length at which it ends
     position: int  # of the next token to report
     slot: int
+    spare: bool = False
+    tiles: tuple[PromptTile, ...] = ()
 
     state: State = State.WAITING
     finish: Finish | None = None
+    error: str = ""
     next_draw: int = 0  # `position`, plus the draws that are in flight
     computed: int = 0  # tokens whose keys and values are stored, or will be by windows in flight
     pages: list[int] = field(default_factory=list)
+    sliding_pages: list[int] = field(default_factory=list)  # -1 for those that it no longer sees
+    recurrent_state: int = -1
     hashes: list[bytes] = field(default_factory=list)
+    matched: int = 0  # tokens that it shared with an earlier sequence when it was admitted
     cached_tokens: int = 0
     preempted: bool = False  # and has not drawn since
+    mask_at: int = -1  # the latest position whose mask has come
+    masks_first_until: int = 0  # before this position, a row does not start without its mask
+    late_masks: int = 0
+    drafted: int = 0
+    accepted: int = 0
 
     def __post_init__(self) -> None:
         self.next_draw = self.position
+        if self.sampling.grammar:
+            self.masks_first_until = len(self.tokens) + 1  # compiling may take long
 
     @property
     def rows_left(self) -> int:
@@ -57,8 +87,16 @@ class Sequence:
     def before_first_draw(self) -> bool:
         return self.next_draw == self.prompt_length == len(self.tokens) == self.position
 
+    @property
+    def waits_for_mask(self) -> bool:
+        return self.mask_at < len(self.tokens) < self.masks_first_until
+
     def is_sibling_of(self, other: "Sequence") -> bool:
         return self.request == other.request and self.key[0] == other.key[0]
+
+    def extend_hashes(self) -> None:
+        marks = [(tile.start, tile.key[1]) for tile in self.tiles]
+        extend_chain(self.hashes, self.tenant, self.tokens, marks)
 
 
 class Span(NamedTuple):
@@ -66,6 +104,12 @@ class Span(NamedTuple):
     start: int
     rows: int
     is_decode: bool
+    drafts: tuple[int, ...] = ()  # the tokens of its last rows, which are only guesses
+
+    @property
+    def tokens(self) -> list[int]:
+        end = self.start + self.rows - len(self.drafts)
+        return [*self.sequence.tokens[self.start : end], *self.drafts]
 
 
 class Draw(NamedTuple):
@@ -73,11 +117,15 @@ class Draw(NamedTuple):
     row: int
     position: int
     is_scored: bool  # the token is given, and only its log-probability is wanted
+    drafts: tuple[int, ...] = ()  # it counts only if these turn out to be the tokens before it
 
 
 class Drawn(NamedTuple):
-    token: int
+    token: int  # VOID if its mask came too late
     logprob: Logprob | None
+
+
+VOID = -1
 
 
 @dataclass(eq=False, slots=True)
@@ -85,8 +133,18 @@ class Plan:
     id: int
     group: int
     rows: int = 0
-    decode_rows: int = 0
+    decode_rows: int = 0  # one for each decoding sequence; their spans come first
+    draft_rows: int = 0
     spans: list[Span] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
-    page_copies: list[tuple[int, int]] = field(default_factory=list)
+    page_copies: Copies = field(default_factory=list)
+    sliding_copies: Copies = field(default_factory=list)
+    state_copies: Copies = field(default_factory=list)
+    encoded: list[tuple[int, Rows]] = field(default_factory=list)  # with the first row of each
+    masks: dict[int, _core.Mask] = field(default_factory=dict)  # by the draw's index
     fair_rows: int = 0  # the decode rows that it would have with even groups
+    kept: list[tuple[Draw, Drawn]] = field(default_factory=list)  # set when it is committed
+
+    @property
+    def prompt_rows(self) -> int:
+        return self.rows - self.decode_rows - self.draft_rows

@@ -10,12 +10,17 @@ from dataclasses import dataclass
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.bus.gateways import GatewayWatch
 from bellpull.engine.experts import Experts
+from bellpull.engine.grammar.masks import Masks
+from bellpull.engine.grammar.protocol import Setup
+from bellpull.engine.images import Encode, Images
+from bellpull.engine.intake import problem_of, sequences_of
 from bellpull.engine.outbox import Outbox
-from bellpull.engine.pages import PagePool
+from bellpull.engine.pools import Pools, Shape
 from bellpull.engine.recorder.recorder import Recorder
 from bellpull.engine.runner import Outcome, Runner, WarmUp
-from bellpull.engine.scheduler import Scheduler, Shape
+from bellpull.engine.scheduler import Scheduler
 from bellpull.engine.sequence import AttemptKey, Plan, Sequence, State
+from bellpull.engine.speculation import Speculation, Speculator
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
@@ -41,6 +46,11 @@ class Served:
     warm_up: WarmUp
     experts: Experts | None = None
     is_memory_short: Callable[[], bool] = lambda: False
+    sliding_window: int = 0  # these three are those of `pools.size_pools`
+    sliding_pages: int = 0
+    states: int = 0
+    encode: Encode | None = None  # for a model whose card has `vision`
+    speculation: Speculation | None = None
 
 
 class Engine:
@@ -68,8 +78,7 @@ class Engine:
             *(model.context, model.kv_tokens, shape.slots, shape.groups, shape.stages),
             started=time.time(),
         )
-        self._pool = PagePool(model.kv_tokens // PAGE_TOKENS, model.is_memory_short)
-        self.scheduler = Scheduler(shape, self._pool, model.eos_tokens)
+        self._prepare_scheduler(model)
         self._outbox = Outbox(self._bus, self.id, model.fingerprint)
         self._recorder = Recorder(
             self._status, self.scheduler, self._tracing, self._bus, model.experts
@@ -78,6 +87,28 @@ class Engine:
         model.runner.start(self._finish_windows)
         self._ticker = Ticker(self._tick)
         log.info("%s is ready, with the fingerprint %s", self.id, model.fingerprint)
+
+    def _prepare_scheduler(self, model: Served) -> None:
+        card = model.card
+        setup = Setup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
+        self._masks = Masks(setup, self._step, self._fail)
+        self._images = Images(model.encode, self._step, self._fail) if model.encode else None
+        self._speculator = None
+        # A recurrent state cannot take back the rows of a wrong guess.
+        if model.speculation and model.speculation.most and not model.states:
+            self._speculator = Speculator(
+                model.speculation, model.warm_up, card.vocabulary, self._step
+            )
+        pages = model.kv_tokens // PAGE_TOKENS
+        self.scheduler = Scheduler(
+            model.shape,
+            Pools(pages, model.sliding_window, model.sliding_pages, model.states),
+            model.eos_tokens,
+            self._images.encoded if self._images else {},
+            self._speculator,
+            model.is_memory_short,
+        )
+        self._pool = self.scheduler.memory.pool
 
     async def drain(self, timeout_s: float) -> None:
         """Takes no more work, and waits for its own. What is left then moves to other engines."""
@@ -97,9 +128,14 @@ class Engine:
         self._ticker = None
         self._publish_snapshot()
         for sequence in list(self._live.values()):
-            self._end(sequence, "cancelled")  # a gateway that did not ask for this resubmits
+            if sequence.state is not State.DONE:
+                # A gateway that did not ask for this resubmits.
+                self.scheduler.end(sequence, "cancelled")
+            self._retire(sequence)
         self._outbox.flush()
-        self._model.runner.close()
+        for part in (self._masks, self._images, self._speculator, self._model.runner):
+            if part:
+                part.close()
 
     def _receive(self, message: m.Message, headers: Headers) -> None:
         if self._ticker is None:
@@ -131,51 +167,31 @@ class Engine:
         submit, bookings = placement.submit, placement.bookings
         if any((submit.gateway, attempt.id) in self._live for attempt in submit.attempts):
             return  # a duplicate
-        if len({booking.slot for booking in bookings}) != len(submit.attempts):
+        if not len({booking.slot for booking in bookings}) == len(bookings) == len(submit.attempts):
             log.warning("dropped a placement: it needs one slot for each attempt")
             return
-        slots = self.scheduler.slots
-        if self._status.draining or any(
-            b.slot >= len(slots) or slots[b.slot].busy or slots[b.slot].uses != b.uses
-            for b in bookings
-        ):
+        is_honoured = all(self.scheduler.honours(booking, submit.spare) for booking in bookings)
+        if self._status.draining or not is_honoured:
             self._bus.publish(subjects.ALLOCATOR, m.Refusal(self.id, placement), headers)
             self._publish_snapshot()
             return
         self._gateways.expect(submit.gateway)
-        for attempt, booking in zip(submit.attempts, bookings, strict=True):
-            self._begin(submit, attempt, booking.slot, headers)
+        card, longest = self._model.card, min(self._model.context, self._model.kv_tokens)
+        for sequence in sequences_of(placement, card, longest):
+            self._begin(sequence, headers, problem_of(sequence, card, longest))
         self._step()
+        self._outbox.flush()
 
-    def _begin(self, submit: m.Submit, attempt: m.Attempt, slot: int, headers: Headers) -> None:
-        longest = min(self._model.context, self._model.kv_tokens)
-        sequence = Sequence(
-            key=(submit.gateway, attempt.id),
-            request=submit.request,
-            choice=attempt.choice,
-            tenant=submit.tenant,
-            sampling=submit.sampling,
-            tokens=submit.prompt + attempt.generated,
-            prompt_length=len(submit.prompt),
-            limit=min(len(submit.prompt) + submit.max_tokens, longest),
-            position=attempt.position,
-            slot=slot,
-        )
+    def _begin(self, sequence: Sequence, headers: Headers, problem: str | None) -> None:
         self._live[sequence.key] = sequence
         self.scheduler.add(sequence)
+        self._masks.add(sequence)
         self._recorder.begin(sequence, headers, self._model.runner.now())
         self._outbox.update(sequence.key, sequence.position)
-        # One bad sequence must not reach the core, where it would fail everybody's window.
-        biased = [token for token, _ in submit.sampling.logit_bias]
-        if len(sequence.tokens) > longest:
-            problem = f"{len(sequence.tokens)} tokens do not fit this engine's context of {longest}"
-            self._end(sequence, "error", problem)
-        elif not submit.prompt or not 1 <= attempt.position <= len(sequence.tokens):
-            self._end(sequence, "error", "the prompt is empty, or the position is outside it")
-        elif max(sequence.tokens + biased) >= self._model.card.vocabulary:
-            self._end(sequence, "error", "a token is outside the vocabulary")
+        if problem:
+            self._fail(sequence, problem)
         elif sequence.position >= sequence.limit:
-            self._end(sequence, "length")
+            self.scheduler.end(sequence, "length")
 
     def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
         if self._ticker is None:
@@ -186,13 +202,11 @@ class Engine:
         for sequence in dropped:
             self.scheduler.end(sequence, "cancelled")
         if dropped:
-            self._retire_ended()
             self._step()
 
-    def _end(self, sequence: Sequence, finish: m.Finish, error: str = "") -> None:
+    def _fail(self, sequence: Sequence, error: str) -> None:
         if sequence.state is not State.DONE:
-            self.scheduler.end(sequence, finish)
-        self._retire(sequence, error)
+            self.scheduler.end(sequence, "error", error)
 
     def _retire_ended(self) -> bool:
         """Whether there were any. With experts, a record waits for the lookups still in flight."""
@@ -204,10 +218,11 @@ class Engine:
             self._retire(sequence)
         return bool(ended)
 
-    def _retire(self, sequence: Sequence, error: str = "") -> None:
+    def _retire(self, sequence: Sequence) -> None:
         del self._live[sequence.key]
         record = self._recorder.end(sequence, self._model.runner.now())
-        record.error = error
+        record.error = sequence.error
+        record.drafted, record.accepted = sequence.drafted, sequence.accepted
         self._outbox.update(sequence.key, sequence.position).record = record
 
     def _finish_windows(self, outcomes: list[Outcome]) -> None:
@@ -227,13 +242,14 @@ class Engine:
             self.close()
 
     def _take_in(self, outcomes: list[Outcome]) -> None:
-        committed = [self.scheduler.commit(o.plan, o.results) for o in outcomes]
+        for outcome in outcomes:
+            self.scheduler.commit(outcome.plan, outcome.results)
         # The stages get their next windows first; the bookkeeping overlaps with those.
         started = self._launch()
         urgent = False
-        for outcome, draws in zip(outcomes, committed, strict=True):
+        for outcome in outcomes:
             self._recorder.window(outcome)
-            for draw, drawn in draws:
+            for draw, drawn in outcome.plan.kept:
                 sequence = draw.sequence
                 update = self._outbox.update(sequence.key, draw.position)
                 update.tokens.append(drawn.token)
@@ -246,13 +262,20 @@ class Engine:
     def _launch(self) -> list[Plan]:
         started = []
         for plan in self.scheduler.plans():
+            self._masks.attach(plan)
             self._model.runner.submit(plan)
             started.append(plan)
+        self._masks.send()
+        if self._images:
+            self._images.feed(self.scheduler.sequences)
         return started
 
     def _step(self) -> None:
+        if self._ticker is None:
+            return
         with self._fatal_errors():
-            self._publish(self._launch(), urgent=True)
+            started = self._launch()
+            self._publish(started, urgent=self._retire_ended())
 
     def _publish(self, started: list[Plan], urgent: bool) -> None:
         self._recorder.planned(started, self._model.runner.now())

@@ -1,0 +1,41 @@
+"""What an engine and its grammar process say to each other, over that process's pipes."""
+
+import msgspec
+from msgspec import Struct
+
+HEADER_BYTES = 4  # the length of what follows
+
+
+class Setup(Struct):
+    """The first message."""
+
+    tokenizer: str
+    vocabulary: int
+    eos_tokens: list[int]
+
+
+class Job(Struct, array_like=True):
+    """Asks for the mask that follows `tokens`, and for one after each of the drafts."""
+
+    matcher: int
+    grammar: str  # only in a matcher's first job
+    tokens: list[int]  # those since its last job
+    drafts: tuple[int, ...]
+
+
+class Orders(Struct, array_like=True):
+    jobs: list[Job]
+    finished: list[int]  # matchers
+
+
+class Answer(Struct, array_like=True):
+    """A matcher's answers come in the order of its jobs."""
+
+    matcher: int
+    masks: list[bytes]  # they stop at the first draft that the grammar forbids
+    error: str = ""
+
+
+def framed(message: Setup | Orders | Answer) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return len(body).to_bytes(HEADER_BYTES) + body

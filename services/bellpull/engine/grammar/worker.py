@@ -1,0 +1,97 @@
+"""The process that runs llguidance for one engine. It ends when its input does.
+
+It is a process because llguidance holds the GIL while it builds its tokenizer, which takes seconds
+for a large vocabulary, and because a grammar that crashes it must not take the model along.
+"""
+
+import os
+import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+
+import msgspec
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from bellpull.engine.grammar.protocol import HEADER_BYTES, Answer, Job, Orders, Setup, framed
+
+# Threads start only when all others are busy, so that no grammar waits for a slow one.
+MOST_THREADS = 64
+COMPILED_GRAMMARS = 8
+LONGEST_ERROR = 500
+
+
+class Worker:
+    def __init__(self, setup: Setup) -> None:
+        self._tokenizer: LLTokenizer | str
+        try:
+            self._tokenizer = LLTokenizer(setup.tokenizer, setup.vocabulary, setup.eos_tokens)
+        except ValueError as error:
+            self._tokenizer = f"llguidance cannot use this model's tokenizer: {error}"
+        self._compile = lru_cache(COMPILED_GRAMMARS)(self._compile_anew)
+        self._threads = ThreadPoolExecutor(MOST_THREADS)
+        self._latest: dict[int, Future[LLMatcher | None]] = {}  # each matcher's last job
+        self._writing = threading.Lock()
+
+    def take(self, orders: Orders) -> None:
+        for job in orders.jobs:
+            before = self._latest.get(job.matcher)
+            self._latest[job.matcher] = self._threads.submit(self._run, job, before)
+        for matcher in orders.finished:
+            if latest := self._latest.pop(matcher, None):
+                latest.cancel()
+
+    def _compile_anew(self, grammar: str) -> LLMatcher:
+        if isinstance(self._tokenizer, str):
+            raise ValueError(self._tokenizer)
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
+
+    def _run(self, job: Job, before: Future[LLMatcher | None] | None) -> LLMatcher | None:
+        matcher = None
+        try:
+            matcher = before.result() if before else self._compile(job.grammar).deep_copy()
+            if matcher is None:
+                return None
+            answer = Answer(job.matcher, _masks(matcher, job))
+        except BaseException as error:  # a panic in Rust is no Exception
+            answer, matcher = Answer(job.matcher, [], str(error)[:LONGEST_ERROR] or "unknown"), None
+        with self._writing:
+            sys.stdout.buffer.write(framed(answer))
+            sys.stdout.buffer.flush()
+        return matcher
+
+
+def _masks(matcher: LLMatcher, job: Job) -> list[bytes]:
+    matcher.consume_tokens(job.tokens)
+    masks = [matcher.compute_bitmask()]
+    if matcher.is_error():
+        raise ValueError(matcher.get_error())
+    # On a copy, because not every grammar can be rolled back.
+    ahead = matcher.deep_copy() if job.drafts else matcher
+    for token in job.drafts:
+        if not masks[-1][token // 8] >> token % 8 & 1 or not ahead.consume_token(token):
+            break
+        mask = ahead.compute_bitmask()
+        if ahead.is_error():
+            break
+        masks.append(mask)
+    return masks
+
+
+def _read() -> bytes:
+    size = int.from_bytes(sys.stdin.buffer.read(HEADER_BYTES))
+    body = sys.stdin.buffer.read(size)
+    if not size or len(body) < size:
+        os._exit(0)  # without waiting for the threads
+    return body
+
+
+def main() -> None:
+    worker = Worker(msgspec.msgpack.decode(_read(), type=Setup))
+    while True:
+        worker.take(msgspec.msgpack.decode(_read(), type=Orders))
+
+
+if __name__ == "__main__":
+    main()
