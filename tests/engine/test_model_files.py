@@ -74,7 +74,7 @@ def test_a_broken_file_gets_one_line_that_names_the_cause(whole, folder, spoil, 
     [
         ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'"),
         ({"metadata": {"tokenizer.ggml.pre": "novel"}}, "pre-tokenizer 'novel'"),
-        ({"metadata": {"tokenizer.ggml.model": "llama"}}, "SentencePiece"),
+        ({"metadata": {"tokenizer.ggml.model": "t5"}}, "'t5' tokenizer"),
         ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "'yarn' RoPE"),
         ({"metadata": {"llama.feed_forward_length": 64}}, "has the shape"),
         ({"tensors": {"blk.0.attn_q.bias": np.zeros(256, "f4")}}, "blk.0.attn_q.bias"),

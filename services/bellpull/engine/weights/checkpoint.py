@@ -1,6 +1,7 @@
 """What a model's files hold, whatever their format."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -160,3 +161,16 @@ def cut_short(path: Path, needed: int) -> SetupError:
         f"{path} is cut short or corrupt: it has {path.stat().st_size} bytes, "
         f"but needs at least {needed}; download it again"
     )
+
+
+def check_places(path: Path, tensors: Iterable[Tensor]) -> None:
+    """Of all the tensors in one file."""
+    end = 0
+    for tensor in sorted(tensors, key=lambda t: (t.offset, t.size)):
+        if tensor.offset < end:
+            raise SetupError(
+                f"{path} is corrupt: {tensor.name!r} overlaps another tensor; download it again"
+            )
+        end = tensor.offset + tensor.size
+    if end > path.stat().st_size:
+        raise cut_short(path, end)

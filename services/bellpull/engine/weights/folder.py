@@ -15,6 +15,7 @@ from bellpull.engine.weights.checkpoint import (
     Checkpoint,
     Tensor,
     Vocabulary,
+    check_places,
     cut_short,
     explain_foreign_file,
 )
@@ -30,7 +31,7 @@ Size = Annotated[int, msgspec.Meta(ge=0)]
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[Size, ...]
+    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=8)]
     data_offsets: tuple[Size, Size]
 
 
@@ -104,12 +105,11 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
     for name, entry in entries.items():
         begin, end = entry.data_offsets
         width = _ELEMENT_BYTES.get(entry.dtype)
-        if width and end - begin != width * math.prod(entry.shape):
+        if end < begin or (width and end - begin != width * math.prod(entry.shape)):
             raise SetupError(f"{path} is corrupt: {name!r} has the wrong size; download it again")
         kind = entry.dtype if width else f"{entry.dtype!r} in safetensors"
         tensors[name] = Tensor(name, path, base + begin, end - begin, kind, entry.shape)
-    if (needed := max((t.offset + t.size for t in tensors.values()), default=0)) > file_size:
-        raise cut_short(path, needed)
+    check_places(path, tensors.values())
     return tensors
 
 

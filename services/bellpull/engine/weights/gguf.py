@@ -9,13 +9,21 @@ from typing import Any
 
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
-from bellpull.engine.weights.checkpoint import Checkpoint, Tensor, cut_short, explain_foreign_file
+from bellpull.engine.weights.checkpoint import (
+    Checkpoint,
+    Tensor,
+    check_places,
+    cut_short,
+    explain_foreign_file,
+)
 from bellpull.errors import SetupError
 
 MAX_ITEMS = 1 << 22  # in an array
-MAX_STRING_BYTES = 64 << 20
+MAX_ENTRIES = 1 << 17  # keys, or tensors
+MAX_HEADER_BYTES = 100 << 20
 MAX_DEPTH = 4
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+_LENGTH = struct.Struct("<Q").unpack_from
 _CODES = {
     GGUFValueType.UINT8: "B",
     GGUFValueType.INT8: "b",
@@ -42,6 +50,8 @@ class _Header:
 
     def _skip(self, size: int) -> int:
         start, self.at = self.at, self.at + size
+        if self.at > MAX_HEADER_BYTES:
+            raise self.corrupt(f"its header would be over {MAX_HEADER_BYTES >> 20} MiB")
         if self.at > len(self._data):
             raise cut_short(self._path, self.at)
         return start
@@ -56,13 +66,21 @@ class _Header:
             raise self.corrupt(f"{what} is {value}")
         return value
 
+    def strings(self, count: int) -> list[str]:
+        """One loop with no calls of ours, because a vocabulary has up to a million."""
+        data, end, found = self._data, self.at, []
+        limit = min(len(data), MAX_HEADER_BYTES)
+        for _ in range(count):
+            start = end + 8
+            end = start + _LENGTH(data, end)[0] if start <= limit else start
+            if end > limit:
+                break
+            found.append(data[start:end].decode("utf-8", "replace"))
+        self._skip(end - self.at)
+        return found
+
     def string(self) -> str:
-        start = self._skip(8)
-        size = int.from_bytes(self._data[start : self.at], "little")
-        if size > MAX_STRING_BYTES:
-            raise self.corrupt(f"a string's length is {size}")
-        start = self._skip(size)
-        return self._data[start : self.at].decode(errors="replace")
+        return self.strings(1)[0]
 
     def kind(self) -> GGUFValueType:
         return GGUFValueType(self.integer("I", max(GGUFValueType), "a value's type"))
@@ -78,7 +96,7 @@ class _Header:
         if kind in _CODES:
             return list(self.numbers(_CODES[kind], count))
         if kind == GGUFValueType.STRING:
-            return [self.string() for _ in range(count)]
+            return self.strings(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
@@ -95,11 +113,10 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             header = _Header(path, data)
             if (version := header.numbers("I", 1)[0]) not in (2, 3):
                 raise SetupError(f"{path} is GGUF version {version}; use a file of version 2 or 3")
-            tensor_count = header.integer("Q", MAX_ITEMS, "its tensor count")
-            key_count = header.integer("Q", MAX_ITEMS, "its key count")
+            tensor_count = header.integer("Q", MAX_ENTRIES, "its tensor count")
+            key_count = header.integer("Q", MAX_ENTRIES, "its key count")
             metadata = {header.string(): header.value(header.kind()) for _ in range(key_count)}
             entries = [header.tensor() for _ in range(tensor_count)]
-            file_size = len(data)
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment <= 0:
         raise header.corrupt("its alignment is not a positive number")
@@ -107,15 +124,18 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {}
     for name, shape, type_id, offset in entries:
         if type_id not in GGML_QUANT_SIZES:
-            raise SetupError(f"{path}: {name!r} has the unknown type {type_id}; use a Q8_0 file")
+            raise SetupError(
+                f"{path}: {name!r} has the unknown type {type_id}; use another quantisation, such as Q4_K_M"
+            )
         kind = GGMLQuantizationType(type_id)
         block, block_bytes = GGML_QUANT_SIZES[kind]
         if shape and shape[-1] % block:
             raise header.corrupt(f"the rows of {name!r} are not whole blocks")
         size = math.prod(shape) // block * block_bytes
         tensors[name] = Tensor(name, path, base + offset, size, kind.name, shape)
-    if (needed := max((t.offset + t.size for t in tensors.values()), default=0)) > file_size:
-        raise cut_short(path, needed)
+    if len(tensors) != len(entries) or any(offset % alignment for *_, offset in entries):
+        raise header.corrupt("a tensor's name or place is wrong")
+    check_places(path, tensors.values())
     return metadata, tensors
 
 

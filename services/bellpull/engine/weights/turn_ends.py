@@ -5,7 +5,7 @@ from collections.abc import Mapping
 _ENDS = (
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),  # Llama 3, Granite
     *("<|im_end|>", "<|endoftext|>"),  # Qwen, SmolLM2
-    *("<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma 3 and 4
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma 3 and 4
     *("<|return|>", "<|call|>"),  # gpt-oss
     "<end_of_utterance>",  # SmolVLM
 )

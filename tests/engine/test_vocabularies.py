@@ -1,0 +1,173 @@
+"""Tokenizers rebuilt from GGUF, as a gateway uses them, against independent references."""
+
+import io
+import json
+import random
+import shutil
+import sysconfig
+import unicodedata
+from pathlib import Path
+
+import gguf
+import pytest
+import sentencepiece
+import tokenizers
+
+from bellpull.engine.card import make_card
+from bellpull.engine.weights.folder import folder_vocabulary, read_folder
+from bellpull.engine.weights.gguf import read_gguf
+from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
+from bellpull.errors import SetupError
+from bellpull.gateway.text.stream import TextStream
+from bellpull.gateway.text.tokenizer import Tokenizer
+
+CORPUS = (Path(sysconfig.get_path("stdlib")) / "textwrap.py").read_text()
+ODD = ["", " ", "  a", "a  ", "\n\n x\t", "🦊猫 é", " " * 37 + "x", "a<table>b", "1234 <0x41>"]
+BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+
+
+def write_vocabulary(path, **keys):
+    writer = gguf.GGUFWriter(path, "llama")
+    for key, value in keys.items():
+        writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.close()
+    return gguf_vocabulary(read_gguf(path))
+
+
+def byte_level(path, markers=(), **keys):
+    tokens = [*markers, *BYTES, "ab"]
+    kinds = [3] * len(markers) + [1] * (len(BYTES) + 1)
+    usual = {"model": "gpt2", "pre": "gpt-2", "tokens": tokens, "token_type": kinds}
+    return write_vocabulary(path, **usual | {"merges": ["a b"]} | keys)
+
+
+def in_gateway(vocabulary):
+    return Tokenizer(make_card(vocabulary, 1 << 20))
+
+
+def streamed(tokenizer, tokens):
+    stream = TextStream(strip_first_space=tokenizer.pads_first_word)
+    return "".join(stream.add(tokenizer.bytes_of(token)) for token in tokens)
+
+
+@pytest.mark.parametrize("adds_space", [True, False], ids=["as-llama", "as-gemma"])
+def test_sentence_pieces_agree_with_the_sentencepiece_package(tmp_path, adds_space):
+    trained = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS.splitlines()),
+        model_writer=trained,
+        model_type="bpe",
+        vocab_size=1200,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        allow_whitespace_only_pieces=True,
+        add_dummy_prefix=adds_space,
+        user_defined_symbols=[] if adds_space else ["<table>", "\n", "\n\n"],
+        num_threads=1,
+        minloglevel=2,
+    )
+    model = sentencepiece.SentencePieceProcessor(model_proto=trained.getvalue())
+    ids = range(model.vocab_size())
+    kinds = [2, 3, 3, *([] if adds_space else [4] * 3), *[6] * 256]
+    tokenizer = in_gateway(
+        write_vocabulary(
+            tmp_path / "a.gguf",
+            model="llama",
+            tokens=[model.id_to_piece(i) for i in ids],
+            scores=[model.get_score(i) for i in ids],
+            token_type=kinds + [1] * (len(ids) - len(kinds)),
+            bos_token_id=1,
+            unknown_token_id=0,
+            add_space_prefix=adds_space,
+        )
+    )
+    rng = random.Random(0)
+    cuts = [CORPUS[at : at + rng.randrange(200)] for at in range(0, len(CORPUS), 50)]
+    for text in (*ODD, *cuts, *("".join(rng.sample(cut, len(cut))) for cut in cuts)):
+        tokens = tokenizer.encode(text)
+        assert tokens == model.encode(text, add_bos=True), text
+        assert streamed(tokenizer, tokens[1:]) == text
+    assert tokenizer.encode("a</s>")[-1] == 2
+    assert tokenizer.encode(tokenizer.hide_markers("a</s>")) == model.encode("a</s>", add_bos=True)
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", "I|'|M| iPhone|'s| 12345|;/|\n| क|ि"),
+        ("smollm", "I|'|M| iPhone|'s| |1|2|3|4|5|;/|\n| क|ि"),
+        ("llama-bpe", "I|'M| iPhone|'s| |123|45|;/\n| क|ि"),
+        ("qwen2", "I|'M| iPhone|'s| |1|2|3|4|5|;/\n| क|ि"),
+        ("qwen35", "I|'M| iPhone|'s| |1|2|3|4|5|;/\n| कि"),
+        ("tekken", "I|'M| i|Phone|'s| |1|2|3|4|5|;/\n| कि"),
+        ("gpt-4o", "I'M| i|Phone's| |123|45|;/\n| कि"),
+    ],
+)
+def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, words):
+    tokenizer = tokenizers.Tokenizer.from_str(byte_level(tmp_path / "a.gguf", pre=pre).tokenizer)
+    text = words.replace("|", "")
+    places = [place for _, place in tokenizer.pre_tokenizer.pre_tokenize_str(text)]
+    assert "|".join(text[start:end] for start, end in places) == words
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"], ["<|start_header_id|>"]),
+        (["<|endoftext|>", "<|im_end|>"], ["<|im_start|>"]),
+        (["<eos>", "<end_of_turn>"], ["<start_of_turn>"]),
+        (["<eos>", "<turn|>", "<|tool_response>"], ["<|turn>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["</s>", "<|end|>"], ["<|user|>"]),
+    ],
+)
+def test_every_familys_turns_end(tmp_path, ends, others):
+    vocabulary = byte_level(tmp_path / "a.gguf", ends + others, eos_token_id=0)
+    assert vocabulary.eos_tokens == set(range(len(ends)))
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"merges": ["a c"]}, "the merge 'a c'"),
+        ({"markers": ["a"]}, "appears twice"),
+        ({"eos_token_id": 999}, "sizes disagree"),
+        ({"model": "llama"}, "sizes disagree"),
+        ({"tokens": [1, 2]}, "Expected `str`"),
+    ],
+)
+def test_a_corrupt_vocabulary_is_refused(tmp_path, keys, cause):
+    with pytest.raises(SetupError, match=cause):
+        byte_level(tmp_path / "a.gguf", **keys)
+
+
+def test_a_folder_that_nests_its_text_model_gives_its_ends_and_template(tiny, tmp_path):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / "config.json").write_text(json.dumps({"text_config": {"eos_token_id": [7, 9]}}))
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": "with images"}))
+    vocabulary = folder_vocabulary(read_folder(folder))
+    assert (vocabulary.eos_tokens, vocabulary.chat_template) == ({1, 7, 9}, "with images")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("llama-spm", "phi-3", "gemma-4", "llama-bpe", "qwen2", "qwen35", "gpt-2", "mpt"),
+        *("refact", "starcoder", "command-r", "deepseek-coder"),
+    ],
+)
+def test_real_vocabularies_give_the_recorded_tokens(peers, name):
+    path = peers / "src/llama/models" / f"ggml-vocab-{name}.gguf"
+    tokenizer = in_gateway(gguf_vocabulary(read_gguf(path)))
+    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{path}.out").read_text().splitlines()
+    start = len(tokenizer.encode(""))
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        tokens = tokenizer.encode(text)[start:]
+        assert tokens == [int(token) for token in line.split()], text
+        assert streamed(tokenizer, tokens) in (text, unicodedata.normalize("NFC", text))
