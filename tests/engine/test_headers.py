@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import tracemalloc
 
 import gguf
@@ -35,15 +36,15 @@ class Model:
 
     def outcome(self, data, size=None):
         """The tensors, or the refusal. A size adds zeros, as a download that stopped leaves."""
+        self.path.unlink()  # overwriting would wait for the disk
         self.path.write_bytes(data)
         os.truncate(self.path, size or len(data))
         try:
             return self._read().tensors
         except SetupError as error:
-            assert str(self.path) in str(error)
-            assert ";" in str(error), "names no fix"
-            assert "\n" not in str(error)
-            return str(error)
+            refusal = str(error)
+        assert re.fullmatch(f"{re.escape(str(self.path))}.+; .+", refusal)  # cause; fix
+        return refusal
 
 
 @pytest.fixture(scope="module", params=["gguf", "safetensors"])

@@ -75,9 +75,9 @@ def test_a_broken_file_gets_one_line_that_names_the_cause(whole, folder, spoil, 
         ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'"),
         ({"metadata": {"tokenizer.ggml.pre": "novel"}}, "pre-tokenizer 'novel'"),
         ({"metadata": {"tokenizer.ggml.model": "t5"}}, "'t5' tokenizer"),
-        ({"metadata": {"llama.rope.scaling.type": "yarn"}}, "'yarn' RoPE"),
+        ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "'longrope'"),
         ({"metadata": {"llama.feed_forward_length": 64}}, "has the shape"),
-        ({"tensors": {"blk.0.attn_q.bias": np.zeros(256, "f4")}}, "blk.0.attn_q.bias"),
+        ({"tensors": {"blk.0.attn_novel.weight": np.zeros(256, "f4")}}, "blk.0.attn_novel.weight"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, options, cause):
@@ -144,7 +144,7 @@ def test_a_corrupted_header_loads_or_is_refused_but_never_crashes(whole, folder,
         ({"layer_split": "2", "slots": 3}, "does not divide --batch 3; use --batch 4"),
         ({"kv_tokens": 10**12}, "--kv-tokens"),
         ({"quantize": "q4_0"}, "already quantised"),
-        ({"kernels": "neon"}, "cannot run the neon kernels"),
+        ({"kernels": "sparc"}, "cannot run the sparc kernels"),
     ],
 )
 def test_settings_that_cannot_work_name_the_fix(whole, settings, cause):

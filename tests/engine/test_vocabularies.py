@@ -23,6 +23,7 @@ from bellpull.gateway.text.tokenizer import Tokenizer
 
 CORPUS = (Path(sysconfig.get_path("stdlib")) / "textwrap.py").read_text()
 ODD = ["", " ", "  a", "a  ", "\n\n x\t", "🦊猫 é", " " * 37 + "x", "a<table>b", "1234 <0x41>"]
+MARK = "\n__ggml_vocab_test__\n"
 BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 
 
@@ -163,11 +164,16 @@ def test_a_folder_that_nests_its_text_model_gives_its_ends_and_template(tiny, tm
 def test_real_vocabularies_give_the_recorded_tokens(peers, name):
     path = peers / "src/llama/models" / f"ggml-vocab-{name}.gguf"
     tokenizer = in_gateway(gguf_vocabulary(read_gguf(path)))
-    texts = Path(f"{path}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(MARK).split(MARK)
     lines = Path(f"{path}.out").read_text().splitlines()
     start = len(tokenizer.encode(""))
     assert len(texts) > 40
     for text, line in zip(texts, lines, strict=True):
         tokens = tokenizer.encode(text)[start:]
+        composed = unicodedata.normalize("NFC", text)
+        if name == "qwen35" and composed != text:
+            # The record follows llama.cpp, which leaves out the model's NFC step.
+            assert streamed(tokenizer, tokens) == composed
+            continue
         assert tokens == [int(token) for token in line.split()], text
-        assert streamed(tokenizer, tokens) in (text, unicodedata.normalize("NFC", text))
+        assert streamed(tokenizer, tokens) == text

@@ -124,9 +124,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     tensors = {}
     for name, shape, type_id, offset in entries:
         if type_id not in GGML_QUANT_SIZES:
-            raise SetupError(
-                f"{path}: {name!r} has the unknown type {type_id}; use another quantisation, such as Q4_K_M"
-            )
+            raise SetupError(f"{path}: {name!r} has the unknown type {type_id}; use a Q4_K_M file")
         kind = GGMLQuantizationType(type_id)
         block, block_bytes = GGML_QUANT_SIZES[kind]
         if shape and shape[-1] % block:
