@@ -23,8 +23,8 @@ TEXTS = st.lists(
 ).map("".join)
 
 
-def card(tokenizer="{}", template=None):
-    return ModelCard("", "", tokenizer, template, "<s>", "</s>", 0)
+def card(tokenizer):
+    return ModelCard("", "", tokenizer, None, "<s>", "</s>", 0)
 
 
 @pytest.fixture(scope="module", params=["folder", "gguf"])
@@ -112,14 +112,14 @@ def test_the_template_renders_as_transformers_does(smol):
     expected = AutoTokenizer.from_pretrained(smol).apply_chat_template(
         messages, tokenize=False, add_generation_prompt=True
     )
-    template = ChatTemplate(make_card(folder_vocabulary(read_folder(smol)), 49152))
+    template = ChatTemplate(folder_vocabulary(read_folder(smol)).chat_template)
     assert template.render(messages, {}) == expected
 
 
 def test_templates_have_the_helpers_that_models_expect():
     source = "{% generation %}{{ bos_token }}{{ messages | tojson }}{{ mood }}{% endgeneration %}"
     messages = [{"content": "<é>"}]
-    rendered = ChatTemplate(card(template=source)).render(messages, {"mood": "!"})
+    rendered = ChatTemplate(source, "<s>").render(messages, {"mood": "!"})
     assert rendered == f"<s>{json.dumps(messages, ensure_ascii=False)}!"
 
 
@@ -150,15 +150,13 @@ def test_templates_have_the_helpers_that_models_expect():
 )
 def test_a_template_is_sandboxed_and_bounded(source, cause):
     with pytest.raises(ApiError, match=cause) as caught:
-        ChatTemplate(card(template=source)).render([], {})
+        ChatTemplate(source, "<s>").render([], {})
     assert caught.value.status == 400
 
 
 def test_large_numbers_in_messages_are_no_danger_and_tools_default_to_none():
     source = "{{ messages[0] | tojson }} {{ messages[0] | string }} {{ tools is none }}"
-    assert (
-        ChatTemplate(card(template=source)).render([1700000000], {}) == "1700000000 1700000000 True"
-    )
+    assert ChatTemplate(source, "<s>").render([1700000000], {}) == "1700000000 1700000000 True"
 
 
 def test_a_folder_and_its_gguf_agree_on_what_the_ids_stand_for(tiny, smol, tmp_path):

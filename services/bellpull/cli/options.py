@@ -151,6 +151,24 @@ class EngineFlags:
             max=4096,
         ),
     ] = 256
+    draft_max: Annotated[
+        int,
+        _engine(
+            "--draft-max",
+            "Most tokens guessed ahead in one step, or 0 for none. The text never changes.",
+            min=0,
+            max=32,
+        ),
+    ] = 8
+    model_draft: Annotated[
+        str | None,
+        _engine(
+            "--model-draft",
+            "A small model with the same tokenizer, to guess ahead.",
+            "-md",
+            show_default="guesses come from the prompt",
+        ),
+    ] = None
     kernels: Annotated[
         Kernels | None,
         _engine(
@@ -169,6 +187,9 @@ class GatewayFlags:
     api_key: Annotated[
         list[str] | None, _gateway("--api-key", "Require one of these keys (KEY,KEY...).")
     ] = None
+    api_key_file: Annotated[
+        Path | None, _gateway("--api-key-file", "More keys, one on each line.")
+    ] = None
     allow_origin: Annotated[
         list[str] | None, _gateway("--allow-origin", "Web origins that may call the API, or *.")
     ] = None
@@ -176,6 +197,41 @@ class GatewayFlags:
         float,
         _gateway("--engine-wait", "Seconds that a request waits while no engine serves it.", min=0),
     ] = 30.0
+    default: Annotated[
+        list[str] | None,
+        _gateway(
+            "--default",
+            "A value for requests that leave a field out. --temp, --top-k and the like set these.",
+            metavar="FIELD=VALUE",
+        ),
+    ] = None
+    chat_template_file: Annotated[
+        Path | None, _gateway("--chat-template-file", "A Jinja template, instead of the model's.")
+    ] = None
+    spare_replies: Annotated[
+        int,
+        _gateway(
+            "--spare-replies",
+            "Replies made ahead in idle slots, for a client that asks the same again.",
+            min=0,
+            max=8,
+        ),
+    ] = 0
+    allow_remote_images: Annotated[
+        bool, _gateway("--allow-remote-images", "Fetch the http(s) URLs of images in chats.")
+    ] = False
+    image_edge: Annotated[
+        int | None,
+        _gateway(
+            "--image-edge",
+            "Scale images to this longest edge; fewer pixels are read sooner.",
+            min=1,
+            show_default="the model's",
+        ),
+    ] = None
+    webui: Annotated[
+        bool, _gateway("--webui/--no-webui", "Serve the chat page and the monitor.")
+    ] = True
     jaeger_url: Annotated[
         str | None, _gateway("--jaeger-url", "Where browsers find Jaeger, for links to traces.")
     ] = None

@@ -23,6 +23,7 @@ from bellpull.telemetry.tracing import Tracing
 
 if TYPE_CHECKING:
     from bellpull.engine.service import Served
+    from bellpull.gateway.settings import GatewaySettings
 
 # Ctrl-C is somebody at a keyboard, who will not wait for a drain.
 INTERRUPT_DRAIN_S = 0.5
@@ -42,11 +43,12 @@ def make_bus(flags: CommonFlags) -> Bus:
     return NatsBus(urls, tls_context(*files) if any(files) else None, login)
 
 
-def welcome(url: str, model: str, has_key: bool) -> str:
+def welcome(url: str, model: str, settings: "GatewaySettings") -> str:
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0}
-    key = "-H 'Authorization: Bearer YOUR_KEY' " if has_key else ""
+    key = "-H 'Authorization: Bearer YOUR_KEY' " if settings.api_keys else ""
+    pages = f"Chat at {url}/ and watch it work at {url}/monitor\n" if settings.has_pages else ""
     return (
-        f"Bellpull is serving {model} at {url}\nTry:\n"
+        f"Bellpull is serving {model} at {url}\n{pages}Try:\n"
         f"  curl {url}/v1/chat/completions {key}-d {shlex.quote(json.dumps(body))}"
     )
 
@@ -113,14 +115,11 @@ class Process:
 
     def add_gateway(self, flags: GatewayFlags, is_alone: bool) -> None:
         """`is_alone` says that no other model can ever join."""
+        from bellpull.cli.gateway_settings import settings_from
         from bellpull.gateway.api.server import HttpServer, listen
-        from bellpull.gateway.service import Gateway, GatewaySettings
+        from bellpull.gateway.service import Gateway
 
-        keys = listed(flags.api_key)
-        if flags.api_key and not keys:
-            raise SetupError("--api-key is empty; give a key, or leave the flag out for no keys")
-        origins = tuple(origin.rstrip("/") for origin in listed(flags.allow_origin))
-        settings = GatewaySettings(keys, origins, flags.engine_wait, is_alone)
+        settings = settings_from(flags, is_alone)
         listener = listen(flags.host, flags.port)
         gateway = Gateway(self._bus, self._tracing("gateway"), settings)
         server = HttpServer(gateway, listener)
@@ -136,7 +135,7 @@ class Process:
                     raise SetupError(next(iter(gateway.catalog.broken.values())))
                 await asyncio.sleep(0.02)
             gc.freeze()
-            print(welcome(server.url, gateway.catalog.served()[0].name, bool(keys)), flush=True)
+            print(welcome(server.url, gateway.catalog.served()[0].name, settings), flush=True)
 
         self._watch(announce())
 

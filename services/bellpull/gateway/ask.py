@@ -1,15 +1,12 @@
 """A request, whatever API dialect it came in, and the checks that do not depend on the dialect."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-import msgspec
+from dataclasses import dataclass, field
 
 from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import ApiError, bad_request
-from bellpull.gateway.offload import SMALL, offload
-from bellpull_schemas.messages import Sampling
+from bellpull.gateway.markup.base import Expected
+from bellpull.gateway.offload import offload
+from bellpull_schemas.messages import Sampling, Tile
 
 
 @dataclass(frozen=True)
@@ -21,19 +18,26 @@ class Ask:
     max_tokens: int | None = None
     stops: tuple[str, ...] = ()
     scores_prompt: bool = False
-    starts_text: bool = False  # whether a reply is a text of its own, and not a continuation
+    is_seeded: bool = True  # whether the client chose the seed
+    expected: Expected | None = None  # of a chat's reply
+    tiles: list[Tile] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        model, size = self.model, self.model.language.vocabulary
+        model = self.model
         for prompt in self.prompts:
             if not prompt:
                 raise bad_request("the prompt is empty; send at least one token", "prompt")
             if len(prompt) + (self.max_tokens != 0) > model.longest:
                 raise _too_long(model, f"{len(prompt)} tokens")
-            if min(prompt) < 0 or max(prompt) >= size:
-                token = next(token for token in prompt if not 0 <= token < size)
-                message = f"the prompt has the token {token}; this model's go from 0 to {size - 1}"
-                raise bad_request(message, "prompt")
+            check_tokens(model, prompt, "prompt")
+
+
+def check_tokens(model: Model, tokens: list[int], param: str) -> None:
+    size = model.language.vocabulary
+    if tokens and (min(tokens) < 0 or max(tokens) >= size):
+        token = next(token for token in tokens if not 0 <= token < size)
+        message = f"`{param}` has the token {token}; this model's go from 0 to {size - 1}"
+        raise bad_request(message, param)
 
 
 def _too_long(model: Model, length: str) -> ApiError:
@@ -47,34 +51,13 @@ def _too_long(model: Model, length: str) -> ApiError:
     return bad_request(message, "prompt", "context_length_exceeded")
 
 
-def _encode(model: Model, text: str) -> list[int]:
+def encode(model: Model, text: str, with_bos: bool = True) -> list[int]:
     tokenizer = model.language.tokenizer
     # Megabytes would take seconds to count exactly.
     if len(text) > 64 * model.longest and len(text) > tokenizer.longest_token * model.longest:
         raise _too_long(model, f"at least {len(text) // tokenizer.longest_token} tokens")
-    return tokenizer.encode(text)
+    return tokenizer.encode(text, with_bos)
 
 
 async def encode_text(model: Model, text: str) -> list[int]:
-    return await offload(len(text), lambda: _encode(model, text))
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {change(key): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-async def encode_chat(
-    model: Model, messages: list[dict[str, Any]], variables: dict[str, Any]
-) -> list[int]:
-    """Only the template's own markers are control tokens. The user's are text."""
-
-    def render() -> list[int]:
-        hidden = _map_strings([messages, variables], model.language.tokenizer.hide_markers)
-        return _encode(model, model.language.template.render(*hidden))
-
-    # Never on the loop, however short: the template itself may be slow.
-    return await offload(SMALL + len(msgspec.json.encode([messages, variables])), render)
+    return await offload(len(text), lambda: encode(model, text))

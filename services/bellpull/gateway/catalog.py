@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 
 from bellpull.bus.base import Bus
 from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.markup.detect import habits_of
+from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas import subjects
@@ -22,11 +24,14 @@ log = logging.getLogger(__name__)
 class Language:
     """A model's card, made ready for use."""
 
-    def __init__(self, card: ModelCard) -> None:
+    def __init__(self, card: ModelCard, template: str | None = None) -> None:
         self.token_ids = card.token_ids
         self.vocabulary = card.vocabulary
         self.tokenizer = Tokenizer(card)
-        self.template = ChatTemplate(card)
+        self.template = ChatTemplate(template or card.chat_template, card.bos_token, card.eos_token)
+        self.habits = habits_of(self.template, self.tokenizer)
+        self.vision = card.vision
+        self.image_marker = self.tokenizer.decode([card.vision.token] if card.vision else [])
 
 
 @dataclass
@@ -44,12 +49,12 @@ class Model:
 
 
 class Catalog:
-    def __init__(self, bus: Bus, gateway: str, any_name: bool) -> None:
+    def __init__(self, bus: Bus, gateway: str, settings: GatewaySettings) -> None:
         self.engines: dict[str, EngineStatus] = {}
         self.broken: dict[str, str] = {}  # why a card cannot be used, by its digest
         self._bus = bus
         self._gateway = gateway
-        self._any_name = any_name
+        self._settings = settings
         self._silence: dict[str, int] = {}
         # A model outlives its engines, so that its requests can wait for the next one.
         self._models: dict[str, Model] = {}
@@ -69,7 +74,8 @@ class Catalog:
 
     async def _parse(self, card: ModelCard) -> None:
         try:
-            self._languages[card.digest] = await asyncio.to_thread(Language, card)
+            template = self._settings.chat_template
+            self._languages[card.digest] = await asyncio.to_thread(Language, card, template)
         except Exception as error:  # the tokenizers package raises nothing narrower
             self.broken[card.digest] = f"the model's tokenizer is corrupt: {str(error)[:200]!r}"
             log.error("%s", self.broken[card.digest])
@@ -122,7 +128,7 @@ class Catalog:
         models = self.served() or list(self._models.values())
         if not models or any(status.model == name for status in self.engines.values()):
             raise ApiError(503, "no model is ready yet; retry when /health is 200", "loading")
-        if len(models) == 1 and (not name or self._any_name):
+        if len(models) == 1 and (not name or self._settings.any_model_name):
             return models[0]
         names = ", ".join(repr(model.name) for model in models)
         if not name:

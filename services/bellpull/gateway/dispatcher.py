@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 
 from msgspec.structs import replace
+from opentelemetry.context import Context
 
 from bellpull.bus.base import Bus
 from bellpull.gateway.errors import ApiError
@@ -57,15 +58,32 @@ class Dispatcher:
     def spells_for(self, request: str, trace_id: str) -> Spells:
         return Spells(self._id, request, trace_id, partial(self._bus.publish, subjects.STALLS))
 
-    def start(self, job: Job, choices: int, position: int) -> None:
-        """Asks for `choices` sequences, and for their tokens from `position` on."""
+    def start(self, job: Job, choices: range, position: int) -> None:
+        """Asks for a sequence for each choice, and for their tokens from `position` on."""
         request, trace_id = job.submit.request, tracing.trace_id(job.trace)
         job.tracks = [
             Track(job, choice, position, self.spells_for(request, trace_id), self._now())
-            for choice in range(choices)
+            for choice in choices
         ]
         self._jobs[job] = None
         self._submit(job, job.tracks)
+
+    def claim(self, job: Job, request: str, trace: Context) -> None:
+        """Makes a spare job a real one, which a client is waiting for."""
+        job.submit = replace(job.submit, request=request, spare=False, admitted=True)
+        job.trace, job.submitted = trace, self._now()
+        if job in self._jobs and (tracks := [track for track in job.tracks if not track.is_cut]):
+            self._cancel(tracks)
+            for track in tracks:
+                track.spells = self.spells_for(request, tracing.trace_id(trace))
+                track.heard, track.waits_for = self._now(), Cause.QUEUE
+                track.recoveries += bool(track.generated)
+            self._submit(job, tracks)
+
+    def count(self, is_placed: bool) -> int:
+        """Of the sequences that clients are waiting for."""
+        tracks = (track for track in self._tracks.values() if not track.job.submit.spare)
+        return sum((track.engine is not None) == is_placed for track in tracks)
 
     def abandon(self, job: Job) -> None:
         if job in self._jobs:
@@ -118,10 +136,10 @@ class Dispatcher:
         for track in tracks:
             by_job.setdefault(track.job, []).append(track)
             track.recoveries += 1
-            if track.engine:
+            if track.engine and not track.job.submit.spare:  # which is often turned out
                 track.fruitless_engines.add(track.engine)
             track.waits_for = Cause.RECOVERY
-        self._metrics.recoveries.inc(len(tracks))
+        self._metrics.recoveries.inc(sum(not track.job.submit.spare for track in tracks))
         for job, lost in by_job.items():
             if any(len(track.fruitless_engines) >= MOST_FRUITLESS_ENGINES for track in lost):
                 message = (
@@ -132,7 +150,8 @@ class Dispatcher:
                 continue
             if job not in self._jobs:  # it went down with another prompt of its request
                 continue
-            log.info("%s: resubmitting %d of its sequences", job.submit.request, len(lost))
+            if not job.submit.spare:
+                log.info("%s: resubmitting %d of its sequences", job.submit.request, len(lost))
             self._submit(job, lost)
 
     def _accept(self, track: Track) -> None:
@@ -201,7 +220,8 @@ class Dispatcher:
         if (record := update.record) is None:
             return True
         if record.finish == "error":
-            self._fail(track.job, ApiError(500, f"the engine refused: {record.error}"))
+            status = 400 if record.error.startswith("the grammar") else 500
+            self._fail(track.job, ApiError(status, f"the engine refused: {record.error}"))
         elif record.finish == "cancelled" and not track.is_cut:
             return False
         else:
@@ -213,6 +233,8 @@ class Dispatcher:
         track.job.listener.on_end(track, record)
 
     def _account(self, track: Track, now: float, late_s: float, has_tokens: bool) -> None:
+        if track.job.submit.spare:
+            return
         elapsed_s = now - track.heard
         if track.waits_for is Cause.QUEUE:
             self._metrics.queue.observe(now - track.job.submitted)
@@ -232,7 +254,7 @@ class Dispatcher:
         track.heard = now
 
     def _account_wait(self, track: Track) -> None:
-        if track.waits_for:
+        if track.waits_for and not track.job.submit.spare:
             now = self._now()
             track.spells.add(now - track.heard, {(track.waits_for, None): now - track.heard})
             track.heard = now

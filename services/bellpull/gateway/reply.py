@@ -3,23 +3,35 @@
 import asyncio
 import logging
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from opentelemetry.context import Context
 
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.job import Job, Track
-from bellpull.gateway.service import Gateway
+from bellpull.gateway.markup.base import Begins, Parser
+from bellpull.gateway.markup.parts import Part, extend
 from bellpull.gateway.text.stream import TextStream
+from bellpull.gateway.totals import Totals
 from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
 from bellpull_schemas.pages import short_chain
+
+if TYPE_CHECKING:
+    from bellpull.gateway.service import Gateway
 
 # Log-probabilities that wait for a client, alternatives included.
 MOST_HELD_LOGPROBS = 2_000_000
 LOGPROB_BYTES = 60
 
 log = logging.getLogger(__name__)
+
+
+class Origin(NamedTuple):
+    request: str
+    tenant: str
+    trace: Context
+    arrived: float
 
 
 class Scored(NamedTuple):
@@ -37,7 +49,13 @@ class Piece:
     index: int
     text: str = ""
     scored: list[Scored] = field(default_factory=list)
-    finish: Literal["stop", "length"] | None = None
+    parts: list[Part] = field(default_factory=list)  # instead of `text`, if there can be markup
+    tokens: list[int] = field(default_factory=list)
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+    stop: str = ""  # the stop string that ended it
+
+    def chat_parts(self) -> list[Part]:
+        return [Part("content", self.text)] if self.text else self.parts
 
 
 @dataclass(slots=True)
@@ -45,7 +63,9 @@ class _Choice:
     index: int
     text: TextStream
     prompt_text: TextStream
+    parser: Parser | None
     tokens: int = 0
+    reasoning_tokens: int = 0
     first_token: float = 0.0
     last_token: float = 0.0
     record: Record | None = None
@@ -55,8 +75,16 @@ class Reply:
     """Text is made as tokens arrive, so that a slow reader never keeps a stopped sequence alive."""
 
     def __init__(
-        self, gateway: Gateway, ask: Ask, request: str, tenant: str, trace: Context, arrived: float
+        self,
+        gateway: "Gateway",
+        ask: Ask,
+        request: str,
+        tenant: str,
+        trace: Context,
+        arrived: float,
+        spare: int = 0,
     ) -> None:
+        """A spare one is told its number, which makes its text differ from the others'."""
         self.ask = ask
         self.request = request
         self.error: ApiError | None = None
@@ -65,14 +93,19 @@ class Reply:
         self._tokenizer = ask.model.language.tokenizer
         self._now = asyncio.get_running_loop().time
         self._arrived = arrived
-        self._has_token = False
+        self._spare = spare
+        self._has_token = spare > 0  # as far as the metric goes
         self._held_logprobs = 0
         self._changed = asyncio.Event()
         self._pieces: dict[int, Piece] = {}
         self._choices: dict[Job, list[_Choice]] = {}
         self._unfinished = len(ask.prompts) * ask.choices
         self._unaccepted = len(ask.prompts)
-        strip = ask.starts_text and self._tokenizer.pads_first_word
+        expected, markup = ask.expected, ask.model.language.habits.markup
+        markers = markup.markers(expected) if expected else ()
+        self._markers = set(self._tokenizer.whole_tokens(markers).values())
+        starts_text = expected is not None and expected.begins is Begins.FREELY
+        strip = starts_text and self._tokenizer.pads_first_word
         for number, prompt in enumerate(ask.prompts):
             room = ask.model.longest - len(prompt)
             submit = Submit(
@@ -82,21 +115,35 @@ class Reply:
                 token_ids=ask.model.language.token_ids,
                 tenant=tenant,
                 prompt=prompt,
-                page_hashes=short_chain(tenant, prompt),
+                page_hashes=short_chain(tenant, prompt, ask.tiles),
                 max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
                 sampling=ask.sampling,
                 attempts=[],
                 admitted=number > 0,  # a batch stands or falls with its first prompt
+                spare=spare > 0,
+                images=ask.tiles,
             )
             job = Job(submit, self, trace, self._now())
             self._choices[job] = [
-                _Choice(number * ask.choices + n, TextStream(ask.stops, strip), TextStream())
+                _Choice(
+                    number * ask.choices + n,
+                    TextStream(ask.stops, strip),
+                    TextStream(),
+                    Parser(markup, expected) if expected and markers else None,
+                )
                 for n in range(ask.choices)
             ]
             if ask.scores_prompt:
                 for choice in self._choices[job]:
                     self._score_prompt(choice, prompt[0], None)
-            gateway.dispatcher.start(job, ask.choices, 1 if ask.scores_prompt else len(prompt))
+            position = 1 if ask.scores_prompt else len(prompt)
+            gateway.dispatcher.start(job, range(spare, spare + ask.choices), position)
+
+    def claim(self, origin: Origin) -> None:
+        """Gives a spare reply to a request."""
+        self.request = origin.request
+        for job in self._choices:
+            self._gateway.dispatcher.claim(job, origin.request, origin.trace)
 
     @property
     def is_done(self) -> bool:
@@ -168,7 +215,7 @@ class Reply:
     def on_tokens(
         self, track: Track, tokens: list[int], logprobs: list[Logprob], ends: bool
     ) -> bool:
-        choice = self._choices[track.job][track.choice]
+        choice = self._choices[track.job][track.choice - self._spare]
         self._note_fingerprint(track)
         if logprobs:
             self._held_logprobs += sum(1 + len(logprob.top) for logprob in logprobs)
@@ -186,16 +233,20 @@ class Reply:
                 self._score_prompt(choice, token, logprob)
                 continue
             self._count_token(choice)
+            piece = self._piece(choice)
+            piece.tokens.append(token)
             is_end = ends and at == len(tokens) - 1
             if logprob:
-                self._piece(choice).scored.append(
-                    Scored(token, logprob, choice.text.length, is_end=is_end)
-                )
-            if is_end or self._tokenizer.is_marker(token):
+                piece.scored.append(Scored(token, logprob, choice.text.length, is_end=is_end))
+            if is_end or (self._tokenizer.is_marker(token) and token not in self._markers):
                 continue
-            if text := choice.text.add(self._tokenizer.bytes_of(token)):
-                self._piece(choice).text += text
-            if choice.text.stopped:
+            text = choice.text.add(self._tokenizer.bytes_of(token))
+            if parser := choice.parser:
+                extend(piece.parts, parser.add(text))
+                choice.reasoning_tokens += parser.out.is_reasoning
+            else:
+                piece.text += text
+            if choice.text.stopped or (parser and parser.is_done):
                 return False
         return True
 
@@ -217,60 +268,46 @@ class Reply:
                 )
 
     def on_end(self, track: Track, record: Record) -> None:
-        choice = self._choices[track.job][track.choice]
+        choice = self._choices[track.job][track.choice - self._spare]
         if choice.tokens and (track.recoveries or track.is_cut):
             # The engine timed only a part of it, or tokens that nobody got.
             record.predicted_ms = (choice.last_token - choice.first_token) * 1e3
         if choice.tokens and track.recoveries:
-            record.prompt_ms = (choice.first_token - track.job.submitted) * 1e3
+            record.prompt_ms = max(0.0, choice.first_token - track.job.submitted) * 1e3
             record.cached_tokens = 0
         choice.record = record
         piece = self._piece(choice)
-        piece.text += choice.text.add(b"", is_last=True)
-        piece.finish = "stop" if choice.text.stopped or record.finish == "stop" else "length"
+        text, parser = choice.text.add(b"", is_last=True), choice.parser
+        piece.stop = choice.text.stopped
+        is_complete = record.finish == "stop" or (parser is not None and parser.is_done)
+        piece.finish = "stop" if is_complete or piece.stop else "length"
+        if parser is None:
+            piece.text += text
+        else:
+            extend(piece.parts, parser.add(text, is_last=True))
+            if is_complete and parser.out.calls and not piece.stop:
+                piece.finish = "tool_calls"
         self._unfinished -= 1
 
-    def totals(self) -> "Totals":
-        """A prompt counts once, however many replies it has."""
-        groups = list(self._choices.values())
-        records = [group[0].record for group in groups if group[0].record]
+    def totals(self, index: int | None = None) -> Totals:
+        """Of one choice or of all. A prompt counts once, however many replies it has."""
+        groups, prompts = list(self._choices.values()), self.ask.prompts
+        if index is not None:
+            number, choice = divmod(index, self.ask.choices)
+            groups, prompts = [[groups[number][choice]]], [prompts[number]]
+        firsts = [group[0].record for group in groups if group[0].record]
         choices = [choice for group in groups for choice in group]
-        lookups = [c.record.lookups for c in choices if c.record and c.record.lookups]
+        records = [choice.record for choice in choices if choice.record]
+        lookups = [record.lookups for record in records if record.lookups]
         return Totals(
             lookups=sum(lookups, Lookups()) if lookups else None,
-            prompt_tokens=sum(map(len, self.ask.prompts)),
-            cached_tokens=sum(record.cached_tokens for record in records),
+            prompt_tokens=sum(map(len, prompts)),
+            cached_tokens=sum(record.cached_tokens for record in firsts),
             tokens=sum(choice.tokens for choice in choices),
             later_tokens=sum(max(0, choice.tokens - 1) for choice in choices),
-            prompt_ms=max((record.prompt_ms for record in records), default=0.0),
-            predicted_ms=max((c.record.predicted_ms for c in choices if c.record), default=0.0),
+            reasoning_tokens=sum(choice.reasoning_tokens for choice in choices),
+            prompt_ms=max((record.prompt_ms for record in firsts), default=0.0),
+            predicted_ms=max((record.predicted_ms for record in records), default=0.0),
+            drafted=sum(record.drafted for record in records),
+            accepted=sum(record.accepted for record in records),
         )
-
-
-class Totals(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int
-    tokens: int
-    later_tokens: int  # those that `predicted_ms` covers: a first token comes with the prompt
-    prompt_ms: float
-    predicted_ms: float
-    lookups: Lookups | None
-
-    @property
-    def prompt_per_second(self) -> float:
-        computed = self.prompt_tokens - self.cached_tokens
-        return computed / self.prompt_ms * 1e3 if self.prompt_ms else 0.0
-
-    @property
-    def predicted_per_second(self) -> float:
-        return self.later_tokens / self.predicted_ms * 1e3 if self.predicted_ms else 0.0
-
-    def __str__(self) -> str:
-        text = (
-            f"{self.prompt_tokens} prompt tokens ({self.cached_tokens} cached) at "
-            f"{self.prompt_per_second:.0f}/s, "
-            f"{self.tokens} generated at {self.predicted_per_second:.1f}/s"
-        )
-        if self.lookups and (count := self.lookups.hits + self.lookups.misses):
-            text += f", expert hit rate {self.lookups.hits / count:.1%}"
-        return text

@@ -1,25 +1,21 @@
 """The gateway on the bus. Its HTTP side is in api/."""
 
-from dataclasses import dataclass
+from functools import partial
 
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.gateway.catalog import Catalog
 from bellpull.gateway.dispatcher import Dispatcher
+from bellpull.gateway.llama_metrics import LlamaMetrics
 from bellpull.gateway.metrics import GatewayMetrics
+from bellpull.gateway.reply import Reply
 from bellpull.gateway.reports import Reports
+from bellpull.gateway.settings import GatewaySettings
+from bellpull.gateway.spares import Spares
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 
 ALLOCATOR_SILENCE_TICKS = 6
-
-
-@dataclass(frozen=True)
-class GatewaySettings:
-    api_keys: tuple[str, ...] = ()
-    allowed_origins: tuple[str, ...] = ()
-    engine_wait_s: float = 30.0
-    any_model_name: bool = False  # whether a lone model answers to any name
 
 
 class Gateway:
@@ -32,11 +28,13 @@ class Gateway:
         self.draining = self.is_closing = False
         self._allocator_silence = ALLOCATOR_SILENCE_TICKS + 1
         self.metrics = GatewayMetrics()
-        self.catalog = Catalog(bus, self.id, settings.any_model_name)
+        self.catalog = Catalog(bus, self.id, settings)
         self.reports = Reports(bus, self.id)
         self.dispatcher = Dispatcher(
             bus, self.id, self.catalog.can_serve, self.metrics, settings.engine_wait_s
         )
+        self.llama_metrics = LlamaMetrics(self.dispatcher)
+        self.spares = Spares(settings.spare_replies, partial(Reply, self))
         for subject in (subjects.gateway(self.id), subjects.STATUS, subjects.STALLS):
             bus.subscribe(subject, self._receive)
         self._ticker = Ticker(self._tick)
@@ -58,6 +56,7 @@ class Gateway:
         self._allocator_silence += 1
         self.catalog.tick()
         self.dispatcher.tick()
+        self.spares.tick()
 
     def _receive(self, message: m.Message, headers: Headers) -> None:
         match message:

@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from bellpull.gateway.api import openai, operations
+from bellpull.gateway.api import anthropic, llama, openai, operations, pages, responses
 from bellpull.gateway.api.errors import error_response
 from bellpull.gateway.api.keys import KeyCheck
 from bellpull.gateway.errors import ApiError, quoted
@@ -14,15 +14,16 @@ from bellpull.gateway.service import Gateway
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    path = request.url.path
     if isinstance(error, ApiError):
-        return error_response(error)
+        return error_response(error, path)
     if isinstance(error, HTTPException):
         message = (
-            f"there is no route {request.method} {quoted(request.url.path)}; try "
+            f"there is no route {request.method} {quoted(path)}; try "
             "POST /v1/chat/completions, POST /v1/completions or GET /v1/models"
         )
-        return error_response(ApiError(error.status_code, message), dict(error.headers or {}))
-    return error_response(ApiError(500, "the gateway failed; its log has the cause"))
+        return error_response(ApiError(error.status_code, message), path, dict(error.headers or {}))
+    return error_response(ApiError(500, "the gateway failed; its log has the cause"), path)
 
 
 def make_app(gateway: Gateway) -> FastAPI:
@@ -30,9 +31,13 @@ def make_app(gateway: Gateway) -> FastAPI:
     # Its own telemetry would repeat the request's span, and cost time for every token.
     off: Any = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off)
-    app.include_router(operations.routes(gateway))
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
-        app.include_router(openai.routes(gateway), prefix=prefix)
+        for dialect in (openai, responses, anthropic):
+            app.include_router(dialect.routes(gateway), prefix=prefix)
+    app.include_router(llama.routes(gateway))
+    app.include_router(operations.routes(gateway))
+    if gateway.settings.has_pages:
+        app.include_router(pages.routes(gateway))
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
     app.add_middleware(KeyCheck, keys=gateway.settings.api_keys)

@@ -4,20 +4,34 @@ import codecs
 import json
 from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from bellpull.gateway.errors import ApiError, bad_request, client_left, quoted
 from bellpull.gateway.offload import offload, refuse_if_crowded
 
 MAX_BODY_BYTES = 8 << 20
+MAX_IMAGE_BODY_BYTES = 32 << 20  # where a model takes images
 MAX_DEPTH = 32
 
 Body = TypeVar("Body", bound=BaseModel)
 
 
-def _too_large() -> ApiError:
-    message = f"the request body is over the limit of {MAX_BODY_BYTES >> 20} MiB; send less"
+class Fields(BaseModel):
+    """A null field counts as left out. Inside a schema or a tool's arguments it is a value."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {name: value for name, value in given.items() if value is not None}
+
+
+def _too_large(limit: int) -> ApiError:
+    message = f"the request body is over the limit of {limit >> 20} MiB; send less"
     return ApiError(413, message, "body_too_large")
 
 
@@ -25,8 +39,8 @@ def _too_deep() -> ApiError:
     return bad_request(f"the JSON is nested more than {MAX_DEPTH} levels deep; flatten it")
 
 
-def _clean(value: Any, depth: int = 0) -> Any:
-    """Drops null fields, and mends half a surrogate pair, which a client's cut can leave."""
+def clean(value: Any, depth: int = 0) -> Any:
+    """Mends half a surrogate pair, which a client's cut can leave."""
     if isinstance(value, str):
         if value.isascii():
             return value
@@ -34,16 +48,16 @@ def _clean(value: Any, depth: int = 0) -> Any:
     if isinstance(value, dict | list) and depth >= MAX_DEPTH:
         raise _too_deep()
     if isinstance(value, dict):
-        return {_clean(k): _clean(v, depth + 1) for k, v in value.items() if v is not None}
+        return {clean(k): clean(v, depth + 1) for k, v in value.items()}
     if isinstance(value, list):
-        return [item if type(item) is int else _clean(item, depth + 1) for item in value]
+        return [item if type(item) is int else clean(item, depth + 1) for item in value]
     return value
 
 
 def parse(data: bytes, kind: type[Body]) -> Body:
     try:
         # Not strict: a line break typed inside a string has only one meaning.
-        fields = _clean(json.loads(data, strict=False))
+        fields = clean(json.loads(data, strict=False))
     except RecursionError:
         raise _too_deep() from None
     except UnicodeDecodeError:
@@ -52,6 +66,10 @@ def parse(data: bytes, kind: type[Body]) -> Body:
         raise bad_request(f"the request body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise bad_request("the request body must be a JSON object")
+    return validated(fields, kind)
+
+
+def validated(fields: dict[str, Any], kind: type[Body]) -> Body:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
@@ -62,16 +80,16 @@ def parse(data: bytes, kind: type[Body]) -> Body:
         raise bad_request(f"`{param}`{given}: {reason}", param) from None
 
 
-async def read_body(request: Request, kind: type[Body]) -> Body:
+async def read_body(request: Request, kind: type[Body], limit: int = MAX_BODY_BYTES) -> Body:
     length = request.headers.get("content-length", "")
-    if length.isdecimal() and int(length) > MAX_BODY_BYTES:
-        raise _too_large()
+    if length.isdecimal() and int(length) > limit:
+        raise _too_large(limit)
     data = bytearray()
     try:
         async for chunk in request.stream():
             data += chunk
-            if len(data) > MAX_BODY_BYTES:
-                raise _too_large()
+            if len(data) > limit:
+                raise _too_large(limit)
     except ClientDisconnect:
         raise client_left() from None
     refuse_if_crowded(len(data))

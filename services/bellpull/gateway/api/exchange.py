@@ -2,10 +2,9 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import msgspec
 from opentelemetry.trace import SpanKind, StatusCode
@@ -14,10 +13,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bellpull.gateway.api.errors import error_response
+from bellpull.gateway.api.shapes import Json, new_id
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError, client_left
 from bellpull.gateway.offload import LARGE, offload
-from bellpull.gateway.reply import Piece, Reply
+from bellpull.gateway.reply import Origin, Piece, Reply
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry import names, tracing
 from bellpull.telemetry.spells import Cause, Losses
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 class Shape(Protocol):
     """How a dialect writes a reply."""
 
-    def whole(self, pieces: list[Piece]) -> dict[str, Any]: ...
+    def whole(self, pieces: list[Piece]) -> Json | list[Json]: ...
     def events(self, pieces: list[Piece], is_last: bool) -> bytes: ...
     def error_event(self, error: ApiError) -> bytes: ...
 
@@ -59,7 +59,7 @@ class Exchange(Response):
         super().__init__()
         self._gateway = gateway
         self._operation = operation
-        self._id = f"{id_prefix}-{secrets.token_hex(12)}"
+        self._id = new_id(id_prefix)
         self._translate = translate
         self._loop = asyncio.get_running_loop()
         self._writing_since: float | None = None
@@ -82,7 +82,7 @@ class Exchange(Response):
             status = await self._serve(request, send)
         except ApiError as error:
             status = error.status
-            await error_response(error, self._ids)(scope, receive, send)
+            await error_response(error, scope["path"], self._ids)(scope, receive, send)
         finally:
             self._spells.close()
             self._gateway.metrics.requests.labels(status).inc()
@@ -95,9 +95,8 @@ class Exchange(Response):
         ask, stream, make_shape = await self._translate(self._gateway, request)
         if self._gateway.is_closing:
             raise ApiError(503, "this gateway is shutting down; retry", "unavailable")
-        reply = Reply(
-            self._gateway, ask, self._id, request.state.tenant, self._trace, self._arrived
-        )
+        origin = Origin(self._id, request.state.tenant, self._trace, self._arrived)
+        reply = self._gateway.spares.reply_to(ask, origin)
         watcher = asyncio.create_task(self._watch_client(request.receive, reply))
         try:
             await reply.accepted()
@@ -123,6 +122,7 @@ class Exchange(Response):
 
     def _note(self, reply: Reply) -> None:
         totals = reply.totals()
+        self._gateway.llama_metrics.add(totals)
         self._span.set_attributes(
             {
                 names.MODEL: reply.ask.model.name,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from bellpull.gateway.api import pages
 from bellpull.gateway.api.errors import error_response
 from bellpull.gateway.errors import ApiError
 
@@ -36,12 +37,14 @@ class KeyCheck:
         return found
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        path = scope["path"]
         tenant: str | None = ""
-        if self._tenants and scope["path"] not in OPEN_PATHS:
+        if self._tenants and path not in OPEN_PATHS and not pages.is_open(path):
             tenant = self._find(Headers(scope=scope))
         if tenant is None:
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            await error_response(ApiError(401, message, "invalid_api_key"))(scope, receive, send)
+            refusal = error_response(ApiError(401, message, "invalid_api_key"), path)
+            await refusal(scope, receive, send)
             return
         scope["state"] = {**scope.get("state", {}), "tenant": tenant}
         await self._app(scope, receive, send)

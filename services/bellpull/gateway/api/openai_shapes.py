@@ -1,30 +1,16 @@
-"""Replies in the shapes of OpenAI's API."""
+"""Replies in the shapes of OpenAI's chats and completions."""
 
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
-import msgspec
-
+from bellpull.gateway.api.errors import error_body
+from bellpull.gateway.api.shapes import Json, data_event, new_id, timings, token_entry, token_text
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.reply import Piece, Reply, Scored, Totals
-
-Json = dict[str, Any]
-
-_ERROR_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-
-
-def error_body(error: ApiError) -> Json:
-    usual = "server_error" if error.status >= 500 else "invalid_request_error"
-    kind = _ERROR_TYPES.get(error.status, usual)
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
-
-
-def _event(body: Json) -> bytes:
-    return b"data: " + msgspec.json.encode(body) + b"\n\n"
+from bellpull.gateway.markup.parts import Part
+from bellpull.gateway.reply import Piece, Reply, Scored
+from bellpull.gateway.totals import Totals
 
 
 def _usage(totals: Totals) -> Json:
@@ -33,29 +19,8 @@ def _usage(totals: Totals) -> Json:
         "completion_tokens": totals.tokens,
         "total_tokens": totals.prompt_tokens + totals.tokens,
         "prompt_tokens_details": {"cached_tokens": totals.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
     }
-
-
-def _timings(totals: Totals) -> Json:
-    def phase(name: str, tokens: int, ms: float, per_second: float) -> Json:
-        return {
-            f"{name}_n": tokens,
-            f"{name}_ms": round(ms, 3),
-            f"{name}_per_token_ms": round(1e3 / per_second, 3) if per_second else 0.0,
-            f"{name}_per_second": round(per_second, 2),
-        }
-
-    computed = totals.prompt_tokens - totals.cached_tokens
-    timings = {
-        "cache_n": totals.cached_tokens,
-        **phase("prompt", computed, totals.prompt_ms, totals.prompt_per_second),
-        **phase("predicted", totals.tokens, totals.predicted_ms, totals.predicted_per_second),
-    }
-    if lookups := totals.lookups:
-        timings["moe_cache_hits"] = lookups.hits
-        timings["moe_cache_misses"] = lookups.misses
-        timings["moe_cache_uploaded_bytes"] = lookups.loaded_bytes
-    return timings
 
 
 class OpenAiShape(ABC):
@@ -89,7 +54,7 @@ class OpenAiShape(ABC):
     def whole(self, pieces: list[Piece]) -> Json:
         totals = self._reply.totals()
         body = self._envelope(self.whole_object, [self._whole_choice(piece) for piece in pieces])
-        return {**body, "usage": _usage(totals), "timings": _timings(totals)}
+        return {**body, "usage": _usage(totals), "timings": timings(totals)}
 
     def events(self, pieces: list[Piece], is_last: bool) -> bytes:
         chunks = []
@@ -98,40 +63,38 @@ class OpenAiShape(ABC):
                 chunks.append(self._envelope(self.chunk_object, [choice]))
             self._begun.add(piece.index)
         if not is_last:
-            return b"".join(map(_event, chunks))
+            return b"".join(map(data_event, chunks))
         totals = self._reply.totals()
         if self._include_usage:
             chunks.append({**self._envelope(self.chunk_object, []), "usage": _usage(totals)})
-        chunks[-1]["timings"] = _timings(totals)
-        return b"".join(map(_event, chunks)) + b"data: [DONE]\n\n"
+        chunks[-1]["timings"] = timings(totals)
+        return b"".join(map(data_event, chunks)) + b"data: [DONE]\n\n"
 
     def error_event(self, error: ApiError) -> bytes:
-        return _event(error_body(error))
+        return data_event(error_body(error))
 
-    def _text_of(self, token: int) -> str:
-        """A token that is only part of a character is spelt out, so that no two look alike."""
-        data = self._tokenizer.bytes_of(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+def _call(name: str) -> Json:
+    return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
 
 
 class ChatShape(OpenAiShape):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._tokenizer.bytes_of(token))
-        return {"token": self._text_of(token), "logprob": logprob, "bytes": data}
+    def __init__(self, reply: Reply, include_usage: bool) -> None:
+        super().__init__(reply, include_usage)
+        self._calls: Counter[int] = Counter()  # so far, by choice
 
     def _logprobs(self, scored: list[Scored]) -> Json | None:
         if self._reply.ask.sampling.logprobs is None:
             return None
         content = [
             {
-                **self._entry(entry.token, entry.logprob.value),
-                "top_logprobs": [self._entry(*other) for other in entry.logprob.top],
+                **token_entry(self._tokenizer, entry.token, entry.logprob.value),
+                "top_logprobs": [
+                    token_entry(self._tokenizer, *other) for other in entry.logprob.top
+                ],
             }
             for entry in scored
             if entry.logprob and not entry.is_end
@@ -139,25 +102,49 @@ class ChatShape(OpenAiShape):
         return {"content": content}
 
     def _whole_choice(self, piece: Piece) -> Json:
+        texts, calls = {"content": "", "reasoning": ""}, []
+        for kind, text in piece.chat_parts():
+            if kind == "call":
+                calls.append(_call(text))
+            elif kind == "arguments":
+                calls[-1]["function"]["arguments"] += text
+            else:
+                texts[kind] += text
+        message: Json = {"role": "assistant", "content": texts["content"]}
+        if texts["reasoning"]:
+            message["reasoning_content"] = texts["reasoning"]
+        if calls:
+            message |= {"content": texts["content"] or None, "tool_calls": calls}
         return {
             "index": piece.index,
-            "message": {"role": "assistant", "content": piece.text},
+            "message": message,
             "logprobs": self._logprobs(piece.scored),
             "finish_reason": piece.finish,
         }
+
+    def _delta(self, index: int, part: Part) -> Json:
+        kind, text = part
+        if kind == "content":
+            return {"content": text}
+        if kind == "reasoning":
+            return {"reasoning_content": text}
+        self._calls[index] += kind == "call"
+        call = _call(text) if kind == "call" else {"function": {"arguments": text}}
+        return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
     def _chunk_choices(self, piece: Piece, is_first: bool) -> Iterator[Json]:
         plain = {"index": piece.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if is_first:
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
-        if piece.text or piece.scored:
-            yield {
-                **plain,
-                "delta": {"content": piece.text},
-                "logprobs": self._logprobs(piece.scored),
-            }
+        logprobs = self._logprobs(piece.scored)
+        for part in piece.chat_parts() or [Part("content", "")] * bool(piece.scored):
+            yield {**plain, "delta": self._delta(piece.index, part), "logprobs": logprobs}
+            logprobs = None
         if piece.finish:
-            yield {**plain, "finish_reason": piece.finish}
+            last = {**plain, "finish_reason": piece.finish}
+            if self._reply.ask.choices > 1:
+                last["timings"] = timings(self._reply.totals(piece.index))
+            yield last
 
 
 class CompletionShape(OpenAiShape):
@@ -172,7 +159,7 @@ class CompletionShape(OpenAiShape):
             return None
         listed: dict[str, float] = {}
         for token, value in [*entry.logprob.top, (entry.token, entry.logprob.value)]:
-            listed.setdefault(self._text_of(token), value)
+            listed.setdefault(token_text(self._tokenizer, token), value)
         return listed
 
     def _choice(self, piece: Piece, is_first: bool) -> Json:
@@ -181,7 +168,7 @@ class CompletionShape(OpenAiShape):
         if self._reply.ask.sampling.logprobs is not None:
             scored = piece.scored
             logprobs = {
-                "tokens": [self._text_of(entry.token) for entry in scored],
+                "tokens": [token_text(self._tokenizer, entry.token) for entry in scored],
                 "token_logprobs": [entry.logprob and entry.logprob.value for entry in scored],
                 "top_logprobs": [self._alternatives(entry) for entry in scored],
                 "text_offset": [e.offset + (0 if e.in_prompt else len(echo)) for e in scored],

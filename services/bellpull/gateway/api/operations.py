@@ -8,6 +8,7 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.llama_metrics import renamed
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry.metrics import exposition, families
 from bellpull_schemas.messages import Stall
@@ -54,7 +55,8 @@ def routes(gateway: Gateway) -> APIRouter:
     async def metrics() -> Response:
         reports = await gateway.reports.gather(gateway.catalog.engines)
         own = families(gateway.metrics.registry, {"gateway": gateway.id})
-        text = exposition([*own, *(family for report in reports for family in report.metrics)])
+        own += families(gateway.llama_metrics.registry, {})
+        text = exposition([*own, *(f for r in reports for f in (*r.metrics, *renamed(r)))])
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/experts")

@@ -70,6 +70,7 @@ class HttpServer:
     async def drain(self, timeout_s: float) -> None:
         """Takes no more connections, and waits for the requests in progress."""
         self._gateway.draining = self._server.should_exit = True
+        self._gateway.spares.stop()
         await asyncio.wait([self._task], timeout=timeout_s)
 
     async def close(self) -> None:

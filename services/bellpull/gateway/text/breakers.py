@@ -19,7 +19,7 @@ def _runs(tokenizer: Tokenizer, vocabulary: int, text: str) -> list[tuple[int, .
     """Each token that contains the text, and each that ends with its beginning, with the rest."""
     whole = text.encode()
     tails = {
-        text[:cut].encode(): _tokens_of(tokenizer, text[cut:])[:LONGEST_TAIL]
+        text[:cut].encode(): tokenizer.encode(text[cut:], with_bos=False)[:LONGEST_TAIL]
         for cut in range(1, len(text))
     }
     heads = tuple(tails)
@@ -31,8 +31,3 @@ def _runs(tokenizer: Tokenizer, vocabulary: int, text: str) -> list[tuple[int, .
         elif spelling.endswith(heads):
             runs += [(token, *tails[head]) for head in heads if spelling.endswith(head)]
     return runs
-
-
-def _tokens_of(tokenizer: Tokenizer, text: str) -> list[int]:
-    """Without the BOS that a tokenizer may put first."""
-    return tokenizer.encode(text)[len(tokenizer.encode("")) :]

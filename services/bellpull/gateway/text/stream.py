@@ -8,7 +8,7 @@ class TextStream:
     """Holds back half a character, and whatever may yet turn out to be a stop string."""
 
     def __init__(self, stops: Sequence[str] = (), strip_first_space: bool = False) -> None:
-        self.stopped = False
+        self.stopped = ""  # by this stop string
         self.length = 0  # characters decoded so far, the held ones included
         self._stops = stops
         self._strip = strip_first_space
@@ -28,16 +28,17 @@ class TextStream:
         # The stop that is complete first wins, however the text was cut into tokens.
         found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if found:
-            self.stopped = True
-            return text[: min(found)[1]]
-        safe = len(text) if is_last else min(_open_from(text, stop) for stop in self._stops)
+            end, start = min(found)
+            self.stopped = text[start:end]
+            return text[:start]
+        safe = len(text) if is_last else min(open_from(text, stop) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
 
-def _open_from(text: str, stop: str) -> int:
-    """Where the longest end of `text` that begins `stop` starts."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def open_from(text: str, stop: str, start: int = 0) -> int:
+    """Where the longest end of `text[start:]` that begins `stop` starts."""
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)

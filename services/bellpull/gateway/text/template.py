@@ -18,7 +18,6 @@ from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from bellpull.gateway.errors import bad_request
-from bellpull_schemas.messages import ModelCard
 
 MAX_RENDER_S = 2.0
 MAX_CHARACTERS = 32 << 20
@@ -94,10 +93,11 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 class ChatTemplate:
-    def __init__(self, card: ModelCard) -> None:
-        self._tokens = {"bos_token": card.bos_token, "eos_token": card.eos_token}
+    def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
+        self.source = source or ""
+        self.tokens = {"bos_token": bos_token, "eos_token": eos_token}
         self._template: Template | None = None
-        self._problem = "this model has no chat template"
+        self.problem = "there is no chat template"
         sandbox = _Sandbox(
             trim_blocks=True,
             lstrip_blocks=True,
@@ -110,14 +110,15 @@ class ChatTemplate:
         sandbox.globals["raise_exception"] = _raise_exception
         sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
         try:
-            if card.chat_template:
-                self._template = sandbox.from_string(card.chat_template)
+            if self.source:
+                self._template = sandbox.from_string(self.source)
+                self.problem = ""
         except (TemplateError, RecursionError) as error:
-            self._problem = f"this model's chat template is broken ({error})"
+            self.problem = f"the chat template is broken ({error})"
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
-            raise bad_request(f"{self._problem}; use /v1/completions, or another model")
+            raise bad_request(f"{self.problem}; use /v1/completions, or give --chat-template-file")
         deadline = time.thread_time() + MAX_RENDER_S
 
         def watch(frame: FrameType, event: str, argument: Any) -> Any:
@@ -126,7 +127,7 @@ class ChatTemplate:
             return watch if frame.f_code.co_filename == "<template>" else None
 
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        context = {**defaults, **variables, **self._tokens, "messages": messages}
+        context = {**defaults, **variables, **self.tokens, "messages": messages}
         parts, length = [], 0
         earlier = sys.gettrace()
         sys.settrace(watch)

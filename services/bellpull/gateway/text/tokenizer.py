@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Iterable
 from functools import cached_property
 
 import msgspec
@@ -40,6 +41,7 @@ class Tokenizer:
         )
         self._size = inner.get_vocab_size()
         self._added = inner.get_added_tokens_decoder()
+        self.added: dict[str, int] = {t.content: index for index, t in self._added.items()}
         markers = {index: token for index, token in self._added.items() if token.special}
         self._marker_ids = {token.content: index for index, token in markers.items()}
         longest_first = sorted(self._marker_ids, key=len, reverse=True)
@@ -69,14 +71,24 @@ class Tokenizer:
         """Makes `encode` take this text's markers as ordinary text."""
         return self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]], "\ue002"), text)
 
-    def encode(self, text: str) -> list[int]:
+    def show_markers(self, text: str) -> str:
+        return self._hidden.sub(lambda m: self._added[int(m[1])].content, text)
+
+    def whole_tokens(self, texts: Iterable[str]) -> dict[str, int]:
+        """Those of the texts that were added to the vocabulary as one token."""
+        return {text: self.added[text] for text in texts if text in self.added}
+
+    def encode(self, text: str, with_bos: bool = True) -> list[int]:
         """With exactly one BOS, if the model wants one, whether or not the text has its own."""
         text = self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]]), text)
-        text = self._hidden.sub(lambda m: self._added[int(m[1])].content, text)
+        text = self.show_markers(text)
         # The batch call lets go of the GIL.
         found = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
         ids = [self._real_ids.get(token, token) for token in found]
-        return ids if ids[: len(self._start)] == self._start else self._start + ids
+        return self._start + ids if with_bos and ids[: len(self._start)] != self._start else ids
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
 
     @cached_property
     def longest_token(self) -> int:

@@ -1,0 +1,159 @@
+"""OpenAI's Responses API, for clients that send the whole history each time."""
+
+from functools import partial
+from typing import Annotated, Any, ClassVar, Literal
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BeforeValidator, Field
+
+from bellpull.gateway.api.body import Fields
+from bellpull.gateway.api.chatting import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ROLE,
+    Chatting,
+    Function,
+    openai_choice,
+    tool_call,
+    turn,
+)
+from bellpull.gateway.api.exchange import Exchange, Translated
+from bellpull.gateway.api.generation import (
+    UNSUPPORTED,
+    Neutral,
+    off,
+    read_generation,
+    wanted_by_format,
+)
+from bellpull.gateway.api.openai_fields import content_of
+from bellpull.gateway.api.responses_shapes import ResponseShape
+from bellpull.gateway.chat import Choice, count_tokens
+from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway.grammars.compile import Wanted
+from bellpull.gateway.markup.base import Message
+from bellpull.gateway.service import Gateway
+
+_ECHOED = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "top_p"}
+
+
+class _Item(Fields):
+    type: str = "message"
+    role: str = Field("user", pattern=ROLE)
+    content: Any = ""
+    summary: Any = ""
+    call_id: str = ""
+    name: str = ""
+    arguments: Any = ""
+    output: Any = ""
+
+    def reasoning(self) -> str:
+        parts = self.content or self.summary
+        listed = parts if isinstance(parts, list) else []
+        return "\n".join(str(part.get("text") or "") for part in listed if isinstance(part, dict))
+
+    def as_turn(self) -> Message:
+        match self.type:
+            case "message":
+                return turn(self.role, content_of(self.content, "input"))
+            case "reasoning":
+                return turn("assistant", [], reasoning_content=self.reasoning())
+            case "function_call":
+                call = tool_call(self.call_id, self.name, self.arguments)
+                return turn("assistant", [], tool_calls=[call])
+            case "function_call_output":
+                return turn("tool", content_of(self.output, "input"), tool_call_id=self.call_id)
+        advice = "send messages, reasoning, function calls and their outputs, each in full"
+        raise bad_request(f"`input` has an item of type {quoted(self.type)}; {advice}", "input")
+
+
+class _Tool(Function):
+    type: str = "function"
+
+
+class _Text(Fields):
+    format: dict[str, Any] = Field(default={})
+
+
+class _Reasoning(Fields):
+    effort: str = ""
+
+
+def _as_items(given: Any) -> Any:
+    return [{"content": given}] if isinstance(given, str) else given
+
+
+class Responses(Chatting):
+    unsupported: ClassVar[Neutral] = {**UNSUPPORTED, **off("background", "prompt", "top_logprobs")}
+
+    n: Literal[1] = 1
+    input: Annotated[list[_Item], BeforeValidator(_as_items)] = Field(
+        min_length=1, max_length=MAX_MESSAGES
+    )
+    instructions: str | None = None
+    tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    text: _Text = _Text()
+    reasoning: _Reasoning = _Reasoning()
+    metadata: dict[str, Any] = Field(default={})
+    continue_final_message: bool = False
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        for name in ("previous_response_id", "conversation"):
+            if (self.model_extra or {}).get(name):
+                message = f"`{name}` is set, but nothing is stored; send all the history in `input`"
+                raise bad_request(message, name, "unsupported_parameter")
+
+    def turns(self) -> list[Message]:
+        """The assistant's items in a row are one turn."""
+        turns = [turn("system", [self.instructions])] if self.instructions else []
+        for new in map(_Item.as_turn, self.input):
+            if not turns or not turns[-1]["role"] == new["role"] == "assistant":
+                turns.append(new)
+                continue
+            for key in new.keys() - {"role"}:
+                turns[-1][key] = turns[-1][key] + new[key] if key in turns[-1] else new[key]
+        return turns
+
+    def offered(self) -> tuple[list[Function], Choice, bool]:
+        functions: list[Function] = [tool for tool in self.tools if tool.type == "function"]
+        if self.tools and not functions:
+            raise bad_request('none of the `tools` has the type "function"; use that', "tools")
+        return functions, openai_choice(self.tool_choice), self.parallel_tool_calls
+
+    def effort(self) -> str:
+        return self.reasoning.effort or super().effort()
+
+    def own_format(self) -> Wanted | None:
+        return wanted_by_format(self.text.format, "text.format") or super().own_format()
+
+    def echoed(self) -> dict[str, Any]:
+        return {
+            **self.model_dump(include=_ECHOED),
+            "max_output_tokens": self.limit(),
+            "text": {"format": self.text.format or {"type": "text"}},
+            "tools": [function.model_dump() for function in self.offered()[0]],
+        }
+
+
+async def _respond(gateway: Gateway, request: Request) -> Translated:
+    body, model = await read_generation(gateway, request, Responses)
+    ask = await body.chat_ask(model, gateway.settings)
+    return Translated(ask, body.stream, partial(ResponseShape, echoed=body.echoed()))
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/responses")
+    async def respond() -> Response:
+        return Exchange(gateway, "chat", "resp_", _respond)
+
+    @router.post("/responses/input_tokens")
+    async def count(request: Request) -> dict[str, Any]:
+        body, model = await read_generation(gateway, request, Responses)
+        tokens = await count_tokens(model, body.conversation(), gateway.settings)
+        return {"object": "response.input_tokens", "input_tokens": tokens}
+
+    return router

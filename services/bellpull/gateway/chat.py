@@ -1,0 +1,206 @@
+"""A conversation, whatever API dialect it came in, and how it becomes a prompt."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+import msgspec
+
+from bellpull.gateway.ask import encode
+from bellpull.gateway.catalog import Language, Model
+from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway.grammars.compile import Wanted, compiled, enforceable, serialized
+from bellpull.gateway.grammars.lark import Lark
+from bellpull.gateway.images.sources import Picture, bad_image, file_of
+from bellpull.gateway.markup.base import Begins, Expected, Message, Tool
+from bellpull.gateway.markup.history import fitted
+from bellpull.gateway.offload import LARGE, SMALL, offload
+from bellpull.gateway.settings import GatewaySettings
+from bellpull_schemas.messages import Tile, Vision
+
+if TYPE_CHECKING:
+    from bellpull.gateway.images.tiles import Tiled
+
+# The tiles travel in one bus message.
+MOST_TILE_BYTES = 56 << 20
+
+
+class Choice(NamedTuple):
+    """Whether the model calls a tool, and among which it chooses."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()  # all, if there are none
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Its messages are as chat templates take them, but `content` is a list of text and images."""
+
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    choice: Choice = field(default_factory=Choice)
+    is_parallel: bool = True
+    answer: Wanted | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    continues: bool = False  # whether a last turn of the assistant's is to be carried on
+    inlines_reasoning: bool = False
+
+    def pictures(self) -> list[Picture]:
+        return [p for message in self.messages for p in message["content"] if type(p) is Picture]
+
+    def callable_tools(self) -> tuple[Tool, ...]:
+        mode, names = self.choice
+        if unknown := set(names) - {tool.name for tool in self.tools}:
+            message = f"`tool_choice` names {quoted(min(unknown))}, which is not among the `tools`"
+            raise bad_request(message, "tool_choice")
+        if mode == "required" and not self.tools:
+            raise bad_request("`tool_choice` asks for a call; send `tools` too", "tool_choice")
+        return tuple(t for t in self.tools if mode != "none" and (t.name in names or not names))
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    tiles: list[Tile]
+    expected: Expected
+    grammar: str
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _joined(parts: list[str | Picture], image: str) -> str:
+    text = ""
+    for last, part in zip([None, *parts], parts, strict=False):
+        text += "\n" * isinstance(last, str) + part if isinstance(part, str) else image
+    return text
+
+
+def _as_parts(text: str, image: str) -> list[dict[str, str]]:
+    parts = []
+    for piece in text.split(image) if image else [text]:
+        parts += [{"type": "image"}, *([{"type": "text", "text": piece}] if piece else [])]
+    return parts[1:] or [{"type": "text", "text": ""}]
+
+
+def render(language: Language, chat: Conversation) -> tuple[str, Begins]:
+    """Only the template's own markers are control tokens. The user's are hidden, to stay text."""
+    habits, image = language.habits, language.image_marker
+    hide = partial(_map_strings, change=language.tokenizer.hide_markers)
+    shown = () if chat.choice.mode == "none" else chat.tools
+    tools = tuple(Tool(t.name, hide(t.description), hide(t.parameters)) for t in shown)
+    messages = [{**m, "content": _joined(m["content"], image)} for m in hide(chat.messages)]
+    prefill, last = "", messages[-1]
+    if chat.continues and messages[1:] and last["role"] == "assistant" and "tool_calls" not in last:
+        prefill = messages.pop()["content"]
+    messages = [
+        {**message, "content": _as_parts(message["content"], image)}
+        if habits.needs_parts or (image and image in message["content"])
+        else message
+        for message in fitted(messages, tools, habits)
+    ]
+    variables = hide(chat.variables)
+    if tools and habits.markup.is_in_template:
+        variables["tools"] = [tool.for_template() for tool in tools]
+    return habits.markup.hand_over(language.template.render(messages, variables), prefill)
+
+
+def _grammar(language: Language, expected: Expected) -> str:
+    """A model that is free to call or not is left to its training, unless a tool is strict."""
+    markup, tools = language.habits.markup, expected.tools
+    is_strict = any(tool.is_strict for tool in tools) or (tools and not markup.is_in_template)
+    if not (expected.answer or expected.must_call or is_strict):
+        return ""
+    if expected.answer and not markup.markers(expected):
+        return serialized(expected.answer)
+    tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
+    lark = Lark(language.tokenizer.whole_tokens(markup.markers(expected)))
+    try:
+        return lark.finish(markup.grammar(lark, replace(expected, tools=tuple(tight))))
+    except RecursionError:
+        raise bad_request("the tools' schemas are nested too deeply", "tools") from None
+
+
+def _with_images(model: Model, text: str, images: "list[Tiled]") -> str:
+    if not images or (vision := model.language.vision) is None:
+        return text
+    marker = model.language.image_marker
+    first, *rest = text.split(marker)
+    if len(rest) != len(images):
+        message = "this model's chat template leaves an image out; put images in user messages"
+        raise bad_request(message, "messages")
+    laid_out = (i.text(marker * vision.tile_tokens) + t for i, t in zip(images, rest, strict=True))
+    return first + "".join(laid_out)
+
+
+def _tiles(vision: Vision | None, tokens: list[int], images: "list[Tiled]") -> list[Tile]:
+    if vision is None:
+        return []
+    starts = [at for at, token in enumerate(tokens) if token == vision.token][:: vision.tile_tokens]
+    pixels = [tile for image in images for tile in image.tiles]
+    return [Tile(*pair) for pair in zip(starts, pixels, strict=False)]
+
+
+async def _images(model: Model, chat: Conversation, settings: GatewaySettings) -> "list[Tiled]":
+    if not (pictures := chat.pictures()):
+        return []
+    if (vision := model.language.vision) is None:
+        message = f"{model.name!r} takes no images; leave them out, or serve a model that does"
+        raise bad_request(message, "messages", "invalid_image")
+    from bellpull.gateway.images.tiles import decoded, tiled  # Pillow is slow to import
+
+    edge = min(vision.longest_edge, settings.image_edge or vision.longest_edge)
+    vision = msgspec.structs.replace(vision, longest_edge=max(edge, vision.tile_edge))
+    most_tiles = MOST_TILE_BYTES // (3 * vision.tile_edge**2)
+
+    def cut(number: int, data: bytes, picture: Picture) -> "Tiled":
+        return tiled(decoded(number, data), vision, picture.is_coarse)
+
+    images = []
+    for number, picture in enumerate(pictures, 1):
+        data = await file_of(number, picture, settings.allow_remote_images)
+        images.append(await offload(LARGE, partial(cut, number, data, picture)))
+        if sum(len(image.tiles) for image in images) > most_tiles:
+            advice = 'send fewer images, or some with "detail": "low"'
+            raise bad_image(number, f"takes the request over {most_tiles} tiles; {advice}")
+    return images
+
+
+def size_of(chat: Conversation) -> int:
+    """For `offload`. It is never small: the template itself may be slow."""
+    texts = [chat.messages, chat.variables, chat.answer, [t.for_template() for t in chat.tools]]
+    return SMALL + len(msgspec.json.encode(texts))
+
+
+async def prepare(model: Model, chat: Conversation, settings: GatewaySettings) -> Prompt:
+    tools = chat.callable_tools()
+    images = await _images(model, chat, settings)
+
+    def work() -> Prompt:
+        text, begins = render(model.language, chat)
+        tokens = encode(model, _with_images(model, text, images))
+        tiles = _tiles(model.language.vision, tokens, images)
+        must_call = chat.choice.mode == "required"
+        answer = compiled(chat.answer) if chat.answer and not must_call else None
+        expected = Expected(
+            tools, must_call, chat.is_parallel, answer, begins, chat.inlines_reasoning
+        )
+        return Prompt(tokens, tiles, expected, _grammar(model.language, expected))
+
+    return await offload(size_of(chat), work)
+
+
+async def count_tokens(model: Model, chat: Conversation, settings: GatewaySettings) -> int:
+    """Also of a prompt that would not fit."""
+    language, images = model.language, await _images(model, chat, settings)
+
+    def work() -> int:
+        text, _ = render(language, chat)
+        return len(language.tokenizer.encode(_with_images(model, text, images)))
+
+    return await offload(size_of(chat), work)

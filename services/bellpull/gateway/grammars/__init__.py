@@ -1,0 +1,1 @@
+"""What a reply is held to, in the form that llguidance takes. Engines compute the masks."""

@@ -1,0 +1,106 @@
+"""From what clients send to a grammar that is known to be sound."""
+
+import functools
+import json
+import re
+from typing import Any, Literal, NamedTuple
+
+from llguidance import LLMatcher, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from bellpull.gateway.errors import ApiError, bad_request
+from bellpull.gateway.grammars.schema import Schema, closed
+
+MOST_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
+# Enough to indent, and too little for a model to be stuck in.
+_BLANKS = r"[ ]|\n[ \t]{0,32}"
+
+Kind = Literal["schema", "GBNF grammar", "regex"]
+Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
+
+
+class Wanted(NamedTuple):
+    """The form that a client asked for."""
+
+    kind: Kind
+    source: Any
+    param: str
+
+
+def serialized(*grammars: Grammar) -> str:
+    """The first is the main one."""
+    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+
+
+def problem_with(*grammars: Grammar) -> str:
+    """In one line, or nothing."""
+    message = LLMatcher.validate_grammar(serialized(*grammars))
+    lines = [line for line in message.splitlines() if not line.startswith(" ")]
+    return " ".join(lines)[:400] or message[:400]
+
+
+def from_schema(schema: Any, is_lenient: bool = False) -> Grammar:
+    """A lenient one leaves out the keywords that cannot be enforced."""
+    options = {"whitespace_pattern": _BLANKS, "lenient": is_lenient, "coerce_one_of": is_lenient}
+    return {"json_schema": {**schema, "x-guidance": options}}
+
+
+def _unusable(kind: Kind, param: str, problem: object) -> ApiError:
+    message = f"the {kind} in `{param}` cannot be enforced: {problem}; mend or simplify it"
+    return bad_request(message, param, "invalid_grammar")
+
+
+def _from_gbnf(text: str, param: str) -> Grammar:
+    try:
+        lark = gbnf_to_lark(text)
+    except RecursionError:
+        raise _unusable("GBNF grammar", param, "it is nested too deeply") from None
+    except Exception as error:  # the converter raises nothing narrower
+        raise _unusable("GBNF grammar", param, " ".join(str(error).split())[:400]) from None
+    # llguidance's lexer is greedy, so `word "s"` would never end. Inside one lexeme it is exact,
+    # and any grammar without recursion fits into one.
+    whole = {"lark_grammar": re.sub(r"(?m)^start:", "start: _WHOLE\n_WHOLE:", lark, count=1)}
+    return {"lark_grammar": lark} if problem_with(whole) else whole
+
+
+@functools.lru_cache(64)
+def _compiled(kind: Kind, text: str, param: str) -> Grammar:
+    if len(text) > (limit := MOST_CHARACTERS[kind]):
+        raise _unusable(kind, param, f"it has {len(text)} characters, and the limit is {limit}")
+    if kind == "schema":
+        grammar = from_schema(json.loads(text))
+    elif kind == "regex":
+        grammar = {"lark_grammar": f"start: /{regex_to_lark(text, 'dw')}/"}
+    else:
+        grammar = _from_gbnf(text, param)
+    if problem := problem_with(grammar):
+        raise _unusable(kind, param, problem)
+    if kind == "schema" and not problem_with(tight := from_schema(closed(json.loads(text)))):
+        return tight
+    return grammar
+
+
+def compiled(wanted: Wanted) -> Grammar:
+    """It may take a while, so it is not for the event loop."""
+    kind, source, param = wanted
+    if kind == "schema" and isinstance(source, str):  # as vLLM's clients send it
+        try:
+            source = json.loads(source)
+        except (ValueError, RecursionError) as error:
+            raise _unusable(kind, param, f"it is not valid JSON ({error})") from None
+    if not isinstance(source, dict if kind == "schema" else str):
+        raise _unusable(kind, param, f"it is not {'an object' if kind == 'schema' else 'a string'}")
+    return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
+
+
+def enforceable(parameters: Schema, is_strict: bool, param: str) -> Schema:
+    """A tool's schema, or as much of it as a grammar can hold a model to."""
+    schema = {**parameters, "type": "object"}
+    if schema.get("properties", None if parameters else {}) == {}:
+        schema.setdefault("additionalProperties", False)
+    if is_strict:
+        return dict(compiled(Wanted("schema", schema, param))["json_schema"])
+    is_small = len(json.dumps(schema)) <= MOST_CHARACTERS["schema"]
+    if is_small and not problem_with(from_schema(tight := closed(schema), is_lenient=True)):
+        return dict(tight)
+    return {"type": "object"}

@@ -1,0 +1,1 @@
+"""The images in a chat, from their URLs to the tiles that an engine takes."""

@@ -1,0 +1,1 @@
+"""How models write reasoning and tool calls: reading it from a reply, and enforcing it."""

@@ -1,0 +1,67 @@
+"""Fits a conversation to a chat template that would refuse it, or leave parts of it out."""
+
+from bellpull.gateway.markup.base import Message, Tool
+from bellpull.gateway.markup.detect import Habits
+
+
+def _with_names(messages: list[Message]) -> list[Message]:
+    """A result names its call, and some templates want the tool."""
+    names, named = {}, []
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            names[call["id"]] = call["function"]["name"]
+        name = names.get(message.get("tool_call_id"))
+        named.append({"name": name, **message} if name else message)
+    return named
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each call is followed by its own result."""
+    fitted: list[Message] = []
+    waiting: list[Message] = []
+    opening: Message = {}  # what the assistant said beside its calls
+
+    def turn(call: Message) -> Message:
+        return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+    for message in messages:
+        if message["role"] != "tool":
+            fitted += map(turn, waiting)
+            waiting = list(message.get("tool_calls", ()))
+            opening = {key: value for key, value in message.items() if key != "tool_calls"}
+            if not waiting:
+                fitted.append(message)
+        elif waiting:
+            ids = [call["id"] for call in waiting]
+            at = ids.index(found) if (found := message.get("tool_call_id")) in ids else 0
+            fitted += [turn(waiting.pop(at)) | opening, message]
+            opening = {}
+        else:
+            fitted.append(message)
+    return [*fitted, *map(turn, waiting)]
+
+
+def _merged(messages: list[Message], habits: Habits) -> list[Message]:
+    """A system turn that cannot stand where it is keeps its place as the user's words."""
+    fitted: list[Message] = []
+    for message in messages:
+        role, last = message["role"], fitted[-1]["role"] if fitted else None
+        is_stray = role == "system" and not (
+            habits.takes_later_system if fitted else habits.takes_system
+        )
+        is_repeat = role == last and role in ("user", "assistant")
+        if (is_stray and last in ("system", "user", "tool")) or (
+            is_repeat and not habits.takes_repeated_roles and "tool_calls" not in fitted[-1]
+        ):
+            content = f"{fitted[-1]['content']}\n\n{message['content']}"
+            fitted[-1] = {**message, **fitted[-1], "content": content}
+        else:
+            fitted.append({**message, "role": "user"} if is_stray else message)
+    return fitted
+
+
+def fitted(messages: list[Message], tools: tuple[Tool, ...], habits: Habits) -> list[Message]:
+    markup, messages = habits.markup, _with_names(messages)
+    if not markup.is_parallel:
+        messages = _one_call_a_turn(messages)
+    return _merged(markup.fit_history(messages, tools), habits)

@@ -1,0 +1,17 @@
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class GatewaySettings:
+    api_keys: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    engine_wait_s: float = 30.0
+    any_model_name: bool = False  # whether a lone model answers to any name
+    has_pages: bool = True
+    jaeger_url: str | None = None
+    chat_template: str | None = None  # instead of the models' own
+    defaults: dict[str, Any] = field(default_factory=dict)  # for requests' fields
+    spare_replies: int = 0
+    allow_remote_images: bool = False
+    image_edge: int | None = None  # pixels, if fewer than a model asks for
