@@ -127,7 +127,7 @@ def engine(flags: EngineFlags, common: CommonFlags) -> None:
 
 
 Url = Annotated[str, typer.Argument(help="The server.", envvar="BELLPULL_URL")]
-Keys = Annotated[list[str] | None, flag("--api-key", "The server's key.")]
+Keys = Annotated[list[str] | None, flag("--api-key", "The server's key.", metavar="KEY")]
 ModelName = Annotated[
     str | None, typer.Option("--model", "-m", help="The model's name.", show_default="the only one")
 ]
@@ -150,7 +150,7 @@ def chat(
         str | None, typer.Option("--prompt", "-p", help="Ask this, before any piped text, and end.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    temperature: Annotated[float, typer.Option("--temperature", "--temp", min=0)] = 0.7,
+    temperature: Annotated[float, typer.Option("--temperature", "--temp", help="0 takes the likeliest token.", min=0)] = 0.7,
     max_tokens: Annotated[int | None, typer.Option(help="Of each reply.", min=1)] = None,
     seed: Annotated[int | None, typer.Option(help="Makes replies repeatable.")] = None,
 ) -> None:
@@ -168,7 +168,7 @@ def bench(
     model: ModelName = None,
     concurrency: Annotated[
         list[str] | None,
-        typer.Option("--concurrency", "-c", help="Clients at once.", show_default="1,2,4,8"),
+        typer.Option("--concurrency", "-c", help="Clients at once.", metavar="N,N...", show_default="1,2,4,8"),
     ] = None,
     rounds: Annotated[int, typer.Option(help="At each concurrency.", min=1, max=10_000)] = 5,
     prompt_tokens: Annotated[int, typer.Option(help="In each prompt.", min=1, max=1 << 20)] = 32,

@@ -59,7 +59,10 @@ def _code(_: RendererHTML, tokens: Sequence[Token], at: int, *__: Any) -> str:
     text = tokens[at].content.removesuffix("\n")
     lexer = _lexer(language.lower())
     html = highlight(text, lexer, _FORMATTER).removesuffix("\n") if lexer else escape(text)
-    return f'<pre data-language="{escape(language)}"><code>{html}</code></pre>\n'
+    # With an element for each line, a browser lays out only the line that grows.
+    lines = '\n</span><span class="line">'.join(html.split("\n"))
+    code = f'<code><span class="line">{lines}</span></code>'
+    return f'<pre data-language="{escape(language)}">{code}</pre>\n'
 
 
 def _image_as_link(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any) -> str:

@@ -136,9 +136,9 @@ export class Markdown {
     else {
       // A new line may begin any kind of block, so it waits for the gateway.
       const words = atLineStart ? "" : fresh.split("\n", 1)[0];
-      const ends = this.element.lastElementChild?.querySelectorAll("p, li, th, td, pre > code");
+      const ends = this.element.lastElementChild?.querySelectorAll("p, li, th, td, .line");
       const end = ends?.[ends.length - 1] ?? this.element.lastElementChild ?? this.element;
-      const space = rendered.endsWith(" ") && end.localName !== "code" ? " " : "";
+      const space = rendered.endsWith(" ") && end.className !== "line" ? " " : "";
       this.#showPlain(words && space + words, end);
     }
     const isDue =
