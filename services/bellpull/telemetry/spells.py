@@ -23,6 +23,8 @@ class Cause(StrEnum):
     HANDOFF = "handoff_wait"
     UNEVEN_GROUPS = "uneven_groups"
     PROMPT = "another_prompt"
+    IMAGE = "another_image"
+    GRAMMAR = "grammar"
     PREEMPTION = "preemption"
     FULL_POOL = "full_kv_pool"
     EXPERT_MISSES = "expert_misses"

@@ -42,6 +42,7 @@ class Verdict:
     group_free: float
     visits: list[Visit]
     usual_s: list[float]  # by stage
+    drafting_s: float = 0.0  # how long its drafts may have taken without being a loss
 
 
 class Analyst:
@@ -69,7 +70,8 @@ class Analyst:
             costs = self._costs[stage]
             cost_s = _cost_s(passage)
             usual_s = costs.judge(load, cost_s)
-            losses = _measured_losses(stage, passage, cost_s)
+            mask_wait_s = outcome.mask_wait_s if passage is outcome.passages[-1] else 0.0
+            losses = _measured_losses(stage, passage, cost_s, mask_wait_s)
             if cost_s > SLOW_FACTOR * usual_s:
                 losses[Cause.SLOW_STAGE, stage] = cost_s - usual_s
                 cost_s = usual_s
@@ -84,6 +86,8 @@ class Analyst:
             self._history[stage].append(visit)
             verdict.visits.append(visit)
             verdict.usual_s.append(usual_s)
+        if plan.draft_rows:
+            verdict.drafting_s = sum(verdict.usual_s) * max(len(s.drafts) for s in plan.spans)
         return verdict
 
     def losses(self, verdict: Verdict, since: float, request: str | None) -> dict[Blame, float]:
@@ -96,7 +100,8 @@ class Analyst:
         # Until its group's last window came back, it had a reason to wait. After that it had none.
         if verdict.group_free - since > PROMPT_ENOUGH_S:
             self._charge_wait(tally, range(len(passages)), since, verdict.group_free, request)
-        if (wait_s := passages[0].rung - max(since, verdict.group_free)) > PROMPT_ENOUGH_S:
+        wait_s = passages[0].rung - max(since, verdict.group_free) - verdict.drafting_s
+        if wait_s > PROMPT_ENOUGH_S:
             tally[Cause.UNEXPLAINED, None] += wait_s
         for stage, (passage, visit) in enumerate(zip(passages, verdict.visits, strict=True)):
             if passage.free - passage.rung > PROMPT_ENOUGH_S:
@@ -142,23 +147,32 @@ def _cost_s(passage: Passage) -> float:
     return max(min(passage.cpu, passage.finished - passage.received), 1e-6)
 
 
-def _measured_losses(stage: int, passage: Passage, cost_s: float) -> dict[Blame, float]:
+def _measured_losses(
+    stage: int, passage: Passage, cost_s: float, mask_wait_s: float
+) -> dict[Blame, float]:
     idle_s = passage.finished - passage.received - cost_s
     loading_s = min(idle_s, sum(fetch.finished - fetch.rung for fetch in passage.fetches))
+    masks_s = min(idle_s - loading_s, mask_wait_s)
     measured = {
         Cause.LATE_DOORBELL: passage.answered - max(passage.rung, passage.free),
         Cause.HANDOFF: passage.received - passage.answered,
         Cause.EXPERT_MISSES: loading_s,
-        Cause.STARVED_CPU: idle_s - loading_s,
+        Cause.GRAMMAR: masks_s,
+        Cause.STARVED_CPU: idle_s - loading_s - masks_s,
     }
-    return {(cause, stage): s for cause, s in measured.items() if s > PROMPT_ENOUGH_S}
+    return {
+        (cause, None if cause is Cause.GRAMMAR else stage): lost_s
+        for cause, lost_s in measured.items()
+        if lost_s > PROMPT_ENOUGH_S
+    }
 
 
 def _decode_cost(costs: CostModel, plan: Plan, rows: int) -> float:
-    """What the window would have cost with only its first `rows` decode rows."""
+    """What the window would have cost with only its first `rows` decoding sequences."""
     if rows == 0:
         return 0.0
-    return costs.usual_s(Load.of(plan.spans[:rows], rows))
+    spans = plan.spans[:rows]
+    return costs.usual_s(Load.of(spans, sum(span.rows for span in spans)))
 
 
 def _scaled_down(tally: Tally, most_s: float) -> dict[Blame, float]:

@@ -4,6 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from bellpull.engine.runner import Outcome
 from bellpull.engine.scheduler import Scheduler
+from bellpull.engine.sequence import Plan
 from bellpull.telemetry.metrics import SECONDS, families
 from bellpull_schemas.messages import Lookups, MetricFamily
 from bellpull_schemas.pages import PAGE_TOKENS
@@ -11,6 +12,10 @@ from bellpull_schemas.pages import PAGE_TOKENS
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 WAKE_SECONDS = (1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, *SECONDS[:10])
 BUSY_SHARE_S = 1.0
+
+
+def accepted_drafts(plan: Plan) -> int:
+    return sum(bool(draw.drafts) for draw, _ in plan.kept) if plan.draft_rows else 0
 
 
 class EngineMetrics:
@@ -32,6 +37,8 @@ class EngineMetrics:
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the cache.")
         self.generated = counter("generated_tokens", "Tokens drawn.")
         self._prompt_rows = counter("prompt_tokens", "Prompt tokens computed, or computed again.")
+        self._drafted = counter("drafted_tokens", "Tokens that were guessed ahead.")
+        self._accepted = counter("accepted_tokens", "Guessed tokens that were right.")
         self._rows = histogram("window_rows", "Rows in a window.", ROWS)
         doorbell = histogram(
             "doorbell_seconds", "Wake-up time of an idle thread.", WAKE_SECONDS, "to"
@@ -55,8 +62,11 @@ class EngineMetrics:
     def window(self, outcome: Outcome) -> None:
         plan = outcome.plan
         self._rows.observe(plan.rows)
-        if plan.rows > plan.decode_rows:
-            self._prompt_rows.inc(plan.rows - plan.decode_rows)
+        if plan.prompt_rows:
+            self._prompt_rows.inc(plan.prompt_rows)
+        if plan.draft_rows:
+            self._drafted.inc(plan.draft_rows)
+            self._accepted.inc(accepted_drafts(plan))
         for stage, passage in enumerate(outcome.passages):
             self._doorbells[stage].observe(passage.answered - max(passage.rung, passage.free))
             self._busy[stage].inc(passage.finished - passage.answered)

@@ -2,6 +2,7 @@
 
 import math
 
+from bellpull.engine.recorder.metrics import accepted_drafts
 from bellpull.engine.runner import Outcome
 from bellpull.engine.sequence import Sequence
 
@@ -22,11 +23,13 @@ class Outlook:
 
     def window(self, outcome: Outcome) -> None:
         plan, passages = outcome.plan, outcome.passages
-        if plan.rows - plan.decode_rows >= PROMPT_ROWS:
+        if plan.prompt_rows >= PROMPT_ROWS:
             slowest_s = max(passage.finished - passage.answered for passage in passages)
             self.prompt_token_s = _average(self.prompt_token_s, slowest_s / plan.rows)
         if plan.decode_rows:
-            self._token_s = _average(self._token_s, outcome.collected - passages[0].rung)
+            tokens_each = 1 + accepted_drafts(plan) / plan.decode_rows
+            token_s = (outcome.collected - passages[0].rung) / tokens_each
+            self._token_s = _average(self._token_s, token_s)
 
     def end(self, sequence: Sequence) -> None:
         if sequence.finish in ("stop", "cancelled"):

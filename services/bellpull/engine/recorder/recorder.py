@@ -43,6 +43,12 @@ class _Track:
     lookups: m.Lookups = field(default_factory=m.Lookups)
     held_up_by: Cause | None = None  # lack of pages, until `resumes_in`
     resumes_in: int | None = None  # a window's id
+    is_held_back: bool = False  # for an image or a mask, with no rows in flight
+    held_back_by: Cause | None = None  # None for its own image, which is work like its own prompt
+
+
+def _ignore(_: m.Stall) -> None:
+    pass
 
 
 class Recorder:
@@ -75,7 +81,8 @@ class Recorder:
     def begin(self, sequence: Sequence, headers: Headers, now: float) -> None:
         request = tracing.context_from(headers)
         engine = self._status.engine
-        spells = Spells(engine, sequence.request, tracing.trace_id(request), self._publish)
+        publish = _ignore if sequence.spare else self._publish  # nobody waits for a spare
+        spells = Spells(engine, sequence.request, tracing.trace_id(request), publish)
         span = self._start_span("prefill", sequence, request, now)
         self._tracks[sequence] = _Track(request, spells, span, now, now)
 
@@ -91,6 +98,8 @@ class Recorder:
     def planned(self, started: list[Plan], now: float) -> None:
         """Notes who is held up for pages, and which window ends that."""
         for sequence, track in self._tracks.items():
+            if sequence.tiles or sequence.sampling.grammar:
+                self._note_holding_back(sequence, track, now)
             if sequence.preempted:
                 track.held_up_by, track.resumes_in = Cause.PREEMPTION, None
             elif sequence.state is State.WAITING:
@@ -103,6 +112,20 @@ class Recorder:
                 track.held_up_by = None
             elif track.held_up_by and track.resumes_in is None and started:
                 track.resumes_in = started[-1].id
+
+    def _note_holding_back(self, sequence: Sequence, track: _Track, now: float) -> None:
+        if track.is_held_back:
+            cause = track.held_back_by
+            self._account(track, now, {(cause, None): now - track.accounted} if cause else {})
+        scheduler = self._scheduler
+        awaited = None if track.held_up_by else scheduler.waits_for(sequence)
+        track.is_held_back = awaited is not None and sequence not in scheduler.flying()
+        if awaited == "image":
+            # The encoder serves the oldest first.
+            first = next(s for s in scheduler.sequences if scheduler.waits_for(s) == "image")
+            track.held_back_by = None if first.is_sibling_of(sequence) else Cause.IMAGE
+        else:
+            track.held_back_by = Cause.GRAMMAR
 
     def _account(self, track: _Track, now: float, losses: Losses) -> None:
         track.spells.add(now - track.accounted, losses)
@@ -130,12 +153,12 @@ class Recorder:
             if track.resumes_in is not None and plan.id >= track.resumes_in:
                 track.held_up_by = track.resumes_in = None
             if self._exports:
-                self._trace(track, verdict, losses)
+                self._trace(track, verdict, {} if span.sequence.spare else losses)
             self._account(track, now, losses)
-        if plan.rows > plan.decode_rows:
+        if plan.prompt_rows:
             self._charge_passed_over(plan, now)
         generated = 0
-        for draw in plan.draws:
+        for draw, _ in plan.kept:
             if not draw.is_scored and (track := self._tracks.get(draw.sequence)):
                 self._count_token(draw.sequence, track, now)
                 generated += 1
@@ -153,7 +176,8 @@ class Recorder:
         """A prompt with no rows in this window or in flight is waiting for the others."""
         served = self._scheduler.flying() | {span.sequence for span in plan.spans}
         for sequence, track in self._tracks.items():
-            is_ready = sequence.state is State.RUNNING and not track.held_up_by
+            is_held = track.held_up_by or track.is_held_back
+            is_ready = sequence.state is State.RUNNING and not is_held
             if is_ready and not sequence.decoding and sequence not in served:
                 self._account(track, now, {(Cause.PROMPT, None): now - track.accounted})
 
@@ -199,7 +223,9 @@ class Recorder:
         self._metrics.tick(now)
         for sequence, track in self._tracks.items():
             # Somebody may be asking why right now, before the wait is over.
-            if track.held_up_by and sequence.state is State.WAITING:
+            if track.is_held_back:
+                self._note_holding_back(sequence, track, now)
+            elif track.held_up_by and sequence.state is State.WAITING:
                 self._account(track, now, {(track.held_up_by, None): now - track.accounted})
 
     def report(self, report_id: int) -> m.Report:

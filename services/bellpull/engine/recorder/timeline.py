@@ -15,8 +15,8 @@ class Timeline:
 
     def window(self, outcome: Outcome) -> None:
         plan = outcome.plan
-        prompt_rows = plan.rows - plan.decode_rows
-        self._windows.append((plan.id, plan.group, plan.decode_rows, prompt_rows, outcome.passages))
+        rows = (plan.decode_rows + plan.draft_rows, plan.prompt_rows)
+        self._windows.append((plan.id, plan.group, *rows, outcome.passages))
 
     def recent(self, span_s: float, now: float) -> list[WindowReport]:
         """The span ends with the newest window, so an idle engine shows what it did last."""

@@ -10,7 +10,7 @@ _COUNTERS = {
     f"bellpull_{name}_total": name
     for name in (
         *("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions"),
-        *("moe_cache_hits", "moe_cache_misses"),
+        *("moe_cache_hits", "moe_cache_misses", "drafted_tokens", "accepted_tokens"),
     )
 }
 

@@ -15,6 +15,8 @@ const MOST_SHOWN = 30;
 /** @type {Record<string, string>} */
 const ADVICE = {
   another_prompt: "A smaller --window-tokens, or another engine",
+  another_image: "Smaller images, or another engine",
+  grammar: "A simpler schema, or a core that no stage uses",
   no_free_slot: "A larger --batch, or another engine",
   full_kv_pool: "A larger --kv-tokens",
   preemption: "A larger --kv-tokens",

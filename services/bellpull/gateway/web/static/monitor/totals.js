@@ -70,22 +70,23 @@ function tile(label, value, unit, below) {
  * Of the last minute, or since the start if nothing was looked up in it.
  * @param {string} label
  * @param {string} hits
- * @param {string} misses
+ * @param {string[]} tries The counts that add up to all lookups.
  * @param {Report[]} reports
  */
-function hitTile(label, hits, misses, reports) {
-  const recent = [hits, misses].map((name) => sum(samples, ({ values }) => values[name]));
-  const isRecent = recent[0] + recent[1] > 0;
-  const [hit, missed] = isRecent
-    ? recent
-    : [hits, misses].map((name) => sum(reports, ({ counts }) => counts[name]));
-  const width = `${(100 * hit) / (hit + missed || 1)}%`;
+function hitTile(label, hits, tries, reports) {
+  /** @type {(all: Record<string, number>[], names: string[]) => number} */
+  const total = (all, names) => sum(all, (counts) => sum(names, (name) => counts[name]));
+  const recent = samples.map(({ values }) => values);
+  const isRecent = total(recent, tries) > 0;
+  const all = isRecent ? recent : reports.map(({ counts }) => counts);
+  const [hit, tried] = [total(all, [hits]), total(all, tries)];
+  const width = `${(100 * hit) / (tried || 1)}%`;
   const bar = svg(
     "svg",
     { class: "meter", "aria-hidden": "true" },
     svg("rect", { height: "100%", width }),
   );
-  return tile(label, percent(hit, hit + missed), isRecent ? "last minute" : "since start", bar);
+  return tile(label, percent(hit, tried), isRecent ? "last minute" : "since start", bar);
 }
 
 /** @param {State} state */
@@ -115,10 +116,25 @@ export function showTotals(state) {
       `of ${number(pool)}`,
       chart((s) => s.values.used, pool),
     ),
-    hitTile("Prefix cache hits", "prefix_hit_tokens", "prompt_tokens", reports),
+    hitTile(
+      "Prefix cache hits",
+      "prefix_hit_tokens",
+      ["prefix_hit_tokens", "prompt_tokens"],
+      reports,
+    ),
   ];
   if (reports.some(({ counts }) => "moe_cache_hits" in counts)) {
-    tiles.push(hitTile("Expert cache hits", "moe_cache_hits", "moe_cache_misses", reports));
+    tiles.push(
+      hitTile(
+        "Expert cache hits",
+        "moe_cache_hits",
+        ["moe_cache_hits", "moe_cache_misses"],
+        reports,
+      ),
+    );
+  }
+  if (reports.some(({ counts }) => counts.drafted_tokens > 0)) {
+    tiles.push(hitTile("Drafts accepted", "accepted_tokens", ["drafted_tokens"], reports));
   }
   morph(byId("totals", HTMLElement), tiles);
 }
