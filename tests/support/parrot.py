@@ -1,6 +1,6 @@
 """The real services over a model that repeats the last user message, a byte at a time.
 
-python -m tests.support.parrot [--byte-ms 2] [--api-key KEY] [--jaeger-url URL]
+python -m tests.support.parrot [--byte-ms 2] [--api-key KEY] [--jaeger-url URL] [--vision]
 
 "{n}" becomes the reply's number. A message that ends in "..." goes on with "la la la" for ever.
 """
@@ -10,6 +10,8 @@ import os
 from concurrent.futures import Future
 from dataclasses import replace
 
+import numpy as np
+from msgspec import structs
 from tokenizers import Tokenizer, decoders, models
 
 from bellpull import _core
@@ -20,19 +22,25 @@ from bellpull.engine.paced import paced_model
 from bellpull.engine.scheduler import Shape
 from bellpull.engine.sequence import Drawn
 from bellpull.engine.weights.checkpoint import Vocabulary
+from bellpull_schemas.messages import Vision
 
 END = 256
 CONTEXT = 60_000
-TEMPLATE = "{% for message in messages %}{{ message.content }}</s>{% endfor %}"
+VISION = Vision(tile_edge=16, tile_tokens=2, longest_edge=16, token=END + 1)
+TEMPLATE = (
+    "{# it may <think> and </think> #}{% for m in messages %}"
+    "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
+    "{{ part.text | default('<image>') }}{% endfor %}</s>{% endfor %}"
+)
 
 
-def _card():
+def _card(vision):
     pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(pieces, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.add_special_tokens(["</s>", "<image>"])
     vocabulary = Vocabulary(tokenizer.to_str(), TEMPLATE, "", "</s>", frozenset([END]))
-    return make_card(vocabulary, END + 1)
+    return structs.replace(make_card(vocabulary, END + 2), vision=vision)
 
 
 class Parrot:
@@ -54,11 +62,13 @@ class Parrot:
     def _draw(self, draw):
         sequence = draw.sequence
         if sequence.key not in self._scripts:
-            prompt = [END, *sequence.tokens[: sequence.prompt_length - 1]]
-            start = len(prompt) - prompt[::-1].index(END)
-            message = bytes(token for token in prompt[start:] if token < END)
-            self._scripts[sequence.key] = message.replace(b"{n}", b"%d" % (sequence.choice + 1))
-        script, at = self._scripts[sequence.key], draw.position - sequence.prompt_length
+            prompt = sequence.tokens[: sequence.prompt_length]
+            *_, start, end = [0, *(at + 1 for at, token in enumerate(prompt) if token == END)]
+            message = bytes(token for token in prompt[start:end] if token < END)
+            script = message.replace(b"{n}", b"%d" % (sequence.choice + 1))
+            self._scripts[sequence.key] = (script, end)
+        script, begins = self._scripts[sequence.key]
+        at = draw.position - begins
         if at < len(script):
             return Drawn(script[at], None)
         return Drawn(b" la"[(at - len(script)) % 3] if script.endswith(b"...") else END, None)
@@ -69,13 +79,21 @@ def main():
     parser.add_argument("--byte-ms", type=float, default=2)
     parser.add_argument("--api-key", action="append")
     parser.add_argument("--jaeger-url")
+    parser.add_argument("--vision", action="store_const", const=VISION)
     args = parser.parse_args()
     pace = _core.Pace()
     pace.set(int(args.byte_ms * 1e6), 0)
     paced = paced_model(Shape(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
-    own = {"card": _card(), "eos_tokens": frozenset([END]), "runner": Parrot(paced.runner)}
+    parrot = replace(
+        paced,
+        card=_card(args.vision),
+        eos_tokens=frozenset([END]),
+        context=CONTEXT,
+        runner=Parrot(paced.runner),
+        encode=lambda _: np.zeros((VISION.tile_tokens, 1), np.float32),
+    )
     model = Future()
-    model.set_result(replace(paced, context=CONTEXT, **own))
+    model.set_result(parrot)
 
     def add(process):
         process.add_loaded_engine(model)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import uvloop
 
+from bellpull.cli.llama_flags import from_llama_server
 from bellpull.cli.options import (
     AllocatorFlags,
     CommonFlags,
@@ -150,7 +151,9 @@ def chat(
         str | None, typer.Option("--prompt", "-p", help="Ask this, before any piped text, and end.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="The system prompt.")] = None,
-    temperature: Annotated[float, typer.Option("--temperature", "--temp", help="0 takes the likeliest token.", min=0)] = 0.7,
+    temperature: Annotated[
+        float, typer.Option("--temperature", "--temp", help="0 takes the likeliest token.", min=0)
+    ] = 0.7,
     max_tokens: Annotated[int | None, typer.Option(help="Of each reply.", min=1)] = None,
     seed: Annotated[int | None, typer.Option(help="Makes replies repeatable.")] = None,
 ) -> None:
@@ -168,7 +171,9 @@ def bench(
     model: ModelName = None,
     concurrency: Annotated[
         list[str] | None,
-        typer.Option("--concurrency", "-c", help="Clients at once.", metavar="N,N...", show_default="1,2,4,8"),
+        typer.Option(
+            "--concurrency", "-c", help="Clients at once.", metavar="N,N...", show_default="1,2,4,8"
+        ),
     ] = None,
     rounds: Annotated[int, typer.Option(help="At each concurrency.", min=1, max=10_000)] = 5,
     prompt_tokens: Annotated[int, typer.Option(help="In each prompt.", min=1, max=1 << 20)] = 32,
@@ -223,7 +228,7 @@ def experts(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False)
 def main() -> None:
     status = 0
     try:
-        app(prog_name="bellpull")
+        app(args=from_llama_server(sys.argv[1:]), prog_name="bellpull")
     except SetupError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1

@@ -102,7 +102,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/pages/config")
     async def config() -> dict[str, Any]:
-        return {"jaeger_url": getattr(gateway.settings, "jaeger_url", None)}
+        return {"jaeger_url": gateway.settings.jaeger_url}
 
     @router.get("/pages/state")
     async def state(request: Request) -> Response:

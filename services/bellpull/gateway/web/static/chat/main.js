@@ -20,7 +20,7 @@ const settings = new Settings();
 const sidebar = new Sidebar(chats);
 const models = new Models(redraw);
 const composer = new Composer(send, () => replies.stop(current));
-const thread = new Thread({ edit, regenerate, compose: () => composer.focus() });
+const thread = new Thread({ edit, regenerate, carryOn, compose: () => composer.focus() });
 
 /** @type {Map<string, Conversation>} All that this tab has opened, as some may still stream. */
 const opened = new Map();
@@ -66,10 +66,14 @@ async function followAddress() {
   if (id === location.hash.slice(1)) enter(opened.get(id) ?? conversation);
 }
 
-/** @param {string} parent */
-async function ask(parent) {
+/**
+ * @param {string} parent
+ * @param {Message} [begun]
+ */
+async function ask(parent, begun) {
   thread.follow();
-  const first = await replies.ask(current, parent, settings.order(models.chosen));
+  const order = settings.order(models.chosen);
+  const first = await replies.ask(current, parent, begun ? { ...order, count: 1 } : order, begun);
   announce(first.error || (first.state === "stopped" ? "Stopped." : "The reply is complete."));
   // The server may have changed, or a key may have been given on the way.
   if (first.state === "failed" || !models.chosen) models.refresh();
@@ -102,6 +106,12 @@ function regenerate({ parent }) {
   const spare = replies.spare(current, parent, settings.order(models.chosen));
   if (spare) current.choose(spare);
   else ask(parent);
+  composer.focus();
+}
+
+/** @param {Message} reply */
+function carryOn(reply) {
+  ask(reply.parent, reply);
   composer.focus();
 }
 

@@ -13,6 +13,7 @@ import { Markdown } from "./markdown.js";
  * @typedef {object} Actions
  * @property {(message: Message, text: string) => void} edit
  * @property {(message: Message) => void} regenerate
+ * @property {(message: Message) => void} carryOn
  */
 
 const ENDINGS = {
@@ -50,7 +51,9 @@ export class MessageView {
   #summary = element("summary");
   #reasoning = element("details", { class: "reasoning" }, this.#summary, this.#thoughts.element);
   #body = element("div", { class: "body" });
-  #ending = element("p");
+  #how = element("span");
+  #carryOn = textButton("Keep writing", () => this.#actions.carryOn(this.#message));
+  #ending = element("p", { class: "ending" }, this.#how, this.#carryOn);
   #figures = element("div", { class: "figures" });
   #edit = iconButton("edit", "Edit", () => this.#openEditor());
   #footer = element("footer");
@@ -101,8 +104,10 @@ export class MessageView {
     setText(this.#summary, isLive && !content ? "Thinking…" : "Reasoning");
     const isEmpty = state === "done" && !content.trim();
     const ending = isLive ? "" : error || ENDINGS[state] || (isEmpty ? "The reply is empty." : "");
-    setText(this.#ending, ending);
-    this.#ending.className = state === "failed" ? "ending error" : "ending";
+    setText(this.#how, ending);
+    this.#ending.hidden = !ending;
+    this.#ending.classList.toggle("error", state === "failed");
+    this.#carryOn.hidden = !content.trim();
     /** @type {Element[]} */
     const parts = (timings ? figures(timings) : []).map(([text, title]) =>
       element("span", { title }, text),

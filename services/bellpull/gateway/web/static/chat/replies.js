@@ -71,8 +71,9 @@ export class Replies {
    * @param {Conversation} conversation
    * @param {string} parent A message on the shown path.
    * @param {Order} order
+   * @param {Message} [begun] A reply whose text the new one carries on.
    */
-  async ask(conversation, parent, order) {
+  async ask(conversation, parent, order, begun) {
     const path = conversation.path();
     const asked = path.slice(0, path.findIndex(({ id }) => id === parent) + 1);
     const earlier = conversation.children(parent).filter((m) => m.content || m.reasoning).length;
@@ -80,7 +81,7 @@ export class Replies {
     const body = {
       ...order.fields,
       seed: seed >= 0 ? seed + earlier : seed, // or asking again would give the same replies
-      messages: prompt(asked, order.system),
+      messages: prompt(begun ? [...asked, begun] : asked, order.system),
       n: order.count,
       stream: true,
     };
@@ -90,6 +91,7 @@ export class Replies {
     this.#streams.set(stream, conversation);
     // The others begin once the request is accepted, so that a refusal shows only once.
     const replies = [begin(conversation, parent, order)];
+    if (begun) Object.assign(replies[0], { content: begun.content, reasoning: begun.reasoning });
     conversation.choose(replies[0]);
     try {
       const response = await request("v1/chat/completions", { body, signal: stream.signal });
