@@ -970,6 +970,9 @@ components:
         pages:
           type: integer
           default: 0
+        spare:
+          type: boolean
+          default: false
       required:
       - id
       - group

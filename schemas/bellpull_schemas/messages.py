@@ -282,6 +282,7 @@ class SlotReport(Struct):
     prompt_tokens: int = 0
     generated_tokens: int = 0
     pages: int = 0
+    spare: bool = False
 
 
 class MetricFamily(Struct):

@@ -18,17 +18,12 @@ Encode = Callable[[bytes], Rows]
 
 class Images:
     def __init__(
-        self,
-        encode: Encode,
-        on_news: Callable[[], None],
-        on_error: Callable[[Sequence, str], None],
-        cache_bytes: int = CACHE_BYTES,
+        self, encode: Encode, on_news: Callable[[], None], on_error: Callable[[Sequence, str], None]
     ) -> None:
         self.encoded: OrderedDict[TileKey, Rows] = OrderedDict()  # least recently used first
         self._encode = encode
         self._on_news = on_news
         self._on_error = on_error
-        self._cache_bytes = cache_bytes
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._job: asyncio.Future[Rows] | None = None
 
@@ -55,7 +50,7 @@ class Images:
                 self._on_error(sequence, f"an image could not be encoded: {error}")
         else:
             self.encoded[key] = rows = job.result()
-            while len(self.encoded) > max(TILES_AHEAD, self._cache_bytes // rows.nbytes):
+            while len(self.encoded) > max(TILES_AHEAD, CACHE_BYTES // rows.nbytes):
                 self.encoded.popitem(last=False)
         self._on_news()
 

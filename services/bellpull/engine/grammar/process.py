@@ -1,7 +1,9 @@
-"""An engine's end of the pipes to its grammar process, which starts with the first grammar."""
+"""An engine's end of the socket to its grammar process."""
 
 import asyncio
 import logging
+import socket
+import subprocess
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,6 +13,7 @@ import msgspec
 from bellpull.engine.grammar.protocol import HEADER_BYTES, Answer, Orders, Setup, framed
 
 COMMAND = (sys.executable, "-P", "-m", "bellpull.engine.grammar.worker")
+READ_BYTES = 1 << 18
 
 log = logging.getLogger(__name__)
 
@@ -21,47 +24,59 @@ class GrammarProcess:
     ) -> None:
         self._on_answer = on_answer
         self._on_death = on_death
-        self._unsent = [framed(setup)]
-        self._input: asyncio.StreamWriter | None = None
-        self._task = asyncio.create_task(self._run())
+        self._loop = asyncio.get_running_loop()
+        self._unsent, self._unread = bytearray(framed(setup)), bytearray()
+        self._decoder = msgspec.msgpack.Decoder(Answer)
+        self._socket, theirs = socket.socketpair()
+        self._socket.setblocking(False)
+        self._process: subprocess.Popen[bytes] | None = None
+        with theirs:
+            try:
+                # In a session of its own, so that it outlives a Ctrl-C while the engine drains.
+                self._process = subprocess.Popen(
+                    COMMAND, stdin=theirs.fileno(), stdout=theirs.fileno(), start_new_session=True
+                )
+                log.info("grammars run in process %d", self._process.pid)
+            except OSError as error:  # the socket's end then counts as its death
+                log.warning("cannot start the grammar process: %s", error)
+        self._loop.add_reader(self._socket, self._read)
 
     def send(self, orders: Orders) -> None:
-        if self._input is None:
-            self._unsent.append(framed(orders))
-        elif not self._input.is_closing():
-            self._input.write(framed(orders))
+        self._unsent += framed(orders)
+        self._write()
 
-    async def _run(self) -> None:
-        pipe = asyncio.subprocess.PIPE
+    def _write(self) -> None:
         try:
-            # In a session of its own, so that it outlives a Ctrl-C while the engine drains.
-            process = await asyncio.create_subprocess_exec(
-                *COMMAND, stdin=pipe, stdout=pipe, start_new_session=True
-            )
-        except OSError as error:
-            log.warning("cannot start the grammar process: %s", error)
+            del self._unsent[: self._socket.send(self._unsent)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._unsent.clear()
+        if self._unsent:
+            self._loop.add_writer(self._socket, self._write)
         else:
-            log.info("grammars run in process %d", process.pid)
-            try:
-                await self._converse(process)
-            finally:
-                with suppress(ProcessLookupError):
-                    process.kill()
-                await process.communicate()
-            log.warning("the grammar process ended with status %s", process.returncode)
-        self._on_death()
+            self._loop.remove_writer(self._socket)
 
-    async def _converse(self, process: asyncio.subprocess.Process) -> None:
-        assert process.stdin
-        assert process.stdout
-        self._input = process.stdin
-        self._input.write(b"".join(self._unsent))
-        self._unsent.clear()
-        decoder = msgspec.msgpack.Decoder(Answer)
-        with suppress(asyncio.IncompleteReadError):
-            while True:
-                size = int.from_bytes(await process.stdout.readexactly(HEADER_BYTES))
-                self._on_answer(decoder.decode(await process.stdout.readexactly(size)))
+    def _read(self) -> None:
+        data = b""
+        with suppress(ConnectionError):
+            data = self._socket.recv(READ_BYTES)
+        if not data:
+            self.close()
+            log.warning("the grammar process has ended")
+            self._on_death()
+        unread = self._unread
+        unread += data
+        while len(unread) >= (end := HEADER_BYTES + int.from_bytes(unread[:HEADER_BYTES])):
+            answer = self._decoder.decode(unread[HEADER_BYTES:end])
+            del unread[:end]
+            self._on_answer(answer)
 
     def close(self) -> None:
-        self._task.cancel()
+        self._loop.remove_reader(self._socket)
+        self._loop.remove_writer(self._socket)
+        self._socket.close()
+        self._unread.clear()
+        if self._process:
+            self._process.kill()
+            self._process.wait()

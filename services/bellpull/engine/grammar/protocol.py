@@ -1,4 +1,4 @@
-"""What an engine and its grammar process say to each other, over that process's pipes."""
+"""What an engine and its grammar process say to each other, over a socket."""
 
 import msgspec
 from msgspec import Struct

@@ -19,13 +19,14 @@ from bellpull.engine.speculation.costs import Cost
 from bellpull_schemas.pages import PAGE_TOKENS
 
 FIRST_CHANCE = 0.75
+FIRST_WEIGHT = 5  # as if so many drafts had shown it
 LEARNING_RATE = 0.1
 # For each token without drafts, because a text may become easier.
-FORGETTING_RATE = 0.003
+FORGETTING_RATE = 0.002
 MARGIN = 1.1
 # Drafting may lose this share of the time, beyond what it has won and what it starts with.
-ALLOWANCE = 0.02
-FIRST_CREDIT = 16.0
+ALLOWANCE = 0.015
+FIRST_CREDIT = 8.0
 MOST_CREDIT = 128.0
 # A prompt is read once that costs less than this, plus this for each token of the reply so far: a
 # reply that has been long is likely to go on.
@@ -47,6 +48,7 @@ class _Shadow:
     twin: Sequence  # the sequence as the draft model has it: drafts follow its real tokens
     known: int  # how many of those are real
     chance: float = FIRST_CHANCE  # that a draft is right
+    scored: int = 0
     listed: int = 0  # its pages up to here are in `DraftModel._holds`
     goal: int = 0  # the twin's length at the end of its round
     is_drafting: bool = False
@@ -110,7 +112,10 @@ class DraftModel:
         twin, right = shadow.twin, 0
         came = sequence.tokens[shadow.known :]
         for drafted, token in zip(twin.tokens[shadow.known :], came, strict=False):
-            shadow.chance += LEARNING_RATE * ((drafted == token) - shadow.chance)
+            shadow.scored += 1
+            shadow.chance += max(LEARNING_RATE, 1 / (FIRST_WEIGHT + shadow.scored)) * (
+                (drafted == token) - shadow.chance
+            )
             if drafted != token:
                 break
             right += 1

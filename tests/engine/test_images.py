@@ -1,0 +1,129 @@
+"""Images on an engine, with the toy model and an encoder that finishes when it is told to."""
+
+import asyncio
+
+import pytest
+from msgspec import structs
+
+from bellpull.engine import images
+from bellpull.engine.pools import Shape
+from bellpull_schemas.messages import Tile, Vision
+from tests.support.caller import Caller
+from tests.support.simulation import World, shared_card, simulate
+from tests.support.toy import encode, solo, words
+
+VISION = Vision(tile_edge=1, tile_tokens=20, longest_edge=4, token=50)
+ENCODING_S = 2.0
+
+
+class Scene:
+    def __init__(self, vision=VISION):
+        self.encoded = []
+        self.world = World()
+        self.world.allocator()
+        card = structs.replace(shared_card(), vision=vision)
+        self.world.engine(Shape(4, 2, 2), card=card, encode=self.encode)
+        self.caller = Caller.within(self.world)
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor = lambda _, *call: loop.create_task(self.slowly(*call))
+
+    async def slowly(self, function, *arguments):
+        await asyncio.sleep(ENCODING_S)
+        return function(*arguments)
+
+    def encode(self, pixels):
+        self.encoded.append(pixels[0])
+        if pixels[0] == 255:
+            raise MemoryError("no room")
+        return encode(pixels, VISION.tile_tokens)
+
+    def ask(self, greys, question=0, n=1, **options):
+        prompt, seen, tiles = words(5), words(5), []
+        for grey in greys:
+            tiles.append(Tile(len(prompt), bytes([grey] * 3)))
+            prompt += [VISION.token] * VISION.tile_tokens + [7]
+            seen += [*encode(tiles[-1].pixels, VISION.tile_tokens)[:, 0].astype(int).tolist(), 7]
+        tail = words(20, question)
+        answers = self.caller.ask_for(n, prompt + tail, 9, images=tiles, ignore_eos=True, **options)
+        return answers, [solo(seen + tail, 9, 0, choice) for choice in range(n)]
+
+    async def check(self, *greys, **options):
+        answers, expected = self.ask(greys, **options)
+        assert [answer.tokens for answer in await asyncio.gather(*answers)] == expected
+        return answers[0].record
+
+
+def in_simulation(test):
+    return lambda: simulate(test())
+
+
+@in_simulation
+async def test_other_streams_go_on_while_an_image_is_encoded():
+    scene = Scene()
+    with_image = asyncio.create_task(scene.check(1, 2, n=3))
+    await scene.caller.ask(words(600, 1), 20)
+    assert scene.encoded == []
+    await with_image
+    assert scene.encoded == [1, 2]
+
+
+@in_simulation
+async def test_the_prefix_cache_tells_images_and_tenants_apart():
+    scene = Scene()
+    records = [
+        await scene.check(1, 2),
+        await scene.check(1, 3),
+        await scene.check(1, 2, question=1),
+        await scene.check(2, 1),
+        await scene.check(1, 2, tenant="other"),
+    ]
+    assert [record.cached_tokens for record in records] == [0, 16, 32, 0, 0]
+    assert scene.encoded == [1, 2, 3, 1, 2]
+
+
+def test_the_cache_of_tiles_is_bounded_and_a_cached_prefix_needs_none(monkeypatch):
+    monkeypatch.setattr(images, "CACHE_BYTES", 0)
+
+    async def main():
+        scene = Scene()
+        await scene.check(*range(10))
+        await scene.check(*range(10), question=1)
+        assert scene.encoded == list(range(10))
+        await scene.check(9, 0)
+        assert scene.encoded[10:] == [0]
+
+    simulate(main())
+
+
+@in_simulation
+async def test_cancelling_stops_the_encoding():
+    scene = Scene()
+    (answer,), _ = scene.ask(range(10))
+    await asyncio.sleep(1.5 * ENCODING_S)
+    scene.caller.cancel(answer)
+    await asyncio.sleep(10 * ENCODING_S)
+    assert scene.encoded == [0, 1]
+
+
+@in_simulation
+async def test_a_tile_that_fails_ends_only_its_own_sequences():
+    scene = Scene()
+    (answer,), _ = scene.ask([1, 255])
+    await scene.check(2)
+    assert answer.record.error == "an image could not be encoded: no room"
+
+
+@pytest.mark.parametrize(
+    ("vision", "tiles", "error"),
+    [
+        (None, [Tile(0, b"rgb")], "takes no images"),
+        (VISION, [Tile(0, b"rg")], "not 1 RGB pixels square"),
+        (VISION, [Tile(31, b"rgb")], "outside the prompt"),
+        (VISION, [Tile(0, b"rgb"), Tile(19, b"rgb")], "overlap"),
+    ],
+)
+def test_tiles_that_do_not_fit_are_refused(vision, tiles, error):
+    async def main():
+        return await Scene(vision).caller.ask(words(50), 1, images=tiles)
+
+    assert error in simulate(main()).record.error

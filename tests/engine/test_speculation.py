@@ -1,0 +1,128 @@
+"""Drafts never change a text, are taken where they pay, and are left alone where they do not."""
+
+import asyncio
+
+import pytest
+from llguidance import LLMatcher
+
+from bellpull.engine.pools import Shape
+from bellpull.engine.speculation import Speculation
+from bellpull.engine.speculation.lookup import Lookup
+from tests.support.caller import Caller, serving
+from tests.support.models import write_tiny
+from tests.support.simulation import World, simulate, toy_draft
+from tests.support.toy import ToyModel, solo, words
+
+SETTINGS = {
+    "greedy": {"temperature": 0},
+    "sampled": {"temperature": 0.3, "top_k": 3, "logprobs": 2},
+    "penalties": {
+        "temperature": 0,
+        "repeat_penalty": 1.02,
+        "repeat_last_n": 5,
+        "frequency_penalty": 0.02,
+        "presence_penalty": 0.05,
+    },
+    "dry": {"temperature": 0, "dry_multiplier": 0.02, "dry_base": 1.2, "dry_last_n": 40},
+    "grammar": {"temperature": 0, "grammar": LLMatcher.grammar_from_regex(r"([a-z]{6}, ){30}")},
+}
+
+
+async def replies(folder, **settings):
+    """Each of SETTINGS alone, and then all of them at once with two replies each."""
+    prompt = words(20) * 2
+    async with serving(folder, **settings) as caller:
+        answers = [await caller.ask(prompt, 80, ignore_eos=True, **s) for s in SETTINGS.values()]
+        asked = [caller.ask_for(2, prompt, 80, ignore_eos=True, **s) for s in SETTINGS.values()]
+        return answers + await asyncio.gather(*(answer for pair in asked for answer in pair))
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return asyncio.run(replies(tiny))
+
+
+@pytest.mark.parametrize(
+    "layout", [{}, {"layer_split": "2", "slots": 6, "kv_tokens": 384}], ids=str
+)
+@pytest.mark.parametrize("draft", ["lookup", "itself", "stranger"])
+def test_the_text_is_that_of_plain_decoding(tiny, tmp_path, plain, draft, layout):
+    folder = write_tiny(tmp_path, seed=1) if draft == "stranger" else {"itself": tiny}.get(draft)
+    answers = asyncio.run(replies(tiny, drafts=8, draft_folder=folder, **layout))
+    assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in plain]
+    records = [answer.record for answer in answers]
+    assert 0 < sum(r.accepted for r in records) < sum(r.drafted for r in records)
+    if draft == "itself":  # a late mask may keep the grammar from its drafts
+        assert all(r.accepted > 40 for r in records[:4])
+
+
+def test_a_lookup_copies_what_followed_the_longest_latest_match():
+    lookup = Lookup()
+    lookup.follow([1, 2, 3, 4, 10, 11, 12, 1, 2, 3, 4, 20, 21, 22, 3, 4, 30, 31, 1, 2, 3, 4])
+    assert lookup.guess(3, 0.01) == (20, 21, 22)
+    assert lookup.guess(3, 0.4) == (20,)
+
+
+def test_a_lookup_runs_on_through_a_loop():
+    lookup = Lookup()
+    lookup.follow([9, *[70_000, 0xD800] * 6])
+    assert lookup.guess(5, 0.1) == (70_000, 0xD800, 70_000, 0xD800, 70_000)
+
+
+def test_a_lookup_stops_guessing_where_matches_mislead():
+    lookup, tokens, guessed = Lookup(), [], []
+    for fresh in range(100, 140):
+        tokens += [fresh, 1, 2, 3, 4]
+        lookup.follow(tokens)
+        guessed.append(bool(lookup.guess(8, 0.2)))
+    assert (guessed[1], any(guessed[20:])) == (True, False)
+
+
+class Stranger(ToyModel):
+    def run(self, plan):
+        return [token + 1 for token in super().run(plan)]
+
+
+def timed(draft, clients=1, tokens=400, prompt=40, n=1, **engine):
+    """Simulated seconds, and the records. The draft model costs a fifth of the served one."""
+
+    async def main():
+        world = World()
+        world.allocator()
+        speculation = draft and Speculation(8, toy_draft(draft()))
+        engine.setdefault("shape", Shape(32))
+        world.engine(speculation=speculation, **engine)
+        caller, loop = Caller.within(world), asyncio.get_running_loop()
+        await asyncio.sleep(0.3)
+        began, prompts = loop.time(), [words(prompt, client) for client in range(clients)]
+        answers = [a for p in prompts for a in caller.ask_for(n, p, tokens, ignore_eos=True)]
+        await asyncio.gather(*answers)
+        assert all(a.tokens == solo(a.submit.prompt, tokens, 0, a.choice) for a in answers)
+        return loop.time() - began, [answer.record for answer in answers]
+
+    return simulate(main())
+
+
+@pytest.mark.parametrize("shape", [Shape(1), Shape(2, 2, 2)], ids=str)
+def test_a_draft_model_that_is_right_doubles_the_speed(shape):
+    assert timed(None, shape=shape)[0] > 2 * timed(ToyModel, shape=shape)[0]
+
+
+@pytest.mark.parametrize("prompt", [40, 2000])
+@pytest.mark.parametrize("clients", [1, 4])
+def test_a_draft_model_that_is_wrong_costs_under_three_percent(clients, prompt):
+    load = {"clients": clients, "prompt": prompt}
+    assert timed(None, **load)[0] > 0.97 * timed(Stranger, **load)[0]
+
+
+def test_nothing_is_drafted_under_load():
+    _, records = timed(ToyModel, clients=32, tokens=60)
+    assert sum(record.drafted for record in records) < 0.05 * 32 * 60
+
+
+@pytest.mark.parametrize("layers", [(0, False), (20, False)])
+def test_borrowed_pages_keep_the_draft_models_cache_right(layers):
+    """Through shared prompts and preemptions. A wrong row there would show as a wrong draft."""
+    load = {"clients": 2, "n": 2, "tokens": 150, "costs": (0.05, 0.001), "layers": layers}
+    _, records = timed(ToyModel, shape=Shape(4, 2, 2), kv_tokens=400, **load)
+    assert all(r.accepted > 75 and r.drafted - r.accepted <= 1 for r in records)
