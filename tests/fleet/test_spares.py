@@ -6,6 +6,7 @@ import random
 import pytest
 
 from bellpull.engine.pools import Shape
+from bellpull.engine.service import Engine
 from tests.support.caller import Caller
 from tests.support.simulation import World, simulate
 from tests.support.toy import solo, words
@@ -55,6 +56,19 @@ def test_spares_wait_behind_later_requests_in_a_bounded_queue_of_their_own():
         assert (later.record.finish, queued.tokens) == ("length", [])
         assert (await queued).tokens
         assert (await refused).record is None
+
+    simulate(main())
+
+
+def test_a_draining_engine_hands_its_spares_over_at_once():
+    async def main():
+        caller = await started(Shape(1))
+        spare = caller.ask(words(5), 500, spare=True, ignore_eos=True)
+        await asyncio.sleep(0.5)
+        await caller.world.nodes(Engine)[0].service.drain(60)
+        assert len(spare.tokens) < 100
+        caller.world.engine()
+        assert (await spare).tokens == solo(words(5), 500)
 
     simulate(main())
 

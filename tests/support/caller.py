@@ -45,7 +45,9 @@ class Caller:
 
     @classmethod
     def within(cls, world):
-        return cls(Node(world.network), "toy", shared_card().token_ids)
+        caller = cls(Node(world.network), "toy", shared_card().token_ids)
+        caller.world = world
+        return caller
 
     def ask(self, prompt, tokens, **options):
         return self.ask_for(1, prompt, tokens, **options)[0]

@@ -115,6 +115,9 @@ class Engine:
         if self._ticker is None:
             return
         self._status.draining = True
+        for spare in [sequence for sequence in self.scheduler.sequences if sequence.spare]:
+            self.scheduler.end(spare, "cancelled")
+        self._step()
         self._tick()
         deadline = asyncio.get_running_loop().time() + timeout_s
         while self._live and asyncio.get_running_loop().time() < deadline:
