@@ -1,0 +1,170 @@
+import json
+import re
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browser import ChatPage
+
+# Every later version must still open this file. Never change it.
+SAMPLE = Path(__file__).with_name("chats-v1.json")
+KINDS = ("chats", "messages", "marks")
+
+# Written out here, so that it stays version 1's layout whatever the page does later.
+SEED = """([version, records]) => new Promise((resolve) => {
+  const opening = indexedDB.open("bellpull", version);
+  opening.onupgradeneeded = () => {
+    for (const kind of ["chats", "messages", "marks"]) {
+      if (opening.result.objectStoreNames.contains(kind)) continue;
+      const store = opening.result.createObjectStore(kind, { keyPath: "id" });
+      if (kind !== "chats") store.createIndex("chat", "chat");
+      for (const record of records[kind]) store.put(record);
+    }
+  };
+  opening.onsuccess = () => resolve(opening.result.close());
+})"""
+STORED = """() => new Promise((resolve) => {
+  indexedDB.open("bellpull").onsuccess = ({ target: { result: database } }) => {
+    const reading = database.transaction("messages").objectStore("messages").getAll();
+    reading.onsuccess = () => resolve([database.version, reading.result]);
+    database.close();
+  };
+})"""
+
+
+def sample():
+    return json.loads(SAMPLE.read_text())
+
+
+def by_id(records):
+    return {record["id"]: record for record in records}
+
+
+def seed(page, url, version):
+    page.goto(f"{url}/health")
+    page.evaluate(SEED, [version, sample()])
+
+
+def export(chat):
+    with chat.page.expect_download() as download:
+        chat.button("Export").last.click()
+    return json.loads(download.value.path().read_text())
+
+
+def import_text(chat, text):
+    file = {"name": "chats.json", "mimeType": "application/json", "buffer": text.encode()}
+    chat.page.locator("#import-file").set_input_files(file)
+
+
+@pytest.mark.parametrize("source", ["database", "file"])
+def test_version_1_opens(page, parrot, source):
+    if source == "database":
+        seed(page, parrot, 1)
+    chat = ChatPage(page).open(parrot)
+    if source == "file":
+        import_text(chat, "\ufeff" + SAMPLE.read_text())
+    expect(chat.chats).to_have_text(["Name a fruit 🍐", "What is this?"])
+    exported = export(chat)
+    assert all(by_id(exported[kind]) == by_id(sample()[kind]) for kind in KINDS)
+    chat.chats.first.click()
+    expect(chat.texts).to_have_text(["A pear.", "A qui"])
+    figures = ["5 tokens at 44.3/s", "prompt 20 at 512/s", "16 cached", "expert hits 75%", "trace"]
+    expect(chat.replies.first.locator(".figures > *")).to_have_text(figures)
+    expect(chat.replies.last).to_contain_text("Unfinished")
+    expect(chat.button("3")).to_have_attribute("title", "Not seen yet")
+    chat.chats.last.click()
+    expect(chat.questions.locator("img")).to_have_js_property("naturalWidth", 1)
+
+
+def test_a_bad_file_is_refused_whole_and_an_old_one_overwrites_nothing(chat):
+    damaged = sample()
+    damaged["messages"][6]["images"] = ["http://pictures.test/a.png"]
+    refused = {
+        "not complete JSON": SAMPLE.read_text()[:200],
+        "It has no chats": "null",
+        "version 2, and this page reads 1": json.dumps(sample() | {"version": 2}),
+        "Messages[6].images is damaged": json.dumps(damaged),
+    }
+    for message, text in refused.items():
+        import_text(chat, text)
+        expect(chat.page.get_by_text(message)).to_be_visible()
+    expect(chat.chats).to_have_count(0)
+    import_text(chat, SAMPLE.read_text())
+    chat.page.once("dialog", lambda dialog: dialog.accept("Renamed"))
+    chat.chats.first.hover()
+    chat.button("Rename").click()
+    import_text(chat, SAMPLE.read_text())
+    expect(chat.page.get_by_text("Imported 0 new chats.")).to_be_visible()
+    expect(chat.chats).to_have_text(["Renamed", "What is this?"])
+
+
+def test_a_reload_in_the_middle_keeps_every_reply_as_far_as_it_was_seen(chat):
+    chat.send("Reply {n}...", replies=2)
+    expect(chat.texts).to_contain_text("la la la")
+    seen = chat.texts.inner_text().strip()
+    chat.page.reload()
+    expect(chat.texts).to_contain_text(seen)
+    expect(chat.replies).to_contain_text(re.compile("Unfinished|The connection broke"))
+    chat.button("Next").click()
+    expect(chat.texts).to_contain_text("Reply 2... la")
+
+
+def test_two_tabs_that_write_to_one_chat_lose_nothing(chat):
+    chat.ask("Start", replies=1)
+    other = ChatPage(chat.page.context.new_page()).open(chat.page.url)
+    expect(other.texts).to_have_text(["Start"])
+    chat.send("From the first...")
+    expect(other.texts.last).to_contain_text("From the first... la")
+    other.page.get_by_role("article", name="You").last.get_by_label("Edit").click()
+    other.page.get_by_label("Edit the message").fill("From the second")
+    other.page.keyboard.press("Enter")
+    expect(other.texts).to_have_text(["Start", "From the second"])
+    chat.button("Stop").click()
+    expect(chat.replies.last).to_contain_text("Stopped.")
+    chat.button("Next").click()
+    expect(chat.texts).to_have_text(["Start", "From the second"])
+    other.page.reload()
+    other.button("1").click()
+    expect(other.replies.last).to_contain_text("From the first... la")
+    expect(other.replies.last).to_contain_text("Stopped.")
+
+
+def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(chat):
+    chat.send("Keep me...", replies=2)
+    expect(chat.texts).to_contain_text("Keep me... la")
+    chat.chats.hover()
+    chat.button("Delete").click()
+    expect(chat.button("Undo")).to_be_visible()
+    expect(chat.replies).to_have_count(0)
+    assert chat.page.evaluate(STORED) == [1, []]
+    chat.button("Undo").click()
+    chat.chats.click()
+    expect(chat.texts).to_contain_text("Keep me... la")
+
+
+def test_a_full_store_is_announced_and_caught_up_with_later(page, parrot):
+    quota = page.context.new_cdp_session(page)
+    page.goto(f"{parrot}/health")
+    quota.send("Storage.overrideQuotaForOrigin", {"origin": parrot, "quotaSize": 1})
+    chat = ChatPage(page).open(parrot)
+    chat.ask("Precious", replies=1)
+    expect(page.get_by_role("alert")).to_contain_text("storage is full")
+    assert [message["content"] for message in export(chat)["messages"]] == ["Precious"] * 2
+    quota.send("Storage.overrideQuotaForOrigin", {"origin": parrot})
+    expect(page.get_by_role("alert")).to_be_hidden()
+    page.reload()
+    expect(chat.texts).to_have_text(["Precious"])
+
+
+@pytest.mark.parametrize("is_open_already", [False, True])
+def test_a_newer_version_is_left_untouched(page, parrot, is_open_already):
+    newer = page.context.new_page()
+    seed(newer, parrot, 1 if is_open_already else 2)
+    chat = ChatPage(page).open(parrot)
+    seed(newer, parrot, 2)
+    expect(page.get_by_role("alert")).to_contain_text("A newer Bellpull")
+    chat.ask("Still works", replies=1)
+    assert export(chat)["messages"][-1]["content"] == "Still works"
+    version, messages = newer.evaluate(STORED)
+    assert (version, by_id(messages)) == (2, by_id(sample()["messages"]))

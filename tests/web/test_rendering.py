@@ -1,0 +1,133 @@
+from html.parser import HTMLParser
+
+import httpx
+import psutil
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from bellpull.gateway.web.markdown import render
+from tests.support.processes import wait_for
+
+BLOCKS = [
+    "\n",
+    "\n",
+    "\n\n",
+    "a",
+    "b c",
+    "# ",
+    "#",
+    "- ",
+    "1. ",
+    "2",
+    "> ",
+    "    ",
+    "  ",
+    "```",
+    "~~~py",
+]
+INLINE = ["---", "===", "a|b", "-|-", "|", "**", "`", "[x]: y", "[x]", "\t", "\u2028", "\x0c", "🦊"]
+HOSTILE = [
+    *("<script>", "<img src=x onerror=y>", "[a](", "![a](", ")", '"', "<", ">", "&#106;", "\n"),
+    *("javascript:a", "JaVa\tScript:a", "data:text/html,a", "//a.test", "http://a.test", "/slots"),
+    *('```"><b onclick=y>\n', "```html\n", " ", "a|b\n-:|-\n"),
+]
+
+
+def texts(pieces):
+    return st.lists(st.sampled_from(pieces), max_size=25).map("".join)
+
+
+@given(texts(BLOCKS + INLINE))
+@example("1. a\n\n2. b\n")
+@example("a\nx|y\n-|-z\n")
+@example("```\na\n\nb\n\nc\n")
+@settings(max_examples=300)
+def test_a_text_that_grows_renders_as_it_does_whole(text):
+    settled, rest, unsettled = "", "", ""
+    for character in text:
+        unsettled += character
+        more, lines, rest = render(unsettled)
+        settled += more
+        unsettled = unsettled.split("\n", lines)[-1]
+    whole = render(text)
+    assert settled + rest == whole.settled + whole.rest
+
+
+def test_finished_blocks_are_not_sent_again():
+    assert render("# a\n\nb\n\nc\nd\ne") == (
+        "<h1>a</h1>\n<p>b</p>\n",
+        4,
+        "<p>c<br>\nd<br>\ne</p>\n",
+    )
+
+
+class Inert(HTMLParser):
+    def handle_starttag(self, tag, attributes):
+        assert tag not in ("script", "img", "b")
+        for name, value in attributes:
+            assert name in ("class", "data-language", "href", "rel", "target", "title")
+            assert name != "href" or value.startswith("http://")
+
+
+@given(texts(HOSTILE))
+@settings(max_examples=300)
+def test_no_text_becomes_active_html(text):
+    settled, _, rest = render(text)
+    Inert().feed(settled + rest)
+
+
+@pytest.mark.parametrize(
+    "text", ["a <T> b", "[1]: notes.txt", "main.py and x.io", "a_b_c", "2 * 3"]
+)
+def test_ordinary_text_is_kept(text):
+    assert render(text).rest == f"<p>{text.replace('<', '&lt;').replace('>', '&gt;')}</p>\n"
+
+
+def post(url, *texts):
+    return httpx.post(f"{url}/pages/render", json={"texts": texts}, timeout=120)
+
+
+def test_a_text_that_takes_too_long_costs_only_its_own_formatting(parrot):
+    # This lexer looks for the end of the comment from each of its beginnings.
+    slow = "```js\n" + "/* " * 60_000
+    assert [bool(one) for one in post(parrot, "a", slow, "b").json()["rendered"]] == [1, 0, 1]
+
+
+def test_the_limits_are_named(parrot):
+    assert "at most 32" in post(parrot, *"a" * 33).json()["error"]["message"]
+    assert "200000" in post(parrot, "a" * 200_001).json()["error"]["message"]
+    for seconds in ("61", "nan", "soon"):
+        assert "give 0 to 60" in httpx.get(f"{parrot}/pages/state?seconds={seconds}").text
+
+
+def test_only_the_pages_files_are_served_and_a_browser_can_keep_them(parrot):
+    for path in ("/web/", "/web/chat", "/web/%2e%2e/state.py", "/web/missing.js"):
+        assert httpx.get(parrot + path).status_code == 404
+    etag = httpx.get(f"{parrot}/web/chat/main.js").headers["etag"]
+    assert (
+        httpx.get(f"{parrot}/web/chat/main.js", headers={"if-none-match": etag}).status_code == 304
+    )
+
+
+def test_the_worker_is_replaced_and_ends_with_the_gateway(processes):
+    server = processes.parrot()
+
+    def worker():
+        wait_for(lambda: post(server.ready(), "a").status_code == 200, "a worker")
+        [child] = psutil.Process(server.popen.pid).children()
+        return child
+
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    first = worker()
+    first.kill()
+    wait_for(lambda: has_ended(first), "the worker's end")
+    second = worker()
+    assert second.pid != first.pid
+    server.kill()
+    wait_for(lambda: has_ended(second), "the worker's end")
