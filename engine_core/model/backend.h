@@ -9,6 +9,7 @@
 #include <span>
 #include <vector>
 
+#include "model/handoff.h"
 #include "model/spec.h"
 #include "model/window.h"
 
@@ -35,23 +36,31 @@ struct Product {
 
 using Expert = std::array<std::unique_ptr<Matrix>, kMlpParts>;
 
-struct ExpertRows {
-  const Expert* expert;
-  int first;
-  int rows;
-};
-
-struct Share {
-  int row;
-  float weight;
+// Takes rows through the experts of one stage's layers, without the host's help.
+class Router : public Resource {
+ public:
+  // Chooses each row's experts: its largest logits, the lower expert first among equals. `in` must
+  // stay as it is until `add_shares`.
+  virtual void route(int layer, const Rows& in, const Rows& logits) = 0;
+  // What was chosen in this window, by row and then rank. It waits for the device.
+  virtual std::span<const int> chosen(int layer) = 0;
+  // Says where each of a layer's experts is, until the next call. Some may be null.
+  virtual void place(int layer, std::span<const Expert* const> experts) = 0;
+  // Passes the rows that were routed last through those of their experts that are not null.
+  virtual void multiply() = 0;
+  // In rank order, whatever order the experts were ready in.
+  virtual void add_shares(Rows& sum, bool add) = 0;
 };
 
 // The operations are those of the steps in spec.h. An output takes the input's number of rows.
+// A back end may put work off until its result is asked for.
 class Backend : public Resource {
  public:
   virtual std::unique_ptr<Matrix> load(const Linear& linear) = 0;
   // For a cache: memory that `fill` can put any matrix of up to `bytes` into, again and again.
   virtual std::unique_ptr<Matrix> make_room(size_t bytes) = 0;
+  // Names experts that `fill` will be given, before its first call.
+  virtual void expect_fills(std::span<const ExpertSpec> /*experts*/) {}
   // These three are also called from loader threads, while the device computes.
   virtual void fill(Matrix& room, const Linear& linear) const = 0;
   [[nodiscard]] virtual size_t bytes_of(const Linear& linear) const = 0;
@@ -60,11 +69,21 @@ class Backend : public Resource {
   virtual std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
                                               const Pools& pools) = 0;
   virtual std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) = 0;
+  // `layers` must outlive it.
+  virtual std::unique_ptr<Router> make_router(std::span<const MixtureSpec> layers) = 0;
 
   virtual void upload(std::span<const float> from, Rows& to) = 0;
   // Overwrites some of the rows that `to` has.
   virtual void write_rows(std::span<const float> from, int first_row, Rows& to) = 0;
   virtual void download(const Rows& from, std::vector<float>& to) = 0;
+  virtual std::shared_ptr<Handoff> send(const Rows& from) {
+    auto handoff = std::make_shared<HostHandoff>();
+    download(from, handoff->values);
+    return handoff;
+  }
+  virtual void receive(const std::shared_ptr<Handoff>& from, Rows& to) {
+    upload(from->floats(), to);
+  }
   virtual void copy_page(KvCache& cache, bool sliding, int from, int to) = 0;
   virtual void copy_state(States& states, int from, int to) = 0;
 
@@ -81,12 +100,6 @@ class Backend : public Resource {
   virtual void multiply(const Rows& in, std::span<const Product> products, bool add) = 0;
   virtual void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up,
                               const Gating& gating, Rows& out) = 0;
-  // Each batch's rows pass through its expert. The other rows of `out` are left alone.
-  virtual void multiply_experts(const Rows& in, std::span<const ExpertRows> batches,
-                                const Gating& gating, Rows& hidden, Rows& out) = 0;
-  // Each row of `sum` has `each` shares, and adds those rows of `in`, in order.
-  virtual void add_shares(const Rows& in, std::span<const Share> shares, int each, Rows& sum,
-                          bool add) = 0;
   // Rotates queries and keys in place, stores keys and values if there are any, and then attends
   // over the cache alone. `spec` lives as long as the back end is used.
   virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries,
@@ -98,7 +111,11 @@ class Backend : public Resource {
   virtual void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
                       bool keep_logits) = 0;
 
-  // Processor time used so far, per thread.
+  // Does all the work that was put off.
+  virtual void settle() {}
+  // The same, at the end of a window, and corrects its stamps by the device's clock.
+  virtual void finish(Stamps& /*stamps*/) {}
+  // Processor time used so far, per thread, or how long the device has worked.
   [[nodiscard]] virtual int64_t cpu_ns() const = 0;
 };
 

@@ -53,6 +53,7 @@ Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int fi
     if (!is_encoder_) find_tail(spec);
   }
   program_.allocate(pools, expert_slots);
+  backend_->settle();
 }
 
 void Decoder::find_tail(const ModelSpec& spec) {
@@ -74,17 +75,17 @@ void Decoder::receive(Window& window) {
     return;
   }
   for (int index = 0; index < carried_; ++index) {
-    backend_->upload(window.handoff.registers[index], *program_.rows(index));
+    backend_->receive(window.handoffs[index], *program_.rows(index));
   }
+  window.handoffs.clear();
 }
 
 void Decoder::run(Window& window) {
   program_.begin(window);
   run_all(body_, window);
   if (!is_last_) {
-    window.handoff.registers.resize(carried_);
     for (int index = 0; index < carried_; ++index) {
-      backend_->download(*program_.rows(index), window.handoff.registers[index]);
+      window.handoffs.push_back(backend_->send(*program_.rows(index)));
     }
   } else if (is_encoder_) {
     run_all(exit_, window);
@@ -93,6 +94,7 @@ void Decoder::run(Window& window) {
   } else if (!window.draws.empty()) {
     draw(window);
   }
+  program_.finish(window);
 }
 
 void Decoder::draw(Window& window) {
@@ -119,6 +121,7 @@ void Decoder::draw(Window& window) {
     run_all(exit_, window);
     const auto end =
         std::find_if(next, window.draws.end(), [&](const Draw& d) { return d.row > batch.back(); });
+    if (std::any_of(next, end, [](const Draw& d) { return d.mask.valid(); })) backend_->settle();
     await_masks({next, end}, vocabulary_);
     backend_->sample(*program_.rows(output_), batch, {next, end}, window.keep_logits);
     next = end;

@@ -10,36 +10,30 @@
 
 namespace bellpull {
 
-// The mixture-of-experts MLPs of one stage's layers. Rows are grouped by expert, so that each
-// expert is read once for a window.
+// The mixture-of-experts MLPs of one stage's layers, and their counts. If all the experts are held,
+// the host does not need a layer's choices until the window has run.
 class Mixture {
  public:
   // `layers` must outlive it.
   Mixture(Backend& backend, std::span<const MixtureSpec> layers, int expert_slots,
           const std::function<void(const TensorSource&)>& on_loaded);
 
-  // Also adds the layer's lookups to the window's counts.
   void run(int layer, const Rows& in, const Rows& logits, Rows& out, bool add, Window& window);
+  // Call it after the last layer. The window then has every layer's demands and lookups.
+  void finish(Window& window);
 
  private:
-  void choose(const MixtureSpec& spec, int rows);
-  void group(const Window& window);
-  void count(Window& window, const ExpertCache::Ready& ready) const;
+  void serve(int layer, Window& window);
+  Demand note_demand(std::span<const int> chosen, Window& window) const;
+  void count_lookups(std::span<const int> chosen, const std::vector<int64_t>& loaded,
+                     Window& window) const;
 
   Backend& backend_;
+  int layers_;
   int experts_;
   int used_;
-  std::span<const MixtureSpec> layers_;
   ExpertCache cache_;
-  std::unique_ptr<Rows> grouped_, hidden_, results_;
-
-  std::vector<float> logits_;
-  std::vector<int> chosen_;    // by row, then rank: the expert
-  std::vector<Share> shares_;  // in the same order
-  std::vector<int> firsts_;    // by expert: where its rows begin among the grouped ones
-  std::vector<int> rows_;      // by grouped row: the window's row
-  std::vector<int> spans_;     // by grouped row: its span
-  std::vector<int16_t> demand_;
+  std::unique_ptr<Router> router_;
 };
 
 }  // namespace bellpull

@@ -62,6 +62,11 @@ void Program::begin(const Window& window) {
   backend_.begin(window);
 }
 
+void Program::finish(Window& window) {
+  if (mixture_) mixture_->finish(window);
+  backend_.finish(window.stamps.back());
+}
+
 int Program::reads(int index) {
   require(written_.contains(index), "a step reads a register that holds nothing");
   op_->reads.push_back(index);

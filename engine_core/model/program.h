@@ -37,6 +37,7 @@ class Program {
 
   // Makes the window's copies, and announces it.
   void begin(const Window& window);
+  void finish(Window& window);
   [[nodiscard]] std::unique_ptr<Rows>& rows(int index) { return registers_[index]; }
   [[nodiscard]] bool is_written(int index) const { return written_.contains(index); }
 

@@ -68,7 +68,7 @@ struct Window {
   std::vector<std::pair<int, int>> page_copies, sliding_copies, state_copies;
   bool keep_logits = false;
 
-  Handoff handoff;
+  std::vector<std::shared_ptr<Handoff>> handoffs;  // one for each register that is carried
   std::vector<Stamps> stamps;
   std::vector<int16_t> demands;  // [layer][expert]; see Demand
   std::string error;

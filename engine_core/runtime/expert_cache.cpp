@@ -16,6 +16,7 @@ ExpertCache::ExpertCache(Backend& backend, std::span<const MixtureSpec> layers, 
   std::array<size_t, kMlpParts> most_bytes{};  // layers may differ in type
   for (const MixtureSpec& layer : layers) {
     sources_.push_back(layer.experts);
+    if (!holds_all) backend.expect_fills(layer.experts);
     for (const ExpertSpec& expert : layer.experts) {
       if (holds_all) slots_.emplace_back();
       for (size_t part = 0; part < kMlpParts; ++part) {
@@ -82,16 +83,16 @@ std::vector<ExpertCache::Ready> ExpertCache::ready(int layer,
   return all;
 }
 
+std::vector<const Expert*> ExpertCache::all_of(int layer) const {
+  const size_t experts = sources_[layer].size();
+  std::vector<const Expert*> all;
+  for (const Expert& slot : std::span(slots_).subspan(layer * experts, experts))
+    all.push_back(&slot);
+  return all;
+}
+
 void ExpertCache::serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches) {
-  ExpertPolicy::Plan plan;
-  if (policy_) {
-    plan = policy_->plan(layer, demand);
-  } else {
-    const auto experts = static_cast<int>(demand.size());
-    for (int expert = 0; expert < experts; ++expert) {
-      if (demand[expert] != 0) plan.hits.push_back({expert, (layer * experts) + expert});
-    }
-  }
+  ExpertPolicy::Plan plan = policy_.value().plan(layer, demand);
   auto use_hits = [&] {
     if (!plan.hits.empty()) use(ready(layer, plan.hits, false));
     plan.hits.clear();

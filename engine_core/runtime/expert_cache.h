@@ -32,8 +32,11 @@ class ExpertCache {
   ExpertCache& operator=(const ExpertCache&) = delete;
   ~ExpertCache();
 
-  // Hands every expert in demand to `use` once: the hits while the first misses load, then the
-  // misses in turns. Each turn is noted in `fetches`.
+  [[nodiscard]] bool holds_all() const { return !policy_; }
+  // Only if it holds all.
+  [[nodiscard]] std::vector<const Expert*> all_of(int layer) const;
+  // Only if it does not. Hands every expert in demand to `use` once: the hits while the first
+  // misses load, then the misses in turns. Each turn is noted in `fetches`.
   void serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches);
 
  private:

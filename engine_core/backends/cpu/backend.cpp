@@ -5,48 +5,13 @@
 #include <list>
 
 #include "backends/cpu/attention.h"
-#include "backends/cpu/products.h"
+#include "backends/cpu/jobs.h"
+#include "backends/cpu/router.h"
 #include "backends/cpu/sampler.h"
 #include "backends/cpu/states.h"
 
 namespace bellpull::cpu {
 namespace {
-
-struct HostMatrix final : Matrix {
-  explicit HostMatrix(uint8_t* data) : tiles(data) {}
-
-  void fill(const Linear& linear, Team& team) {
-    tiles.fill(linear.source, team);
-    padded_bias = linear.bias ? *linear.bias : std::vector<float>();
-    padded_bias.resize(round_up<size_t>(padded_bias.size(), kTile));
-  }
-  [[nodiscard]] const float* bias() const {
-    return padded_bias.empty() ? nullptr : padded_bias.data();
-  }
-
-  TiledMatrix tiles;
-  std::vector<float> padded_bias;
-};
-
-// The decoder only ever hands back what this back end made.
-HostRows& own(Rows& rows) { return static_cast<HostRows&>(rows); }
-const HostRows& own(const Rows& rows) { return static_cast<const HostRows&>(rows); }
-const HostMatrix& own(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix); }
-HostCache& own(KvCache& cache) { return static_cast<HostCache&>(cache); }
-HostStates& own(States& states) { return static_cast<HostStates&>(states); }
-
-using Job = Products::Job;
-
-Job plain_job(const Matrix& weights, Rows& out, int first, int rows) {
-  return {&own(weights).tiles, nullptr, &own(out), first, rows, own(weights).bias()};
-}
-
-Job gated_job(Job gate, const Matrix& up, const Gating& gating) {
-  gate.up = &own(up).tiles;
-  gate.up_bias = own(up).bias();
-  gate.gating = gating;
-  return gate;
-}
 
 class CpuBackend final : public Backend {
  public:
@@ -78,6 +43,9 @@ class CpuBackend final : public Backend {
   std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
     return std::make_unique<HostStates>(kernels_, team_, layers, count);
   }
+  std::unique_ptr<Router> make_router(std::span<const MixtureSpec> layers) override {
+    return cpu::make_router(team_, products_, layers);
+  }
 
   void upload(std::span<const float> from, Rows& to) override {
     own(to).resize(static_cast<int>(from.size()) / own(to).width());
@@ -96,9 +64,11 @@ class CpuBackend final : public Backend {
     }
   }
   void copy_page(KvCache& cache, bool sliding, int from, int to) override {
-    own(cache).copy(sliding, from, to);
+    static_cast<HostCache&>(cache).copy(sliding, from, to);
   }
-  void copy_state(States& states, int from, int to) override { own(states).copy(from, to); }
+  void copy_state(States& states, int from, int to) override {
+    static_cast<HostStates&>(states).copy(from, to);
+  }
   void begin(const Window& window) override {
     window_ = &window;
     for (Attention& attention : attentions_) attention.begin(window);
@@ -169,49 +139,22 @@ class CpuBackend final : public Backend {
     products_.run(own(in), std::array{job}, false);
   }
 
-  void multiply_experts(const Rows& in, std::span<const ExpertRows> batches, const Gating& gating,
-                        Rows& hidden, Rows& out) override {
-    std::vector<Job> ups;
-    std::vector<Job> downs;
-    for (const auto& [expert, first, rows] : batches) {
-      ups.push_back(
-          gated_job(plain_job(*(*expert)[kGate], hidden, first, rows), *(*expert)[kUp], gating));
-      downs.push_back(plain_job(*(*expert)[kDown], out, first, rows));
-    }
-    products_.run(own(in), ups, false);
-    products_.run(own(hidden), downs, false);
-  }
-
-  void add_shares(const Rows& in, std::span<const Share> shares, int each, Rows& sum,
-                  bool add) override {
-    own(sum).resize(static_cast<int>(shares.size()) / each);
-    const int width = own(sum).width();
-    for_rows(team_, own(sum).count(), [&](int row) {
-      float* to = own(sum).row(row);
-      if (!add) std::fill_n(to, width, 0.0F);
-      for (const Share share : shares.subspan(size_t{1} * row * each, each)) {
-        const float* from = own(in).row(share.row);
-        for (int i = 0; i < width; ++i) to[i] += share.weight * from[i];
-      }
-    });
-  }
-
   void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries, Rows* keys,
               const Rows* values, Rows& out) override {
-    const KvShape& kv = own(cache).shape(layer);
+    const KvShape& kv = static_cast<HostCache&>(cache).shape(layer);
     auto found = std::find_if(attentions_.begin(), attentions_.end(),
                               [&](const Attention& a) { return a.fits(kv, spec); });
     if (found == attentions_.end()) {
       found = attentions_.emplace(found, kernels_, team_, kv, spec);
       found->begin(*window_);
     }
-    found->run({own(cache), layer, spec, own(queries), own(out)}, static_cast<HostRows*>(keys),
-               static_cast<const HostRows*>(values));
+    found->run({static_cast<HostCache&>(cache), layer, spec, own(queries), own(out)},
+               static_cast<HostRows*>(keys), static_cast<const HostRows*>(values));
   }
 
   void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
              Rows& out) override {
-    own(states).advance(*window_, layer, own(in), own(a), own(b), own(out));
+    static_cast<HostStates&>(states).advance(*window_, layer, own(in), own(a), own(b), own(out));
   }
 
   void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,

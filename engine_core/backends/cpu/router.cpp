@@ -1,0 +1,133 @@
+#include "backends/cpu/router.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
+
+#include "backends/cpu/jobs.h"
+
+namespace bellpull::cpu {
+namespace {
+
+// Rows are grouped by expert, so that each expert is read once for a window.
+class HostRouter final : public Router {
+ public:
+  HostRouter(Team& team, Products& products, std::span<const MixtureSpec> layers)
+      : team_(team),
+        products_(products),
+        layers_(layers),
+        used_(layers[0].used),
+        chosen_(layers.size()),
+        placed_(layers.size()),
+        grouped_(layers[0].experts[0][kDown].source.rows),
+        hidden_(layers[0].experts[0][kDown].source.columns),
+        results_(grouped_.width()) {}
+
+  void route(int layer, const Rows& in, const Rows& logits) override {
+    layer_ = layer;
+    chosen_[layer].clear();
+    shares_.clear();
+    for (int row = 0; row < own(logits).count(); ++row) {
+      choose({own(logits).row(row), own(logits).row(row) + own(logits).width()});
+    }
+    group(own(in));
+  }
+
+  std::span<const int> chosen(int layer) override { return chosen_[layer]; }
+
+  void place(int layer, std::span<const Expert* const> experts) override {
+    placed_[layer].assign(experts.begin(), experts.end());
+  }
+
+  void multiply() override {
+    std::vector<Job> ups;
+    std::vector<Job> downs;
+    for (size_t index = 0; index < placed_[layer_].size(); ++index) {
+      const int first = firsts_[index];
+      const int rows = firsts_[index + 1] - first;
+      if (rows == 0 || placed_[layer_][index] == nullptr) continue;
+      const Expert& expert = *placed_[layer_][index];
+      ups.push_back(gated_job(plain_job(*expert[kGate], hidden_, first, rows), *expert[kUp],
+                              layers_[layer_].gating));
+      downs.push_back(plain_job(*expert[kDown], results_, first, rows));
+    }
+    products_.run(grouped_, ups, false);
+    products_.run(hidden_, downs, false);
+  }
+
+  void add_shares(Rows& sum, bool add) override {
+    own(sum).resize(static_cast<int>(shares_.size() / used_));
+    const int width = own(sum).width();
+    for_rows(team_, own(sum).count(), [&](int row) {
+      float* to = own(sum).row(row);
+      if (!add) std::fill_n(to, width, 0.0F);
+      for (const Share share : std::span(shares_).subspan(row * used_, used_)) {
+        const float* from = results_.row(share.row);
+        for (int i = 0; i < width; ++i) to[i] += share.weight * from[i];
+      }
+    });
+  }
+
+ private:
+  struct Share {
+    int row;  // among the grouped ones
+    float weight;
+  };
+
+  void choose(std::vector<float> logits) {
+    const MixtureSpec& spec = layers_[layer_];
+    std::vector<int>& chosen = chosen_[layer_];
+    for (float& logit : logits) logit = std::isfinite(logit) ? logit : 0;
+    const float peak = *std::max_element(logits.begin(), logits.end());
+    float total = 0;
+    for (size_t rank = 0; rank < used_; ++rank) {
+      const auto best = std::max_element(logits.begin(), logits.end());
+      chosen.push_back(static_cast<int>(best - logits.begin()));
+      shares_.push_back({.row = 0, .weight = std::exp(*best - peak)});
+      total += shares_.back().weight;
+      *best = -std::numeric_limits<float>::infinity();
+    }
+    if (!spec.renormalise) {
+      for (const float logit : logits) total += std::exp(logit - peak);
+    }
+    for (size_t at = shares_.size() - used_; at < shares_.size(); ++at) {
+      shares_[at].weight /= total;
+      if (!spec.scales.empty()) shares_[at].weight *= spec.scales[chosen[at]];
+    }
+  }
+
+  void group(const HostRows& in) {
+    const std::vector<int>& chosen = chosen_[layer_];
+    firsts_.assign(layers_[layer_].experts.size() + 1, 0);
+    for (const int expert : chosen) ++firsts_[expert + 1];
+    std::partial_sum(firsts_.begin(), firsts_.end(), firsts_.begin());
+    std::vector<int> next = firsts_;
+    for (size_t at = 0; at < chosen.size(); ++at) shares_[at].row = next[chosen[at]]++;
+    grouped_.resize(firsts_.back());
+    for_rows(team_, grouped_.count(), [&](int at) {
+      std::copy_n(in.row(static_cast<int>(at / used_)), in.width(), grouped_.row(shares_[at].row));
+    });
+  }
+
+  Team& team_;
+  Products& products_;
+  std::span<const MixtureSpec> layers_;
+  size_t used_;
+  std::vector<std::vector<int>> chosen_;            // by layer
+  std::vector<std::vector<const Expert*>> placed_;  // by layer
+  HostRows grouped_, hidden_, results_;
+
+  int layer_ = 0;              // the one routed last
+  std::vector<Share> shares_;  // by row, then rank
+  std::vector<int> firsts_;    // by expert: where its rows begin among the grouped ones
+};
+
+}  // namespace
+
+std::unique_ptr<Router> make_router(Team& team, Products& products,
+                                    std::span<const MixtureSpec> layers) {
+  return std::make_unique<HostRouter>(team, products, layers);
+}
+
+}  // namespace bellpull::cpu
