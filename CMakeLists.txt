@@ -2,6 +2,8 @@ cmake_minimum_required(VERSION 3.18...4.1)
 project(bellpull LANGUAGES CXX)
 
 option(BELLPULL_WERROR "Treat compiler warnings as errors" OFF)
+set(BELLPULL_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where nvcc is found")
+option(BELLPULL_SHIM "Build the CUDA back end for the host, for the tests, and not the module" OFF)
 set(BELLPULL_SANITIZE "" CACHE STRING "Build only the threads test, under these sanitizers")
 
 set(CMAKE_CXX_STANDARD 20)
@@ -19,10 +21,17 @@ target_compile_options(settings INTERFACE -ffp-contract=off -fno-math-errno -Wal
   $<$<BOOL:${BELLPULL_WERROR}>:-Werror>)
 target_link_libraries(settings INTERFACE Threads::Threads)
 
-file(GLOB sources CONFIGURE_DEPENDS engine_core/backends/cpu/*.cpp engine_core/formats/*.cpp
-  engine_core/model/*.cpp engine_core/runtime/*.cpp)
+# What the CUDA back end, which is a library of its own, needs too.
+file(GLOB common CONFIGURE_DEPENDS engine_core/formats/*.cpp engine_core/model/sampling.cpp
+  engine_core/model/dry.cpp engine_core/runtime/team.cpp)
+add_library(common STATIC ${common})
+target_link_libraries(common PUBLIC settings)
+
+file(GLOB sources CONFIGURE_DEPENDS engine_core/backends/cpu/*.cpp engine_core/model/*.cpp
+  engine_core/runtime/*.cpp)
+list(REMOVE_ITEM sources ${common})
 add_library(core STATIC ${sources})
-target_link_libraries(core PUBLIC settings)
+target_link_libraries(core PUBLIC common)
 add_subdirectory(engine_core/backends/cpu)
 
 if(BELLPULL_SANITIZE)
@@ -34,9 +43,17 @@ if(BELLPULL_SANITIZE)
   return()
 endif()
 
+if(BELLPULL_CUDA)
+  add_subdirectory(engine_core/backends/cuda)
+endif()
+if(BELLPULL_SHIM)
+  add_subdirectory(tests/cuda/shim)
+  return()
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB bindings CONFIGURE_DEPENDS engine_core/bindings/*.cpp)
 nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${bindings})
-target_link_libraries(_core PRIVATE core)
+target_link_libraries(_core PRIVATE core ${CMAKE_DL_LIBS})
 install(TARGETS _core LIBRARY DESTINATION bellpull)

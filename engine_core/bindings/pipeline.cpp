@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "backends/cpu/backend.h"
-#include "bindings/bindings.h"
+#include "bindings/devices.h"
 #include "model/decoder.h"
 #include "runtime/expert_policy.h"
 #include "runtime/paced.h"
@@ -27,16 +27,16 @@ struct PaceHandle {
   std::shared_ptr<Pace> pace = std::make_shared<Pace>();
 };
 
-StagePlan cpu_stage(const ModelSpec& spec, int first, int end, const Pools& pools, int expert_slots,
-                    int threads, const std::string& instruction_set, std::vector<int> cpus,
-                    const Loading& loading) {
+StagePlan decoder_stage(const BackendMaker& backend, const ModelSpec& spec, int first, int end,
+                        const Pools& pools, int expert_slots, std::vector<int> cpus,
+                        const Loading& loading) {
   auto on_loaded = [state = loading.state](const TensorSource& source) {
     if (state->cancelled) throw std::runtime_error("loading was cancelled");
     state->weights += int64_t{source.rows} * source.columns;
   };
   return {[=] {
-            return std::make_unique<Decoder>(cpu::make_backend(instruction_set, threads), spec,
-                                             first, end, pools, expert_slots, on_loaded);
+            return std::make_unique<Decoder>(backend.make(), spec, first, end, pools, expert_slots,
+                                             on_loaded);
           },
           std::move(cpus)};
 }
@@ -44,6 +44,7 @@ StagePlan cpu_stage(const ModelSpec& spec, int first, int end, const Pools& pool
 }  // namespace
 
 void bind_pipeline(nb::module_& m) {
+  bind_devices(m);
   nb::class_<Loading>(m, "Loading")
       .def(nb::init<>())
       .def_prop_ro("weights", [](const Loading& self) { return self.state->weights.load(); })
@@ -59,8 +60,15 @@ void bind_pipeline(nb::module_& m) {
           },
           "window_ns"_a, "row_ns"_a = 0, "handoff_ns"_a = 0);
   nb::class_<StagePlan>(m, "StagePlan")
-      .def_static("cpu", cpu_stage, "spec"_a, "first"_a, "end"_a, "pools"_a, "expert_slots"_a,
-                  "threads"_a, "instruction_set"_a, "cpus"_a, "loading"_a)
+      .def_static("decoder", decoder_stage, "backend"_a, "spec"_a, "first"_a, "end"_a, "pools"_a,
+                  "expert_slots"_a, "cpus"_a, "loading"_a)
+      .def_static(
+          "cpu",
+          [](const ModelSpec& spec, int first, int end, const Pools& pools, int slots, int threads,
+             const std::string& set, std::vector<int> cpus, const Loading& loading) {
+            return decoder_stage({[=] { return cpu::make_backend(set, threads); }}, spec, first,
+                                 end, pools, slots, std::move(cpus), loading);
+          })
       .def_static(
           "paced",
           [](const PaceHandle& handle, int vocabulary) {
@@ -83,7 +91,6 @@ void bind_pipeline(nb::module_& m) {
           "window"_a)
       .def("collect", &Pipeline::collect)
       .def("close", &Pipeline::close, Unlocked());
-  m.def("instruction_sets", cpu::instruction_sets);
   m.def(
       "replay",
       [](const nb::ndarray<const int16_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& demands,

@@ -1,0 +1,200 @@
+#include "backends/cuda/backend.h"
+
+#include <algorithm>
+
+#include "backends/cuda/attention.h"
+#include "backends/cuda/handoffs.h"
+#include "backends/cuda/products.h"
+#include "backends/cuda/router.h"
+#include "backends/cuda/sampler.h"
+#include "backends/cuda/states.h"
+#include "backends/cuda/weights.h"
+#include "runtime/clock.h"
+
+namespace bellpull::cuda {
+namespace {
+
+// A decoding sequence has one row, or a few with a draft. Other windows seldom repeat.
+constexpr int kDecodeRows = 8;
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const Settings& settings)
+      : experts_in_host_(settings.experts_in_host),
+        weights_(settings.device, settings.threads),
+        attention_(queue_, spans_),
+        sampler_(queue_),
+        handoffs_(settings.device, queue_) {}
+
+  std::unique_ptr<Matrix> load(const Linear& linear) override { return weights_.load(linear); }
+  std::unique_ptr<Matrix> make_room(size_t bytes) override { return weights_.make_room(bytes); }
+  void expect_fills(std::span<const ExpertSpec> experts) override {
+    if (experts_in_host_) weights_.keep_in_host(experts);
+  }
+  void fill(Matrix& room, const Linear& linear) const override {
+    Team alone(1);
+    weights_.fill(static_cast<DeviceMatrix&>(room), linear, alone);
+  }
+  [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
+    return Weights::bytes_of(linear);
+  }
+  // A few copies under way are enough for the bus. Repacking needs all the threads.
+  [[nodiscard]] int loader_threads() const override {
+    return experts_in_host_ ? std::min<int>(weights_.threads(), kMlpParts) : weights_.threads();
+  }
+  std::unique_ptr<Rows> make_rows(int width) override {
+    return std::make_unique<DeviceRows>(width);
+  }
+  std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
+                                      const Pools& pools) override {
+    return std::make_unique<DeviceCache>(queue_, layers, pools);
+  }
+  std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
+    return std::make_unique<DeviceStates>(queue_, layers, count);
+  }
+  std::unique_ptr<Router> make_router(std::span<const MixtureSpec> layers) override {
+    return cuda::make_router(queue_, layers);
+  }
+
+  void upload(std::span<const float> from, Rows& to) override {
+    own(to).resize(queue_, static_cast<int>(from.size()) / own(to).width());
+    write_rows(from, 0, to);
+  }
+  void write_rows(std::span<const float> from, int first_row, Rows& to) override {
+    if (from.empty()) return;
+    const RowsView& all = own(to).view();
+    const size_t at = first_row * all.stride;
+    move_rows(queue_, queue_.stage(from), nullptr, static_cast<int>(from.size() / all.stride),
+              {all.floats + at, all.halves + at, all.stride});
+  }
+  void download(const Rows& from, std::vector<float>& to) override {
+    const std::span<const float> floats = fetch(queue_, own(from));
+    queue_.wait();
+    to.assign(floats.begin(), floats.end());
+  }
+  std::shared_ptr<Handoff> send(const Rows& from) override { return handoffs_.send(own(from)); }
+  void receive(const std::shared_ptr<Handoff>& from, Rows& to) override {
+    handoffs_.receive(from, own(to));
+  }
+  void copy_page(KvCache& cache, bool sliding, int from, int to) override {
+    static_cast<DeviceCache&>(cache).copy(queue_, sliding, from, to);
+  }
+  void copy_state(States& states, int from, int to) override {
+    static_cast<DeviceStates&>(states).copy(from, to);
+  }
+
+  void begin(const Window& window) override {
+    spans_ = Spans(queue_, window);
+    attention_.forget_plans();
+    if (std::ranges::all_of(window.spans, [](const Span& s) { return s.rows <= kDecodeRows; })) {
+      queue_.expect_repeats();
+    }
+  }
+  void settle() override { queue_.wait(); }
+  void finish(Stamps& stamps) override {
+    queue_.end_window();
+    stamps.received = std::min(stamps.received + handoffs_.finish(), now_ns());
+  }
+
+  void embed(const Matrix& table, std::span<const int> tokens, float scale, Rows& out) override {
+    const auto rows = static_cast<int>(tokens.size());
+    queue_.launch(kEmbed, grid_for(rows, own(out).width() / 8), kThreads,
+                  {own(table), queue_.stage(tokens), own(out).resize(queue_, rows), scale, 0});
+  }
+
+  void select(const Rows& in, std::span<const int> rows, Rows& out) override {
+    const auto count = static_cast<int>(rows.size());
+    move_rows(queue_, own(in).view().floats, queue_.stage(rows), count,
+              own(out).resize(queue_, count));
+  }
+
+  void slice(const Rows& in, int first, int size, int period, Rows& out) override {
+    const RowsView& from = own(in).view();
+    queue_.launch(
+        kMove, grid_like(in, out), kThreads,
+        {from.floats, from.stride, nullptr, sized_like(in, out), first, size, period, 0, 1, 0});
+  }
+
+  void blend(const Rows& in, float kept, float added, Rows& out) override {
+    const RowsView& from = own(in).view();
+    const int width = own(in).width();
+    queue_.launch(
+        kMove, grid_like(in, out), kThreads,
+        {from.floats, from.stride, nullptr, sized_like(in, out), 0, width, width, kept, added, 0});
+  }
+
+  void norm(const Rows& in, const Rows& weight, const Rows* bias, float epsilon, Rows& out,
+            bool add) override {
+    const int size = own(weight).width();
+    queue_.launch(kNorm, dim3(own(in).count(), own(in).width() / size),
+                  std::min(round_up(units_for(size, 4), kLanes), kMostThreads),
+                  {own(in).view(), sized_like(in, out), own(weight).view().floats,
+                   view_of(bias).floats, size, epsilon, add ? 1 : 0, 0});
+  }
+
+  void activate(const Rows& gate, const Rows* up, const Gating& gating, Rows& out) override {
+    queue_.launch(kActivate, grid_like(gate, out), kThreads,
+                  {own(gate).view(), view_of(up), sized_like(gate, out), view_of(gating), 0});
+  }
+
+  void multiply(const Rows& in, std::span<const Product> products, bool add) override {
+    while (!products.empty()) {
+      const auto together = products.first(std::min<size_t>(products.size(), kMostProducts));
+      Products all(own(in), add);
+      for (const Product& p : together) all.push(own(p.weights), sized_like(in, p.out));
+      all.launch(queue_, units_for(own(in).count(), kBlockRows));
+      products = products.subspan(together.size());
+    }
+  }
+
+  void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, const Gating& gating,
+                      Rows& out) override {
+    Products both(own(in), false);
+    both.gate(own(up), gating);
+    both.push(own(gate), sized_like(in, out));
+    both.launch(queue_, units_for(own(in).count(), kBlockRows));
+  }
+
+  void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries, Rows* keys,
+              const Rows* values, Rows& out) override {
+    attention_.run(static_cast<DeviceCache&>(cache).layer(layer), spec, own(queries), keys, values,
+                   own(out));
+  }
+
+  void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
+             Rows& out) override {
+    static_cast<DeviceStates&>(states).advance(spans_, layer, own(in), own(a), own(b), own(out));
+  }
+
+  void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
+              bool keep_logits) override {
+    sampler_.draw(own(logits), rows, draws, keep_logits);
+  }
+
+  [[nodiscard]] int64_t cpu_ns() const override { return queue_.busy_ns(); }
+
+ private:
+  static dim3 grid_like(const Rows& in, const Rows& out) {
+    return grid_for(own(in).count(), own(out).width());
+  }
+  RowsView sized_like(const Rows& in, Rows& out) {
+    return own(out).resize(queue_, own(in).count());
+  }
+
+  bool experts_in_host_;
+  mutable Weights weights_;
+  Queue queue_;
+  Spans spans_;
+  Attention attention_;
+  Sampler sampler_;
+  Handoffs handoffs_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> make_backend(const Settings& settings) {
+  check(cudaSetDevice(settings.device));
+  return std::make_unique<CudaBackend>(settings);
+}
+
+}  // namespace bellpull::cuda

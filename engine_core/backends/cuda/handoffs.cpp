@@ -1,0 +1,86 @@
+#include "backends/cuda/handoffs.h"
+
+#include <algorithm>
+
+namespace bellpull::cuda {
+
+// It owns all that it needs, because a window may outlive the stage that sent it.
+class DeviceHandoff final : public Handoff {
+ public:
+  explicit DeviceHandoff(int sender) : device(sender) {}
+
+  // It changes the calling thread's device.
+  std::span<const float> floats() override {
+    check(cudaSetDevice(device));
+    if (pinned_bytes_ < buffer.bytes) {
+      pinned_ = allocate_pinned(buffer.bytes);
+      pinned_bytes_ = buffer.bytes;
+    }
+    check(cudaStreamWaitEvent(stream_.get(), written.get(), 0));
+    check(cudaMemcpyAsync(pinned_.get(), buffer.memory.get(), count * sizeof(float),
+                          cudaMemcpyDeviceToHost, stream_.get()));
+    check(cudaStreamSynchronize(stream_.get()));
+    return {reinterpret_cast<const float*>(pinned_.get()), count};
+  }
+
+  int device;
+  Buffer buffer;
+  size_t count = 0;
+  Event written = make_event();
+
+ private:
+  PinnedMemory pinned_;
+  size_t pinned_bytes_ = 0;
+  Stream stream_ = make_stream();  // the sender's own may be busy with the next window
+};
+
+std::shared_ptr<Handoff> Handoffs::send(const DeviceRows& rows) {
+  queue_.wait();
+  auto found = std::find_if(sent_.begin(), sent_.end(), [](auto& h) { return h.use_count() == 1; });
+  if (found == sent_.end()) found = sent_.insert(found, std::make_shared<DeviceHandoff>(device_));
+  DeviceHandoff& handoff = **found;
+  handoff.count = rows.size();
+  // The copy runs while the doorbell rings.
+  check(cudaMemcpyAsync(queue_.reserve<float>(handoff.buffer, rows.size()), rows.view().floats,
+                        rows.size() * sizeof(float), cudaMemcpyDeviceToDevice, queue_.stream()));
+  check(cudaEventRecord(handoff.written.get(), queue_.stream()));
+  return *found;
+}
+
+bool Handoffs::reaches(int peer) {
+  const auto [found, is_new] = peers_.try_emplace(peer, true);
+  if (!is_new || peer == device_) return found->second;
+  int can = 0;
+  check(cudaDeviceCanAccessPeer(&can, device_, peer));
+  // It fails if another stage has done it, and the copy is right either way.
+  if (can != 0 && cudaDeviceEnablePeerAccess(peer, 0) != cudaSuccess) cudaGetLastError();
+  return found->second = can != 0;
+}
+
+void Handoffs::receive(const std::shared_ptr<Handoff>& handoff, DeviceRows& to) {
+  auto* sent = dynamic_cast<DeviceHandoff*>(handoff.get());
+  if (sent == nullptr || !reaches(sent->device)) {
+    const std::span<const float> floats = handoff->floats();
+    check(cudaSetDevice(device_));
+    const int count = static_cast<int>(floats.size()) / to.width();
+    move_rows(queue_, queue_.stage(floats), nullptr, count, to.resize(queue_, count));
+    return;
+  }
+  const int count = static_cast<int>(sent->count) / to.width();
+  const RowsView& view = to.resize(queue_, count);
+  if (received_.empty()) check(cudaEventRecord(started_.get(), queue_.stream()));
+  received_.push_back(handoff);
+  check(cudaStreamWaitEvent(queue_.stream(), sent->written.get(), 0));
+  check(cudaMemcpyPeerAsync(view.floats, device_, sent->buffer.memory.get(), sent->device,
+                            sent->count * sizeof(float), queue_.stream()));
+  check(cudaEventRecord(arrived_.get(), queue_.stream()));
+  move_rows(queue_, view.floats, nullptr, count, view);  // for the halves
+}
+
+int64_t Handoffs::finish() {
+  if (received_.empty()) return 0;
+  received_.clear();
+  return ns_between(started_, arrived_);
+}
+
+}  // namespace bellpull::cuda

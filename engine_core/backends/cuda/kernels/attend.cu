@@ -1,0 +1,289 @@
+// Attention over pages.
+//
+// A context is cut into segments at fixed positions. Each has a softmax of its own, and they are
+// folded together in order, whether one block does them all or each has its own. A position that
+// a query does not see adds an exact zero, so its neighbours in the bundle cannot change its bits.
+#include "backends/cuda/kernels/pages.cuh"
+
+namespace bellpull::cuda {
+namespace {
+
+constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
+constexpr int kOctets = kBundleQueries / 8;
+constexpr int kAhead = 4;  // squares that a warp loads before it uses the first
+constexpr int kWarpSquares = kMostHeadSize / kSquare / kWarps;
+
+// Dimension i turns with i + pairs.
+__device__ __forceinline__ void turn(const StoreArgs& a, const float* head, int pair, int position,
+                                     float& x, float& y) {
+  float sine = 0;
+  float cosine = 0;
+  sincosf(static_cast<float>(position) * a.frequencies[pair], &sine, &cosine);
+  const float before = head[pair];
+  const float after = head[pair + a.turned_pairs];
+  x = ((before * cosine) - (after * sine)) * a.turn_scale;
+  y = ((after * cosine) + (before * sine)) * a.turn_scale;
+}
+
+__global__ void __launch_bounds__(kThreads) store(const __grid_constant__ StoreArgs a) {
+  const int row = block_x();
+  const int size = a.cache.head_size;
+  const SpanView span = a.spans[a.row_spans[row]];
+  const int position = span.position + row - span.first_row;
+  const int index = (block_y() * kWarps) + warp_index();
+  const int stored = index - (width_of(a.queries) / size);
+  if (stored < 0) {
+    float* head = a.queries.floats + offset_of(a.queries, row, index * size);
+    for (int pair = lane_index(); pair < a.turned_pairs; pair += kLanes) {
+      turn(a, head, pair, position, head[pair], head[pair + a.turned_pairs]);
+    }
+    return;
+  }
+  if (a.keys.floats == nullptr || stored >= 2 * a.cache.kv_heads) return;
+  const bool is_values = stored >= a.cache.kv_heads;
+  const int kv_head = stored % a.cache.kv_heads;
+  const float* head =
+      (is_values ? a.values : a.keys).floats + offset_of(a.keys, row, kv_head * size);
+  const PagePart part(a.cache, a.pages[span.first_page + (position / kPageTokens)], kv_head,
+                      is_values);
+  for (int dimension = lane_index(); dimension < round_up(size, kLanes); dimension += kLanes) {
+    float value = dimension < size ? head[dimension] : 0;
+    if (!is_values && dimension < 2 * a.turned_pairs) {
+      float other = 0;
+      turn(a, head, dimension % a.turned_pairs, position, value, other);
+      if (dimension >= a.turned_pairs) value = other;
+    }
+    part.write(position % kPageTokens, dimension, value);
+  }
+}
+
+// What a fold keeps of the values so far, and adds of the next segment's.
+struct Shares {
+  float kept, added;
+
+  [[nodiscard]] __device__ __forceinline__ float of(float so_far, float next) const {
+    return (so_far * kept) + (next * added);
+  }
+};
+
+struct Softmax {
+  float peak, total;
+
+  __device__ __forceinline__ Shares fold(const Softmax& next) {
+    const float higher = fmaxf(peak, next.peak);
+    const Shares shares{expf(peak - higher), expf(next.peak - higher)};
+    *this = {higher, shares.of(total, next.total)};
+    return shares;
+  }
+};
+
+// One query of the block's bundle.
+struct Query {
+  int row;
+  int head;
+
+  __device__ __forceinline__ Query(const AttendArgs& a, const Bundle& bundle, int index)
+      : row(bundle.span.first_row + ((bundle.first + index) / a.group)),
+        head((block_y() * a.group) + ((bundle.first + index) % a.group)) {}
+
+  [[nodiscard]] __device__ __forceinline__ Softmax start(const AttendArgs& a) const {
+    return a.sinks == nullptr ? Softmax{kLowest, 0} : Softmax{a.sinks[head], 1};
+  }
+  [[nodiscard]] __device__ __forceinline__ float* partial(const AttendArgs& a, int segment) const {
+    const size_t index = (static_cast<size_t>(row) * a.group * a.cache.kv_heads) + head;
+    return a.partials + (((index * a.segments) + segment) * (a.cache.head_size + 2));
+  }
+};
+
+// Rows are padded so that a warp's reads and writes fall in different banks.
+struct Shared {
+  alignas(4) uint16_t queries[kBundleQueries][kMostHeadSize + 8];
+  alignas(4) uint16_t weights[kBundleQueries][kSegmentTokens + 8];
+  float scores[kBundleQueries][kSegmentTokens + 4];
+  int pages[kSegmentPages];
+  Softmax so_far[kBundleQueries];
+  Shares shares[kBundleQueries];
+};
+
+using Sums = float[kOctets][4];
+
+// sums += (squares [first, end), which `read` gives) * (those columns of each query's `rows`)
+template <int Stride, class Read>
+__device__ __forceinline__ void multiply_squares(int first, int end, const Read& read,
+                                                 const uint16_t (&rows)[kBundleQueries][Stride],
+                                                 int queries, Sums& sums) {
+  for (; first < end; first += kAhead) {
+    uint4 squares[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i < end) squares[i] = read(first + i);
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (first + i >= end || octet * 8 >= queries) break;
+        const uint16_t* row = rows[min((octet * 8) + (lane_index() / 4), queries - 1)];
+        const auto* pairs = reinterpret_cast<const uint32_t*>(row + ((first + i) * kSquare));
+        mma(sums[octet], squares[i], {pairs[lane_index() % 4], pairs[(lane_index() % 4) + 4]});
+      }
+    }
+  }
+}
+
+// Calls use(octet, i, query, row of the square) for each of this lane's sums that has a query.
+template <class Use>
+__device__ __forceinline__ void for_sums(int queries, const Use& use) {
+#pragma unroll
+  for (int at = 0; at < kOctets * 4; ++at) {
+    const int query = (at / 4 * 8) + (lane_index() % 4 * 2) + (at % 2);
+    if (query < queries) use(at / 4, at % 4, query, (lane_index() / 4) + (at % 4 / 2 * 8));
+  }
+}
+
+__device__ __forceinline__ void score(const AttendArgs& a, int queries, Positions pages,
+                                      Shared& shared) {
+  for (int page = pages.first + warp_index(); page < pages.end; page += kWarps) {
+    const PagePart keys(a.cache, shared.pages[page], block_y(), false);
+    Sums sums = {};
+    multiply_squares(
+        0, a.cache.head_size / kSquare, [&](int square) { return keys.read(square); },
+        shared.queries, queries, sums);
+    for_sums(queries, [&](int octet, int i, int query, int token) {
+      shared.scores[query][(page * kPageTokens) + token] = sums[octet][i] * a.scale;
+    });
+  }
+}
+
+// By one warp.
+__device__ __forceinline__ Softmax weigh(const float* scores, Positions seen, uint16_t* weights) {
+  auto sees = [&](int token) { return seen.first <= token && token < seen.end; };
+  float peak = kLowest;
+  for (int token = lane_index(); token < kSegmentTokens; token += kLanes) {
+    if (sees(token)) peak = fmaxf(peak, scores[token]);
+  }
+  peak = over_warp<Largest>(peak);
+  float total = 0;
+  for (int token = lane_index(); token < kSegmentTokens; token += kLanes) {
+    const uint16_t weight = sees(token) ? round_to_half(expf(scores[token] - peak)) : 0;
+    weights[token] = weight;
+    total += from_half(weight);
+  }
+  return {peak, over_warp<Sum>(total)};
+}
+
+__device__ __forceinline__ void weigh_all(const AttendArgs& a, const Bundle& bundle, int start,
+                                          Shared& shared) {
+  for (int index = warp_index(); index < bundle.count; index += kWarps) {
+    const Query query(a, bundle, index);
+    const Positions seen =
+        seen_by(bundle.span, query.row - bundle.span.first_row, a.cache.window, a.causal != 0);
+    const Softmax next =
+        weigh(shared.scores[index], {seen.first - start, seen.end - start}, shared.weights[index]);
+    if (lane_index() != 0) continue;
+    if (a.partials == nullptr) {
+      shared.shares[index] = shared.so_far[index].fold(next);
+    } else {
+      float* partial = query.partial(a, block_z()) + a.cache.head_size;
+      partial[0] = next.peak;
+      partial[1] = next.total;
+    }
+  }
+}
+
+// Calls use(number, square) for each square of dimensions that is this warp's.
+template <class Use>
+__device__ __forceinline__ void for_own_squares(const AttendArgs& a, const Use& use) {
+#pragma unroll
+  for (int own = 0; own < kWarpSquares; ++own) {
+    const int square = (own * kWarps) + warp_index();
+    if (square * kSquare < a.cache.head_size) use(own, square);
+  }
+}
+
+__device__ __forceinline__ void add_values(const AttendArgs& a, const Bundle& bundle,
+                                           Positions pages, const Shared& shared,
+                                           Sums (&folded)[kWarpSquares]) {
+  for_own_squares(a, [&](int own, int square) {
+    Sums sums = {};
+    auto read = [&](int page) {
+      return PagePart(a.cache, shared.pages[page], block_y(), true).read(square);
+    };
+    multiply_squares(pages.first, pages.end, read, shared.weights, bundle.count, sums);
+    for_sums(bundle.count, [&](int octet, int i, int query, int) {
+      float& value = folded[own][octet][i];
+      value =
+          a.partials == nullptr ? shared.shares[query].of(value, sums[octet][i]) : sums[octet][i];
+    });
+  });
+}
+
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ AttendArgs a) {
+  __shared__ Shared shared;
+  const Bundle bundle = a.bundles[block_x()];
+  const int size = a.cache.head_size;
+  const Positions seen = seen_by(bundle, a.group, a.cache.window, a.causal != 0);
+  const int first = ((seen.first / kSegmentTokens) + block_z()) * kSegmentTokens;
+  const int end = a.partials == nullptr ? seen.end : min(seen.end, first + kSegmentTokens);
+  if (first >= end) return;
+
+  for (int index = warp_index(); index < bundle.count; index += kWarps) {
+    const Query query(a, bundle, index);
+    for (int i = lane_index(); i < size; i += kLanes) {
+      shared.queries[index][i] = to_half(get(a.queries, query.row, (query.head * size) + i));
+    }
+    if (lane_index() == 0) shared.so_far[index] = query.start(a);
+  }
+  Sums folded[kWarpSquares] = {};
+  for (int start = first; start < end; start += kSegmentTokens) {
+    const Positions pages{max(seen.first - start, 0) / kPageTokens,
+                          min(units_for(seen.end - start, kPageTokens), kSegmentPages)};
+    if (const int page = thread_index(); pages.first <= page && page < pages.end) {
+      shared.pages[page] = a.pages[bundle.span.first_page + (start / kPageTokens) + page];
+    }
+    __syncthreads();
+    score(a, bundle.count, pages, shared);
+    __syncthreads();
+    weigh_all(a, bundle, start, shared);
+    __syncthreads();
+    add_values(a, bundle, pages, shared, folded);
+    __syncthreads();
+  }
+  for_own_squares(a, [&](int own, int square) {
+    for_sums(bundle.count, [&](int octet, int i, int index, int row) {
+      const Query query(a, bundle, index);
+      const int dimension = (square * kSquare) + row;
+      const float value = folded[own][octet][i];
+      if (a.partials != nullptr) {
+        query.partial(a, block_z())[dimension] = value;
+      } else {
+        put(a.out, query.row, (query.head * size) + dimension, value / shared.so_far[index].total);
+      }
+    });
+  });
+}
+
+__global__ void __launch_bounds__(kMostHeadSize) merge(const __grid_constant__ AttendArgs a) {
+  const Bundle bundle = a.bundles[block_x()];
+  const int size = a.cache.head_size;
+  if (block_z() >= bundle.count || thread_index() >= size) return;
+  const Positions seen = seen_by(bundle, a.group, a.cache.window, a.causal != 0);
+  const int segments = units_for(seen.end, kSegmentTokens) - (seen.first / kSegmentTokens);
+  const Query query(a, bundle, block_z());
+  Softmax so_far = query.start(a);
+  float value = 0;
+#pragma unroll 4
+  for (int segment = 0; segment < segments; ++segment) {
+    const float* partial = query.partial(a, segment);
+    value = so_far.fold({partial[size], partial[size + 1]}).of(value, partial[thread_index()]);
+  }
+  put(a.out, query.row, (query.head * size) + thread_index(), value / so_far.total);
+}
+
+}  // namespace
+
+const Kernel<StoreArgs> kStore{address_of(store)};
+const Kernel<AttendArgs> kAttend{address_of(attend)};
+const Kernel<AttendArgs> kMerge{address_of(merge)};
+
+}  // namespace bellpull::cuda

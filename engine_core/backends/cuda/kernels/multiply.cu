@@ -1,0 +1,182 @@
+// Every matrix product, at every number of rows: one kernel, and so one arithmetic.
+//
+// A warp multiplies one strip's slice, which is every so many tiles, by up to 32 rows. Weights are
+// the 16-row operand of `mma`, so a lone row of activations is padded to 8 and not to 16. The
+// slices' sums are then added in order.
+#include "backends/cuda/kernels/tiles.cuh"
+
+namespace bellpull::cuda {
+namespace {
+
+constexpr int kOctets = kBlockRows / 8;
+constexpr int kSumsStride = kTile + 4;  // which puts a warp's writes in different banks
+
+// Tiles that a warp has under way, which is what keeps memory busy. It is as many as fit in the
+// registers of two blocks.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kCodedAhead = 2;
+#else
+constexpr int kCodedAhead = 3;
+#endif
+
+using Sums = float[kOctets][2][4];
+
+// Where a lane reads its activations: eight columns of one row of each octet.
+struct Inputs {
+  const uint4* start;
+  uint32_t offsets[kOctets];
+  int rows;
+};
+
+// Both operands take a lane's first four columns for one `mma` and the rest for the next. That is
+// not the order that `mma` thinks, but it pairs the same columns.
+template <Layout L>
+__device__ __forceinline__ void accumulate(const TileReader<L>& reader, const MatrixView& matrix,
+                                           int strip, int slice, int slices, const Inputs& in,
+                                           Sums& sums) {
+  constexpr int kAhead = L == Layout::Halves ? 2 : kCodedAhead;
+  Tile<L> ahead[kAhead];
+  const uint8_t* next = tile_at(matrix, strip, slice);
+  const int step = slices * matrix.tile_bytes;
+  const uint4* columns = in.start + (slice * 4);
+  int left = units_for(matrix.tiles - slice, slices);
+#pragma unroll
+  for (int i = 0; i < kAhead; ++i, next += step) {
+    if (i < left) reader.load(next, ahead[i]);
+  }
+#pragma unroll 1
+  while (left > 0) {
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i, --left, next += step, columns += slices * 4) {
+      if (left <= 0) break;
+      uint4 b[kOctets];
+#pragma unroll
+      for (int octet = 0; octet < kOctets; ++octet) {
+        if (octet * 8 < in.rows) b[octet] = columns[in.offsets[octet]];
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint4 upper = reader.halves(ahead[i], 2 * half);
+        const uint4 lower = reader.halves(ahead[i], (2 * half) + 1);
+        if (half == 1 && left > kAhead) reader.load(next, ahead[i]);
+#pragma unroll
+        for (int octet = 0; octet < kOctets; ++octet) {
+          if (octet * 8 >= in.rows) break;
+          mma(sums[octet][half], {upper.x, lower.x, upper.y, lower.y}, {b[octet].x, b[octet].y});
+          mma(sums[octet][half], {upper.z, lower.z, upper.w, lower.w}, {b[octet].z, b[octet].w});
+        }
+      }
+    }
+  }
+}
+
+// What one block works on.
+struct Work {
+  const MatrixView* matrices;
+  const int* pairs;  // or null
+  int product;
+  int first_row, rows;
+  int first_strip;
+  int slices;
+  int team;  // the warps of one strip, or of a gate's and its values'
+
+  [[nodiscard]] __device__ __forceinline__ int row(int index) const {
+    return pairs == nullptr ? first_row + index : pairs[first_row + index];
+  }
+};
+
+__device__ __forceinline__ Work find_work(const MultiplyArgs& a) {
+  Work work{};
+  while (block_y() >= a.ends[work.product]) ++work.product;
+  work.slices = a.slices[work.product];
+  work.team = work.slices * (a.gated != 0 ? 2 : 1);
+  const int first_block = work.product == 0 ? 0 : a.ends[work.product - 1];
+  work.first_strip = (block_y() - first_block) * (kWarps / work.team);
+  if (a.batches == nullptr) {
+    work.matrices = &a.weights[work.product];
+    work.first_row = block_x() * kBlockRows;
+    work.rows = min(kBlockRows, a.rows - work.first_row);
+  } else {
+    const Batch batch = a.batches[block_x()];
+    work.matrices = a.experts + (batch.expert * kExpertParts);
+    work.pairs = a.pairs;
+    work.first_row = batch.first;
+    work.rows = work.matrices->data == nullptr ? 0 : batch.count;
+  }
+  return work;
+}
+
+using Partials = float[kWarps][kBlockRows][kSumsStride];
+
+__device__ __forceinline__ void multiply_slice(const MultiplyArgs& a, const Work& work,
+                                               Partials& partials) {
+  const int warp = warp_index();
+  const int g = lane_index() / 4;
+  const int t = lane_index() % 4;
+  const MatrixView& matrix = work.matrices[warp % work.team / work.slices];
+  const int strip = work.first_strip + (warp / work.team);
+  if (strip >= strips_of(matrix)) return;
+
+  Inputs in{reinterpret_cast<const uint4*>(a.in.halves) + t, {}, work.rows};
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    const int row = work.row(min((octet * 8) + g, work.rows - 1)) / a.pairs_per_row;
+    in.offsets[octet] = row * (width_of(a.in) / 8);
+  }
+  Sums sums = {};
+  with_reader(matrix, lane_index(), [&](const auto& reader) {
+    accumulate(reader, matrix, strip, warp % work.slices, work.slices, in, sums);
+  });
+#pragma unroll
+  for (int octet = 0; octet < kOctets; ++octet) {
+    if (octet * 8 >= work.rows) break;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      partials[warp][(octet * 8) + (2 * t) + (i % 2)][g + (i / 2 * 8)] = sums[octet][i / 4][i % 4];
+    }
+  }
+}
+
+// A warp takes one row of one strip at a time, with an output for each lane.
+__device__ __forceinline__ void add_slices(const MultiplyArgs& a, const Work& work,
+                                           const Partials& partials) {
+  const RowsView& out = a.outs[work.product];
+  for (int item = warp_index(); item < kWarps / work.team * work.rows; item += kWarps) {
+    const int strip = item / work.rows;
+    const int index = item % work.rows;
+    const int column = ((work.first_strip + strip) * kTile) + lane_index();
+    if (column >= width_of(out)) continue;
+    auto total = [&](int part) {
+      const MatrixView& matrix = work.matrices[part];
+      const int first = (strip * work.team) + (part * work.slices);
+      float sum = 0;
+      for (int slice = 0; slice < work.slices; ++slice) {
+        sum += partials[first + slice][index][lane_index()];
+      }
+      sum *= factor_of(matrix, column) * kHalfUnit;
+      return matrix.bias == nullptr ? sum : sum + matrix.bias[column];
+    };
+    const int row = work.row(index);
+    float value = total(0);
+    if (a.gated != 0) value = activate(a.gating, value, total(1));
+    if (a.add != 0) value += get(out, row, column);
+    put(out, row, column, value);
+  }
+}
+
+__global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ MultiplyArgs a) {
+  __shared__ Partials partials;
+  {
+    const Work work = find_work(a);
+    if (work.rows == 0) return;
+    multiply_slice(a, work, partials);
+  }
+  __syncthreads();
+  add_slices(a, find_work(a), partials);  // found anew, which spares the loop some registers
+}
+
+}  // namespace
+
+const Kernel<MultiplyArgs> kMultiply{address_of(multiply)};
+
+}  // namespace bellpull::cuda

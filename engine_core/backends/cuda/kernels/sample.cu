@@ -1,0 +1,279 @@
+// Draws tokens, as model/sampling.h describes. A block takes one draw through its steps, each a few
+// passes over the row. Nothing is sorted.
+#include "backends/cuda/kernels/common.cuh"
+#include "model/random.h"
+#include "model/sampling.h"
+
+namespace bellpull::cuda {
+namespace {
+
+constexpr int kBinBits = 11;
+constexpr int kBins = 1 << kBinBits;
+constexpr int kGroupBins = kBins / kLanes;
+// Probabilities are added up as whole numbers of these, which gives the same sum in any order.
+constexpr float kCertain = 0x1p31F;
+
+struct Shared {
+  uint64_t ranks[kLanes];
+  float sums[kLanes];
+  uint32_t counts[kBins], amounts[kBins], groups[kLanes];
+  int cut;
+  uint32_t needed;
+};
+
+class Sampler {
+ public:
+  __device__ __forceinline__ Sampler(const float* logits, float* scratch, int count, Shared& shared)
+      : logits_(logits), scratch_(scratch), count_(count), shared_(shared) {}
+
+  // The rank of the likeliest token under `bound`, or 0.
+  [[nodiscard]] __device__ __forceinline__ uint64_t best(uint64_t bound = ~uint64_t{0}) const {
+    return largest([&](int token, float logit) {
+      const uint64_t rank = rank_of(logit, token);
+      return rank < bound ? rank : 0;
+    });
+  }
+
+  // Finds the peak, for `weight`, and returns the total weight.
+  __device__ __forceinline__ float weigh() {
+    peak_ = value_of(best());
+    return sum([&](float logit) { return weight(logit); });
+  }
+
+  __device__ __forceinline__ void mask(const uint32_t* words) {
+    keep([&](int token, float) { return ((words[token / 32] >> (token % 32)) & 1U) != 0; });
+  }
+
+  __device__ __forceinline__ void apply(const StepView& step, const AdjustmentView* adjustments) {
+    switch (static_cast<Step::Kind>(step.kind)) {
+      case Step::Kind::kAdjust: return adjust(adjustments + step.first_adjustment, step.count);
+      case Step::Kind::kTemperature: factor_ /= step.value; return;
+      case Step::Kind::kMinP: return keep_near_peak(-logf(step.value) / factor_);
+      case Step::Kind::kTopNSigma: return keep_near_peak(step.value * deviation());
+      case Step::Kind::kXtc: return drop_top_choices(step.value);
+      case Step::Kind::kTopK:
+      case Step::Kind::kTopP:
+      case Step::Kind::kTypical: return keep_first(step);
+    }
+  }
+
+  __device__ __forceinline__ uint64_t race(uint64_t key) {
+    peak_ = value_of(best());
+    return largest([&](int token, float logit) -> uint64_t {
+      const float own = weight(logit);
+      if (own == 0) return 0;
+      return rank_of(log1pf(-static_cast<float>(uniform(key, token))) / own, token);
+    });
+  }
+
+ private:
+  // Over the tokens that are left. One that is out has a logit of kLowest, or NaN.
+  template <class Use>
+  __device__ __forceinline__ void for_each(const Use& use) const {
+    constexpr int kAhead = 8;
+#pragma unroll 1
+    for (int first = thread_index(); first < count_; first += kAhead * block_threads()) {
+      float logits[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int token = first + (i * block_threads());
+        logits[i] = token < count_ ? logits_[token] : kLowest;
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (logits[i] > kLowest)
+          use(first + (i * block_threads()), clamped(logits[i], kLargestLogit));
+      }
+    }
+  }
+
+  template <class Rank>
+  [[nodiscard]] __device__ __forceinline__ uint64_t largest(const Rank& rank) const {
+    uint64_t own = 0;
+    for_each([&](int token, float logit) { own = Largest()(own, rank(token, logit)); });
+    return over_block<Largest>(own, shared_.ranks);
+  }
+
+  template <class Term>
+  [[nodiscard]] __device__ __forceinline__ float sum(const Term& term) const {
+    float own = 0;
+    for_each([&](int, float logit) { own += term(logit); });
+    return over_block<Sum>(own, shared_.sums);
+  }
+
+  // Other draws may share the logits, so the first change goes to a copy.
+  __device__ __forceinline__ void own_logits() {
+    if (logits_ == scratch_) return;
+    for (int token = thread_index(); token < count_; token += block_threads()) {
+      scratch_[token] = kLowest;
+    }
+    for_each([&](int token, float logit) { scratch_[token] = logit; });
+    logits_ = scratch_;
+  }
+
+  template <class Stays>
+  __device__ __forceinline__ void keep(const Stays& stays) {
+    own_logits();
+    for_each([&](int token, float logit) {
+      if (!stays(token, logit)) scratch_[token] = kLowest;
+    });
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float weight(float logit) const {
+    return expf((logit - peak_) * factor_);
+  }
+
+  __device__ __forceinline__ void adjust(const AdjustmentView* adjustments, int count) {
+    own_logits();
+    __syncthreads();
+    for (int i = thread_index(); i < count; i += block_threads()) {
+      const AdjustmentView a = adjustments[i];
+      float& logit = scratch_[a.token];
+      if (logit > kLowest) logit = adjusted(logit * factor_, {a.token, a.shrink, a.add}) / factor_;
+    }
+    __syncthreads();
+  }
+
+  __device__ __forceinline__ void keep_near_peak(float reach) {
+    peak_ = value_of(best());
+    keep([&](int, float logit) { return peak_ - logit <= reach; });
+  }
+
+  __device__ __forceinline__ float deviation() {
+    peak_ = value_of(best());
+    auto counts = [&](float logit) { return logit > kBannedLogit || logit == peak_; };
+    const float count = sum([&](float logit) { return counts(logit) ? 1.0F : 0; });
+    const float mean = sum([&](float logit) { return counts(logit) ? peak_ - logit : 0; }) / count;
+    auto square = [&](float logit) {
+      return counts(logit) ? (peak_ - logit - mean) * (peak_ - logit - mean) : 0;
+    };
+    return sqrtf(sum(square) / count);
+  }
+
+  __device__ __forceinline__ void drop_top_choices(float threshold) {
+    const float bar = weigh() * threshold;
+    auto is_top = [&](float logit) { return weight(logit) >= bar && weight(logit) > 0; };
+    const uint64_t last = ~largest(
+        [&](int token, float logit) { return is_top(logit) ? ~rank_of(logit, token) : 0; });
+    keep([&](int token, float logit) { return rank_of(logit, token) <= last; });
+  }
+
+  // Finds the bin in which the amounts, from the top, reach `needed`, and what is needed of it.
+  // With a `share`, that much of all the amounts is needed.
+  __device__ __forceinline__ void find_cut(uint32_t needed, float share) const {
+    if (warp_index() == 0) {
+      uint32_t group = 0;
+      for (int i = 0; i < kGroupBins; ++i) {  // each lane starts in another bank
+        group += shared_.amounts[(lane_index() * kGroupBins) + ((i + lane_index()) % kGroupBins)];
+      }
+      shared_.groups[lane_index()] = group;
+      const uint32_t all = over_warp<Sum>(group);
+      if (share >= 0) needed = static_cast<uint32_t>(ceil(static_cast<double>(all) * share));
+      if (needed == 0) needed = 1;
+    }
+    __syncthreads();
+    if (thread_index() == 0) {
+      int group = kLanes - 1;
+      for (; group > 0 && shared_.groups[group] < needed; --group) needed -= shared_.groups[group];
+      int cut = ((group + 1) * kGroupBins) - 1;
+      for (; cut > 0 && shared_.amounts[cut] < needed; --cut) needed -= shared_.amounts[cut];
+      shared_.cut = cut;
+      shared_.needed = needed;
+    }
+    __syncthreads();
+  }
+
+  // Keeps the fewest tokens, by rank, whose amounts are enough. Histograms find the last of them,
+  // some bits at a time, until it is alone in its bin.
+  __device__ __forceinline__ void keep_first(const StepView& step) {
+    const auto kind = static_cast<Step::Kind>(step.kind);
+    const bool by_count = kind == Step::Kind::kTopK;
+    const bool is_typical = kind == Step::Kind::kTypical;
+    const float total = by_count ? 1 : weigh();
+    // A surprisal differs from the entropy as the logit differs from the mean logit.
+    const float mean =
+        is_typical ? sum([&](float logit) { return weight(logit) * (logit - peak_); }) / total : 0;
+    auto rank = [&](int token, float logit) {
+      return rank_of(is_typical ? -fabsf(logit - peak_ - mean) : logit, token);
+    };
+    const float unit = kCertain / total;
+    uint64_t lowest = 0;
+    uint32_t needed = step.count;
+    float share = by_count ? -1 : step.value;
+    for (int shift = 64 - kBinBits; shift > -kBinBits; shift -= kBinBits, share = -1) {
+      for (int bin = thread_index(); bin < kBins; bin += block_threads()) {
+        shared_.counts[bin] = shared_.amounts[bin] = 0;
+      }
+      __syncthreads();
+      const uint64_t bins = uint64_t{kBins} >> max(-shift, 0);
+      for_each([&](int token, float logit) {
+        const uint64_t own = rank(token, logit);
+        const uint64_t bin = (own - lowest) >> max(shift, 0);
+        if (own < lowest || bin >= bins) return;
+        const uint32_t amount = by_count ? 1 : static_cast<uint32_t>((weight(logit) * unit) + 0.5F);
+        if (amount == 0) return;
+        atomicAdd(&shared_.counts[bin], 1U);
+        atomicAdd(&shared_.amounts[bin], amount);
+      });
+      __syncthreads();
+      find_cut(needed, share);
+      lowest += static_cast<uint64_t>(shared_.cut) << max(shift, 0);
+      needed = shared_.needed;
+      const bool is_alone = shared_.counts[shared_.cut] <= 1;
+      __syncthreads();
+      if (is_alone) break;
+    }
+    keep([&](int token, float logit) { return rank(token, logit) >= lowest; });
+  }
+
+  const float* logits_;
+  float* scratch_;
+  int count_;
+  Shared& shared_;
+  float factor_ = 1;  // of the logits, for the temperature
+  float peak_ = 0;
+};
+
+// The rank of the token, or 0 if every logit is NaN.
+__device__ __forceinline__ uint64_t pick(const SampleArgs& a, const DrawView& draw,
+                                         Sampler& sampler) {
+  if (draw.first_word >= 0) sampler.mask(a.words + draw.first_word);
+  for (int index = 0; index < draw.steps; ++index) {
+    const StepView step = a.steps[draw.first_step + index];
+    if (step.kind == static_cast<int>(Step::Kind::kTopK) && step.count == 1) {
+      return sampler.best();
+    }
+    sampler.apply(step, a.adjustments);
+  }
+  return sampler.race(draw.key);
+}
+
+__device__ __forceinline__ int token_of(uint64_t rank) { return rank == 0 ? 0 : index_of(rank); }
+
+__global__ void __launch_bounds__(kMostThreads) sample(const __grid_constant__ SampleArgs a) {
+  __shared__ Shared shared;
+  const DrawView& draw = a.draws[block_x()];
+  const float* logits = a.logits.floats + offset_of(a.logits, draw.row, 0);
+  Sampler sampler(logits, a.scratch + offset_of(a.logits, block_x(), 0), width_of(a.logits),
+                  shared);
+  float log_total = 0;
+  auto report = [&](int index, int token) {
+    if (thread_index() == 0)
+      a.scored[draw.first_scored + index] = {token, logits[token] - log_total};
+  };
+  if (draw.logprobs >= 0) {
+    log_total = value_of(sampler.best()) + logf(sampler.weigh());
+    uint64_t rank = ~uint64_t{0};
+    for (int index = 1; index <= draw.logprobs; ++index) {
+      rank = sampler.best(rank);
+      report(index, token_of(rank));
+    }
+  }
+  report(0, draw.given >= 0 ? draw.given : token_of(pick(a, draw, sampler)));
+}
+
+}  // namespace
+
+const Kernel<SampleArgs> kSample{address_of(sample)};
+
+}  // namespace bellpull::cuda

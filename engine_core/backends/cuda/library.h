@@ -1,0 +1,36 @@
+// The CUDA back end is a library of its own, which is opened only where a GPU may be used. This is
+// all that the rest of the core knows of it.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "model/backend.h"
+
+namespace bellpull::cuda {
+
+struct Gpu {
+  std::string name;
+  int capability;  // 75 for 7.5
+  size_t total_bytes;
+};
+
+struct Settings {
+  int device;
+  int threads;  // that repack weights
+  bool experts_in_host;
+};
+
+// Its functions throw, with the reason, where CUDA or a GPU cannot be used.
+struct Library {
+  std::vector<Gpu> (*gpus)();
+  // From then on the process holds some of that GPU's memory.
+  size_t (*free_bytes)(int device);
+  size_t (*matrix_bytes)(TensorType held_as, int rows, int columns);
+  std::unique_ptr<Backend> (*make_backend)(const Settings& settings);
+};
+
+}  // namespace bellpull::cuda
+
+extern "C" [[gnu::visibility("default")]] const bellpull::cuda::Library bellpull_cuda;

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/graphs.h"
+#include "backends/cuda/kernels.h"
+#include "backends/cuda/runtime.h"
+
+namespace bellpull::cuda {
+
+// Device memory that only grows, and forgets its contents when it does.
+struct Buffer {
+  DeviceMemory memory;
+  size_t bytes = 0;
+};
+
+// What kernels write to `device`, the host finds in `host` after the next wait.
+template <class T>
+struct Result {
+  T* device = nullptr;
+  std::span<const T> host;
+};
+
+// A stage's work for its GPU. Launches are only noted, and run when the host needs a result.
+//
+// Whatever differs between two decode windows (tokens, positions, pages, draws) is staged and not
+// an argument. Their lists of launches are therefore equal, and are replayed as one graph.
+class Queue {
+ public:
+  Queue() = default;
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+
+  template <class Args>
+  void launch(const Kernel<Args>& kernel, dim3 grid, int threads, const Args& args) {
+    note(launches_, {kernel.address, grid, threads, sizeof args}, &args);
+  }
+
+  // A copy for kernels to read. It and the results last until `end_window`.
+  template <class T>
+  const T* stage(std::span<const T> values) {
+    const Place place = inputs_.take(values.size_bytes());
+    std::copy(values.begin(), values.end(), reinterpret_cast<T*>(place.host));
+    return reinterpret_cast<const T*>(place.device);
+  }
+  template <class T>
+  const T* stage(const std::vector<T>& values) {
+    return stage(std::span(values));
+  }
+  template <class T>
+  Result<T> result(size_t count) {
+    const Place place = outputs_.take(count * sizeof(T));
+    return {reinterpret_cast<T*>(place.device), {reinterpret_cast<const T*>(place.host), count}};
+  }
+
+  // New memory is zero. Launches that are already noted keep the old.
+  template <class T>
+  T* reserve(Buffer& buffer, size_t count) {
+    if (count * sizeof(T) > buffer.bytes) grow(buffer, count * sizeof(T));
+    return reinterpret_cast<T*>(buffer.memory.get());
+  }
+
+  // Both must be aligned to 16 bytes, and have room for the size rounded up to that.
+  void copy(const void* from, void* to, size_t bytes);
+  // A copy that outlasts the window.
+  template <class T>
+  const T* keep(const std::vector<T>& values, Buffer& buffer) {
+    T* to = reserve<T>(buffer, values.size());
+    copy(stage(values), to, values.size() * sizeof(T));
+    return to;
+  }
+  // Memory of a size that never changes, zeroed.
+  DeviceMemory zeroed(size_t bytes) const;
+
+  // Says that the launches up to the next wait are likely to come again.
+  void expect_repeats() { repeats_ = true; }
+  // Runs what is noted, and waits for it.
+  void wait();
+  void end_window();
+  // For how long the GPU has worked, by its own clock.
+  [[nodiscard]] int64_t busy_ns() const { return busy_ns_; }
+
+ private:
+  struct Place {
+    uint8_t* host;
+    uint8_t* device;
+  };
+
+  // Pinned memory, and device memory that mirrors it.
+  class Mirror {
+   public:
+    Place take(size_t bytes);
+    // Copies what has been taken since the last call.
+    void send(cudaMemcpyKind direction, cudaStream_t stream);
+    void clear();
+
+   private:
+    struct Chunk {
+      PinnedMemory host;
+      DeviceMemory device;
+      size_t bytes, taken = 0, sent = 0;
+    };
+    std::vector<Chunk> chunks_;
+  };
+
+  void grow(Buffer& buffer, size_t bytes);
+
+  Event started_ = make_event();
+  Event ended_ = make_event();
+  Mirror inputs_, outputs_;
+  Launches launches_;
+  Graphs graphs_;
+  std::vector<DeviceMemory> outgrown_;
+  Stream stream_ = make_stream();
+  bool repeats_ = false;
+  int64_t busy_ns_ = 0;
+};
+
+}  // namespace bellpull::cuda

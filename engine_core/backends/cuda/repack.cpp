@@ -1,0 +1,190 @@
+#include "backends/cuda/repack.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <stdexcept>
+#include <vector>
+
+#include "formats/block_fields.h"
+#include "formats/floats.h"
+#include "formats/format.h"
+
+namespace bellpull::cuda {
+namespace {
+
+using formats::read;
+
+constexpr int kLaneColumns = 8;
+constexpr int kLevelZero = 128;
+// A row's largest weight is held just under 2 to this power. A BF16 weight then stays exact unless
+// it is 2^31 times smaller.
+constexpr int kPeakExponent = 15;
+
+Layout layout_of(const formats::Coding& coding) {
+  if (coding.bits == 0) return Layout::Halves;
+  if (coding.bits == 8) return Layout::Code8;
+  if (coding.levels) return Layout::Level4;
+  if (coding.bits == 4) return coding.minimum ? Layout::Code4Min : Layout::Code4;
+  return coding.minimum ? Layout::Code6Min : Layout::Code6;
+}
+
+template <class T>
+void write(uint8_t* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class T>
+void widen(const uint8_t* from, std::vector<float>& to) {
+  for (size_t i = 0; i < to.size(); ++i) to[i] = formats::to_float(read<T>(from + (i * sizeof(T))));
+}
+
+// Puts the rows of one strip in their places.
+class Packer {
+ public:
+  explicit Packer(const TensorSource& source)
+      : source_(source), format_(formats::format_of(source.held_as)), view_(view_of(source)) {}
+
+  void pack(const uint8_t* from, int row, uint8_t* strip) {
+    group_ = row % 8;
+    quarter_ = row / 8;
+    tiles_ = strip + kFactorBytes;
+    const float factor = view_.layout == Layout::Halves ? pack_floats(from) : pack_runs(from);
+    write(strip + (row * sizeof(float)), factor);
+  }
+
+ private:
+  // Magnitudes order like their bits, and integer maxima vectorise.
+  [[nodiscard]] float factor_for_values(float largest_multiple) const {
+    int32_t peak_bits = 0;
+    for (const float value : values_) {
+      peak_bits = std::max(peak_bits, std::bit_cast<int32_t>(value) & 0x7FFFFFFF);
+    }
+    const float peak = std::bit_cast<float>(peak_bits) * largest_multiple;
+    if (!std::isfinite(peak)) throw std::runtime_error("a weight is not a finite number");
+    int exponent = 0;
+    std::frexp(peak, &exponent);
+    return std::ldexp(1.0F, std::max(exponent, -100) - kPeakExponent);
+  }
+
+  [[nodiscard]] uint8_t* tile(int index) const {
+    return tiles_ + (static_cast<size_t>(index) * view_.tile_bytes);
+  }
+
+  float pack_floats(const uint8_t* from) {
+    values_.resize(source_.columns);
+    if (source_.type == TensorType::F32) widen<float>(from, values_);
+    if (source_.type == TensorType::F16) widen<formats::Half>(from, values_);
+    if (source_.type == TensorType::BF16) widen<formats::Brain>(from, values_);
+    const float factor = factor_for_values(1);
+    const float inverse = 1 / factor;
+    for (int index = 0; index < view_.tiles; ++index) {
+      std::array<uint16_t, kTile> halves{};
+      const float* values = &values_[index * kTile];
+      for (int i = 0; i < kTile; ++i) halves[i] = formats::to_half(values[i] * inverse).bits;
+      write(tile(index) + (quarter_ * kPlaneBytes) + (group_ * sizeof halves), halves);
+    }
+    return factor;
+  }
+
+  void pack_codes(const uint8_t* codes, int lane, uint8_t* to) const {
+    uint8_t* own = to + (lane * 16);
+    if (view_.layout == Layout::Code8) {
+      write(own + (quarter_ / 2 * kPlaneBytes) + (quarter_ % 2 * 8), read<uint64_t>(codes));
+      return;
+    }
+    if (view_.layout == Layout::Level4) {
+      for (int i = 0; i < 4; ++i)
+        own[(quarter_ * 4) + i] = codes[2 * i] | (codes[(2 * i) + 1] << 4);
+      return;
+    }
+    const auto left = read<uint32_t>(codes);
+    const auto right = read<uint32_t>(codes + 4);
+    write(own + (quarter_ * 4), (left & 0x0F0F0F0FU) | ((right & 0x0F0F0F0FU) << 4U));
+    if (bits_of(view_.layout) == 4) return;
+    uint8_t* word = to + kPlaneBytes + (lane * 8) + (quarter_ / 2 * 4);
+    const uint32_t high = ((left & 0x30303030U) >> 4U) | ((right & 0x30303030U) >> 2U);
+    write(word, read<uint32_t>(word) | (high << (quarter_ % 2 * 4)));
+  }
+
+  float pack_runs(const uint8_t* from) {
+    runs_.resize(view_.tiles);
+    formats::read_runs(source_, from, runs_.data());
+    // Scales and offsets in turn. Under a common bound for both, a weight cannot overflow.
+    const auto largest_code = static_cast<float>(
+        view_.layout == Layout::Level4 ? kLevelZero : 1 << bits_of(view_.layout));
+    values_.clear();
+    for (const formats::Run& run : runs_) {
+      for (int part = 0; part < view_.parts; ++part) {
+        values_.push_back(formats::scale_of(format_, run, part) * largest_code);
+        values_.push_back(-formats::minimum_of(format_, run, part));
+      }
+    }
+    const float factor = factor_for_values(2);
+    const float inverse = 1 / factor;
+    const int bytes = scale_bytes(view_.layout);
+    const float* next = values_.data();
+    for (int index = 0; index < view_.tiles; ++index) {
+      for (int t = 0; t < kTile / kLaneColumns; ++t) {
+        pack_codes(&runs_[index].codes[t * kLaneColumns], (4 * group_) + t, tile(index));
+      }
+      for (int part = 0; part < view_.parts; ++part, next += 2) {
+        const int slot = (((group_ * view_.parts) + part) * kQuarters) + quarter_;
+        uint8_t* to = tile(index) + code_bytes(view_.layout) + (slot * bytes);
+        write(to, formats::to_half(next[0] * inverse / largest_code));
+        if (bytes == 4) write(to + 2, formats::to_half(next[1] * inverse));
+      }
+    }
+    return factor;
+  }
+
+  const TensorSource& source_;
+  const formats::Format& format_;
+  MatrixView view_;
+  std::vector<float> values_;
+  std::vector<formats::Run> runs_;
+  int group_ = 0;
+  int quarter_ = 0;
+  uint8_t* tiles_ = nullptr;
+};
+
+}  // namespace
+
+int tile_bytes_of(TensorType held_as) {
+  const formats::Coding& coding = formats::format_of(held_as).coding;
+  const Layout layout = layout_of(coding);
+  return code_bytes(layout) + (kTile * coding.parts * scale_bytes(layout));
+}
+
+MatrixView view_of(const TensorSource& source) {
+  formats::check(source);
+  const formats::Coding& coding = formats::format_of(source.held_as).coding;
+  MatrixView view{};
+  view.rows = source.rows;
+  view.tiles = source.columns / kTile;
+  view.tile_bytes = tile_bytes_of(source.held_as);
+  view.layout = layout_of(coding);
+  view.parts = coding.parts;
+  view.zero = coding.levels ? kLevelZero : coding.zero;
+  for (size_t code = 0; coding.levels && code < formats::kLevels; ++code) {
+    const auto level = static_cast<uint32_t>(source.codebook->levels[code] + kLevelZero);
+    view.levels[code / 4] |= level << (code % 4 * 8);
+  }
+  return view;
+}
+
+void repack(const TensorSource& source, const formats::RowReader& reader, int first, int end,
+            uint8_t* to) {
+  const size_t bytes = strip_bytes(view_of(source));
+  Packer packer(source);
+  std::vector<uint8_t> rows(kTile * reader.row_bytes());
+  for (int strip = first; strip < end; ++strip, to += bytes) {
+    const int count = std::min(kTile, source.rows - (strip * kTile));
+    reader.read(strip * kTile, (strip * kTile) + count, rows.data());
+    std::memset(to, 0, bytes);
+    for (int row = 0; row < count; ++row) packer.pack(&rows[row * reader.row_bytes()], row, to);
+  }
+}
+
+}  // namespace bellpull::cuda

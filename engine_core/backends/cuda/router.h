@@ -1,0 +1,13 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "backends/cuda/queue.h"
+#include "model/backend.h"
+
+namespace bellpull::cuda {
+
+std::unique_ptr<Router> make_router(Queue& queue, std::span<const MixtureSpec> layers);
+
+}  // namespace bellpull::cuda

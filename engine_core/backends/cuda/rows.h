@@ -1,0 +1,59 @@
+#pragma once
+
+#include "backends/cuda/queue.h"
+#include "model/backend.h"
+
+namespace bellpull::cuda {
+
+class DeviceRows final : public Rows {
+ public:
+  explicit DeviceRows(int width) : view_{nullptr, nullptr, static_cast<size_t>(width)} {}
+
+  // Forgets the contents, unless the count stays the same.
+  const RowsView& resize(Queue& queue, int count) {
+    count_ = count;
+    view_.floats = queue.reserve<float>(floats_, size());
+    view_.halves = queue.reserve<uint16_t>(halves_, size());
+    return view_;
+  }
+  [[nodiscard]] const RowsView& view() const { return view_; }
+  [[nodiscard]] int count() const { return count_; }
+  [[nodiscard]] int width() const { return static_cast<int>(view_.stride); }
+  [[nodiscard]] size_t size() const { return count_ * view_.stride; }
+
+ private:
+  RowsView view_;
+  int count_ = 0;
+  Buffer floats_, halves_;
+};
+
+// The decoder only ever hands back what this back end made.
+inline DeviceRows& own(Rows& rows) { return static_cast<DeviceRows&>(rows); }
+inline const DeviceRows& own(const Rows& rows) { return static_cast<const DeviceRows&>(rows); }
+
+inline RowsView view_of(const Rows* rows) {
+  return rows == nullptr ? RowsView{} : own(*rows).view();
+}
+
+// For the kernels that have a thread for each of these.
+inline dim3 grid_for(int rows, int columns) {
+  return {static_cast<unsigned>(rows), static_cast<unsigned>(units_for(columns, kThreads))};
+}
+
+// Copies rows as wide as those of `to`, and with `rows` only those.
+inline void move_rows(Queue& queue, const float* from, const int* rows, int count,
+                      const RowsView& to) {
+  const auto width = static_cast<int>(to.stride);
+  queue.launch(kMove, grid_for(count, width), kThreads,
+               {from, to.stride, rows, to, 0, width, width, 0, 1, 0});
+}
+
+// The floats are there after the queue's next wait.
+inline std::span<const float> fetch(Queue& queue, const DeviceRows& rows) {
+  const Result<float> result = queue.result<float>(rows.size());
+  move_rows(queue, rows.view().floats, nullptr, rows.count(),
+            {result.device, nullptr, rows.view().stride});
+  return result.host;
+}
+
+}  // namespace bellpull::cuda

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backends/cuda/runtime.h"
+#include "backends/cuda/slabs.h"
+#include "model/backend.h"
+#include "runtime/team.h"
+
+namespace bellpull::cuda {
+
+struct DeviceMatrix final : Matrix {
+  explicit DeviceMatrix(uint8_t* start) : memory(start) {}
+
+  uint8_t* memory;  // its strips, and then its bias
+  MatrixView view{};
+};
+
+inline const MatrixView& own(const Matrix& matrix) {
+  return static_cast<const DeviceMatrix&>(matrix).view;
+}
+
+// Brings matrices to a GPU, on copy streams beside the one that computes.
+class Weights {
+ public:
+  Weights(int device, int threads) : device_(device), team_(threads) {}
+
+  static size_t bytes_of(const Linear& linear);
+  [[nodiscard]] int threads() const { return team_.size(); }
+
+  std::unique_ptr<DeviceMatrix> make_room(size_t bytes);
+  std::unique_ptr<DeviceMatrix> load(const Linear& linear);
+  // Any thread may call it. It returns when the copy is complete.
+  void fill(DeviceMatrix& room, const Linear& linear, Team& team);
+  // Repacks these into pinned memory, from where `fill` needs a single copy.
+  void keep_in_host(std::span<const ExpertSpec> experts);
+
+ private:
+  struct Channel {
+    PinnedMemory staging;
+    size_t bytes = 0;
+    Stream stream = make_stream();
+  };
+
+  // `write` is given pinned memory of the size `staged`, and returns where the bytes are.
+  template <class Write>
+  void send(uint8_t* to, size_t bytes, size_t staged, const Write& write);
+
+  int device_;
+  Team team_;
+  Slabs<allocate> device_memory_;
+  Slabs<allocate_pinned> host_memory_;
+  std::map<std::pair<int64_t, std::string>, const uint8_t*> in_host_;  // by offset and path
+  std::mutex mutex_;
+  std::vector<Channel> idle_;
+};
+
+}  // namespace bellpull::cuda

@@ -1,0 +1,61 @@
+#include "bindings/devices.h"
+
+#include <dlfcn.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "backends/cpu/backend.h"
+#include "backends/cuda/library.h"
+
+namespace bellpull {
+namespace {
+
+// It is never closed, since windows may hold its objects.
+cuda::Library open_cuda(const std::string& path) {
+  void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  const void* entry = library == nullptr ? nullptr : dlsym(library, "bellpull_cuda");
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): glibc keeps the message for each thread
+  if (entry == nullptr) throw std::runtime_error(dlerror());
+  return *static_cast<const cuda::Library*>(entry);
+}
+
+}  // namespace
+
+void bind_devices(nb::module_& m) {
+  nb::class_<BackendMaker>(m, "Backend")
+      .def_static(
+          "cpu",
+          [](const std::string& instruction_set, int threads) {
+            return BackendMaker{[=] { return cpu::make_backend(instruction_set, threads); }};
+          },
+          "instruction_set"_a, "threads"_a);
+  m.def("instruction_sets", cpu::instruction_sets);
+  nb::class_<cuda::Gpu>(m, "Gpu")
+      .def_ro("name", &cuda::Gpu::name)
+      .def_ro("capability", &cuda::Gpu::capability)
+      .def_ro("total_bytes", &cuda::Gpu::total_bytes);
+  using cuda::Library;
+  nb::class_<Library>(m, "Cuda")
+      .def_static("open", open_cuda, "path"_a)
+      .def(
+          "gpus", [](const Library& self) { return self.gpus(); }, Unlocked())
+      .def(
+          "free_bytes", [](const Library& self, int device) { return self.free_bytes(device); },
+          "device"_a, Unlocked())
+      .def(
+          "matrix_bytes",
+          [](const Library& self, TensorType held_as, int rows, int columns) {
+            return self.matrix_bytes(held_as, rows, columns);
+          },
+          "held_as"_a, "rows"_a, "columns"_a)
+      .def(
+          "backend",
+          [](const Library& self, int device, int threads, bool experts_in_host) {
+            return BackendMaker{
+                [=] { return self.make_backend({device, threads, experts_in_host}); }};
+          },
+          "device"_a, "threads"_a, "experts_in_host"_a);
+}
+
+}  // namespace bellpull
