@@ -4,31 +4,39 @@ import os
 import select
 
 import numpy as np
+from bellpull.engine.pools import Pools
 
 from bellpull import _core
 from bellpull.engine.core_spec import Weights
-from bellpull.engine.loader import start_pipeline
+from bellpull.engine.loader import Starter
 from bellpull.engine.models import describe
 from bellpull.engine.stages import lay_out
 from bellpull.engine.weights.folder import read_folder
 from bellpull.engine.weights.gguf import read_gguf
 
-KV_TOKENS = 8192
+POOLS = Pools(pages=512, sliding_pages=512, states=8)
 
 
 class Core:
-    def __init__(self, path, kernels=None, threads=2, cuts=(), quantize=None, expert_slots=None):
+    def __init__(
+        self,
+        path,
+        kernels=None,
+        threads=2,
+        cuts=(),
+        quantize=None,
+        expert_slots=None,
+        cache_type="f16",
+    ):
         model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
         stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0))
-        kernels = kernels or _core.instruction_sets()[0]
-        self.loading = _core.Loading()
+        starter = Starter(kernels or _core.instruction_sets()[0], cache_type)
+        self.loading = starter.loading
         weights = Weights(model, quantize)
         self.experts = weights.experts(stages, None)
         if expert_slots:
             self.experts.slots = expert_slots
-        self.pipeline = start_pipeline(
-            weights, stages, KV_TOKENS, kernels, self.loading, self.experts
-        )
+        self.pipeline = starter.start(weights, stages, POOLS, self.experts)
         assert self.pipeline.wait_ready(120)
 
     def run(self, *windows):

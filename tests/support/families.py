@@ -1,7 +1,11 @@
 """A tiny seeded model of each family, with every one of its traps set so that it matters."""
 
+import numpy as np
+
 from tests.support.models import GRANITE_MOE, write_tiny
 
+TOKENS = np.random.default_rng(1).integers(2, 259, 150).tolist()
+TOLERANCE = 0.002  # of the logits' spread; the 16-bit cache alone costs a quarter of it
 SMALL = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 WINDOW = 37
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -71,6 +75,7 @@ FAMILIES = {
         "model_type": "gpt_oss",
         **{"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 64},
         "sliding_window": WINDOW,
+        "swiglu_limit": 2.0,
         "rope_parameters": YARN | {"rope_theta": 150000.0, "truncate": False},
     },
 }

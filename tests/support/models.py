@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.support.blocks import encode
+
 TINY = {
     "model_type": "llama",
     "vocab_size": 300,  # not whole tiles, and more than the tokenizer has
@@ -86,20 +88,6 @@ def reference_logits(model, tokens):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
-def _encode(weights, kind, random):
-    """The gguf package cannot make K-quants, so those get random codes under sound factors."""
-    if kind.name not in ("Q4_K", "Q6_K"):
-        return gguf.quantize(weights, kind)
-    rows, columns = weights.shape
-    blocks = random.integers(0, 256, (rows, columns // 256, gguf.GGML_QUANT_SIZES[kind][1]), "u1")
-    unit = random.uniform(0.5, 1.5, (*blocks.shape[:2], 1)) * columns**-0.5
-    if kind.name == "Q4_K":
-        blocks[..., :4] = (unit * [1 / 250, 7.5 / 250]).astype("<f2").view("u1")
-    else:
-        blocks[..., -2:] = (unit / 1400).astype("<f2").view("u1")
-    return blocks.reshape(rows, -1)
-
-
 def _pair_order(name, rows, head_size):
     """GGUF puts the two rows that RoPE turns together side by side."""
     order = np.arange(rows)
@@ -155,7 +143,7 @@ def convert(folder, path, kinds, metadata=None, tensors=None, **writer_options):
         values = weight.float().numpy()
         kind = gguf.GGMLQuantizationType[kinds[index % len(kinds)] if values.ndim == 2 else "F32"]
         order = _pair_order(name, len(values), config.head_dim)
-        data = _encode(values[order], kind, random)
+        data = encode(values[order], kind.name, random)
         dequantised[name] = gguf.dequantize(data, kind)[np.argsort(order)]
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
     for name, values in (tensors or {}).items():

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bellpull.cli.options import EngineFlags
-from bellpull.engine.loader import EngineSettings, load
+from bellpull.engine.loader import load
 from bellpull.engine.service import Served
+from bellpull.engine.settings import EngineSettings
 
 LOG_EVERY_S = 2.0
 
@@ -39,10 +40,8 @@ class _Display:
             self._bar.stop()
 
 
-def start_loading(flags: EngineFlags) -> Future[Served]:
-    if flags.trim_stage_weights:
-        log.info("--trim-stage-weights changes nothing: a stage always holds only its own layers")
-    settings = EngineSettings(
+def engine_settings(flags: EngineFlags) -> EngineSettings:
+    return EngineSettings(
         model=flags.model,
         alias=flags.alias,
         slots=flags.batch,
@@ -56,7 +55,16 @@ def start_loading(flags: EngineFlags) -> Future[Served]:
         threads=flags.threads if flags.threads > 0 else None,
         quantize=flags.quantize and flags.quantize.value,
         kernels=flags.kernels and flags.kernels.value,
+        cache_type=flags.cache_type.value,
+        device=flags.device,
+        cpu_moe=flags.cpu_moe,
     )
+
+
+def start_loading(flags: EngineFlags) -> Future[Served]:
+    if flags.trim_stage_weights:
+        log.info("--trim-stage-weights changes nothing: a stage always holds only its own layers")
+    settings = engine_settings(flags)
     loaded: Future[Served] = Future()
     loaded.set_running_or_notify_cancel()
 

@@ -5,9 +5,10 @@ from hashlib import blake2b
 
 import msgspec
 
+from bellpull.engine.models.program import Vision
 from bellpull.engine.weights.checkpoint import Vocabulary
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas import messages as m
 
 _PADDING = re.compile(r"\[PAD\d+\]")  # what GGUF calls the ids that have no token
 
@@ -48,6 +49,9 @@ def _token_ids(tokenizer: str) -> str:
     return _digest(listed)
 
 
-def make_card(v: Vocabulary, size: int) -> ModelCard:
-    facts = (v.tokenizer, v.chat_template, v.bos_token, v.eos_token, size)
-    return ModelCard(_digest(facts), _token_ids(v.tokenizer), *facts)
+def make_card(v: Vocabulary, size: int, vision: Vision | None = None) -> m.ModelCard:
+    seen = None if vision is None else m.Vision(
+        vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token
+    )
+    facts = (v.tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen)
+    return m.ModelCard(_digest(facts), _token_ids(v.tokenizer), *facts)

@@ -27,24 +27,24 @@ class Weights:
 
     def __init__(self, model: Model, quantize: str | None) -> None:
         self.model = model
-        self._quantize = quantize and quantize.upper()
+        self.quantize = quantize and quantize.upper()
         self._head = model.exit.matrices[-1].tensor
         blocks = model.blocks(0, len(model.layers))
         self.matrices = _matrices(blocks) + _expert_matrices(blocks)
         for linear in self.matrices:
             check_type(linear.tensor)
         stored = model.layers[0].matrices[0].tensor
-        if self._quantize and stored.type not in (*FLOAT_TYPES, self._quantize):
+        if self.quantize and stored.type not in (*FLOAT_TYPES, self.quantize):
             raise SetupError(
                 f"{stored.path} is already quantised, as {stored.type}; leave --quantize out, "
                 "or start from F16, BF16 or F32 weights"
             )
 
     def held_as(self, linear: Linear) -> str:
-        if not self._quantize or linear.tensor.type not in FLOAT_TYPES or linear.is_precise:
+        if not self.quantize or linear.tensor.type not in FLOAT_TYPES or linear.is_precise:
             return linear.tensor.type
         # Four bits in the output head cost far more accuracy than they save time.
-        return "Q8_0" if linear.tensor is self._head else self._quantize
+        return "Q8_0" if linear.tensor is self._head else self.quantize
 
     def held_bytes(self, *linears: Linear) -> int:
         return int(sum(held_bytes(linear.tensor, self.held_as(linear)) for linear in linears))
@@ -85,7 +85,7 @@ class Weights:
 
     def digest(self) -> str:
         """Tells models apart by the start of every tensor; reading all would double the load."""
-        digest = blake2b(f"{self.model.settings}{self._quantize}".encode(), digest_size=6)
+        digest = blake2b(f"{self.model.settings}{self.quantize}".encode(), digest_size=6)
         for tensor in self.model.tensors:
             digest.update(f"{tensor.shape}{tensor.type}".encode())
             digest.update(tensor.read(_SAMPLED_BYTES))

@@ -1,51 +1,56 @@
 """From an engine's settings to a model that is ready to serve."""
 
 import logging
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bellpull import _core
 from bellpull.engine import machine
+from bellpull.engine.capacity import Capacity, fit, whole
 from bellpull.engine.card import make_card
 from bellpull.engine.core_spec import Weights
+from bellpull.engine.encoder import Encoder
 from bellpull.engine.experts import MIB, Experts
 from bellpull.engine.models import describe
+from bellpull.engine.pages import pages_for
+from bellpull.engine.pools import Pools
 from bellpull.engine.runner import CoreRunner, warm_up
-from bellpull.engine.scheduler import Shape
 from bellpull.engine.service import Served
-from bellpull.engine.stages import StageLayout, lay_out, parse_split
+from bellpull.engine.settings import EngineSettings
+from bellpull.engine.speculation import Draft, Speculation
+from bellpull.engine.stages import StageLayout
+from bellpull.engine.weights.checkpoint import Checkpoint, Vocabulary
 from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.engine.weights.locate import locate
 from bellpull.errors import SetupError
-from bellpull_schemas.pages import PAGE_TOKENS
-
-DEFAULT_SLOTS = 16
-POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
-SMALLEST_POOL = 256
+from bellpull_schemas.messages import ModelCard
 
 log = logging.getLogger(__name__)
 
 Progress = Callable[[float], None]  # the share that is loaded; it may raise, to give up
 
 
+class Found(NamedTuple):
+    """A model whose headers have been read."""
+
+    name: str
+    checkpoint: Checkpoint
+    weights: Weights
+
+    def vocabulary(self) -> Vocabulary:
+        is_gguf = self.checkpoint.format == "gguf"
+        return (gguf_vocabulary if is_gguf else folder_vocabulary)(self.checkpoint)
+
+
 @dataclass(frozen=True)
-class EngineSettings:
-    model: str
-    alias: str | None = None
-    slots: int | None = None
-    groups: int | None = None
-    layer_split: str | None = None
-    regroup: bool = True
-    context: int | None = None
-    kv_tokens: int | None = None
-    window_tokens: int = 256
-    threads: int | None = None
-    quantize: str | None = None
-    kernels: str | None = None
-    moe_cache_mib: int | None = None
+class Plan:
+    model: Found
+    encoder: Weights | None
+    draft: Found | None
+    capacity: Capacity
 
 
 def choose_kernels(wanted: str | None) -> str:
@@ -57,141 +62,153 @@ def choose_kernels(wanted: str | None) -> str:
     return wanted or usable[0]
 
 
-def choose_shape(settings: EngineSettings, stages: int) -> Shape:
-    groups = settings.groups or stages
-    slots = settings.slots or -(-DEFAULT_SLOTS // groups) * groups
-    if slots % groups:
-        origin = "" if settings.groups else " (one for each stage)"
-        raise SetupError(
-            f"--batch-groups is {groups}{origin}, which "
-            f"does not divide --batch {slots}; use --batch {-(-slots // groups) * groups}"
-        )
-    return Shape(slots, groups, stages, settings.window_tokens, settings.regroup)
-
-
-def choose_pool(
-    settings: EngineSettings, weights: Weights, shape: Shape, needed: int
-) -> tuple[int, int]:
-    """The context and the pool, in tokens."""
-    model = weights.model
-    context = settings.context or model.context
-    if context > model.context:
-        log.warning("the model was trained on %d tokens; its text decays past that", model.context)
-    free = machine.free_memory()
-    per_token = sum(4 * c.heads.keys * c.heads.size for c in model.program.caches)
-    room = (free - needed) // per_token
-    if room * POOL_SHARE < SMALLEST_POOL:
-        advice = "--moe-cache-mib" if model.layers[0].mixture else "--quantize"
-        raise SetupError(
-            f"the weights need {needed // MIB} MiB and the KV cache a little more, but only "
-            f"{free // MIB} MiB are free; use {advice}, or a smaller model"
-        )
-    kv_tokens = settings.kv_tokens or min(
-        shape.slots * context, max(int(room * POOL_SHARE), min(context, int(room * 0.9)))
+def _find(model: str, quantize: str | None) -> Found:
+    located = locate(model)
+    checkpoint = (read_folder if located.path.is_dir() else read_gguf)(located.path)
+    return Found(
+        located.name, checkpoint, Weights(describe(checkpoint), quantize or located.quantize)
     )
-    if kv_tokens > room:
+
+
+def plan(settings: EngineSettings) -> Plan:
+    """Reads no weights."""
+    try:
+        found = _find(settings.model, settings.quantize)
+        draft = _find(settings.draft_model, None) if settings.draft_model else None
+    except OSError as error:
+        raise SetupError(f"cannot read the model: {error}") from None
+    model = found.weights.model
+    if draft and (model.is_recurrent or draft.weights.model.is_recurrent):
         raise SetupError(
-            f"--kv-tokens {kv_tokens} needs {kv_tokens * per_token // MIB} MiB, but "
-            f"{(free - needed) // MIB} MiB are free beside the weights; use {room} at most"
+            "a recurrent layer cannot take a wrong draft back; leave --model-draft out"
         )
-    kv_tokens = -(-kv_tokens // PAGE_TOKENS) * PAGE_TOKENS
-    if kv_tokens < context:
-        log.warning("the KV pool limits a request to %d tokens (--kv-tokens)", kv_tokens)
-    return context, kv_tokens
+    encoder = Weights(model.vision.encoder, found.weights.quantize) if model.vision else None
+    companions = [weights for weights in (encoder, draft and draft.weights) if weights]
+    return Plan(found, encoder, draft, fit(settings, found.weights, companions))
 
 
-def choose_stages(settings: EngineSettings, weights: Weights) -> list[StageLayout]:
-    allowed = os.sched_getaffinity(0)
-    layer_bytes = [weights.decode_bytes(layer) for layer in weights.model.layers]
-    nodes = len(machine.numa_nodes(allowed))
-    cuts = parse_split(
-        settings.layer_split, layer_bytes, weights.decode_bytes(weights.model.exit), nodes
-    )
-    return lay_out(cuts, len(layer_bytes), settings.threads or machine.default_threads(), allowed)
+class Starter:
+    """Starts pipelines, which load on their own threads."""
 
+    def __init__(self, kernels: str, cache_type: str) -> None:
+        self.loading = _core.Loading()
+        self._kernels = kernels
+        self._cache_type = _core.CacheType[cache_type.upper()]
+        self._pipelines: list[_core.Pipeline] = []
+        self._elements = 0
 
-def start_pipeline(
-    weights: Weights,
-    stages: list[StageLayout],
-    kv_tokens: int,
-    kernels: str,
-    loading: _core.Loading,
-    experts: Experts | None,
-) -> _core.Pipeline:
-    """Returns at once; the stages load on their own threads."""
-    spec, pages = weights.core_spec(), kv_tokens // PAGE_TOKENS
-    pools = _core.Pools(pages, pages, 8, _core.CacheType.F16)
-    expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
-    return _core.Pipeline(
-        [
+    def start(
+        self,
+        weights: Weights,
+        stages: list[StageLayout],
+        pools: Pools,
+        experts: Experts | None = None,
+    ) -> _core.Pipeline:
+        spec = weights.core_spec()
+        sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
+        expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
+        plans = [
             _core.StagePlan.cpu(
-                spec, s.first, s.end, pools, slots, s.threads, kernels, s.cpus, loading
+                spec, s.first, s.end, sizes, slots, s.threads, self._kernels, s.cpus, self.loading
             )
             for s, slots in zip(stages, expert_slots, strict=True)
         ]
-    )
+        self._pipelines.append(_core.Pipeline(plans))
+        self._elements += sum(linear.tensor.elements for linear in weights.matrices)
+        return self._pipelines[-1]
 
-
-def load(settings: EngineSettings, progress: Progress) -> Served:
-    try:
-        return _load(settings, progress)
-    except OSError as error:
-        raise SetupError(f"cannot read the model: {error}") from None
-
-
-def _load(settings: EngineSettings, progress: Progress) -> Served:
-    kernels = choose_kernels(settings.kernels)
-    located = locate(settings.model)
-    is_folder = located.path.is_dir()
-    checkpoint = read_folder(located.path) if is_folder else read_gguf(located.path)
-    weights = Weights(describe(checkpoint), settings.quantize or located.quantize)
-    stages = choose_stages(settings, weights)
-    shape = choose_shape(settings, len(stages))
-    experts = weights.experts(stages, settings.moe_cache_mib)
-    if experts is None and settings.moe_cache_mib is not None:
-        log.warning("--moe-cache-mib changes nothing: this model has no experts")
-    held_bytes = sum(weights.stage_bytes(stages, experts))
-    context, kv_tokens = choose_pool(settings, weights, shape, held_bytes)
-
-    loading = _core.Loading()
-    pipeline = start_pipeline(weights, stages, kv_tokens, kernels, loading, experts)
-    try:
-        vocabulary = folder_vocabulary(checkpoint) if is_folder else gguf_vocabulary(checkpoint)
-        card = make_card(vocabulary, weights.model.vocabulary)
-        total = sum(linear.tensor.elements for linear in weights.matrices)
-        try:
+    def wait(self, progress: Progress) -> None:
+        for pipeline in self._pipelines:
             while not pipeline.wait_ready(0.1):
-                progress(min(1.0, loading.weights / total))
-        except (ValueError, RuntimeError, MemoryError) as error:
-            raise SetupError(f"cannot load {located.path}: {error}") from None
-    except BaseException:
-        loading.cancel()
-        pipeline.close()
-        raise
+                progress(min(1.0, self.loading.weights / self._elements))
 
-    name = settings.alias or located.name
+    def give_up(self) -> None:
+        self.loading.cancel()
+        for pipeline in self._pipelines:
+            pipeline.close()
+
+
+def _check_draft(draft: Found, card: ModelCard) -> None:
+    own = make_card(draft.vocabulary(), draft.weights.model.vocabulary)
+    if own.token_ids != card.token_ids or own.vocabulary < card.vocabulary:
+        raise SetupError(
+            f"{draft.name} has other tokens than the model that it is to draft for; "
+            "give --model-draft a smaller model of the same family"
+        )
+
+
+def _announce(name: str, settings: EngineSettings, planned: Plan, kernels: str) -> None:
+    c, trained = planned.capacity, planned.model.weights.model.context
+    if c.context > trained:
+        log.warning("the model was trained on %d tokens; its text decays past that", trained)
+    if c.kv_tokens < c.context:
+        log.warning("the KV pool limits a request to %d tokens (--kv-tokens)", c.kv_tokens)
     log.info(
         "loaded %s: %d MiB of weights, %s kernels, context %d, %d slots, KV pool of %d tokens",
-        *(name, held_bytes // MIB, kernels, context),
-        *(shape.slots, kv_tokens),
+        *(name, sum(cost.weights for cost in c.costs) // MIB, kernels, c.context),
+        *(c.shape.slots, c.kv_tokens),
     )
-    if experts:
-        log.info("the expert cache holds %d of %d experts", experts.slots, experts.count)
-    for index, s in enumerate(stages):
+    if c.experts:
+        log.info("the expert cache holds %d of %d experts", c.experts.slots, c.experts.count)
+    elif settings.moe_cache_mib is not None:
+        log.warning("--moe-cache-mib changes nothing: this model has no experts")
+    for index, s in enumerate(c.stages):
         where = f" on CPUs {','.join(map(str, s.cpus))}" if s.cpus else ""
         log.info(
             "stage %d: layers %d to %d, threads: %d%s", index, s.first, s.end - 1, s.threads, where
         )
+
+
+def load(settings: EngineSettings, progress: Progress) -> Served:
+    kernels = choose_kernels(settings.kernels)
+    planned = plan(settings)
+    c, weights, draft = planned.capacity, planned.model.weights, planned.draft
+    if c.problem:
+        raise SetupError(c.problem)
+    model, starter = weights.model, Starter(kernels, settings.cache_type)
+    encoder = drafting = None
+    try:
+        pipeline = starter.start(weights, c.stages, c.pools, c.experts)
+        if planned.encoder and model.vision:
+            pools = Pools(pages_for(planned.encoder.model.context))
+            stage = whole(planned.encoder, c.stages[0])
+            encoder = Encoder(model.vision, starter.start(planned.encoder, [stage], pools))
+        if draft:
+            pools = Pools(c.pools.pages, sliding_pages=c.pools.pages)
+            drafting = starter.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
+        vocabulary = planned.model.vocabulary()
+        card = make_card(vocabulary, model.vocabulary, model.vision)
+        if draft:
+            _check_draft(draft, card)
+        digest = weights.digest()
+        starter.wait(progress)
+    except BaseException as error:
+        starter.give_up()
+        if isinstance(error, ValueError | RuntimeError | MemoryError | OSError):
+            raise SetupError(f"cannot load {planned.model.checkpoint.path}: {error}") from None
+        raise
+
+    name = settings.alias or planned.model.name
+    _announce(name, settings, planned, kernels)
+    speculation = None
+    if settings.most_drafts and not model.is_recurrent:
+        drafter = drafting and Draft(CoreRunner(drafting), warm_up(drafting, card.vocabulary))
+        speculation = Speculation(settings.most_drafts, drafter)
     return Served(
         name=name,
         card=card,
-        fingerprint=f"{weights.digest()}-cpu-{kernels}-f16-k{_core.KERNEL_VERSION}",
+        fingerprint=f"{digest}-cpu-{kernels}-{settings.cache_type}-k{_core.KERNEL_VERSION}",
         eos_tokens=vocabulary.eos_tokens,
-        context=context,
-        kv_tokens=kv_tokens,
-        shape=shape,
+        context=c.context,
+        kv_tokens=c.kv_tokens,
+        shape=c.shape,
         runner=CoreRunner(pipeline),
         warm_up=warm_up(pipeline, card.vocabulary),
-        experts=experts,
+        experts=c.experts,
         is_memory_short=machine.is_memory_short,
+        sliding_window=c.pools.sliding_window,
+        sliding_pages=c.pools.sliding_pages,
+        states=c.pools.states,
+        encode=encoder.encode if encoder else None,
+        speculation=speculation,
     )

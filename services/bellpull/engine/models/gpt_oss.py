@@ -5,7 +5,7 @@ from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_STACKS, read_experts, read_router
 from bellpull.engine.models.program import Block, Linear, Mixture, Mlp, Model, Vector
 from bellpull.engine.models.reader import Positive, Reader, vector_of
-from bellpull.engine.weights.checkpoint import Checkpoint, Tensor
+from bellpull.engine.weights.checkpoint import Checkpoint, Tensor, mxfp4
 
 SINKS = ("self_attn.sinks", "attn_sinks.weight")
 MXFP4_BLOCK = 32
@@ -35,8 +35,6 @@ def _stack(
 ) -> list[tuple[Tensor, Vector]]:
     name = (f"mlp.experts.{part}", "")
     if own.has(name, "_blocks"):
-        from bellpull.engine.weights.checkpoint import mxfp4
-
         shape = (count, rows, columns // MXFP4_BLOCK)
         blocks = own.take(name, *shape, MXFP4_BLOCK // 2, suffix="_blocks")
         matrices = mxfp4(blocks, own.take(name, *shape, suffix="_scales")).cut(rows)

@@ -332,6 +332,10 @@ class Model:
         return max((cache.heads.window for cache in self.program.caches), default=0)
 
     @property
+    def is_recurrent(self) -> bool:
+        return any(layer.recurrence for layer in self.layers)
+
+    @property
     def last_cut(self) -> int:
         """A layer must be in the same stage as the keys and values that it reads."""
         lenders = (b.cache.layer for b in self.layers if b.cache and b.cache.layer != b.layer)
