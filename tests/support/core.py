@@ -4,12 +4,12 @@ import os
 import select
 
 import numpy as np
-from bellpull.engine.pools import Pools
 
 from bellpull import _core
 from bellpull.engine.core_spec import Weights
 from bellpull.engine.loader import Starter
 from bellpull.engine.models import describe
+from bellpull.engine.pools import Pools
 from bellpull.engine.stages import lay_out
 from bellpull.engine.weights.folder import read_folder
 from bellpull.engine.weights.gguf import read_gguf

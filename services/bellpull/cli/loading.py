@@ -58,6 +58,8 @@ def engine_settings(flags: EngineFlags) -> EngineSettings:
         cache_type=flags.cache_type.value,
         device=flags.device,
         cpu_moe=flags.cpu_moe,
+        draft_model=flags.model_draft,
+        most_drafts=flags.draft_max,
     )
 
 

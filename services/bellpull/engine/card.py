@@ -50,8 +50,10 @@ def _token_ids(tokenizer: str) -> str:
 
 
 def make_card(v: Vocabulary, size: int, vision: Vision | None = None) -> m.ModelCard:
-    seen = None if vision is None else m.Vision(
-        vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token
+    seen = (
+        None
+        if vision is None
+        else m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
     )
     facts = (v.tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen)
     return m.ModelCard(_digest(facts), _token_ids(v.tokenizer), *facts)

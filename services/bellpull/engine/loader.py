@@ -192,7 +192,9 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
     _announce(name, settings, planned, kernels)
     speculation = None
     if settings.most_drafts and not model.is_recurrent:
-        drafter = drafting and Draft(CoreRunner(drafting), warm_up(drafting, card.vocabulary))
+        drafter = None
+        if drafting:
+            drafter = Draft(CoreRunner(drafting), warm_up(drafting, card.vocabulary))
         speculation = Speculation(settings.most_drafts, drafter)
     return Served(
         name=name,
