@@ -21,11 +21,14 @@ class Scene:
         self.encoded = []
         self.world = World()
         self.world.allocator()
-        card = structs.replace(shared_card(), vision=vision)
-        self.world.engine(Shape(4, 2, 2), card=card, encode=self.encode)
+        self.add_engine(vision)
         self.caller = Caller.within(self.world)
         loop = asyncio.get_running_loop()
         loop.run_in_executor = lambda _, *call: loop.create_task(self.slowly(*call))
+
+    def add_engine(self, vision=VISION):
+        card = structs.replace(shared_card(), vision=vision)
+        self.world.engine(Shape(4, 2, 2), card=card, encode=self.encode)
 
     async def slowly(self, function, *arguments):
         await asyncio.sleep(ENCODING_S)
@@ -127,3 +130,14 @@ def test_tiles_that_do_not_fit_are_refused(vision, tiles, error):
         return await Scene(vision).caller.ask(words(50), 1, images=tiles)
 
     assert error in simulate(main()).record.error
+
+
+@in_simulation
+async def test_the_allocator_finds_the_engine_that_holds_an_image():
+    scene = Scene()
+    scene.add_engine()
+    await asyncio.sleep(0.3)
+    asked = [scene.ask([grey, 9])[0][0] for grey in (1, 2)]
+    engines = [(await answer).engines for answer in asked]
+    assert engines[0] != engines[1]
+    assert [(await scene.ask([grey, 9], 1)[0][0]).engines for grey in (1, 2)] == engines

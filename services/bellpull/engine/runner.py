@@ -11,6 +11,7 @@ from bellpull import _core
 from bellpull.engine.pages import pages_for
 from bellpull.engine.sequence import Drawn, Plan
 from bellpull.engine.windows import results_of, window_of
+from bellpull.errors import SetupError
 from bellpull_schemas.messages import Lookups
 
 WARM_UP_ROWS = (1, 1, 8, 32)
@@ -88,7 +89,10 @@ def warm_up(pipeline: _core.Pipeline, vocabulary: int) -> WarmUp:
             window.add_draw(row, row + 1, _core.Sampling())
         pipeline.submit(window)
         select.select([pipeline.fd], [], [])
-        timed += [(rows, passages_of(finished)) for finished in pipeline.collect()]
+        for finished in pipeline.collect():
+            if finished.error:
+                raise SetupError(f"the model does not run: {finished.error}")
+            timed.append((rows, passages_of(finished)))
         if time.monotonic() > deadline:
             break
     return timed

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from msgspec import structs
 
+from bellpull.engine.pages import pages_for
 from bellpull.engine.runner import Outcome, Runner, WarmUp
 from bellpull.engine.scheduler import Drafts, Room
 from bellpull.engine.sequence import Draw, Plan, Sequence, Span
@@ -113,9 +114,8 @@ class DraftModel:
         came = sequence.tokens[shadow.known :]
         for drafted, token in zip(twin.tokens[shadow.known :], came, strict=False):
             shadow.scored += 1
-            shadow.chance += max(LEARNING_RATE, 1 / (FIRST_WEIGHT + shadow.scored)) * (
-                (drafted == token) - shadow.chance
-            )
+            rate = max(LEARNING_RATE, 1 / (FIRST_WEIGHT + shadow.scored))
+            shadow.chance += rate * ((drafted == token) - shadow.chance)
             if drafted != token:
                 break
             right += 1
@@ -189,11 +189,10 @@ class DraftModel:
 
     def _note_pages(self, sequence: Sequence, shadow: _Shadow, rows: int) -> None:
         twin = shadow.twin
-        for at in range(
-            twin.computed // PAGE_TOKENS, (twin.computed + rows - 1) // PAGE_TOKENS + 1
-        ):
-            self._holds.pop(twin.pages[at], None)
+        first = twin.computed // PAGE_TOKENS
         twin.computed += rows
+        for page in twin.pages[first : pages_for(twin.computed)]:
+            self._holds.pop(page, None)
         full = min(twin.computed, shadow.known - 1) // PAGE_TOKENS
         for index in range(shadow.listed, full):
             self._holds[twin.pages[index]] = sequence.hashes[index]
