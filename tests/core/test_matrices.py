@@ -33,8 +33,8 @@ def assert_holds(tensor, expected):
 def whole_rows(count, columns):
     """Activations that 8 bits hold exactly, outliers and all."""
     random = np.random.default_rng(1)
-    rows = random.integers(-127, 128, (count, columns)).astype("f4")
-    rows[:, ::32] = 127
+    rows = random.integers(-63, 64, (count, columns)).astype("f4")
+    rows[:, 0::32], rows[:, 1::32] = 127, 0  # each block's scale is 1
     for row in rows:
         row[random.choice(columns // 2, 4, replace=False) * 2 + 1] = [900, -3000, 700, -500]
     return rows
@@ -82,12 +82,13 @@ def test_the_largest_codes_and_activations_do_not_overflow(tmp_path, kind):
         peaks = np.abs(weights).max(axis=1)
     usable = (peaks > 1e-20) & (peaks < 1e20)
     tensor = write_tensor(tmp_path / "b", data[usable], kind, weights[usable].shape)
-    rows = np.repeat(np.array([[1], [-1]] * 7, "f4"), 256, axis=1)
+    rows = np.repeat(np.array([[1], [-1]] * 25, "f4"), 256, axis=1)
     expected = rows @ weights[usable].T.astype("f8")
+    # Rounding the activations costs up to 2 peaks, and a sum that wraps would cost 16 or more.
     for kernels in _core.instruction_sets():
-        for count in (2, 14):
+        for count in (2, 50):
             error = np.abs(Matrix(tensor, kernels).times(rows[:count]) - expected[:count])
-            assert (error < 0.01 * peaks[usable]).all(), kernels
+            assert (error < 3 * peaks[usable]).all(), kernels
 
 
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_K", "MXFP4"])

@@ -4,7 +4,6 @@ namespace bellpull::cpu {
 namespace {
 
 constexpr size_t kPanelBytes = 512U << 10U;
-constexpr int kMostPanelRows = 264;
 constexpr int kFewestPanelRows = 24;
 
 void add_bias(const StripProduct& p, const float* bias, int strip) {
@@ -25,7 +24,7 @@ void Products::cut(const HostRows& in, const Job& job) {
   const size_t row_bytes =
       in.width() / kTile * (job.weights->coded() ? sizeof(Block) : kTile * sizeof(float));
   const int most =
-      std::clamp(static_cast<int>(kPanelBytes / row_bytes), kFewestPanelRows, kMostPanelRows);
+      std::clamp(static_cast<int>(kPanelBytes / row_bytes), kFewestPanelRows, kMostStripRows);
   const int panels = (job.rows + most - 1) / most;
   const int step = round_up((job.rows + panels - 1) / panels, kernels_.block_rows);
   for (int done = 0; done < job.rows; done += step) {
@@ -106,7 +105,7 @@ void Products::run_task(const HostRows& in, int task, bool add) const {
     add_bias(p, panel.job.bias, strip);
     return;
   }
-  alignas(64) float results[2][kMostPanelRows * kTile];
+  alignas(64) float results[2][kMostStripRows * kTile];
   StripProduct gates = p;
   StripProduct ups = product(in, panel, true, strip);
   gates.out = results[0];

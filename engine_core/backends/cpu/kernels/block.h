@@ -53,8 +53,8 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words le
     BELLPULL_UNROLL
     for (int r = 0; r < R; ++r) {
       const Ints activations = splat(load<int32_t>(in[r].codes + (4 * quad)));
-      sums[r][0] = add_dot<kShort<L>, L::kSmall>(sums[r][0], first, activations);
-      sums[r][1] = add_dot<kShort<L>, L::kSmall>(sums[r][1], second, activations);
+      sums[r][0] = add_dot<L::kSmall>(sums[r][0], first, activations);
+      sums[r][1] = add_dot<L::kSmall>(sums[r][1], second, activations);
     }
   }
   const Terms terms[kVectors] = {terms_of<L>(tile, part, output),
@@ -63,7 +63,7 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words le
   for (int r = 0; r < R; ++r) {
     BELLPULL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Floats sum = unbias(end_dots<kShort<L>>(sums[r][v]), in[r].scale, in[r].bias);
+      const Floats sum = unbias(end_dots<L::kSmall>(sums[r][v]), in[r].scale, in[r].bias);
       totals[r][v] = fma(sum, terms[v].scale, totals[r][v]);
       if constexpr (L::kMinimum) {
         totals[r][v] = fma(terms[v].offset, splat(total_of(in[r], part)), totals[r][v]);

@@ -3,8 +3,9 @@
 // dot<Small>(total, codes, activations) adds to each lane the product of its 4 unsigned codes and 4
 // signed activations. Small codes are under 64. With kCentresBytes, 128 is first taken off others.
 //
-// With kShortSums, small codes have a faster way: `dot_short` sums each lane's two pairs apart, in
-// 16 bits that may wrap on the way, and `add_pairs` joins them.
+// With kShortSums the work is done in 16 bits: `pair_products` sums each lane's two pairs apart,
+// and `add_pairs` joins them. Small codes can wait with that until a part's end, because their sums
+// may wrap on the way. Larger ones need each pair of activations to sum to 128 at most.
 #pragma once
 
 #include "backends/cpu/kernels/simd.h"
@@ -36,31 +37,17 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 
 #elif defined(BELLPULL_AVX2)
 
-// Two products of unsigned 8-bit codes would saturate 16 bits.
-constexpr bool kCentresBytes = true;
+constexpr bool kCentresBytes = false;
 constexpr bool kShortSums = true;
 
+BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
+  return as<UnsignedShorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(activations)));
+}
 BELLPULL_INLINE Ints add_pairs(Ints pairs) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(pairs), _mm256_set1_epi16(1)));
 }
-
-BELLPULL_INLINE Ints dot_short(Ints total, Words codes, Ints activations) {
-  total = as<Ints>(_mm256_add_epi16(
-      as<__m256i>(total), _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(activations))));
-  asm("" : "+x"(total));  // or the compiler regroups the sums, and runs out of registers
-  return total;
-}
-
-template <bool Small>
-BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
-  auto left = as<__m256i>(codes);
-  auto right = as<__m256i>(activations);
-  if constexpr (!Small) {
-    const auto centred = as<__m256i>(codes ^ 0x80808080U);
-    left = _mm256_abs_epi8(centred);
-    right = _mm256_sign_epi8(right, centred);
-  }
-  total += add_pairs(as<Ints>(_mm256_maddubs_epi16(left, right)));
+// Or the compiler regroups the sums, and runs out of registers.
+BELLPULL_INLINE Ints settled(Ints total) {
   asm("" : "+x"(total));
   return total;
 }
@@ -98,23 +85,12 @@ BELLPULL_INLINE Ints add_pairs(Ints pairs) {
   return (as<Ints>(as<Words>(pairs) << 16) >> 16) + (pairs >> 16);
 }
 
-BELLPULL_INLINE Shorts even_products(Words codes, Ints activations) {
-  return as<Shorts>(codes & 0x00FF00FF) * (as<Shorts>(as<Words>(activations) << 8) >> 8);
+BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
+  const auto even = as<UnsignedShorts>(as<Shorts>(as<Words>(activations) << 8) >> 8);
+  const auto odd = as<UnsignedShorts>(as<Shorts>(activations) >> 8);
+  return (as<UnsignedShorts>(codes & 0x00FF00FF) * even) + ((as<UnsignedShorts>(codes) >> 8) * odd);
 }
-BELLPULL_INLINE Shorts odd_products(Words codes, Ints activations) {
-  return as<Shorts>((codes >> 8) & 0x00FF00FF) * (as<Shorts>(activations) >> 8);
-}
-
-BELLPULL_INLINE Ints dot_short(Ints total, Words codes, Ints activations) {
-  const Shorts pairs = even_products(codes, activations) + odd_products(codes, activations);
-  return as<Ints>(as<UnsignedShorts>(total) + as<UnsignedShorts>(pairs));
-}
-
-template <bool Small>
-BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
-  return total + add_pairs(as<Ints>(even_products(codes, activations))) +
-         add_pairs(as<Ints>(odd_products(codes, activations)));
-}
+BELLPULL_INLINE Ints settled(Ints total) { return total; }
 
 BELLPULL_INLINE Words load_table(const uint8_t* from) { return load<Words>(from); }
 BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
@@ -133,24 +109,36 @@ BELLPULL_INLINE Floats unbias(Ints total, float scale, float bias) {
   return (as<Floats>(total) - kMagic) * scale;
 }
 
-// The two below name their argument's type only so that they need not exist without kShortSums.
-template <bool Short, bool Small, class V>
-BELLPULL_INLINE V add_dot(V total, Words codes, V activations) {
-  if constexpr (Short) {
-    return dot_short(total, codes, activations);
-  } else {
-    return dot<Small>(total, codes, activations);
-  }
+#if defined(BELLPULL_AVX512) || defined(BELLPULL_NEON)
+
+template <bool Small>
+BELLPULL_INLINE Ints add_dot(Ints total, Words codes, Ints activations) {
+  return dot<Small>(total, codes, activations);
+}
+template <bool Small>
+BELLPULL_INLINE Ints end_dots(Ints total) {
+  return total;
 }
 
-template <bool Short, class V>
-BELLPULL_INLINE V end_dots(V total) {
-  if constexpr (Short) {
-    return add_pairs(total) + kMagicBits;
-  } else {
-    return total;
-  }
+#else
+
+template <bool Small>
+BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
+  return settled(total + add_pairs(as<Ints>(pair_products(codes, activations))));
 }
+
+// A part's sum is `start_of`, then this for each quad, then `end_dots`.
+template <bool Small>
+BELLPULL_INLINE Ints add_dot(Ints total, Words codes, Ints activations) {
+  if constexpr (!Small) return dot<Small>(total, codes, activations);
+  return settled(as<Ints>(as<UnsignedShorts>(total) + pair_products(codes, activations)));
+}
+template <bool Small>
+BELLPULL_INLINE Ints end_dots(Ints total) {
+  return Small ? add_pairs(total) + kMagicBits : total;
+}
+
+#endif
 
 }  // namespace
 }  // namespace bellpull::cpu

@@ -11,16 +11,7 @@ namespace {
 
 constexpr ptrdiff_t kPasses = kTile / kOutputs;
 // Open tiles are made as many at a time as stay in the first-level cache.
-#ifndef OPEN
-#define OPEN 32
-#endif
-#ifndef Q8
-#define Q8 1000
-#endif
-#ifndef DIRECT
-#define DIRECT 1
-#endif
-constexpr int kOpenTiles = OPEN;
+constexpr int kOpenTiles = 32;
 constexpr int kOpenLines = kPasses == 1 ? 3 : 2;
 
 constexpr ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
@@ -28,6 +19,23 @@ constexpr int least(int a, int b) { return a < b ? a : b; }
 
 template <class L>
 constexpr ptrdiff_t kBytesPerTile = L::kGroupBytes / L::kGroupTiles;
+
+// Up to this many blocks of rows go straight from a layout; for more, opening its tiles first was
+// measured to pay. Rare codings, and the portable set, are always opened, which saves much code.
+template <class L>
+constexpr int most_packed_blocks() {
+  if constexpr (!L::kCoded || L::kTileBytes > kTile * kTile) {
+    return kMostStripRows;
+  } else if (!kFuses || (L::kParts == 2 && (L::kLevels || L::kMinimum))) {
+    return 0;
+  } else if (L::kBits > 4 || L::kParts == 2) {
+    return kShortSums ? 2 : 3;
+  } else if (L::kGrouped) {
+    return kShortSums ? 2 : 6;
+  } else {
+    return kShortSums ? 4 : kMostStripRows;
+  }
+}
 
 using BlockKernel = void(const Pass&, int);
 
@@ -61,11 +69,10 @@ void multiply_packed(const StripProduct& p, ptrdiff_t blocks) {
     pass.out = p.out + (row * p.out_stride);
     with_count<kBlockRows>(rows, [&]<int R>(Count<R>) {
       BlockKernel* kernel = multiply_block<L, R, kMostLines>;
-      // Only a last block has fewer rows than this, where there are several.
-      if constexpr (2 * R >= kBlockRows && (L::kTileBytes > 1024 || DIRECT > 1)) {
+      if constexpr (2 * R > kBlockRows) {
         if (blocks > 1) kernel = multiply_block<L, R, divide_up(kMostLines, 2)>;
       }
-      if constexpr (R == kBlockRows && L::kTileBytes > 1024) {
+      if constexpr (R == kBlockRows && most_packed_blocks<L>() >= 8) {
         if (blocks >= 8) kernel = multiply_block<L, R, divide_up(kMostLines, 8)>;
       }
       run_passes(kernel, pass);
@@ -76,8 +83,8 @@ void multiply_packed(const StripProduct& p, ptrdiff_t blocks) {
 
 // What `multiply_open` needs of the layout that it starts from.
 struct Packed {
-  decltype(&open_tiles<Coded<formats::kCode4>>) open;
-  decltype(&add_outliers<Coded<formats::kCode4>>) outliers;
+  void (*open)(const uint8_t*, size_t, size_t, uint8_t*, const uint8_t*, ptrdiff_t);
+  void (*outliers)(const StripProduct&, const uint8_t*, int, int, int);
   ptrdiff_t bytes_per_tile;
   int zero;
 };
@@ -122,25 +129,17 @@ template <class O>
   }
 }
 
-// Rare codings share the open kernels at any number of rows, and so do all without a vector unit
-// that is worth the code.
-template <class L>
-constexpr bool kAlwaysOpen =
-    L::kBits < 8 && (!kFuses || (L::kParts == 2 && (L::kLevels || L::kMinimum)));
-
 template <class L>
 void multiply_strip(const StripProduct& p) {
   const ptrdiff_t blocks = divide_up(p.rows, p.block_rows);
-  if constexpr (L::kCoded) {
-    if (kAlwaysOpen<L> || blocks > (L::kBits == 8 ? Q8 : DIRECT)) {
+  if constexpr (most_packed_blocks<L>() < kMostStripRows) {
+    if (blocks > most_packed_blocks<L>()) {
       multiply_open<OpenOf<L>>(p, blocks,
                                {open_tiles<L>, add_outliers<L>, kBytesPerTile<L>, kZeroOf<L>});
-    } else if constexpr (!kAlwaysOpen<L>) {
-      multiply_packed<L>(p, blocks);
+      return;
     }
-  } else {
-    multiply_packed<L>(p, blocks);
   }
+  if constexpr (most_packed_blocks<L>() > 0) multiply_packed<L>(p, blocks);
 }
 
 }  // namespace

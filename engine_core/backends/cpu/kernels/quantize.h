@@ -81,8 +81,15 @@ void quantize_row(const float* in, int tiles, int zero, Block* out, ptrdiff_t st
   for (int tile = 0; tile < tiles; ++tile, in += kTile, out += stride) {
     Floats peaks{};
     BELLPULL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v)
-      peaks = larger(peaks, magnitude(widen(in + (v * kLanes))));
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Floats values = widen(in + (v * kLanes));
+      peaks = larger(peaks, magnitude(values));
+      if constexpr (kShortSums && !L::kSmall) {
+        // See dot.h. This coarsens the steps by about a fifth, and saves a third of the time.
+        const auto seconds = as<Floats>(as<VectorOf<uint64_t, kLanes / 2>::Type>(values) >> 32);
+        peaks = larger(peaks, magnitude(values + seconds));
+      }
+    }
     const float scale = scale_for(largest(peaks) + 1e-28F);  // the floor keeps 1 / scale finite
     const float inverse = 1.0F / scale;
     Ints parts[L::kParts] = {};

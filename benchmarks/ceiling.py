@@ -1,0 +1,100 @@
+"""What no server can beat on this machine: a model's matrix products alone, and reading memory.
+
+python -m benchmarks.ceiling MODEL [--threads N] [--kernels NAME] [--rows 1,4,16] [--rounds N]
+
+Attention, norms, sampling and HTTP are left out. A decode step gives every row its logits, and a
+prompt only its last. Experts are picked at random, which spreads rows more than a real router does.
+"""
+
+import argparse
+import itertools
+import random
+from collections import Counter
+
+from bellpull import _core
+from bellpull.engine import machine
+from bellpull.engine.core_spec import Weights
+from bellpull.engine.models import describe
+from bellpull.engine.models.program import Block, Linear
+from bellpull.engine.weights.folder import read_folder
+from bellpull.engine.weights.gguf import read_gguf
+from bellpull.engine.weights.locate import locate
+from bellpull.engine.weights.sources import core_source
+from benchmarks.harness import row, spread
+
+Step = list[tuple[int, int, int]]  # (matrix, first row, rows)
+
+
+class Ceiling:
+    def __init__(self, model: str, kernels: str, threads: int) -> None:
+        path, _, quantize = locate(model)
+        checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
+        self.weights = Weights(describe(checkpoint), quantize)
+        self.core = _core.BareProducts(kernels, threads)
+        self._numbers: dict[Linear, int] = {}
+        self._random = random.Random(0)
+        for block in (*self.weights.model.layers, self.weights.model.exit):
+            experts = block.mixture.experts if block.mixture else []
+            for linear in itertools.chain(block.matrices, *experts):
+                source = core_source(linear.tensor, self.weights.held_as(linear))
+                self._numbers[linear] = self.core.load(source)
+
+    def _steps(self, block: Block, rows: int) -> list[Step]:
+        # Neighbours of one width mostly share their input, and then it is quantised once.
+        groups = itertools.groupby(block.matrices, lambda linear: linear.tensor.shape[-1])
+        steps = [[(self._numbers[linear], 0, rows) for linear in group] for _, group in groups]
+        if mixture := block.mixture:
+            everyone = range(len(mixture.experts))
+            picks = Counter(
+                e for _ in range(rows) for e in self._random.sample(everyone, mixture.used)
+            )
+            ups, downs, first = [], [], 0
+            for expert, count in sorted(picks.items()):
+                gate, up, down = (self._numbers[linear] for linear in mixture.experts[expert])
+                ups += [(gate, first, count), (up, first, count)]
+                downs.append((down, first, count))
+                first += count
+            steps += [ups, downs]
+        return steps
+
+    def tokens_per_s(self, rows: int, is_prompt: bool) -> float:
+        model = self.weights.model
+        steps = [step for layer in model.layers for step in self._steps(layer, rows)]
+        return rows / self.core.run(steps + self._steps(model.exit, 1 if is_prompt else rows))
+
+    @property
+    def decode_bytes(self) -> int:
+        model = self.weights.model
+        return sum(map(self.weights.decode_bytes, (*model.layers, model.exit)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--threads", type=int, default=machine.default_threads())
+    parser.add_argument("--kernels", default=_core.instruction_sets()[0])
+    parser.add_argument("--rows", default="1,2,4,8,16,32,64,128,256")
+    parser.add_argument("--rounds", type=int, default=7)
+    options = parser.parse_args()
+    ceiling = Ceiling(options.model, options.kernels, options.threads)
+    counts = [int(count) for count in options.rows.split(",")]
+    cells = list(itertools.product(counts, (False, True)))
+    ceiling.tokens_per_s(max(counts), False)  # touches the scratch memory
+    bandwidth = []
+    rates: dict[tuple[int, bool], list[float]] = {cell: [] for cell in cells}
+    for _ in range(options.rounds):
+        bandwidth.append(ceiling.core.read_memory())
+        for cell in cells:
+            rates[cell].append(ceiling.tokens_per_s(*cell))
+    print(f"{options.kernels} kernels, threads: {options.threads}")
+    print(f"Reading memory: {spread([b / 1e9 for b in bandwidth], 1)} GB/s")
+    allowed = spread([b / ceiling.decode_bytes for b in bandwidth])
+    print(f"One row reads {ceiling.decode_bytes / 1e6:.0f} MB, which allows {allowed} tokens/s\n")
+    row("Rows", "Decode, tokens/s", "Prompt, tokens/s")
+    row("---", "---", "---")
+    for count in counts:
+        row(count, spread(rates[count, False]), spread(rates[count, True]))
+
+
+if __name__ == "__main__":
+    main()
