@@ -8,7 +8,7 @@ from bellpull import _core
 from bellpull.engine.weights.checkpoint import FLOAT_TYPES, mxfp4
 from bellpull.engine.weights.sources import core_source
 from bellpull.errors import SetupError
-from tests.support.blocks import ALL_TYPES, write_matrix, write_tensor
+from tests.support.blocks import ALL_TYPES, whole_rows, write_matrix, write_tensor
 
 
 class Matrix:
@@ -28,16 +28,6 @@ def assert_holds(tensor, expected):
     assert tensor.shape == expected.shape
     assert np.array_equal(Matrix(tensor).weights(), expected)
     assert np.array_equal(tensor.floats(), expected.ravel())
-
-
-def whole_rows(count, columns):
-    """Activations that 8 bits hold exactly, outliers and all."""
-    random = np.random.default_rng(1)
-    rows = random.integers(-63, 64, (count, columns)).astype("f4")
-    rows[:, 0::32], rows[:, 1::32] = 127, 0  # each block's scale is 1
-    for row in rows:
-        row[random.choice(columns // 2, 4, replace=False) * 2 + 1] = [900, -3000, 700, -500]
-    return rows
 
 
 @pytest.mark.parametrize("kind", ALL_TYPES)

@@ -62,3 +62,14 @@ def write_matrix(path, name, rows, columns):
     data = encode(random.normal(0, 0.05, (rows, columns)).astype("f4"), name, random)
     weights = gguf.dequantize(data, gguf.GGMLQuantizationType[name])
     return write_tensor(path, data, name, (rows, columns)), weights
+
+
+def whole_rows(count, columns):
+    """Activations that 8 bits hold exactly, outliers and all."""
+    random = np.random.default_rng(1)
+    rows = random.integers(-63, 64, (count, columns)).astype("f4")
+    rows.reshape(count, -1, 32)[..., 11:21] = [0, 127] * 5  # keeps each block's scale at 1
+    rows[:, 10::32] = rows[:, 21::32] = 0
+    for row in rows:
+        row[random.choice(columns // 2, 4, replace=False) * 2 + 1] = [900, -3000, 700, -500]
+    return rows

@@ -10,8 +10,7 @@ namespace bellpull::cpu {
 
 struct Kernels : RowKernels {
   int block_rows;
-  void (*take_outliers)(const float* in, int tiles, float* rest, Outliers& out);
-  void (*quantize)(Layout layout, const float* in, int tiles, Block* out, ptrdiff_t stride);
+  void (*quantize)(const Quantization& row);
   void (*multiply)(const StripProduct& product);
 };
 

@@ -59,10 +59,8 @@ void Products::quantize(const HostRows& in) {
     const int stride = block_rows(operand.rows);
     const size_t at = operand.first_row + row;
     const size_t within = row % stride;
-    kernels_.take_outliers(in.row(operand.first + row), tiles, rest.reserve(in.width()),
-                           outliers[at]);
-    kernels_.quantize(operand.layout, rest.data(), tiles, blocks + ((at - within) * tiles) + within,
-                      stride);
+    kernels_.quantize({operand.layout, in.row(operand.first + row), tiles, rest.reserve(in.width()),
+                       outliers + at, blocks + ((at - within) * tiles) + within, stride});
   });
 }
 

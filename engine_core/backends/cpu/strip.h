@@ -25,9 +25,20 @@ struct Outlier {
   float scale;
   float bias;
 };
-inline constexpr int kOutliers = 4;
+inline constexpr int kMostOutliers = 8;
 struct Outliers {
-  Outlier each[kOutliers];
+  Outlier each[kMostOutliers];
+};
+
+// One row of floats, made ready for a coded layout.
+struct Quantization {
+  Layout layout;
+  const float* in;
+  int tiles;
+  float* scratch;  // as long as the row
+  Outliers* outliers;
+  Block* out;
+  ptrdiff_t stride;  // from tile to tile
 };
 
 inline constexpr int kMostStripRows = 264;

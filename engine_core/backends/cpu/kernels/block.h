@@ -150,7 +150,8 @@ template <class L>
     Floats totals[kTileVectors];
     BELLPULL_UNROLL
     for (int v = 0; v < kTileVectors; ++v) totals[v] = widen(out + (v * kLanes));
-    for (const Outlier& outlier : all[row].each) {
+    for (int taken = 0; taken < kOutliersOf<L>; ++taken) {
+      const Outlier& outlier = all[row].each[taken];
       const Tile tile = tile_at<L>(strip + L::kLevelBytes, outlier.tile);
       const int quad = outlier.quad & 7;
       BELLPULL_UNROLL

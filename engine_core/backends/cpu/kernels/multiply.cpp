@@ -144,14 +144,12 @@ void multiply_strip(const StripProduct& p) {
 
 }  // namespace
 
-void BELLPULL_SET::take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
-  split_outliers(in, tiles, rest, out);
-}
-
-void BELLPULL_SET::quantize(Layout layout, const float* in, int tiles, Block* out,
-                            ptrdiff_t stride) {
-  with_layout(layout, [&]<class L>(L) {
-    if constexpr (L::kCoded) quantize_row<OpenOf<L>>(in, tiles, kZeroOf<L>, out, stride);
+void BELLPULL_SET::quantize(const Quantization& row) {
+  with_layout(row.layout, [&]<class L>(L) {
+    if constexpr (L::kCoded) {
+      take_outliers<kOutliersOf<L>>(row.in, row.tiles, row.scratch, *row.outliers);
+      quantize_row<OpenOf<L>>(row.scratch, row.tiles, kZeroOf<L>, row.out, row.stride);
+    }
   });
 }
 

@@ -5,8 +5,7 @@
 
 namespace bellpull::cpu::BELLPULL_SET {
 
-void take_outliers(const float* in, int tiles, float* rest, Outliers& out);
-void quantize(Layout layout, const float* in, int tiles, Block* out, ptrdiff_t stride);
+void quantize(const Quantization& row);
 void multiply(const StripProduct& product);
 
 }  // namespace bellpull::cpu::BELLPULL_SET

@@ -13,6 +13,13 @@ constexpr int kOutlierCode = 127;
 template <class L>
 constexpr int kZeroOf = !L::kSmall && kCentresBytes ? 0 : L::kZero;
 
+// See dot.h. Bounding pairs saves a third of a product's time, but makes the steps coarser, for
+// which more outliers make up.
+template <class L>
+constexpr bool kBoundsPairs = kShortSums && !L::kSmall;
+template <class L>
+constexpr int kOutliersOf = kBoundsPairs<L> ? kMostOutliers : 4;
+
 // What a part's integer sum starts from. Two parts with minimums need both terms for their totals,
 // and have no zero.
 template <class L>
@@ -32,7 +39,8 @@ BELLPULL_INLINE float scale_for(float peak) {
 }
 
 // Copies a row to `rest`, but for its largest values.
-BELLPULL_INLINE void split_outliers(const float* in, int tiles, float* rest, Outliers& out) {
+template <int Count>
+void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   // Magnitudes order like their bits. With the column in the low bits of each, one maximum finds
   // both; the bits that this costs only blur the choice between near equals.
   constexpr int32_t kColumnBits = kMaxColumns - 1;
@@ -40,7 +48,7 @@ BELLPULL_INLINE void split_outliers(const float* in, int tiles, float* rest, Out
   Ints lanes{};
   for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = lane;
   // Each lane keeps its largest few, in order.
-  Ints best[kOutliers] = {};
+  Ints best[Count] = {};
   for (int column = 0; column < tiles * kTile; column += kLanes, lanes += kLanes) {
     store(rest + column, widen(in + column));
     Ints keys = (load<Ints>(in + column) & kValueBits) | lanes;
@@ -51,17 +59,17 @@ BELLPULL_INLINE void split_outliers(const float* in, int tiles, float* rest, Out
       keys = loser;
     }
   }
-  for (Outlier& outlier : out.each) {
+  for (int taken = 0; taken < Count; ++taken) {
     int32_t key = 0;
     for (int lane = 0; lane < kLanes; ++lane) key = best[0][lane] > key ? best[0][lane] : key;
     const Ints is_taken = best[0] == key;
     BELLPULL_UNROLL
-    for (int rank = 1; rank < kOutliers; ++rank)
+    for (int rank = 1; rank < Count; ++rank)
       best[rank - 1] = is_taken ? best[rank] : best[rank - 1];
     const int column = key & kColumnBits;
     const float scale = scale_for(rest[column]);
-    outlier = {column / kTile, column % kTile / 4, kOutlierCode << (8 * (column % 4)), scale,
-               -kMagic * scale};
+    out.each[taken] = {column / kTile, column % kTile / 4, kOutlierCode << (8 * (column % 4)),
+                       scale, -kMagic * scale};
     rest[column] = 0;
   }
 }
@@ -84,8 +92,7 @@ void quantize_row(const float* in, int tiles, int zero, Block* out, ptrdiff_t st
     for (int v = 0; v < kTileVectors; ++v) {
       const Floats values = widen(in + (v * kLanes));
       peaks = larger(peaks, magnitude(values));
-      if constexpr (kShortSums && !L::kSmall) {
-        // See dot.h. This coarsens the steps by about a fifth, and saves a third of the time.
+      if constexpr (kBoundsPairs<L>) {
         const auto seconds = as<Floats>(as<VectorOf<uint64_t, kLanes / 2>::Type>(values) >> 32);
         peaks = larger(peaks, magnitude(values + seconds));
       }

@@ -8,7 +8,6 @@ namespace bellpull::cpu {
 const Kernels BELLPULL_KERNELS = {
     kRowKernels,
     kBlockRows,
-    BELLPULL_SET::take_outliers,
     BELLPULL_SET::quantize,
     BELLPULL_SET::multiply,
 };

@@ -1,14 +1,11 @@
 """How a matrix reaches the core, and what it weighs there."""
 
 from functools import cache
-from typing import Any
-
-import numpy as np
-from gguf import quants
 
 from bellpull import _core
 from bellpull.engine.weights.checkpoint import FLOAT_TYPES as FLOAT_TYPES
 from bellpull.engine.weights.checkpoint import Tensor, unsupported_type
+from bellpull.engine.weights.codebooks import codebook_of
 
 
 def check_type(tensor: Tensor) -> None:
@@ -22,21 +19,8 @@ def held_bytes(tensor: Tensor, held_as: str) -> int:
 
 @cache
 def _codebook(kind: str) -> _core.Codebook | None:
-    """In the terms of engine_core/formats/grid_blocks.h."""
-    reference: Any = getattr(quants, "IQ4_NL" if kind == "IQ4_XS" else kind, None)
-    if hasattr(reference, "kvalues"):
-        return _core.Codebook(reference.kvalues, b"")
-    if reference is None or reference.grid_hex is None:
-        return None
-    reference.init_grid()
-    codes = np.searchsorted(reference.grid_map, reference.grid).astype(np.uint8)
-    values = np.resize(reference.grid_map, 8)
-    if hasattr(reference, "delta"):
-        levels = np.concatenate([values + reference.delta, values - reference.delta])
-        levels /= reference.delta
-    else:
-        levels = np.concatenate([values, -values])
-    return _core.Codebook(levels.astype(int).tolist(), codes.tobytes())
+    book = codebook_of(kind)
+    return _core.Codebook(*book) if book else None
 
 
 def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.TensorSource:
