@@ -50,15 +50,20 @@ def measure(browser: Any, server: Any, name: str, text: str, side_by_side: bool)
     chat.send(text, replies=8)
     if side_by_side:
         chat.button("Side by side").click()
+    tools = page.context.new_cdp_session(page)
+    tools.send("Performance.enable", {"timeDomain": "threadTicks"})
     page.evaluate(WATCH)
     # Playwright's own waiting searches the whole page again and again, which would be measured.
     page.wait_for_function("() => document.getElementById('stop').hidden", polling=500, timeout=0)
     frames, long_tasks = page.evaluate("() => [frameMs, longMs]")
+    spent = {m["name"]: m["value"] for m in tools.send("Performance.getMetrics")["metrics"]}
     page.close()
     times = (statistics.median(frames), statistics.quantiles(frames, n=100)[-1], max(frames))
-    share = (worker_s() - before_s) / (sum(frames) / 1e3)
+    shares = (
+        f"{s * 1e3 / sum(frames):.0%}" for s in (spent["TaskDuration"], worker_s() - before_s)
+    )
     view = "side by side" if side_by_side else "one shown"
-    row(name, view, *(f"{ms:.0f}" for ms in times), len(long_tasks), f"{share:.0%}")
+    row(name, view, *(f"{ms:.0f}" for ms in times), len(long_tasks), *shares)
 
 
 def main() -> None:
@@ -66,7 +71,7 @@ def main() -> None:
     parser.add_argument("--characters", type=int, default=8000, help="of each reply, to 29,000")
     args = parser.parse_args()
     frames = ("Median frame, ms", "99th percentile", "Longest")
-    row("Text", "View", *frames, "Tasks over 50 ms", "Worker's share of a core")
+    row("Text", "View", *frames, "Tasks over 50 ms", "Page's core", "Worker's core")
     with started() as processes, chromium() as browser:
         server = processes.parrot("--byte-ms", 5)
         for name, text in (("Mixed Markdown", SECTION * 50), ("One code block", LONG_CODE)):

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import io
 import sys
 from dataclasses import dataclass, field
 
@@ -158,6 +159,8 @@ def piped_text() -> str:
 
 
 def chat(server: Server, fields: Json, system: str | None, prompt: str | None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # its encoding may lack the model's characters
     piped = "" if sys.stdin.isatty() else piped_text()
     question = "\n\n".join(part for part in (prompt, piped) if part and part.strip())
     if not question and not sys.stdin.isatty():

@@ -241,6 +241,7 @@ class Recorder:
                 prompt_tokens=s.prompt_length,
                 generated_tokens=len(s.tokens) - s.prompt_length,
                 pages=len(s.pages),
+                spare=s.spare,
             )
         metrics = self._metrics.snapshot(
             {"engine": status.engine, "model": status.model},

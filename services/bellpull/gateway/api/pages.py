@@ -2,8 +2,7 @@
 
 import contextlib
 import hashlib
-from importlib.resources import files
-from importlib.resources.abc import Traversable
+from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -21,6 +20,7 @@ MOST_TEXTS = 32
 MOST_CHARACTERS = 200_000
 LONGEST_SPAN_S = 60
 
+_STATIC = Path(__file__).parents[1] / "web" / "static"
 _PAGES = {"/": "chat.html", "/monitor": "monitor.html", "/favicon.ico": "icon.svg"}
 _ASSETS = "/web/"
 _TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
@@ -59,15 +59,13 @@ def is_open(path: str) -> bool:
     return path in _PAGES or path.startswith(_ASSETS)
 
 
-def _read_files(folder: Traversable, prefix: str = "") -> dict[str, _File]:
-    found: dict[str, _File] = {}
-    for entry in folder.iterdir():
-        if entry.is_dir():
-            found |= _read_files(entry, f"{prefix}{entry.name}/")
-        elif media_type := _TYPES.get(entry.name.rpartition(".")[2]):
-            data = entry.read_bytes()
+def _read_files() -> dict[str, _File]:
+    found = {}
+    for path in _STATIC.rglob("*"):
+        if media_type := _TYPES.get(path.suffix[1:]):
+            data = path.read_bytes()
             etag = f'"{hashlib.sha256(data).hexdigest()[:16]}"'
-            found[prefix + entry.name] = _File(data, media_type, etag)
+            found[path.relative_to(_STATIC).as_posix()] = _File(data, media_type, etag)
     return found
 
 
@@ -80,7 +78,7 @@ def _span_s(given: str) -> float:
 
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
-    static = _read_files(files("bellpull.gateway.web") / "static")
+    static = _read_files()
     renderer = Renderer()
 
     async def serve_file(request: Request) -> Response:

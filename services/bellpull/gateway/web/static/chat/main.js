@@ -75,8 +75,8 @@ async function ask(parent, begun) {
   const order = settings.order(models.chosen);
   const first = await replies.ask(current, parent, begun ? { ...order, count: 1 } : order, begun);
   announce(first.error || (first.state === "stopped" ? "Stopped." : "The reply is complete."));
-  // The server may have changed, or a key may have been given on the way.
-  if (first.state === "failed" || !models.chosen) models.refresh();
+  // A failure may mean another model, and a success without one means that a key was given.
+  if (models.chosen ? first.state === "failed" : first.state !== "failed") models.refresh();
 }
 
 /**

@@ -4,6 +4,7 @@
 import { request } from "../shared/api.js";
 import { element, morph, setText } from "../shared/dom.js";
 import { iconButton } from "../shared/icons.js";
+import { sleep } from "../shared/sleep.js";
 import { copy } from "./clipboard.js";
 
 /** @typedef {{ settled: string, lines: number, rest: string }} Rendered */
@@ -16,6 +17,7 @@ const PAUSE_MS = 100;
 const RETRY_MS = 2000;
 // The pause is also this many times the last round trip, which leaves the cores to the model.
 const PAUSE_FACTOR = 4;
+const LONGEST_TASK_MS = 6;
 const LONGEST_PLAIN_RUN = 600;
 const MAY_BE_MARKUP = /[^\p{L}\p{N} ,.'?!]/u;
 
@@ -56,14 +58,18 @@ async function renderAll() {
     try {
       const response = await request("pages/render", { body: { texts }, mayAsk: false });
       const { rendered } = await response.json();
-      for (const [at, view] of batch.entries()) view.show(texts[at], rendered[at]);
+      let painted = performance.now();
+      for (const [at, view] of batch.entries()) {
+        view.show(texts[at], rendered[at]);
+        if (performance.now() - painted < LONGEST_TASK_MS) continue;
+        await sleep(0);
+        painted = performance.now();
+      }
       pauseMs = Math.min(RETRY_MS, Math.max(PAUSE_MS, PAUSE_FACTOR * (performance.now() - began)));
     } catch {
       for (const view of batch) view.wait();
     }
-    if (pauseMs === RETRY_MS || batch.length < MOST_TEXTS) {
-      await new Promise((resolve) => setTimeout(resolve, pauseMs));
-    }
+    if (pauseMs === RETRY_MS || batch.length < MOST_TEXTS) await sleep(pauseMs);
   }
   isRendering = false;
 }
@@ -125,7 +131,7 @@ export class Markdown {
   /** The gateway cannot be reached for now. */
   wait() {
     this.#state = "waiting";
-    if (this.element.isConnected) this.#refresh();
+    this.#refresh();
   }
 
   #refresh() {
@@ -134,12 +140,17 @@ export class Markdown {
     const atLineStart = !rendered.slice(rendered.lastIndexOf("\n") + 1).trim();
     if (this.#state !== "rendering" || !rendered.trim()) this.#showPlain(fresh, this.element);
     else {
-      // A new line may begin any kind of block, so it waits for the gateway.
-      const words = atLineStart ? "" : fresh.split("\n", 1)[0];
       const ends = this.element.lastElementChild?.querySelectorAll("p, li, th, td, .line");
       const end = ends?.[ends.length - 1] ?? this.element.lastElementChild ?? this.element;
-      const space = rendered.endsWith(" ") && end.className !== "line" ? " " : "";
-      this.#showPlain(words && space + words, end);
+      const isInCode = end.className === "line" && !/(```|~~~)\s*$/.test(rendered.slice(-20));
+      if (isInCode) {
+        const code = (fresh && rendered.endsWith("\n") ? "\n" : "") + fresh;
+        this.#showPlain(code.split(/\n *(?:```|~~~)/, 1)[0], end);
+      } else {
+        // A new line may begin any kind of block, so it waits for the gateway.
+        const words = atLineStart ? "" : fresh.split("\n", 1)[0];
+        this.#showPlain(words && (rendered.endsWith(" ") ? " " : "") + words, end);
+      }
     }
     const isDue =
       this.#isFinal || atLineStart || fresh.length > LONGEST_PLAIN_RUN || MAY_BE_MARKUP.test(fresh);

@@ -2,6 +2,7 @@
 
 import { events, request } from "../shared/api.js";
 import { reason } from "../shared/format.js";
+import { sleep } from "../shared/sleep.js";
 
 /** @import { Conversation } from "./conversation.js" */
 /** @import { Message } from "./records.js" */
@@ -100,7 +101,7 @@ export class Replies {
       for await (const event of events(response)) take(conversation, replies, event);
     } catch (error) {
       // Leaving the page breaks the stream too. That is no failure, and this wait then never ends.
-      if (!stream.signal.aborted) await new Promise((resolve) => setTimeout(resolve, LEAVING_MS));
+      if (!stream.signal.aborted) await sleep(LEAVING_MS);
       for (const reply of replies.filter((one) => conversation.live.delete(one))) {
         reply.state = stream.signal.aborted ? "stopped" : "failed";
         if (!stream.signal.aborted) reply.error = reason(error);

@@ -33,6 +33,10 @@ export class Thread {
         this.#isFollowing = false;
         const above = turn.element.offsetTop - this.#scroller.scrollTop;
         if (above < 0) this.#scroller.scrollTop += above;
+        requestAnimationFrame(() => {
+          const isLive = this.#conversation?.live.has(message) === true;
+          this.#isFollowing ||= isLive && !turn.isComparing && this.#isNearEnd();
+        });
       },
     };
     this.#scroller.addEventListener("scroll", () => {

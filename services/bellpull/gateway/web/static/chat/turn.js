@@ -55,6 +55,10 @@ export class Turn {
     this.#swipeOnTouch();
   }
 
+  get isComparing() {
+    return this.#isComparing;
+  }
+
   get #siblings() {
     return this.#conversation.children(this.#chosen.parent);
   }
@@ -77,6 +81,7 @@ export class Turn {
   #setComparing(isComparing) {
     this.#isComparing = isComparing;
     this.#choose(this.#chosen);
+    this.element.scrollIntoView({ block: "nearest" });
   }
 
   #swipeOnTouch() {

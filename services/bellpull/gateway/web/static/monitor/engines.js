@@ -11,14 +11,21 @@ const MOST_LABELLED_SLOTS = 64;
 const STATES = { idle: "idle", waiting: "no pages", prefill: "prefill", decode: "decode" };
 
 /** @param {Slot} slot */
-function slotView({ id, state, request, prompt_tokens: prompt, generated_tokens: generated }) {
+function slotView({
+  id,
+  state,
+  request,
+  prompt_tokens: prompt,
+  generated_tokens: generated,
+  spare,
+}) {
   const tokens = `${counted(prompt, "prompt token")}, ${number(generated)} generated`;
   const title = `Slot ${id}: ${request ? `${request}, ${tokens}` : "idle"}`;
   const count = state === "idle" ? "" : ` ${number(state === "decode" ? generated : prompt)}`;
   return element(
     "li",
     { class: `slot ${state}`, title },
-    element("span", {}, STATES[state] + count),
+    element("span", {}, (spare ? "spare" : STATES[state]) + count),
   );
 }
 

@@ -3,6 +3,7 @@
 import { NoKeyError } from "../shared/api.js";
 import { byId, setText } from "../shared/dom.js";
 import { reason } from "../shared/format.js";
+import { sleep } from "../shared/sleep.js";
 import { findJaeger } from "../shared/traces.js";
 import { showEngines } from "./engines.js";
 import { showStalls } from "./stalls.js";
@@ -60,5 +61,5 @@ span.addEventListener("change", () => setPaused(false));
 addEventListener("hashchange", () => showStalls().catch(() => {})); // the next poll reports it
 while (true) {
   if (!isPaused && !document.hidden) await poll();
-  await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+  await sleep(POLL_MS);
 }

@@ -8,6 +8,7 @@
  * @property {string | null} request
  * @property {number} prompt_tokens
  * @property {number} generated_tokens
+ * @property {boolean} spare
  *
  * Times are in milliseconds before the report.
  * @typedef {[rung: number, began: number, finished: number]} Passage

@@ -1,0 +1,105 @@
+"""Work that is done beside the windows: drafts, images and masks. Also replies that are spare."""
+
+import asyncio
+import logging
+import os
+import re
+import signal
+
+import pytest
+from llguidance import LLMatcher
+from msgspec import structs
+
+from bellpull.engine.pools import Shape
+from bellpull.engine.speculation import Speculation
+from bellpull_schemas import subjects
+from bellpull_schemas.messages import Tile, Vision
+from tests.support.caller import Caller, serving
+from tests.support.simulation import World, shared_card, simulate, toy_draft
+from tests.support.toy import encode, words
+
+
+async def stack(**engine):
+    world = World()
+    node = world.engine(Shape(4), **engine)
+    world.allocator()
+    gateway = world.gateway().service
+    await world.ready()
+    return Caller.within(world), gateway, node
+
+
+async def lost_s(gateway):
+    """By request and cause."""
+    await asyncio.sleep(0.1)  # for the last stall to arrive
+    return {
+        (stall.request, loss.cause): loss.lost_ms / 1e3
+        for stall in gateway.reports.stalls()
+        for loss in stall.losses
+    }
+
+
+def test_drafting_is_no_stall_and_only_kept_tokens_are_counted():
+    async def main():
+        caller, gateway, _ = await stack(speculation=Speculation(8, toy_draft()))
+        record = (await caller.ask(words(10), 500, ignore_eos=True)).record
+        assert record.accepted > 300
+        assert await lost_s(gateway) == {}
+        [report] = await gateway.reports.gather(gateway.catalog.engines)
+        counts = {name: n for family in report.metrics for name, _, n in family.samples}
+        expected = {
+            "prompt": 10,
+            "generated": 500,
+            "drafted": record.drafted,
+            "accepted": record.accepted,
+        }
+        assert {name: counts[f"bellpull_{name}_tokens_total"] for name in expected} == expected
+
+    simulate(main())
+
+
+def test_only_waiting_for_anothers_image_is_a_stall():
+    async def slowly(function, *arguments):
+        await asyncio.sleep(2)
+        return function(*arguments)
+
+    async def main():
+        card = structs.replace(shared_card(), vision=Vision(1, 4, 4, 50))
+        caller, gateway, _ = await stack(card=card, encode=lambda pixels: encode(pixels, 4))
+        loop = asyncio.get_running_loop()
+        loop.run_in_executor = lambda _, *call: loop.create_task(slowly(*call))
+        asked = [caller.ask([7, *[50] * 4, 7], 5, images=[Tile(1, bytes([n] * 3))]) for n in (1, 2)]
+        await asyncio.gather(*asked)
+        lost = await lost_s(gateway)
+        assert {request for request, _ in lost} == {"r1"}
+        assert lost["r1", "another_image"] == pytest.approx(2, abs=0.1)
+
+    simulate(main())
+
+
+def test_nobody_waits_for_a_spare():
+    async def main():
+        caller, gateway, node = await stack()
+        node.stages.delays["handoff", 0] = 0.02
+        await asyncio.gather(
+            *(caller.ask(words(1), 50, ignore_eos=True, spare=s) for s in (False, True))
+        )
+        assert {request for request, _ in await lost_s(gateway)} == {"r0"}
+
+    simulate(main())
+
+
+async def test_a_frozen_grammar_process_is_named_while_it_lasts(tiny, caplog):
+    caplog.set_level(logging.INFO, "bellpull")
+    grammar, stalls = LLMatcher.grammar_from_regex("[a-z]{5}"), asyncio.Queue()
+    async with serving(tiny) as caller:
+        await caller.ask([10, 11], 9, grammar=grammar)
+        caller._bus.subscribe(subjects.STALLS, lambda stall, _: stalls.put_nowait(stall))
+        pid = int(re.findall(r"grammars run in process (\d+)", caplog.text)[-1])
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            held = caller.ask([10, 11], 9, grammar=grammar)
+            while (stall := await stalls.get()).request != held.submit.request:
+                pass
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert stall.losses[0].cause == "grammar"
