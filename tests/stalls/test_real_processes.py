@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from bellpull.cli.stalls import print_stalls
 from tests.support import faults
 from tests.support.api import Api
 from tests.support.processes import BELLPULL, Processes, wait_for
@@ -63,13 +64,21 @@ def test_an_unread_socket(stack):
 def test_a_long_prompt_and_the_command_that_lists_it(stack):
     provoked = faults.long_prompt(stack.api)
     assert_blamed(stack, provoked, ("another_prompt", None))
-    command = [*BELLPULL, "stalls", stack.api.url]
-    table = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert any("another_prompt" in line and provoked[0] in line for line in table.splitlines())
-    listed = json.loads(
-        subprocess.run([*command, "--json"], capture_output=True, check=True).stdout
-    )
-    assert provoked[0] in [stall["trace_id"] for stall in listed]
+    command = [*BELLPULL, "stalls", stack.api.url, "--limit", "500"]
+    listed = json.loads(subprocess.check_output([*command, "--json"]))
+    own = [stall for stall in listed if stall["trace_id"] == provoked[0]]
+    assert "another_prompt" in {loss["cause"] for stall in own for loss in stall["losses"]}
+    assert provoked[0] in subprocess.check_output(command, text=True)
+
+
+def test_the_table_gives_each_large_cause_a_line(capsys):
+    shares = [("starved_cpu", 1, 600), ("another_prompt", None, 350), ("bus", None, 50)]
+    losses = [{"cause": cause, "stage": stage, "lost_ms": ms} for cause, stage, ms in shares]
+    stall = {"started": "2026-01-01T00:00:00Z", "lost_ms": 1000, "trace_id": "a" * 32}
+    print_stalls([stall | {"losses": losses}])
+    _, first, second = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert first[1:] == ["1000", "ms", "starved_cpu,", "stage", "1", "(60%)", "a" * 32]
+    assert second == ["another_prompt", "(35%)"]
 
 
 def test_metrics_and_slots_answer_in_the_middle_of_a_window(processes):
