@@ -1,17 +1,19 @@
-"""Every stored type on every instruction set, against transformers on the same weights."""
+"""Whole models of any mixture of types, on every instruction set, against transformers on the same weights."""
 
 import numpy as np
 import pytest
 import torch
 
 from bellpull import _core
+from bellpull.engine.weights.checkpoint import FLOAT_TYPES
+from tests.support.blocks import ALL_TYPES
 from tests.support.core import Core, relative_error
 from tests.support.models import convert, reference, reference_logits, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 70).tolist()
 # What rounding the cache to 16 bits, and the activations to 8, may cost.
 FLOAT_ERROR, CODED_ERROR = 0.002, 0.03
-CODED = ["Q8_0", "Q5_0", "Q4_0", "Q4_K", "Q6_K"]
+CODED = [kind for kind in ALL_TYPES if kind not in FLOAT_TYPES]
 LLAMA3 = {
     "rope_type": "llama3",
     "rope_theta": 5e5,
@@ -29,10 +31,14 @@ def assert_agrees(path, expected, limit, **options):
         )
 
 
-@pytest.mark.parametrize("kinds", ["F32", "F16", "BF16", *CODED, [*CODED, "F16", "BF16"]], ids=str)
+@pytest.mark.parametrize(
+    "kinds",
+    [*FLOAT_TYPES, "Q8_0", "Q4_K", CODED, ALL_TYPES[::-1]],
+    ids=lambda kinds: str(kinds)[:16],
+)
 def test_gguf_types_agree_with_the_gguf_packages_dequantisation(tiny, tmp_path, kinds):
     path, weights = convert(tiny, tmp_path / "tiny.gguf", kinds)
-    limit = FLOAT_ERROR if kinds in ("F32", "F16", "BF16") else CODED_ERROR
+    limit = FLOAT_ERROR if kinds in FLOAT_TYPES else CODED_ERROR
     assert_agrees(path, reference_logits(reference(tiny, weights), TOKENS), limit)
 
 

@@ -1,5 +1,6 @@
 """Files made by llama.cpp's own tools, from a real model."""
 
+import shutil
 import subprocess
 from collections import Counter
 
@@ -27,17 +28,19 @@ def greedy_reply(core, tokenizer, question):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(3600)
 def test_a_split_iq3_s_file_chats_sensibly(peers, tmp_path):
     def run(tool, *arguments):
         subprocess.run([peers / "peers/llama/bin" / tool, *arguments], check=True)
 
-    source = peers / "gguf" / f"{GRANITE}-Q8_0.gguf"
-    importance, whole = tmp_path / "importance.gguf", tmp_path / "whole.gguf"
-    text = ROOT / "LICENSE"
-    run("llama-imatrix", "-m", source, "-f", text, "--chunks", "2", "-t", "1", "-o", importance)
-    run(
-        "llama-quantize", "--allow-requantize", "--imatrix", importance, source, whole, "IQ3_S", "2"
-    )
+    source, whole = (peers / "gguf" / f"{GRANITE}-{kind}.gguf" for kind in ("Q8_0", "IQ3_S"))
+    if not whole.exists():  # it takes many minutes, so it is kept
+        importance, made = tmp_path / "importance.gguf", tmp_path / "made.gguf"
+        run(
+            "llama-imatrix", "-m", source, "-f", ROOT / "LICENSE", "--chunks", "2", "-o", importance
+        )
+        run("llama-quantize", "--allow-requantize", "--imatrix", importance, source, made, "IQ3_S")
+        shutil.move(made, whole)
     run("llama-gguf-split", "--split-max-size", "250M", whole, tmp_path / "part")
     path = next(tmp_path.glob("part-00002-*"))
     weights = Counter()
