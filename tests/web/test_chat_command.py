@@ -71,7 +71,9 @@ def test_bad_input_is_named(run, parrot, arguments, stdin, message):
 class Terminal:
     def __init__(self, *arguments):
         self._near, far = os.openpty()
-        self.process = subprocess.Popen([*BELLPULL, *arguments], stdin=far, stdout=far, stderr=far)
+        # A test run in a shell's background would pass on that SIGINT is ignored.
+        command = ["env", "--default-signal=INT", *BELLPULL, *arguments]
+        self.process = subprocess.Popen(command, stdin=far, stdout=far, stderr=far)
         self._far, self._unread = far, b""
 
     def shows(self, pattern):

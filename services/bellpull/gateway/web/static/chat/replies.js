@@ -146,6 +146,7 @@ function begin(conversation, parent, order) {
 function take(conversation, replies, event) {
   for (const { index, delta, finish_reason: finish, timings } of event.choices ?? []) {
     const reply = replies[index];
+    if (!conversation.live.has(reply)) continue; // its chat was deleted
     reply.content += delta?.content ?? "";
     if (delta?.reasoning_content)
       reply.reasoning = (reply.reasoning ?? "") + delta.reasoning_content;
