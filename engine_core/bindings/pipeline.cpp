@@ -4,7 +4,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "backends/cpu/backend.h"
 #include "bindings/devices.h"
 #include "model/decoder.h"
 #include "runtime/expert_policy.h"
@@ -62,13 +61,6 @@ void bind_pipeline(nb::module_& m) {
   nb::class_<StagePlan>(m, "StagePlan")
       .def_static("decoder", decoder_stage, "backend"_a, "spec"_a, "first"_a, "end"_a, "pools"_a,
                   "expert_slots"_a, "cpus"_a, "loading"_a)
-      .def_static(
-          "cpu",
-          [](const ModelSpec& spec, int first, int end, const Pools& pools, int slots, int threads,
-             const std::string& set, std::vector<int> cpus, const Loading& loading) {
-            return decoder_stage({[=] { return cpu::make_backend(set, threads); }}, spec, first,
-                                 end, pools, slots, std::move(cpus), loading);
-          })
       .def_static(
           "paced",
           [](const PaceHandle& handle, int vocabulary) {

@@ -7,6 +7,7 @@ import numpy as np
 
 from bellpull import _core
 from bellpull.engine.core_spec import Weights
+from bellpull.engine.devices import choose_cpu, parse
 from bellpull.engine.loader import Starter
 from bellpull.engine.models import describe
 from bellpull.engine.pools import Pools
@@ -27,10 +28,13 @@ class Core:
         quantize=None,
         expert_slots=None,
         cache_type="f16",
+        device="cpu",
+        cpu_moe=False,
     ):
         model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
-        stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0))
-        starter = Starter(kernels or _core.instruction_sets()[0], cache_type)
+        devices = parse(device, choose_cpu(kernels), cpu_moe)
+        stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0), devices)
+        starter = Starter(cache_type)
         self.loading = starter.loading
         weights = Weights(model, quantize)
         self.experts = weights.experts(stages, None)
@@ -64,7 +68,7 @@ class Core:
             windows.append((window, rows))
             start += rows
         finished = self.run(*(window for window, _ in windows))
-        assert not any(window.error for window in finished)
+        assert not "".join(window.error for window in finished)
         return np.array(
             [
                 np.frombuffer(window.logits(row), np.float32)

@@ -1,13 +1,17 @@
 """Lays a model out in stages, and sizes its pools to the memory that is free."""
 
+import logging
 import os
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple
 
 from bellpull.engine import machine
 from bellpull.engine.core_spec import Weights
-from bellpull.engine.experts import MIB, Experts
+from bellpull.engine.devices import MIB, Device, Gpu, choices
+from bellpull.engine.experts import Experts
 from bellpull.engine.models.program import Block, Heads
 from bellpull.engine.pools import Pools, Shape, size_pools
 from bellpull.engine.settings import EngineSettings
@@ -19,6 +23,9 @@ DEFAULT_SLOTS = 16
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 LARGEST_POOL_SHARE = 0.9  # which is taken if one whole context needs it
 SMALLEST_POOL = 256
+EXPERT_SHARE = 0.6  # of what the other weights leave of a GPU, with --cpu-moe alone
+
+log = logging.getLogger(__name__)
 
 
 class Cost(NamedTuple):
@@ -92,11 +99,21 @@ def choose_shape(settings: EngineSettings, stages: int) -> Shape:
     return Shape(slots, groups, stages, settings.window_tokens, settings.regroup)
 
 
-def choose_stages(settings: EngineSettings, weights: Weights) -> list[StageLayout]:
+def choose_stages(
+    settings: EngineSettings, weights: Weights, devices: list[Device]
+) -> list[StageLayout]:
     model, allowed = weights.model, os.sched_getaffinity(0)
-    layer_bytes = [weights.decode_bytes(layer) for layer in model.layers]
-    nodes = len(machine.numa_nodes(allowed))
-    cuts = parse_split(settings.layer_split, layer_bytes, weights.decode_bytes(model.exit), nodes)
+    *layer_bytes, head = (weights.decode_bytes(devices[0], b) for b in (*model.layers, model.exit))
+    if len(devices) > len(layer_bytes):
+        raise SetupError(
+            f"--device names {len(devices)} devices, but this model has {len(layer_bytes)} layers"
+        )
+    if len(devices) > 1:
+        cuts = parse_split(settings.layer_split or "auto", layer_bytes, head, len(devices))
+    else:
+        cuts = parse_split(
+            settings.layer_split, layer_bytes, head, len(machine.numa_nodes(allowed))
+        )
     if cuts and cuts[-1] > model.last_cut:
         if not any(map(str.isdecimal, settings.layer_split or "")) and len(cuts) <= model.last_cut:
             cuts = [min(cut, model.last_cut - len(cuts) + n) for n, cut in enumerate(cuts, 1)]
@@ -105,15 +122,87 @@ def choose_stages(settings: EngineSettings, weights: Weights) -> list[StageLayou
                 f"this model's layers from {model.last_cut} on share keys and values, so they "
                 f"must be in one stage; --layer-split can be {model.last_cut} at most"
             )
-    return lay_out(cuts, len(layer_bytes), settings.threads or machine.default_threads(), allowed)
+    threads = settings.threads or machine.default_threads()
+    return lay_out(cuts, len(layer_bytes), threads, allowed, devices)
 
 
-def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:
-    """The companions run beside the first stage."""
+class Budget(NamedTuple):
+    """One device's memory, and what all of its stages need of it."""
+
+    device: Device
+    free: int
+    cost: Cost
+
+    def most_tokens(self, share: float, pools_for: Callable[[int], Pools]) -> int:
+        sizes = range(PAGE_TOKENS, 1 << 30, PAGE_TOKENS)
+        room = (self.free - self.cost.weights) * share
+        return PAGE_TOKENS * bisect_right(
+            sizes, room, key=lambda n: self.cost.cache_bytes(pools_for(n))
+        )
+
+
+def _budgets(stages: list[StageLayout], costs: list[Cost]) -> list[Budget]:
+    budgets = []
+    for device in dict.fromkeys(stage.device for stage in stages):
+        own = [cost for stage, cost in zip(stages, costs, strict=True) if stage.device == device]
+        free = max(0, device.free_bytes() - len(own) * device.reserved_bytes)
+        budgets.append(Budget(device, free, reduce(Cost.plus, own)))
+    return budgets
+
+
+def _size_expert_cache(weights: Weights, stages: list[StageLayout], experts: Experts) -> None:
+    """Slots are divided by layers, so the GPU with the least room for each layer decides."""
+    others = [
+        held - weights.expert_bytes(s)
+        for held, s in zip(weights.stage_bytes(stages, None), stages, strict=True)
+    ]
+    for device, free, cost in _budgets(stages, [Cost(held) for held in others]):
+        if isinstance(device, Gpu):
+            layers = sum(s.end - s.first for s in stages if s.device == device)
+            room = (free - cost.weights) * EXPERT_SHARE * experts.layers / layers
+            experts.slots = min(experts.slots, max(len(stages), int(room // experts.slot_bytes)))
+
+
+def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Experts) -> str | None:
+    cached = zip(stages, experts.stage_slots(experts.slots), strict=True)
+    pinned = sum(
+        weights.expert_bytes(s) for s, slots in cached if slots and s.device.experts_in_host
+    )
+    if pinned and pinned > (free := machine.free_memory()):
+        return (
+            f"--cpu-moe needs {pinned // MIB} MiB of host memory, but {free // MIB} MiB are free; "
+            "with --moe-cache-mib in its place, experts are read from the file"
+        )
+    return None
+
+
+def _shortage(budget: Budget, is_split: bool, pools: Pools, has_experts: bool) -> str:
+    device, free, cost = budget
+    advice = ["--moe-cache-mib" if has_experts else "--quantize"]
+    advice += ["--cpu-moe"] * (
+        has_experts and isinstance(device, Gpu) and not device.experts_in_host
+    )
+    advice += ["a lower --batch"] * (cost.state > 0) + ["another --layer-split"] * is_split
+    return (
+        f"the weights need {cost.weights // MIB} MiB and the KV cache "
+        f"{-(-cost.cache_bytes(pools) // MIB)} more, but only {free // MIB} MiB are free"
+        f"{_on(device)}; use {', '.join(advice)}, or a smaller model"
+    )
+
+
+def _on(device: Device) -> str:
+    return f" on {device.name}" if isinstance(device, Gpu) else ""
+
+
+def _fit_on(
+    devices: list[Device], settings: EngineSettings, weights: Weights, companions: list[Weights]
+) -> Capacity:
     model = weights.model
-    stages = choose_stages(settings, weights)
+    stages = choose_stages(settings, weights, devices)
     shape = choose_shape(settings, len(stages))
     experts = weights.experts(stages, settings.moe_cache_mib)
+    if experts and settings.cpu_moe and settings.moe_cache_mib is None:
+        _size_expert_cache(weights, stages, experts)
     costs = [
         _cost(held, model.layers[stage.first : stage.end], settings.cache_type)
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
@@ -121,33 +210,40 @@ def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -
     is_recurrent = any(cost.state for cost in costs)
     for companion in companions:
         costs[0] = costs[0].plus(_companion_cost(companion, stages[0], settings.cache_type))
-    total = Cost(*map(sum, zip(*costs, strict=True)))
-    free = machine.free_memory()
+    budgets = _budgets(stages, costs)
 
     def pools_for(tokens: int) -> Pools:
         return size_pools(shape, tokens, model.sliding_window, is_recurrent)
 
     def most_tokens(share: float) -> int:
-        sizes = range(PAGE_TOKENS, 1 << 30, PAGE_TOKENS)
-        room = (free - total.weights) * share
-        return PAGE_TOKENS * bisect_right(
-            sizes, room, key=lambda n: total.cache_bytes(pools_for(n))
-        )
+        return min(budget.most_tokens(share, pools_for) for budget in budgets)
 
     context, room = settings.context or model.context, most_tokens(1)
     usual = max(most_tokens(POOL_SHARE), min(context, most_tokens(LARGEST_POOL_SHARE)))
     pools = pools_for(settings.kv_tokens or min(shape.slots * context, max(usual, SMALLEST_POOL)))
-    cache_mib, problem = -(-total.cache_bytes(pools) // MIB), None
+    tightest = min(budgets, key=lambda budget: budget.most_tokens(1, pools_for))
+    problem = _pinning_problem(weights, stages, experts) if experts else None
     if room < min(SMALLEST_POOL, pools.pages * PAGE_TOKENS):
-        advice = "--moe-cache-mib" if experts else "--quantize"
-        problem = (
-            f"the weights need {total.weights // MIB} MiB and the KV cache {cache_mib} more, but "
-            f"only {free // MIB} MiB are free; use {advice}, "
-            f"{'a lower --batch, ' if is_recurrent else ''}or a smaller model"
-        )
+        problem = _shortage(tightest, len(budgets) > 1, pools, experts is not None)
     elif room < pools.pages * PAGE_TOKENS:
+        device, free, cost = tightest
         problem = (
-            f"--kv-tokens {settings.kv_tokens} needs {cache_mib} MiB, but "
-            f"{(free - total.weights) // MIB} MiB are free beside the weights; use {room} at most"
+            f"--kv-tokens {settings.kv_tokens} needs {-(-cost.cache_bytes(pools) // MIB)} MiB, but "
+            f"{(free - cost.weights) // MIB} MiB are free{_on(device)} beside the weights; "
+            f"use {room} at most"
         )
     return Capacity(stages, costs, shape, experts, context, pools, problem)
+
+
+def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:
+    """On the first devices that have room, or else the last. Companions join the first stage."""
+    capacity = None
+    for devices in choices(settings.device, settings.kernels, settings.cpu_moe):
+        if capacity:
+            names = dict.fromkeys(stage.device.name for stage in capacity.stages)
+            log.warning("not using %s: %s", ",".join(names), capacity.problem)
+        capacity = _fit_on(devices, settings, weights, companions)
+        if not capacity.problem:
+            break
+    assert capacity
+    return capacity

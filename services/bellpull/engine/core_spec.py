@@ -4,10 +4,11 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 from bellpull import _core
+from bellpull.engine.devices import Device
 from bellpull.engine.experts import Experts
 from bellpull.engine.models.program import Block, Linear, Model
 from bellpull.engine.stages import StageLayout
-from bellpull.engine.weights.sources import FLOAT_TYPES, check_type, core_source, held_bytes
+from bellpull.engine.weights.sources import FLOAT_TYPES, check_type, core_source
 from bellpull.errors import SetupError
 
 _SAMPLED_BYTES = 4096
@@ -46,14 +47,14 @@ class Weights:
         # Four bits in the output head cost far more accuracy than they save time.
         return "Q8_0" if linear.tensor is self._head else self.quantize
 
-    def held_bytes(self, *linears: Linear) -> int:
-        return int(sum(held_bytes(linear.tensor, self.held_as(linear)) for linear in linears))
+    def held_bytes(self, device: Device, *linears: Linear) -> int:
+        return sum(device.held_bytes(linear.tensor, self.held_as(linear)) for linear in linears)
 
-    def decode_bytes(self, block: Block) -> int:
+    def decode_bytes(self, device: Device, block: Block) -> int:
         """What one row reads of a block."""
         mixture = block.mixture
-        experts = self.held_bytes(*mixture.experts[0]) * mixture.used if mixture else 0
-        return self.held_bytes(*block.matrices) + experts
+        experts = self.held_bytes(device, *mixture.experts[0]) * mixture.used if mixture else 0
+        return self.held_bytes(device, *block.matrices) + experts
 
     def experts(self, stages: list[StageLayout], cache_mib: int | None) -> Experts | None:
         mixtures = [layer.mixture for layer in self.model.layers if layer.mixture]
@@ -65,7 +66,9 @@ class Weights:
             )
         # Any slot must take any layer's expert, and layers may differ in type.
         parts = zip(*(mixture.experts[0] for mixture in mixtures), strict=True)
-        slot_bytes = sum(max(map(self.held_bytes, part)) for part in parts)
+        slot_bytes = sum(
+            max(self.held_bytes(s.device, m) for m in part for s in stages) for part in parts
+        )
         first = mixtures[0]
         experts = Experts(len(mixtures), len(first.experts), first.used, slot_bytes, stages)
         experts.limit_to(cache_mib)
@@ -73,12 +76,14 @@ class Weights:
 
     def expert_bytes(self, stage: StageLayout) -> int:
         """Of all of its experts."""
-        return self.held_bytes(*_expert_matrices(self.model.layers[stage.first : stage.end]))
+        return self.held_bytes(
+            stage.device, *_expert_matrices(self.model.layers[stage.first : stage.end])
+        )
 
     def stage_bytes(self, stages: list[StageLayout], experts: Experts | None) -> list[int]:
         slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
         return [
-            self.held_bytes(*_matrices(self.model.blocks(stage.first, stage.end)))
+            self.held_bytes(stage.device, *_matrices(self.model.blocks(stage.first, stage.end)))
             + (own * experts.slot_bytes if experts and own else self.expert_bytes(stage))
             for stage, own in zip(stages, slots, strict=True)
         ]

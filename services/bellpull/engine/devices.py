@@ -3,11 +3,11 @@
 import logging
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
 
 from bellpull import _core
 from bellpull.engine import machine
@@ -20,15 +20,9 @@ OLDEST_CAPABILITY = 75
 # Of a GPU's memory, for each stage's activations, graphs and scratch space.
 RESERVED_BYTES = 384 * MIB
 LIBRARY_VARIABLE = "BELLPULL_CUDA_LIBRARY"
-DRIVER_FILE = Path("/dev/nvidiactl")
+DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is that of Windows
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-class TooSmallError(SetupError):
-    """The model does not fit a device's memory."""
 
 
 class UnusableError(SetupError):
@@ -39,6 +33,7 @@ class UnusableError(SetupError):
 class Cpu:
     kernels: str
     name = "cpu"
+    experts_in_host = False
     reserved_bytes = 0
 
     @property
@@ -46,7 +41,7 @@ class Cpu:
         return f"cpu-{self.kernels}"
 
     def __str__(self) -> str:
-        return f"cpu ({self.kernels} kernels)"
+        return f"the CPU ({self.kernels} kernels)"
 
     def free_bytes(self) -> int:
         return machine.free_memory()
@@ -100,6 +95,15 @@ class Gpu:
 Device = Cpu | Gpu
 
 
+def choose_cpu(kernels: str | None = None) -> Cpu:
+    usable = _core.instruction_sets()
+    if kernels is not None and kernels not in usable:
+        raise SetupError(
+            f"this processor cannot run the {kernels} kernels; use {' or '.join(usable)}"
+        )
+    return Cpu(kernels or usable[0])
+
+
 @cache
 def _open(library: Path) -> _core.Cuda:
     return _core.Cuda.open(str(library))
@@ -148,8 +152,8 @@ def parse(text: str, cpu: Cpu, experts_in_host: bool = False) -> list[Device]:
 
 
 def _may_have_gpu() -> bool:
-    """Without a driver, CUDA is not even opened. /dev/dxg is the one of Windows."""
-    return DRIVER_FILE.exists() or Path("/dev/dxg").exists() or LIBRARY_VARIABLE in os.environ
+    """Without a driver, CUDA is not even opened."""
+    return any(map(Path.exists, DRIVER_FILES)) or LIBRARY_VARIABLE in os.environ
 
 
 def _gpu_choices(experts_in_host: bool) -> Iterator[list[Device]]:
@@ -172,15 +176,17 @@ def _gpu_choices(experts_in_host: bool) -> Iterator[list[Device]]:
         yield usable
 
 
-def first_that_fits(
-    text: str, cpu: Cpu, experts_in_host: bool, fit: Callable[[list[Device]], T]
-) -> T:
-    """`fit` plans the model for some devices. Only `auto` goes on to others when it fails."""
-    if text.strip().lower() not in ("auto", ""):
-        return fit(parse(text, cpu, experts_in_host))
-    for devices in _gpu_choices(experts_in_host):
-        try:
-            return fit(devices)
-        except TooSmallError as error:
-            log.warning("not using %s: %s", ",".join(device.name for device in devices), error)
-    return fit([cpu])
+def choices(text: str, kernels: str | None, experts_in_host: bool) -> Iterator[list[Device]]:
+    """What --device allows, best first. Only `auto` allows several, and the last is the CPU."""
+    cpu = choose_cpu(kernels)
+    if text.strip().lower() in ("auto", ""):
+        yield from _gpu_choices(experts_in_host)
+        yield [cpu]
+    else:
+        yield parse(text, cpu, experts_in_host)
+
+
+def numerics(stages: list[tuple[int, Device]]) -> str:
+    """The fingerprint's part, from each stage's first layer and device."""
+    runs = [next(run) for _, run in groupby(stages, key=lambda stage: stage[1].numerics)]
+    return "-".join(f"{device.numerics}{f'@{first}' if first else ''}" for first, device in runs)

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bellpull import _core
+from bellpull.engine.devices import MIB as MIB
 from bellpull.engine.stages import StageLayout
 from bellpull.errors import SetupError
 from bellpull_schemas.messages import CacheSize
 
-MIB = 1 << 20
 REMEMBERED_WINDOWS = 512
 TRIED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)
 

@@ -10,6 +10,7 @@ from bellpull.engine import machine
 from bellpull.engine.capacity import Capacity, fit, whole
 from bellpull.engine.card import make_card
 from bellpull.engine.core_spec import Weights
+from bellpull.engine.devices import Cpu, numerics
 from bellpull.engine.encoder import Encoder
 from bellpull.engine.experts import MIB, Experts
 from bellpull.engine.models import describe
@@ -53,15 +54,6 @@ class Plan:
     capacity: Capacity
 
 
-def choose_kernels(wanted: str | None) -> str:
-    usable = _core.instruction_sets()
-    if wanted is not None and wanted not in usable:
-        raise SetupError(
-            f"this processor cannot run the {wanted} kernels; use {' or '.join(usable)}"
-        )
-    return wanted or usable[0]
-
-
 def _find(model: str, quantize: str | None) -> Found:
     located = locate(model)
     checkpoint = (read_folder if located.path.is_dir() else read_gguf)(located.path)
@@ -90,9 +82,8 @@ def plan(settings: EngineSettings) -> Plan:
 class Starter:
     """Starts pipelines, which load on their own threads."""
 
-    def __init__(self, kernels: str, cache_type: str) -> None:
+    def __init__(self, cache_type: str) -> None:
         self.loading = _core.Loading()
-        self._kernels = kernels
         self._cache_type = _core.CacheType[cache_type.upper()]
         self._pipelines: list[_core.Pipeline] = []
         self._elements = 0
@@ -108,8 +99,15 @@ class Starter:
         sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
         expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
         plans = [
-            _core.StagePlan.cpu(
-                spec, s.first, s.end, sizes, slots, s.threads, self._kernels, s.cpus, self.loading
+            _core.StagePlan.decoder(
+                s.device.backend(s.threads),
+                spec,
+                s.first,
+                s.end,
+                sizes,
+                slots,
+                s.cpus,
+                self.loading,
             )
             for s, slots in zip(stages, expert_slots, strict=True)
         ]
@@ -137,35 +135,36 @@ def _check_draft(draft: Found, card: ModelCard) -> None:
         )
 
 
-def _announce(name: str, settings: EngineSettings, planned: Plan, kernels: str) -> None:
+def _announce(name: str, settings: EngineSettings, planned: Plan) -> None:
     c, trained = planned.capacity, planned.model.weights.model.context
     if c.context > trained:
         log.warning("the model was trained on %d tokens; its text decays past that", trained)
     if c.kv_tokens < c.context:
         log.warning("the KV pool limits a request to %d tokens (--kv-tokens)", c.kv_tokens)
     log.info(
-        "loaded %s: %d MiB of weights, %s kernels, context %d, %d slots, KV pool of %d tokens",
-        *(name, sum(cost.weights for cost in c.costs) // MIB, kernels, c.context),
+        "loaded %s: %d MiB of weights, context %d, %d slots, KV pool of %d tokens",
+        *(name, sum(cost.weights for cost in c.costs) // MIB, c.context),
         *(c.shape.slots, c.kv_tokens),
     )
     if c.experts:
         log.info("the expert cache holds %d of %d experts", c.experts.slots, c.experts.count)
-    elif settings.moe_cache_mib is not None:
-        log.warning("--moe-cache-mib changes nothing: this model has no experts")
+    elif settings.moe_cache_mib is not None or settings.cpu_moe:
+        flag = "--cpu-moe" if settings.cpu_moe else "--moe-cache-mib"
+        log.warning("%s changes nothing: this model has no experts", flag)
     for index, s in enumerate(c.stages):
-        where = f" on CPUs {','.join(map(str, s.cpus))}" if s.cpus else ""
-        log.info(
-            "stage %d: layers %d to %d, threads: %d%s", index, s.first, s.end - 1, s.threads, where
-        )
+        where = str(s.device)
+        if isinstance(s.device, Cpu):
+            where += f", threads: {s.threads}"
+            where += f" on CPUs {','.join(map(str, s.cpus))}" if s.cpus else ""
+        log.info("stage %d: layers %d to %d on %s", index, s.first, s.end - 1, where)
 
 
 def load(settings: EngineSettings, progress: Progress) -> Served:
-    kernels = choose_kernels(settings.kernels)
     planned = plan(settings)
     c, weights, draft = planned.capacity, planned.model.weights, planned.draft
     if c.problem:
         raise SetupError(c.problem)
-    model, starter = weights.model, Starter(kernels, settings.cache_type)
+    model, starter = weights.model, Starter(settings.cache_type)
     encoder = drafting = None
     try:
         pipeline = starter.start(weights, c.stages, c.pools, c.experts)
@@ -189,7 +188,9 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         raise
 
     name = settings.alias or planned.model.name
-    _announce(name, settings, planned, kernels)
+    _announce(name, settings, planned)
+    arithmetic = numerics([(stage.first, stage.device) for stage in c.stages])
+    has_pages_in_host = any(isinstance(stage.device, Cpu) for stage in c.stages)
     speculation = None
     if settings.most_drafts and not model.is_recurrent:
         drafter = None
@@ -199,7 +200,7 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
     return Served(
         name=name,
         card=card,
-        fingerprint=f"{digest}-cpu-{kernels}-{settings.cache_type}-k{_core.KERNEL_VERSION}",
+        fingerprint=f"{digest}-{arithmetic}-{settings.cache_type}-k{_core.KERNEL_VERSION}",
         eos_tokens=vocabulary.eos_tokens,
         context=c.context,
         kv_tokens=c.kv_tokens,
@@ -207,7 +208,7 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         runner=CoreRunner(pipeline),
         warm_up=warm_up(pipeline, card.vocabulary),
         experts=c.experts,
-        is_memory_short=machine.is_memory_short,
+        is_memory_short=machine.is_memory_short if has_pages_in_host else lambda: False,
         sliding_window=c.pools.sliding_window,
         sliding_pages=c.pools.sliding_pages,
         states=c.pools.states,

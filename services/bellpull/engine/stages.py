@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bellpull.engine import machine
+from bellpull.engine.devices import Cpu, Device
 from bellpull.errors import SetupError
 
 
@@ -14,6 +15,7 @@ class StageLayout(NamedTuple):
     end: int
     threads: int
     cpus: list[int]  # empty when it is not pinned
+    device: Device
 
 
 def even_split(layer_bytes: list[int], head_bytes: int, stages: int) -> list[int]:
@@ -26,12 +28,14 @@ def even_split(layer_bytes: list[int], head_bytes: int, stages: int) -> list[int
     return cuts[1:]
 
 
-def parse_split(text: str | None, layer_bytes: list[int], head_bytes: int, nodes: int) -> list[int]:
-    """The first layer of each later stage."""
+def parse_split(
+    text: str | None, layer_bytes: list[int], head_bytes: int, stages: int
+) -> list[int]:
+    """The first layer of each later stage. `auto` makes that many stages, and at least two."""
     layers = len(layer_bytes)
     words = re.findall(r"[^,\s]+", (text or "").lower())
     if words == ["auto"]:
-        return even_split(layer_bytes, head_bytes, min(max(nodes, 2), layers))
+        return even_split(layer_bytes, head_bytes, min(max(stages, 2), layers))
     cuts = [int(word) if word.isdecimal() else -1 for word in words]
     if any(a >= b for a, b in pairwise([0, *cuts, layers])):
         raise SetupError(
@@ -73,8 +77,21 @@ def share_threads(threads: int, cpu_counts: list[int]) -> list[int]:
     return shares
 
 
-def lay_out(cuts: list[int], layers: int, threads: int, allowed: set[int]) -> list[StageLayout]:
-    cpus = stage_cpus(len(cuts) + 1, allowed)
-    shares = share_threads(threads, [len(own) or 1 for own in cpus])
-    bounds = pairwise([0, *cuts, layers])
-    return [StageLayout(*b, share, own) for b, share, own in zip(bounds, shares, cpus, strict=True)]
+def lay_out(
+    cuts: list[int], layers: int, threads: int, allowed: set[int], devices: list[Device]
+) -> list[StageLayout]:
+    """The CPU's stages share the threads out. A GPU's has them all, to load with."""
+    if len(devices) not in (1, len(cuts) + 1):
+        raise SetupError(
+            f"--device names {len(devices)} devices, but --layer-split makes {len(cuts) + 1} "
+            "stages; name one device for all, or one for each"
+        )
+    devices = devices * ((len(cuts) + 1) // len(devices))
+    on_cpu = sum(isinstance(device, Cpu) for device in devices)
+    cpus = stage_cpus(max(on_cpu, 1), allowed)
+    teams = zip(share_threads(threads, [len(own) or 1 for own in cpus]), cpus, strict=True)
+    stages = []
+    for (first, end), device in zip(pairwise([0, *cuts, layers]), devices, strict=True):
+        share, own = next(teams) if isinstance(device, Cpu) else (threads, [])
+        stages.append(StageLayout(first, end, share, own, device))
+    return stages
