@@ -1,0 +1,53 @@
+"""Runs a few of the core's steps on rows that the test gives, with no model around them."""
+
+from itertools import pairwise
+
+import numpy as np
+
+from bellpull import _core
+from bellpull.engine import devices
+from bellpull.engine.weights.sources import core_source
+from tests.support.blocks import write_matrix
+from tests.support.core import Core
+
+CPU = devices.choose_cpu()
+PAGES = 96
+
+
+class Steps(Core):
+    """The rows go into register 0, and the last register comes out."""
+
+    def __init__(self, device, widths, steps, caches=(), cache_type="F16", slots=0, samples=False):
+        entry, last = [_core.Inject(0)], len(widths) - 1
+        layer, exit_ = (steps, []) if samples else ([], steps)
+        spec = _core.ModelSpec(widths, 1, caches, entry, [layer], exit_, last, not samples)
+        pools = _core.Pools(PAGES, PAGES, 2, _core.CacheType[cache_type])
+        plan = _core.StagePlan.decoder(
+            device.backend(2), spec, 0, 1, pools, slots, [], _core.Loading()
+        )
+        self.pipeline, self._width = _core.Pipeline([plan]), widths[-1]
+        assert self.pipeline.wait_ready(120)
+
+    def window(self, rows, position=0, tokens=None):
+        window, pages = _core.Window(), list(reversed(range(PAGES)))
+        window.add_span(tokens or [0] * len(rows), position, pages, pages, 0)
+        window.add_encoded(0, np.ascontiguousarray(rows, np.float32))
+        return window
+
+    def __call__(self, rows, chunks=None, tokens=None):
+        starts = np.cumsum([0, *(chunks or [len(rows)])]).tolist()
+        windows = [self.window(rows[a:b], a, tokens) for a, b in pairwise(starts)]
+        finished = self.run(*windows)
+        assert [window.error for window in finished] == [""] * len(windows)
+        floats = b"".join(map(_core.encoder_output, finished))
+        return np.frombuffer(floats, np.float32).reshape(-1, self._width)
+
+
+def linear(path, kind, rows, columns, bias=None):
+    """For the core, and its weights as the gguf package reads them."""
+    tensor, weights = write_matrix(path, kind, rows, columns)
+    return _core.Linear(core_source(tensor, kind), bias), weights.astype(np.float64)
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)

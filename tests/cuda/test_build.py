@@ -1,0 +1,64 @@
+"""The real build, with nvcc: what can be known of it without a GPU."""
+
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from bellpull.engine import devices
+from tests.cuda.builds import ROOT, build, nvcc
+from tests.support.processes import BELLPULL
+
+ARCHITECTURES = (75, 80, 90, 120)
+
+
+@pytest.fixture(scope="module")
+def built():
+    """Warnings are errors here, and ptxas warns of every spill."""
+    return build(
+        *("nvcc", "bellpull_cuda", "-DBELLPULL_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc()}"),
+        f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(f'{a}-real' for a in ARCHITECTURES)}",
+        "-DCMAKE_CUDA_FLAGS=--keep",
+    )
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_products_and_attention_use_tensor_cores_and_nothing_adds_floats_atomically(
+    built, architecture
+):
+    ptx = {p.name.split(".")[0]: p.read_text() for p in built.glob(f"*_{architecture}.ptx")}
+    assert set(ptx) == {p.stem for p in (ROOT / "engine_core/backends/cuda").glob("*/*.cu")}
+    shape = "m16n8k8" if architecture == 75 else "m16n8k16"
+    for name in ("multiply", "attend"):
+        assert f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32" in ptx[name]
+    assert "ld.global.nc.L1::no_allocate.v4" in ptx["multiply"]
+    assert ".local" not in ptx["multiply"]
+    atomics = re.findall(r"\b(?:atom|red)\.\S+", "".join(ptx.values()))
+    assert {atomic.rsplit(".", 1)[1] for atomic in atomics} == {"u32"}
+
+
+def test_a_spill_fails_that_build(built, tmp_path):
+    commands = (built / "compile_commands.json").read_text()
+    flags = re.search(r'"command": "(\S+nvcc .*?) -x cu -c (\S+multiply.cu)', commands)
+    command = re.sub(r'\\?"?--generate-code=\S+|--keep', "", flags[1]).split()
+    # Eight blocks leave a thread 32 registers.
+    source = Path(flags[2]).read_text().replace("(kThreads, 2)", "(kThreads, 8)")
+    (tmp_path / "squeezed.cu").write_text(source)
+    done = subprocess.run(
+        [*command, "-arch=sm_80", "-cubin", "squeezed.cu"], cwd=tmp_path, capture_output=True
+    )
+    assert done.returncode != 0
+    assert b"spilled" in done.stderr
+
+
+def test_without_a_gpu_it_serves_on_the_cpu_and_says_why(built, tiny, processes):
+    library = built / "engine_core/backends/cuda/libbellpull_cuda.so"
+    env = {devices.LIBRARY_VARIABLE: str(library), "CUDA_VISIBLE_DEVICES": ""}
+    server = processes.bellpull("serve", "-m", tiny, "--device", "auto", env=env)
+    insisting = processes.start(*BELLPULL, "serve", "-m", tiny, "--device", "cuda", env=env)
+    server.ready()
+    why = "(no NVIDIA driver is installed|CUDA sees no GPU)"
+    assert re.search(f"not using the GPU: {why}", server.log)
+    insisting.says(f"--device is cuda, but {why}")
+    assert insisting.popen.wait(60) == 1

@@ -1,0 +1,161 @@
+"""What needs the shim's knobs and counts: other machines, failing GPUs, and what a window costs."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from bellpull import _core
+from bellpull.engine import devices
+from bellpull.engine.loader import load, plan
+from bellpull.engine.settings import EngineSettings
+from bellpull.errors import SetupError
+from tests.cuda.steps import CPU
+from tests.support.api import Api, C, text_of
+from tests.support.core import Core
+from tests.support.families import TOKENS, write_family
+
+RESERVED_MIB = devices.RESERVED_BYTES >> 20
+
+
+def placed(model, **settings):
+    capacity = plan(EngineSettings(str(model), **settings)).capacity
+    return [stage.device.name for stage in capacity.stages]
+
+
+@pytest.mark.parametrize(
+    ("text", "split", "names"),
+    [
+        ("auto", None, ["cuda:0"]),
+        ("cuda", "1,2", ["cuda:0"] * 3),
+        (" CUDA1, cpu ", None, ["cuda:1", "cpu"]),
+        ("cuda:0 cuda:0", "3", ["cuda:0"] * 2),
+        ("none", None, ["cpu"]),
+    ],
+)
+def test_devices_as_people_name_them(shim, tiny, text, split, names):
+    assert placed(tiny, device=text, layer_split=split) == names
+
+
+@pytest.mark.parametrize(
+    ("text", "split", "error"),
+    [
+        ("metal", None, "--device is 'metal'; give auto"),
+        ("cuda:-1", None, "give auto"),
+        (",", None, "give auto"),
+        ("cuda:2", None, r"the GPUs are cuda:0 \(Host shim, 2048 MiB\), cuda:1"),
+        ("cuda:0,cuda:1", "1,2", "names 2 devices, but --layer-split makes 3 stages"),
+        ("cpu," * 5, None, "names 5 devices, but this model has 4 layers"),
+    ],
+)
+def test_devices_that_cannot_be(shim, tiny, text, split, error):
+    with pytest.raises(SetupError, match=error):
+        placed(tiny, device=text, layer_split=split)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "names", "says"),
+    [
+        ("1024:80,4096:90", ["cuda:1"], ""),
+        ("4096:61,1024:75", ["cuda:1"], "compute capability 6.1, and the least is 7.5"),
+        (f"{RESERVED_MIB + 4}:90," * 2, ["cuda:0", "cuda:1"], "not using cuda:0: the weights need"),
+        (f"{RESERVED_MIB + 1}:90", ["cpu"], "not using cuda:0: the weights need 4 MiB"),
+        ("", ["cpu"], "not using the GPU: CUDA sees no GPU"),
+    ],
+)
+def test_auto_takes_what_fits_and_says_why_not(shim, tiny, caplog, gpus, names, says):
+    shim.configure(gpus=gpus)
+    assert placed(tiny) == names
+    assert says in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("settings", "error"),
+    [
+        ({"device": "cuda:1"}, r"need 4 MiB .* only 1 MiB are free on cuda:1; use --quantize"),
+        ({"device": "cuda:0,cuda:1"}, "are free on cuda:1; .*--layer-split"),
+        ({"device": "cuda", "kv_tokens": 10**6}, r"on cuda:0 .*; use \d+ at most"),
+    ],
+)
+def test_too_little_memory_is_found_before_anything_is_loaded(shim, tiny, settings, error):
+    shim.configure(gpus=f"1024:90,{RESERVED_MIB + 1}:90")
+    with pytest.raises(SetupError, match=error):
+        load(EngineSettings(str(tiny), **settings), lambda _: None)
+    assert shim.counts().pinned_bytes == 0
+
+
+def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
+    settings = EngineSettings(str(tiny), device="cuda", kv_tokens=200_000, cache_type="q8_0")
+    capacity, gpu = plan(settings).capacity, devices.find_gpus()[0]
+    planned = capacity.costs[0].weights + capacity.costs[0].cache_bytes(capacity.pools)
+    before = gpu.free_bytes()
+    served = load(settings, lambda _: None)
+    assert 0 < before - gpu.free_bytes() - planned < 64 << 20  # part of a slab, and activations
+    assert served.kv_tokens == 200_000
+
+
+def test_cpu_moe_alone_sizes_the_cache_and_pins_the_experts(shim, tiny_moe, caplog):
+    shim.configure(gpus=f"{RESERVED_MIB + 4}:90")
+    with caplog.at_level(logging.INFO):
+        experts = load(EngineSettings(str(tiny_moe), cpu_moe=True), lambda _: None).experts
+    assert 0 < experts.slots < experts.count
+    assert shim.counts().pinned_bytes > experts.count * experts.slot_bytes
+    assert "on cuda:0" in caplog.text
+
+
+def decode(core, position, sequences=2):
+    window = _core.Window()
+    for row in range(sequences):
+        window.add_span([TOKENS[position + row]], position, [2 * row, 2 * row + 1])
+        window.add_draw(row, position + 1, _core.Sampling(seed=row, temperature=1, top_k=9))
+    (finished,) = core.run(window)
+    assert not finished.error
+    return finished
+
+
+def test_a_decode_window_with_its_experts_is_one_graph_and_one_wait(shim, tmp_path):
+    core = Core(write_family(tmp_path, "mixtral"), device="cuda")
+    for position in range(14):
+        decode(core, position)
+    before = shim.counts()
+    for position in range(14, 19):  # into a second page
+        decode(core, position)
+    after = shim.counts()
+    assert (after.replays - before.replays, after.waits - before.waits) == (5, 5)
+    assert (after.launches, after.graphs) == (before.launches, 1)
+
+
+@pytest.mark.parametrize("peer_access", [0, 1])
+def test_handoffs_are_peer_copies_where_they_can_be_and_are_stamped(shim, tmp_path, peer_access):
+    shim.configure(peer_access=peer_access)
+    folder = write_family(tmp_path, "qwen2")
+    core = Core(folder, device="cuda:0,cuda:1", cuts=[2])
+    found = core.logits(TOKENS[:12], [1, 1, 1, 1, 7, 1])
+    assert shim.counts().peer_copies == 6 * peer_access
+    assert np.array_equal(found, Core(folder, device="cuda").logits(TOKENS[:12]))
+    for s in decode(core, 0).stamps:
+        assert s.rung <= s.answered <= s.received < s.finished
+        assert 0 < s.cpu < s.finished - s.answered
+
+
+def test_the_fingerprint_has_each_layers_arithmetic_and_not_the_split(shim):
+    shim.configure(gpus="1024:80,1024:80,1024:90")
+    first, twin, newer = devices.find_gpus()
+    assert devices.numerics([(0, first), (2, twin)]) == devices.numerics([(0, first)])
+    others = [[(0, first), (cut, device)] for cut in (1, 2) for device in (newer, CPU)]
+    assert len({devices.numerics(stages) for stages in [[(0, first)], *others]}) == 5
+
+
+def test_a_cuda_error_ends_the_engine_and_its_stream_moves_on(shim, processes, tmp_path):
+    on_nats = ("--nats", processes.nats().address)
+    engine = ("engine", *on_nats, "-m", write_family(tmp_path / "m", "qwen2"), "--device", "cuda")
+    processes.bellpull("allocator", *on_nats)
+    doomed = processes.bellpull(*engine, env=shim.env | {"SHIM_FAULT_AT_REPLAY": "12"})
+    api = Api(processes.bellpull("gateway", *on_nats, "--engine-wait", 200).ready())
+    body = {"prompt": "ab", "temperature": 1, "seed": 4, "max_tokens": 30, "ignore_eos": True}
+    stream = api.stream(C, **body)
+    doomed.says("the engine failed: CUDA error: uncorrectable ECC error")
+    assert doomed.popen.wait(60) == 1
+    processes.bellpull(*engine, env=shim.env)
+    assert text_of(stream.finish()) == api.text(**body)
+    assert api.metric("bellpull_recoveries_total") >= 1

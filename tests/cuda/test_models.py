@@ -1,0 +1,92 @@
+"""Whole models on the GPU, against the CPU, and the promise of the same bits under any load."""
+
+import numpy as np
+import pytest
+
+from bellpull import _core
+from tests.support.core import Core, relative_error
+from tests.support.families import FAMILIES, TOKENS, WINDOW, write_family
+from tests.support.models import convert
+
+PROMPT = TOKENS[: WINDOW + 11]
+
+
+def assert_close(found, expected, tolerance=0.005):
+    """A rounding may tip a router's choice, so a few rows may be further off."""
+    errors = [relative_error(own, other) for own, other in zip(found, expected, strict=True)]
+    assert np.quantile(errors, 0.75) < tolerance
+
+
+def add_neighbours(window):
+    window.add_span([7], 0, [100], [100], 1)
+    window.add_span([8, 9, 10], 0, [101], [101], 2)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_has_the_cpus_logits_and_its_own_bits_however_it_is_run(two_gpus, tmp_path, name):
+    folder = write_family(tmp_path, name)
+    whole = Core(folder, device="cuda").logits(PROMPT)
+    assert_close(whole, Core(folder).logits(PROMPT))
+    slots = 5 if Core(folder).experts else None
+    split = Core(folder, device=two_gpus, cuts=[1], expert_slots=slots)
+    chunks, pages = [17, 1, 25, 2, 1, 1, 1], [9, 3, 40, 2]
+    assert np.array_equal(split.logits(PROMPT, chunks, pages, beside=add_neighbours), whole)
+
+
+@pytest.mark.parametrize("device", ["cuda,cpu,cuda", "cpu,cuda,cpu"])
+def test_stages_on_a_gpu_and_on_the_cpu(gpu, tmp_path, device):
+    folder = write_family(tmp_path, "gemma4")
+    found = Core(folder, device=device, cuts=[1, 2]).logits(PROMPT, [40, 7, 1])
+    assert_close(found, Core(folder).logits(PROMPT))
+
+
+def test_a_mixture_of_types_with_the_8_bit_cache(gpu, tiny, tmp_path):
+    path, _ = convert(tiny, tmp_path / "mixed.gguf", ["Q4_K", "Q6_K", "Q8_0", "Q5_0", "BF16"])
+    found, expected = (Core(path, device=d, cache_type="q8_0") for d in ("cuda", "cpu"))
+    # The CPU's 8-bit activations make most of the difference.
+    assert_close(found.logits(PROMPT[:16]), expected.logits(PROMPT[:16]), 0.04)
+
+
+def test_copied_pages_and_states_carry_a_sequence_on(gpu, tmp_path):
+    for name in ("qwen3_5", "gemma3"):
+        core = Core(write_family(tmp_path / name, name), device="cuda")
+        expected = core.logits(PROMPT[:12])
+        core.logits(PROMPT[:10])
+
+        def copy(window):
+            window.page_copies = window.sliding_copies = window.state_copies = [(0, 5)]
+
+        found = core.logits(PROMPT[:12], pages=[5], start=10, beside=copy, state=5)
+        assert np.array_equal(found, expected[10:])
+
+
+def test_only_the_rows_that_are_drawn_from_reach_the_head(gpu, tiny):
+    core = Core(tiny, device="cuda")
+    window = _core.Window()
+    window.keep_logits = True
+    window.add_span(PROMPT[:8], 0, [0])
+    window.add_draw(5, 6, _core.Sampling())
+    undrawn = _core.Window()
+    undrawn.add_span(PROMPT[:3], 0, [1])
+    finished = core.run(undrawn, window)
+    assert not finished[0].error
+    assert finished[1].logits(0) == core.logits(PROMPT[:6])[5].tobytes()
+
+
+@pytest.mark.parametrize("cpu_moe", [False, True])
+def test_an_expert_cache_gives_the_same_bits_and_counts_its_uploads(gpu, tmp_path, cpu_moe):
+    folder = write_family(tmp_path, "gpt_oss")
+    resident = Core(folder, device="cuda")
+    cached = Core(folder, device="cuda", expert_slots=3, cpu_moe=cpu_moe)
+    assert np.array_equal(cached.logits(PROMPT[:9], [6, 1, 1, 1]), resident.logits(PROMPT[:9]))
+
+    def window_of(core):
+        window = _core.Window()
+        window.add_span([5], 0, [0], [0])
+        return core.run(window)[0]
+
+    own, other = window_of(cached), window_of(resident)
+    hits, misses, uploaded = own.lookups(0)
+    assert (hits + misses, own.demands) == (other.lookups(0)[0], other.demands)
+    assert misses == sum(fetch.experts for fetch in own.stamps[0].fetches) > 0
+    assert uploaded == pytest.approx(misses * cached.experts.slot_bytes, rel=0.05)  # with biases

@@ -1,0 +1,89 @@
+"""The GPU's sampler. Its race has the CPU's random numbers, so it must pick the CPU's tokens."""
+
+import numpy as np
+import pytest
+
+from bellpull import _core
+from tests.core.test_sampling import SETTINGS, repetitive, sampling_of
+from tests.cuda.steps import CPU, Steps, normal
+from tests.support.core import log_softmax
+from tests.support.samplers import probabilities
+
+LOGITS = normal(1001) * 2
+
+
+def drawn(device, logits, draws):
+    """Each of `draws` is (sampling, other arguments), and has a position of its own."""
+    steps = Steps(device, [len(logits)], [], samples=True)
+    window = steps.window(logits[None])
+    for position, (sampling, more) in enumerate(draws):
+        window.add_draw(0, position, sampling, **more)
+    (finished,) = steps.run(window)
+    assert not finished.error
+    return finished
+
+
+def tokens(device, logits, draws):
+    finished = drawn(device, logits, draws)
+    return np.array([finished.token(index) for index in range(len(draws))])
+
+
+def assert_picks_as_the_cpu(gpu, logits, draws):
+    """Two tokens may arrive within a rounding of each other."""
+    found = tokens(gpu, logits, draws)
+    assert (found != tokens(CPU, logits, draws)).sum() <= len(draws) // 100
+    return found
+
+
+@pytest.mark.parametrize("settings", SETTINGS)
+def test_every_sampler_in_any_order(gpu, settings):
+    context = repetitive(LOGITS)
+    draw = (sampling_of(settings), {"recent": context, "context": context})
+    found = assert_picks_as_the_cpu(gpu, LOGITS, [draw] * 100)
+    assert probabilities(LOGITS, settings, context)[found].all()
+
+
+def test_a_real_vocabulary(gpu):
+    settings = [{"top_k": 40, "top_p": 0.9}, {"top_p": 0.95}, {"temperature": 0.0}, {}]
+    draws = [(sampling_of(own), {}) for own in settings * 2]
+    assert_picks_as_the_cpu(gpu, normal(128_256) * 3, draws)
+
+
+@pytest.mark.parametrize(
+    ("settings", "kept"), [({"top_k": 3}, 3), ({"top_p": 0.0045}, 5), ({"temperature": 0.0}, 1)]
+)
+def test_ties_go_to_the_lower_tokens(gpu, settings, kept):
+    logits = np.zeros(1000, np.float32)
+    logits[::2] = -0.0
+    assert set(tokens(gpu, logits, [(sampling_of(settings), {})] * 80)) == set(range(kept))
+
+
+def test_biases_penalties_and_masks(gpu):
+    allowed = np.random.default_rng(0).random(1024) < 0.02
+    mask = _core.Mask()
+    mask.set(np.packbits(allowed, bitorder="little").tobytes())
+    best = np.argsort(-LOGITS)[:9].tolist()
+    settings = {"logit_bias": [(best[0], -1e9), (7, 6.0)], "frequency_penalty": 0.7, "top_k": 500}
+    draws = [(sampling_of(settings), {"generated": best * 2, "mask": m}) for m in (None, mask)]
+    found = assert_picks_as_the_cpu(gpu, LOGITS, draws * 50)
+    assert allowed[found[1::2]].all()
+    assert best[0] not in found
+    assert 7 in found
+
+
+def test_logprobs_are_the_models_own(gpu):
+    sampling = sampling_of({"logprobs": 5, "temperature": 0.3})
+    finished = drawn(gpu, LOGITS, [(sampling, {"given": 17}), (sampling, {})])
+    expected = log_softmax(LOGITS)
+    assert finished.token(0) == 17
+    for index in range(2):
+        assert finished.logprob(index) == pytest.approx(expected[finished.token(index)], abs=1e-5)
+        best = np.argsort(-expected)[:5]
+        np.testing.assert_allclose(finished.top(index), np.c_[best, expected[best]], atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
+def test_broken_logits_still_give_a_token(gpu, value):
+    draws = [(sampling_of(settings, logprobs=2), {}) for settings in SETTINGS]
+    found = tokens(gpu, np.full(100, value, np.float32), draws)
+    assert ((found >= 0) & (found < 100)).all()
