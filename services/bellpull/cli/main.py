@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import uvloop
 
+from bellpull.cli.inspect import inspect
 from bellpull.cli.llama_flags import from_llama_server
 from bellpull.cli.options import (
     AllocatorFlags,
@@ -126,6 +127,8 @@ def engine(flags: EngineFlags, common: CommonFlags) -> None:
     """Run an engine: one model."""
     run_services(_on_nats(common), lambda process: process.add_engine(flags))
 
+
+app.command()(with_flag_groups(inspect))
 
 Url = Annotated[str, typer.Argument(help="The server.", envvar="BELLPULL_URL")]
 Keys = Annotated[list[str] | None, flag("--api-key", "The server's key.", metavar="KEY")]
