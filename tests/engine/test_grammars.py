@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 
 from bellpull.engine.grammar import process
 from tests.support.caller import serving
+from tests.support.families import write_family
 
 SCHEMA = {
     "type": "object",
@@ -92,12 +93,15 @@ def test_a_grammar_that_fails_ends_only_its_own_sequence(tiny, decode):
     assert re.fullmatch(PATTERN, decode(sound.tokens))
 
 
-@pytest.mark.parametrize("ending", [signal.SIGCONT, signal.SIGKILL], ids=["resumes", "dies"])
-def test_others_go_on_while_masks_stall_and_the_text_is_unharmed(tiny, caplog, ending):
+@pytest.mark.parametrize(
+    ("family", "ending"),
+    [("mistral", signal.SIGCONT), ("gemma3", signal.SIGKILL), ("qwen3_5", signal.SIGCONT)],
+)
+def test_others_go_on_while_masks_stall_and_the_text_is_unharmed(tmp_path, caplog, family, ending):
     caplog.set_level(logging.INFO)
 
     async def main():
-        async with serving(tiny) as caller:
+        async with serving(write_family(tmp_path, family)) as caller:
             usual = await caller.ask(PROMPT, 200, grammar=LONG)
             stalled, sequences = caller.ask(PROMPT, 200, grammar=LONG), caller.scheduler.sequences
             await until(lambda: sequences and sequences[0].position > len(PROMPT) + 20)

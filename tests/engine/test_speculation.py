@@ -9,6 +9,7 @@ from bellpull.engine.pools import Shape
 from bellpull.engine.speculation import Speculation
 from bellpull.engine.speculation.lookup import Lookup
 from tests.support.caller import Caller, serving
+from tests.support.families import write_family
 from tests.support.models import write_tiny
 from tests.support.simulation import World, simulate, toy_draft
 from tests.support.toy import ToyModel, solo, words
@@ -54,6 +55,14 @@ def test_the_text_is_that_of_plain_decoding(tiny, tmp_path, plain, draft, layout
     assert 0 < sum(r.accepted for r in records) < sum(r.drafted for r in records)
     if draft == "itself":  # a late mask may keep the grammar from its drafts
         assert all(r.accepted > 40 for r in records[:4])
+
+
+def test_sliding_layers_take_drafts_too(tmp_path):
+    folder = write_family(tmp_path, "gemma3")
+    plain = asyncio.run(replies(folder))
+    answers = asyncio.run(replies(folder, drafts=8, draft_folder=folder, slots=4, kv_tokens=384))
+    assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in plain]
+    assert 0 < sum(a.record.accepted for a in answers) < sum(a.record.drafted for a in answers)
 
 
 def test_a_lookup_copies_what_followed_the_longest_latest_match():

@@ -10,8 +10,9 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Ticker
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.loader import EngineSettings, load
+from bellpull.engine.loader import load
 from bellpull.engine.service import Engine
+from bellpull.engine.settings import EngineSettings
 from bellpull.engine.speculation import Draft, Speculation
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
