@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Literal, Protocol
 
+from bellpull.engine.chunks import ChunkSizer
 from bellpull.engine.memory import Memory
 from bellpull.engine.pools import Pools, Shape
 from bellpull.engine.sequence import VOID, Draw, Drawn, Plan, Rows, Sequence, Span, State, TileKey
@@ -15,8 +16,6 @@ from bellpull_schemas.messages import Finish
 
 __all__ = ["Drafts", "Room", "Scheduler", "Shape"]
 
-# While somebody is waiting for a next token, prompts get this fraction of a window's rows.
-BESIDE_DECODE = 4
 # After a late mask, so many of a sequence's rows wait for theirs. It doubles every time.
 MASKS_FIRST = 8
 
@@ -45,6 +44,7 @@ class Scheduler:
         self.group_of, self.honours = self._slots.group_of, self._slots.honours
         self.sequences: list[Sequence] = []  # oldest first, and spares last
         self.memory = Memory(shape, pools, self.sequences, is_memory_short)
+        self.chunks = ChunkSizer(shape.window_tokens)
         self.in_flight: list[Plan] = []
         self.regroups = 0
         self._eos_tokens = eos_tokens
@@ -208,7 +208,7 @@ class Scheduler:
         budget = self.shape.window_tokens
         replying = (s for s in self.sequences if s.decoding and len(s.tokens) > s.prompt_length)
         if any(not s.spare for s in replying):
-            budget = max(1, budget // BESIDE_DECODE)
+            budget = self.chunks.rows(plan, max(s.computed for s in prompts))
         oldest = prompts[0]
         kept = self._ready_rows(oldest, (budget + 1) // 2)
         for sequence in sorted(prompts, key=lambda s: s.rows_left):

@@ -229,9 +229,11 @@ class Engine:
         self._outbox.update(sequence.key, sequence.position).record = record
 
     def _finish_windows(self, outcomes: list[Outcome]) -> None:
+        if error := next((outcome.error for outcome in outcomes if outcome.error), None):
+            log.error("%s stops: %s", self.id, error)
+            self._give_up(error)
+            return
         with self._fatal_errors():
-            if error := next((outcome.error for outcome in outcomes if outcome.error), None):
-                raise RuntimeError(error)
             self._take_in(outcomes)
 
     @contextmanager
@@ -241,12 +243,18 @@ class Engine:
             yield
         except Exception as error:
             log.exception("%s stops", self.id)
-            self.failure.set_result(str(error))
-            self.close()
+            self._give_up(str(error))
+
+    def _give_up(self, error: str) -> None:
+        if not self.failure.done():
+            self.failure.set_result(error)
+        self.close()
 
     def _take_in(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:
             self.scheduler.commit(outcome.plan, outcome.results)
+            taken_s = sum(passage.finished - passage.answered for passage in outcome.passages)
+            self.scheduler.chunks.learn(outcome.plan, taken_s)
         # The stages get their next windows first; the bookkeeping overlaps with those.
         started = self._launch()
         urgent = False
