@@ -16,8 +16,8 @@ from bellpull.engine.card import make_card
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.catalog import Language
-from benchmarks.harness import GRANITE, Cell, row, started
-from benchmarks.versus import llama_server
+from benchmarks.harness import GRANITE, row, started
+from benchmarks.servers import PLAIN, Peer, launch_peer
 from tests.support.api import Api, H, user
 from tests.support.core import Core
 
@@ -107,12 +107,13 @@ def small_cache(peers: Path, model: Path) -> None:
                 prepare = model.read_bytes if is_warm else partial(evict, model)
                 prepare()
                 if name == "Bellpull":
-                    server = processes.bellpull("serve", "-m", model, "--moe-cache-mib", 200)
+                    server = processes.bellpull(
+                        "serve", "-m", model, "--moe-cache-mib", 200, *PLAIN
+                    )
                     url = server.ready()
                 else:
-                    server, url = llama_server(
-                        processes, peers, model, Cell(1), "--no-warmup --no-repack"
-                    )
+                    peer = Peer("llama", "--no-warmup --no-repack")
+                    server, url = launch_peer(processes, peers, peer, model, 1, 2048)
                 prepare()
                 timings = Api(url).ask(H, messages=user(QUESTIONS[0]), max_tokens=64)["timings"]
                 status = Path(f"/proc/{server.popen.pid}/status").read_text()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from bellpull.cli.bench import Workload, run_round
+from bellpull.cli.bench import Round, Workload, run_round
 from bellpull.cli.client import Server
 from tests.support.processes import Processes
 
@@ -43,7 +43,7 @@ def request_bytes(prompt_tokens: int, tokens: int, **more: Any) -> bytes:
     return f"{head}content-length: {len(data)}\r\n\r\n".encode() + data
 
 
-def rate(url: str, cell: Cell) -> float:
+def measure(url: str, cell: Cell) -> tuple[float, Round]:
     """Tokens a second, from the first request to the last byte: of the prompt, if there is no
     reply to speak of, and otherwise of the replies."""
     workload = Workload(None, cell.prompt_tokens, cell.tokens, token_ids=True, extra=SAMPLING)
@@ -51,7 +51,11 @@ def rate(url: str, cell: Cell) -> float:
     if measured.tokens != cell.clients * cell.tokens:
         raise RuntimeError(f"{cell} asked for {cell.tokens} tokens each, and got {measured.tokens}")
     counted = cell.prompt_tokens if cell.tokens == 1 else cell.tokens
-    return cell.clients * counted / measured.seconds
+    return cell.clients * counted / measured.seconds, measured
+
+
+def rate(url: str, cell: Cell) -> float:
+    return measure(url, cell)[0]
 
 
 def spread(values: Sequence[float], digits: int = 0) -> str:

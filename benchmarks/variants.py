@@ -1,4 +1,4 @@
-"""Two set-ups of Bellpull, in turns: python -m benchmarks.variants PEERS nats|tracing|split"""
+"""Two set-ups of Bellpull, in turns: python -m benchmarks.variants PEERS tracing|split"""
 
 import argparse
 import os
@@ -9,10 +9,11 @@ from pathlib import Path
 import psutil
 
 from benchmarks.harness import MODEL, Cell, rate, row, started
+from benchmarks.servers import PLAIN
 from tests.support.jaeger import Jaeger
 
 EXPORT_S = 0.6  # long enough for the spans of a round to arrive
-CELLS = {"nats": [Cell(8, tokens=64)], "tracing": [Cell(8)]}
+CELLS = {"tracing": [Cell(8)]}
 SPLIT = [*(Cell(clients, tokens=48) for clients in (1, 2, 3, 4, 8)), Cell(1, 1000, 1)]
 
 
@@ -30,15 +31,13 @@ def cpu_beside_the_stages() -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    parser.add_argument("variant", choices=["nats", "tracing", "split"])
+    parser.add_argument("variant", choices=["tracing", "split"])
     parser.add_argument("--rounds", type=int, default=10)
     args = parser.parse_args()
-    engine = ("-m", args.peers / MODEL.format("Q8_0"))
+    engine = ("-m", args.peers / MODEL.format("Q8_0"), *PLAIN)
     with started() as processes:
         urls = [processes.stack("memory", engine)]
-        if args.variant == "nats":
-            urls.append(processes.stack("nats", engine))
-        elif args.variant == "split":
+        if args.variant == "split":
             urls.append(processes.stack("memory", (*engine, "--layer-split", "auto")))
         else:
             # Jaeger's own work takes from the same cores, and is counted.

@@ -1,66 +1,90 @@
-"""Bellpull against llama-server, in turns: python -m benchmarks.versus PEERS
+"""Bellpull against the better of llama.cpp and ik_llama.cpp: python -m benchmarks.versus PEERS
 
-Every round starts a fresh server. The peer first tries several sets of flags for each cell, and
-keeps its best; Bellpull runs with its defaults.
+Prints the tables of docs/performance.md, and draws docs/speed.png.
 """
 
 import argparse
-import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from statistics import median
 
-from benchmarks.harness import GRANITE, MODEL, Cell, rate, row, spread, started
-from tests.support.api import Api
-from tests.support.processes import free_port, is_healthy, wait_for
+import msgspec
 
-CELLS = [Cell(1), Cell(8), Cell(1, 1000, 1)]
-PEER_FLAGS = ["-fa on", "-fa off", "-fa off -kvu -ub 1024 --cache-ram 0"]
+from benchmarks import chart, latency
+from benchmarks.contest import LONG_CONTEXT, Contest, Result
+from benchmarks.harness import GRANITE, MODEL, Cell, row, spread
+from tests.support.processes import ROOT
 
-
-def checked_rate(url: str, cell: Cell) -> float:
-    """A server that writes garbage is not worth timing. This warms it up as well."""
-    if (text := Api(url).text("one, two, three, four, five,", max_tokens=3)) != " six, seven":
-        raise RuntimeError(f"the server counts on with {text!r}")
-    return rate(url, cell)
-
-
-def ours(model: Path, cell: Cell) -> float:
-    with started() as processes:
-        return checked_rate(processes.stack("memory", ("-m", model)), cell)
-
-
-def llama_server(
-    processes: Any, peers: Path, model: Path, cell: Cell, flags: str
-) -> tuple[Any, str]:
-    port, threads = free_port(), len(os.sched_getaffinity(0))
-    sizes = ("-t", threads, "-np", cell.clients, "-c", max(2048, 256 * cell.clients))
-    program, url = peers / "peers/llama/bin/llama-server", f"http://127.0.0.1:{port}"
-    server = processes.start(program, "-m", model, "--port", port, *sizes, *flags.split())
-    wait_for(lambda: is_healthy(url), "llama-server")
-    return server, url
+SAVED = ROOT / "build/versus.json"
+AVX2 = "SmolLM2-360M, Q8_0, AVX2 only"
+MODELS = {
+    "SmolLM2-360M, Q8_0": MODEL.format("Q8_0"),
+    "SmolLM2-360M, Q4_K_M": MODEL.format("Q4_K_M"),
+    "granite-3.1-1b-a400m, Q4_K_M": GRANITE.format("Q4_K_M"),
+    AVX2: MODEL.format("Q8_0"),
+}
+CELLS = [*(Cell(clients, 16, 64) for clients in (1, 4, 8, 16)), Cell(1, 1000, 1)]
+LONG = {n: f"{Cell(n)} at {LONG_CONTEXT:,} tokens" for n in (1, 4)}
+TARGETS = dict(
+    zip([*map(str, CELLS), *LONG.values()], (1.3, 2.2, 2.5, 3, 2.5, 1.5, 1.5), strict=True)
+)
 
 
-def theirs(peers: Path, model: Path, cell: Cell, flags: str) -> float:
-    with started() as processes:
-        return checked_rate(llama_server(processes, peers, model, cell, flags)[1], cell)
+class Results(msgspec.Struct):
+    tables: dict[str, dict[str, Result]] = {}
+    figures: list[latency.Figure] = []
+
+
+def measure(peers: Path, title: str, rounds: int, known: dict[str, Result]) -> Iterator[None]:
+    """Fills in what is not known, and yields after each cell."""
+    is_avx2 = title == AVX2
+    cells = [cell for cell in (CELLS[::2] if is_avx2 else CELLS) if str(cell) not in known]
+    needs_long = not is_avx2 and LONG[1] not in known
+    if not cells and not needs_long:
+        return
+    contest = Contest(peers, peers / MODELS[title], is_avx2, rounds)
+    for cell in cells:
+        known[str(cell)] = contest.short(cell)
+        yield
+    if needs_long:
+        known |= {LONG[clients]: result for clients, result in contest.long().items()}
+        yield
+
+
+def print_table(title: str, results: dict[str, Result]) -> None:
+    row(title, "Bellpull", "Peer", "Ratio", "Target", "Ceiling", "Share of it", "Best peer")
+    row(*["---"] * 8)
+    for cell in filter(results.__contains__, TARGETS):
+        r, limit = results[cell], ["", ""]
+        if r.ceiling:
+            share = median(a / b for a, b in zip(r.ours, r.ceiling, strict=True))
+            limit = [f"{median(r.ceiling):,.0f}", f"{share:.0%}"]
+        target = f"{TARGETS[cell]}{' (missed)' * (median(r.ratios) < TARGETS[cell])}"
+        figures = (spread(r.ours), spread(r.theirs), spread(r.ratios, 2))
+        row(cell, *figures, "" if title == AVX2 else target, *limit, r.peer)
+    shares = [100 * share for result in results.values() for share in result.bandwidth_shares]
+    print(f"\nOne client streams the weights at {spread(shares)}% of the read bandwidth.\n")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--moe", action="store_true", help="granite at Q4_K_M, all experts held")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--resume", action="store_true", help=f"keep what {SAVED.name} has")
     args = parser.parse_args()
-    model = args.peers / (GRANITE.format("Q4_K_M") if args.moe else MODEL.format("Q8_0"))
-    row("", "Bellpull, tokens/s", "llama-server, tokens/s", "Ratio", "Its flags")
-    for cell in CELLS[:2] if args.moe else CELLS:
-        trial = cell._replace(tokens=min(cell.tokens, 48))
-        flags = max(PEER_FLAGS, key=lambda f: theirs(args.peers, model, trial, f))
-        pairs = [
-            (ours(model, cell), theirs(args.peers, model, cell, flags)) for _ in range(args.rounds)
-        ]
-        sides = [spread(side) for side in zip(*pairs, strict=True)]
-        row(cell, *sides, spread([a / b for a, b in pairs], 2), f"`{flags}`")
+    results = msgspec.json.decode(SAVED.read_bytes(), type=Results) if args.resume else Results()
+    SAVED.parent.mkdir(exist_ok=True)
+    for title in MODELS:
+        known = results.tables.setdefault(title, {})
+        for _ in measure(args.peers, title, args.rounds, known):
+            SAVED.write_bytes(msgspec.json.encode(results))
+        print_table(title, known)
+    results.figures = results.figures or latency.figures(args.peers, args.rounds)
+    SAVED.write_bytes(msgspec.json.encode(results))
+    latency.print_figures(results.figures)
+    shown = {title: results.tables[title] for title in MODELS if title != AVX2}
+    ordered = {title: {cell: known[cell] for cell in TARGETS} for title, known in shown.items()}
+    chart.draw(ordered, ROOT / "docs/speed.png")
 
 
 if __name__ == "__main__":

@@ -41,17 +41,26 @@ debian_tool() {
   $sudo env DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends "$2" > /dev/null
 }
 
-# conda_tools NAME=VERSION...: into build/tools, unless they are on PATH.
+# conda_install NAME=VERSION...: into build/tools.
+conda_install() {
+  local conda verb=create
+  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
+    fail "the tests need $*; install micromamba, which fetches them, or put them on PATH"
+  [ ! -d build/tools/conda-meta ] || verb=install
+  echo "Installing conda-forge's $* into build/tools." >&2
+  "$conda" "$verb" --yes --quiet --prefix "$PWD/build/tools" --override-channels -c conda-forge "$@"
+}
+
+# conda_tools NAME=VERSION...: those whose program is not on PATH.
 conda_tools() {
   local wanted missing=()
   for wanted in "$@"; do
     PATH="$PATH:build/tools/bin" command -v "${wanted%=*}" > /dev/null || missing+=("$wanted")
   done
-  [ ${#missing[@]} != 0 ] || return 0
-  local conda verb=create
-  conda=$(command -v micromamba || command -v mamba || command -v conda) ||
-    fail "the tests need ${missing[*]}; install micromamba, which fetches them, or put them on PATH"
-  [ ! -d build/tools/conda-meta ] || verb=install
-  echo "Installing conda-forge's ${missing[*]} into build/tools." >&2
-  "$conda" "$verb" --yes --quiet --prefix "$PWD/build/tools" --override-channels -c conda-forge "${missing[@]}"
+  [ ${#missing[@]} = 0 ] || conda_install "${missing[@]}"
+}
+
+put_nvcc_on_path() {
+  export PATH="$PATH:/usr/local/cuda/bin:$PWD/build/tools/bin"
+  command -v nvcc > /dev/null || conda_install cuda-nvcc-impl=13.0 cuda-cudart-static=13.0
 }

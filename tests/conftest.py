@@ -12,6 +12,9 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 # Idle torch threads spin, and would starve the servers under test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Or `--device auto` would move the CPU's tests onto a GPU.
+if not os.environ.get("BELLPULL_TEST_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_addoption(parser):

@@ -9,10 +9,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bellpull import _core
+from bellpull.engine import models
 from bellpull.errors import SetupError
 from tests.support.core import Core, relative_error
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
+from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -170,3 +172,11 @@ def test_gpt_oss_as_it_is_published_in_mxfp4(family, tmp_path):
 def test_what_cannot_be_run_is_refused_by_name(family, tmp_path, name, change, cause):
     with pytest.raises(SetupError, match=cause):
         Core(changed_copy(family(name), tmp_path / "a", change))
+
+
+def test_the_manuals_example_of_a_family_works(family, monkeypatch):
+    manual = (ROOT / "docs/models.md").read_text()
+    exec(manual.split("```python")[1].split("```")[0], example := {})
+    monkeypatch.setitem(models.FAMILIES, "qwen3", example["describe"])
+    expected = reference_logits(reference(family("qwen3")), TOKENS)
+    assert relative_error(Core(family("qwen3")).logits(TOKENS), expected) < TOLERANCE

@@ -1,0 +1,142 @@
+"""One cell of the comparison: finds the best peer and flags, then takes turns with it."""
+
+import random
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bellpull import _core
+from bellpull.cli.bench import TOKEN_IDS, Workload, round_of, time_stream
+from bellpull.cli.client import Server
+from bellpull.engine.machine import default_threads
+from benchmarks.ceiling import Ceiling
+from benchmarks.harness import SAMPLING, Cell, measure, rate, started
+from benchmarks.servers import Peer, UnfitError, candidates, start_bellpull, start_peer
+from tests.support.api import Api
+
+TRIAL_TOKENS = 16
+PROMPT_ROWS = 256  # of a window
+LONG_CONTEXT = 4000
+LONG_CLIENTS = 4
+LONG_TOKENS = 32
+CACHED_MS = 5000  # a first token that takes longer has had its prompt read again
+
+
+@dataclass
+class Result:
+    """Tokens a second, round by round."""
+
+    peer: str
+    ours: list[float] = field(default_factory=list)
+    theirs: list[float] = field(default_factory=list)
+    ceiling: list[float] = field(default_factory=list)  # of the matrix products alone
+    bandwidth_shares: list[float] = field(default_factory=list)  # for one client
+
+    @property
+    def ratios(self) -> list[float]:
+        return [a / b for a, b in zip(self.ours, self.theirs, strict=True)]
+
+
+def _decode_rate(url: str, prompts: list[list[int]], tokens: int = LONG_TOKENS) -> float:
+    """Of prompts that are cached, each in the slot of its number; from the first tokens on."""
+    start = threading.Barrier(len(prompts))
+
+    def client(slot: int) -> Any:
+        own = {"prompt": prompts[slot], "id_slot": slot, "cache_prompt": True}
+        return time_stream(
+            Server(url, None), Workload(None, 0, tokens, True, SAMPLING | own), start
+        )
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        measured = round_of(list(pool.map(client, range(len(prompts)))))
+    if measured.first_token_ms > CACHED_MS or not measured.client_tokens_per_s:
+        raise RuntimeError(f"{url} did not keep its prompts")
+    return len(prompts) * measured.client_tokens_per_s
+
+
+def _read(url: str, prompt: list[int], slot: int) -> None:
+    Api(url).text(prompt, max_tokens=1, id_slot=slot, cache_prompt=True, temperature=1)
+
+
+class Contest:
+    def __init__(self, peers: Path, model: Path, avx2: bool, rounds: int) -> None:
+        self._peers, self._model, self._avx2, self._rounds = peers, model, avx2, rounds
+        kernels = "avx2" if avx2 else _core.instruction_sets()[0]
+        self._ceiling = Ceiling(str(model), kernels, default_threads())
+        self._ceiling.tokens_per_s(PROMPT_ROWS, True)  # touches its scratch memory
+        self._fit = [peer for peer in candidates(avx2) if self._is_fit(peer)]
+
+    def _is_fit(self, peer: Peer) -> bool:
+        with started() as processes:
+            try:
+                start_peer(processes, self._peers, peer, self._model, 1, 2048)
+            except UnfitError as error:
+                print(f"{self._model.name}: {error}", file=sys.stderr)
+                return False
+        return True
+
+    def _theirs(self, peer: Peer, cell: Cell) -> float:
+        context = 1280 if cell.tokens == 1 else 256 * cell.clients
+        with started() as processes:
+            url = start_peer(processes, self._peers, peer, self._model, cell.clients, context)
+            return rate(url, cell)
+
+    def short(self, cell: Cell) -> Result:
+        """Every round starts fresh servers."""
+        is_prompt = cell.tokens == 1
+        trial = Cell(1, 500, 1) if is_prompt else Cell(cell.clients, 4, TRIAL_TOKENS)
+        peer = max(self._fit, key=lambda candidate: self._theirs(candidate, trial))
+        result, ceiling = Result(str(peer)), self._ceiling
+        for _ in range(self._rounds):
+            with started() as processes:
+                url = start_bellpull(processes, self._model, self._avx2)
+                ours, measured = measure(url, cell)
+            result.ours.append(ours)
+            rows = PROMPT_ROWS if is_prompt else cell.clients
+            result.ceiling.append(max(ceiling.tokens_per_s(rows, is_prompt) for _ in range(3)))
+            if cell.clients == 1 and measured.client_tokens_per_s:
+                bandwidth = max(ceiling.core.read_memory() for _ in range(3))
+                streamed = measured.client_tokens_per_s * ceiling.decode_bytes
+                result.bandwidth_shares.append(streamed / bandwidth)
+            result.theirs.append(self._theirs(peer, cell))
+        return result
+
+    def long(self) -> dict[int, Result]:
+        """By clients. The servers stay up, because reading the prompts takes minutes.
+
+        Our prompts differ, so that no page is shared. A peer reads one, and copies it from slot to
+        slot after it has been timed alone.
+        """
+        prompts = [random.choices(TOKEN_IDS, k=LONG_CONTEXT) for _ in range(LONG_CLIENTS)]
+        context = LONG_CLIENTS * (LONG_CONTEXT + 96)
+        # With a shared cache every client would attend over all four prompts.
+        peers = [Peer(p.build, p.flags.replace(" -kvu", "")) for p in self._fit]
+        peers = [p for p in peers if p.build.startswith("llama") or "-rtr" in p.flags]
+        with started() as processes:
+            ours = start_bellpull(processes, self._model, self._avx2)
+            for slot, prompt in enumerate(prompts):
+                _read(ours, prompt, slot)
+            urls = {
+                peer: start_peer(processes, self._peers, peer, self._model, LONG_CLIENTS, context)
+                for peer in peers
+            }
+            for url in urls.values():
+                _read(url, prompts[0], 0)
+            alone = self._take_turns(ours, prompts[:1], urls)
+            for url in urls.values():
+                Api(url).ask("/slots/0?action=save", filename="slot")
+                for slot in range(1, LONG_CLIENTS):
+                    Api(url).ask(f"/slots/{slot}?action=restore", filename="slot")
+            return {1: alone, LONG_CLIENTS: self._take_turns(ours, prompts, urls)}
+
+    def _take_turns(self, ours: str, prompts: list[list[int]], urls: dict[Peer, str]) -> Result:
+        copies = [prompts[0]] * len(prompts)
+        peer = max(urls, key=lambda p: _decode_rate(urls[p], copies, TRIAL_TOKENS))
+        result = Result(str(peer))
+        for _ in range(self._rounds):
+            result.ours.append(_decode_rate(ours, prompts))
+            result.theirs.append(_decode_rate(urls[peer], copies))
+        return result
