@@ -37,7 +37,10 @@ x-engine: &engine
     BELLPULL_ALIAS:
     BELLPULL_BATCH:
     BELLPULL_BATCH_GROUPS:
+    BELLPULL_CACHE_TYPE:
+    BELLPULL_CPU_MOE:
     BELLPULL_CTX_SIZE:
+    BELLPULL_DEVICE:
     BELLPULL_KV_TOKENS:
     BELLPULL_LAYER_SPLIT:
     BELLPULL_MOE_CACHE_MIB:
@@ -142,10 +145,13 @@ services:
 
   engine: *engine
 
-  # It reserves the GPUs, but the only back end is the CPU's, so it computes there.
+  # docker compose --profile gpu up --scale engine=0
   engine-gpu:
     <<: *engine
     profiles: [gpu]
+    build:
+      context: .
+      args: { DEVICE: gpu }
     deploy:
       resources:
         reservations:

@@ -1,10 +1,12 @@
 """What needs the shim's knobs and counts: other machines, failing GPUs, and what a window costs."""
 
 import logging
+import re
 
 import numpy as np
 import pytest
 
+import benchmarks.gpu
 from bellpull import _core
 from bellpull.engine import devices
 from bellpull.engine.loader import load, plan
@@ -159,3 +161,10 @@ def test_a_cuda_error_ends_the_engine_and_its_stream_moves_on(shim, processes, t
     processes.bellpull(*engine, env=shim.env)
     assert text_of(stream.finish()) == api.text(**body)
     assert api.metric("bellpull_recoveries_total") >= 1
+
+
+def test_the_benchmark_runs_at_a_tiny_shape(shim, capsys):
+    benchmarks.gpu.main(["--shape", "tiny", "--reference-on", "cpu"])
+    rows = re.findall(r"^\| (\d+) \| [\d,]+ \| [\d,]+ \| [\d.]+ \|$", capsys.readouterr().out, re.M)
+    assert rows == ["1", "8", "32"]
+    assert shim.counts().replays > 0
