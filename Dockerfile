@@ -9,6 +9,7 @@ FROM compilers-cpu AS compilers-gpu
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
 ENV SKBUILD_CMAKE_DEFINE=BELLPULL_CUDA=ON CUDAARCHS="75-real;80;90-real;100-real;120-real"
 
+# hadolint ignore=DL3006
 FROM compilers-${DEVICE} AS build
 WORKDIR /src
 COPY pyproject.toml constraints.txt CMakeLists.txt README.md LICENSE ./

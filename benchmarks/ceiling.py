@@ -14,6 +14,7 @@ from collections import Counter
 from bellpull import _core
 from bellpull.engine import machine
 from bellpull.engine.core_spec import Weights
+from bellpull.engine.devices import choose_cpu
 from bellpull.engine.models import describe
 from bellpull.engine.models.program import Block, Linear
 from bellpull.engine.weights.folder import read_folder
@@ -65,7 +66,7 @@ class Ceiling:
     @property
     def decode_bytes(self) -> int:
         model = self.weights.model
-        return sum(map(self.weights.decode_bytes, (*model.layers, model.exit)))
+        return sum(self.weights.decode_bytes(choose_cpu(), b) for b in (*model.layers, model.exit))
 
 
 def main() -> None:

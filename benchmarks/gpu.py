@@ -1,4 +1,4 @@
-"""Decoding on one GPU at Q8_0, against transformers at BF16, on seeded weights of Llama 3 8B's shape.
+"""Decoding on a GPU at Q8_0, against transformers at BF16, on seeded weights of an 8B Llama.
 
 Both are driven from Python a step at a time, with no server. transformers has a static cache, with
 which it compiles its step into CUDA graphs.

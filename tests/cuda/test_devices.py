@@ -20,8 +20,13 @@ from tests.support.families import TOKENS, write_family
 RESERVED_MIB = devices.RESERVED_BYTES >> 20
 
 
+def settings_for(model, **settings):
+    """With activations that take next to nothing."""
+    return EngineSettings(str(model), **{"window_tokens": 8, "slots": 6} | settings)
+
+
 def placed(model, **settings):
-    capacity = plan(EngineSettings(str(model), **settings)).capacity
+    capacity = plan(settings_for(model, **settings)).capacity
     return [stage.device.name for stage in capacity.stages]
 
 
@@ -71,23 +76,30 @@ def test_auto_takes_what_fits_and_says_why_not(shim, tiny, caplog, gpus, names, 
     assert says in caplog.text
 
 
+def test_auto_passes_over_a_split_that_other_flags_rule_out(shim, tiny, caplog):
+    shim.configure(gpus=f"{RESERVED_MIB + 4}:90," * 2)
+    assert placed(tiny, slots=3) == ["cpu"]
+    assert "not using cuda:0,cuda:1: --batch-groups is 2" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("settings", "error"),
     [
-        ({"device": "cuda:1"}, r"need 4 MiB .* only 1 MiB are free on cuda:1; use --quantize"),
+        ({"device": "cuda:1"}, r"need 4 MiB .* only 0 MiB are free on cuda:1; use --quantize"),
         ({"device": "cuda:0,cuda:1"}, "are free on cuda:1; .*--layer-split"),
         ({"device": "cuda", "kv_tokens": 10**6}, r"on cuda:0 .*; use \d+ at most"),
+        ({"device": "cuda", "window_tokens": 10**5}, "only 0 MiB are free on cuda:0"),
     ],
 )
 def test_too_little_memory_is_found_before_anything_is_loaded(shim, tiny, settings, error):
     shim.configure(gpus=f"1024:90,{RESERVED_MIB + 1}:90")
     with pytest.raises(SetupError, match=error):
-        load(EngineSettings(str(tiny), **settings), lambda _: None)
+        load(settings_for(tiny, **settings), lambda _: None)
     assert shim.counts().pinned_bytes == 0
 
 
 def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
-    settings = EngineSettings(str(tiny), device="cuda", kv_tokens=200_000, cache_type="q8_0")
+    settings = settings_for(tiny, device="cuda", kv_tokens=200_000, cache_type="q8_0")
     capacity, gpu = plan(settings).capacity, devices.find_gpus()[0]
     planned = capacity.costs[0].weights + capacity.costs[0].cache_bytes(capacity.pools)
     before = gpu.free_bytes()
@@ -99,7 +111,7 @@ def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
 def test_cpu_moe_alone_sizes_the_cache_and_pins_the_experts(shim, tiny_moe, caplog):
     shim.configure(gpus=f"{RESERVED_MIB + 4}:90")
     with caplog.at_level(logging.INFO):
-        experts = load(EngineSettings(str(tiny_moe), cpu_moe=True), lambda _: None).experts
+        experts = load(settings_for(tiny_moe, cpu_moe=True), lambda _: None).experts
     assert 0 < experts.slots < experts.count
     assert shim.counts().pinned_bytes > experts.count * experts.slot_bytes
     assert "on cuda:0" in caplog.text

@@ -6,7 +6,7 @@ import pytest
 from bellpull import _core
 from tests.support.core import Core, relative_error
 from tests.support.families import FAMILIES, TOKENS, WINDOW, write_family
-from tests.support.models import convert
+from tests.support.models import convert, reference, reference_logits
 
 PROMPT = TOKENS[: WINDOW + 11]
 
@@ -90,3 +90,11 @@ def test_an_expert_cache_gives_the_same_bits_and_counts_its_uploads(gpu, tmp_pat
     assert (hits + misses, own.demands) == (other.lookups(0)[0], other.demands)
     assert misses == sum(fetch.experts for fetch in own.stamps[0].fetches) > 0
     assert uploaded == pytest.approx(misses * cached.experts.slot_bytes, rel=0.05)  # with biases
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("quantize", "tolerance"), [(None, 0.003), ("q8_0", 0.1)])
+def test_a_real_model_has_transformers_logits(gpu, smol, smol_tokenizer, quantize, tolerance):
+    tokens = smol_tokenizer.encode("The capital of France is Paris, and").ids
+    found = Core(smol, device="cuda", quantize=quantize).logits(tokens)
+    assert relative_error(found, reference_logits(reference(smol), tokens)) < tolerance

@@ -29,13 +29,13 @@ class InspectFlags(EngineFlags):
 
 
 def _types(planned: "Plan") -> list[dict[str, Any]]:
-    every = (planned.model.weights, planned.encoder)
+    every, device = (planned.model.weights, planned.encoder), planned.capacity.stages[0].device
     found: dict[tuple[str, str], list[tuple[int, int, int]]] = defaultdict(list)
     for weights in filter(None, every):
         for linear in weights.matrices:
             tensor = linear.tensor
             stored = tensor.size + (tensor.scales.size if tensor.scales else 0)
-            sizes = (tensor.elements, stored, weights.held_bytes(linear))
+            sizes = (tensor.elements, stored, weights.held_bytes(device, linear))
             found[tensor.type, weights.held_as(linear)].append(sizes)
     names = ("weights", "file_bytes", "memory_bytes")
     rows: list[dict[str, Any]] = [

@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 from bellpull.engine import machine
 from bellpull.engine.core_spec import Weights
-from bellpull.engine.devices import MIB, Device, Gpu, choices
+from bellpull.engine.devices import MIB, Device, Gpu, choices, is_auto
 from bellpull.engine.experts import Experts
-from bellpull.engine.models.program import Block, Heads
+from bellpull.engine.models.program import Block, Heads, Model
 from bellpull.engine.pools import Pools, Shape, size_pools
 from bellpull.engine.settings import EngineSettings
 from bellpull.engine.stages import StageLayout, lay_out, parse_split
@@ -141,22 +141,32 @@ class Budget(NamedTuple):
         )
 
 
-def _budgets(stages: list[StageLayout], costs: list[Cost]) -> list[Budget]:
+def _row_activations(model: Model) -> int:
+    """Beside the logits, of which a window holds few rows at a time."""
+    count = sum(model.program.widths) - model.output.width
+    if mixture := model.layers[0].mixture:
+        count += mixture.used * sum(mixture.experts[0][0].tensor.shape[-2:])
+    return count
+
+
+def _budgets(stages: list[StageLayout], costs: list[Cost], activations: int) -> list[Budget]:
     budgets = []
     for device in dict.fromkeys(stage.device for stage in stages):
         own = [cost for stage, cost in zip(stages, costs, strict=True) if stage.device == device]
-        free = max(0, device.free_bytes() - len(own) * device.reserved_bytes)
+        free = max(0, device.free_bytes() - len(own) * device.reserved_bytes(activations))
         budgets.append(Budget(device, free, reduce(Cost.plus, own)))
     return budgets
 
 
-def _size_expert_cache(weights: Weights, stages: list[StageLayout], experts: Experts) -> None:
+def _size_expert_cache(
+    weights: Weights, stages: list[StageLayout], experts: Experts, activations: int
+) -> None:
     """Slots are divided by layers, so the GPU with the least room for each layer decides."""
     others = [
         held - weights.expert_bytes(s)
         for held, s in zip(weights.stage_bytes(stages, None), stages, strict=True)
     ]
-    for device, free, cost in _budgets(stages, [Cost(held) for held in others]):
+    for device, free, cost in _budgets(stages, [Cost(held) for held in others], activations):
         if isinstance(device, Gpu):
             layers = sum(s.end - s.first for s in stages if s.device == device)
             room = (free - cost.weights) * EXPERT_SHARE * experts.layers / layers
@@ -201,8 +211,9 @@ def _fit_on(
     stages = choose_stages(settings, weights, devices)
     shape = choose_shape(settings, len(stages))
     experts = weights.experts(stages, settings.moe_cache_mib)
+    activations = (settings.window_tokens + shape.slots) * _row_activations(model)
     if experts and settings.cpu_moe and settings.moe_cache_mib is None:
-        _size_expert_cache(weights, stages, experts)
+        _size_expert_cache(weights, stages, experts, activations)
     costs = [
         _cost(held, model.layers[stage.first : stage.end], settings.cache_type)
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
@@ -210,7 +221,7 @@ def _fit_on(
     is_recurrent = any(cost.state for cost in costs)
     for companion in companions:
         costs[0] = costs[0].plus(_companion_cost(companion, stages[0], settings.cache_type))
-    budgets = _budgets(stages, costs)
+    budgets = _budgets(stages, costs, activations)
 
     def pools_for(tokens: int) -> Pools:
         return size_pools(shape, tokens, model.sliding_window, is_recurrent)
@@ -237,13 +248,17 @@ def _fit_on(
 
 def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:
     """On the first devices that have room, or else the last. Companions join the first stage."""
-    capacity = None
     for devices in choices(settings.device, settings.kernels, settings.cpu_moe):
-        if capacity:
-            names = dict.fromkeys(stage.device.name for stage in capacity.stages)
-            log.warning("not using %s: %s", ",".join(names), capacity.problem)
-        capacity = _fit_on(devices, settings, weights, companions)
-        if not capacity.problem:
+        is_last = not is_auto(settings.device) or not isinstance(devices[0], Gpu)
+        try:
+            capacity = _fit_on(devices, settings, weights, companions)
+            problem = capacity.problem
+        except SetupError as error:
+            # Other flags may not suit a stage for each GPU, which nobody has asked for.
+            if is_last or len(devices) == 1:
+                raise
+            problem = str(error)
+        if is_last or not problem:
             break
-    assert capacity
+        log.warning("not using %s: %s", ",".join(device.name for device in devices), problem)
     return capacity

@@ -17,8 +17,9 @@ from bellpull.errors import SetupError
 
 MIB = 1 << 20
 OLDEST_CAPABILITY = 75
-# Of a GPU's memory, for each stage's activations, graphs and scratch space.
+# Of a GPU's memory, for each stage's logits, graphs and scratch space.
 RESERVED_BYTES = 384 * MIB
+ACTIVATION_BYTES = 9  # a float and a half, in a buffer that may be half as large again
 LIBRARY_VARIABLE = "BELLPULL_CUDA_LIBRARY"
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is that of Windows
 
@@ -34,7 +35,6 @@ class Cpu:
     kernels: str
     name = "cpu"
     experts_in_host = False
-    reserved_bytes = 0
 
     @property
     def numerics(self) -> str:
@@ -45,6 +45,9 @@ class Cpu:
 
     def free_bytes(self) -> int:
         return machine.free_memory()
+
+    def reserved_bytes(self, activations: int) -> int:
+        return 0
 
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
         return held_bytes(tensor, held_as)
@@ -61,7 +64,6 @@ class Gpu:
     capability: int
     total_bytes: int
     experts_in_host: bool = False
-    reserved_bytes = RESERVED_BYTES
 
     @property
     def name(self) -> str:
@@ -84,6 +86,10 @@ class Gpu:
             return self.cuda.free_bytes(self.index)
         except RuntimeError as error:
             raise UnusableError(f"{self}: {error}") from None
+
+    def reserved_bytes(self, activations: int) -> int:
+        """For a stage whose largest window has that many."""
+        return RESERVED_BYTES + activations * ACTIVATION_BYTES
 
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
         return self.cuda.matrix_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
@@ -176,10 +182,14 @@ def _gpu_choices(experts_in_host: bool) -> Iterator[list[Device]]:
         yield usable
 
 
+def is_auto(text: str) -> bool:
+    return text.strip().lower() in ("auto", "")
+
+
 def choices(text: str, kernels: str | None, experts_in_host: bool) -> Iterator[list[Device]]:
     """What --device allows, best first. Only `auto` allows several, and the last is the CPU."""
     cpu = choose_cpu(kernels)
-    if text.strip().lower() in ("auto", ""):
+    if is_auto(text):
         yield from _gpu_choices(experts_in_host)
         yield [cpu]
     else:
