@@ -17,8 +17,10 @@ PAGES = 96
 class Steps(Core):
     """The rows go into register 0, and the last register comes out."""
 
-    def __init__(self, device, widths, steps, caches=(), cache_type="F16", slots=0, samples=False):
-        entry, last = [_core.Inject(0)], len(widths) - 1
+    def __init__(
+        self, device, widths, steps, caches=(), cache_type="F16", slots=0, samples=False, entry=None
+    ):
+        entry, last = entry or [_core.Inject(0)], len(widths) - 1
         layer, exit_ = (steps, []) if samples else ([], steps)
         spec = _core.ModelSpec(widths, 1, caches, entry, [layer], exit_, last, not samples)
         pools = _core.Pools(PAGES, PAGES, 2, _core.CacheType[cache_type])

@@ -95,6 +95,20 @@ def test_activations(gpu, activation):
     np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-3)
 
 
+def test_an_encoders_rows_are_folded_and_take_the_place_of_tokens(gpu, tmp_path):
+    rows = normal(6, 32)
+    assert np.array_equal(Steps(gpu, [32, 96], [_core.Fold(0, 1)])(rows), rows.reshape(2, 96))
+    tensor, table = write_matrix(tmp_path / "table", "F16", 8, 32)
+    matrix, weights = linear(tmp_path / "w", "F16", 5, 32)
+    entry = [_core.Embed(core_source(tensor, "F16"), 1.0, 0), _core.Inject(0)]
+    steps = Steps(gpu, [32, 5], [_core.Multiply(0, [matrix], [1], False)], entry=entry)
+    window = _core.Window()
+    window.add_span([7, 6, 5, 4], 0, [0])
+    window.add_encoded(1, rows[:2])
+    found = np.frombuffer(_core.encoder_output(steps.run(window)[0]), np.float32).reshape(4, 5)
+    assert relative_error(found, np.vstack([table[7], rows[:2], table[4]]) @ weights.T) < ROUNDING
+
+
 def attention(device, heads, kv_heads, size, window=0, causal=True, cache_type="F16"):
     """Its rows hold the queries, the keys and the values. Half of each head turns."""
     queries, keys = heads * size, kv_heads * size

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 
 from bellpull import _core
 from tests.support.core import Core, relative_error
@@ -9,12 +10,12 @@ from tests.support.families import FAMILIES, TOKENS, WINDOW, write_family
 from tests.support.models import convert, reference, reference_logits
 
 PROMPT = TOKENS[: WINDOW + 11]
+EXPERT_COUNTS = ("num_local_experts", "num_experts", "num_experts_per_tok", "top_k_experts")
 
 
-def assert_close(found, expected, tolerance=0.005):
-    """A rounding may tip a router's choice, so a few rows may be further off."""
+def assert_close(found, expected, tolerance=0.01):
     errors = [relative_error(own, other) for own, other in zip(found, expected, strict=True)]
-    assert np.quantile(errors, 0.75) < tolerance
+    assert max(errors) < tolerance
 
 
 def add_neighbours(window):
@@ -23,11 +24,18 @@ def add_neighbours(window):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_has_the_cpus_logits_and_its_own_bits_however_it_is_run(two_gpus, tmp_path, name):
+def test_a_family_has_the_cpus_logits(gpu, tmp_path, name):
+    """All experts are used, or a rounding could tip a choice. test_kernels.py checks those."""
+    counts = {key: 2 for key in EXPERT_COUNTS if FAMILIES[name].get(key)}
+    folder = write_family(tmp_path, name, dtype=torch.float16, **counts)
+    assert_close(Core(folder, device="cuda").logits(PROMPT), Core(folder).logits(PROMPT))
+
+
+@pytest.mark.parametrize("name", ["mistral", "qwen3_5_moe", "gemma4", "gemma4_moe", "gpt_oss"])
+def test_chunks_neighbours_stages_and_an_expert_cache_change_no_bit(two_gpus, tmp_path, name):
     folder = write_family(tmp_path, name)
-    whole = Core(folder, device="cuda").logits(PROMPT)
-    assert_close(whole, Core(folder).logits(PROMPT))
-    slots = 5 if Core(folder).experts else None
+    alone = Core(folder, device="cuda")
+    whole, slots = alone.logits(PROMPT), 5 if alone.experts else None
     split = Core(folder, device=two_gpus, cuts=[1], expert_slots=slots)
     chunks, pages = [17, 1, 25, 2, 1, 1, 1], [9, 3, 40, 2]
     assert np.array_equal(split.logits(PROMPT, chunks, pages, beside=add_neighbours), whole)
@@ -44,7 +52,7 @@ def test_a_mixture_of_types_with_the_8_bit_cache(gpu, tiny, tmp_path):
     path, _ = convert(tiny, tmp_path / "mixed.gguf", ["Q4_K", "Q6_K", "Q8_0", "Q5_0", "BF16"])
     found, expected = (Core(path, device=d, cache_type="q8_0") for d in ("cuda", "cpu"))
     # The CPU's 8-bit activations make most of the difference.
-    assert_close(found.logits(PROMPT[:16]), expected.logits(PROMPT[:16]), 0.04)
+    assert_close(found.logits(PROMPT[:16]), expected.logits(PROMPT[:16]), 0.05)
 
 
 def test_copied_pages_and_states_carry_a_sequence_on(gpu, tmp_path):

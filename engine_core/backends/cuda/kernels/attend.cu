@@ -10,7 +10,12 @@ namespace {
 
 constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
 constexpr int kOctets = kBundleQueries / 8;
-constexpr int kAhead = 4;  // squares that a warp loads before it uses the first
+// Squares that a warp loads before it uses the first: as many as fit in its registers.
+#if defined(__CUDA_ARCH__) && 800 <= __CUDA_ARCH__ && __CUDA_ARCH__ <= 900
+constexpr int kAhead = 8;
+#else
+constexpr int kAhead = 4;
+#endif
 constexpr int kWarpSquares = kMostHeadSize / kSquare / kWarps;
 
 // Dimension i turns with i + pairs.
