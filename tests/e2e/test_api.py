@@ -126,7 +126,7 @@ def test_null_content_beside_a_tool_call(api):
         (C, {"mirostat": 2}, "mirostat"),
         (C, {"top_a": 0.8}, "top_a"),
         (C, {"samplers": ["top_q"]}, "top_q"),
-        (C, {"grammar": "root ::= x"}, "'x' not found"),
+        (C, {"grammar": "root ::= x"}, "'x' is not defined"),
         (C, {"best_of": 3}, "best_of"),
         (H, {"response_format": {"type": "yaml"}}, "response_format"),
         (H, {"tools": [{"type": "function"}]}, "tools"),

@@ -10,8 +10,8 @@ import msgspec
 from bellpull.gateway.ask import encode
 from bellpull.gateway.catalog import Language, Model
 from bellpull.gateway.errors import bad_request, quoted
-from bellpull.gateway.grammars.compile import Wanted, compiled, enforceable, serialized
-from bellpull.gateway.grammars.lark import Lark
+from bellpull.gateway.grammars.compile import CHECKER, Wanted, compiled, enforceable, serialized
+from bellpull.gateway.grammars.lark import MOST_CHARACTERS, Lark, too_large
 from bellpull.gateway.images.sources import Picture, bad_image, file_of
 from bellpull.gateway.markup.base import Begins, Expected, Message, Tool
 from bellpull.gateway.markup.history import fitted
@@ -110,12 +110,18 @@ def render(language: Language, chat: Conversation) -> tuple[str, Begins]:
     return habits.markup.hand_over(language.template.render(messages, variables), prefill)
 
 
+def _constrained(
+    language: Language, expected: Expected, answer: Wanted | None
+) -> tuple[Expected, str]:
+    if answer and not expected.must_call:
+        expected = replace(expected, answer=compiled(answer))
+    return expected, _grammar(language, expected)
+
+
 def _grammar(language: Language, expected: Expected) -> str:
-    """A model that is free to call or not is left to its training, unless a tool is strict."""
     markup, tools = language.habits.markup, expected.tools
-    is_strict = any(tool.is_strict for tool in tools) or (tools and not markup.is_in_template)
-    if not (expected.answer or expected.must_call or is_strict):
-        return ""
+    if len(msgspec.json.encode([tool.parameters for tool in tools])) > MOST_CHARACTERS:
+        raise too_large()
     if expected.answer and not markup.markers(expected):
         return serialized(expected.answer)
     tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
@@ -181,18 +187,20 @@ async def prepare(model: Model, chat: Conversation, settings: GatewaySettings) -
     tools = chat.callable_tools()
     images = await _images(model, chat, settings)
 
-    def work() -> Prompt:
+    def work() -> tuple[list[int], list[Tile], Begins]:
         text, begins = render(model.language, chat)
         tokens = encode(model, _with_images(model, text, images))
-        tiles = _tiles(model.language.vision, tokens, images)
-        must_call = chat.choice.mode == "required"
-        answer = compiled(chat.answer) if chat.answer and not must_call else None
-        expected = Expected(
-            tools, must_call, chat.is_parallel, answer, begins, chat.inlines_reasoning
-        )
-        return Prompt(tokens, tiles, expected, _grammar(model.language, expected))
+        return tokens, _tiles(model.language.vision, tokens, images), begins
 
-    return await offload(size_of(chat), work)
+    tokens, tiles, begins = await offload(size_of(chat), work)
+    must_call = chat.choice.mode == "required"
+    expected = Expected(tools, must_call, chat.is_parallel, None, begins, chat.inlines_reasoning)
+    # A model that is free to call or not is left to its training, if it has had any.
+    is_trained = model.language.habits.markup.is_in_template
+    if chat.answer or must_call or any(tool.is_strict or not is_trained for tool in tools):
+        constrain = partial(_constrained, model.language, expected, chat.answer)
+        return Prompt(tokens, tiles, *await CHECKER.run(constrain))
+    return Prompt(tokens, tiles, expected, "")
 
 
 async def count_tokens(model: Model, chat: Conversation, settings: GatewaySettings) -> int:

@@ -12,8 +12,7 @@ from bellpull.gateway.api.samplers import Samplers, named
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import bad_request, quoted
-from bellpull.gateway.grammars.compile import Wanted, compiled, serialized
-from bellpull.gateway.offload import SMALL, offload
+from bellpull.gateway.grammars.compile import CHECKER, Wanted, compiled, serialized
 from bellpull.gateway.service import Gateway
 
 MAX_SEQUENCES = 128
@@ -162,7 +161,7 @@ class Generation(Samplers):
     ) -> Ask:
         """Without a `grammar`, the whole reply has the form of the answer."""
         if grammar is None and (wanted := self.answer()):
-            grammar = await offload(SMALL, lambda: serialized(compiled(wanted)))
+            grammar = await CHECKER.run(lambda: serialized(compiled(wanted)))
         sampling = await self.sampling(model, logprobs, grammar or "")
         limits = (self.n, self.limit(), self.stops())
         return Ask(model, prompts, sampling, *limits, is_seeded=self.is_seeded, **more)

@@ -1,19 +1,23 @@
-"""From what clients send to a grammar that is known to be sound."""
+"""From what clients send to a grammar that is known to be sound.
+
+Whatever checks a grammar must run inside `CHECKER.run`.
+"""
 
 import functools
 import json
-import re
 from typing import Any, Literal, NamedTuple
 
-from llguidance import LLMatcher, regex_to_lark
-from llguidance.gbnf_to_lark import gbnf_to_lark
+from llguidance import regex_to_lark
 
 from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.grammars.schema import Schema, closed
+from bellpull.gateway.worker import Worker
 
 MOST_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
 # Enough to indent, and too little for a model to be stuck in.
 _BLANKS = r"[ ]|\n[ \t]{0,32}"
+
+CHECKER = Worker("bellpull.gateway.grammars.checker", "for their grammars to be checked")
 
 Kind = Literal["schema", "GBNF grammar", "regex"]
 Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
@@ -29,14 +33,21 @@ class Wanted(NamedTuple):
 
 def serialized(*grammars: Grammar) -> str:
     """The first is the main one."""
-    return json.dumps({"grammars": grammars}, ensure_ascii=False)
+    return json.dumps({"grammars": grammars})
+
+
+def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
+    """A result, and a problem in one line."""
+    if (answer := CHECKER.ask(json.dumps([task, text]).encode())) is None:
+        message = "the grammar or schema takes too much time or memory to compile; simplify it"
+        raise bad_request(message, code="invalid_grammar")
+    result, problem = json.loads(answer)
+    reasons = [line[:200] for line in problem.splitlines() if not line.startswith(" ")]
+    return result, " ".join(reasons[:3]) or problem[:200]
 
 
 def problem_with(*grammars: Grammar) -> str:
-    """In one line, or nothing."""
-    message = LLMatcher.validate_grammar(serialized(*grammars))
-    lines = [line for line in message.splitlines() if not line.startswith(" ")]
-    return " ".join(lines)[:400] or message[:400]
+    return _ask("check", serialized(*grammars))[1]
 
 
 def from_schema(schema: Any, is_lenient: bool = False) -> Grammar:
@@ -50,19 +61,6 @@ def _unusable(kind: Kind, param: str, problem: object) -> ApiError:
     return bad_request(message, param, "invalid_grammar")
 
 
-def _from_gbnf(text: str, param: str) -> Grammar:
-    try:
-        lark = gbnf_to_lark(text)
-    except RecursionError:
-        raise _unusable("GBNF grammar", param, "it is nested too deeply") from None
-    except Exception as error:  # the converter raises nothing narrower
-        raise _unusable("GBNF grammar", param, " ".join(str(error).split())[:400]) from None
-    # llguidance's lexer is greedy, so `word "s"` would never end. Inside one lexeme it is exact,
-    # and any grammar without recursion fits into one.
-    whole = {"lark_grammar": re.sub(r"(?m)^start:", "start: _WHOLE\n_WHOLE:", lark, count=1)}
-    return {"lark_grammar": lark} if problem_with(whole) else whole
-
-
 @functools.lru_cache(64)
 def _compiled(kind: Kind, text: str, param: str) -> Grammar:
     if len(text) > (limit := MOST_CHARACTERS[kind]):
@@ -72,7 +70,10 @@ def _compiled(kind: Kind, text: str, param: str) -> Grammar:
     elif kind == "regex":
         grammar = {"lark_grammar": f"start: /{regex_to_lark(text, 'dw')}/"}
     else:
-        grammar = _from_gbnf(text, param)
+        lark, problem = _ask("convert", text)
+        if problem:
+            raise _unusable(kind, param, problem)
+        grammar = {"lark_grammar": lark}
     if problem := problem_with(grammar):
         raise _unusable(kind, param, problem)
     if kind == "schema" and not problem_with(tight := from_schema(closed(json.loads(text)))):
@@ -81,7 +82,6 @@ def _compiled(kind: Kind, text: str, param: str) -> Grammar:
 
 
 def compiled(wanted: Wanted) -> Grammar:
-    """It may take a while, so it is not for the event loop."""
     kind, source, param = wanted
     if kind == "schema" and isinstance(source, str):  # as vLLM's clients send it
         try:
@@ -90,7 +90,10 @@ def compiled(wanted: Wanted) -> Grammar:
             raise _unusable(kind, param, f"it is not valid JSON ({error})") from None
     if not isinstance(source, dict if kind == "schema" else str):
         raise _unusable(kind, param, f"it is not {'an object' if kind == 'schema' else 'a string'}")
-    return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
+    try:
+        return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
+    except RecursionError:
+        raise _unusable(kind, param, "it is nested too deeply") from None
 
 
 def enforceable(parameters: Schema, is_strict: bool, param: str) -> Schema:

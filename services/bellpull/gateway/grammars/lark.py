@@ -5,11 +5,16 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import count
 
-from bellpull.gateway.errors import bad_request
+from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.grammars.compile import Grammar, from_schema, problem_with, serialized
 from bellpull.gateway.grammars.schema import Schema
 
 MOST_CHARACTERS = 1 << 20
+
+
+def too_large() -> ApiError:
+    message = f"the tools' grammar is over {MOST_CHARACTERS} characters; offer fewer tools"
+    return bad_request(message, "tools", "invalid_grammar")
 
 
 def _quoted(text: str) -> str:
@@ -33,8 +38,7 @@ class Lark:
     def _grow(self, size: int) -> None:
         self._size += size
         if self._size > MOST_CHARACTERS:
-            message = f"the tools' grammar is over {MOST_CHARACTERS} characters; offer fewer tools"
-            raise bad_request(message, "tools", "invalid_grammar")
+            raise too_large()
 
     def define(self, name: str, expression: str) -> str:
         self._grow(len(expression))

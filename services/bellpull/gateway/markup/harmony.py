@@ -9,7 +9,7 @@ from bellpull.gateway.markup.scanner import Reading
 _START, _CHANNEL, _CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
 _MESSAGE, _END = "<|message|>", "<|end|>"
 _TURN_ENDS = ("<|call|>", "<|return|>")
-_HEADER = re.compile(r"(?s).*<\|| to(=|$)|\w*$")
+_HEADER = re.compile(r"(?s).*<(\||$)| to=| ?\w*$")
 _RECIPIENT = re.compile(rf"\bto=(?:functions\.)?([{NAME}]+)")
 
 

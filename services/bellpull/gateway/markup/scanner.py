@@ -73,6 +73,14 @@ class Scanner:
         self._at = match.end()
         return match[0]
 
+    def skip_cut(self, *markers: str) -> Reading[None]:
+        """Where a marker is due, the start of one at the very end is no text."""
+        while any(m.startswith(rest := self._text[self._at :]) and m != rest for m in markers):
+            if self._is_complete:
+                self._at = len(self._text)
+                return
+            yield
+
     def span(self, characters: str = r"\s") -> Reading[str]:
         """The longest run of a class of characters."""
         pattern, found = re.compile(f"[{characters}]+"), ""

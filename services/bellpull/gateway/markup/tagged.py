@@ -73,14 +73,26 @@ class Tagged(Markup):
         while (found := (yield from reader.until(markers, out.content))) not in ("", *self.ends):
             out.markup()
             if found in self.openers:
-                yield from self.read_call(reader, found)
+                yield from self._read_whole_call(reader, found)
+            elif found in self.closers:
+                yield from self._after_call(reader)
             elif thinking and found == thinking.opener:
                 yield from self._read_reasoning(reader, thinking)
 
     def read_first_call(self, reader: Reader) -> Reading[None]:
+        if reader.expected.must_call:
+            yield from reader.skip_cut(*self.openers)
         if opener := (yield from reader.take(*self.openers)):
             reader.out.markup()
-            yield from self.read_call(reader, opener)
+            yield from self._read_whole_call(reader, opener)
+
+    def _read_whole_call(self, reader: Reader, opener: str) -> Reading[None]:
+        yield from self.read_call(reader, opener)
+        yield from self._after_call(reader)
+
+    def _after_call(self, reader: Reader) -> Reading[None]:
+        reader.out.content((yield from reader.span()))
+        yield from reader.skip_cut(*self.openers, *self.closers)
 
     def _read_reasoning(self, reader: Reader, thinking: Thinking) -> Reading[None]:
         if thinking.label:

@@ -30,7 +30,10 @@ class Xml(Tagged):
 
     def read_call(self, reader: Reader, opener: str) -> Reading[None]:
         if opener != _FUNCTION:
-            return
+            yield from reader.span()
+            yield from reader.skip_cut(_FUNCTION)
+            if not (yield from reader.take(_FUNCTION)):
+                return
         name = yield from reader.span(NAME)
         if not name or not (yield from reader.take(">")):
             return
@@ -39,8 +42,7 @@ class Xml(Tagged):
         schemas = {member.key: member.schema for member in members(root, root)}
         out.call(name)
         out.arguments("{")
-        yield from reader.span()
-        while (yield from reader.take(_PARAMETER)):
+        while (yield from self._has_parameter(reader)):
             key = yield from reader.span("^>")
             yield from reader.take(">")
             yield from reader.take("\n")
@@ -49,9 +51,13 @@ class Xml(Tagged):
             if not (yield from self._read_value(reader, types)):
                 return
             comma = ", "
-            yield from reader.span()
         if (yield from reader.peek()):
             out.arguments("}")
+
+    def _has_parameter(self, reader: Reader) -> Reading[str]:
+        yield from reader.span()
+        yield from reader.skip_cut(_PARAMETER, *self.closers)
+        return (yield from reader.take(_PARAMETER))
 
     def _read_value(self, reader: Reader, types: set[str]) -> Reading[bool]:
         out, ends = reader.out, (f"\n{_END}", _END)

@@ -1,0 +1,63 @@
+"""The least that a chat template of each markup format needs. They are no model's real ones."""
+
+_TOOLS = "{% if tools %}{{ tools | tojson }}{% endif %}"
+_JSON = '{"name": "{{ c.function.name }}", "arguments": {{ c.function.arguments | tojson }}}'
+_THINK = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+_XML = (
+    "<tool_call>\n<function={{ c.function.name }}>\n"
+    "{% for k, v in c.function.arguments | items %}<parameter={{ k }}>\n"
+    "{{ v | tojson if v is mapping or (v is sequence and v is not string) else v }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>"
+)
+_GEMMA_VALUE = (
+    '{% macro value(v) %}{% if v is string %}<|"|>{{ v }}<|"|>{% elif v is mapping %}{{ "{" }}'
+    '{% for k, x in v | dictsort %}{{ k }}:{{ value(x) }}{{ "," if not loop.last }}{% endfor %}}'
+    '{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ "," if not loop.last }}{% endfor %}]'
+    "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
+)
+
+
+def _template(call, between="", around=("", ""), think="", start="<s>", opening="", end="</s>"):
+    calls = (
+        f"{{% if m.tool_calls %}}{around[0]}{{% for c in m.tool_calls %}}{call}"
+        f"{{{{ {between!r} if not loop.last }}}}{{% endfor %}}{around[1]}{{% endif %}}"
+    )
+    return (
+        f"{opening}{_TOOLS}{{% for m in messages %}}{{{{ m.role }}}}{start}{think}"
+        f"{{{{ m.content }}}}{calls}{end}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}assistant{start}{{% endif %}}"
+    )
+
+
+TEMPLATES = {
+    "Hermes": _template(f"<tool_call>\n{_JSON}\n</tool_call>", "\n", think=_THINK),
+    "Qwen XML": _template(_XML, "\n", think=_THINK),
+    "Llama 3": _template(_JSON.replace('"arguments"', '"parameters"'), start="<|end_header_id|>"),
+    "Mistral, as a list": _template(_JSON, ", ", ("[TOOL_CALLS][", "]")),
+    "Mistral": _template(
+        "[TOOL_CALLS]{{ c.function.name }}[ARGS]{{ c.function.arguments | tojson }}",
+        think="{% if m.reasoning_content %}[THINK]{{ m.reasoning_content }}[/THINK]{% endif %}",
+    ),
+    "Granite": _template("", opening="{% if tools %}Call with <|tool_call|>.{% endif %}"),
+    "Gemma 4": _template(
+        "<|tool_call>call:{{ c.function.name }}{{ value(c.function.arguments) }}<tool_call|>",
+        think="{% if m.reasoning_content %}<|channel>thought\n"
+        "{{ m.reasoning_content }}\n<channel|>{% endif %}",
+        opening=_GEMMA_VALUE,
+    ),
+    "Harmony": (
+        _TOOLS + "{% for m in messages %}<|start|>{{ m.role }}{% if m.thinking %}"
+        "<|channel|>analysis<|message|>{{ m.thinking }}<|end|><|start|>assistant{% endif %}"
+        "{% for c in m.tool_calls %} to=functions.{{ c.function.name }}<|channel|>commentary json"
+        "<|message|>{{ c.function.arguments | tojson }}<|call|>"
+        "{% else %}<|channel|>final<|message|>{{ m.content }}<|end|>{% endfor %}{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+    ),
+    "generic": _template("").replace(_TOOLS, ""),
+}
+MARKERS = [
+    *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "<|tool_call|>"),
+    *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
+    *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"),
+    *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
+]
