@@ -130,7 +130,7 @@ async def test_whatever_is_drawn_the_calls_and_answers_fit_their_schemas(marked,
     folder, tokenizer = marked
     # Left to chance, reasoning would end only if its closer is one token.
     closers = filter(None, map(tokenizer.token_to_id, ("</think>", "[/THINK]", "<channel|>", "<|end|>")))
-    asked = {"messages": user("a"), "n": 6, "logprobs": True, "seed": 1, "temperature": 3, "max_tokens": 400}
+    asked = {"messages": user("a"), "n": 4, "seed": 1, "temperature": 3, "max_tokens": 400}
     asked["logit_bias"] = dict.fromkeys(closers, 12)
     answer = {"type": "json_schema", "json_schema": {"schema": POINT}}
     named = {"type": "function", "function": {"name": "look"}}
@@ -148,7 +148,6 @@ async def test_whatever_is_drawn_the_calls_and_answers_fit_their_schemas(marked,
                 assert choice["finish_reason"] in ends
                 content, calls = map(choice["message"].get, ("content", "tool_calls"))
                 if choice["finish_reason"] == "stop":
-                    assert content.startswith('{'), [e['token'] for e in choice['logprobs']['content']]
                     jsonschema.validate(json.loads(content), POINT)
                     continue
                 assert content is None

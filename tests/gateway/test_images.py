@@ -1,0 +1,205 @@
+"""Images, against transformers' processor for SmolVLM."""
+
+import base64
+import contextlib
+import io
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import numpy as np
+import pytest
+from msgspec import structs
+from PIL import Image
+from transformers import AutoTokenizer, Idefics3Processor
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+from bellpull.engine.card import make_card
+from bellpull.engine.weights.folder import folder_vocabulary, read_folder
+from bellpull.gateway.api.body import validated
+from bellpull.gateway.api.openai_fields import Chat
+from bellpull.gateway.catalog import Language, Model
+from bellpull.gateway.chat import prepare
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.images import sources
+from bellpull.gateway.images.tiles import decoded, tiled
+from bellpull.gateway.settings import GatewaySettings
+from bellpull_schemas.messages import Vision
+from tests.support.api import user
+
+VISION = Vision(tile_edge=512, tile_tokens=64, longest_edge=2048, token=49190)
+
+
+@pytest.fixture(scope="module")
+def model(smolvlm):
+    card = make_card(folder_vocabulary(read_folder(smolvlm)), 49280)
+    return Model("vlm", Language(structs.replace(card, vision=VISION)), 8192, 8192)
+
+
+def noise(width, height):
+    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
+
+
+def file_of(image, kind="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
+
+
+def part(source, **more):
+    if isinstance(source, bytes):
+        source = "data:image/png;base64," + base64.b64encode(source).decode()
+    return {"type": "image_url", "image_url": {"url": source, **more}}
+
+
+async def prompt_for(model, content, **settings):
+    chat = validated({"messages": user(content)}, Chat).conversation()
+    return await prepare(model, chat, GatewaySettings(**settings))
+
+
+def as_pixels(tiles, edge):
+    squares = np.frombuffer(b"".join(tiles), np.uint8).reshape(-1, edge, edge, 3)
+    return squares.transpose(0, 3, 1, 2) / 127.5 - 1
+
+
+@pytest.mark.parametrize("size", [(64, 48), (33, 90), (1, 1), (700, 3), (257, 128), (50, 101)])
+@pytest.mark.parametrize("longest", [32, 100, 128])
+def test_tiles_have_the_references_pixels(size, longest):
+    sizes = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": 32}}
+    reference = Idefics3ImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    expected = reference([noise(*size)], return_row_col_info=True)
+    ours = tiled(noise(*size), Vision(32, 4, longest, 0))
+    assert [[[ours.rows]], [[ours.columns]]] == [expected["rows"], expected["cols"]]
+    np.testing.assert_allclose(as_pixels(ours.tiles, 32), expected["pixel_values"][0], atol=1e-6)
+
+
+@pytest.mark.parametrize("detail", ["auto", "low"])
+async def test_the_prompt_has_the_references_tokens(model, smolvlm, detail):
+    images, texts = [noise(90, 30), noise(10, 70)], ["Compare", "with"]
+    reference = Idefics3Processor(
+        Idefics3ImageProcessorPil.from_pretrained(smolvlm, do_image_splitting=detail == "auto"),
+        AutoTokenizer.from_pretrained(smolvlm),
+        image_seq_len=64,
+        chat_template=model.language.template.source,
+    )
+    first, second = ({"type": "text", "text": text} for text in texts)
+    theirs = user([first, {"type": "image"}, second, {"type": "image"}])
+    text = reference.apply_chat_template(theirs, add_generation_prompt=True)
+    expected = reference(text=text, images=images, return_tensors="np")
+    a, b = (part(file_of(image), detail=detail) for image in images)
+    tokens, tiles, *_ = await prompt_for(model, [first, a, second, b])
+    assert tokens == expected["input_ids"][0].tolist()
+    held = [at for tile in tiles for at in range(tile.position, tile.position + 64)]
+    assert held == [at for at, token in enumerate(tokens) if token == VISION.token]
+    pixels = as_pixels([tile.pixels for tile in tiles], 512)
+    assert np.abs(pixels - expected["pixel_values"][0]).max() < 1e-6
+
+
+async def test_the_word_for_an_image_is_only_text(model):
+    prompt = await prompt_for(model, ["<image>", part(file_of(noise(9, 9)))], image_edge=512)
+    assert (prompt.tokens.count(VISION.token), len(prompt.tiles)) == (64, 1)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+def test_a_rotation_tag_is_followed(kind):
+    lying, tags = Image.new("RGB", (64, 32), "blue"), Image.Exif()
+    lying.paste("red", (0, 0, 32, 32))
+    tags[0x0112] = 6  # its left side is the top
+    upright = np.asarray(decoded(1, file_of(lying, kind, exif=tags)))
+    assert upright.shape == (64, 32, 3)
+    assert (upright[4, 16].argmax(), upright[60, 16].argmax()) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("mode", "colour", "kind", "options", "expected"),
+    [
+        ("RGBA", (0, 0, 0, 0), "PNG", {}, (255, 255, 255)),
+        ("RGBA", (255, 0, 0, 128), "WEBP", {"lossless": True}, (255, 127, 127)),
+        ("LA", (0, 0), "PNG", {}, (255, 255, 255)),
+        ("P", 0, "PNG", {"transparency": 0}, (255, 255, 255)),
+        ("L", 100, "JPEG", {}, (100, 100, 100)),
+        ("I;16", 100 * 257, "PNG", {}, (100, 100, 100)),
+        ("CMYK", (0, 255, 255, 0), "JPEG", {}, (255, 0, 0)),
+    ],
+)
+def test_any_kind_of_colour_becomes_rgb_on_white(mode, colour, kind, options, expected):
+    image = decoded(1, file_of(Image.new(mode, (8, 8), colour), kind, **options))
+    assert image.getpixel((4, 4)) == pytest.approx(expected, abs=1)
+
+
+async def test_base64_as_tools_write_it(model):
+    data = file_of(noise(9, 10))
+    forms = (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"="))
+    parts = [part(data), *(part(f"data:image/jpg;base64,{form.decode()}") for form in forms)]
+    tiles = (await prompt_for(model, parts, image_edge=512)).tiles
+    assert (len(tiles), len({tile.pixels for tile in tiles})) == (3, 1)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (b"plain text", "not a PNG, JPEG or WebP"),
+        (file_of(noise(9, 9), "BMP"), "not a PNG, JPEG or WebP"),
+        (file_of(noise(99, 99))[:999], "damaged"),
+        # Only its header is there, so it is refused before anything is decoded.
+        (file_of(Image.new("1", (9000, 9000)))[:99], "9000 x 9000"),
+        ("data:image/png;base64,a*b=", "base64"),
+        ("photo.png", "data:image/png"),
+    ],
+    ids=range(6),
+)
+async def test_a_bad_image_is_a_400_that_says_which_and_why(model, source, cause):
+    with pytest.raises(ApiError, match=f"image 2 .*{cause}") as caught:
+        await prompt_for(model, [part(file_of(noise(9, 9))), part(source)], image_edge=512)
+    assert caught.value.status == 400
+
+
+async def test_too_many_tiles_are_refused(model):
+    with pytest.raises(ApiError, match="image 5 takes the request over 74 tiles"):
+        await prompt_for(model, [part(file_of(noise(9, 9)))] * 9)
+
+
+class Files(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.paths.append(self.path)
+        moves = {"/moved": "/image", "/loop": "/loop"}
+        self.send_response(302 if self.path in moves else 404 if self.path == "/absent" else 200)
+        self.send_header("location", moves.get(self.path, ""))
+        self.end_headers()
+        with contextlib.suppress(ConnectionError):
+            self.wfile.write(file_of(noise(9, 9)))
+            while self.path in ("/endless", "/slow"):
+                self.wfile.write(b" " * (1 << 20 if self.path == "/endless" else 1))
+                time.sleep(0.001)
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.paths, server.url = [], f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+async def test_a_remote_image_is_fetched_only_if_that_is_allowed(model, site):
+    with pytest.raises(ApiError, match="--allow-remote-images"):
+        await prompt_for(model, [part(f"{site.url}/image")])
+    assert site.paths == []
+    parts = [part(f"{site.url}/moved"), part(file_of(noise(9, 9)))]
+    remote, local = (await prompt_for(model, parts, allow_remote_images=True, image_edge=512)).tiles
+    assert remote.pixels == local.pixels
+
+
+@pytest.mark.parametrize(
+    ("path", "cause"),
+    [("/absent", "404"), ("/loop", "302"), ("/endless", "20 MiB"), ("/slow", "took over")],
+)
+async def test_fetching_is_bounded(model, site, monkeypatch, path, cause):
+    monkeypatch.setattr(sources, "REMOTE_WAIT_S", 0.3 if path == "/slow" else 300)
+    with pytest.raises(ApiError, match=cause):
+        await prompt_for(model, [part(site.url + path)], allow_remote_images=True)
