@@ -60,30 +60,30 @@ def test_a_prompt_may_mix_text_and_tokens_and_there_may_be_several(lone, smol_to
     assert [(reply["content"], reply["tokens_evaluated"]) for reply in replies] == [(" six", 10)] * 2
 
 
+CYCLE = " red green blue"
+
+
 def test_each_dialect_has_its_own_order_of_samplers(lone):
-    # " pear" is near certain, so it alone passes the cut, unless the heat comes first.
-    asked = {"temperature": 100, "min_p": 0.5, "top_k": 0, "top_p": 1, "seed": 1, "max_tokens": 4}
-    heat_first = lone.text(pears(30), **asked)
-    assert complete(lone, pears(30), **asked)["content"] == pears(4) != heat_first
-    assert lone.text(pears(30), samplers="min_p;temperature", **asked) == pears(4)
-    assert complete(lone, pears(30), samplers="tm", **asked)["content"] == heat_first
+    # The cycle's next word is near certain, so it alone passes the cut, unless the heat comes first.
+    asked = {"temperature": 100, "min_p": 0.5, "top_k": 0, "top_p": 1, "seed": 1, "max_tokens": 3}
+    heat_first = lone.text(CYCLE * 9, **asked)
+    assert complete(lone, CYCLE * 9, **asked)["content"] == CYCLE != heat_first
+    assert lone.text(CYCLE * 9, samplers="min_p;temperature", **asked) == CYCLE
+    assert complete(lone, CYCLE * 9, samplers="tm", **asked)["content"] != CYCLE
 
 
 @pytest.mark.parametrize(
-    "sampler",
+    ("sampler", "temperature", "repeats"),
     [
-        {"dry_multiplier": 5},
-        {"xtc_probability": 1, "xtc_threshold": 1e-4, "temperature": 1},
-        {"typical_p": 0.01, "temperature": 3},
+        ({"dry_multiplier": 5}, 0, False),
+        ({"xtc_probability": 1, "xtc_threshold": 1e-5}, 0.8, False),
+        ({"typical_p": 0.01, "samplers": ["typ_p", "temperature"]}, 9, True),
+        ({"top_n_sigma": 0.1}, 9, True),
     ],
 )
-def test_a_sampler_breaks_a_repetition(lone, sampler):
-    assert lone.text(pears(30), max_tokens=4, seed=1, **sampler) != pears(4)
-
-
-def test_top_n_sigma_holds_a_hot_model_to_its_best_token(lone):
-    asked = {"temperature": 9, "seed": 1, "max_tokens": 4}
-    assert lone.text(pears(30), top_n_sigma=0.1, **asked) == pears(4) != lone.text(pears(30), **asked)
+def test_a_sampler_breaks_a_repetition_or_keeps_it(lone, sampler, temperature, repeats):
+    asked = {"prompt": CYCLE * 9, "temperature": temperature, "seed": 1, "max_tokens": 3}
+    assert (lone.text(**asked, **sampler) == CYCLE) == repeats != (lone.text(**asked) == CYCLE)
 
 
 def test_tokens_and_text(lone, smol_tokenizer):

@@ -137,7 +137,7 @@ async def test_whatever_is_drawn_the_calls_and_answers_fit_their_schemas(marked,
     async with stack(folder, chat_template=TEMPLATES[name]) as client:
         for more, ends in (
             ({"tools": TOOLS, "tool_choice": "required"}, {"tool_calls"}),
-            ({"tools": TOOLS, "tool_choice": named, "parallel_tool_calls": False}, {"tool_calls"}),
+            ({"tools": TOOLS, "tool_choice": named}, {"tool_calls"}),
             ({"tools": TOOLS, "response_format": answer}, {"tool_calls", "stop"}),
             ({"response_format": answer}, {"stop"}),
         ):

@@ -72,7 +72,7 @@ def test_asking_again_gets_the_next_spare_at_once_and_the_stock_is_filled_up():
             assert (seconds == 0) == (choice > 0)
             await asyncio.sleep(10)
 
-    simulate(main)
+    simulate(main())
 
 
 def test_a_spare_that_is_not_finished_goes_on_as_a_real_reply():
@@ -83,7 +83,7 @@ def test_a_spare_that_is_not_finished_goes_on_as_a_real_reply():
         text, seconds = await desk.ask()
         assert (begins(text, said(1, 1)), seconds > 0) == (True, True)
 
-    simulate(main)
+    simulate(main())
 
 
 def test_spares_never_keep_a_real_request_waiting_and_cause_no_stalls():
@@ -99,7 +99,7 @@ def test_spares_never_keep_a_real_request_waiting_and_cause_no_stalls():
         assert not desk.gateway.reports.stalls()
         assert desk.gateway.metrics.registry.get_sample_value("bellpull_recoveries_total") == 0
 
-    simulate(main)
+    simulate(main())
 
 
 @pytest.mark.parametrize("change", [{"tenant": "other"}, {"is_seeded": True}, {"top_p": 0.5}])
@@ -110,7 +110,7 @@ def test_only_the_same_unseeded_request_from_the_same_key_gets_one(change):
         await asyncio.sleep(10)
         assert begins((await desk.ask(**change))[0], said(2, 0))
 
-    simulate(main)
+    simulate(main())
 
 
 def test_spares_are_bounded_in_number_and_in_age():
@@ -127,4 +127,4 @@ def test_spares_are_bounded_in_number_and_in_age():
         desk.gateway.spares.stop()
         assert desk.sequences == 0
 
-    simulate(main)
+    simulate(main())

@@ -12,7 +12,7 @@ from typing import Any
 
 from bellpull.errors import SetupError
 
-SERVICES = ("serve", "gateway", "allocator", "engine")
+COMMANDS = ("serve", "gateway", "allocator", "engine", "inspect")
 
 
 def _by_flag(groups: dict[str, str]) -> dict[str, str]:
@@ -216,8 +216,8 @@ def translate(arguments: list[str]) -> Translation:
 
 
 def from_llama_server(arguments: list[str]) -> list[str]:
-    """The arguments for Typer. Only the commands that run services take llama-server's flags."""
-    if not arguments or arguments[0] not in SERVICES:
+    """The arguments for Typer. The commands that are clients have flags of their own."""
+    if not arguments or arguments[0] not in COMMANDS:
         return arguments
     found = translate(arguments)
     os.environ.update(found.environment)

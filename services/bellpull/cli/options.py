@@ -37,6 +37,7 @@ class CacheType(StrEnum):
 class Kernels(StrEnum):
     AVX512 = "avx512"
     AVX2 = "avx2"
+    NEON = "neon"
     PORTABLE = "portable"
 
 

@@ -194,9 +194,12 @@ async def prepare(model: Model, chat: Conversation, settings: GatewaySettings) -
 
     tokens, tiles, begins = await offload(size_of(chat), work)
     must_call = chat.choice.mode == "required"
-    expected = Expected(tools, must_call, chat.is_parallel, None, begins, chat.inlines_reasoning)
-    # A model that is free to call or not is left to its training, if it has had any.
     is_trained = model.language.habits.markup.is_in_template
+    # A named tool is called once. A model that never learnt to call would not know when to stop.
+    is_single = must_call and (len(chat.choice.names) == 1 or not is_trained)
+    is_parallel = chat.is_parallel and not is_single
+    expected = Expected(tools, must_call, is_parallel, None, begins, chat.inlines_reasoning)
+    # A model that is free to call or not is left to its training, if it has had any.
     if chat.answer or must_call or any(tool.is_strict or not is_trained for tool in tools):
         constrain = partial(_constrained, model.language, expected, chat.answer)
         return Prompt(tokens, tiles, *await CHECKER.run(constrain))

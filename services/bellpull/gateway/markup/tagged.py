@@ -115,7 +115,8 @@ class Tagged(Markup):
             if expected.must_call or expected.answer:
                 options.append(f"{lark.literal(opener)} {calls}")
             else:
-                options += [lark.text(opener), f"{lark.text_then(opener)} {calls}"]
+                times = "*" if expected.is_parallel else "?"
+                options.append(f"({lark.text_then(opener)} {calls}){times} {lark.text(opener)}")
         return lark.any_of(options)
 
     def grammar(self, lark: Lark, expected: Expected) -> str:
