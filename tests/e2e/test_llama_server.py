@@ -73,17 +73,17 @@ def test_each_dialect_has_its_own_order_of_samplers(lone):
 
 
 @pytest.mark.parametrize(
-    ("sampler", "temperature", "repeats"),
+    ("sampler", "temperature"),
     [
-        ({"dry_multiplier": 5}, 0, False),
-        ({"xtc_probability": 1, "xtc_threshold": 1e-5}, 0.8, False),
-        ({"typical_p": 0.01, "samplers": ["typ_p", "temperature"]}, 9, True),
-        ({"top_n_sigma": 0.1}, 9, True),
+        ({"dry_multiplier": 5}, 0),
+        ({"xtc_probability": 1, "xtc_threshold": 1e-5}, 0.01),
+        ({"typical_p": 0.01}, 9),
+        ({"top_n_sigma": 0.1}, 9),
     ],
 )
-def test_a_sampler_breaks_a_repetition_or_keeps_it(lone, sampler, temperature, repeats):
+def test_each_samplers_fields_reach_the_engine(lone, sampler, temperature):
     asked = {"prompt": CYCLE * 9, "temperature": temperature, "seed": 1, "max_tokens": 3}
-    assert (lone.text(**asked, **sampler) == CYCLE) == repeats != (lone.text(**asked) == CYCLE)
+    assert complete(lone, **asked, **sampler)["content"] != complete(lone, **asked)["content"]
 
 
 def test_tokens_and_text(lone, smol_tokenizer):

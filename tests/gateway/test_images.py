@@ -6,9 +6,11 @@ import io
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import numpy as np
 import pytest
+from huggingface_hub import snapshot_download
 from msgspec import structs
 from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
@@ -28,6 +30,12 @@ from bellpull_schemas.messages import Vision
 from tests.support.api import user
 
 VISION = Vision(tile_edge=512, tile_tokens=64, longest_edge=2048, token=49190)
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    patterns = ["*.json", "model.safetensors"]
+    return Path(snapshot_download("HuggingFaceTB/SmolVLM-256M-Instruct", allow_patterns=patterns))
 
 
 @pytest.fixture(scope="module")
