@@ -37,7 +37,9 @@ def main() -> None:
     ]
     row("Clients", "Free, tokens/s", "Under a schema", "Share")
     with started() as processes:
-        server = Server(processes.bellpull("serve", "-m", args.model, "--draft-max", 0).ready(), None)
+        server = Server(
+            processes.bellpull("serve", "-m", args.model, "--draft-max", 0).ready(), None
+        )
         run_round(server, workloads[1], 1)  # the first grammar starts llguidance
         for clients in args.clients:
             rounds = [

@@ -71,7 +71,10 @@ def test_a_message_has_thinking_text_and_tool_use_whole_and_streamed(parrot):
         thinking, text, *uses = reply.content
         assert (thinking.thinking, text.text) == ("Two cities.", "Let me see.")
         assert [(use.name, use.input) for use in uses] == [("weather", city) for city in CITIES]
-        assert (reply.stop_reason, reply.usage.output_tokens) == ("tool_use", len(SCRIPT.encode()) + 1)
+        assert (reply.stop_reason, reply.usage.output_tokens) == (
+            "tool_use",
+            len(SCRIPT.encode()) + 1,
+        )
     result = {"type": "tool_result", "tool_use_id": uses[0].id, "content": "Rain"}
     history = [*user(SCRIPT), {"role": "assistant", "content": reply.content}, *user([result])]
     again = messages.create(model="m", max_tokens=99, messages=history)
@@ -101,7 +104,10 @@ def test_every_event_of_a_response_fits_the_sdks_types(parrot):
     asked = {"input": SCRIPT, "tools": [{"type": "function", **FUNCTION}]}
     events = parrot.stream("/v1/responses", **asked).end()
     for number, event in enumerate(events):
-        assert pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event).sequence_number == number
+        assert (
+            pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event).sequence_number
+            == number
+        )
     assert events[-1]["type"] == "response.completed"
     cut = Response.model_validate(parrot.ask("/v1/responses", input="abc", max_output_tokens=2))
     assert (cut.output_text, cut.incomplete_details.reason) == ("ab", "max_output_tokens")
@@ -126,7 +132,9 @@ def test_an_image_counts_the_same_in_every_dialect(parrot):
     message = parrot.ask("/v1/messages", messages=user([{"type": "image", "source": source}]))
     response = parrot.ask("/v1/responses", input=user([{"type": "input_image", "image_url": url}]))
     usage = message["usage"]
-    assert usage["input_tokens"] + usage["cache_read_input_tokens"] == chat["usage"]["prompt_tokens"]
+    assert (
+        usage["input_tokens"] + usage["cache_read_input_tokens"] == chat["usage"]["prompt_tokens"]
+    )
     assert response["usage"]["input_tokens"] == chat["usage"]["prompt_tokens"] > 2
     assert parrot.get("/props")["modalities"]["vision"]
 
@@ -179,7 +187,9 @@ def test_the_sdks_parse_into_their_users_classes(lone):
     response = open_ai(lone).responses.parse(input=CAPITAL, text_format=Capital, **asked)
     assert response.output_parsed.city == expected
     asked |= {"messages": CAPITAL, "max_tokens": 64}
-    assert claude(lone).messages.parse(output_format=Capital, **asked).parsed_output.city == expected
+    assert (
+        claude(lone).messages.parse(output_format=Capital, **asked).parsed_output.city == expected
+    )
 
 
 def test_a_model_that_knows_no_tools_is_made_to_call(lone):
@@ -187,7 +197,10 @@ def test_a_model_that_knows_no_tools_is_made_to_call(lone):
     asked = {"model": "m", "messages": CAPITAL, "max_tokens": 200, **GREEDY}
     with open_ai(lone).chat.completions.stream(tools=tools, tool_choice="required", **asked) as s:
         message = s.get_final_completion().choices[0].message
-    assert (message.tool_calls[0].function.parsed_arguments.city, message.content or "") == ("Paris", "")
+    assert (message.tool_calls[0].function.parsed_arguments.city, message.content or "") == (
+        "Paris",
+        "",
+    )
     tools = [{"name": name, "input_schema": Capital.model_json_schema()} for name in "ab"]
     choice = {"type": "tool", "name": "b", "disable_parallel_tool_use": True}
     (use,) = claude(lone).messages.create(tools=tools, tool_choice=choice, **asked).content
@@ -232,5 +245,8 @@ def test_a_stream_that_is_cut_short_ends_with_its_dialects_error(processes):
     server.signal(signal.SIGINT)
     message, response, chat = (stream.end()[-1] for stream in streams)
     assert (message["type"], message["error"]["type"]) == ("error", "overloaded_error")
-    assert (response["type"], response["response"]["error"]["code"]) == ("response.failed", "server_error")
+    assert (response["type"], response["response"]["error"]["code"]) == (
+        "response.failed",
+        "server_error",
+    )
     assert "shut down" in chat["error"]["message"]

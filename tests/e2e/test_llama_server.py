@@ -9,7 +9,7 @@ from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import translate
 from bellpull.cli.options import GatewayFlags
 from bellpull.errors import SetupError
-from tests.support.api import Api, H, pears, user
+from tests.support.api import Api, H, user
 
 COUNTING = "one, two, three, four, five,"
 SILLY_TAVERN = {
@@ -46,7 +46,11 @@ def test_a_completion_says_how_it_ended(lone, smol_tokenizer):
     cut = complete(lone, n_predict=2, return_tokens=True, n_probs=3)
     assert (cut["content"], cut["stop_type"], cut["truncated"]) == (" six,", "limit", False)
     assert cut["tokens"] == smol_tokenizer.encode(" six,").ids
-    assert (cut["tokens_evaluated"], cut["tokens_predicted"], cut["timings"]["predicted_n"]) == (10, 2, 2)
+    assert (cut["tokens_evaluated"], cut["tokens_predicted"], cut["timings"]["predicted_n"]) == (
+        10,
+        2,
+        2,
+    )
     first = cut["completion_probabilities"][0]
     assert [first["token"], len(first["top_logprobs"])] == [" six", 3]
     stopped = complete(lone, stop=[" seven"])
@@ -57,14 +61,16 @@ def test_a_completion_says_how_it_ended(lone, smol_tokenizer):
 def test_a_prompt_may_mix_text_and_tokens_and_there_may_be_several(lone, smol_tokenizer):
     mixed = [*smol_tokenizer.encode("one, two,").ids, " three, four, five,"]
     replies = complete(lone, [mixed, {"prompt_string": COUNTING}], n_predict=1)
-    assert [(reply["content"], reply["tokens_evaluated"]) for reply in replies] == [(" six", 10)] * 2
+    assert [(reply["content"], reply["tokens_evaluated"]) for reply in replies] == [
+        (" six", 10)
+    ] * 2
 
 
 CYCLE = " red green blue"
 
 
 def test_each_dialect_has_its_own_order_of_samplers(lone):
-    # The cycle's next word is near certain, so it alone passes the cut, unless the heat comes first.
+    # The cycle's next word is the likeliest, and alone passes the cut, unless the heat comes first.
     asked = {"temperature": 100, "min_p": 0.5, "top_k": 0, "top_p": 1, "seed": 1, "max_tokens": 3}
     heat_first = lone.text(CYCLE * 9, **asked)
     assert complete(lone, CYCLE * 9, **asked)["content"] == CYCLE != heat_first
@@ -140,8 +146,15 @@ def test_its_command_line(processes, tiny_moe, tmp_path):
     assert [usage["completion_tokens"] for usage in counts] == [3, 5]
     shown = api.ask("/apply-template", messages=user("a"), chat_template_kwargs={"end": "?"})
     assert shown == {"prompt": "a!?"}
-    assert api.metric("llamacpp:moe_cache_hits_total") == api.metric("bellpull_moe_cache_hits_total") > 0
-    assert (api.http.get("/").status_code, Api(api.url).http.get("/props").status_code) == (404, 401)
+    assert (
+        api.metric("llamacpp:moe_cache_hits_total")
+        == api.metric("bellpull_moe_cache_hits_total")
+        > 0
+    )
+    assert (api.http.get("/").status_code, Api(api.url).http.get("/props").status_code) == (
+        404,
+        401,
+    )
 
 
 @pytest.mark.parametrize(

@@ -129,7 +129,9 @@ TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s
 async def test_whatever_is_drawn_the_calls_and_answers_fit_their_schemas(marked, name):
     folder, tokenizer = marked
     # Left to chance, reasoning would end only if its closer is one token.
-    closers = filter(None, map(tokenizer.token_to_id, ("</think>", "[/THINK]", "<channel|>", "<|end|>")))
+    closers = filter(
+        None, map(tokenizer.token_to_id, ("</think>", "[/THINK]", "<channel|>", "<|end|>"))
+    )
     asked = {"messages": user("a"), "n": 4, "seed": 1, "temperature": 3, "max_tokens": 400}
     asked["logit_bias"] = dict.fromkeys(closers, 12)
     answer = {"type": "json_schema", "json_schema": {"schema": POINT}}
@@ -154,7 +156,9 @@ async def test_whatever_is_drawn_the_calls_and_answers_fit_their_schemas(marked,
                 functions = [call["function"] for call in calls]
                 for called in functions:
                     jsonschema.validate(json.loads(called["arguments"]), SCHEMAS[called["name"]])
-                assert more.get("tool_choice") != named or [f["name"] for f in functions] == ["look"]
+                assert more.get("tool_choice") != named or [f["name"] for f in functions] == [
+                    "look"
+                ]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

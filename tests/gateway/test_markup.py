@@ -60,7 +60,9 @@ def parts_of(template, text, cuts=(), **expected):
 
 def read(template, text, cuts=(), **expected):
     parts = parts_of(template, text, cuts, **expected)
-    reasoning, content = ("".join(t for k, t in parts if k == kind) for kind in ("reasoning", "content"))
+    reasoning, content = (
+        "".join(t for k, t in parts if k == kind) for kind in ("reasoning", "content")
+    )
     calls = [(a.text, json.loads(b.text)) for a, b in pairwise(parts) if a.kind == "call"]
     return reasoning, content, calls
 

@@ -39,7 +39,9 @@ class Desk:
     def start(self, tenant="", prompt=PROMPT, is_seeded=False, **sampling):
         self.seed += 1
         sampling = Sampling(seed=self.seed, **sampling)
-        ask = Ask(self.gateway.catalog.find(None), [prompt], sampling, 1, TOKENS, is_seeded=is_seeded)
+        ask = Ask(
+            self.gateway.catalog.find(None), [prompt], sampling, 1, TOKENS, is_seeded=is_seeded
+        )
         now = asyncio.get_running_loop().time()
         origin = Origin(f"request-{self.seed}", tenant, tracing.context_from({}), now)
         return self.gateway.spares.reply_to(ask, origin)

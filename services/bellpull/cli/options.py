@@ -147,7 +147,7 @@ class EngineFlags:
         int,
         _engine(
             "--window-tokens",
-            "Prompt rows in a window; a quarter of it while others decode.",
+            "Prompt rows in a window; at most a quarter of it while others decode.",
             min=1,
             max=4096,
         ),

@@ -64,6 +64,7 @@ class _Choice:
     text: TextStream
     prompt_text: TextStream
     parser: Parser | None
+    unsent: list[int] = field(default_factory=list)  # tokens that are in no piece yet
     tokens: int = 0
     reasoning_tokens: int = 0
     first_token: float = 0.0
@@ -206,7 +207,10 @@ class Reply:
         self._changed.set()
         if choice.index not in self._pieces:
             self._pieces[choice.index] = Piece(choice.index)
-        return self._pieces[choice.index]
+        piece = self._pieces[choice.index]
+        piece.tokens += choice.unsent
+        choice.unsent.clear()
+        return piece
 
     def _score_prompt(self, choice: _Choice, token: int, logprob: Logprob | None) -> None:
         self._piece(choice).scored.append(Scored(token, logprob, choice.prompt_text.length, True))
@@ -233,19 +237,20 @@ class Reply:
                 self._score_prompt(choice, token, logprob)
                 continue
             self._count_token(choice)
-            piece = self._piece(choice)
-            piece.tokens.append(token)
+            choice.unsent.append(token)
             is_end = ends and at == len(tokens) - 1
             if logprob:
-                piece.scored.append(Scored(token, logprob, choice.text.length, is_end=is_end))
+                scored = Scored(token, logprob, choice.text.length, is_end=is_end)
+                self._piece(choice).scored.append(scored)
             if is_end or (self._tokenizer.is_marker(token) and token not in self._markers):
                 continue
             text = choice.text.add(self._tokenizer.bytes_of(token))
             if parser := choice.parser:
-                extend(piece.parts, parser.add(text))
+                if parts := parser.add(text):
+                    extend(self._piece(choice).parts, parts)
                 choice.reasoning_tokens += parser.out.is_reasoning
-            else:
-                piece.text += text
+            elif text:
+                self._piece(choice).text += text
             if choice.text.stopped or (parser and parser.is_done):
                 return False
         return True

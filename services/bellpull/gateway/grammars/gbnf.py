@@ -20,8 +20,8 @@ def _escaped(character: str) -> str:
 
 class _Parser(gbnf.GrammarParser):
     def _parse_char(self, pos: gbnf.Position) -> tuple[str, gbnf.Position]:
-        first, second = (pos.peek(2) + "  ")[:2]
-        if first != "\\":
+        second = pos.peek(2)[1:]
+        if pos.current() != "\\" or not second:
             found, after = super()._parse_char(pos)
             return _escaped(found) if found < " " or found in "&~" else found, after
         if digits := _HEX_DIGITS.get(second):
@@ -43,7 +43,9 @@ def _written(node: gbnf.ASTNode, names: dict[str, str]) -> str:
             return "/(?s:.)/"
         case gbnf.RepetitionNode():
             most = "" if node.max_times is None else node.max_times
-            return f"({_written(node.node, names)}){{{node.min_times},{most}}}" if most != 0 else '""'
+            return (
+                f"({_written(node.node, names)}){{{node.min_times},{most}}}" if most != 0 else '""'
+            )
         case gbnf.SequenceNode():
             return " ".join(_written(inner, names) for inner in node.nodes) or '""'
         case gbnf.AlternativeNode():
@@ -52,7 +54,8 @@ def _written(node: gbnf.ASTNode, names: dict[str, str]) -> str:
 
 
 def _without_recursion(uses: dict[str, set[str]]) -> set[str]:
-    sorter, found = TopologicalSorter(uses), set()
+    sorter = TopologicalSorter(uses)
+    found: set[str] = set()
     with contextlib.suppress(CycleError):  # it still gives the rules that no cycle blocks
         sorter.prepare()
     while ready := sorter.get_ready():

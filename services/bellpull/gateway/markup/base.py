@@ -65,7 +65,7 @@ class Markup(ABC):
 
     @abstractmethod
     def markers(self, expected: Expected) -> tuple[str, ...]:
-        """What the reader must see, though it may be a control token. None, for plain text."""
+        """What the reader must see, though it may be a control token. Plain text has none."""
 
     @abstractmethod
     def hand_over(self, prompt: str, prefill: str) -> tuple[str, Begins]:

@@ -18,27 +18,20 @@ def _with_names(messages: list[Message]) -> list[Message]:
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     """Each call is followed by its own result."""
     fitted: list[Message] = []
-    waiting: list[Message] = []
-    opening: Message = {}  # what the assistant said beside its calls
-
-    def turn(call: Message) -> Message:
-        return {"role": "assistant", "content": "", "tool_calls": [call]}
-
+    waiting: list[Message] = []  # turns with one call each
     for message in messages:
-        if message["role"] != "tool":
-            fitted += map(turn, waiting)
-            waiting = list(message.get("tool_calls", ()))
-            opening = {key: value for key, value in message.items() if key != "tool_calls"}
-            if not waiting:
-                fitted.append(message)
-        elif waiting:
-            ids = [call["id"] for call in waiting]
+        if message["role"] == "tool" and waiting:
+            ids = [turn["tool_calls"][0]["id"] for turn in waiting]
             at = ids.index(found) if (found := message.get("tool_call_id")) in ids else 0
-            fitted += [turn(waiting.pop(at)) | opening, message]
-            opening = {}
-        else:
+            fitted += [waiting.pop(at), message]
+            continue
+        fitted += waiting
+        bare = {"role": "assistant", "content": ""}
+        calls = enumerate(message.get("tool_calls", ()))
+        waiting = [{**(bare if number else message), "tool_calls": [call]} for number, call in calls]
+        if not waiting:
             fitted.append(message)
-    return [*fitted, *map(turn, waiting)]
+    return fitted + waiting
 
 
 def _merged(messages: list[Message], habits: Habits) -> list[Message]:

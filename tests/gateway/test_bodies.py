@@ -1,0 +1,96 @@
+"""Whatever shape a field has, the answer is a reply or a clear refusal, and never a failure."""
+
+import pytest
+
+from tests.support.api import H, user
+from tests.support.stack import stack
+from tests.support.templates import TEMPLATES
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "a": {"type": "array", "items": {"$ref": "#/$defs/s"}, "minItems": 1, "maxItems": 2},
+        "b": {"anyOf": [{"enum": ["x"]}, {"type": "string", "maxLength": 2}]},
+    },
+    "required": ["a"],
+    "$defs": {"s": {"type": "string", "minLength": 1}},
+}
+TEXT = {"type": "text", "text": "a"}
+CALL = {"name": "f", "arguments": '{"a": 1}'}
+CHAT = {
+    "messages": [
+        *user([TEXT]),
+        {"role": "assistant", "reasoning_content": "a", "tool_calls": [{"id": "1", "function": CALL}]},
+        {"role": "tool", "tool_call_id": "1", "content": "a", "name": "f"},
+    ],
+    "tools": [{"function": {"name": "f", "description": "a"}}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [{"name": "f"}]},
+    "response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "null"}}},
+    "chat_template_kwargs": {"tools": []},
+}
+FORCED = {"messages": user("a"), "tools": [{"function": {"name": "f", "parameters": SCHEMA}}]}
+MESSAGES = {
+    "system": [TEXT],
+    "messages": [
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+        *user([{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]),
+    ],
+    "tool_choice": {"type": "auto"},
+    "thinking": {"type": "enabled"},
+    "stop_sequences": ["a"],
+}
+RESPONSES = {
+    "input": [
+        {"type": "reasoning", "summary": [TEXT]},
+        {"type": "function_call", "call_id": "1", **CALL},
+        {"type": "function_call_output", "call_id": "1", "output": [TEXT]},
+    ],
+    "text": {"format": {"type": "text"}},
+    "metadata": {"a": "b"},
+}
+COMPLETION = {
+    "prompt": [["a", 5], {"prompt_string": "a"}],
+    "logit_bias": [["a", 1]],
+    "samplers": ["dry"],
+    "dry_multiplier": 1,
+    "dry_sequence_breakers": ["a"],
+    "dry_allowed_length": 1,
+    "dry_base": 2,
+    "top_n_sigma": 1,
+    "structured_outputs": {"choice": ["a"]},
+}
+ODD = (None, True, -1, 2.5, 10**30, "", "<|end|> {", [], [[]], {}, {"type": {}})
+
+
+def variants(value):
+    yield from ODD
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from ({**value, key: changed} for changed in variants(inner))
+    elif isinstance(value, list):
+        for at, inner in enumerate(value):
+            yield from ([*value[:at], changed, *value[at + 1 :]] for changed in variants(inner))
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "markup", "fixed"),
+    [
+        (H, CHAT, "Harmony", {}),
+        (H, FORCED, "Gemma 4", {"tool_choice": "required"}),
+        (H, FORCED, "Qwen XML", {"tool_choice": "required"}),
+        ("/v1/messages", MESSAGES, "generic", {}),
+        ("/v1/responses", RESPONSES, "Mistral", {}),
+        ("/completion", COMPLETION, "generic", {}),
+        ("/tokenize", {"content": ["a", 5], "with_pieces": True}, "generic", {}),
+        ("/detokenize", {"tokens": [5]}, "generic", {}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_field_of_any_shape(tiny, path, body, markup, fixed):
+    statuses = set()
+    async with stack(tiny, chat_template=TEMPLATES[markup]) as client:
+        for changed in list(variants(body))[len(ODD) :]:
+            response = await client.post(path, json={**changed, **fixed, "max_tokens": 1})
+            assert response.status_code in (200, 400), (changed, response.text)
+            statuses.add(response.status_code)
+    assert statuses == {200, 400}
