@@ -20,7 +20,11 @@ CALL = {"name": "f", "arguments": '{"a": 1}'}
 CHAT = {
     "messages": [
         *user([TEXT]),
-        {"role": "assistant", "reasoning_content": "a", "tool_calls": [{"id": "1", "function": CALL}]},
+        {
+            "role": "assistant",
+            "reasoning_content": "a",
+            "tool_calls": [{"id": "1", "function": CALL}],
+        },
         {"role": "tool", "tool_call_id": "1", "content": "a", "name": "f"},
     ],
     "tools": [{"function": {"name": "f", "description": "a"}}],
@@ -32,7 +36,10 @@ FORCED = {"messages": user("a"), "tools": [{"function": {"name": "f", "parameter
 MESSAGES = {
     "system": [TEXT],
     "messages": [
-        {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}]},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "1", "name": "f", "input": {}}],
+        },
         *user([{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]),
     ],
     "tool_choice": {"type": "auto"},

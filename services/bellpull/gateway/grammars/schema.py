@@ -101,7 +101,9 @@ def _closed(schema: Any) -> Any:
             found[key] = [_closed(inner) for inner in value]
         elif key in ("items", "additionalProperties"):
             found[key] = _closed(value)
-    is_whole = isinstance(listed, dict) and all(k in listed for k in _listed(schema, "required"))
+    is_whole = isinstance(listed, dict) and all(
+        str(k) in listed for k in _listed(schema, "required")
+    )
     if listed and is_whole and "minProperties" not in schema:
         found.setdefault("additionalProperties", False)
     return found

@@ -28,7 +28,9 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
         fitted += waiting
         bare = {"role": "assistant", "content": ""}
         calls = enumerate(message.get("tool_calls", ()))
-        waiting = [{**(bare if number else message), "tool_calls": [call]} for number, call in calls]
+        waiting = [
+            {**(bare if number else message), "tool_calls": [call]} for number, call in calls
+        ]
         if not waiting:
             fitted.append(message)
     return fitted + waiting
