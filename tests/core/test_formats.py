@@ -1,4 +1,4 @@
-"""Whole models of any mixture of types, on every instruction set, against transformers on the same weights."""
+"""Whole models in any mixture of types, on every instruction set, against transformers."""
 
 import numpy as np
 import pytest

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cmath>
 #include <stdexcept>
 
 #include "backends/cpu/backend.h"
@@ -24,7 +23,7 @@ Products::Job job_for(const TiledMatrix& matrix, HostRows& out, int first, int r
 void make_up(HostRows& rows, int count) {
   if (count <= rows.count()) return;
   rows.resize(count);
-  for (int i = 0; i < count * rows.width(); ++i) rows.row(0)[i] = std::sin(static_cast<float>(i));
+  for (int i = 0; i < count * rows.width(); ++i) rows.row(0)[i] = static_cast<float>(i % 37 * (i % 101 - 50));
 }
 
 }  // namespace
