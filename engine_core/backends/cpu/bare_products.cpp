@@ -23,7 +23,8 @@ Products::Job job_for(const TiledMatrix& matrix, HostRows& out, int first, int r
 void make_up(HostRows& rows, int count) {
   if (count <= rows.count()) return;
   rows.resize(count);
-  for (int i = 0; i < count * rows.width(); ++i) rows.row(0)[i] = static_cast<float>(i % 37 * (i % 101 - 50));
+  for (int i = 0; i < count * rows.width(); ++i)
+    rows.row(0)[i] = static_cast<float>(i % 37 * (i % 101 - 50));
 }
 
 }  // namespace

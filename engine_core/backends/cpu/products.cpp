@@ -1,5 +1,7 @@
 #include "backends/cpu/products.h"
 
+#include <utility>
+
 namespace bellpull::cpu {
 namespace {
 
@@ -44,23 +46,56 @@ int Products::operand_for(const TiledMatrix* weights, const Job& job) {
   }
   operands_.push_back({weights->layout(), job.first, job.rows, operand_rows_});
   operand_rows_ += round_up(job.rows, block_rows(job.rows));
-  for (int row = 0; row < job.rows; ++row) to_quantize_.emplace_back(index, row);
   return index;
 }
 
-void Products::quantize(const HostRows& in) {
+const HostRows& Products::gather(const HostRows& in, std::span<const int> picks) {
+  if (!gathered_ || gathered_->width() != in.width()) gathered_.emplace(in.width());
+  HostRows& rows = *gathered_;
+  rows.resize(static_cast<int>(picks.size()));
+  for_rows(team_, rows.count(),
+           [&](int row) { std::copy_n(in.row(picks[row]), in.width(), rows.row(row)); });
+  return rows;
+}
+
+void Products::list_uses(int tiles, std::span<const int> picks) {
+  uses_.clear();
+  for (const Operand& operand : operands_) {
+    const int stride = block_rows(operand.rows);
+    for (int row = 0; row < operand.rows; ++row) {
+      const size_t at = operand.first_row + row;
+      const size_t within = row % stride;
+      uses_.push_back({picks.empty() ? operand.first + row : picks[operand.first + row],
+                       operand.layout, stride, at, ((at - within) * tiles) + within});
+    }
+  }
+  auto key = [](const RowUse& use) { return std::pair(use.source, use.layout); };
+  if (!picks.empty()) std::ranges::sort(uses_, {}, key);
+  first_uses_.clear();
+  for (int at = 0; std::cmp_less(at, uses_.size()); ++at) {
+    if (at == 0 || key(uses_[at]) != key(uses_[at - 1])) first_uses_.push_back(at);
+  }
+  first_uses_.push_back(static_cast<int>(uses_.size()));
+}
+
+void Products::quantize(const HostRows& in, std::span<const int> picks) {
   const int tiles = in.width() / kTile;
   Block* blocks = blocks_.reserve(operand_rows_ * tiles);
   Outliers* outliers = outliers_.reserve(operand_rows_);
-  for_rows(team_, static_cast<int>(to_quantize_.size()), [&](int index) {
-    thread_local Scratch<float> rest;
-    const auto [which, row] = to_quantize_[index];
-    const Operand& operand = operands_[which];
-    const int stride = block_rows(operand.rows);
-    const size_t at = operand.first_row + row;
-    const size_t within = row % stride;
-    kernels_.quantize({operand.layout, in.row(operand.first + row), tiles, rest.reserve(in.width()),
-                       outliers + at, blocks + ((at - within) * tiles) + within, stride});
+  list_uses(tiles, picks);
+  for_rows(team_, static_cast<int>(first_uses_.size()) - 1, [&](int index) {
+    thread_local Scratch<float> scratch;
+    const RowUse& first = uses_[first_uses_[index]];
+    Block* made = blocks + first.first_block;
+    kernels_.quantize({first.layout, in.row(first.source), tiles, scratch.reserve(in.width()),
+                       outliers + first.at, made, first.stride});
+    for (int other = first_uses_[index] + 1; other < first_uses_[index + 1]; ++other) {
+      const RowUse& use = uses_[other];
+      outliers[use.at] = outliers[first.at];
+      for (ptrdiff_t tile = 0; tile < tiles; ++tile) {
+        blocks[use.first_block + (tile * use.stride)] = made[tile * first.stride];
+      }
+    }
   });
 }
 
@@ -72,7 +107,7 @@ StripProduct Products::product(const HostRows& in, const Panel& panel, bool of_u
                  .strip = weights.strip(strip),
                  .next = nullptr,
                  .tiles = weights.tiles(),
-                 .in = in.row(job.first),
+                 .in = weights.coded() ? nullptr : in.row(job.first),
                  .outliers = nullptr,
                  .rows = job.rows,
                  .block_rows = block_rows(job.rows),
@@ -118,13 +153,13 @@ void Products::run_task(const HostRows& in, int task, bool add) const {
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
-void Products::run(const HostRows& in, std::span<const Job> jobs, bool add) {
+void Products::run(const HostRows& in, std::span<const Job> jobs, bool add,
+                   std::span<const int> picks) {
   panels_.clear();
   operands_.clear();
-  to_quantize_.clear();
   operand_rows_ = 0;
   for (const Job& job : jobs) {
-    job.out->resize(in.count());
+    job.out->resize(picks.empty() ? in.count() : static_cast<int>(picks.size()));
     cut(in, job);
   }
   // So that the matrices which take the same rows follow each other.
@@ -140,8 +175,12 @@ void Products::run(const HostRows& in, std::span<const Job> jobs, bool add) {
     panel.first_task = tasks;
     tasks += panel.job.weights->strips();
   }
-  quantize(in);
-  team_.run(tasks, [&](int task, int) { run_task(in, task, add); });
+  quantize(in, picks);
+  const bool needs_floats = std::ranges::any_of(jobs, [](const Job& job) {
+    return !job.weights->coded() || (job.up != nullptr && !job.up->coded());
+  });
+  const HostRows& floats = needs_floats && !picks.empty() ? gather(in, picks) : in;
+  team_.run(tasks, [&](int task, int) { run_task(floats, task, add); });
 }
 
 }  // namespace bellpull::cpu

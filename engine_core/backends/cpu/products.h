@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -38,7 +39,10 @@ class Products {
     const float* up_bias = nullptr;
     Gating gating{};
   };
-  void run(const HostRows& in, std::span<const Job> jobs, bool add);
+  // With `picks`, the input's row i is row picks[i] of `in`. A row is quantised once, however often
+  // it is picked.
+  void run(const HostRows& in, std::span<const Job> jobs, bool add,
+           std::span<const int> picks = {});
 
  private:
   // Some rows of the input, quantised for one layout.
@@ -55,9 +59,19 @@ class Products {
     int first_task;
   };
 
+  struct RowUse {
+    int source;  // in `in`
+    Layout layout;
+    int stride;  // of its Blocks
+    size_t at;   // in `outliers_`
+    size_t first_block;
+  };
+
   void cut(const HostRows& in, const Job& job);
   int operand_for(const TiledMatrix* weights, const Job& job);
-  void quantize(const HostRows& in);
+  const HostRows& gather(const HostRows& in, std::span<const int> picks);
+  void list_uses(int tiles, std::span<const int> picks);
+  void quantize(const HostRows& in, std::span<const int> picks);
   [[nodiscard]] int block_rows(int rows) const;
   [[nodiscard]] StripProduct product(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
@@ -67,7 +81,9 @@ class Products {
   Team& team_;
   std::vector<Panel> panels_;
   std::vector<Operand> operands_;
-  std::vector<std::pair<int, int>> to_quantize_;  // (operand, row within it)
+  std::vector<RowUse> uses_;
+  std::vector<int> first_uses_;  // where each row and layout begins in `uses_`, and then its end
+  std::optional<HostRows> gathered_;
   size_t operand_rows_ = 0;
   Scratch<Block> blocks_;
   Scratch<Outliers> outliers_;

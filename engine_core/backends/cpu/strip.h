@@ -13,7 +13,7 @@ struct Block {
   int8_t codes[kTile];
   float scale;
   float bias;        // see `unbias` in kernels/dot.h
-  int32_t terms[2];  // see `start_of` and `total_of` in kernels/quantize.h
+  int32_t terms[2];  // see `start_of`, `bias_of` and `total_of` in kernels/quantize.h
 };
 
 // A row's few largest activations would each cost the 31 beside them most of their precision, so

@@ -63,7 +63,8 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words le
   for (int r = 0; r < R; ++r) {
     BELLPULL_UNROLL
     for (int v = 0; v < kVectors; ++v) {
-      const Floats sum = unbias(end_dots<L::kSmall>(sums[r][v]), in[r].scale, in[r].bias);
+      const Floats sum =
+          unbias(end_dots<L::kSmall>(sums[r][v]), in[r].scale, bias_of<L>(in[r], part));
       totals[r][v] = fma(sum, terms[v].scale, totals[r][v]);
       if constexpr (L::kMinimum) {
         totals[r][v] = fma(terms[v].offset, splat(total_of(in[r], part)), totals[r][v]);

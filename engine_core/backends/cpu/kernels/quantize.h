@@ -20,12 +20,24 @@ constexpr bool kBoundsPairs = kShortSums && !L::kSmall;
 template <class L>
 constexpr int kOutliersOf = kBoundsPairs<L> ? kMostOutliers : 4;
 
-// What a part's integer sum starts from. Two parts with minimums need both terms for their totals,
-// and have no zero.
+// Two parts with minimums need both of a block's terms for their totals, and have no zero.
+template <class L>
+constexpr bool kHasZeroTerm = L::kParts == 1 || !L::kMinimum;
+// The products wait for loads, and taking the zero off with the bias saves one. The bias is then
+// rounded, which costs a tenth of what rounding the activations does, or less.
+template <class L>
+constexpr bool kZeroInBias = kHasZeroTerm<L> && kFuses && !kShort<L>;
+
+// What a part's integer sum starts from.
 template <class L>
 BELLPULL_INLINE int32_t start_of(const Block& block, int part) {
-  if constexpr (L::kParts == 2 && L::kMinimum) return kShort<L> ? 0 : kMagicBits;
-  return block.terms[part];
+  if constexpr (kHasZeroTerm<L> && !kZeroInBias<L>) return block.terms[part];
+  return kShort<L> ? 0 : kMagicBits;
+}
+
+template <class L>
+BELLPULL_INLINE float bias_of(const Block& block, int part) {
+  return kZeroInBias<L> ? as<float>(block.terms[part]) : block.bias;
 }
 
 // The sum of a part's activations, for layouts with minimums.
@@ -111,7 +123,10 @@ void quantize_row(const float* in, int tiles, int zero, Block* out, ptrdiff_t st
     out->bias = -kMagic * scale;
     BELLPULL_UNROLL
     for (int part = 0; part < L::kParts; ++part) {
-      if constexpr (L::kParts == 1 || !L::kMinimum) {
+      if constexpr (kZeroInBias<L>) {
+        const auto excess = static_cast<float>(zero * sum(parts[part]));
+        out->terms[part] = as<int32_t>(-(kMagic + excess) * scale);
+      } else if constexpr (kHasZeroTerm<L>) {
         out->terms[part] = start_for<kShort<L>>(parts[part], zero);
       }
       if constexpr (L::kMinimum) {
