@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 
 #include "runtime/clock.h"
 #include "runtime/team.h"
@@ -92,7 +93,8 @@ std::vector<const Expert*> ExpertCache::all_of(int layer) const {
 }
 
 void ExpertCache::serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches) {
-  ExpertPolicy::Plan plan = policy_.value().plan(layer, demand);
+  if (!policy_) throw std::logic_error("a cache that holds all has nothing to serve");
+  ExpertPolicy::Plan plan = policy_->plan(layer, demand);
   auto use_hits = [&] {
     if (!plan.hits.empty()) use(ready(layer, plan.hits, false));
     plan.hits.clear();

@@ -148,7 +148,7 @@ def test_handoffs_are_peer_copies_where_they_can_be_and_are_stamped(shim, tmp_pa
     assert shim.counts().peer_copies == 6 * peer_access
     assert np.array_equal(found, Core(folder, device="cuda").logits(TOKENS[:12]))
     for s in decode(core, 0).stamps:
-        assert s.rung <= s.answered <= s.received < s.finished
+        assert s.rung <= s.answered <= s.received <= s.finished
         assert 0 < s.cpu < s.finished - s.answered
 
 

@@ -114,9 +114,10 @@ class Packer {
     // Scales and offsets in turn. Under a common bound for both, a weight cannot overflow.
     const auto largest_code = static_cast<float>(
         view_.layout == Layout::Level4 ? kLevelZero : 1 << bits_of(view_.layout));
+    const int parts = format_.coding.parts;
     values_.clear();
     for (const formats::Run& run : runs_) {
-      for (int part = 0; part < view_.parts; ++part) {
+      for (int part = 0; part < parts; ++part) {
         values_.push_back(formats::scale_of(format_, run, part) * largest_code);
         values_.push_back(-formats::minimum_of(format_, run, part));
       }
@@ -129,8 +130,8 @@ class Packer {
       for (int t = 0; t < kTile / kLaneColumns; ++t) {
         pack_codes(&runs_[index].codes[t * kLaneColumns], (4 * group_) + t, tile(index));
       }
-      for (int part = 0; part < view_.parts; ++part, next += 2) {
-        const int slot = (((group_ * view_.parts) + part) * kQuarters) + quarter_;
+      for (int part = 0; part < parts; ++part, next += 2) {
+        const int slot = (((group_ * parts) + part) * kQuarters) + quarter_;
         uint8_t* to = tile(index) + code_bytes(view_.layout) + (slot * bytes);
         write(to, formats::to_half(next[0] * inverse / largest_code));
         if (bytes == 4) write(to + 2, formats::to_half(next[1] * inverse));

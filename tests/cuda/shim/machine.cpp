@@ -21,10 +21,11 @@ void configure(Machine& m) {
   std::istringstream list(setting("SHIM_GPUS", "2048:90,2048:90"));
   size_t index = 0;
   for (std::string gpu; std::getline(list, gpu, ','); ++index) {
-    // Memory of an earlier test may still be in use.
+    // Devices stay, because an earlier test may have left objects on them.
     if (index == m.devices.size()) m.devices.emplace_back();
     m.devices[index].total_bytes = std::stoul(gpu) << 20U;
     m.devices[index].capability = std::stoi(gpu.substr(gpu.find(':') + 1));
+    m.devices[index].used_bytes = 0;
     m.devices[index].fault.clear();
   }
   for (; index < m.devices.size(); ++index) m.devices[index].total_bytes = 0;
@@ -32,6 +33,7 @@ void configure(Machine& m) {
   m.has_peer_access = setting("SHIM_PEER_ACCESS", "1") != "0";
   m.fault_at_replay = std::stol(setting("SHIM_FAULT_AT_REPLAY", "-1"));
   m.counts = {};
+  ++m.configurations;
 }
 
 int device_count() {

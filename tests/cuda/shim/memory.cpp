@@ -25,6 +25,7 @@ struct Granule {
 struct Allocation {
   size_t bytes;
   int device;
+  int machine = 0;  // the configuration whose memory it counts against
 };
 
 void* reserve(size_t bytes) {
@@ -48,14 +49,11 @@ void mark(size_t offset, size_t bytes, int device, bool is_live) {
   }
 }
 
-size_t release(void* memory, bool is_pinned, int& device) {
+Allocation release(void* memory, bool is_pinned) {
   const auto found = allocations.find(memory);
   require(found != allocations.end() && (found->second.device == kPinned) == is_pinned,
           "freeing what was not allocated");
-  const size_t bytes = found->second.bytes;
-  device = found->second.device;
-  allocations.erase(found);
-  return bytes;
+  return allocations.extract(found).mapped();
 }
 
 bool within(uintptr_t address, const void* start, size_t bytes) {
@@ -122,7 +120,7 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
     device.used_bytes += bytes;
     *memory = std::memset(space + space_used, kPoison, bytes);
     mark(space_used, bytes, index, true);
-    allocations[*memory] = {bytes, index};
+    allocations[*memory] = {bytes, index, machine().configurations};
     space_used += ((bytes / kGranule) + 16) * kGranule;
   });
 }
@@ -130,9 +128,8 @@ cudaError_t cudaMalloc(void** memory, size_t bytes) {
 // Unlike CUDA's, it does not wait for the device first.
 cudaError_t cudaFree(void* memory) {
   return call([&] {
-    int device = 0;
-    const size_t bytes = release(memory, false, device);
-    machine().devices[device].used_bytes -= bytes;
+    const auto [bytes, device, made_on] = release(memory, false);
+    if (made_on == machine().configurations) machine().devices[device].used_bytes -= bytes;
     const size_t offset = static_cast<char*>(memory) - space;
     mark(offset, bytes, device, false);
     constexpr size_t kPage = 1U << 16U;
@@ -153,8 +150,5 @@ cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned flags) {
 }
 
 cudaError_t cudaFreeHost(void* memory) {
-  return call([&] {
-    int device = 0;
-    munmap(memory, release(memory, true, device));
-  });
+  return call([&] { munmap(memory, release(memory, true).bytes); });
 }

@@ -27,6 +27,7 @@ struct Counts {
 struct Machine {
   std::recursive_mutex mutex;
   std::vector<Device> devices;
+  int configurations = 0;
   bool has_peer_access = true;
   long fault_at_replay = -1;
   std::mt19937 random;
