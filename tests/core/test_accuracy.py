@@ -50,6 +50,12 @@ def test_q8_0(smol_gguf, exact, tokens, kernels):
     assert divergence <= 0.002
 
 
+def test_the_8_bit_cache(smol, exact, tokens):
+    off, divergence = compare(Core(smol, cache_type="q8_0"), exact, tokens)
+    assert off < 0.005
+    assert divergence <= 0.002
+
+
 def test_q4_0_against_the_same_weights(smol, tokens, tmp_path):
     path, weights = convert(smol, tmp_path / "smol.gguf", "Q4_0")
     expected = reference_logits(reference(smol, weights), tokens[:-1])

@@ -12,7 +12,7 @@ from bellpull import _core
 from bellpull.engine import models
 from bellpull.errors import SetupError
 from tests.support.core import Core, relative_error
-from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
+from tests.support.families import FAMILIES, FULL, SLIDING, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
 from tests.support.processes import ROOT
 
@@ -110,6 +110,7 @@ def test_leaving_a_trap_out_would_not_pass(family, tmp_path, trap):
         ("qwen3_5", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
         ("gemma4", {"global_head_dim": 512, "num_kv_shared_layers": 0}),
         ("mistral", {"sliding_window": 1}),
+        ("mistral", {"model_type": "ministral", "layer_types": [SLIDING, FULL] * 2}),
     ],
 )
 def test_other_settings_agree_too(tmp_path, name, changes):
@@ -123,6 +124,7 @@ def test_other_settings_agree_too(tmp_path, name, changes):
     [
         ("gemma3", "language_model.model."),
         ("gemma4", "model.language_model."),
+        ("mistral", "language_model.model."),
         ("qwen3_5", "model.language_model."),
     ],
 )
@@ -134,7 +136,7 @@ def test_the_text_model_of_a_folder_that_has_others_too(family, tmp_path, name, 
     others = {key: torch.ones(2) for key in ("model.visual.a.weight", "mtp.fc.weight")}
     save_file(weights | others, tmp_path / "model.safetensors")
     text = json.loads((family(name) / "config.json").read_text())
-    config = {"model_type": name, "text_config": text}
+    config = {"model_type": name.replace("mistral", "mistral3"), "text_config": text}
     config["tie_word_embeddings"] = text.pop("tie_word_embeddings")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert np.array_equal(Core(tmp_path).logits(TOKENS), Core(family(name)).logits(TOKENS))
@@ -163,6 +165,9 @@ def test_gpt_oss_as_it_is_published_in_mxfp4(family, tmp_path):
     ("name", "change", "cause"),
     [
         ("llama3", rope(rope_type="longrope"), "longrope"),
+        ("mistral", rope(llama_4_scaling_beta=0.1), "Ministral 3"),
+        ("qwen2", setting(quantization_config={"quant_method": "awq"}), "'awq'"),
+        ("mixtral", setting(num_experts_per_tok=7), "7 of its 6 experts"),
         ("gemma3", setting(use_bidirectional_attention=True), "use_bidirectional_attention"),
         ("gemma3", setting(layer_types=["full_attention"]), "too few layers"),
         ("gemma4", setting(num_kv_shared_layers=6), "no earlier one"),

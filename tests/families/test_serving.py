@@ -4,10 +4,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from tests.support.api import Api, C, together
 from tests.support.core import Core, log_softmax
-from tests.support.families import TOKENS
+from tests.support.families import TOKENS, write_family
 from tests.support.processes import Processes
 
 POOL = 640
@@ -72,3 +73,12 @@ def test_replies_to_one_prompt_each_get_their_own_memory(served):
 def test_a_split_between_layers_that_share_keys_is_refused(processes, family):
     server = processes.bellpull("serve", "-m", family("gemma4"), "--layer-split", 3)
     assert server.says("--layer-split can be 2 at most")
+
+
+def test_a_tokenizer_with_more_tokens_than_the_model_has_rows(processes, tmp_path):
+    folder = write_family(tmp_path / "model", "gemma3", vocab_size=259)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    api = Api(processes.stack("memory", ("-m", folder)))
+    assert api.ask("/completion", prompt="<image>", grammar='root ::= "yes"')["content"] == "yes"

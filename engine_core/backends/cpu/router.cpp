@@ -20,9 +20,8 @@ class HostRouter final : public Router {
         used_(layers[0].used),
         chosen_(layers.size()),
         placed_(layers.size()),
-        grouped_(layers[0].experts[0][kDown].source.rows),
         hidden_(layers[0].experts[0][kDown].source.columns),
-        results_(grouped_.width()) {}
+        results_(layers[0].experts[0][kDown].source.rows) {}
 
   void route(int layer, const Rows& in, const Rows& logits) override {
     layer_ = layer;
@@ -31,7 +30,8 @@ class HostRouter final : public Router {
     for (int row = 0; row < own(logits).count(); ++row) {
       choose({own(logits).row(row), own(logits).row(row) + own(logits).width()});
     }
-    group(own(in));
+    in_ = &own(in);
+    group();
   }
 
   std::span<const int> chosen(int layer) override { return chosen_[layer]; }
@@ -52,7 +52,7 @@ class HostRouter final : public Router {
                               layers_[layer_].gating));
       downs.push_back(plain_job(*expert[kDown], results_, first, rows));
     }
-    products_.run(grouped_, ups, false);
+    products_.run(*in_, ups, false, picks_);
     products_.run(hidden_, downs, false);
   }
 
@@ -97,17 +97,17 @@ class HostRouter final : public Router {
     }
   }
 
-  void group(const HostRows& in) {
+  void group() {
     const std::vector<int>& chosen = chosen_[layer_];
     firsts_.assign(layers_[layer_].experts.size() + 1, 0);
     for (const int expert : chosen) ++firsts_[expert + 1];
     std::partial_sum(firsts_.begin(), firsts_.end(), firsts_.begin());
     std::vector<int> next = firsts_;
-    for (size_t at = 0; at < chosen.size(); ++at) shares_[at].row = next[chosen[at]]++;
-    grouped_.resize(firsts_.back());
-    for_rows(team_, grouped_.count(), [&](int at) {
-      std::copy_n(in.row(static_cast<int>(at / used_)), in.width(), grouped_.row(shares_[at].row));
-    });
+    picks_.resize(chosen.size());
+    for (size_t at = 0; at < chosen.size(); ++at) {
+      shares_[at].row = next[chosen[at]]++;
+      picks_[shares_[at].row] = static_cast<int>(at / used_);
+    }
   }
 
   Team& team_;
@@ -116,11 +116,13 @@ class HostRouter final : public Router {
   size_t used_;
   std::vector<std::vector<int>> chosen_;            // by layer
   std::vector<std::vector<const Expert*>> placed_;  // by layer
-  HostRows grouped_, hidden_, results_;
+  HostRows hidden_, results_;
 
   int layer_ = 0;              // the one routed last
   std::vector<Share> shares_;  // by row, then rank
-  std::vector<int> firsts_;    // by expert: where its rows begin among the grouped ones
+  const HostRows* in_ = nullptr;
+  std::vector<int> picks_;   // for each grouped row, its row in `in_`
+  std::vector<int> firsts_;  // by expert: where its rows begin among the grouped ones
 };
 
 }  // namespace

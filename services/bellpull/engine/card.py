@@ -31,8 +31,8 @@ def _digest(value: object) -> str:
     return blake2b(msgspec.msgpack.encode(value), digest_size=8).hexdigest()
 
 
-def _token_ids(tokenizer: str) -> str:
-    """The same for a model's folder and its GGUF files, whatever their templates."""
+def _tokens(tokenizer: str) -> list[str]:
+    """By id. They are the same for a model's folder and its GGUF files."""
     try:
         parsed = msgspec.json.decode(tokenizer, type=_Tokenizer)
     except msgspec.DecodeError as error:
@@ -46,14 +46,27 @@ def _token_ids(tokenizer: str) -> str:
     listed = [tokens[index] for index in sorted(tokens)]
     while listed and _PADDING.fullmatch(listed[-1]):
         listed.pop()
-    return _digest(listed)
+    return listed
+
+
+def _cut_to(tokenizer: str, size: int) -> str:
+    """Gemma 3's text models have the image token in their tokenizer, but no row for it."""
+    parts = msgspec.json.decode(tokenizer, type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+    kept = [token for token in added if token["id"] < size]
+    return msgspec.json.encode(parts | {"added_tokens": kept}).decode()
+
+
+def have_same_tokens(one: Vocabulary, other: Vocabulary) -> bool:
+    """A family's larger models may have a few more at the end."""
+    fewer, more = sorted((_tokens(one.tokenizer), _tokens(other.tokenizer)), key=len)
+    return len(fewer) >= 0.99 * len(more) and fewer == more[: len(fewer)]
 
 
 def make_card(v: Vocabulary, size: int, vision: Vision | None = None) -> m.ModelCard:
-    seen = (
-        None
-        if vision is None
-        else m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
-    )
-    facts = (v.tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen)
-    return m.ModelCard(_digest(facts), _token_ids(v.tokenizer), *facts)
+    tokens, seen = _tokens(v.tokenizer), None
+    tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
+    if vision:
+        seen = m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
+    facts = (tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen)
+    return m.ModelCard(_digest(facts), _digest(tokens[:size]), *facts)

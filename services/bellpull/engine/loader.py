@@ -8,7 +8,7 @@ from typing import NamedTuple
 from bellpull import _core
 from bellpull.engine import machine
 from bellpull.engine.capacity import Capacity, fit, whole
-from bellpull.engine.card import make_card
+from bellpull.engine.card import have_same_tokens, make_card
 from bellpull.engine.core_spec import Weights
 from bellpull.engine.devices import Cpu, numerics
 from bellpull.engine.encoder import Encoder
@@ -27,7 +27,6 @@ from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.engine.weights.locate import locate
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -126,9 +125,8 @@ class Starter:
             pipeline.close()
 
 
-def _check_draft(draft: Found, card: ModelCard) -> None:
-    own = make_card(draft.vocabulary(), draft.weights.model.vocabulary)
-    if own.token_ids != card.token_ids or own.vocabulary < card.vocabulary:
+def _check_draft(draft: Found, vocabulary: Vocabulary) -> None:
+    if not have_same_tokens(draft.vocabulary(), vocabulary):
         raise SetupError(
             f"{draft.name} has other tokens than the model that it is to draft for; "
             "give --model-draft a smaller model of the same family"
@@ -178,7 +176,7 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         vocabulary = planned.model.vocabulary()
         card = make_card(vocabulary, model.vocabulary, model.vision)
         if draft:
-            _check_draft(draft, card)
+            _check_draft(draft, vocabulary)
         digest = weights.digest()
         starter.wait(progress)
     except BaseException as error:

@@ -13,7 +13,7 @@ _NAMES: dict[Callable[[Checkpoint], Model], str] = {
     gemma4.describe: "gemma4 gemma4_text",
     gpt_oss.describe: "gpt-oss gpt_oss",
     granite.describe: "granite granitemoe",
-    llama.describe: "llama mistral mixtral",
+    llama.describe: "llama mistral mistral3 ministral mixtral",
     qwen.describe: "qwen2 qwen3 qwen3moe qwen3_moe",
     qwen3_5.describe: "qwen35 qwen35moe qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
     smolvlm.describe: "idefics3 smolvlm",

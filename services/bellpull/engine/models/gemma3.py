@@ -4,7 +4,7 @@ from typing import Literal
 
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.program import GELU, Block, Model
-from bellpull.engine.models.reader import Count, HeadSize, Positive, Reader, Size
+from bellpull.engine.models.reader import HeadSize, Positive, Reader, Size
 from bellpull.engine.models.rope import make_rope, rope_config
 from bellpull.engine.weights.checkpoint import Checkpoint
 
@@ -25,7 +25,6 @@ class Config(t.Config, kw_only=True):
     head_dim: HeadSize = 256
     max_position_embeddings: Size = 131072
     tie_word_embeddings: bool = True
-    sliding_window: Count = 0
     sliding_window_pattern: Size = 6
     query_pre_attn_scalar: Positive = 256.0
     hidden_activation: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
@@ -34,7 +33,7 @@ class Config(t.Config, kw_only=True):
 
 def describe(checkpoint: Checkpoint) -> Model:
     reader = Reader(checkpoint, GGUF_KEYS)
-    c = reader.parse(reader.raw, Config)
+    c = reader.parse({"sliding_window": 4096} | reader.raw, Config)
     width, scalar = c.hidden_size, c.query_pre_attn_scalar
     if reader.is_gguf:  # which does not store it
         is_27b = c.num_hidden_layers == LAYERS_OF_27B

@@ -13,10 +13,12 @@ ROUTERS = ("block_sparse_moe.gate", "mlp.gate")
 
 
 def layers(reader: Reader, c: t.Config, window: int = 0) -> Callable[[Block, Reader], None]:
-    heads, width = t.read_heads(reader, c)._replace(window=window), c.hidden_size
+    full, width = t.read_heads(reader, c), c.hidden_size
 
     def layer(block: Block, own: Reader) -> None:
         stream = block.stream
+        is_full = c.layer_types and c.is_full(block.layer, 1)
+        heads = full if is_full else full._replace(window=window)
         x = block.norm(stream, own.vector(t.ATTENTION_NORM, width))
         t.attention(block, own, x, heads, add_to=stream, paired=own.is_gguf)
         x = block.norm(stream, own.vector(t.MLP_NORM, width))
@@ -32,8 +34,13 @@ def layers(reader: Reader, c: t.Config, window: int = 0) -> Callable[[Block, Rea
 
 
 def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint)
-    c = reader.parse(reader.raw, t.Config)
+    reader = Reader(checkpoint, {"query_temperature": "attention.temperature_scale"})
+    raw, rope = reader.raw, reader.section(reader.raw, "rope_parameters")
+    if raw.get("query_temperature") or rope.get("llama_4_scaling_beta"):
+        raise reader.unusable("queries that grow with their position (Ministral 3) are unsupported")
+    if raw.get("model_type") == "mistral":
+        raw.setdefault("sliding_window", 4096)
+    c = reader.parse(raw, t.Config)
     # Llama itself ignores a window that its configuration has been left with.
     window = 0 if checkpoint.architecture == "llama" else c.sliding_window
     return t.decoder(reader, c, layers(reader, c, window))

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from bellpull import _core
 from bellpull.engine.weights.checkpoint import Tensor
+from bellpull.errors import SetupError
 
 Floats = NDArray[np.float32]
 SILU = _core.Gating(_core.Activation.SILU)
@@ -214,6 +215,11 @@ class Block:
         return self.multiply(hidden, mlp.down, add_to)
 
     def mix(self, x: Value, logits: Value, mixture: Mixture, add_to: Value | None = None) -> Value:
+        if not 0 < mixture.used <= len(mixture.experts):
+            raise SetupError(
+                f"the model's configuration has each token use {mixture.used} of its "
+                f"{len(mixture.experts)} experts; download the model again"
+            )
         self.mixture = mixture
         out = add_to or self.new(x.width)
 
