@@ -19,7 +19,7 @@ from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
 from bellpull.engine.card import make_card
 from bellpull.engine.paced import paced_model
-from bellpull.engine.scheduler import Shape
+from bellpull.engine.pools import Shape
 from bellpull.engine.sequence import Drawn
 from bellpull.engine.weights.checkpoint import Vocabulary
 from bellpull_schemas.messages import Vision

@@ -216,9 +216,15 @@ def test_a_phone_swipes_by_touch_and_nothing_is_wider_than_its_screen(new_contex
     expect(page.locator("body")).to_have_css("background-color", re.compile(r"rgb\(\d\d, "))
     y = chat.texts.bounding_box()["y"] + 10
     touch = page.context.new_cdp_session(page)
-    for kind, xs in (("Start", [300]), ("Move", [200]), ("Move", [100]), ("End", [])):
-        points = [{"x": x, "y": y} for x in xs]
-        touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+
+    def swipe():
+        for kind, xs in (("Start", [300]), ("Move", [200]), ("Move", [100]), ("End", [])):
+            points = [{"x": x, "y": y} for x in xs]
+            touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
+        page.evaluate("new Promise(requestAnimationFrame)")
+        return "Reply 1" not in chat.texts.inner_text()
+
+    wait_for(swipe, "a swipe")  # on a loaded machine, one may be so slow that it is a long press
     expect(chat.texts).to_contain_text("Reply 2")
     expect(chat.chats).to_be_hidden()
     chat.button("Chats").click()

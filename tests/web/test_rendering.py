@@ -84,6 +84,12 @@ def test_ordinary_text_is_kept(text):
     assert render(text).rest == f"<p>{text.replace('<', '&lt;').replace('>', '&gt;')}</p>\n"
 
 
+def test_br_breaks_a_line_in_a_cell_and_is_text_elsewhere():
+    settled, _, rest = render("| a<br>b |\n|-|\n| **c<BR />d** `<br>` <br x> |\n\ne<br>")
+    for part in ("a<br>b", "c<br>d", "<code>&lt;br&gt;</code> &lt;br x&gt;", "e&lt;br&gt;"):
+        assert part in settled + rest
+
+
 def post(url, *texts):
     return httpx.post(f"{url}/pages/render", json={"texts": texts}, timeout=120)
 

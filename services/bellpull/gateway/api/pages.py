@@ -11,13 +11,14 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
 from bellpull.gateway.api.body import read_body
-from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.service import Gateway
-from bellpull.gateway.web.renderer import Renderer
 from bellpull.gateway.web.state import fleet_state
+from bellpull.gateway.worker import Worker
 
 MOST_TEXTS = 32
 MOST_CHARACTERS = 200_000
+MOST_WAITING = 32
 LONGEST_SPAN_S = 60
 
 _STATIC = Path(__file__).parents[1] / "web" / "static"
@@ -79,7 +80,7 @@ def _span_s(given: str) -> float:
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
     static = _read_files()
-    renderer = Renderer()
+    renderer = Worker("bellpull.gateway.web.markdown", "to be rendered", MOST_WAITING)
 
     async def serve_file(request: Request) -> Response:
         name = request.path_params.get("name", _PAGES.get(request.url.path, ""))
@@ -95,8 +96,10 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/pages/render")
     async def render(request: Request) -> Response:
-        body = await read_body(request, _Texts)
-        return Response(await renderer.render(body.texts), media_type="application/json")
+        texts = (await read_body(request, _Texts)).texts
+        if (answer := await renderer.run(lambda: renderer.ask(msgspec.json.encode(texts)))) is None:
+            raise ApiError(503, "the Markdown worker ended; retry", "unavailable")
+        return Response(answer, media_type="application/json")
 
     @router.get("/pages/config")
     async def config() -> dict[str, Any]:

@@ -1,17 +1,20 @@
 """A model's Markdown as safe HTML. Run as a program, it is the worker behind POST /pages/render."""
 
+import re
 import signal
 import sys
 import time
 from collections.abc import Sequence
 from functools import lru_cache
 from html import escape
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import msgspec
 import nh3
 from markdown_it import MarkdownIt
 from markdown_it.renderer import RendererHTML
+from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 from pygments import highlight
 from pygments.formatters.html import HtmlFormatter
@@ -37,6 +40,7 @@ _CLEANER = nh3.Cleaner(
     url_schemes={"http", "https", "mailto"},
     url_relative="deny",
 )
+_ESCAPED_BREAK = re.compile(r"(?i)&lt;br ?/?&gt;")
 _FORMATTER = HtmlFormatter(nowrap=True, classprefix="t-")
 
 
@@ -77,13 +81,27 @@ def _cell(_: RendererHTML, tokens: Sequence[Token], at: int, *__: Any) -> str:
     return f'<{tokens[at].tag} class="{side}">' if side else f"<{tokens[at].tag}>"
 
 
+def _text(_: RendererHTML, tokens: Sequence[Token], at: int, *__: Any) -> str:
+    """A cell has no other way to break a line than <br>, and models use it freely."""
+    html = escape(tokens[at].content, quote=False)
+    return _ESCAPED_BREAK.sub("<br>", html) if tokens[at].meta.get("is_in_cell") else html
+
+
+def _mark_cells(state: StateCore) -> None:
+    for opener, inline in pairwise(state.tokens):
+        if opener.type in ("th_open", "td_open"):
+            for child in inline.children or ():
+                child.meta["is_in_cell"] = True
+
+
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("gfm-like", {"html": False, "breaks": True, "xhtmlOut": False})
     # A definition would vanish from the text, and could change a block that is settled.
     parser.disable("reference")
     assert parser.linkify
     parser.linkify.set({"fuzzy_link": False})  # or main.py would be a site in Paraguay
-    rules = {"fence": _code, "code_block": _code, "image": _image_as_link}
+    parser.core.ruler.push("mark_cells", _mark_cells)
+    rules = {"fence": _code, "code_block": _code, "image": _image_as_link, "text": _text}
     for name, rule in {**rules, "th_open": _cell, "td_open": _cell}.items():
         parser.add_render_rule(name, rule)
     return parser
