@@ -130,7 +130,9 @@ def test_two_tabs_that_write_to_one_chat_lose_nothing(chat):
     expect(other.replies.last).to_contain_text("Stopped.")
 
 
-def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(chat):
+def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(page, parrot):
+    page.clock.install()
+    chat = ChatPage(page).open(parrot)
     chat.send("Keep me...", replies=2)
     expect(chat.texts).to_contain_text("Keep me... la")
     chat.chats.hover()
@@ -138,6 +140,7 @@ def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(chat):
     expect(chat.button("Undo")).to_be_visible()
     expect(chat.replies).to_have_count(0)
     assert chat.page.evaluate(STORED) == [1, []]
+    page.clock.fast_forward(15_000)  # other notices are gone by then
     chat.button("Undo").click()
     chat.chats.click()
     expect(chat.texts).to_contain_text("Keep me... la")

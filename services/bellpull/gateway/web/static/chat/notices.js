@@ -4,6 +4,8 @@ import { byId, element } from "../shared/dom.js";
 import { iconButton, textButton } from "../shared/icons.js";
 
 const SHOWN_MS = 12_000;
+// Undo is all that can bring a chat back, and by keyboard it may be many stops away.
+const OFFERED_MS = 60_000;
 
 /**
  * @param {string} text
@@ -21,7 +23,7 @@ export function notify(text, action) {
   }
   notice.append(iconButton("close", "Dismiss", close));
   byId("notices", HTMLElement).append(notice);
-  setTimeout(close, SHOWN_MS);
+  setTimeout(close, action ? OFFERED_MS : SHOWN_MS);
 }
 
 /** @param {string} text */
