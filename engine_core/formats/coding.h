@@ -33,8 +33,8 @@ struct Coding {
   int bits = 0;  // of a code; 0 for floats
   // value = code - zero. With `levels` it is levels[code], and at least -zero but less than zero.
   int zero = 0;
-  Step step = Step::Half;
   int parts = 1;  // 2 where each half of a run has its own scale and minimum
+  Step step = Step::Half;
   bool minimum = false;
   bool levels = false;
 
@@ -45,17 +45,17 @@ inline constexpr Coding kCode8{.bits = 8, .zero = 128};
 inline constexpr Coding kCode5{.bits = 5, .zero = 16};
 inline constexpr Coding kCode4{.bits = 4, .zero = 8};
 inline constexpr Coding kCode5Min{.bits = 5, .minimum = true};
-inline constexpr Coding kGroup6Split{.bits = 6, .zero = 32, .step = Step::Byte, .parts = 2};
-inline constexpr Coding kGroup4Split{.bits = 4, .zero = 8, .step = Step::Byte, .parts = 2};
+inline constexpr Coding kGroup6Split{.bits = 6, .zero = 32, .parts = 2, .step = Step::Byte};
+inline constexpr Coding kGroup4Split{.bits = 4, .zero = 8, .parts = 2, .step = Step::Byte};
 inline constexpr Coding kGroup5Min{.bits = 5, .step = Step::Byte, .minimum = true};
 inline constexpr Coding kGroup4Min{.bits = 4, .step = Step::Byte, .minimum = true};
-inline constexpr Coding kGroup4SplitMin{.bits = 4, .step = Step::Byte, .parts = 2, .minimum = true};
+inline constexpr Coding kGroup4SplitMin{.bits = 4, .parts = 2, .step = Step::Byte, .minimum = true};
 inline constexpr Coding kLevel{.bits = 4, .zero = 128, .levels = true};
 inline constexpr Coding kLevelSplit{.bits = 4, .zero = 16, .parts = 2, .levels = true};
 inline constexpr Coding kLevelPower{.bits = 4, .zero = 16, .step = Step::Power, .levels = true};
 inline constexpr Coding kGroupLevel{.bits = 4, .zero = 128, .step = Step::Byte, .levels = true};
 inline constexpr Coding kGroupLevelSplit{
-    .bits = 4, .zero = 128, .step = Step::Byte, .parts = 2, .levels = true};
+    .bits = 4, .zero = 128, .parts = 2, .step = Step::Byte, .levels = true};
 inline constexpr Coding kCodings[] = {
     kCode8,     kCode5,          kCode4, kCode5Min,   kGroup6Split, kGroup4Split, kGroup5Min,
     kGroup4Min, kGroup4SplitMin, kLevel, kLevelSplit, kLevelPower,  kGroupLevel,  kGroupLevelSplit};

@@ -24,7 +24,7 @@ def inspect(*arguments):
 
 def test_json_gives_the_types_and_each_stages_memory(tiny, tmp_path):
     path, _ = convert(tiny, tmp_path / "mixed.gguf", ["Q8_0", "Q4_K", "F16"])
-    result = inspect(path, "--json", "--layer-split", "1", "--kv-tokens", "4096")
+    result = inspect(path, "--json", "--device", "cpu", "--layer-split", "1", "--kv-tokens", "4096")
     found = json.loads(result.stdout)
     assert (result.returncode, found["family"], found["fits"]) == (0, "llama", True)
     matrices = [t for t in gguf.GGUFReader(path).tensors if len(t.shape) == 2]
@@ -33,6 +33,7 @@ def test_json_gives_the_types_and_each_stages_memory(tiny, tmp_path):
         own = [tensor for tensor in matrices if tensor.tensor_type.name == kind["type"]]
         assert kind["matrices"] == len(own)
         assert kind["file_bytes"] == sum(tensor.n_bytes for tensor in own)
+    assert [stage["device"] for stage in found["stages"]] == ["cpu", "cpu"]
     per_layer = 2 * 2 * 32 * 2  # keys and values, heads, head size, bytes
     assert [(s["kv_bytes_per_token"], s["cache_bytes"]) for s in found["stages"]] == [
         (layers * per_layer, layers * per_layer * 4096) for layers in (1, 3)

@@ -163,6 +163,7 @@ GGUFS = [
     *("m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-Q8_0.gguf"),
     *("big/m-Q6_K-00001-of-00002.gguf", "big/m-Q6_K-00002-of-00002.gguf", "README.md"),
 ]
+QWEN_SHARD = "model.safetensors-00001-of-00001.safetensors"
 FOLDER = ["model.safetensors", "config.json", "tokenizer.json", "onnx/model.onnx"]
 
 
@@ -173,6 +174,9 @@ FOLDER = ["model.safetensors", "config.json", "tokenizer.json", "onnx/model.onnx
         (GGUFS, "q8_0", GGUFS[1:2]),
         (GGUFS, "F16", GGUFS[3:4]),
         (GGUFS, "Q6_K", GGUFS[5:7]),
+        ([*GGUFS, "m-Q6_K.gguf"], "Q6_K", ["m-Q6_K.gguf"]),
+        ([*GGUFS[5:7], "old/m-Q6_K-00001-of-00001.gguf"], None, GGUFS[5:7]),
+        ([QWEN_SHARD, "config.json"], None, [QWEN_SHARD, "config.json"]),
         (FOLDER, None, FOLDER[:3]),
         (FOLDER, "Q8_0", FOLDER[:3]),
     ],

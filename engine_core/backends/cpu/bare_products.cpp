@@ -24,7 +24,7 @@ void make_up(HostRows& rows, int count) {
   if (count <= rows.count()) return;
   rows.resize(count);
   for (int i = 0; i < count * rows.width(); ++i)
-    rows.row(0)[i] = static_cast<float>(i % 37 * (i % 101 - 50));
+    rows.row(0)[i] = static_cast<float>(i % 37 * ((i % 101) - 50));
 }
 
 }  // namespace

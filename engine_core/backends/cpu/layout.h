@@ -87,7 +87,7 @@ struct Plain {
 enum class Layout : uint8_t { F32, F16, BF16, FirstCoded };
 
 // Calls `use` with a value of the layout's type. Each caller's lambda makes its own instance.
-template <int Index = 0, class Use>
+template <size_t Index = 0, class Use>
 auto with_layout(Layout layout, const Use& use) {
   if constexpr (Index == 0) {
     if (layout == Layout::F32) return use(Plain<float>{});
@@ -95,7 +95,7 @@ auto with_layout(Layout layout, const Use& use) {
     if (layout == Layout::BF16) return use(Plain<Brain>{});
   }
   if constexpr (Index + 1 < std::extent_v<decltype(formats::kCodings)>) {
-    if (static_cast<int>(layout) != static_cast<int>(Layout::FirstCoded) + Index) {
+    if (static_cast<size_t>(layout) != static_cast<size_t>(Layout::FirstCoded) + Index) {
       return with_layout<Index + 1>(layout, use);
     }
   }

@@ -23,6 +23,7 @@ Layout layout_for(TensorType type) {
   if (type == TensorType::F16) return Layout::F16;
   if (type == TensorType::BF16) return Layout::BF16;
   const auto* found = std::ranges::find(formats::kCodings, formats::format_of(type).coding);
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the codings have no names there
   return static_cast<Layout>(static_cast<int>(Layout::FirstCoded) + (found - formats::kCodings));
 }
 

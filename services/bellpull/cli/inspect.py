@@ -63,6 +63,7 @@ def report(planned: "Plan") -> dict[str, Any]:
         "types": _types(planned),
         "stages": [
             {
+                "device": stage.device.name,
                 "first_layer": stage.first,
                 "last_layer": stage.end - 1,
                 "weight_bytes": cost.weights,
@@ -115,8 +116,10 @@ def _stage_rows(stages: list[dict[str, Any]]) -> list[dict[str, str]]:
         "cache_bytes": "Full cache",
     }
     used = [key for key in headings if any(stage[key] for stage in stages)]
+    has_gpu = any(stage["device"] != "cpu" for stage in stages)
     return [
         {"Stage": str(index), "Layers": f"{stage['first_layer']} to {stage['last_layer']}"}
+        | ({"Device": stage["device"]} if has_gpu else {})
         | {headings[key]: _size(stage[key]) for key in used}
         for index, stage in enumerate(stages)
     ]

@@ -41,9 +41,18 @@ def _ggufs(files: list[str]) -> list[str]:
     return sorted(f for f in files if f.lower().endswith(".gguf") and "mmproj" not in f.lower())
 
 
+def _one_copy(files: list[str]) -> list[str]:
+    """A repository may have the same model whole and split, or in several folders."""
+    whole = [file for file in files if not SPLIT_NAME.fullmatch(file)]
+    if whole:
+        return [min(whole, key=len)]
+    copies = [re.sub(r"-\d{5}-of-", "-of-", file) for file in files]
+    return [file for file, copy in zip(files, copies, strict=True) if copy == copies[0]]
+
+
 def choose_files(repo: str, files: list[str], quant: str | None) -> list[str]:
     """The files of a hub repository that make up the wanted model, the one to open first."""
-    weights = [file for file in files if re.fullmatch(r"model[\w-]*\.safetensors", file)]
+    weights = [file for file in files if re.fullmatch(r"model[\w.-]*\.safetensors", file)]
     folder = [*weights, *sorted(_TEXT_FILES.intersection(files))]
     if weights and quant is None:
         return folder
@@ -51,12 +60,12 @@ def choose_files(repo: str, files: list[str], quant: str | None) -> list[str]:
     for wanted in [quant] if quant else PREFERRED_TYPES:
         ending = re.compile(rf"(^|[-._]){re.escape(wanted)}$", re.IGNORECASE)
         if stems := [_stem(file) for file in ggufs if ending.search(_stem(file))]:
-            return [file for file in ggufs if _stem(file) == min(stems, key=len)]
+            return _one_copy([file for file in ggufs if _stem(file) == min(stems, key=len)])
     if weights and quant and quant.lower() in LOAD_TIME_TYPES:
         return folder
     stems = sorted({_stem(file) for file in ggufs})
     if quant is None and len(stems) == 1:
-        return ggufs
+        return _one_copy(ggufs)
     if stems:
         raise SetupError(
             f"{repo} has {', '.join(stems)}; choose one by its ending, as {repo}:QUANT"
