@@ -15,7 +15,10 @@ constexpr int kOpenTiles = 32;
 constexpr int kOpenLines = kPasses == 1 ? 3 : 2;
 
 constexpr ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
-constexpr int least(int a, int b) { return a < b ? a : b; }
+template <class T>
+constexpr T least(T a, std::type_identity_t<T> b) {
+  return a < b ? a : b;
+}
 
 template <class L>
 constexpr ptrdiff_t kBytesPerTile = L::kGroupBytes / L::kGroupTiles;
