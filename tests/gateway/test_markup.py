@@ -156,6 +156,11 @@ LOOK = [("look", {"n": 1})]
             ("", "", [("look", {"text": "</tool_call>"})]),
         ),
         ("Qwen XML", "<function=look><parameter=n>1</parameter></function>", ("", "", LOOK)),
+        (
+            "Qwen XML",
+            "<think>Hm.\n<tool_call>\n<function=look><parameter=n>1</parameter></function>",
+            ("Hm.", "", LOOK),
+        ),
         ("Llama 3", '{"name": "Bob", "age": 3}', ("", '{"name": "Bob", "age": 3}', [])),
         (
             "Llama 3",
@@ -227,6 +232,18 @@ def check_history(template):
     assert places[2:] == sorted(places[2:])
     assert places[2] < prompt.index("FirstCall") < prompt.index("SecondCall") < places[4]
     assert "Looks up." in prompt
+    system, _, asking, calls, first, second, answer, question, *_ = HISTORY
+    for untidy in (
+        [asking, calls, first, second, question],
+        [system, answer, question],
+        [asking, {"role": "assistant", "content": ""}, question],
+        [system, calls, first, second],
+    ):
+        assert ("Step4" if untidy[-1] is second else "Step6") in rendered(template, untidy)[0]
+    assert "Step2" in rendered(template, [asking], tools=[])[0]
+    numbered = {"properties": {"n": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    tools = [Tool("count", "Counts.", numbered).for_template()]
+    assert "Counts." in rendered(template, [asking], tools=tools)[0]
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -12,7 +12,9 @@ from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.spares import KEPT_S, MOST_PROMPTS
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Sampling
+from tests.support.api import H, user
 from tests.support.simulation import Node, World, shared_tracing, simulate
+from tests.support.stack import stack, until
 from tests.support.toy import solo, words
 
 PROMPT, TOKENS = words(40), 100
@@ -115,6 +117,16 @@ def test_only_the_same_unseeded_request_from_the_same_key_gets_one(change):
     simulate(main())
 
 
+def test_spares_are_no_way_round_a_full_queue():
+    async def main():
+        desk = await Desk().open()
+        replies = [desk.start() for _ in range(300)]
+        await asyncio.sleep(0.5)
+        assert any(reply.error and reply.error.status == 429 for reply in replies)
+
+    simulate(main())
+
+
 def test_spares_are_bounded_in_number_and_in_age():
     async def main():
         desk = await Desk().open()
@@ -130,3 +142,15 @@ def test_spares_are_bounded_in_number_and_in_age():
         assert desk.sequences == 0
 
     simulate(main())
+
+
+async def test_a_spare_arrives_over_http_as_any_reply_does(tiny):
+    async with stack(tiny, spare_replies=1) as client:
+        asked = {"messages": user("a"), "max_tokens": 20, "temperature": 5, "logit_bias": [[1, False]]}
+        first = await client.ask(H, **asked)
+        await until(lambda: not client.gateway.metrics.registry.get_sample_value("bellpull_sequences"))
+        asked["max_tokens"] = "20"  # the same request, in other bytes
+        second = await client.post(H, json=asked)
+        assert client.gateway.metrics.registry.get_sample_value("bellpull_queue_seconds_count") == 1
+    assert first["id"] != second.json()["id"] == second.headers["x-request-id"]
+    assert first["choices"] != second.json()["choices"]

@@ -1,5 +1,6 @@
 """A conversation, whatever API dialect it came in, and how it becomes a prompt."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -9,12 +10,12 @@ import msgspec
 
 from bellpull.gateway.ask import encode
 from bellpull.gateway.catalog import Language, Model
-from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.grammars.compile import CHECKER, Wanted, compiled, enforceable, serialized
 from bellpull.gateway.grammars.lark import MOST_CHARACTERS, Lark, too_large
 from bellpull.gateway.images.sources import Picture, bad_image, file_of
 from bellpull.gateway.markup.base import Begins, Expected, Message, Tool
-from bellpull.gateway.markup.history import fitted
+from bellpull.gateway.markup.history import fitted, strictly_alternating
 from bellpull.gateway.offload import LARGE, SMALL, offload
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.messages import Tile, Vision
@@ -88,6 +89,28 @@ def _as_parts(text: str, image: str) -> list[dict[str, str]]:
     return parts[1:] or [{"type": "text", "text": ""}]
 
 
+def _rendered(language: Language, messages: list[Message], variables: dict[str, Any]) -> str:
+    image = language.image_marker
+
+    def attempt(turns: list[Message], **defaults: Any) -> str:
+        turns = [
+            {**turn, "content": _as_parts(turn["content"], image)}
+            if language.habits.needs_parts or (image and image in turn["content"])
+            else turn
+            for turn in turns
+        ]
+        return language.template.render(turns, defaults | variables)
+
+    try:
+        return attempt(messages)
+    except ApiError:
+        with contextlib.suppress(ApiError):
+            return attempt(strictly_alternating(messages))
+        with contextlib.suppress(ApiError):  # some loop over the tools without looking
+            return attempt(messages, tools=[])
+        raise
+
+
 def render(language: Language, chat: Conversation) -> tuple[str, Begins]:
     """Only the template's own markers are control tokens. The user's are hidden, to stay text."""
     habits, image = language.habits, language.image_marker
@@ -98,16 +121,11 @@ def render(language: Language, chat: Conversation) -> tuple[str, Begins]:
     prefill, last = "", messages[-1]
     if chat.continues and messages[1:] and last["role"] == "assistant" and "tool_calls" not in last:
         prefill = messages.pop()["content"]
-    messages = [
-        {**message, "content": _as_parts(message["content"], image)}
-        if habits.needs_parts or (image and image in message["content"])
-        else message
-        for message in fitted(messages, tools, habits)
-    ]
     variables = hide(chat.variables)
     if tools and habits.markup.is_in_template:
-        variables["tools"] = [tool.for_template() for tool in tools]
-    return habits.markup.hand_over(language.template.render(messages, variables), prefill)
+        variables["tools"] = [habits.markup.declared(tool) for tool in tools]
+    text = _rendered(language, fitted(messages, tools, habits), variables)
+    return habits.markup.hand_over(text, prefill)
 
 
 def _constrained(

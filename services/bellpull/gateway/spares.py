@@ -59,8 +59,9 @@ class Spares:
         for failed in [reply for reply in stock.replies if reply.error]:
             stock.replies.remove(failed)
             failed.close()
-        if stock.replies:
-            reply = stock.replies.pop(0)
+        # One that has not begun is no faster than a new reply, and would get round a full queue.
+        if reply := next((spare for spare in stock.replies if spare.totals().tokens), None):
+            stock.replies.remove(reply)
             reply.claim(origin)
         else:
             reply = self._start(ask, *origin)

@@ -38,6 +38,8 @@ _BILLING = "x-anthropic-billing-header"
 
 
 def _as_blocks(given: Any) -> Any:
+    if isinstance(given, dict):
+        return [given]
     return [{"text": given}] if isinstance(given, str) else given
 
 
@@ -59,12 +61,13 @@ class _Block(Fields):
     name: str = ""
     input: Any = Field(default={})
     tool_use_id: str = ""
+    tool_name: str = ""
     content: Blocks = Field(default=[])
     is_error: bool = False
 
     def part(self) -> str | Picture:
-        if self.type == "text":
-            return self.text
+        if self.type in ("text", "tool_reference"):
+            return self.text or self.tool_name
         if isinstance(source := self.source, _Source):
             if self.type == "image":
                 return Picture(source.url or f"data:;base64,{source.data}")
@@ -86,8 +89,9 @@ class _Message(Fields):
         def of(kind: str) -> list[_Block]:
             return [block for block in self.content if block.type == kind]
 
-        apart = ("thinking", "redacted_thinking", "tool_use", "tool_result")
-        content = [block.part() for block in self.content if block.type not in apart]
+        # With them go the blocks of Anthropic's own tools, from a session that began there.
+        apart = ("thinking", "tool_use", "tool_result")
+        content = [block.part() for block in self.content if not block.type.endswith(apart)]
         calls = [tool_call(block.id, block.name, block.input) for block in of("tool_use")]
         reasoning = "\n".join(block.thinking for block in of("thinking"))
         results = [block.result() for block in of("tool_result")]
@@ -147,7 +151,7 @@ class Messages(Chatting):
         if self.thinking.type:
             level = self.output_config.effort
             return level if level in ("low", "medium", "high") else "on"
-        return super().effort()
+        return super().effort() or "none"
 
     def own_format(self) -> Wanted | None:
         given = self.output_config.format or self.output_format
@@ -169,6 +173,6 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/messages/count_tokens")
     async def count(request: Request) -> dict[str, int]:
         body, model = await read_generation(gateway, request, Messages)
-        return {"input_tokens": await count_tokens(model, body.conversation(), gateway.settings)}
+        return {"input_tokens": await count_tokens(model, await body.read_conversation(), gateway.settings)}
 
     return router

@@ -17,6 +17,7 @@ from bellpull.gateway.chat import Choice, Conversation, prepare
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.images.sources import Picture
 from bellpull.gateway.markup.base import NAME, Message, Tool
+from bellpull.gateway.offload import SMALL, offload
 from bellpull.gateway.settings import GatewaySettings
 
 MAX_MESSAGES = 4096
@@ -91,7 +92,7 @@ def openai_choice(given: Any) -> Choice:
 class ChatOptions(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: str = ""
-    reasoning_format: Literal["auto", "deepseek", "none"] = "auto"
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
     continue_final_message: bool = True
 
 
@@ -138,13 +139,17 @@ class Chatting(Generation, ChatOptions):
             answer=self.answer(),
             variables=variables,
             continues=self.continue_final_message,
-            inlines_reasoning=self.reasoning_format == "none",
+            inlines_reasoning=self.reasoning_format in ("none", "deepseek-legacy"),
         )
+
+    async def read_conversation(self) -> Conversation:
+        """Off the loop, since earlier calls' arguments may be megabytes of JSON."""
+        return await offload(SMALL, self.conversation)
 
     async def chat_ask(
         self, model: Model, settings: GatewaySettings, logprobs: int | None = None
     ) -> Ask:
-        chat = self.conversation()
+        chat = await self.read_conversation()
         tokens, tiles, expected, grammar = await prepare(model, chat, settings)
         ask = await self.ask(model, [tokens], logprobs, grammar, expected=expected, tiles=tiles)
         if chat.tools and not expected.tools:  # earlier calls would tempt it

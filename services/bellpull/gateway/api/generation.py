@@ -19,6 +19,7 @@ MAX_SEQUENCES = 128
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 4096
 
 Neutral = dict[str, Callable[[Any], bool]]
 
@@ -72,7 +73,7 @@ class StructuredOutputs(Fields):
     json_schema: Any = named("json", default=None)
     json_object: bool = False
     regex: str = ""
-    choice: list[str] = Field(default=[])
+    choice: list[str] = Field(default=[], max_length=MAX_CHOICES)
     grammar: str = ""
 
 
@@ -87,7 +88,7 @@ class Generation(Samplers):
     json_schema: Any = named("json_schema", "guided_json", default=None)
     grammar: str = named("grammar", "guided_grammar", default="")
     regex: str = named("regex", "guided_regex", default="")
-    guided_choice: list[str] = Field(default=[])
+    guided_choice: list[str] = Field(default=[], max_length=MAX_CHOICES)
     structured_outputs: StructuredOutputs = StructuredOutputs()
 
     def refuse_unsupported(self) -> None:

@@ -185,7 +185,7 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/apply-template")
     async def apply_template(request: Request) -> Response:
         body, model = await read_generation(gateway, request, Chat)
-        language, chat = model.language, body.conversation()
+        language, chat = model.language, await body.read_conversation()
         text, _ = await offload(size_of(chat), lambda: render(language, chat))
         return _json({"prompt": language.tokenizer.show_markers(text)})
 

@@ -27,6 +27,7 @@ from bellpull.gateway.api.generation import (
 )
 from bellpull.gateway.api.openai_fields import content_of
 from bellpull.gateway.api.responses_shapes import ResponseShape
+from bellpull.gateway.api.samplers import named
 from bellpull.gateway.chat import Choice, count_tokens
 from bellpull.gateway.errors import bad_request, quoted
 from bellpull.gateway.grammars.compile import Wanted
@@ -43,7 +44,7 @@ class _Item(Fields):
     summary: Any = ""
     call_id: str = ""
     name: str = ""
-    arguments: Any = ""
+    arguments: Any = named("arguments", "input", default="")
     output: Any = ""
 
     def reasoning(self) -> str:
@@ -57,10 +58,12 @@ class _Item(Fields):
                 return turn(self.role, content_of(self.content, "input"))
             case "reasoning":
                 return turn("assistant", [], reasoning_content=self.reasoning())
-            case "function_call":
+            case "function_call" | "custom_tool_call":
                 call = tool_call(self.call_id, self.name, self.arguments)
                 return turn("assistant", [], tool_calls=[call])
-            case "function_call_output":
+            case "web_search_call":  # OpenAI ran it, in a session that began there
+                return turn("assistant", [])
+            case "function_call_output" | "custom_tool_call_output":
                 return turn("tool", content_of(self.output, "input"), tool_call_id=self.call_id)
         advice = "send messages, reasoning, function calls and their outputs, each in full"
         raise bad_request(f"`input` has an item of type {quoted(self.type)}; {advice}", "input")
@@ -153,7 +156,7 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/responses/input_tokens")
     async def count(request: Request) -> dict[str, Any]:
         body, model = await read_generation(gateway, request, Responses)
-        tokens = await count_tokens(model, body.conversation(), gateway.settings)
+        tokens = await count_tokens(model, await body.read_conversation(), gateway.settings)
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     return router

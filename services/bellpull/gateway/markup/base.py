@@ -78,6 +78,10 @@ class Markup(ABC):
     @abstractmethod
     def grammar(self, lark: Lark, expected: Expected) -> str: ...
 
+    def declared(self, tool: Tool) -> dict[str, Any]:
+        """A tool, as this format's templates want it."""
+        return tool.for_template()
+
     def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
         """Earlier calls and their results, as this format's templates want them."""
         return messages

@@ -1,6 +1,8 @@
 """gpt-oss's format, in which a reply is a row of messages, each with a channel in its header."""
 
+import json
 import re
+from typing import Any
 
 from bellpull.gateway.grammars.lark import Lark
 from bellpull.gateway.markup.base import NAME, Begins, Expected, Markup, Message, Reader, Tool
@@ -11,6 +13,18 @@ _MESSAGE, _END = "<|message|>", "<|end|>"
 _TURN_ENDS = ("<|call|>", "<|return|>")
 _HEADER = re.compile(r"(?s).*<(\||$)| to=| ?\w*$")
 _RECIPIENT = re.compile(rf"\bto=(?:functions\.)?([{NAME}]+)")
+
+
+def _with_text_defaults(value: Any) -> Any:
+    """Its template adds the default of an `enum` or a `oneOf` to a string."""
+    if isinstance(value, list):
+        return [_with_text_defaults(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    found = {key: _with_text_defaults(inner) for key, inner in value.items()}
+    if found.keys() & {"enum", "oneOf"} and not isinstance(found.get("default", ""), str):
+        found["default"] = json.dumps(found["default"])
+    return found
 
 
 class Harmony(Markup):
@@ -89,6 +103,9 @@ class Harmony(Markup):
             return f"{lark.literal(_END)} {again} {lark.any_of(options)}"
         reasoning = f"{lark.literal(_CHANNEL, 'analysis', _MESSAGE)} {lark.text_then(_END)}"
         return f"({reasoning} {again})? {lark.any_of(options)}"
+
+    def declared(self, tool: Tool) -> dict[str, Any]:
+        return dict(_with_text_defaults(tool.for_template()))
 
     def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
         """Its template calls reasoning `thinking`, and refuses it beside content and a call."""

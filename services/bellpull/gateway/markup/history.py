@@ -3,6 +3,8 @@
 from bellpull.gateway.markup.base import Message, Tool
 from bellpull.gateway.markup.detect import Habits
 
+_OPENING: Message = {"role": "user", "content": "Begin."}
+
 
 def _with_names(messages: list[Message]) -> list[Message]:
     """A result names its call, and some templates want the tool."""
@@ -60,3 +62,22 @@ def fitted(messages: list[Message], tools: tuple[Tool, ...], habits: Habits) -> 
     if not markup.is_parallel:
         messages = _one_call_a_turn(messages)
     return _merged(markup.fit_history(messages, tools), habits)
+
+
+def strictly_alternating(messages: list[Message]) -> list[Message]:
+    """For a template that has refused them: the user begins, and never follows a tool's result."""
+    mended: list[Message] = []
+    for message in messages:
+        role, last = message["role"], mended[-1] if mended else {"role": "system"}
+        if role == "assistant" and not message["content"] and "tool_calls" not in message:
+            continue
+        if role not in ("system", "user") and all(m["role"] == "system" for m in mended):
+            mended.append(_OPENING)
+        if (role, last["role"]) in (("user", "user"), ("user", "tool")) or (
+            role == last["role"] == "assistant" and "tool_calls" not in last
+        ):
+            content = f"{last['content']}\n\n{message['content']}"
+            mended[-1] = {**message, **last, "content": content}
+        else:
+            mended.append(message)
+    return mended if any(m["role"] == "user" for m in mended) else [*mended, _OPENING]

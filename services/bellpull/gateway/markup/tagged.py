@@ -22,6 +22,7 @@ class Tagged(Markup):
     inner: tuple[str, ...] = ()  # other markers of a call
     ends: tuple[str, ...] = ()  # of the turn, which a model's files may not list as such
     separator = ""  # between calls
+    call_ends_reasoning = False  # others only talk about the tag there
 
     def __init__(self, thinking: Thinking | None = None) -> None:
         self.thinking = thinking
@@ -97,8 +98,11 @@ class Tagged(Markup):
     def _read_reasoning(self, reader: Reader, thinking: Thinking) -> Reading[None]:
         if thinking.label:
             yield from reader.take(thinking.label)
-        yield from reader.until((thinking.closer,), reader.out.reasoning)
+        call = self.openers[:1] if self.call_ends_reasoning and reader.tools else ()
+        found = yield from reader.until((thinking.closer, *call), reader.out.reasoning)
         reader.out.markup()
+        if found in call:
+            yield from self._read_whole_call(reader, found)
 
     def calls_grammar(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
         """From after the first opener."""

@@ -27,6 +27,7 @@ class Xml(Tagged):
     openers = ("<tool_call>", _FUNCTION)  # Qwen3-Coder may leave the first out
     closers = ("</function>", "</tool_call>")
     separator = "\n"
+    call_ends_reasoning = True
 
     def read_call(self, reader: Reader, opener: str) -> Reading[None]:
         if opener != _FUNCTION:
