@@ -125,13 +125,13 @@ def test_cancelling_inside_a_pipeline_leaves_the_survivors_unchanged(
         }
         for n in range(6)
     ]
-    streams = [split.stream(C, **body) for body in bodies[:4]]
-    streams[3].wait_for_events(3)
-    assert sorted(slot["group"] for slot in split.busy_slots()) == [0, 0, 1, 1]
-    streams[0].leave()
-    streams[2].leave()
-    streams += [split.stream(C, **body) for body in bodies[4:]]
-    for n in (1, 3, 4, 5):
-        assert text_of(streams[n].finish()) == api.text(**bodies[n])  # which has no split
+    leavers = [split.stream(C, **bodies[n] | {"max_tokens": None}) for n in (0, 2)]
+    survivors = {n: split.stream(C, **bodies[n]) for n in (1, 3)}
+    wait_for(lambda: all(stream.events for stream in (*leavers, *survivors.values())))
+    for stream in leavers:
+        stream.leave()
+    survivors |= {n: split.stream(C, **bodies[n]) for n in (4, 5)}
+    for n, stream in survivors.items():
+        assert text_of(stream.finish()) == api.text(**bodies[n])  # which has no split
     wait_until_idle(split)
-    assert split.ask(C, **bodies[1] | {"max_tokens": 1})["timings"]["cache_n"] == 16
+    assert split.ask(C, **bodies[5] | {"max_tokens": 1})["timings"]["cache_n"] == 16

@@ -146,9 +146,16 @@ def test_spares_are_bounded_in_number_and_in_age():
 
 async def test_a_spare_arrives_over_http_as_any_reply_does(tiny):
     async with stack(tiny, spare_replies=1) as client:
-        asked = {"messages": user("a"), "max_tokens": 20, "temperature": 5, "logit_bias": [[1, False]]}
+        asked = {
+            "messages": user("a"),
+            "max_tokens": 20,
+            "temperature": 5,
+            "logit_bias": [[1, False]],
+        }
         first = await client.ask(H, **asked)
-        await until(lambda: not client.gateway.metrics.registry.get_sample_value("bellpull_sequences"))
+        await until(
+            lambda: not client.gateway.metrics.registry.get_sample_value("bellpull_sequences")
+        )
         asked["max_tokens"] = "20"  # the same request, in other bytes
         second = await client.post(H, json=asked)
         assert client.gateway.metrics.registry.get_sample_value("bellpull_queue_seconds_count") == 1

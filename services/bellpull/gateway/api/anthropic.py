@@ -173,6 +173,10 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/messages/count_tokens")
     async def count(request: Request) -> dict[str, int]:
         body, model = await read_generation(gateway, request, Messages)
-        return {"input_tokens": await count_tokens(model, await body.read_conversation(), gateway.settings)}
+        return {
+            "input_tokens": await count_tokens(
+                model, await body.read_conversation(), gateway.settings
+            )
+        }
 
     return router
