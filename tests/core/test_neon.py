@@ -35,7 +35,12 @@ def emulated():
     }
     defines = [f"-D{name}={value}" for name, value in settings.items()]
     flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-static", "-DBELLPULL_NEON"]
-    sources = ["-Iengine_core", "tests/core/emulated.cpp", build / "libcore.a"]
+    sources = [
+        "-Iengine_core",
+        "tests/core/emulated.cpp",
+        build / "libcore.a",
+        build / "libcommon.a",
+    ]
     for command in (
         [tool("cmake"), "-B", build, "-G", "Ninja", *defines],
         [tool("cmake"), "--build", build, "--target", "core", "-j", "2"],

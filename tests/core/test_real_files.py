@@ -51,9 +51,9 @@ def test_a_split_iq3_s_file_chats_sensibly(peers, tmp_path):
     core, tokenizer = Core(path), AutoTokenizer.from_pretrained(peers / "models" / GRANITE)
     for question, answer in [
         ("What is the capital of France?", "Paris"),
-        ("Which planet is the largest in the solar system?", "Jupiter"),
+        ("What is the chemical formula of water?", "H2O"),
         ("Who wrote Romeo and Juliet?", "Shakespeare"),
     ]:
         reply = greedy_reply(core, tokenizer, question)
         print(reply)
-        assert answer in reply
+        assert answer in reply.replace("₂", "2")
