@@ -13,7 +13,7 @@ from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
 from bellpull.cli.run import Process
 from bellpull.engine.paced import paced_model
-from bellpull.engine.scheduler import Shape
+from bellpull.engine.pools import Shape
 from bellpull.engine.service import Served
 
 

@@ -14,8 +14,6 @@ from bellpull.engine.sequence import VOID, Draw, Drawn, Plan, Rows, Sequence, Sp
 from bellpull.engine.slots import Slots
 from bellpull_schemas.messages import Finish
 
-__all__ = ["Drafts", "Room", "Scheduler", "Shape"]
-
 # After a late mask, so many of a sequence's rows wait for theirs. It doubles every time.
 MASKS_FIRST = 8
 
