@@ -21,7 +21,8 @@ def attribution(model: Path) -> None:
     with started() as processes:
         broker = processes.nats()
         on_nats = ("--nats", broker.address)
-        engine = processes.bellpull("engine", *on_nats, "-m", model, "--layer-split", "auto")
+        flags = ("-m", model, "--layer-split", "auto", *faults.STEADY)
+        engine = processes.bellpull("engine", *on_nats, *flags)
         processes.bellpull("allocator", *on_nats)
         gateway = processes.bellpull("gateway", *on_nats)
         api = Api(gateway.ready())

@@ -93,7 +93,8 @@ class Load:
         for sequence, tokens in self.expected.items():
             got = rig.reported[sequence]
             assert got == (tokens[: len(got)] if sequence.finish == "cancelled" else tokens)
-        assert all(plan.prompt_rows <= rig.scheduler.shape.window_tokens for plan in rig.plans)
+        most = rig.scheduler.shape.window_tokens
+        assert all(plan.prompt_rows + plan.draft_rows <= most for plan in rig.plans)
         return Counter(
             preempted=rig.memory.preemptions,
             cached=sum(s.cached_tokens for s in self.expected),

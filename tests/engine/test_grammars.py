@@ -5,7 +5,11 @@ import json
 import logging
 import os
 import re
+import shutil
 import signal
+import socket
+import subprocess
+import sys
 
 import jsonschema
 import pytest
@@ -13,6 +17,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from bellpull.engine.grammar import process
+from bellpull.engine.grammar.protocol import Job, Orders, Setup, framed
 from tests.support.caller import serving
 from tests.support.families import write_family
 
@@ -125,3 +130,59 @@ def test_a_grammar_process_that_keeps_dying_is_reported(tiny, monkeypatch, comma
     constrained, free = asyncio.run(main())
     assert constrained.record.error == "the grammar failed: its process ended twice"
     assert len(free.tokens) == 1
+
+
+def test_a_tokenizer_may_have_more_tokens_than_the_model(tiny, tmp_path, decode):
+    """As Gemma 3 1B's has."""
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    logits = json.loads((folder / "config.json").read_text())["vocab_size"]
+    tokenizer.add_special_tokens([f"<extra{n}>" for n in range(logits)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+    async def main():
+        async with serving(folder) as caller:
+            return await caller.ask(PROMPT, 200, grammar=LONG)
+
+    answer = asyncio.run(main())
+    assert answer.record.error == ""
+    assert re.fullmatch(PATTERN, decode(answer.tokens))
+
+
+# It dies before it has answered anything that came with the fatal grammar.
+FRAGILE_WORKER = """
+import os
+from bellpull.engine.grammar import worker
+take = worker.Worker.take
+def take_or_die(self, orders):
+    if any(job.grammar == "fatal" for job in orders.jobs):
+        os._exit(1)
+    take(self, orders)
+worker.Worker.take = take_or_die
+worker.main()
+"""
+
+
+def test_grammars_that_kill_the_process_take_no_other_along(tiny, decode, monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", (sys.executable, "-c", FRAGILE_WORKER))
+
+    async def main():
+        async with serving(tiny, slots=4) as caller:
+            grammars = (LONG, "fatal", LONG, "fatal")
+            return await asyncio.gather(*(caller.ask(PROMPT, 200, grammar=g) for g in grammars))
+
+    answers = asyncio.run(main())
+    assert [answer.record.finish for answer in answers] == ["stop", "error"] * 2
+    assert all(re.fullmatch(PATTERN, decode(answer.tokens)) for answer in answers[::2])
+
+
+def test_the_process_ends_with_an_engine_that_was_killed(tiny):
+    """An answer that was never read makes that a reset of the socket, and not its plain end."""
+    setup = Setup((tiny / "tokenizer.json").read_text(), 300, [1])
+    ours, theirs = socket.socketpair()
+    with theirs:
+        worker = subprocess.Popen(process.COMMAND, stdin=theirs, stdout=theirs)
+    with ours:
+        ours.sendall(framed(setup) + framed(Orders([Job(0, LONG, [], ())], [])))
+        assert ours.recv(1, socket.MSG_PEEK)
+    assert worker.wait(300) == 0

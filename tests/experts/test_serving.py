@@ -32,13 +32,28 @@ def lookups(reply):
     return reply["timings"]["moe_cache_hits"] + reply["timings"]["moe_cache_misses"]
 
 
+def wrong_drafts(reply):
+    return reply["timings"].get("draft_n", 0) - reply["timings"].get("draft_n_accepted", 0)
+
+
 def test_a_request_has_its_own_lookups_and_a_shared_prompt_counts_once(api):
     bodies = [
         {"prompt": [n + 2] * (10 + n), "max_tokens": 20 + n, "n": n % 3 + 1} for n in range(6)
     ]
     replies = together([partial(api.ask, C, **body, **SAMPLED) for body in bodies])
     rows = [len(body["prompt"]) + body["n"] * (body["max_tokens"] - 1) for body in bodies]
-    assert [lookups(reply) for reply in replies] == [PER_ROW * count for count in rows]
+    for reply, count in zip(replies, rows, strict=True):
+        assert lookups(reply) == PER_ROW * (count + wrong_drafts(reply))
+
+
+def test_the_rows_of_drafts_count_for_their_request(api):
+    """One token repeats until its penalty outweighs its bias, and then another does."""
+    loops = {"logit_bias": {"30": 100, "31": 40}, "frequency_penalty": 2, "temperature": 0}
+    before = sum(totals(api)[:2])
+    reply = api.ask(C, prompt=[30] * 12, max_tokens=80, ignore_eos=True, **loops)
+    assert reply["timings"]["draft_n_accepted"] > 0
+    assert lookups(reply) == PER_ROW * (12 + 79 + wrong_drafts(reply))
+    assert sum(totals(api)[:2]) - before == lookups(reply)
 
 
 def test_the_totals_grow_by_the_sum_of_the_timings(api):

@@ -17,7 +17,7 @@ def stack(smol_gguf, tmp_path_factory):
         started.broker = started.nats()
         on_nats = ("--nats", started.broker.address)
         started.engine = started.bellpull(
-            "engine", *on_nats, "-m", smol_gguf, "--layer-split", "auto"
+            "engine", *on_nats, "-m", smol_gguf, "--layer-split", "auto", *faults.STEADY
         )
         started.bellpull("allocator", *on_nats)
         started.gateway = started.bellpull("gateway", *on_nats)

@@ -15,6 +15,8 @@ from tests.support.api import C, pears
 
 CHAT = {"prompt": "Once", "ignore_eos": True, "max_tokens": 3000, "logprobs": 0}
 SETTLING_EVENTS = 40
+# For the engine: what a stream has lost is worked out from its usual pace, which drafts vary.
+STEADY = ("--draft-max", 0)
 
 
 def _during(api, disturb):

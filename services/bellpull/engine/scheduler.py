@@ -192,7 +192,9 @@ class Scheduler:
         if drafts is None:
             return
         for sequence in decoders:
-            self._add_span(plan, sequence, 1, True, drafts.get(sequence, ()))
+            # Drafts share the prompts' budget, for which the stages' memory is sized.
+            rows_left = self.shape.window_tokens - plan.draft_rows
+            self._add_span(plan, sequence, 1, True, drafts.get(sequence, ())[:rows_left])
         plan.decode_rows = len(decoders)
 
     def _is_reading(self, sequence: Sequence) -> bool:
@@ -203,10 +205,10 @@ class Scheduler:
         """The shortest go first, but half the budget is kept for the oldest."""
         if not prompts:
             return
-        budget = self.shape.window_tokens
+        budget = self.shape.window_tokens - plan.draft_rows
         replying = (s for s in self.sequences if s.decoding and len(s.tokens) > s.prompt_length)
         if any(not s.spare for s in replying):
-            budget = self.chunks.rows(plan, max(s.computed for s in prompts))
+            budget = min(budget, self.chunks.rows(plan, max(s.computed for s in prompts)))
         oldest = prompts[0]
         kept = self._ready_rows(oldest, (budget + 1) // 2)
         for sequence in sorted(prompts, key=lambda s: s.rows_left):

@@ -15,7 +15,7 @@ from bellpull.engine.grammar.process import GrammarProcess
 from bellpull.engine.grammar.protocol import Answer, Job, Orders, Setup
 from bellpull.engine.sequence import Plan, Sequence, State
 
-# A sequence that was waiting at so many deaths of the process is taken for their cause.
+# A sequence that waited for one mask through so many deaths of the process has caused them.
 MOST_CRASHES = 2
 
 
@@ -68,7 +68,10 @@ class Masks:
                 del self._matchers[sequence], self._by_id[matcher.id]
                 if matcher.latest:
                     self._orders.finished.append(matcher.id)
-            elif sequence.waits_for_mask:
+        # Those that waited at a death go first and one at a time, so that only its cause is blamed.
+        suspects = [matcher for matcher in self._matchers.values() if matcher.crashes]
+        for matcher in suspects[:1] or self._matchers.values():
+            if matcher.sequence.waits_for_mask:
                 self._order(matcher, ())
         if self._orders.jobs and self._process is None:
             self._process = GrammarProcess(self._setup, self._take, self._start_over)
@@ -95,6 +98,7 @@ class Masks:
         sequence, order = matcher.sequence, matcher.unanswered.popleft()
         for mask, bits in zip(order.masks, chain(answer.masks, repeat(b"")), strict=False):
             mask.set(bits)
+        matcher.crashes = 0
         was_waiting = sequence.waits_for_mask
         if answer.error:
             self._on_error(sequence, f"the grammar failed: {answer.error}")

@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
@@ -25,7 +26,7 @@ class Worker:
     def __init__(self, setup: Setup) -> None:
         self._tokenizer: LLTokenizer | str
         try:
-            self._tokenizer = LLTokenizer(setup.tokenizer, setup.vocabulary, setup.eos_tokens)
+            self._tokenizer = _tokenizer(setup)
         except ValueError as error:
             self._tokenizer = f"llguidance cannot use this model's tokenizer: {error}"
         self._compile = lru_cache(COMPILED_GRAMMARS)(self._compile_anew)
@@ -62,6 +63,14 @@ class Worker:
         return matcher
 
 
+def _tokenizer(setup: Setup) -> LLTokenizer:
+    try:
+        return LLTokenizer(setup.tokenizer, setup.vocabulary, setup.eos_tokens)
+    except ValueError:
+        # It may have more tokens than the model has logits. Nothing reads their bits of a mask.
+        return LLTokenizer(setup.tokenizer, None, setup.eos_tokens)
+
+
 def _masks(matcher: LLMatcher, job: Job) -> list[bytes]:
     matcher.consume_tokens(job.tokens)
     masks = [matcher.compute_bitmask()]
@@ -80,11 +89,12 @@ def _masks(matcher: LLMatcher, job: Job) -> list[bytes]:
 
 
 def _read() -> bytes:
-    size = int.from_bytes(sys.stdin.buffer.read(HEADER_BYTES))
-    body = sys.stdin.buffer.read(size)
-    if not size or len(body) < size:
-        os._exit(0)  # without waiting for the threads
-    return body
+    with suppress(ConnectionError):
+        size = int.from_bytes(sys.stdin.buffer.read(HEADER_BYTES))
+        body = sys.stdin.buffer.read(size)
+        if size and len(body) == size:
+            return body
+    os._exit(0)  # without waiting for the threads
 
 
 def main() -> None:
