@@ -80,3 +80,11 @@ def test_no_pool_shrinks_when_the_kv_pool_grows():
         a.sliding_pages <= b.sliding_pages and a.states <= b.states for a, b in pairwise(sizes)
     )
     assert (sizes[0].states, sizes[-1].states) == (18, 68)
+
+
+def test_a_context_that_was_asked_for_comes_before_the_caches():
+    least = size_pools(Shape(8), 4096, 1024, True)
+    asked, grown = (size_pools(Shape(8), n, 1024, True, 65536) for n in (65536, 2 * 65536))
+    assert (asked.sliding_pages, asked.states) == (least.sliding_pages, least.states)
+    assert grown.sliding_pages > least.sliding_pages
+    assert grown.states > least.states

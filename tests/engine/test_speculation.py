@@ -57,6 +57,19 @@ def test_the_text_is_that_of_plain_decoding(tiny, tmp_path, plain, draft, layout
         assert all(r.accepted > 40 for r in records[:4])
 
 
+def test_a_draft_model_may_have_a_shorter_head(tiny, tmp_path):
+    async def reply(**settings):
+        async with serving(tiny, **settings) as caller:
+            options = {"ignore_eos": True, "logit_bias": [(290, 3.0)], "repeat_penalty": 1.1}
+            return await caller.ask([*words(20), 299], 60, **options)
+
+    small = write_tiny(tmp_path, seed=1, vocab_size=260)
+    plain, drafted = asyncio.run(reply()), asyncio.run(reply(drafts=8, draft_folder=small))
+    assert drafted.tokens == plain.tokens
+    assert max(plain.tokens) >= 260
+    assert drafted.record.drafted > 0
+
+
 def test_sliding_layers_take_drafts_too(tmp_path):
     folder = write_family(tmp_path, "gemma3")
     plain = asyncio.run(replies(folder))

@@ -115,7 +115,8 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, **setting
 
     served, draft = loaded(folder, **settings), None
     if draft_folder:
-        draft = Draft(loaded(draft_folder).runner, warmed_up(1, (0.001, 0.00002)))
+        small = loaded(draft_folder)
+        draft = Draft(small.runner, warmed_up(1, (0.001, 0.00002)), small.card.vocabulary)
     warm_up = warmed_up(served.shape.stages, (0.1, 0.002))
     bus = MemoryBus()
     allocator = Allocator(bus, shared_tracing(), SlotPolicy.SPREAD, 256)

@@ -174,7 +174,8 @@ def warmed_up(stages, costs, extra=()):
 
 def toy_draft(model=None, costs=(0.002, 0.0001)):
     """A draft model, which is always right unless its cache or `model` is wrong."""
-    return Draft(SimulatedStages(1, *costs, model=model), warmed_up(1, costs))
+    stages = SimulatedStages(1, *costs, model=model)
+    return Draft(stages, warmed_up(1, costs), shared_card().vocabulary)
 
 
 class World:

@@ -224,7 +224,7 @@ def _fit_on(
     budgets = _budgets(stages, costs, activations)
 
     def pools_for(tokens: int) -> Pools:
-        return size_pools(shape, tokens, model.sliding_window, is_recurrent)
+        return size_pools(shape, tokens, model.sliding_window, is_recurrent, settings.context or 0)
 
     def most_tokens(share: float) -> int:
         return min(budget.most_tokens(share, pools_for) for budget in budgets)

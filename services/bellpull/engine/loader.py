@@ -192,8 +192,9 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
     speculation = None
     if settings.most_drafts and not model.is_recurrent:
         drafter = None
-        if drafting:
-            drafter = Draft(CoreRunner(drafting), warm_up(drafting, card.vocabulary))
+        if draft and drafting:
+            size = draft.weights.model.vocabulary
+            drafter = Draft(CoreRunner(drafting), warm_up(drafting, size), size)
         speculation = Speculation(settings.most_drafts, drafter)
     return Served(
         name=name,

@@ -32,15 +32,19 @@ def most_sliding_pages(shape: Shape, sliding_window: int) -> int:
     return pages_for(sliding_window + max(shape.window_tokens, MOST_DRAFTS + 1)) + 1
 
 
-def size_pools(shape: Shape, kv_tokens: int, sliding_window: int, is_recurrent: bool) -> Pools:
+def size_pools(
+    shape: Shape, kv_tokens: int, sliding_window: int, is_recurrent: bool, context: int = 0
+) -> Pools:
     """No pool shrinks when `kv_tokens` grows, so the largest size that fits can be bisected."""
     pages = pages_for(kv_tokens)
+    # A context that was asked for comes before the caches, which only save time.
+    beyond = max(0, kv_tokens - context)
     sliding_pages = states = 0
     if sliding_window:
         each = most_sliding_pages(shape, sliding_window)
         # At most as many again as all slots can hold, for the ends of finished conversations.
-        sliding_pages = min(pages, max(2 * each, pages // 2), 2 * shape.slots * each)
+        sliding_pages = min(pages, max(2 * each, pages_for(beyond) // 2), 2 * shape.slots * each)
     if is_recurrent:
         most = STATES_PER_SLOT * (shape.slots + 1)
-        states = min(most, max(shape.slots + 2, kv_tokens // TOKENS_PER_STATE))
+        states = min(most, max(shape.slots + 2, beyond // TOKENS_PER_STATE))
     return Pools(pages, sliding_window, sliding_pages, states)

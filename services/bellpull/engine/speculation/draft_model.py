@@ -42,6 +42,7 @@ log = logging.getLogger(__name__)
 class Draft:
     runner: Runner
     warm_up: WarmUp
+    vocabulary: int  # its head may be padded otherwise than the served model's
 
 
 @dataclass(eq=False, slots=True)
@@ -63,7 +64,7 @@ class DraftModel:
         self._runner = draft.runner
         self._cost, self._own_cost = cost, Cost.of(draft.warm_up)
         self._most = most
-        self._vocabulary = vocabulary
+        self._vocabulary, self._own_vocabulary = vocabulary, draft.vocabulary
         self._on_news = on_news
         self._credit = FIRST_CREDIT
         self._shadows: WeakKeyDictionary[Sequence, _Shadow] = WeakKeyDictionary()
@@ -103,10 +104,16 @@ class DraftModel:
     def _shadow_of(self, sequence: Sequence) -> _Shadow:
         if (shadow := self._shadows.get(sequence)) is None:
             # The same seed, so that it tends to draw what the served model will.
-            sampling = structs.replace(sequence.sampling, logprobs=None, grammar="")
-            twin = replace(sequence, sampling=sampling, tokens=list(sequence.tokens), pages=[])
+            bias = [b for b in sequence.sampling.logit_bias if b[0] < self._own_vocabulary]
+            sampling = structs.replace(
+                sequence.sampling, logprobs=None, grammar="", logit_bias=bias
+            )
+            twin = replace(sequence, sampling=sampling, tokens=self._own(sequence.tokens), pages=[])
             shadow = self._shadows[sequence] = _Shadow(twin, len(twin.tokens))
         return shadow
+
+    def _own(self, tokens: list[int]) -> list[int]:
+        return [min(token, self._own_vocabulary - 1) for token in tokens]
 
     def _learn(self, sequence: Sequence, shadow: _Shadow, token_steps: float) -> None:
         """Scores the last drafts, and replaces them with the tokens that came."""
@@ -121,7 +128,7 @@ class DraftModel:
             right += 1
         shadow.chance += FORGETTING_RATE * max(0.0, FIRST_CHANCE - shadow.chance)
         self._credit += right * token_steps
-        twin.tokens[shadow.known :] = came
+        twin.tokens[shadow.known :] = self._own(came)
         twin.computed = min(twin.computed, shadow.known + right, len(twin.tokens) - 1)
         shadow.known = len(twin.tokens)
 
