@@ -1,4 +1,5 @@
-cmake_minimum_required(VERSION 3.18...4.1)
+# Older versions do not know C++20 for nvcc. pip fetches a newer one where it must.
+cmake_minimum_required(VERSION 3.26...4.1)
 project(bellpull LANGUAGES CXX)
 
 option(BELLPULL_WERROR "Treat compiler warnings as errors" OFF)
