@@ -16,10 +16,11 @@ std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
 #ifdef __x86_64__
   // F16C is older than AVX2 on every processor, and not every compiler can ask for it here.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-    usable.emplace_back("avx512", &kAvx512Kernels);
-  }
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni) usable.emplace_back("avx512", &kAvx512Kernels);
+  if (avx512) usable.emplace_back("avx512bw", &kAvx512BwKernels);
   if (avx2) usable.emplace_back("avx2", &kAvx2Kernels);
 #elif defined(__aarch64__) && defined(__APPLE__)
   usable.emplace_back("neon", &kNeonKernels);  // every Apple processor for Macs has dot products

@@ -16,6 +16,7 @@ struct Kernels : RowKernels {
 
 extern const Kernels kPortableKernels;
 extern const Kernels kAvx2Kernels;
+extern const Kernels kAvx512BwKernels;
 extern const Kernels kAvx512Kernels;
 extern const Kernels kNeonKernels;
 

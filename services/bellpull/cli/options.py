@@ -36,6 +36,7 @@ class CacheType(StrEnum):
 
 class Kernels(StrEnum):
     AVX512 = "avx512"
+    AVX512BW = "avx512bw"
     AVX2 = "avx2"
     NEON = "neon"
     PORTABLE = "portable"

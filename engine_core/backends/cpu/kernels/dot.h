@@ -6,6 +6,7 @@
 // With kShortSums the work is done in 16 bits: `pair_products` sums each lane's two pairs apart,
 // and `add_pairs` joins them. Small codes can wait with that until a part's end, because their sums
 // may wrap on the way. Larger ones need each pair of activations to sum to 128 at most.
+// Without `settled`, the compiler regroups those sums and runs out of registers.
 #pragma once
 
 #include "backends/cpu/kernels/simd.h"
@@ -19,6 +20,9 @@ using UnsignedShorts = VectorOf<uint16_t, 2 * kLanes>::Type;
 #ifdef BELLPULL_AVX512
 
 constexpr bool kCentresBytes = false;
+
+#ifdef BELLPULL_VNNI
+
 constexpr bool kShortSums = false;
 
 template <bool Small>
@@ -27,6 +31,23 @@ BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
   asm("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(codes), "v"(activations));
   return total;
 }
+
+#else
+
+constexpr bool kShortSums = true;
+
+BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
+  return as<UnsignedShorts>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(activations)));
+}
+BELLPULL_INLINE Ints add_pairs(Ints pairs) {
+  return as<Ints>(_mm512_madd_epi16(as<__m512i>(pairs), _mm512_set1_epi16(1)));
+}
+BELLPULL_INLINE Ints settled(Ints total) {
+  asm("" : "+v"(total));
+  return total;
+}
+
+#endif
 
 BELLPULL_INLINE Words load_table(const uint8_t* from) {
   return as<Words>(_mm512_broadcast_i32x4(load<__m128i>(from)));
@@ -46,7 +67,6 @@ BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
 BELLPULL_INLINE Ints add_pairs(Ints pairs) {
   return as<Ints>(_mm256_madd_epi16(as<__m256i>(pairs), _mm256_set1_epi16(1)));
 }
-// Or the compiler regroups the sums, and runs out of registers.
 BELLPULL_INLINE Ints settled(Ints total) {
   asm("" : "+x"(total));
   return total;
@@ -109,7 +129,7 @@ BELLPULL_INLINE Floats unbias(Ints total, float scale, float bias) {
   return (as<Floats>(total) - kMagic) * scale;
 }
 
-#if defined(BELLPULL_AVX512) || defined(BELLPULL_NEON)
+#if defined(BELLPULL_VNNI) || defined(BELLPULL_NEON)
 
 template <bool Small>
 BELLPULL_INLINE Ints add_dot(Ints total, Words codes, Ints activations) {
