@@ -62,5 +62,6 @@ def gpu(gpu_env):
 
 @pytest.fixture
 def two_gpus(gpu_env):
-    """As --device takes them. With one GPU, it is named twice."""
-    return f"cuda:0,{devices.find_gpus()[-1].name}"
+    """As --device takes them. Without a second GPU of the first one's kind, it is named twice."""
+    gpus = devices.find_gpus()
+    return f"cuda:0,{[gpu for gpu in gpus if gpu.numerics == gpus[0].numerics][-1].name}"

@@ -139,13 +139,13 @@ def test_a_decode_window_with_its_experts_is_one_graph_and_one_wait(shim, tmp_pa
     assert (after.launches, after.graphs) == (before.launches, 1)
 
 
-@pytest.mark.parametrize("peer_access", [0, 1])
-def test_handoffs_are_peer_copies_where_they_can_be_and_are_stamped(shim, tmp_path, peer_access):
-    shim.configure(peer_access=peer_access)
+@pytest.mark.parametrize(("access", "copies"), [(0, 0), (1, 1 + 6), ("lossy", 1)])  # one is a trial
+def test_handoffs_are_peer_copies_where_those_work_and_are_stamped(shim, tmp_path, access, copies):
+    shim.configure(peer_access=access)
     folder = write_family(tmp_path, "qwen2")
     core = Core(folder, device="cuda:0,cuda:1", cuts=[2])
     found = core.logits(TOKENS[:12], [1, 1, 1, 1, 7, 1])
-    assert shim.counts().peer_copies == 6 * peer_access
+    assert shim.counts().peer_copies == copies
     assert np.array_equal(found, Core(folder, device="cuda").logits(TOKENS[:12]))
     for s in decode(core, 0).stamps:
         assert s.rung <= s.answered <= s.received <= s.finished

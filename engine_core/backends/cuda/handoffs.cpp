@@ -1,6 +1,7 @@
 #include "backends/cuda/handoffs.h"
 
 #include <algorithm>
+#include <cstring>
 
 namespace bellpull::cuda {
 
@@ -47,19 +48,34 @@ std::shared_ptr<Handoff> Handoffs::send(const DeviceRows& rows) {
   return *found;
 }
 
-bool Handoffs::reaches(int peer) {
+// Behind some IOMMUs and PCIe bridges, the driver offers peer access and the copies are lost.
+bool Handoffs::arrives_whole(DeviceHandoff& sent) {
+  const std::span<const float> expected = sent.floats();
+  check(cudaSetDevice(device_));
+  const size_t bytes = expected.size_bytes();
+  const DeviceMemory copy = queue_.zeroed(bytes);
+  const PinnedMemory found = allocate_pinned(bytes);
+  check(cudaMemcpyPeerAsync(copy.get(), device_, sent.buffer.memory.get(), sent.device, bytes,
+                            queue_.stream()));
+  check(cudaMemcpyAsync(found.get(), copy.get(), bytes, cudaMemcpyDeviceToHost, queue_.stream()));
+  check(cudaStreamSynchronize(queue_.stream()));
+  return std::memcmp(found.get(), expected.data(), bytes) == 0;
+}
+
+bool Handoffs::reaches(DeviceHandoff& sent) {
+  const int peer = sent.device;
   const auto [found, is_new] = peers_.try_emplace(peer, true);
   if (!is_new || peer == device_) return found->second;
   int can = 0;
   check(cudaDeviceCanAccessPeer(&can, device_, peer));
   // It fails if another stage has done it, and the copy is right either way.
   if (can != 0 && cudaDeviceEnablePeerAccess(peer, 0) != cudaSuccess) cudaGetLastError();
-  return found->second = can != 0;
+  return found->second = can != 0 && arrives_whole(sent);
 }
 
 void Handoffs::receive(const std::shared_ptr<Handoff>& handoff, DeviceRows& to) {
   auto* sent = dynamic_cast<DeviceHandoff*>(handoff.get());
-  if (sent == nullptr || !reaches(sent->device)) {
+  if (sent == nullptr || !reaches(*sent)) {
     const std::span<const float> floats = handoff->floats();
     check(cudaSetDevice(device_));
     const int count = static_cast<int>(floats.size()) / to.width();

@@ -23,7 +23,8 @@ class Handoffs {
   int64_t finish();
 
  private:
-  bool reaches(int peer);
+  bool reaches(DeviceHandoff& sent);
+  bool arrives_whole(DeviceHandoff& sent);
 
   int device_;
   Queue& queue_;

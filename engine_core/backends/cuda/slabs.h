@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <map>
+#include <utility>
 #include <vector>
 
 #include "backends/cuda/kernels.h"
@@ -19,22 +21,25 @@ class Slabs {
   uint8_t* take(size_t bytes) {
     bytes = round_up(bytes, kAlignment);
     if (bytes > kSlabBytes / 2) return slabs_.emplace_back(Allocate(bytes)).get();
-    if (bytes > left_) {
-      // Sizes recur, so a whole number of this one leaves little over.
-      left_ = bytes * std::min(kSlabBytes / bytes, kMostPieces);
-      next_ = slabs_.emplace_back(Allocate(left_)).get();
+    // Sizes recur, so a slab holds pieces of one size, and only each size's last has room left.
+    Open& open = open_[bytes];
+    if (open.left == 0) {
+      open.left = std::min(kSlabBytes / bytes, kMostPieces);
+      open.next = slabs_.emplace_back(Allocate(open.left * bytes)).get();
     }
-    left_ -= bytes;
-    next_ += bytes;
-    return next_ - bytes;
+    --open.left;
+    return std::exchange(open.next, open.next + bytes);
   }
 
  private:
+  struct Open {
+    uint8_t* next = nullptr;
+    size_t left = 0;
+  };
   static constexpr size_t kSlabBytes = 64U << 20U;
   static constexpr size_t kMostPieces = 64;
   std::vector<decltype(Allocate(0))> slabs_;
-  uint8_t* next_ = nullptr;
-  size_t left_ = 0;
+  std::map<size_t, Open> open_;
 };
 
 }  // namespace bellpull::cuda

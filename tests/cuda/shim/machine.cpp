@@ -1,6 +1,6 @@
 // The simulated machine, as the environment describes it, and its errors.
 //
-//   SHIM_GPUS=MIB:CAPABILITY,...   SHIM_SEED=N   SHIM_PEER_ACCESS=0   SHIM_FAULT_AT_REPLAY=N
+//   SHIM_GPUS=MIB:CAPABILITY,...   SHIM_SEED=N   SHIM_PEER_ACCESS=0|lossy   SHIM_FAULT_AT_REPLAY=N
 #include <cstdlib>
 #include <sstream>
 
@@ -31,6 +31,7 @@ void configure(Machine& m) {
   for (; index < m.devices.size(); ++index) m.devices[index].total_bytes = 0;
   m.random.seed(std::stoul(setting("SHIM_SEED", "0")));
   m.has_peer_access = setting("SHIM_PEER_ACCESS", "1") != "0";
+  m.loses_peer_copies = setting("SHIM_PEER_ACCESS", "1") == "lossy";
   m.fault_at_replay = std::stol(setting("SHIM_FAULT_AT_REPLAY", "-1"));
   m.counts = {};
   ++m.configurations;

@@ -29,6 +29,7 @@ struct Machine {
   std::vector<Device> devices;
   int configurations = 0;
   bool has_peer_access = true;
+  bool loses_peer_copies = false;
   long fault_at_replay = -1;
   std::mt19937 random;
   Counts counts;

@@ -202,7 +202,7 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
                                 size_t bytes, cudaStream_t stream) {
   return call([&] {
     ++machine().counts.peer_copies;
-    copy(to, to_device, from, from_device, bytes, stream);
+    if (!machine().loses_peer_copies) copy(to, to_device, from, from_device, bytes, stream);
   });
 }
 
