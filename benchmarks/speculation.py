@@ -1,4 +1,4 @@
-"""Speculation and grammars against plain decoding, in turns: python -m benchmarks.speculation PEERS
+"""Speculation against plain decoding, in turns: python -m benchmarks.speculation PEERS
 
 Every reply with drafts is checked to be the plain one.
 """
@@ -27,14 +27,6 @@ TEXT = (
 REWRITE = f"{TEXT}\n\nRewrite the text above with its spelling mistakes fixed. Change nothing else."
 STORY = "Write a long story about a lighthouse keeper who finds a map."
 CODE = "Write a Python class for a bank account, with deposit, withdraw and transfer methods."
-PERSON = {
-    "type": "object",
-    "properties": {name: {"type": "string"} for name in ("name", "town", "job", "story")},
-    "required": ["name", "town", "job", "story"],
-    "additionalProperties": False,
-}
-PEOPLE = "Invent twenty people, as JSON, each with a name, a town, a job and a short story."
-SCHEMA = {"name": "people", "schema": {"type": "array", "items": PERSON, "minItems": 20}}
 
 
 class Task(NamedTuple):
@@ -52,7 +44,7 @@ TASKS = [
 ]
 
 
-def run(url: str, task: Task, turn: int, **more: Any) -> tuple[float, list[str]]:
+def run(url: str, task: Task, turn: int) -> tuple[float, list[str]]:
     """Tokens a second, from the first request to the last byte, and the texts."""
 
     def ask(client: int) -> Any:
@@ -62,7 +54,7 @@ def run(url: str, task: Task, turn: int, **more: Any) -> tuple[float, list[str]]
             "seed": 100 * turn + client,
             "max_tokens": 160,
         }
-        response = http.post("/v1/chat/completions", json=body | SAMPLING | more)
+        response = http.post("/v1/chat/completions", json=body | SAMPLING)
         return response.raise_for_status().json()
 
     with httpx.Client(base_url=url, timeout=600) as http, ThreadPoolExecutor(task.clients) as pool:
@@ -73,16 +65,15 @@ def run(url: str, task: Task, turn: int, **more: Any) -> tuple[float, list[str]]
     return tokens / seconds, [reply["choices"][0]["message"]["content"] for reply in replies]
 
 
-def compare(task: Task, sides: list[tuple[str, dict[str, Any]]], rounds: int) -> None:
-    """The first side is the standard. A round before the others reads the prompt."""
-    rates: list[list[float]] = [[] for _ in sides]
+def compare(task: Task, urls: list[str], rounds: int) -> None:
+    """The first server is the standard. A round before the others reads the prompt."""
+    rates: list[list[float]] = [[] for _ in urls]
     for turn in range(rounds + 1):
         texts = set()
-        for index in sorted(range(len(sides)), reverse=turn % 2 == 1):
-            url, more = sides[index]
-            rate, replies = run(url, task, turn, **more)
+        for index in sorted(range(len(urls)), reverse=turn % 2 == 1):
+            rate, replies = run(urls[index], task, turn)
             rates[index] += [rate] if turn else []
-            texts |= set() if more else {tuple(replies)}
+            texts.add(tuple(replies))
         if len(texts) > 1:
             raise RuntimeError(f"drafts changed the text of {task.name!r}")
     ratios = [[b / a for a, b in zip(rates[0], side, strict=True)] for side in rates[1:]]
@@ -100,12 +91,7 @@ def main() -> None:
         urls = [processes.stack("memory", (*engine, *more)) for more in flags]
         row("", "Plain, tokens/s", "Prompt lookup, ratio", "With SmolLM2-135M, ratio")
         for task in TASKS:
-            compare(task, [(url, {}) for url in urls], args.rounds)
-        print()
-        row("", "Free text, tokens/s", "Under a JSON schema, ratio")
-        constrained = {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}
-        for task in Task("1 client", PEOPLE, 0.8), Task("8 clients", PEOPLE, 0.8, 8):
-            compare(task, [(urls[0], {"ignore_eos": True}), (urls[0], constrained)], args.rounds)
+            compare(task, urls, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,14 +1,15 @@
-"""What a JSON schema costs: python -m benchmarks.structured MODEL
+"""What a JSON schema costs: python -m benchmarks.structured PEERS
 
 Both sides write equally many tokens, and speculation is off, as it would favour the JSON.
 """
 
 import argparse
-from statistics import median
+from pathlib import Path
 
 from bellpull.cli.bench import Workload, run_round
 from bellpull.cli.client import Server
-from benchmarks.harness import SAMPLING, row, spread, started
+from benchmarks.harness import MODEL, SAMPLING, row, spread, started
+from benchmarks.servers import start_bellpull
 
 PERSON = {
     "type": "object",
@@ -26,7 +27,7 @@ PEOPLE = {"type": "array", "items": PERSON, "minItems": 1000}
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
+    parser.add_argument("peers", type=Path)
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 4, 16])
     parser.add_argument("--tokens", type=int, default=128)
     parser.add_argument("--rounds", type=int, default=5)
@@ -35,11 +36,9 @@ def main() -> None:
         Workload(None, 32, args.tokens, extra=SAMPLING | more)
         for more in ({}, {"json_schema": PEOPLE})
     ]
-    row("Clients", "Free, tokens/s", "Under a schema", "Share")
+    row("Clients", "Free, tokens/s", "Under a schema", "Ratio")
     with started() as processes:
-        server = Server(
-            processes.bellpull("serve", "-m", args.model, "--draft-max", 0).ready(), None
-        )
+        server = Server(start_bellpull(processes, args.peers / MODEL.format("Q8_0")), None)
         run_round(server, workloads[1], 1)  # the first grammar starts llguidance
         for clients in args.clients:
             rounds = [
@@ -49,7 +48,8 @@ def main() -> None:
             if any(r.tokens != clients * args.tokens for pair in rounds for r in pair):
                 raise RuntimeError("a reply ended before its token limit")
             free, held = ([r.tokens_per_s for r in side] for side in zip(*rounds, strict=True))
-            row(clients, spread(free), spread(held), f"{median(held) / median(free):.0%}")
+            ratios = [b / a for a, b in zip(free, held, strict=True)]
+            row(clients, spread(free), spread(held), spread(ratios, 2))
 
 
 if __name__ == "__main__":
