@@ -122,7 +122,8 @@ def test_an_affinity_of_one_cpu_gives_one_thread(processes, tiny):
 @pytest.mark.parametrize(("cpu", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
 def test_an_old_processor_gets_kernels_that_it_can_run(processes, tiny, cpu, kernels):
     arguments = ("serve", "-m", tiny, "--quantize", "q4_0", "--port", 0)
-    server = processes.start(tool("qemu-x86_64"), "-cpu", cpu, *BELLPULL, *arguments)
+    env = {"OPENBLAS_CORETYPE": cpu}  # the host may have set its own, which NumPy would obey
+    server = processes.start(tool("qemu-x86_64"), "-cpu", cpu, *BELLPULL, *arguments, env=env)
     reply = Api(server.ready()).ask(
         C, prompt="a" * 40, max_tokens=3, temperature=1, ignore_eos=True
     )

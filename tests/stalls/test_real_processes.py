@@ -71,7 +71,9 @@ def test_a_long_prompt_and_the_command_that_lists_it(stack):
     assert provoked[0] in subprocess.check_output(command, text=True)
 
 
-def test_the_table_gives_each_large_cause_a_line(capsys):
+@pytest.mark.parametrize("columns", ["40", "80", "200"])
+def test_the_table_gives_each_large_cause_a_line_and_cuts_nothing(capsys, monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
     shares = [("starved_cpu", 1, 600), ("another_prompt", None, 350), ("bus", None, 50)]
     losses = [{"cause": cause, "stage": stage, "lost_ms": ms} for cause, stage, ms in shares]
     stall = {"started": "2026-01-01T00:00:00Z", "lost_ms": 1000, "trace_id": "a" * 32}

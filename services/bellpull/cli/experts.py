@@ -3,8 +3,18 @@
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
+
+from bellpull.cli.tables import print_table
+
+
+def _row(size: dict[str, Any], held: int) -> dict[str, str]:
+    return {
+        "--moe-cache-mib": str(size["mib"]),
+        "Experts": str(size["experts"]),
+        "Decode hit rate": f"{size['hit_rate']:.0%}",
+        "": "now" if size["experts"] == held else "",
+    }
 
 
 def print_experts(engines: list[dict[str, Any]]) -> None:
@@ -20,10 +30,4 @@ def print_experts(engines: list[dict[str, Any]]) -> None:
         if not engine["sizes"]:
             console.print("Generate some text, and other sizes can be tried on its routing.")
             continue
-        table = Table(box=None, pad_edge=False)
-        for heading in ("--moe-cache-mib", "Experts", "Decode hit rate", ""):
-            table.add_column(heading, justify="right")
-        for size in engine["sizes"]:
-            mark = "now" if size["experts"] == engine["held"] else ""
-            table.add_row(str(size["mib"]), str(size["experts"]), f"{size['hit_rate']:.0%}", mark)
-        console.print(table)
+        print_table([_row(size, engine["held"]) for size in engine["sizes"]])

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
 from rich.text import Text
 
 from bellpull.cli.options import EngineFlags, flag
+from bellpull.cli.tables import print_table
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
@@ -87,15 +87,6 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
 
 
-def _table(rows: list[dict[str, str]]) -> Table:
-    table = Table(box=None, pad_edge=False)
-    for index, heading in enumerate(rows[0]):
-        table.add_column(heading, justify="right" if index else "left")
-    for row in rows:
-        table.add_row(*row.values())
-    return table
-
-
 def _type_row(kind: dict[str, Any]) -> dict[str, str]:
     change = "" if kind["held_as"] == kind["type"] else f" as {kind['held_as']}"
     return {
@@ -144,8 +135,9 @@ def print_report(found: dict[str, Any]) -> None:
     )
     console = Console()
     console.print(Text(f"{found['name']}: {', '.join(facts)}\n"), soft_wrap=True)
-    console.print(_table([_type_row(kind) for kind in found["types"]]), "")
-    console.print(_table(_stage_rows(found["stages"])), "")
+    for rows in ([_type_row(kind) for kind in found["types"]], _stage_rows(found["stages"])):
+        print_table(rows, left=("Type", "Stage"))
+        console.print()
     console.print(Text(verdict), soft_wrap=True)
 
 

@@ -3,9 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from bellpull.cli.tables import print_table
 
 
 def _causes(stall: dict[str, Any]) -> str:
@@ -18,22 +16,17 @@ def _causes(stall: dict[str, Any]) -> str:
     )
 
 
+def _row(stall: dict[str, Any]) -> dict[str, str]:
+    return {
+        "Began": f"{datetime.fromisoformat(stall['started']).astimezone():%H:%M:%S}",
+        "Lost": f"{stall['lost_ms']:.0f} ms",
+        "Cause": _causes(stall),
+        "Trace": stall["trace_id"],
+    }
+
+
 def print_stalls(stalls: list[dict[str, Any]]) -> None:
-    console = Console()
-    if not stalls:
-        console.print("No stalls since this gateway started.")
-        return
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Began", "Lost", "Cause"):
-        table.add_column(heading, justify="right" if heading == "Lost" else "left")
-    table.add_column("Trace", min_width=32)
-    for stall in stalls:
-        began = datetime.fromisoformat(stall["started"]).astimezone()
-        cells = (
-            f"{began:%H:%M:%S}",
-            f"{stall['lost_ms']:.0f} ms",
-            _causes(stall),
-            stall["trace_id"],
-        )
-        table.add_row(*map(Text, cells))
-    console.print(table)
+    if stalls:
+        print_table([_row(stall) for stall in stalls], left=("Began", "Cause", "Trace"))
+    else:
+        print("No stalls since this gateway started.")
