@@ -124,6 +124,17 @@ BELLPULL_INLINE void score_step(const Segment& s, Seen seen, int token, Weights&
   }
 }
 
+// For V vectors of dimensions from `d`.
+template <int V>
+BELLPULL_INLINE void read_value_scales(const uint8_t* page, int head_size, int d,
+                                       float (&scales)[V][kPageTokens]) {
+  for (int v = 0; v < V; ++v) {
+    const int run = runs_of(head_size) + ((d + (v * kLanes)) / kCodedRun);
+    const auto* halves = reinterpret_cast<const Half*>(scales_of(page, head_size, run));
+    for (int i = 0; i < kPageTokens; i += kLanes) store(&scales[v][i], widen(halves + i));
+  }
+}
+
 template <class Element, int Q, int V>
 void weigh(const Segment& s, Seen seen, const Weights& weights, int d, Partial* out) {
   constexpr bool kCoded = sizeof(Element) == 1;
@@ -132,11 +143,7 @@ void weigh(const Segment& s, Seen seen, const Weights& weights, int d, Partial* 
   for (int start = seen.first / kPageTokens * kPageTokens; start < seen.end; start += kPageTokens) {
     const uint8_t* page = page_at(s, seen, start);
     [[maybe_unused]] alignas(64) float scales[V][kPageTokens];
-    for (int v = 0; v < V && kCoded; ++v) {
-      const int run = runs_of(s.head_size) + ((d + (v * kLanes)) / kCodedRun);
-      const auto* halves = reinterpret_cast<const Half*>(scales_of(page, head_size, run));
-      for (int i = 0; i < kPageTokens; i += kLanes) store(&scales[v][i], widen(halves + i));
-    }
+    if constexpr (kCoded) read_value_scales(page, s.head_size, d, scales);
     const Element* values = reinterpret_cast<const Element*>(page) + (kPageTokens * head_size) + d;
     const int count = start + kPageTokens < seen.end ? kPageTokens : seen.end - start;
     for (ptrdiff_t token = 0; token < count; ++token, values += head_size) {
