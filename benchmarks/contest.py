@@ -3,6 +3,7 @@
 import random
 import sys
 import threading
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from bellpull import _core
 from bellpull.cli.bench import TOKEN_IDS, Workload, round_of, time_stream
 from bellpull.cli.client import Server
 from bellpull.engine.machine import default_threads
+from bellpull.errors import SetupError
 from benchmarks.ceiling import Ceiling
 from benchmarks.harness import SAMPLING, Cell, measure, rate, started
 from benchmarks.servers import Peer, UnfitError, candidates, start_bellpull, start_peer
@@ -61,6 +63,23 @@ def _read(url: str, prompt: list[int], slot: int) -> None:
     Api(url).text(prompt, max_tokens=1, id_slot=slot, cache_prompt=True, temperature=1)
 
 
+def _best(peers: Iterable[Peer], trial: Callable[[Peer], float], cell: str) -> Peer:
+    """The machine drifts, so the two best of a first trial get two more."""
+
+    def tried(peer: Peer) -> float:
+        try:
+            return trial(peer)
+        except SetupError as error:  # some flags abort a peer only with several clients
+            print(f"{peer} is left out of {cell}: {error}", file=sys.stderr)
+            return 0
+
+    rates = {peer: tried(peer) for peer in peers}
+    finalists = sorted(filter(rates.get, rates), key=rates.__getitem__)[-2:]
+    for peer in finalists * 2:
+        rates[peer] += tried(peer)
+    return max(finalists, key=rates.__getitem__)
+
+
 class Contest:
     def __init__(self, peers: Path, model: Path, avx2: bool, rounds: int) -> None:
         self._peers, self._model, self._avx2, self._rounds = peers, model, avx2, rounds
@@ -88,7 +107,7 @@ class Contest:
         """Every round starts fresh servers."""
         is_prompt = cell.tokens == 1
         trial = Cell(1, 500, 1) if is_prompt else Cell(cell.clients, 4, TRIAL_TOKENS)
-        peer = max(self._fit, key=lambda candidate: self._theirs(candidate, trial))
+        peer = _best(self._fit, lambda candidate: self._theirs(candidate, trial), str(cell))
         result, ceiling = Result(str(peer)), self._ceiling
         for _ in range(self._rounds):
             with started() as processes:
@@ -113,7 +132,7 @@ class Contest:
         prompts = [random.choices(TOKEN_IDS, k=LONG_CONTEXT) for _ in range(LONG_CLIENTS)]
         context = LONG_CLIENTS * (LONG_CONTEXT + 96)
         # With a shared cache every client would attend over all four prompts.
-        peers = [Peer(p.build, p.flags.replace(" -kvu", "")) for p in self._fit]
+        peers = [p._replace(flags=p.flags.replace(" -kvu", "")) for p in self._fit]
         peers = [p for p in peers if p.build.startswith("llama") or "-rtr" in p.flags]
         with started() as processes:
             ours = start_bellpull(processes, self._model, self._avx2)
@@ -134,7 +153,7 @@ class Contest:
 
     def _take_turns(self, ours: str, prompts: list[list[int]], urls: dict[Peer, str]) -> Result:
         copies = [prompts[0]] * len(prompts)
-        peer = max(urls, key=lambda p: _decode_rate(urls[p], copies, TRIAL_TOKENS))
+        peer = _best(urls, lambda p: _decode_rate(urls[p], copies, TRIAL_TOKENS), "long contexts")
         result = Result(str(peer))
         for _ in range(self._rounds):
             result.ours.append(_decode_rate(ours, prompts))

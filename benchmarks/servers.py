@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import httpx
 
+from benchmarks.avx2 import build_kernels, check_loaded
 from tests.support.api import Api
 from tests.support.processes import free_port, is_healthy, wait_for
 
@@ -21,9 +22,10 @@ class UnfitError(Exception):
 class Peer(NamedTuple):
     build: str  # a folder in PEERS/peers
     flags: str
+    is_avx2: bool = False
 
     def __str__(self) -> str:
-        return f"{NAMES[self.build.removesuffix('-avx2')]} `{self.flags}`"
+        return f"{NAMES[self.build]} `{self.flags}`"
 
 
 def candidates(avx2: bool) -> list[Peer]:
@@ -34,7 +36,7 @@ def candidates(avx2: bool) -> list[Peer]:
         ("ik", "-fa off"),
         ("ik", "-rtr -fa on"),
     ]
-    return [Peer(build + "-avx2" * avx2, own) for build, own in flags]
+    return [Peer(build, own, avx2) for build, own in flags]
 
 
 def _checked(url: str) -> str:
@@ -60,8 +62,11 @@ def launch_peer(
         *(peers / "peers" / peer.build / "bin/llama-server", "-m", model, "--port", port),
         *("-t", threads, "-np", slots, "-c", context, "--cache-ram", 0),
         *("--slot-save-path", processes.folder, *peer.flags.split()),
+        env=build_kernels(peers, peer.build) if peer.is_avx2 else None,
     )
     wait_for(lambda: server.popen.poll() is not None or is_healthy(url), str(peer))
+    if peer.is_avx2 and server.popen.poll() is None:
+        check_loaded(peers, peer.build, server.popen.pid)
     return server, url
 
 
