@@ -10,6 +10,12 @@
 namespace bellpull::cpu {
 namespace {
 
+constexpr int kLineFloats = 16;
+
+void add_line(const float* __restrict from, float weight, float* __restrict to) {
+  for (int i = 0; i < kLineFloats; ++i) to[i] += weight * from[i];
+}
+
 // Rows are grouped by expert, so that each expert is read once for a window.
 class HostRouter final : public Router {
  public:
@@ -62,9 +68,15 @@ class HostRouter final : public Router {
     for_rows(team_, own(sum).count(), [&](int row) {
       float* to = own(sum).row(row);
       if (!add) std::fill_n(to, width, 0.0F);
-      for (const Share share : std::span(shares_).subspan(row * used_, used_)) {
-        const float* from = results_.row(share.row);
-        for (int i = 0; i < width; ++i) to[i] += share.weight * from[i];
+      for (size_t at = row * used_; at < (row + 1) * used_; ++at) {
+        const float weight = shares_[at].weight;
+        const float* from = results_.row(shares_[at].row);
+        // The rows are scattered over more memory than the caches hold.
+        const float* next = results_.row(shares_[std::min(at + 1, shares_.size() - 1)].row);
+        for (int line = 0; line < width; line += kLineFloats) {
+          __builtin_prefetch(next + line);
+          add_line(from + line, weight, to + line);
+        }
       }
     });
   }

@@ -10,6 +10,8 @@ namespace {
 constexpr int kWide = kRegisters / 8;  // vectors per query
 constexpr int kStepTokens = kWide * kLanes;
 constexpr float kLargestHalf = 65504.0F;
+// Side by side, so that the inner loop needs one pointer for them all.
+using Queries = float[kSegmentQueries][kMaxHeadSize];
 using Weights = float[kSegmentQueries][kSegmentTokens];
 
 BELLPULL_INLINE Floats finite(const float* from) {
@@ -81,7 +83,8 @@ BELLPULL_INLINE const uint8_t* page_at(const Segment& s, Seen seen, int token) {
 }
 
 template <class Element, int Q>
-BELLPULL_INLINE void score_step(const Segment& s, Seen seen, int token, Weights& scores) {
+BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen seen, int token,
+ Weights& scores) {
   constexpr bool kCoded = sizeof(Element) == 1;
   constexpr int kPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
   const uint8_t* pages[kWide];
@@ -112,7 +115,7 @@ BELLPULL_INLINE void score_step(const Segment& s, Seen seen, int token, Weights&
     for (const uint8_t* next : ahead) prefetch(next + (d * (kCoded ? 34 : 64)));
     BELLPULL_UNROLL
     for (int q = 0; q < Q; ++q) {
-      const Floats query = splat(s.queries[q][d]);
+      const Floats query = splat(queries[q][d]);
       BELLPULL_UNROLL
       for (int v = 0; v < kWide; ++v) sums[q][v] = fma(query, key[v], sums[q][v]);
     }
@@ -175,8 +178,12 @@ void attend_with(const Segment& s, Partial* out) {
   const int first = seen.first / kTile * kTile;
   const int end = (seen.end + kTile - 1) / kTile * kTile;
   alignas(64) Weights weights;
+  alignas(64) Queries queries;
+  for (int q = 0; q < Q; ++q) {
+    for (int d = 0; d < s.head_size; d += kLanes) store(&queries[q][d], widen(s.queries[q] + d));
+  }
   for (int token = first / kStepTokens * kStepTokens; token < seen.end; token += kStepTokens) {
-    score_step<Element, Q>(s, seen, token, weights);
+    score_step<Element, Q>(s, queries, seen, token, weights);
   }
   for (int q = 0; q < Q; ++q) {
     float* own = weights[q];

@@ -110,6 +110,10 @@ template <class L, int R, int Lines>
       totals[r][v] = widen(p.carried + (r * kTile) + output + (v * kLanes));
     });
   }
+  // The results' lines are often with another core, or in memory.
+  for_vectors<R>([&](int r, int v) {
+    __builtin_prefetch(p.out + output + (r * p.out_stride) + (v * kLanes), 1);
+  });
   const uint8_t* tiles = p.tiles;
   const uint8_t* ahead = p.ahead;
   const ptrdiff_t step = p.step;
