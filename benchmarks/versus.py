@@ -69,7 +69,7 @@ def print_table(title: str, results: dict[str, Result]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--resume", action="store_true", help=f"keep what {SAVED.name} has")
     args = parser.parse_args()
     results = msgspec.json.decode(SAVED.read_bytes(), type=Results) if args.resume else Results()
@@ -79,7 +79,7 @@ def main() -> None:
         for _ in measure(args.peers, title, args.rounds, known):
             SAVED.write_bytes(msgspec.json.encode(results))
         print_table(title, known)
-    results.figures = results.figures or latency.figures(args.peers, args.rounds)
+    results.figures = results.figures or latency.figures(args.peers, min(args.rounds, 3))
     SAVED.write_bytes(msgspec.json.encode(results))
     latency.print_figures(results.figures)
     shown = {title: results.tables[title] for title in MODELS if title != AVX2}

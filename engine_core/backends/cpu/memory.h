@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <cstdint>
+#include <cstdlib>
 #include <memory>
 #include <new>
 #include <stdexcept>
@@ -68,22 +69,27 @@ class Arena {
 };
 
 // Scratch space aligned to a cache line. It only grows, and forgets its contents when it does.
+// A large one is on huge pages, because a strip's results lie on as many small ones as it has rows.
 template <class T>
 class Scratch {
  public:
   T* reserve(size_t count) {
     if (count > capacity_) {
-      data_.reset(static_cast<T*>(::operator new(count * sizeof(T), kAlignment)));
-      capacity_ = count;
+      size_t bytes = round_up<size_t>(count * sizeof(T), 64);
+      const bool is_large = bytes >= Mapping::kHugePage / 4;
+      if (is_large) bytes = round_up(bytes, Mapping::kHugePage);
+      data_.reset(static_cast<T*>(std::aligned_alloc(is_large ? Mapping::kHugePage : 64, bytes)));
+      if (!data_) throw std::bad_alloc();
+      if (is_large) madvise(data_.get(), bytes, MADV_HUGEPAGE);
+      capacity_ = bytes / sizeof(T);
     }
     return data();
   }
   [[nodiscard]] T* data() const { return data_.get(); }
 
  private:
-  static constexpr std::align_val_t kAlignment{64};
   struct Free {
-    void operator()(T* data) const { ::operator delete(data, kAlignment); }
+    void operator()(T* data) const { std::free(data); }
   };
   std::unique_ptr<T, Free> data_;
   size_t capacity_ = 0;

@@ -84,7 +84,7 @@ BELLPULL_INLINE const uint8_t* page_at(const Segment& s, Seen seen, int token) {
 
 template <class Element, int Q>
 BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen seen, int token,
- Weights& scores) {
+                                Weights& scores) {
   constexpr bool kCoded = sizeof(Element) == 1;
   constexpr int kPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
   const uint8_t* pages[kWide];

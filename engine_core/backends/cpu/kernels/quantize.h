@@ -62,6 +62,7 @@ void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   // Each lane keeps its largest few, in order.
   Ints best[Count] = {};
   for (int column = 0; column < tiles * kTile; column += kLanes, lanes += kLanes) {
+    prefetch(in + column + 1024);  // half of it was written by another core
     store(rest + column, widen(in + column));
     Ints keys = (load<Ints>(in + column) & kValueBits) | lanes;
     BELLPULL_UNROLL
