@@ -24,7 +24,7 @@ PROMPT_ROWS = 256  # of a window
 LONG_CONTEXT = 4000
 LONG_CLIENTS = 4
 LONG_TOKENS = 32
-CACHED_MS = 5000  # a first token that takes longer has had its prompt read again
+CACHED_S = 5  # a first token that takes longer has had its prompt read again
 
 
 @dataclass
@@ -52,11 +52,15 @@ def _decode_rate(url: str, prompts: list[list[int]], tokens: int = LONG_TOKENS) 
             Server(url, None), Workload(None, 0, tokens, True, SAMPLING | own), start
         )
 
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        measured = round_of(list(pool.map(client, range(len(prompts)))))
-    if measured.first_token_ms > CACHED_MS or not measured.client_tokens_per_s:
-        raise RuntimeError(f"{url} did not keep its prompts")
-    return len(prompts) * measured.client_tokens_per_s
+    # A server that lost a prompt has read it again by the second try.
+    for _ in range(2):
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            streams = list(pool.map(client, range(len(prompts))))
+        waited_s = max(stream.arrivals[0] - stream.sent for stream in streams)
+        if waited_s < CACHED_S and (each := round_of(streams).client_tokens_per_s):
+            return len(prompts) * each
+        print(f"{url} took {waited_s:.0f} s to a first token", file=sys.stderr)
+    raise SetupError(f"{url} did not keep its prompts")
 
 
 def _read(url: str, prompt: list[int], slot: int) -> None:
@@ -74,6 +78,7 @@ def _best(peers: Iterable[Peer], trial: Callable[[Peer], float], cell: str) -> P
             return 0
 
     rates = {peer: tried(peer) for peer in peers}
+    print(cell, *(f"{peer} {rate:.0f}" for peer, rate in rates.items()), sep="; ", file=sys.stderr)
     finalists = sorted(filter(rates.get, rates), key=rates.__getitem__)[-2:]
     for peer in finalists * 2:
         rates[peer] += tried(peer)

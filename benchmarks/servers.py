@@ -59,10 +59,12 @@ def launch_peer(
     port, threads = free_port(), len(os.sched_getaffinity(0))
     url = f"http://127.0.0.1:{port}"
     server = processes.start(
-        *(peers / "peers" / peer.build / "bin/llama-server", "-m", model, "--port", port),
+        peers.resolve() / "peers" / peer.build / "bin/llama-server",
+        *("-m", model.resolve(), "--port", port),
         *("-t", threads, "-np", slots, "-c", context, "--cache-ram", 0),
         *("--slot-save-path", processes.folder, *peer.flags.split()),
         env=build_kernels(peers, peer.build) if peer.is_avx2 else None,
+        cwd=processes.folder,  # ik_llama.cpp writes a log there
     )
     wait_for(lambda: server.popen.poll() is not None or is_healthy(url), str(peer))
     if peer.is_avx2 and server.popen.poll() is None:
