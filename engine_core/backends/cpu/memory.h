@@ -75,7 +75,7 @@ class Scratch {
  public:
   T* reserve(size_t count) {
     if (count > capacity_) {
-      size_t bytes = round_up<size_t>(count * sizeof(T), 64);
+      auto bytes = round_up<size_t>(count * sizeof(T), 64);
       const bool is_large = bytes >= Mapping::kHugePage / 4;
       if (is_large) bytes = round_up(bytes, Mapping::kHugePage);
       data_.reset(static_cast<T*>(std::aligned_alloc(is_large ? Mapping::kHugePage : 64, bytes)));
