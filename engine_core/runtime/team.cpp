@@ -121,6 +121,20 @@ int Team::claim(int range, bool from_front) {
   }
 }
 
+int Team::after(int task, int member) const {
+  if (size() == 1) return task + 1;
+  for (int offset = 0; offset < size(); ++offset) {
+    const uint64_t bounds =
+        ranges_[(member + offset) % size()].bounds.load(std::memory_order_relaxed);
+    const auto first = static_cast<int>(bounds / kFirstUnit);
+    const auto end = static_cast<int>(bounds % kFirstUnit);
+    if (offset == 0 && first < end) return first;
+    // Of a few that are left, their owner will have taken all by then.
+    if (first + 2 < end) return end - 1;
+  }
+  return -1;
+}
+
 // A claimed task keeps its job alive until it is counted, which makes `work_` safe to read.
 void Team::drain(int member) {
   int done = 0;

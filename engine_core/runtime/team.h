@@ -40,6 +40,9 @@ class Team {
     });
   }
 
+  // For a member at `task`: the one that it will take next unless another does first, or -1.
+  [[nodiscard]] int after(int task, int member) const;
+
  private:
   using Call = void (*)(const void*, int, int);
   struct alignas(128) Range {

@@ -86,7 +86,8 @@ double BareProducts::run(const std::vector<Step>& steps) {
 }
 
 double BareProducts::read_memory() {
-  constexpr ptrdiff_t kPieceBytes = 256 << 10;
+  constexpr ptrdiff_t kPieceBytes = 1 << 20;
+  constexpr size_t kStreams = 4;  // as in the products, several are faster than one
   std::vector<std::span<const uint8_t>> pieces;
   ptrdiff_t bytes = 0;
   for (const Held& held : held_) {
@@ -101,9 +102,12 @@ double BareProducts::read_memory() {
            team_.run(static_cast<int>(pieces.size()), [&](int task, int) {
              // One byte brings in its whole cache line.
              const volatile uint8_t* data = pieces[task].data();
-             for (size_t at = 0; at < pieces[task].size(); at += 64) {
-               __builtin_prefetch(pieces[task].data() + at + 8192, 0, 2);
-               (void)data[at];
+             const size_t apart = pieces[task].size() / kStreams;
+             for (size_t line = 0; line < apart; line += 64) {
+               for (size_t at = line; at < kStreams * apart; at += apart) {
+                 __builtin_prefetch(pieces[task].data() + at + 2048, 0, 2);
+                 (void)data[at];
+               }
              }
            });
          });

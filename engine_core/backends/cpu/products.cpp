@@ -34,7 +34,7 @@ void Products::cut(const HostRows& in, const Job& job) {
     part.first += done;
     part.rows = std::min(step, job.rows - done);
     // Until the tasks are numbered, `first_task` keeps the order of the jobs.
-    panels_.push_back({part, {}, static_cast<int>(panels_.size())});
+    panels_.push_back({part, {}, static_cast<int>(panels_.size()), block_rows(part.rows)});
   }
 }
 
@@ -110,7 +110,7 @@ StripProduct Products::product(const HostRows& in, const Panel& panel, bool of_u
                  .in = weights.coded() ? nullptr : in.row(job.first),
                  .outliers = nullptr,
                  .rows = job.rows,
-                 .block_rows = block_rows(job.rows),
+                 .block_rows = panel.block_rows,
                  .out = job.out->row(job.first) + (ptrdiff_t{strip} * kTile),
                  .out_stride = job.out->stride(),
                  .add = false};
@@ -121,18 +121,31 @@ StripProduct Products::product(const HostRows& in, const Panel& panel, bool of_u
   return p;
 }
 
-void Products::run_task(const HostRows& in, int task, bool add) const {
-  const auto after = std::partition_point(panels_.begin(), panels_.end(),
-                                          [&](const Panel& p) { return p.first_task <= task; });
-  const Panel& panel = *(after - 1);
-  const int strip = task - panel.first_task;
+const Products::Panel& Products::panel_of(int task) const {
+  return *(std::ranges::upper_bound(panels_, task, {}, &Panel::first_task) - 1);
+}
+
+// A strip that another member multiplies would be fetched into the wrong core's cache.
+const uint8_t* Products::strip_after(int task, int member) const {
+  if (const int next = team_.after(task, member); 0 <= next && next < tasks_) {
+    const Panel& panel = panel_of(next);
+    return panel.job.weights->strip(next - panel.first_task);
+  }
+  // A lone strip is a router's, and which matrix follows is for it to say.
+  if (member > 0 || tasks_ == 1) return nullptr;
   // Matrices lie in the order of their use, so past the very last strip comes the next one's first.
-  const bool ends_panel = after != panels_.end() && task + 1 == after->first_task;
-  const uint8_t* next =
-      ends_panel ? after->job.weights->strip(0) : panel.job.weights->strip(strip + 1);
+  const Job& job = panels_.back().job;
+  const TiledMatrix& last = job.up == nullptr ? *job.weights : *job.up;
+  return last.strip(last.strips());
+}
+
+void Products::run_task(const HostRows& in, int task, int member, bool add) const {
+  const Panel& panel = panel_of(task);
+  const int strip = task - panel.first_task;
+  const uint8_t* next = strip_after(task, member);
   StripProduct p = product(in, panel, false, strip);
   if (panel.job.up == nullptr) {
-    p.next = next;
+    p.next = next == nullptr ? p.strip : next;
     p.add = add;
     kernels_.multiply(p);
     add_bias(p, panel.job.bias, strip);
@@ -145,7 +158,7 @@ void Products::run_task(const HostRows& in, int task, bool add) const {
   ups.out = results[1];
   gates.out_stride = ups.out_stride = kTile;
   gates.next = ups.strip;
-  ups.next = next;
+  ups.next = next == nullptr ? ups.strip : next;
   kernels_.multiply(gates);
   kernels_.multiply(ups);
   add_bias(gates, panel.job.bias, strip);
@@ -168,19 +181,19 @@ void Products::run(const HostRows& in, std::span<const Job> jobs, bool add,
     std::sort(panels_.begin(), panels_.end(),
               [&](const Panel& a, const Panel& b) { return key(a) < key(b); });
   }
-  int tasks = 0;
+  tasks_ = 0;
   for (Panel& panel : panels_) {
     panel.operands[0] = operand_for(panel.job.weights, panel.job);
     panel.operands[1] = operand_for(panel.job.up, panel.job);
-    panel.first_task = tasks;
-    tasks += panel.job.weights->strips();
+    panel.first_task = tasks_;
+    tasks_ += panel.job.weights->strips();
   }
   quantize(in, picks);
   const bool needs_floats = std::ranges::any_of(jobs, [](const Job& job) {
     return !job.weights->coded() || (job.up != nullptr && !job.up->coded());
   });
   const HostRows& floats = needs_floats && !picks.empty() ? gather(in, picks) : in;
-  team_.run(tasks, [&](int task, int) { run_task(floats, task, add); });
+  team_.run(tasks_, [&](int task, int member) { run_task(floats, task, member, add); });
 }
 
 }  // namespace bellpull::cpu

@@ -15,10 +15,9 @@ namespace bellpull::cpu {
 // Calls work(row) for each row, sharing them out only when that is worth a wake-up.
 template <class Work>
 void for_rows(Team& team, int rows, const Work& work) {
-  constexpr int kRowsPerTask = 4;
-  team.run((rows + kRowsPerTask - 1) / kRowsPerTask, [&](int task, int) {
-    const int first = task * kRowsPerTask;
-    for (int row = first; row < std::min(rows, first + kRowsPerTask); ++row) work(row);
+  const int each = std::clamp(rows / team.size(), 1, 4);
+  team.run((rows + each - 1) / each, [&](int task, int) {
+    for (int row = task * each; row < std::min(rows, (task + 1) * each); ++row) work(row);
   });
 }
 
@@ -57,6 +56,7 @@ class Products {
     Job job;
     int operands[2];  // for `weights` and `up`; -1 where the input's floats are used
     int first_task;
+    int block_rows;
   };
 
   struct RowUse {
@@ -75,7 +75,9 @@ class Products {
   [[nodiscard]] int block_rows(int rows) const;
   [[nodiscard]] StripProduct product(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
-  void run_task(const HostRows& in, int task, bool add) const;
+  [[nodiscard]] const Panel& panel_of(int task) const;
+  [[nodiscard]] const uint8_t* strip_after(int task, int member) const;
+  void run_task(const HostRows& in, int task, int member, bool add) const;
 
   const Kernels& kernels_;
   Team& team_;
@@ -85,6 +87,7 @@ class Products {
   std::vector<int> first_uses_;  // where each row and layout begins in `uses_`, and then its end
   std::optional<HostRows> gathered_;
   size_t operand_rows_ = 0;
+  int tasks_ = 0;
   Scratch<Block> blocks_;
   Scratch<Outliers> outliers_;
 };

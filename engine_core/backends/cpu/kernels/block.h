@@ -27,19 +27,32 @@ struct Pass {
   ptrdiff_t step;
 };
 
+// A pass prefetches from several places at once, because the processor follows each within its
+// page, and so has more lines on their way than the prefetches alone can.
+constexpr int kStreamLines = 3;  // for each tile
+template <int Lines>
+constexpr int kStreams = (Lines + kStreamLines - 1) / kStreamLines;
+
+struct Ahead {
+  const uint8_t* first;
+  ptrdiff_t apart;  // from stream to stream
+};
+
 // Fetches this quad's share of Lines cache lines. A burst would stall the loads behind it.
 template <int Lines>
-BELLPULL_INLINE void fetch_ahead(const uint8_t* from, int quad) {
+BELLPULL_INLINE void fetch_ahead(Ahead ahead, int quad) {
+  constexpr int kCount = kStreams<Lines>;
+  constexpr int kAll = (Lines + kCount - 1) / kCount * kCount;
   BELLPULL_UNROLL
-  for (int line = quad * Lines / kQuads; line < (quad + 1) * Lines / kQuads; ++line) {
-    prefetch(from + (64 * line));
+  for (int line = quad * kAll / kQuads; line < (quad + 1) * kAll / kQuads; ++line) {
+    prefetch(ahead.first + (line % kCount * ahead.apart) + (ptrdiff_t{64} * (line / kCount)));
   }
 }
 
 // Adds one scale's worth of a tile.
 template <class L, int R, int Lines>
 BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words levels, int output,
-                              int part, const Block* in, const uint8_t* ahead) {
+                              int part, const Block* in, Ahead ahead) {
   constexpr int kPartQuads = kQuads / L::kParts;
   Ints sums[R][kVectors];
   BELLPULL_UNROLL
@@ -79,7 +92,10 @@ BELLPULL_INLINE void add_floats(Floats (&totals)[R][kVectors], Tile tile, int ou
                                 ptrdiff_t step) {
   const auto* weights = reinterpret_cast<const typename L::Element*>(tile.codes) + output;
   for (int quad = 0; quad < kQuads; ++quad) {
-    fetch_ahead<(Lines + kQuads - 1) / kQuads * kQuads>(ahead + (quad * step / kQuads), 0);
+    BELLPULL_UNROLL
+    for (ptrdiff_t line = 0; line < (Lines + kQuads - 1) / kQuads; ++line) {
+      prefetch(ahead + (quad * step / kQuads) + (64 * line));
+    }
     BELLPULL_UNROLL
     for (int column = 0; column < 4; ++column, weights += kTile, ++in) {
       const Floats first = widen(weights);
@@ -122,11 +138,13 @@ template <class L, int R, int Lines>
   if constexpr (L::kCoded) {
     const Words levels = levels_of<L>(p.strip);
     const auto* in = static_cast<const Block*>(p.in);
-    for (size_t index = 0; index < count; ++index, ahead += step, in += stride) {
+    const ptrdiff_t each = (step + kStreams<Lines> - 1) / kStreams<Lines>;
+    const ptrdiff_t apart = each * static_cast<ptrdiff_t>(count);
+    for (size_t index = 0; index < count; ++index, ahead += each, in += stride) {
       const Tile tile = tile_at<L>(tiles, index);
-      add_part<L, R, Lines>(totals, tile, levels, output, 0, in, ahead);
+      add_part<L, R, Lines>(totals, tile, levels, output, 0, in, {ahead, apart});
       if constexpr (L::kParts == 2)
-        add_part<L, R, Lines>(totals, tile, levels, output, 1, in, ahead);
+        add_part<L, R, Lines>(totals, tile, levels, output, 1, in, {ahead, apart});
     }
   } else {
     const auto* in = static_cast<const float*>(p.in);

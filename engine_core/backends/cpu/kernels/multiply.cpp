@@ -14,7 +14,10 @@ constexpr ptrdiff_t kPasses = kTile / kOutputs;
 constexpr int kOpenTiles = 32;
 constexpr int kOpenLines = kPasses == 1 ? 3 : 2;
 
-constexpr ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+// In 32 bits, because a 64-bit division takes up to 90 cycles, and a strip only a few thousand.
+constexpr ptrdiff_t divide_up(ptrdiff_t a, ptrdiff_t b) {
+  return static_cast<uint32_t>(a + b - 1) / static_cast<uint32_t>(b);
+}
 template <class T>
 constexpr T least(T a, std::type_identity_t<T> b) {
   return a < b ? a : b;
