@@ -9,22 +9,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import httpx
+
 from bellpull import _core
-from bellpull.cli.bench import TOKEN_IDS, Workload, round_of, time_stream
+from bellpull.cli.bench import TOKEN_IDS, Timed, Workload, round_of, time_stream
 from bellpull.cli.client import Server
 from bellpull.engine.machine import default_threads
 from bellpull.errors import SetupError
 from benchmarks.ceiling import Ceiling
-from benchmarks.harness import SAMPLING, Cell, measure, rate, started
-from benchmarks.servers import Peer, UnfitError, candidates, start_bellpull, start_peer
-from tests.support.api import Api
+from benchmarks.harness import NO_END, SAMPLING, Cell, measure, rate, started
+from benchmarks.servers import Peer, UnfitError, candidates, launch_peer, start_bellpull, start_peer
 
 TRIAL_TOKENS = 16
 PROMPT_ROWS = 256  # of a window
 LONG_CONTEXT = 4000
 LONG_CLIENTS = 4
 LONG_TOKENS = 32
-CACHED_S = 5  # a first token that takes longer has had its prompt read again
+READ_S = 1200
+CACHED_S = 10  # a first token that takes longer has had its prompt read again
 
 
 @dataclass
@@ -44,27 +46,49 @@ class Result:
 
 def _decode_rate(url: str, prompts: list[list[int]], tokens: int = LONG_TOKENS) -> float:
     """Of prompts that are cached, each in the slot of its number; from the first tokens on."""
-    start = threading.Barrier(len(prompts))
+    server, start = Server(url, None, CACHED_S), threading.Barrier(len(prompts))
 
-    def client(slot: int) -> Any:
+    def client(slot: int) -> Timed:
         own = {"prompt": prompts[slot], "id_slot": slot, "cache_prompt": True}
-        return time_stream(
-            Server(url, None), Workload(None, 0, tokens, True, SAMPLING | own), start
-        )
+        return time_stream(server, Workload(None, 0, tokens, True, SAMPLING | NO_END | own), start)
 
-    # A server that lost a prompt has read it again by the second try.
-    for _ in range(2):
-        with ThreadPoolExecutor(len(prompts)) as pool:
-            streams = list(pool.map(client, range(len(prompts))))
-        waited_s = max(stream.arrivals[0] - stream.sent for stream in streams)
-        if waited_s < CACHED_S and (each := round_of(streams).client_tokens_per_s):
-            return len(prompts) * each
-        print(f"{url} took {waited_s:.0f} s to a first token", file=sys.stderr)
-    raise SetupError(f"{url} did not keep its prompts")
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        streams = list(pool.map(client, range(len(prompts))))
+    each = round_of(streams).client_tokens_per_s
+    if not each or any(stream.arrivals[0] - stream.sent > CACHED_S for stream in streams):
+        raise SetupError(f"{url} did not keep its prompts")
+    return len(prompts) * each
 
 
 def _read(url: str, prompt: list[int], slot: int) -> None:
-    Api(url).text(prompt, max_tokens=1, id_slot=slot, cache_prompt=True, temperature=1)
+    body = {"prompt": prompt, "max_tokens": 1, "id_slot": slot, "cache_prompt": True}
+    httpx.post(f"{url}/v1/completions", json=body, timeout=READ_S).raise_for_status()
+
+
+class Holder:
+    """A peer that has read a long prompt."""
+
+    def __init__(self, process: Any, url: str, prompt: list[int], filename: str) -> None:
+        self._process, self._url, self._prompt, self._filename = process, url, prompt, filename
+        _read(url, prompt, 0)
+        self._act("save", 0)
+
+    def _act(self, action: str, slot: int) -> None:
+        url, body = f"{self._url}/slots/{slot}?action={action}", {"filename": self._filename}
+        httpx.post(url, json=body, timeout=60).raise_for_status()
+
+    def decode_rate(self, clients: int, tokens: int = LONG_TOKENS) -> float:
+        """Fills the slots anew, as ik_llama.cpp drops prompts and fragments its cache."""
+        try:
+            # Its answer to "erase" is often lost, so a short prompt takes each slot's place.
+            for slot in range(LONG_CLIENTS):
+                _read(self._url, [TOKEN_IDS.stop + slot], slot)
+            for slot in range(clients):
+                self._act("restore", slot)
+            return _decode_rate(self._url, [self._prompt] * clients, tokens)
+        except (SetupError, httpx.HTTPError) as error:
+            self._process.kill()  # or it would go on reading, beside the others' trials
+            raise SetupError(str(error)) from None
 
 
 def _best(peers: Iterable[Peer], trial: Callable[[Peer], float], cell: str) -> Peer:
@@ -80,9 +104,10 @@ def _best(peers: Iterable[Peer], trial: Callable[[Peer], float], cell: str) -> P
     rates = {peer: tried(peer) for peer in peers}
     print(cell, *(f"{peer} {rate:.0f}" for peer, rate in rates.items()), sep="; ", file=sys.stderr)
     finalists = sorted(filter(rates.get, rates), key=rates.__getitem__)[-2:]
+    trials = {peer: [rates[peer]] for peer in finalists}
     for peer in finalists * 2:
-        rates[peer] += tried(peer)
-    return max(finalists, key=rates.__getitem__)
+        trials[peer].append(tried(peer))
+    return max(finalists, key=lambda peer: (all(trials[peer]), sum(trials[peer])))
 
 
 class Contest:
@@ -102,6 +127,9 @@ class Contest:
                 return False
         return True
 
+    def _ceiling_at(self, rows: int, is_prompt: bool) -> float:
+        return max(self._ceiling.tokens_per_s(rows, is_prompt) for _ in range(3))
+
     def _theirs(self, peer: Peer, cell: Cell) -> float:
         context = 1280 if cell.tokens == 1 else 256 * cell.clients
         with started() as processes:
@@ -120,7 +148,7 @@ class Contest:
                 ours, measured = measure(url, cell)
             result.ours.append(ours)
             rows = PROMPT_ROWS if is_prompt else cell.clients
-            result.ceiling.append(max(ceiling.tokens_per_s(rows, is_prompt) for _ in range(3)))
+            result.ceiling.append(self._ceiling_at(rows, is_prompt))
             if cell.clients == 1 and measured.client_tokens_per_s:
                 bandwidth = max(ceiling.core.read_memory() for _ in range(3))
                 streamed = measured.client_tokens_per_s * ceiling.decode_bytes
@@ -131,8 +159,7 @@ class Contest:
     def long(self) -> dict[int, Result]:
         """By clients. The servers stay up, because reading the prompts takes minutes.
 
-        Our prompts differ, so that no page is shared. A peer reads one, and copies it from slot to
-        slot after it has been timed alone.
+        Our prompts differ, so that no page is shared. A peer reads one, and holds copies of it.
         """
         prompts = [random.choices(TOKEN_IDS, k=LONG_CONTEXT) for _ in range(LONG_CLIENTS)]
         context = LONG_CLIENTS * (LONG_CONTEXT + 96)
@@ -143,24 +170,21 @@ class Contest:
             ours = start_bellpull(processes, self._model, self._avx2)
             for slot, prompt in enumerate(prompts):
                 _read(ours, prompt, slot)
-            urls = {
-                peer: start_peer(processes, self._peers, peer, self._model, LONG_CLIENTS, context)
-                for peer in peers
-            }
-            for url in urls.values():
-                _read(url, prompts[0], 0)
-            alone = self._take_turns(ours, prompts[:1], urls)
-            for url in urls.values():
-                Api(url).ask("/slots/0?action=save", filename="slot")
-                for slot in range(1, LONG_CLIENTS):
-                    Api(url).ask(f"/slots/{slot}?action=restore", filename="slot")
-            return {1: alone, LONG_CLIENTS: self._take_turns(ours, prompts, urls)}
+            holders: dict[Peer, Holder] = {}
+            for peer in peers:
+                up = launch_peer(processes, self._peers, peer, self._model, LONG_CLIENTS, context)
+                holders[peer] = Holder(*up, prompts[0], f"slot{len(holders)}")
+            return {n: self._take_turns(ours, prompts[:n], holders) for n in (1, LONG_CLIENTS)}
 
-    def _take_turns(self, ours: str, prompts: list[list[int]], urls: dict[Peer, str]) -> Result:
-        copies = [prompts[0]] * len(prompts)
-        peer = _best(urls, lambda p: _decode_rate(urls[p], copies, TRIAL_TOKENS), "long contexts")
+    def _take_turns(
+        self, ours: str, prompts: list[list[int]], holders: dict[Peer, Holder]
+    ) -> Result:
+        clients = len(prompts)
+        cell = f"{Cell(clients)} at a long context"
+        peer = _best(holders, lambda p: holders[p].decode_rate(clients, TRIAL_TOKENS), cell)
         result = Result(str(peer))
         for _ in range(self._rounds):
             result.ours.append(_decode_rate(ours, prompts))
-            result.theirs.append(_decode_rate(urls[peer], copies))
+            result.ceiling.append(self._ceiling_at(clients, False))
+            result.theirs.append(holders[peer].decode_rate(clients))
         return result

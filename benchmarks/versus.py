@@ -55,10 +55,9 @@ def print_table(title: str, results: dict[str, Result]) -> None:
     row(title, "Bellpull", "Peer", "Ratio", "Target", "Ceiling", "Share of it", "Best peer")
     row(*["---"] * 8)
     for cell in filter(results.__contains__, TARGETS):
-        r, limit = results[cell], ["", ""]
-        if r.ceiling:
-            share = median(a / b for a, b in zip(r.ours, r.ceiling, strict=True))
-            limit = [f"{median(r.ceiling):,.0f}", f"{share:.0%}"]
+        r = results[cell]
+        share = median(a / b for a, b in zip(r.ours, r.ceiling, strict=True))
+        limit = [f"{median(r.ceiling):,.0f}", f"{share:.0%}"]
         target = f"{TARGETS[cell]}{' (missed)' * (median(r.ratios) < TARGETS[cell])}"
         figures = (spread(r.ours), spread(r.theirs), spread(r.ratios, 2))
         row(cell, *figures, "" if title == AVX2 else target, *limit, r.peer)

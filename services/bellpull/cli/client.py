@@ -33,7 +33,7 @@ def _message_in(body: Any) -> str:
 
 
 class Server:
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, silence_s: float = STREAM_SILENCE_S) -> None:
         url = url.strip() if "://" in url else f"http://{url.strip()}"
         if not re.match(r"(?i)https?://[^/]", url):
             raise SetupError(f"{url!r} is not an HTTP address; give one like http://127.0.0.1:8080")
@@ -41,7 +41,7 @@ class Server:
             raise SetupError("--api-key may hold only printable ASCII; check how it was pasted")
         # People give the server, the SDK's base URL, or the whole address of a route.
         self.base = re.sub(r"(/v1)?(/chat/completions|/completions|/models)?/*$", "", url, count=1)
-        self._key = key
+        self._key, self._silence_s = key, silence_s
 
     def _open(self, path: str, body: Json | None, timeout_s: float) -> HTTPResponse:
         data = None if body is None else json.dumps(body).encode()
@@ -91,7 +91,7 @@ class Server:
         body = {name: value for name, value in body.items() if value is not None}
         has_finished = False  # some servers send no [DONE]
         try:
-            with self._open(path, body, STREAM_SILENCE_S) as response:
+            with self._open(path, body, self._silence_s) as response:
                 while line := response.readline(MOST_LINE_BYTES):
                     field, _, data = line.strip().partition(b":")
                     if field != b"data" or not data:
