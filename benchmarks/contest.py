@@ -25,6 +25,7 @@ PROMPT_ROWS = 256  # of a window
 LONG_CONTEXT = 4000
 LONG_CLIENTS = 4
 LONG_TOKENS = 32
+PUNCTUATION = 30  # a token that is so in both models
 READ_S = 1200
 CACHED_S = 10  # a first token that takes longer has had its prompt read again
 
@@ -62,6 +63,8 @@ def _decode_rate(url: str, prompts: list[list[int]], tokens: int = LONG_TOKENS) 
 
 def _read(url: str, prompt: list[int], slot: int) -> None:
     body = {"prompt": prompt, "max_tokens": 1, "id_slot": slot, "cache_prompt": True}
+    # ik_llama.cpp fails a reply that ends within a character.
+    body["logit_bias"] = {str(PUNCTUATION): 100}
     httpx.post(f"{url}/v1/completions", json=body, timeout=READ_S).raise_for_status()
 
 
