@@ -31,7 +31,8 @@ def listen(host: str, port: int) -> socket.socket:
         raise SetupError(
             f"cannot listen on {host}:{port}: {error}; choose another {flag}"
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
+    # A Python built against old headers, as conda's is, has no name for Linux's number.
+    listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, "TCP_NOTSENT_LOWAT", 25), UNSENT_BYTES)
     return listener
 
 
