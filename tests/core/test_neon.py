@@ -1,75 +1,79 @@
-"""The core cross-compiled for 64-bit Arm, under qemu-user.
+"""The whole program on 64-bit Arm, under qemu-user."""
 
-Needs Debian's g++-aarch64-linux-gnu and qemu-user.
-"""
-
+import pickle
 import subprocess
-import sys
 
-import gguf
-import nanobind
 import numpy as np
 import pytest
 
-from bellpull.engine.weights.codebooks import codebook_of
-from tests.support.blocks import ALL_TYPES, whole_rows, write_matrix
-from tests.support.processes import ROOT, tool
+from tests.core.test_accuracy import PROSE
+from tests.support import arm
+from tests.support.api import Api, C, together
+from tests.support.core import log_softmax, relative_error
+from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
+from tests.support.models import reference, reference_logits
+from tests.support.processes import ROOT
 
-pytestmark = pytest.mark.full
-COMPILER = "aarch64-linux-gnu-g++"
+pytestmark = [pytest.mark.full, pytest.mark.timeout(1800), pytest.mark.usefixtures("installed")]
+WITH_DOT_PRODUCTS, WITHOUT = "neoverse-n1", "cortex-a72"
 
 
 @pytest.fixture(scope="module")
-def emulated():
-    build = ROOT / "build" / "arm"
-    settings = {
-        "CMAKE_SYSTEM_NAME": "Linux",
-        "CMAKE_SYSTEM_PROCESSOR": "aarch64",
-        "CMAKE_CXX_COMPILER": tool(COMPILER),
-        "CMAKE_BUILD_TYPE": "Release",
-        "BELLPULL_WERROR": "ON",
-        "BELLPULL_CUDA": "OFF",
-        "CMAKE_CROSSCOMPILING_EMULATOR": "env",  # it only runs this machine's Python
-        "Python_EXECUTABLE": sys.executable,
-        "nanobind_DIR": nanobind.cmake_dir(),
-    }
-    defines = [f"-D{name}={value}" for name, value in settings.items()]
-    flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-static", "-DBELLPULL_NEON"]
-    sources = [
-        "-Iengine_core",
-        "tests/core/emulated.cpp",
-        build / "libcore.a",
-        build / "libcommon.a",
-    ]
-    for command in (
-        [tool("cmake"), "-B", build, "-G", "Ninja", *defines],
-        [tool("cmake"), "--build", build, "--target", "core", "-j", "2"],
-        [tool(COMPILER), *flags, *sources, "-o", build / "emulated"],
-    ):
-        subprocess.run(command, cwd=ROOT, check=True)
-
-    def run(cpu, *arguments):
-        command = [tool("qemu-aarch64"), "-cpu", cpu, build / "emulated", *map(str, arguments)]
-        return subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-
-    return run
+def installed():
+    arm.install()
 
 
-@pytest.mark.parametrize(("cpu", "kernels"), [("neoverse-n1", "neon"), ("cortex-a72", "portable")])
-def test_the_kernels_follow_the_processor_and_vectors_agree_with_scalars(emulated, cpu, kernels):
-    assert emulated(cpu).decode() == f"{kernels}, 0 wrong\n"
+def python(*arguments, given=b""):
+    command = [*arm.python_on(WITH_DOT_PRODUCTS), *arguments]
+    done = subprocess.run(command, cwd=ROOT, input=given, stdout=subprocess.PIPE)
+    assert done.returncode == 0, done.stdout.decode(errors="replace")
+    return done.stdout
 
 
-@pytest.mark.parametrize("kind", ALL_TYPES)
-def test_products_are_right_and_a_row_ignores_its_neighbours(emulated, tmp_path, kind):
-    _, weights = write_matrix(tmp_path / "weights", kind, 40, 1280)
-    rows = whole_rows(55, 1280)
-    rows.tofile(tmp_path / "in")
-    if book := codebook_of(kind):
-        np.array(book.levels, "i1").tofile(tmp_path / "levels")
-        (tmp_path / "grid").write_bytes(book.grid)
-    output = emulated("neoverse-n1", tmp_path, gguf.GGMLQuantizationType[kind].value, 40, 1280)
-    found, fewer = np.split(np.frombuffer(output, "f4").reshape(-1, 40), [55])
-    expected = rows.astype("f8") @ weights.T.astype("f8")
-    assert np.abs(found - expected).max() < 2e-5 * expected.std()
-    assert np.array_equal(fewer, np.concatenate([found[:count] for count in range(1, 14)]))
+def logits(path, tokens, *runs):
+    """For each run, which is a dict of `chunks` and the options of Core."""
+    given = pickle.dumps((tokens, [{"path": path, "kernels": "neon", **run} for run in runs]))
+    return pickle.loads(python("-m", "tests.support.print_logits", given=given))
+
+
+def test_the_tests_of_single_matrices_pass():
+    python("-m", "pytest", "tests/core/test_matrices.py", "-k", "not transformers")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_family_agrees_with_transformers(tmp_path, name):
+    folder = write_family(tmp_path, name)
+    expected = reference_logits(reference(folder), TOKENS)
+    assert relative_error(logits(folder, TOKENS, {})[0], expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma4", "qwen3_5"])
+def test_chunks_threads_and_stages_change_nothing_in_either_cache(tmp_path, name):
+    tokens = np.random.default_rng(2).integers(2, 259, 600).tolist()  # into a second segment
+    split = {"threads": 4, "cuts": [2], "chunks": [1, 2, 250, 255, 1, 1, 5, 1, 30, 4, 50]}
+    runs = [{"cache_type": t, **run} for t in ("f16", "q8_0") for run in ({"threads": 1}, split)]
+    halves, halves_split, coded, coded_split = logits(write_family(tmp_path, name), tokens, *runs)
+    assert np.array_equal(halves_split, halves)
+    assert np.array_equal(coded_split, coded)
+    assert 0 < relative_error(coded, halves) < 0.03
+
+
+def test_the_real_model_at_q8_0_agrees_with_transformers(smol, smol_gguf, smol_tokenizer):
+    tokens = smol_tokenizer.encode(PROSE).ids[:1000]
+    expected = log_softmax(reference_logits(reference(smol), tokens))
+    found = log_softmax(logits(smol_gguf, tokens, {})[0])
+    divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
+    print(f"KL {divergence:.6f}")
+    assert divergence <= 0.002
+
+
+@pytest.mark.parametrize(("cpu", "kernels"), [(WITH_DOT_PRODUCTS, "neon"), (WITHOUT, "portable")])
+def test_a_server_picks_its_kernels_and_a_seed_gives_one_text(processes, tiny, cpu, kernels):
+    arguments = ("serve", "-m", tiny, "--quantize", "q4_0", "--port", 0)
+    api = Api(processes.start(*arm.python_on(cpu), "-m", "bellpull", *arguments).ready())
+    body = {"prompt": "a" * 40, "max_tokens": 20, "temperature": 1, "ignore_eos": True}
+    assert f"-{kernels}-" in api.ask(C, **body)["system_fingerprint"]
+    calls = [lambda seed=seed: api.text(**body, seed=seed) for seed in range(4)]
+    alone = [call() for call in calls]
+    assert len(set(alone)) == 4
+    assert together(calls) == alone
