@@ -2,10 +2,13 @@ import os
 import re
 import select
 import signal
+import socket
 import subprocess
 
 import pytest
 
+from bellpull.cli.client import Server
+from bellpull.errors import SetupError
 from tests.support.api import Api
 from tests.support.processes import BELLPULL, wait_for
 
@@ -119,3 +122,10 @@ def test_a_conversation_goes_on_after_ctrl_c_stops_a_reply(parrot, request):
     assert tokens_read() == len("Next|")
     terminal.type("/exit\n")
     assert terminal.process.wait(60) == 0
+
+
+def test_a_server_that_stays_silent_is_given_up():
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        server = Server(f"127.0.0.1:{mute.getsockname()[1]}", None, silence_s=0.05)
+        with pytest.raises(SetupError, match="timed out"):
+            list(server.stream("/v1/completions", {}))
