@@ -3,17 +3,13 @@
 Run with -s to see the figures.
 """
 
-from pydoc_data.topics import topics
-
-import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
 from bellpull import _core
-from tests.support.core import Core, log_softmax
+from tests.support.accuracy import PROSE, compare_logits
+from tests.support.core import Core
 from tests.support.models import convert, read_weights, reference, reference_logits
-
-PROSE = " ".join((topics["objects"] + topics["execmodel"]).split())
 
 
 @pytest.fixture(scope="module")
@@ -27,14 +23,7 @@ def exact(smol, tokens):
 
 
 def compare(core, expected_logits, tokens):
-    """How far the perplexity is off, as a share, and the mean KL divergence."""
-    found = log_softmax(core.logits(tokens[:-1], [250] * 4))
-    expected = log_softmax(expected_logits)
-    picks = (np.arange(1000), tokens[1:])
-    off = np.exp(expected[picks].mean() - found[picks].mean()) - 1
-    divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
-    print(f"perplexity {np.exp(-found[picks].mean()):.3f} ({off:+.3%}), KL {divergence:.6f}")
-    return abs(off), divergence
+    return compare_logits(core.logits(tokens[:-1], [250] * 4), expected_logits, tokens)
 
 
 def test_bf16(smol, exact, tokens):

@@ -6,10 +6,10 @@ import subprocess
 import numpy as np
 import pytest
 
-from tests.core.test_accuracy import PROSE
 from tests.support import arm
+from tests.support.accuracy import PROSE, compare_logits
 from tests.support.api import Api, C, together
-from tests.support.core import log_softmax, relative_error
+from tests.support.core import relative_error
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
 from tests.support.processes import ROOT
@@ -59,11 +59,10 @@ def test_chunks_threads_and_stages_change_nothing_in_either_cache(tmp_path, name
 
 
 def test_the_real_model_at_q8_0_agrees_with_transformers(smol, smol_gguf, smol_tokenizer):
-    tokens = smol_tokenizer.encode(PROSE).ids[:1000]
-    expected = log_softmax(reference_logits(reference(smol), tokens))
-    found = log_softmax(logits(smol_gguf, tokens, {})[0])
-    divergence = (np.exp(expected) * (expected - found)).sum(axis=1).mean()
-    print(f"KL {divergence:.6f}")
+    tokens = smol_tokenizer.encode(PROSE).ids[:1001]
+    expected = reference_logits(reference(smol), tokens[:-1])
+    off, divergence = compare_logits(logits(smol_gguf, tokens[:-1], {})[0], expected, tokens)
+    assert off < 0.015
     assert divergence <= 0.002
 
 
