@@ -55,6 +55,27 @@ channels:
           items:
           - const: 1
           - $ref: '#/components/schemas/AllocatorStatus'
+  loading:
+    address: bellpull.loading
+    messages:
+      EngineLoading:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/EngineLoading'
+  machine:
+    address: bellpull.machine.{id}
+    messages:
+      CoreClaim:
+        payload:
+          type: array
+          items:
+          - const: 1
+          - $ref: '#/components/schemas/CoreClaim'
+    parameters:
+      id:
+        description: The machine's id.
   stalls:
     address: bellpull.stalls
     messages:
@@ -587,6 +608,53 @@ components:
           - AllocatorStatus
       required:
       - type
+    EngineLoading:
+      title: EngineLoading
+      description: An engine that has no model yet. Repeated every tick, and sent
+        once more if it fails.
+      type: object
+      properties:
+        type:
+          enum:
+          - EngineLoading
+        model:
+          type: string
+        error:
+          type: string
+          default: ''
+      required:
+      - type
+      - model
+    CoreClaim:
+      title: CoreClaim
+      description: The cores that an engine wants. Sent when that changes, and every
+        tick while it has work.
+      type: object
+      properties:
+        type:
+          enum:
+          - CoreClaim
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        cores:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+            exclusiveMaximum: 2147483648
+        threads:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        is_fixed:
+          type: boolean
+          default: false
+      required:
+      - type
+      - engine
+      - cores
+      - threads
     Stall:
       title: Stall
       description: A slow spell of one sequence. It is sent again, under the same

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/library.h"
+#include "runtime/team.h"
 
 namespace bellpull {
 namespace {
@@ -31,6 +32,7 @@ void bind_devices(nb::module_& m) {
           },
           "instruction_set"_a, "threads"_a);
   m.def("instruction_sets", cpu::instruction_sets);
+  m.def("use_share_of_threads", Team::use_share, "share"_a);
   nb::class_<cuda::Gpu>(m, "Gpu")
       .def_ro("name", &cuda::Gpu::name)
       .def_ro("capability", &cuda::Gpu::capability)

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "runtime/clock.h"
@@ -14,6 +15,11 @@ namespace {
 // gateway between windows.
 constexpr int64_t kSpinNs = 100'000;
 constexpr uint64_t kFirstUnit = 1ULL << 32U;
+
+std::atomic<float>& process_share() {
+  static std::atomic<float> share{1};
+  return share;
+}
 
 void relax() {
 #ifdef __x86_64__
@@ -53,7 +59,10 @@ void Team::Signal::notify() {
   wake_.notify_all();
 }
 
-Team::Team(int size) : ranges_(std::max(size, 1)), clocks_{cpu_clock(pthread_self())} {
+void Team::use_share(float share) { process_share() = share; }
+
+Team::Team(int size)
+    : ranges_(std::max(size, 1)), working_(this->size()), clocks_{cpu_clock(pthread_self())} {
   try {
     for (int member = 1; member < size; ++member) {
       threads_.emplace_back([this, member] { serve(member); });
@@ -70,6 +79,7 @@ Team::~Team() { stop(); }
 void Team::stop() {
   stopping_ = true;
   job_posted_.notify();
+  called_back_.notify();
   for (std::thread& thread : threads_) thread.join();
 }
 
@@ -79,12 +89,24 @@ int64_t Team::cpu_ns() const {
   return total / size();
 }
 
+// Returns how many members work on the next job.
+int Team::muster() {
+  const float share = process_share().load(std::memory_order_relaxed);
+  const int wanted =
+      std::clamp(static_cast<int>(std::lround(share * static_cast<float>(size()))), 1, size());
+  if (wanted != working_.load(std::memory_order_relaxed)) {
+    working_ = wanted;
+    called_back_.notify();
+  }
+  return wanted;
+}
+
 void Team::share(int tasks, const void* work, Call call) {
   work_ = work;
   call_ = call;
   unfinished_ = tasks;
   const auto count = static_cast<uint64_t>(tasks);
-  const uint64_t members = ranges_.size();
+  const auto members = static_cast<uint64_t>(working_.load());
   for (uint64_t member = 0; member < members; ++member) {
     const uint64_t first = ((count * member) + members - 1) / members;
     const uint64_t end = ((count * (member + 1)) + members - 1) / members;
@@ -101,6 +123,8 @@ void Team::serve(int member) {
   uint64_t seen = 0;
   while (true) {
     job_posted_.wait([&] { return jobs_ != seen || stopping_; });
+    // Not on `job_posted_`, or every job would wake it.
+    called_back_.wait([&] { return member < working_ || stopping_; });
     if (stopping_) return;
     seen = jobs_;
     drain(member);
@@ -122,7 +146,7 @@ int Team::claim(int range, bool from_front) {
 }
 
 int Team::after(int task, int member) const {
-  if (size() == 1) return task + 1;
+  if (working_.load(std::memory_order_relaxed) == 1) return task + 1;
   for (int offset = 0; offset < size(); ++offset) {
     const uint64_t bounds =
         ranges_[(member + offset) % size()].bounds.load(std::memory_order_relaxed);

@@ -24,6 +24,10 @@ class Team {
   Team& operator=(const Team&) = delete;
   ~Team();
 
+  // Leaves cores to other processes: from its next job on, every team in this one works with this
+  // share of its members, and at least one. No result depends on it.
+  static void use_share(float share);
+
   [[nodiscard]] int size() const { return static_cast<int>(ranges_.size()); }
   // Processor time used so far, per member.
   [[nodiscard]] int64_t cpu_ns() const;
@@ -31,7 +35,7 @@ class Team {
   // Calls work(task, member) for each task in [0, tasks), and rethrows what a task threw.
   template <class Work>
   void run(int tasks, const Work& work) {
-    if (tasks <= 1 || size() == 1) {
+    if (muster() == 1 || tasks <= 1) {
       for (int task = 0; task < tasks; ++task) work(task, 0);
       return;
     }
@@ -62,6 +66,7 @@ class Team {
     std::condition_variable wake_;
   };
 
+  int muster();
   void share(int tasks, const void* work, Call call);
   void serve(int member);
   void drain(int member);
@@ -71,10 +76,11 @@ class Team {
   std::vector<Range> ranges_;
   const void* work_ = nullptr;
   Call call_ = nullptr;
+  std::atomic<int> working_;  // members; the others sleep
   std::atomic<uint64_t> jobs_{0};
   std::atomic<int> unfinished_{0};
   std::atomic<bool> stopping_{false};
-  Signal job_posted_, job_done_;
+  Signal job_posted_, job_done_, called_back_;
   std::mutex error_mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> threads_;

@@ -205,6 +205,22 @@ class EngineStatus(Message):
     started: float = 0.0  # seconds since 1970
 
 
+class EngineLoading(Message):
+    """An engine that has no model yet. Repeated every tick, and sent once more if it fails."""
+
+    model: str  # as --model names it
+    error: str = ""
+
+
+class CoreClaim(Message):
+    """The cores that an engine wants. Sent when that changes, and every tick while it has work."""
+
+    engine: Id
+    cores: list[Count]  # those that it may run on
+    threads: Count  # 0 when it has no work
+    is_fixed: bool = False  # by --threads, so it gives none up
+
+
 class AllocatorStatus(Message):
     """An allocator is running. Repeated every tick."""
 

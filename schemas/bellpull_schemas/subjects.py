@@ -1,4 +1,4 @@
-"""Where messages go. Only service ids enter a subject, never anything that a user wrote."""
+"""Where messages go. Only ids enter a subject, never anything that a user wrote."""
 
 import secrets
 
@@ -7,6 +7,7 @@ from bellpull_schemas import messages as m
 ALLOCATOR = "bellpull.allocator"
 FROM_GATEWAYS = "bellpull.gateways"
 STATUS = "bellpull.status"
+LOADING = "bellpull.loading"
 STALLS = "bellpull.stalls"
 
 
@@ -18,6 +19,10 @@ def gateway(gateway_id: str) -> str:
     return f"bellpull.gateway.{gateway_id}"
 
 
+def machine(machine_id: str) -> str:
+    return f"bellpull.machine.{machine_id}"
+
+
 def new_id(kind: str) -> str:
     """A restarted service gets a new id, so that nothing meant for the old one reaches it."""
     return f"{kind}-{secrets.token_hex(4)}"
@@ -27,6 +32,8 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "allocator": (ALLOCATOR, [m.Submit, m.Snapshot, m.Refusal]),
     "fromGateways": (FROM_GATEWAYS, [m.Heartbeat, m.Cancel]),
     "status": (STATUS, [m.EngineStatus, m.AllocatorStatus]),
+    "loading": (LOADING, [m.EngineLoading]),
+    "machine": (machine("{id}"), [m.CoreClaim]),
     "stalls": (STALLS, [m.Stall]),
     "engine": (engine("{id}"), [m.Placement, m.Resync, m.CardRequest, m.ReportRequest]),
     "gateway": (gateway("{id}"), [m.Queued, m.Rejected, m.Frame, m.ModelCard, m.Report]),

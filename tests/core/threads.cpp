@@ -11,6 +11,7 @@
 #include "model/decoder.h"
 #include "model/random.h"
 #include "runtime/pipeline.h"
+#include "runtime/team.h"
 
 namespace bellpull {
 namespace {
@@ -114,6 +115,7 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   while (std::ssize(tokens) < 2L * (kPromptChunks + kDecodeSteps)) {
     pollfd readable{pipeline.fd(), POLLIN, 0};
     poll(&readable, 1, -1);
+    Team::use_share(static_cast<float>(3 - (tokens.size() / 8 % 3)) / 3);
     for (const WindowPtr& window : pipeline.collect()) {
       if (!window->error.empty() || window->stamps.back().finished == 0) return {};
       for (const Span& span : window->spans) {

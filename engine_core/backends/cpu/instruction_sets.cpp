@@ -1,4 +1,4 @@
-#if defined(__aarch64__) && !defined(__APPLE__)
+#ifdef __aarch64__
 #include <sys/auxv.h>
 #endif
 
@@ -22,8 +22,6 @@ std::vector<std::pair<std::string, const Kernels*>> usable_kernels() {
   if (vnni) usable.emplace_back("avx512", &kAvx512Kernels);
   if (avx512) usable.emplace_back("avx512bw", &kAvx512BwKernels);
   if (avx2) usable.emplace_back("avx2", &kAvx2Kernels);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  usable.emplace_back("neon", &kNeonKernels);  // every Apple processor for Macs has dot products
 #elif defined(__aarch64__)
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) usable.emplace_back("neon", &kNeonKernels);
 #endif

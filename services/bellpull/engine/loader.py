@@ -1,6 +1,7 @@
 """From an engine's settings to a model that is ready to serve."""
 
 import logging
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from bellpull.engine import machine
 from bellpull.engine.capacity import Capacity, fit, whole
 from bellpull.engine.card import have_same_tokens, make_card
 from bellpull.engine.core_spec import Weights
+from bellpull.engine.cores import Threads
 from bellpull.engine.devices import Cpu, numerics
 from bellpull.engine.encoder import Encoder
 from bellpull.engine.experts import MIB, Experts
@@ -157,6 +159,13 @@ def _announce(name: str, settings: EngineSettings, planned: Plan) -> None:
         log.info("stage %d: layers %d to %d on %s", index, s.first, s.end - 1, where)
 
 
+def _threads(settings: EngineSettings, stages: list[StageLayout]) -> Threads | None:
+    if not (most := sum(stage.threads for stage in stages if isinstance(stage.device, Cpu))):
+        return None
+    cores = [cpus[0] for cpus in machine.cores(os.sched_getaffinity(0))]
+    return Threads(most, cores, settings.threads is not None, _core.use_share_of_threads)
+
+
 def load(settings: EngineSettings, progress: Progress) -> Served:
     planned = plan(settings)
     c, weights, draft = planned.capacity, planned.model.weights, planned.draft
@@ -213,4 +222,5 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         states=c.pools.states,
         encode=encoder.encode if encoder else None,
         speculation=speculation,
+        threads=_threads(settings, c.stages),
     )

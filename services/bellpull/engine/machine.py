@@ -2,6 +2,7 @@
 
 import math
 import os
+import secrets
 import time
 from collections.abc import Iterator
 from functools import cache, lru_cache
@@ -60,6 +61,11 @@ def numa_nodes(allowed: set[int], root: Path = ROOT) -> list[set[int]]:
     lists = sorted((root / "sys/devices/system/node").glob("node*/cpulist"))
     nodes = [allowed.intersection(_cpu_list(_read(path))) for path in lists]
     return [node for node in nodes if node] or [allowed]
+
+
+def boot_id(root: Path = ROOT) -> str:
+    """The same in every container of a machine, and on no other machine."""
+    return _read(root / "proc/sys/kernel/random/boot_id") or secrets.token_hex(16)
 
 
 def default_threads(root: Path = ROOT) -> int:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.bus.gateways import GatewayWatch
+from bellpull.engine.cores import CoreSharing, Threads
 from bellpull.engine.experts import Experts
 from bellpull.engine.grammar.masks import Masks
 from bellpull.engine.grammar.protocol import Setup
@@ -51,6 +52,7 @@ class Served:
     states: int = 0
     encode: Encode | None = None  # for a model whose card has `vision`
     speculation: Speculation | None = None
+    threads: Threads | None = None  # if any stage is on the CPU
 
 
 class Engine:
@@ -64,6 +66,7 @@ class Engine:
         self._ticker: Ticker | None = None
         self._live: dict[AttemptKey, Sequence] = {}
         self._gateways = GatewayWatch(bus, self._drop)
+        self._cores = CoreSharing(bus, self.id)
         self._reporting: set[asyncio.Task[None]] = set()
         self._serial = 0
         self._reset_pages = True
@@ -79,6 +82,8 @@ class Engine:
             started=time.time(),
         )
         self._prepare_scheduler(model)
+        if model.threads:
+            self._cores.start(model.threads)
         self._outbox = Outbox(self._bus, self.id, model.fingerprint)
         self._recorder = Recorder(
             self._status, self.scheduler, self._tracing, self._bus, model.experts
@@ -187,6 +192,7 @@ class Engine:
 
     def _begin(self, sequence: Sequence, headers: Headers, problem: str | None) -> None:
         self._live[sequence.key] = sequence
+        self._cores.set_busy(True)
         self.scheduler.add(sequence)
         self._masks.add(sequence)
         self._recorder.begin(sequence, headers, self._model.runner.now())
@@ -223,6 +229,7 @@ class Engine:
 
     def _retire(self, sequence: Sequence) -> None:
         del self._live[sequence.key]
+        self._cores.set_busy(bool(self._live))
         record = self._recorder.end(sequence, self._model.runner.now())
         record.error = sequence.error
         record.drafted, record.accepted = sequence.drafted, sequence.accepted
@@ -318,6 +325,7 @@ class Engine:
 
     def _tick(self) -> None:
         self._gateways.tick()
+        self._cores.tick()
         self._publish_snapshot()
         self._bus.publish(subjects.STATUS, self._status)
         for sequence in self._live.values():
