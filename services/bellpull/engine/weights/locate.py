@@ -1,7 +1,9 @@
 """Turns what was given as -m into files on this machine."""
 
+import contextlib
 import logging
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +12,7 @@ from bellpull.errors import SetupError
 
 LOAD_TIME_TYPES = ("q8_0", "q4_0")
 PREFERRED_TYPES = ("Q4_K_M", "Q8_0")
+HUB_WAIT_S = 2.0  # for news of a model that is cached
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+))?", re.ASCII)
 _TEXT_FILES = {
     "config.json",
@@ -79,14 +82,18 @@ def _download(repo: str, quant: str | None) -> Path:
     # Imported late: a local model should not wait for it.
     import huggingface_hub as hub
 
+    hub.logging.disable_propagation()  # it prints its own lines, and ours would repeat them
+    cached = _from_cache(repo, quant)
     try:
+        if cached:
+            _ask_once(repo)
         files = choose_files(repo, hub.list_repo_files(repo), quant)
         log.info("fetching %s", repo)
         return Path(hub.snapshot_download(repo, allow_patterns=files)) / files[0]
     except SetupError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
-        if cached := _from_cache(repo, quant):
+        if cached:
             log.warning("the hub did not answer; using the cached copy of %s", repo)
             return cached
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
@@ -96,17 +103,40 @@ def _download(repo: str, quant: str | None) -> Path:
         ) from None
 
 
+def _ask_once(repo: str) -> None:
+    """Raises unless the hub answers promptly. Its client's other calls retry for half a minute."""
+    from huggingface_hub import model_info
+
+    # On a thread, because looking a host's name up has no time limit.
+    asking = ThreadPoolExecutor(1)
+    answer = asking.submit(model_info, repo, timeout=HUB_WAIT_S)
+    asking.shutdown(wait=False)
+    answer.result(HUB_WAIT_S)
+
+
+def _is_whole(files: list[str]) -> bool:
+    """A download that was cut short leaves some of a model's files in the cache."""
+    parts = [found for file in files if (found := re.search(r"-\d+-of-(\d+)\.\w+$", file))]
+    if any(int(part[1]) != len(parts) for part in parts):
+        return False
+    return files[0].endswith(".gguf") or {"config.json", "tokenizer.json"} <= set(files)
+
+
 def _from_cache(repo: str, quant: str | None) -> Path | None:
     from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
     try:
         revisions = [r for c in scan_cache_dir().repos if c.repo_id == repo for r in c.revisions]
-        newest = max(revisions, key=lambda revision: revision.last_modified)
-        files = [str(file.file_path.relative_to(newest.snapshot_path)) for file in newest.files]
-        return newest.snapshot_path / choose_files(repo, files, quant)[0]
-    except (CacheNotFound, SetupError, ValueError):
+    except (CacheNotFound, ValueError):
         return None
+    for revision in sorted(revisions, key=lambda revision: -revision.last_modified):
+        folder = revision.snapshot_path
+        held = [str(file.file_path.relative_to(folder)) for file in revision.files]
+        with contextlib.suppress(SetupError):
+            if _is_whole(files := choose_files(repo, held, quant)):
+                return folder / files[0]
+    return None
 
 
 def _local(path: Path) -> Located:
