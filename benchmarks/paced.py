@@ -38,7 +38,7 @@ def main() -> None:
     pace.set(int(args.window_ms * 1e6), int(args.row_ms * 1e6))
 
     def add(process: Process) -> None:
-        process.add_loaded_engine(model)
+        process.add_loaded_engine("paced", model)
         if not args.nats:
             process.add_allocator(AllocatorFlags(args.slot_policy))
             process.add_gateway(GatewayFlags(port=0), is_alone=True)

@@ -96,7 +96,7 @@ def main():
     model.set_result(parrot)
 
     def add(process):
-        process.add_loaded_engine(model)
+        process.add_loaded_engine("parrot", model)
         process.add_allocator(AllocatorFlags())
         flags = GatewayFlags(port=0, api_key=args.api_key, jaeger_url=args.jaeger_url)
         process.add_gateway(flags, is_alone=True)

@@ -45,7 +45,7 @@ async def stack(model, slots=8, **settings):
     bus, tracing = MemoryBus(), shared_tracing()
     engine = Engine(bus, tracing)
     allocator = Allocator(bus, tracing, SlotPolicy.SPREAD, 256)
-    gateway = Gateway(bus, tracing, GatewaySettings(any_model_name=True, **settings))
+    gateway = Gateway(bus, tracing, GatewaySettings(is_alone=True, **settings))
     try:
         if not hasattr(model, "card"):
             wanted = EngineSettings(str(model), slots=slots, threads=1, kv_tokens=8192)

@@ -87,10 +87,11 @@ class Process:
     def add_engine(self, flags: EngineFlags) -> None:
         from bellpull.cli.loading import start_loading
 
-        self.add_loaded_engine(start_loading(flags))
+        self.add_loaded_engine(flags.model, start_loading(flags))
 
-    def add_loaded_engine(self, loaded: "Future[Served]") -> None:
+    def add_loaded_engine(self, model: str, loaded: "Future[Served]") -> None:
         from bellpull.engine.service import Engine
+        from bellpull.engine.startup import announced
 
         engine = Engine(self._bus, self._tracing("engine"))
         self._closing.callback(engine.close)
@@ -98,7 +99,7 @@ class Process:
         self._is_loading = True
 
         async def serve() -> None:
-            engine.serve(await asyncio.wrap_future(loaded))
+            engine.serve(await announced(self._bus, model, asyncio.wrap_future(loaded)))
             self._is_loading = False
             gc.freeze()  # or each full collection would walk all the imported modules, mid-stream
             raise SetupError(f"the engine failed: {await engine.failure}")

@@ -10,6 +10,7 @@ from bellpull.bus.base import Bus
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.markup.detect import habits_of
 from bellpull.gateway.settings import GatewaySettings
+from bellpull.gateway.startups import Startups
 from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas import subjects
@@ -52,6 +53,7 @@ class Catalog:
     def __init__(self, bus: Bus, gateway: str, settings: GatewaySettings) -> None:
         self.engines: dict[str, EngineStatus] = {}
         self.broken: dict[str, str] = {}  # why a card cannot be used, by its digest
+        self.startups = Startups()
         self._bus = bus
         self._gateway = gateway
         self._settings = settings
@@ -83,6 +85,7 @@ class Catalog:
         self._refresh()
 
     def tick(self) -> None:
+        self.startups.tick()
         self._asked = {digest: left - 1 for digest, left in self._asked.items() if left > 1}
         for engine in list(self._silence):
             self._silence[engine] += 1
@@ -122,13 +125,30 @@ class Catalog:
     def served(self) -> list[Model]:
         return [m for m in self._models.values() if self.can_serve(m.name, m.language.token_ids)]
 
+    @property
+    def lacks_cards(self) -> bool:
+        """Whether an engine has been heard of whose model cannot be used yet."""
+        cards = {status.card for status in self.engines.values()}
+        return not cards <= self._languages.keys() | self.broken.keys()
+
+    def why_no_model(self) -> ApiError:
+        if self.lacks_cards or self.startups.is_loading:
+            return ApiError(503, "a model is still loading; retry when /health is 200", "loading")
+        if any(status.card in self.broken for status in self.engines.values()):
+            message = "the model's tokenizer is corrupt; the gateway's log has the cause"
+        elif self.startups.failure:
+            message = "no engine is running: the last one could not load its model"
+        else:
+            message = "no engine is running; start one, or see in its log why it ended"
+        return ApiError(503, message, "no_engine")
+
     def find(self, name: str | None) -> Model:
         if name in self._models:
             return self._models[name]
         models = self.served() or list(self._models.values())
         if not models or any(status.model == name for status in self.engines.values()):
-            raise ApiError(503, "no model is ready yet; retry when /health is 200", "loading")
-        if len(models) == 1 and (not name or self._settings.any_model_name):
+            raise self.why_no_model()
+        if len(models) == 1 and (not name or self._settings.is_alone):
             return models[0]
         names = ", ".join(repr(model.name) for model in models)
         if not name:

@@ -1,5 +1,6 @@
 """The gateway on the bus. Its HTTP side is in api/."""
 
+import asyncio
 from functools import partial
 
 from bellpull.bus.base import Bus, Headers, Ticker
@@ -16,6 +17,9 @@ from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 
 ALLOCATOR_SILENCE_TICKS = 6
+# A new gateway has heard every engine after two ticks on the bus. It waits no longer than the
+# other two figures for the bus, and for the engines' cards.
+HEARD_ALL_TICKS, BUS_WAIT_TICKS, CARD_WAIT_TICKS = 2, 8, 40
 
 
 class Gateway:
@@ -27,6 +31,11 @@ class Gateway:
         self.tracer = tracing.tracer
         self.draining = self.is_closing = False
         self._allocator_silence = ALLOCATOR_SILENCE_TICKS + 1
+        self._bus = bus
+        self._ticks = self._connected_ticks = 0
+        self.knows_fleet = asyncio.Event()
+        if settings.is_alone:
+            self.knows_fleet.set()
         self.metrics = GatewayMetrics()
         self.catalog = Catalog(bus, self.id, settings)
         self.reports = Reports(bus, self.id)
@@ -35,7 +44,12 @@ class Gateway:
         )
         self.llama_metrics = LlamaMetrics(self.dispatcher)
         self.spares = Spares(settings.spare_replies, partial(Reply, self))
-        for subject in (subjects.gateway(self.id), subjects.STATUS, subjects.STALLS):
+        for subject in (
+            subjects.gateway(self.id),
+            subjects.STATUS,
+            subjects.LOADING,
+            subjects.STALLS,
+        ):
             bus.subscribe(subject, self._receive)
         self._ticker = Ticker(self._tick)
 
@@ -47,7 +61,7 @@ class Gateway:
         if self.draining:
             return "this gateway is shutting down"
         if not self.catalog.served():
-            return "no model is ready: an engine is still loading, or none is running"
+            return self.catalog.why_no_model().message
         if self._allocator_silence > ALLOCATOR_SILENCE_TICKS:
             return "no allocator is running"
         return None
@@ -57,6 +71,16 @@ class Gateway:
         self.catalog.tick()
         self.dispatcher.tick()
         self.spares.tick()
+        if not self.knows_fleet.is_set():
+            self._learn_fleet()
+
+    def _learn_fleet(self) -> None:
+        self._ticks += 1
+        self._connected_ticks += self._bus.is_connected
+        is_listening = self._connected_ticks <= HEARD_ALL_TICKS and self._ticks <= BUS_WAIT_TICKS
+        is_fetching = self.catalog.lacks_cards and self._ticks <= CARD_WAIT_TICKS
+        if not is_listening and not is_fetching:
+            self.knows_fleet.set()
 
     def _receive(self, message: m.Message, headers: Headers) -> None:
         match message:
@@ -68,6 +92,8 @@ class Gateway:
                 self.dispatcher.on_rejected(message)
             case m.EngineStatus():
                 self.catalog.on_status(message)
+            case m.EngineLoading():
+                self.catalog.startups.on_loading(message)
             case m.AllocatorStatus():
                 self._allocator_silence = 0
             case m.ModelCard():

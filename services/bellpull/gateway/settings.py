@@ -7,7 +7,8 @@ class GatewaySettings:
     api_keys: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     engine_wait_s: float = 30.0
-    any_model_name: bool = False  # whether a lone model answers to any name
+    drain_delay_s: float = 0.0
+    is_alone: bool = False  # no other model can ever join, so this one answers to any name
     has_pages: bool = True
     jaeger_url: str | None = None
     chat_template: str | None = None  # instead of the models' own

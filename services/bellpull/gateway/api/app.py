@@ -5,10 +5,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bellpull.gateway.api import anthropic, llama, openai, operations, pages, responses
 from bellpull.gateway.api.errors import error_response
-from bellpull.gateway.api.keys import KeyCheck
+from bellpull.gateway.api.keys import HEALTH_PATHS, KeyCheck
 from bellpull.gateway.errors import ApiError, quoted
 from bellpull.gateway.service import Gateway
 
@@ -26,6 +27,19 @@ async def _on_error(request: Request, error: Exception) -> Response:
     return error_response(ApiError(500, "the gateway failed; its log has the cause"), path)
 
 
+class _UntilFleetIsKnown:
+    """A proxy may send requests to a gateway that has just started, and has heard of no model."""
+
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._knows_fleet = gateway.knows_fleet
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in HEALTH_PATHS:
+            await self._knows_fleet.wait()
+        await self._app(scope, receive, send)
+
+
 def make_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, and would not know the bodies.
     # Its own telemetry would repeat the request's span, and cost time for every token.
@@ -40,6 +54,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         app.include_router(pages.routes(gateway))
     for kind in (ApiError, HTTPException, Exception):
         app.add_exception_handler(kind, _on_error)
+    app.add_middleware(_UntilFleetIsKnown, gateway=gateway)
     app.add_middleware(KeyCheck, keys=gateway.settings.api_keys)
     if origins := gateway.settings.allowed_origins:
         # Added last, so it comes first: a preflight has no key.

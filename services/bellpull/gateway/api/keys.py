@@ -11,7 +11,7 @@ from bellpull.gateway.api import pages
 from bellpull.gateway.api.errors import error_response
 from bellpull.gateway.errors import ApiError
 
-OPEN_PATHS = ("/health", "/v1/health")
+HEALTH_PATHS = ("/health", "/v1/health")
 
 
 def _tenant_of(key: str) -> str:
@@ -39,7 +39,7 @@ class KeyCheck:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"]
         tenant: str | None = ""
-        if self._tenants and path not in OPEN_PATHS and not pages.is_open(path):
+        if self._tenants and path not in HEALTH_PATHS and not pages.is_open(path):
             tenant = self._find(Headers(scope=scope))
         if tenant is None:
             message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"

@@ -69,15 +69,22 @@ class HttpServer:
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
     async def drain(self, timeout_s: float) -> None:
-        """Takes no more connections, and waits for the requests in progress."""
-        self._gateway.draining = self._server.should_exit = True
+        """Fails /health until a proxy has noticed, and then waits for the requests in progress."""
+        self._gateway.draining = True
         self._gateway.spares.stop()
+        delay_s = min(self._gateway.settings.drain_delay_s, timeout_s)
+        await asyncio.sleep(delay_s)
+        await self._stop_listening(timeout_s - delay_s)
+
+    async def _stop_listening(self, timeout_s: float) -> None:
+        self._server.should_exit = True
         await asyncio.wait([self._task], timeout=timeout_s)
 
     async def close(self) -> None:
         message = "the gateway shut down before the reply was complete; retry"
-        self._gateway.is_closing = True
+        self._gateway.draining = self._gateway.is_closing = True
+        self._gateway.spares.stop()
         self._gateway.dispatcher.fail_all(ApiError(503, message, "unavailable"))
-        await self.drain(1.0)
+        await self._stop_listening(1.0)
         self._server.force_exit = True
         await asyncio.wait([self._task], timeout=1.0)

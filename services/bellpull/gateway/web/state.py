@@ -36,12 +36,19 @@ def _engine(status: EngineStatus, report: Report | None) -> dict[str, Any]:
     }
 
 
+def _problem(gateway: Gateway) -> str | None:
+    problem, startups = gateway.problem(), gateway.catalog.startups
+    if problem and startups.failure and not startups.is_loading and not gateway.catalog.engines:
+        return f"{problem}: {startups.failure}"
+    return problem
+
+
 async def fleet_state(gateway: Gateway, windows_s: float) -> dict[str, Any]:
     statuses = dict(gateway.catalog.engines)
     reports = {r.engine: r for r in await gateway.reports.gather(statuses, windows_s=windows_s)}
     return {
         "time_s": time.monotonic(),
-        "problem": gateway.problem(),
+        "problem": _problem(gateway),
         "sequences": gateway.metrics.registry.get_sample_value("bellpull_sequences"),
         "engines": [_engine(statuses[name], reports.get(name)) for name in sorted(statuses)],
     }

@@ -128,9 +128,11 @@ function onKey(event) {
 }
 
 chats.onChange = showChats;
+/** @param {Message[]} messages */
 chats.onMessages = (messages) => {
   for (const message of messages) opened.get(message.chat)?.absorb([message]);
 };
+/** @param {string} id */
 chats.onRemove = (id) => {
   const conversation = opened.get(id);
   if (!conversation) return;

@@ -41,7 +41,10 @@ export class Models {
           () => {},
         );
         this.takesImages = props?.modalities?.vision === true;
-      } else status = "Waiting for a model to load…";
+      } else {
+        status = "Waiting for a model…";
+        await getJson("health"); // it throws the reason why there is none
+      }
     } catch (error) {
       status = reason(error);
       mayRetry = !(error instanceof NoKeyError);

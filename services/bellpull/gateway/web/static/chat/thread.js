@@ -28,6 +28,7 @@ export class Thread {
     /** @type {Actions} */
     this.#actions = {
       ...actions,
+      /** @type {Actions["choose"]} */
       choose: (message, turn) => {
         this.#conversation?.choose(message);
         this.#isFollowing = false;

@@ -5,8 +5,8 @@ import { getJson } from "./api.js";
 let jaeger = "";
 
 export async function findJaeger() {
-  const given = ((await getJson("pages/config")).jaeger_url ?? "").trim().replace(/\/+$/, "");
-  jaeger = !given || /^(https?:\/)?\//i.test(given) ? given : `http://${given}`;
+  const given = (await getJson("pages/config")).jaeger_url ?? "";
+  jaeger = given.startsWith(":") ? `http://${location.hostname}${given}` : given;
 }
 
 /**
