@@ -1,28 +1,17 @@
 """A gateway's settings, from its flags."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+from bellpull.cli.files import read_text
 from bellpull.cli.options import GatewayFlags, listed
 from bellpull.errors import SetupError
 from bellpull.gateway.api.chatting import checked_defaults
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.text.template import ChatTemplate
-
-MOST_FILE_BYTES = 1 << 20
-
-
-def _read(path: Path, flag: str) -> str:
-    try:
-        with path.expanduser().open("rb") as file:
-            data = file.read(MOST_FILE_BYTES + 1)
-        if len(data) <= MOST_FILE_BYTES:
-            return data.decode("utf-8-sig").replace("\r\n", "\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise SetupError(f"cannot read {flag} as UTF-8 text: {error}") from None
-    raise SetupError(f"{flag} {path} is over {MOST_FILE_BYTES >> 20} MiB; is it the right file?")
 
 
 def _keys(flags: GatewayFlags) -> tuple[str, ...]:
@@ -31,7 +20,7 @@ def _keys(flags: GatewayFlags) -> tuple[str, ...]:
         raise SetupError("--api-key is empty; give a key, or leave the flag out for no keys")
     if flags.api_key_file is None:
         return keys
-    lines = _read(flags.api_key_file, "--api-key-file").splitlines()
+    lines = read_text(flags.api_key_file, "--api-key-file").splitlines()
     if not (more := [key for line in lines if (key := line.strip()) and key[0] != "#"]):
         raise SetupError(f"--api-key-file {flags.api_key_file} has no keys; put one on each line")
     return (*keys, *more)
@@ -40,7 +29,7 @@ def _keys(flags: GatewayFlags) -> tuple[str, ...]:
 def _template(path: Path | None) -> str | None:
     if path is None:
         return None
-    source = _read(path, "--chat-template-file")
+    source = read_text(path, "--chat-template-file")
     if problem := ChatTemplate(source).problem:
         raise SetupError(f"--chat-template-file {path} cannot be used: {problem}")
     return source
@@ -68,7 +57,8 @@ def _jaeger_url(given: str | None) -> str | None:
         return None
     if "://" in url and not url.lower().startswith(("http://", "https://")):
         raise SetupError(f"--jaeger-url is {url!r}; give one such as http://localhost:16686")
-    return url if "://" in url else f"http://{url}"
+    # A port alone is left to the page, which puts its own host before it.
+    return url if "://" in url or re.match(r":\d|/", url) else f"http://{url}"
 
 
 def settings_from(flags: GatewayFlags, is_alone: bool) -> GatewaySettings:
@@ -76,7 +66,8 @@ def settings_from(flags: GatewayFlags, is_alone: bool) -> GatewaySettings:
         api_keys=_keys(flags),
         allowed_origins=tuple(origin.rstrip("/") for origin in listed(flags.allow_origin)),
         engine_wait_s=flags.engine_wait,
-        any_model_name=is_alone,
+        drain_delay_s=flags.drain_delay,
+        is_alone=is_alone,
         has_pages=flags.webui,
         jaeger_url=_jaeger_url(flags.jaeger_url),
         chat_template=_template(flags.chat_template_file),

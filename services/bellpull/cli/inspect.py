@@ -9,7 +9,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from bellpull.cli.options import EngineFlags, flag
+from bellpull.cli.options import ConfigFile, EngineFlags, flag
 from bellpull.cli.tables import print_table
 from bellpull.errors import SetupError
 
@@ -22,6 +22,7 @@ class InspectFlags(EngineFlags):
     """An engine's flags, so that `serve` can be swapped for `inspect`."""
 
     model: Annotated[str, flag("--model", "The same as MODEL.", "-m", hidden=True)] = ""
+    config: ConfigFile = None
     given: Annotated[
         str, typer.Argument(metavar="MODEL", help="Hub id, repo:QUANT, folder or GGUF file.")
     ] = ""

@@ -34,7 +34,6 @@ if TYPE_CHECKING:
 app = typer.Typer(
     help="A self-hosted LLM server for many users at once.",
     no_args_is_help=True,
-    add_completion=False,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
@@ -86,7 +85,7 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def options(
     _: Annotated[
-        bool, typer.Option("--version", help="Show the version.", callback=_show_version)
+        bool, typer.Option("--version", "-V", help="Show the version.", callback=_show_version)
     ] = False,
 ) -> None:
     pass

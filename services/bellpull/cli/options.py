@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from bellpull.allocator.policy import SlotPolicy
+from bellpull.cli.config_file import after_config, load_config
 
 
 def flag(name: str, text: str, *short: str, **more: Any) -> Any:
@@ -53,6 +54,13 @@ _engine = functools.partial(flag, rich_help_panel="Engine")
 _gateway = functools.partial(flag, rich_help_panel="Gateway")
 _allocator = functools.partial(flag, rich_help_panel="Allocator")
 _common = functools.partial(flag, rich_help_panel="Bus and process")
+
+ConfigFile = Annotated[
+    Path | None,
+    _common(
+        "--config", "A TOML file with a key for each flag.", callback=load_config, is_eager=True
+    ),
+]
 
 
 @dataclass
@@ -99,7 +107,7 @@ class EngineFlags:
             "-t",
             min=-1,
             max=1024,
-            show_default="one per core",
+            show_default="one per core, shared with other engines",
         ),
     ] = 0
     device: Annotated[
@@ -199,12 +207,21 @@ class GatewayFlags:
         float,
         _gateway("--engine-wait", "Seconds that a request waits while no engine serves it.", min=0),
     ] = 30.0
+    drain_delay: Annotated[
+        float,
+        _gateway(
+            "--drain-delay",
+            "Seconds after SIGTERM in which /health fails and requests are still taken.",
+            min=0,
+        ),
+    ] = 0.0
     default: Annotated[
         list[str] | None,
         _gateway(
             "--default",
             "A value for requests that leave a field out. --temp, --top-k and the like set these.",
             metavar="FIELD=VALUE",
+            callback=after_config,
         ),
     ] = None
     chat_template_file: Annotated[
@@ -235,7 +252,7 @@ class GatewayFlags:
         bool, _gateway("--webui/--no-webui", "Serve the chat page and the monitor.")
     ] = True
     jaeger_url: Annotated[
-        str | None, _gateway("--jaeger-url", "Where browsers find Jaeger, for links to traces.")
+        str | None, _gateway("--jaeger-url", "Where browsers find Jaeger: a URL, or :PORT.")
     ] = None
 
 
@@ -254,6 +271,7 @@ class AllocatorFlags:
 
 @dataclass
 class CommonFlags:
+    config: ConfigFile = None
     nats: Annotated[list[str] | None, _common("--nats", "NATS servers (URL,URL...).")] = None
     nats_login: Annotated[
         Path | None, _common("--nats-login", "A file that holds USER:PASSWORD, or a token.")

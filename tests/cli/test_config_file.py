@@ -1,0 +1,154 @@
+"""`--config FILE`, read by the real command line."""
+
+import dataclasses
+import json
+import re
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from bellpull.cli import main, options
+from bellpull.cli.config_file import FILE_FLAGS
+from bellpull.cli.gateway_settings import settings_from
+from bellpull.cli.llama_flags import from_llama_server
+from bellpull.errors import SetupError
+from tests.support.api import Api, C
+from tests.support.processes import ROOT
+
+
+@pytest.fixture
+def parse(tmp_path, monkeypatch):
+    """The flags that the services would be started with, by group."""
+    found = SimpleNamespace()
+    process = SimpleNamespace(
+        add_engine=lambda flags: setattr(found, "engine", flags),
+        add_allocator=lambda flags: setattr(found, "allocator", flags),
+        add_gateway=lambda flags, is_alone: setattr(found, "gateway", flags),
+    )
+
+    def run_services(common, add):
+        found.common = dataclasses.replace(common, config=None)
+        add(process)
+
+    monkeypatch.setattr(main, "run_services", run_services)
+
+    def run(text, *words, command="serve"):
+        vars(found).clear()
+        (tmp_path / "bellpull.toml").write_bytes(text.encode())
+        words = from_llama_server([command, *words, "--config", str(tmp_path / "bellpull.toml")])
+        main.app(words, standalone_mode=False)
+        return SimpleNamespace(**vars(found))
+
+    return run
+
+
+def test_a_file_gives_what_the_same_flags_give(parse):
+    text = """
+        version = 1
+        model = "owner/repo:Q8_0"
+        parallel = 4
+        ctx_size = "2048"
+        Cache-Type = "Q8_0"
+        layer-split = [11, 22]
+        regroup = false
+        cpu-moe = true
+        api-key = ["one", 2]
+        allow-origin = "https://a.example"
+        engine-wait = 0.5
+        slot-policy = "lru"
+    """
+    words = "-m owner/repo:Q8_0 --batch 4 -c 2048 --cache-type q8_0 --layer-split 11,22"
+    words += " --no-regroup --cpu-moe --api-key one --api-key 2 --allow-origin https://a.example"
+    words += " --engine-wait 0.5 --slot-policy lru"
+    expected = parse("", *words.split())
+    assert expected.engine.batch == 4
+    assert parse(text) == parse("\ufeff" + text.replace("\n", "\r\n")) == expected
+
+
+def test_a_flag_wins_over_a_variable_and_a_variable_over_the_file(parse, monkeypatch):
+    monkeypatch.setenv("BELLPULL_BATCH", "2")
+    monkeypatch.setenv("BELLPULL_THREADS", "2")
+    engine = parse('model = "m"\nbatch = 1\nthreads = 1\nctx-size = 1', "-t", "3").engine
+    assert (engine.ctx_size, engine.batch, engine.threads) == (1, 2, 3)
+
+
+def test_defaults_for_requests_are_overridden_field_by_field(parse):
+    text = """model = "m"
+        [default]
+        temperature = 0.2
+        top_k = 7
+        chat_template_kwargs = { enable_thinking = false }
+    """
+    defaults = settings_from(parse(text, "--temp", "0.9").gateway, True).defaults
+    kwargs = {"enable_thinking": False}
+    assert defaults == {"temperature": 0.9, "top_k": 7, "chat_template_kwargs": kwargs}
+
+
+def test_paths_are_taken_from_the_files_folder(parse, tmp_path):
+    (tmp_path / "m.gguf").touch()
+    found = parse('model = "m.gguf"\nmodel-draft = "a/b"\napi-key-file = "keys"\nnats-ca = "~/ca"')
+    assert (found.engine.model, found.engine.model_draft) == (str(tmp_path / "m.gguf"), "a/b")
+    assert found.gateway.api_key_file == tmp_path / "keys"
+    assert found.common.nats_ca == Path.home() / "ca"
+
+
+def test_every_flag_that_takes_a_file_is_treated_as_one():
+    groups = (options.EngineFlags, options.GatewayFlags, options.CommonFlags)
+    fields = [field for group in groups for field in dataclasses.fields(group)]
+    paths = {f.name.replace("_", "-") for f in fields if f.type.__origin__ == Path | None}
+    assert paths == {*FILE_FLAGS, "config"}
+
+
+def test_one_file_serves_every_service(parse):
+    text = 'nats = "host"\nmodel = "m"\nport = 9\nmax-queue = 3'
+    assert parse(text, command="engine").engine.model == "m"
+    assert parse(text, command="gateway").gateway.port == 9
+    assert parse(text, command="allocator").allocator.max_queue == 3
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("version = 2", "version 2.*reads version 1"),
+        ("api-keys = 'k'", "did you mean 'api-key'"),
+        ("temperature = 1", r"under \[default\]"),
+        ("[engine]\nbatch = 1", "put its keys at the top"),
+        ("config = 'other.toml'", "'config' is no flag"),
+        ("batch = 0", "'batch' is wrong"),
+        ("batch = 1.5", "'batch' is wrong"),
+        ("batch = true", "not true or false"),
+        ("webui = 'perhaps'", "'webui' is wrong"),
+        ("host = {a = 1}", "not a table"),
+        ("batch = 1\nparallel = 2", "--batch a second time"),
+        ("model: a/b", "is not TOML.*line 1"),
+        ("batch = " + "[" * 5000, "is not TOML"),
+        ("#" * (2 << 20), "over 1 MiB"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_mistake_names_the_file_and_the_fix(parse, text, cause):
+    with pytest.raises(SetupError, match=f"bellpull.toml.*{cause}"):
+        parse(text, "-m", "m")
+
+
+@pytest.mark.parametrize("empty", ['""', "[]"])
+def test_an_empty_key_does_not_leave_the_server_open(parse, empty):
+    with pytest.raises(SetupError, match="--api-key is empty"):
+        settings_from(parse(f"api-key = {empty}", "-m", "m").gateway, True)
+
+
+def test_the_manuals_example_is_read(parse):
+    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.S)[1]
+    assert parse(example).engine.batch == 8
+
+
+def test_a_server_and_inspect_take_it(processes, tiny, tmp_path):
+    config = tmp_path / "bellpull.toml"
+    config.write_text(f'model = "{tiny}"\nalias = "é"\nctx-size = 96\n[default]\nmax_tokens = 3')
+    inspect = processes.bellpull("inspect", "--config", config, "--json")
+    api = Api(processes.bellpull("serve", env={"BELLPULL_CONFIG": str(config)}).ready())
+    reply = api.ask(C, prompt="a", ignore_eos=True)
+    assert (reply["model"], reply["usage"]["completion_tokens"]) == ("é", 3)
+    assert inspect.popen.wait(60) == 0
+    assert json.loads(inspect.log)["context"] == 96
