@@ -1,32 +1,38 @@
-# With --build-arg DEVICE=gpu, the image has the CUDA back end too.
-ARG DEVICE=cpu
+ARG COMPILERS=python:3.11.13-bookworm
+# With --build-arg TOOLKIT=nvidia/cuda:13.0.1-devel-ubuntu22.04, the image has the CUDA back end
+# too. No stage names that image, because the classic builder pulls those that it does not use.
+ARG TOOLKIT=${COMPILERS}
 
-FROM nvidia/cuda:13.0.1-devel-ubuntu22.04 AS toolkit
+FROM ${TOOLKIT} AS toolkit
+RUN mkdir -p /usr/local/cuda-13.0
 
-FROM python:3.11.13-bookworm AS compilers-cpu
-
-FROM compilers-cpu AS compilers-gpu
+FROM ${COMPILERS} AS build
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
-ENV SKBUILD_CMAKE_DEFINE=BELLPULL_CUDA=ON CUDAARCHS="75-real;80;90-real;100-real;120-real"
-
-# hadolint ignore=DL3006
-FROM compilers-${DEVICE} AS build
+ENV CUDAARCHS="75-real;80;90-real;100-real;120-real"
 WORKDIR /src
 COPY pyproject.toml constraints.txt CMakeLists.txt README.md LICENSE ./
 COPY engine_core engine_core
 COPY schemas schemas
 COPY services services
-RUN python -m venv /opt/bellpull \
-    && /opt/bellpull/bin/pip install --no-cache-dir --constraint constraints.txt ".[zipkin]"
+COPY deploy/default.toml ./
+# The checkout may have been made under a umask that lets nobody else read it.
+RUN if [ -x /usr/local/cuda/bin/nvcc ]; then cuda=ON; else cuda=OFF; fi \
+    && python -m venv /opt/bellpull \
+    && /opt/bellpull/bin/pip install --no-cache-dir --constraint constraints.txt \
+        --config-settings "cmake.define.BELLPULL_CUDA=$cuda" ".[zipkin]" \
+    && cp default.toml /opt/bellpull \
+    && chmod -R a+rX /opt/bellpull
 
 FROM python:3.11.13-slim-bookworm
 # A named volume takes its owner from the folder that it is first mounted on.
 RUN useradd --uid 10001 --create-home bellpull \
-    && install -d -o bellpull /models /secrets
+    && install -d -o bellpull /models
 COPY --from=build /opt/bellpull /opt/bellpull
 # The CUDA runtime is linked in, and NVIDIA's container toolkit brings the driver.
 ENV PATH=/opt/bellpull/bin:$PATH HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# A published port does not reach the container's loopback.
+ENV BELLPULL_HOST=0.0.0.0 BELLPULL_CONFIG=/opt/bellpull/default.toml
 USER 10001
 EXPOSE 8080
 ENTRYPOINT ["bellpull"]
-CMD ["--help"]
+CMD ["serve"]

@@ -1,12 +1,17 @@
-# docker compose up --scale gateway=3 --scale engine=2
-# Engines on one machine share its cores, so divide them with BELLPULL_THREADS.
+# docker compose up -d --scale gateway=3
+# After a change of settings or of the checkout, scripts/rollout applies it with no failed request.
 # docs/deployment.md lists the variables that this file reads.
 name: bellpull
 
+# One image for every role. The `prepare` service builds it.
+x-image: &image
+  image: bellpull:local
+  pull_policy: never
+
 x-bellpull: &bellpull
-  build: .
+  <<: *image
   restart: unless-stopped
-  stop_grace_period: 40s # longer than --drain
+  stop_grace_period: 61m # longer than --drain
   depends_on:
     nats:
       condition: service_healthy
@@ -23,6 +28,10 @@ x-environment: &environment
   BELLPULL_NATS: nats://nats:4222
   BELLPULL_NATS_LOGIN: /secrets/login
   BELLPULL_HEALTH_FILE: /tmp/healthy
+  # A container that is being replaced finishes its replies, however long they are.
+  BELLPULL_DRAIN: ${BELLPULL_DRAIN:-3600}
+  # With no value, a variable is passed on only if it is set.
+  BELLPULL_LOG_LEVEL:
   OTEL_TRACES_EXPORTER: ${OTEL_TRACES_EXPORTER:-otlp}
   OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
   OTEL_EXPORTER_ZIPKIN_ENDPOINT: http://jaeger:9411/api/v2/spans
@@ -33,7 +42,6 @@ x-engine: &engine
   environment:
     <<: *environment
     BELLPULL_MODEL: ${BELLPULL_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0}
-    # With no value, a variable is passed on only if it is set.
     BELLPULL_ALIAS:
     BELLPULL_BATCH:
     BELLPULL_BATCH_GROUPS:
@@ -41,34 +49,44 @@ x-engine: &engine
     BELLPULL_CPU_MOE:
     BELLPULL_CTX_SIZE:
     BELLPULL_DEVICE:
+    BELLPULL_DRAFT_MAX:
+    BELLPULL_KERNELS:
     BELLPULL_KV_TOKENS:
     BELLPULL_LAYER_SPLIT:
+    BELLPULL_MODEL_DRAFT:
     BELLPULL_MOE_CACHE_MIB:
     BELLPULL_QUANTIZE:
+    BELLPULL_REGROUP:
     BELLPULL_THREADS:
+    BELLPULL_WINDOW_TOKENS:
     HF_TOKEN:
   volumes:
     - secrets:/secrets:ro
     - models:/models
+    - ${BELLPULL_MODEL_FOLDER:-models}:/host:ro
   healthcheck:
     <<: *alive
     start_period: 60m # a download
 
 services:
-  # Makes up the password of NATS, once.
-  secrets:
+  # Makes up the password of NATS, and copies deploy/ to where every container may read it.
+  prepare:
+    <<: *image
     build: .
-    entrypoint: [python, /etc/bellpull/make_secrets.py, /secrets]
+    user: root # to read a checkout that is private
+    network_mode: none
+    entrypoint: [python, /deploy/prepare.py, /secrets, /etc/bellpull]
     volumes:
+      - ./deploy:/deploy:ro
       - secrets:/secrets
-      - ./deploy:/etc/bellpull:ro
+      - config:/etc/bellpull
 
   nats:
     image: nats:2.10.29-alpine
     command: [--config=/secrets/nats.conf, --addr=0.0.0.0, --port=4222, --http_port=8222]
     restart: unless-stopped
-    depends_on:
-      secrets:
+    depends_on: &prepared
+      prepare:
         condition: service_completed_successfully
     volumes:
       - secrets:/secrets:ro
@@ -92,48 +110,36 @@ services:
       test: [CMD, wget, -qO-, "http://jaeger:14269/"]
       interval: 3s
 
-  traefik:
-    image: traefik:v3.7.1
-    command:
-      - --global.checknewversion=false
-      - --global.sendanonymoususage=false
-      - --entrypoints.api.address=0.0.0.0:8080
-      - --entrypoints.traefik.address=0.0.0.0:8082
-      - --entrypoints.api.transport.lifecycle.gracetimeout=35s
-      - --serverstransport.forwardingtimeouts.dialtimeout=1s
-      - --ping=true
-      - --providers.docker.endpoint=unix:///var/run/docker.sock
-      - --providers.docker.exposedbydefault=false
-      - --providers.docker.allowemptyservices=true
-      - --providers.docker.constraints=Label(`com.docker.compose.project`,`${COMPOSE_PROJECT_NAME:-bellpull}`)
+  proxy:
+    image: haproxy:2.6-alpine
+    command: [-f, /etc/bellpull/haproxy.cfg]
     stop_grace_period: 40s
     restart: unless-stopped
+    depends_on: *prepared
     ports:
       - ${BELLPULL_BIND:-127.0.0.1}:${BELLPULL_PORT:-8080}:8080
     volumes:
-      - /var/run/docker.sock:/var/run/docker.sock:ro
+      - config:/etc/bellpull:ro
     healthcheck:
-      test: [CMD, wget, -qO-, "http://traefik:8082/ping"]
+      test: [CMD, wget, -qO-, "http://proxy:8082/ping"]
       interval: 3s
 
   gateway:
     <<: *bellpull
-    command: [gateway, --host=0.0.0.0, --port=8080]
+    command: [gateway, --host=0.0.0.0, --port=8080, --drain-delay=2]
     # So that on the way down they outlast the gateways, which still have requests for them.
     depends_on: [allocator, engine]
     environment:
       <<: *environment
-      BELLPULL_API_KEY:
+      BELLPULL_JAEGER_URL: ${BELLPULL_JAEGER_URL:-:16686}
       BELLPULL_ALLOW_ORIGIN:
+      BELLPULL_ALLOW_REMOTE_IMAGES:
+      BELLPULL_API_KEY:
+      BELLPULL_DEFAULT:
       BELLPULL_ENGINE_WAIT:
-    labels:
-      traefik.enable: "true"
-      traefik.http.routers.bellpull.entrypoints: api
-      traefik.http.routers.bellpull.rule: PathPrefix(`/`)
-      traefik.http.routers.bellpull.middlewares: bellpull-retry
-      # A gateway that has just died takes no connection, and the next one gets the request.
-      traefik.http.middlewares.bellpull-retry.retry.attempts: "4"
-      traefik.http.services.bellpull.loadbalancer.server.port: "8080"
+      BELLPULL_IMAGE_EDGE:
+      BELLPULL_SPARE_REPLIES:
+      BELLPULL_WEBUI:
 
   allocator:
     <<: *bellpull
@@ -149,9 +155,10 @@ services:
   engine-gpu:
     <<: *engine
     profiles: [gpu]
+    image: bellpull:local-gpu
     build:
       context: .
-      args: { DEVICE: gpu }
+      args: { TOOLKIT: "nvidia/cuda:13.0.1-devel-ubuntu22.04" }
     deploy:
       resources:
         reservations:
@@ -170,8 +177,9 @@ services:
     environment:
       BELLPULL_API_KEY: ${BELLPULL_API_KEY:-none}
     restart: unless-stopped
+    depends_on: *prepared
     volumes:
-      - ./deploy:/etc/bellpull:ro
+      - config:/etc/bellpull:ro
       - metrics:/prometheus
     healthcheck:
       test: [CMD, wget, -qO-, "http://prometheus:9090/-/ready"]
@@ -187,17 +195,19 @@ services:
       GF_SECURITY_DISABLE_INITIAL_ADMIN_CREATION: "true"
       GF_ANALYTICS_REPORTING_ENABLED: "false"
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/bellpull/grafana/dashboard.json
+      GF_PATHS_PROVISIONING: /etc/bellpull/grafana
     restart: unless-stopped
     ports:
       - ${BELLPULL_DASHBOARD_BIND:-127.0.0.1}:3000:3000
+    depends_on: *prepared
     volumes:
-      - ./deploy:/etc/bellpull:ro
-      - ./deploy/grafana/datasource.yml:/etc/grafana/provisioning/datasources/bellpull.yml:ro
+      - config:/etc/bellpull:ro
     healthcheck:
       test: [CMD, wget, -qO-, "http://grafana:3000/api/health"]
       interval: 3s
 
 volumes:
   secrets:
+  config:
   models:
   metrics:
