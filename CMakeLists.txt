@@ -52,9 +52,11 @@ if(BELLPULL_SHIM)
   return()
 endif()
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module
+  OPTIONAL_COMPONENTS Development.SABIModule)
 find_package(nanobind CONFIG REQUIRED)
 file(GLOB bindings CONFIGURE_DEPENDS engine_core/bindings/*.cpp)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS ${bindings})
+# What depends on Python's version is in the nanobind-backend package, so one build serves them all.
+nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE core ${CMAKE_DL_LIBS})
 install(TARGETS _core LIBRARY DESTINATION bellpull)

@@ -121,7 +121,7 @@ def find_gpus(experts_in_host: bool = False) -> list[Gpu]:
     named = os.environ.get(LIBRARY_VARIABLE)
     if not named and not built.exists():
         raise UnusableError(
-            "Bellpull was built without CUDA; put nvcc 12 or newer on PATH and install it again"
+            "Bellpull was built without CUDA; put nvcc 12 or newer on PATH and install from source"
         )
     # The numbers of nvidia-smi. CUDA's own order is by its guess at their speed.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
