@@ -12,6 +12,7 @@ import psutil
 
 from benchmarks.harness import row, started
 from tests.support.browser import ChatPage, chromium
+from tests.support.processes import tool
 
 SECTION = (
     "## Part of reply {n}\n\n"
@@ -72,7 +73,7 @@ def main() -> None:
     args = parser.parse_args()
     frames = ("Median frame, ms", "99th percentile", "Longest")
     row("Text", "View", *frames, "Tasks over 50 ms", "Page's core", "Worker's core")
-    with started() as processes, chromium() as browser:
+    with started() as processes, chromium(tool("chromium")) as browser:
         server = processes.parrot("--byte-ms", 5)
         for name, text in (("Mixed Markdown", SECTION * 50), ("One code block", LONG_CODE)):
             for side_by_side in (False, True):

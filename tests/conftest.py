@@ -1,36 +1,43 @@
+import gc
+import importlib
 import os
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
+from tests.support.cache import cached_folder
 from tests.support.processes import Processes
+
+pytest_plugins = ["tests.support.selection"]
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-# Idle torch threads spin, and would starve the servers under test.
+# Idle threads of torch and NumPy spin, and would starve the servers under test.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Or `--device auto` would move the CPU's tests onto a GPU.
 if not os.environ.get("BELLPULL_TEST_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def pytest_addoption(parser):
-    parser.addoption("--full", metavar="PEERS", help="also run the slow checks, with these peers")
     parser.addoption("--seeds", default="0:300", help="the fault simulation's seeds, as FIRST:END")
 
 
-def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--full"):
-        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
-        items[:] = [item for item in items if not item.get_closest_marker("full")]
+def pytest_configure(config):
+    Processes.is_thrifty = not config.getoption("--full")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all of torch and transformers
 
 
 @pytest.fixture(scope="session")
 def peers(request):
-    return Path(request.config.getoption("--full"))
+    return Path(request.config.getoption("--peers"))
 
 
 @pytest.fixture(scope="session")
@@ -48,29 +55,40 @@ def smol_tokenizer(smol):
     return Tokenizer.from_file(str(smol / "tokenizer.json"))
 
 
+def models():
+    """Imported only to make one, since torch and transformers take seconds to load."""
+    return importlib.import_module("tests.support.models")
+
+
 @pytest.fixture(scope="session")
-def smol_gguf(smol, tmp_path_factory):
+def smol_gguf(smol):
     """The test model at Q8_0."""
-    from tests.support.models import convert
-
-    return convert(smol, tmp_path_factory.mktemp("gguf") / "smol-Q8_0.gguf", "Q8_0")[0]
-
-
-@pytest.fixture(scope="session")
-def tiny(tmp_path_factory):
-    from tests.support.models import write_tiny
-
-    return write_tiny(tmp_path_factory.mktemp("tiny"))
+    name = "smol-Q8_0.gguf"
+    return cached_folder("smol", lambda to: models().convert(smol, to / name, "Q8_0")) / name
 
 
 @pytest.fixture(scope="session")
-def tiny_moe(tmp_path_factory):
-    from tests.support.models import GRANITE_MOE, write_tiny
+def shallow(smol):
+    """Its first four layers, for tests that need many tokens and no sense."""
+    return cached_folder("shallow", lambda to: models().write_shallow(smol, to)) / "smol.gguf"
 
-    return write_tiny(tmp_path_factory.mktemp("moe"), **GRANITE_MOE)
+
+@pytest.fixture(scope="session")
+def tiny():
+    return cached_folder("tiny", lambda to: models().write_tiny(to))
+
+
+@pytest.fixture(scope="session")
+def tiny_moe():
+    return cached_folder("moe", lambda to: models().write_tiny(to, **models().GRANITE_MOE))
 
 
 @pytest.fixture
 def processes(tmp_path):
     with Processes(tmp_path) as started:
         yield started
+
+
+@pytest.fixture(scope="session", params=["memory", "nats"])
+def bus(request):
+    return request.param

@@ -1,6 +1,6 @@
 """The real model on 1,000 tokens of Python's language reference, against float32 transformers.
 
-Run with -s to see the figures.
+Run with -n0 -s to see the figures.
 """
 
 import pytest
@@ -10,6 +10,8 @@ from bellpull import _core
 from tests.support.accuracy import PROSE, compare_logits
 from tests.support.core import Core
 from tests.support.models import convert, read_weights, reference, reference_logits
+
+FASTEST, *SLOWER = _core.instruction_sets()
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +34,9 @@ def test_bf16(smol, exact, tokens):
     assert divergence < 1e-4
 
 
-@pytest.mark.parametrize("kernels", _core.instruction_sets())
+@pytest.mark.parametrize(
+    "kernels", [FASTEST, *(pytest.param(name, marks=pytest.mark.full) for name in SLOWER)]
+)
 def test_q8_0(smol_gguf, exact, tokens, kernels):
     off, divergence = compare(Core(smol_gguf, kernels), exact, tokens)
     assert off < 0.015
@@ -45,6 +49,7 @@ def test_the_8_bit_cache(smol, exact, tokens):
     assert divergence <= 0.002
 
 
+@pytest.mark.full
 def test_q4_0_against_the_same_weights(smol, tokens, tmp_path):
     path, weights = convert(smol, tmp_path / "smol.gguf", "Q4_0")
     expected = reference_logits(reference(smol, weights), tokens[:-1])

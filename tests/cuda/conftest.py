@@ -7,7 +7,7 @@ import zlib
 import pytest
 
 from bellpull.engine import devices
-from tests.cuda.builds import build_shim
+from tests.cuda.builds import build_for_host
 
 
 class Counts(ctypes.Structure):
@@ -38,7 +38,7 @@ class Shim:
 
 @pytest.fixture(scope="session")
 def shim_path():
-    return build_shim()
+    return build_for_host("shim") / "libshim.so"
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 
 from bellpull.engine import devices
-from tests.cuda.builds import ROOT, build, nvcc
-from tests.support.processes import BELLPULL
+from tests.cuda.builds import SETTINGS
+from tests.support.cache import cmake_build
+from tests.support.processes import BELLPULL, ROOT, tool
 
 ARCHITECTURES = (75, 80, 90, 120)
 
@@ -16,10 +17,14 @@ ARCHITECTURES = (75, 80, 90, 120)
 @pytest.fixture(scope="module")
 def built():
     """Warnings are errors here, and ptxas warns of every spill."""
-    return build(
-        *("nvcc", "bellpull_cuda", "-DBELLPULL_CUDA=ON", f"-DCMAKE_CUDA_COMPILER={nvcc()}"),
-        f"-DCMAKE_CUDA_ARCHITECTURES={';'.join(f'{a}-real' for a in ARCHITECTURES)}",
-        "-DCMAKE_CUDA_FLAGS=--keep",
+    return cmake_build(
+        "nvcc",
+        "bellpull_cuda",
+        **SETTINGS,
+        BELLPULL_CUDA="ON",
+        CMAKE_CUDA_COMPILER=tool("nvcc"),
+        CMAKE_CUDA_ARCHITECTURES=";".join(f"{a}-real" for a in ARCHITECTURES),
+        CMAKE_CUDA_FLAGS="--keep",
     )
 
 

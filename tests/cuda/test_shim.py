@@ -4,14 +4,14 @@ import subprocess
 
 import pytest
 
-from tests.cuda.builds import build
+from tests.cuda.builds import build_for_host
 
 RIGHT = f"{sum(range(64))}\n"
 
 
 @pytest.fixture(scope="module")
 def outcome():
-    program = build("shim", "mistakes", "-DBELLPULL_CUDA=OFF") / "tests/cuda/shim/mistakes"
+    program = build_for_host("mistakes") / "mistakes"
 
     def run(mistake, seed=0):
         env, streams = (

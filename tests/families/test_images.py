@@ -2,6 +2,8 @@
 
 import base64
 import io
+import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Pro
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from tests.support.api import Api, H, text_of, together, user
+from tests.support.cache import cached_folder
 from tests.support.processes import Processes
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -67,8 +70,13 @@ def assert_answers(api, folder, names, edge):
         lambda name=name: api.ask(H, messages=messages(name), max_tokens=MOST_TOKENS, logprobs=True)
         for name in names
     ]
+
+    def write(to):
+        (to / "answers.json").write_text(json.dumps(list(expected_answers(folder, names, edge))))
+
     replies = together(asks)
-    for reply, expected in zip(replies, expected_answers(folder, names, edge), strict=True):
+    answers = cached_folder(f"answers-{Path(folder).name}-{edge}", write) / "answers.json"
+    for reply, expected in zip(replies, json.loads(answers.read_text()), strict=True):
         (choice,), (text, length, logprob) = reply["choices"], expected
         assert choice["message"]["content"].strip() == text.strip()
         assert reply["usage"]["prompt_tokens"] == length

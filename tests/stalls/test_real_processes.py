@@ -62,7 +62,7 @@ def test_an_unread_socket(stack):
 
 
 def test_a_long_prompt_and_the_command_that_lists_it(stack):
-    provoked = faults.long_prompt(stack.api)
+    provoked = faults.long_prompt(stack.api, 600)
     assert_blamed(stack, provoked, ("another_prompt", None))
     command = [*BELLPULL, "stalls", stack.api.url, "--limit", "500"]
     listed = json.loads(subprocess.check_output([*command, "--json"]))

@@ -1,6 +1,7 @@
 """A thin HTTP client that shows the bytes as they are; the SDK would hide faults."""
 
 import json
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.processes import wait_for
+from tests.support.processes import PLAIN_HTTP, wait_for
 
 C, H = "/v1/completions", "/v1/chat/completions"
 
@@ -38,11 +39,20 @@ def text_of(events, index=0):
     return "".join(c["text"] if "text" in c else c["delta"].get("content", "") for c in choices)
 
 
+def send_raw(api, **body):
+    """A request whose reply nobody reads."""
+    request = api.http.build_request("POST", C, json=body)
+    head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
+    connection = socket.create_connection((request.url.host, request.url.port))
+    connection.sendall(f"POST {C} HTTP/1.1\r\n{head}\r\n".encode() + request.content)
+    return connection
+
+
 class Api:
     def __init__(self, url, key=None):
         self.url = url
         headers = {"authorization": f"Bearer {key}"} if key else {}
-        self.http = httpx.Client(base_url=url, timeout=240, headers=headers)
+        self.http = httpx.Client(base_url=url, timeout=240, headers=headers, **PLAIN_HTTP)
 
     def post(self, path, **body):
         return self.http.post(path, json={"temperature": 0, **body})

@@ -15,6 +15,7 @@ FOLDER = ROOT / "build" / "arm"
 PYTHON, WHEELS, CORE, PROJECT = (FOLDER / name for name in ("python", "wheels", "core", "project"))
 VERSION = "{}.{}".format(*sys.version_info)
 SYSTEM = "/usr/aarch64-linux-gnu"  # the C library that comes with the cross compiler
+NOT_FOR_ARM = shutil.ignore_patterns("*.so")
 
 
 def run(*command):
@@ -23,14 +24,20 @@ def run(*command):
 
 def fetch_python():
     if not (PYTHON / "bin" / "python").exists():
-        where = ["--prefix", PYTHON, "--platform", "linux-aarch64", "--override-channels"]
-        packages = ["-c", "conda-forge", f"python={VERSION}", "libstdcxx"]
-        run(tool("micromamba"), "create", "--yes", "--quiet", *where, *packages)
+        packages = ["--platform=linux-aarch64", f"python={VERSION}", "libstdcxx"]
+        run(sys.executable, "scripts/conda_install.py", PYTHON, *packages)
 
 
 def fetch_wheels():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    wanted = [*project["dependencies"], "hypothesis", "pytest", "pytest-asyncio", "pytest-timeout"]
+    wanted = [
+        *project["dependencies"],
+        "filelock",
+        "hypothesis",
+        "pytest",
+        "pytest-asyncio",
+        "pytest-timeout",
+    ]
     platforms = [f"--platform=manylinux_2_{minor}_aarch64" for minor in range(17, 35)]
     options = ["--quiet", "--constraint=constraints.txt", "--only-binary=:all:", *platforms]
     shutil.rmtree(WHEELS, ignore_errors=True)
@@ -53,7 +60,7 @@ def build_project():
     run(tool("cmake"), "--build", CORE, "-j", 2)
     shutil.rmtree(PROJECT, ignore_errors=True)
     for package in ("services/bellpull", "schemas/bellpull_schemas"):
-        shutil.copytree(ROOT / package, PROJECT / (ROOT / package).name)
+        shutil.copytree(ROOT / package, PROJECT / (ROOT / package).name, ignore=NOT_FOR_ARM)
     run(tool("cmake"), "--install", CORE, "--prefix", PROJECT)
     (PROJECT / "bellpull.dist-info").mkdir()  # where the server reads its version
     (PROJECT / "bellpull.dist-info/METADATA").write_text(

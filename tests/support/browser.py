@@ -1,10 +1,9 @@
-"""Chromium from PATH, and the chat page as a user works it."""
+"""Chromium, and the chat page as a user works it."""
 
 import contextlib
+import shutil
 
 from playwright.sync_api import expect, sync_playwright
-
-from tests.support.processes import tool
 
 # It only ends a hang; it is no measure of speed.
 PATIENCE_MS = 60_000
@@ -12,9 +11,11 @@ expect.set_options(timeout=PATIENCE_MS)
 
 
 @contextlib.contextmanager
-def chromium():
+def chromium(path=None):
+    """By default its headless shell, which costs half as much: Debian's, or else Playwright's."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=tool("chromium"))
+        path = path or shutil.which("chromium-headless-shell")
+        yield playwright.chromium.launch(executable_path=path)
 
 
 class ChatPage:

@@ -2,7 +2,7 @@
 
 import httpx
 
-from tests.support.processes import free_port, tool, wait_for
+from tests.support.processes import PLAIN_HTTP, free_port, tool, wait_for
 
 # Every port that it would otherwise open on all interfaces.
 OTHER_PORTS = [
@@ -23,7 +23,7 @@ def find_trace(url, trace_id, *names):
     """The trace, once it has spans of all these names."""
 
     def look():
-        response = httpx.get(f"{url}/api/traces/{trace_id}")
+        response = httpx.get(f"{url}/api/traces/{trace_id}", **PLAIN_HTTP)
         trace = response.json()["data"][0] if response.is_success else {"spans": []}
         return {span["operationName"] for span in trace["spans"]} >= set(names) and trace
 

@@ -1,6 +1,7 @@
 """Models for tests, written by transformers and the gguf package and never by Bellpull."""
 
 import json
+import shutil
 
 import gguf
 import numpy as np
@@ -72,6 +73,14 @@ def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **chan
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+def write_shallow(source, folder, layers=4):
+    model = AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=layers)
+    model.save_pretrained(folder)
+    for path in source.glob("*token*.json"):
+        shutil.copyfile(path, folder / path.name)
+    convert(folder, folder / "smol.gguf", "Q8_0")
 
 
 def reference(folder, weights=None):

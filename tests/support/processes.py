@@ -12,8 +12,12 @@ from pathlib import Path
 
 import httpx
 
+from tests.support.forked import Forked
+
 ROOT = Path(__file__).parents[2]
 BELLPULL = [sys.executable, "-m", "bellpull"]
+# Reading the system's certificates costs each new client 30 ms.
+PLAIN_HTTP = {"verify": False}
 
 
 def wait_for(look, what="it", timeout_s=60.0):
@@ -33,13 +37,15 @@ def free_port():
 
 def is_healthy(url):
     try:
-        return httpx.get(f"{url}/health").status_code == 200
+        return httpx.get(f"{url}/health", **PLAIN_HTTP).status_code == 200
     except httpx.TransportError:
         return False
 
 
 def tool(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}:{ROOT}/build/tools/bin:/usr/sbin")
+    folders = [Path(sys.executable).parent, os.environ["PATH"], "/usr/sbin", "/usr/local/cuda/bin"]
+    folders += ROOT.glob("build/tools/*/bin")
+    found = shutil.which(name, path=os.pathsep.join(map(str, folders)))
     assert found, f"{name} is missing; scripts/test installs it"
     return found
 
@@ -96,7 +102,16 @@ class Process:
         self.popen.wait()
 
 
+class ForkedBellpull(Process):
+    def start(self):
+        self._log_path.write_bytes(b"")
+        self.popen = Forked(self.command[len(BELLPULL) :], self._log_path, self._env)
+
+
 class Processes:
+    # For tests that share the cores: `bellpull` is forked, and has one thread by default.
+    is_thrifty = False
+
     def __init__(self, folder):
         self.folder = Path(folder)
         self._all = []
@@ -114,12 +129,16 @@ class Processes:
         ]
         assert not crashed, crashed[0]
 
-    def start(self, *command, env=None, cwd=None):
-        self._all.append(Process(command, self.folder / f"{len(self._all)}.log", env, cwd))
+    def start(self, *command, env=None, cwd=None, kind=Process):
+        self._all.append(kind(command, self.folder / f"{len(self._all)}.log", env, cwd))
         return self._all[-1]
 
     def bellpull(self, *arguments, env=None):
-        return self.start(*BELLPULL, *arguments, env={"BELLPULL_PORT": "0", **(env or {})})
+        env = {"BELLPULL_PORT": "0", **(env or {})}
+        if not self.is_thrifty:
+            return self.start(*BELLPULL, *arguments, env=env)
+        env.setdefault("BELLPULL_THREADS", "1")
+        return self.start(*BELLPULL, *arguments, env=env, kind=ForkedBellpull)
 
     def paced(self, *arguments, env=None):
         return self.start(sys.executable, "-m", "benchmarks.paced", *arguments, env=env)

@@ -16,7 +16,7 @@ def test_one_stream_through_two_stages_shows_bubbles_slots_and_stalls(page, proc
     on_nats = ("--nats", processes.nats().address)
     engine = processes.paced(*on_nats, "--stages", 2, "--batch", 4, "--window-ms", 20)
     processes.bellpull("allocator", *on_nats)
-    gateway = processes.bellpull("gateway", *on_nats, "--jaeger-url", "jaeger.test:16686")
+    gateway = processes.bellpull("gateway", *on_nats, "--jaeger-url", ":16686")
     page.goto(f"{gateway.url}/monitor")
     api = Api(gateway.ready())
     expect(page.locator(".engine header")).to_contain_text("2 stages · 2 groups")
@@ -38,7 +38,7 @@ def test_one_stream_through_two_stages_shows_bubbles_slots_and_stalls(page, proc
 
     api.ask(C, prompt=[7] * 600, max_tokens=1)
     row = page.get_by_role("row").filter(has_text="another_prompt").filter(has_text=stream.trace_id)
-    link = f"http://jaeger.test:16686/trace/{stream.trace_id}"
+    link = f"http://127.0.0.1:16686/trace/{stream.trace_id}"
     expect(row.first.get_by_role("link")).to_have_attribute("href", link)
     stream.leave()
     engine.kill()

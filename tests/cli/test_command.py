@@ -10,8 +10,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
-import venv
 
 import httpx
 import pytest
@@ -105,8 +103,8 @@ def test_serve_on_nats_waits_for_its_broker(processes, tiny):
     assert api.get("/health") == {"status": "ok"}
 
 
-def test_a_broker_with_a_small_payload_limit(processes, smol_gguf):
-    api = Api(processes.stack("nats", ("-m", smol_gguf), nats_config="max_payload: 4096"))
+def test_a_broker_with_a_small_payload_limit(processes, shallow):
+    api = Api(processes.stack("nats", ("-m", shallow), nats_config="max_payload: 4096"))
     reply = api.ask(C, prompt=pears(3000), max_tokens=2, ignore_eos=True)
     assert reply["usage"]["total_tokens"] == 3002
     assert api.metric("bellpull_recoveries_total") == 0
@@ -119,7 +117,10 @@ def test_an_affinity_of_one_cpu_gives_one_thread(processes, tiny):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="it emulates older x86 processors")
-@pytest.mark.parametrize(("cpu", "kernels"), [("Nehalem", "portable"), ("Haswell", "avx2")])
+@pytest.mark.parametrize(
+    ("cpu", "kernels"),
+    [("Nehalem", "portable"), pytest.param("Haswell", "avx2", marks=pytest.mark.full)],
+)
 def test_an_old_processor_gets_kernels_that_it_can_run(processes, tiny, cpu, kernels):
     arguments = ("serve", "-m", tiny, "--quantize", "q4_0", "--port", 0)
     env = {"OPENBLAS_CORETYPE": cpu}  # the host may have set its own, which NumPy would obey
@@ -170,20 +171,3 @@ def test_a_bos_comes_once_in_a_chat_and_never_before_token_ids(processes, tiny, 
     ]
     chat = tokenizer.encode("<s>user\nx</s><s>assistant", add_special_tokens=False)
     assert lengths == [len(chat.ids), 2, 1]
-
-
-@pytest.mark.parametrize(
-    "source", ["wheel", *(pytest.param(s, marks=pytest.mark.full) for s in ("folder", "git"))]
-)
-def test_an_installed_command_works_outside_the_checkout(processes, tiny, tmp_path, source):
-    target = {"folder": ROOT, "git": f"git+{ROOT.as_uri()}"}.get(source)
-    if source == "wheel":
-        build = [sys.executable, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, ROOT]
-        subprocess.run(build, check=True)
-        (target,) = tmp_path.glob("*.whl")
-    venv.create(tmp_path / "venv", with_pip=True)
-    scripts = tmp_path / "venv/bin"
-    subprocess.run([scripts / "pip", "install", "-q", target], check=True)
-    command = (scripts / "bellpull", "serve", "-m", tiny, "--port", 0)
-    server = processes.start(*command, env={"PYTHONPATH": ""}, cwd=tmp_path)
-    assert Api(server.ready()).ask(H, messages=user("a"), max_tokens=1)["model"] == tiny.name

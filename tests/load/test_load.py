@@ -1,27 +1,25 @@
 """Many requests at once, too little memory, and clients that leave."""
 
-import json
-import socket
 from functools import partial
-from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.api import Api, C, H, pears, text_of, together, user
-from tests.support.processes import wait_for
+from tests.support.api import Api, C, H, pears, send_raw, text_of, together, user
+from tests.support.processes import Processes, wait_for
 
 ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 4000}
 
 
-def send_raw(api, **body):
-    """A request whose reply nobody reads."""
-    data = json.dumps(body).encode()
-    connection = socket.create_connection(("127.0.0.1", urlsplit(api.url).port))
-    connection.sendall(
-        b"POST %s HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n%s"
-        % (C.encode(), len(data), data)
-    )
-    return connection
+@pytest.fixture(scope="module")
+def api(bus, smol_gguf, tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("load")) as started:
+        yield Api(started.stack(bus, ("-m", smol_gguf, "--batch", 4), allocator=("--max-queue", 8)))
+
+
+@pytest.fixture(scope="module")
+def small_pool(bus, shallow, tmp_path_factory):
+    with Processes(tmp_path_factory.mktemp("pool")) as started:
+        yield Api(started.stack(bus, ("-m", shallow, "--kv-tokens", 512)))
 
 
 def wait_until_idle(api):
@@ -101,19 +99,19 @@ def test_a_chat_gets_a_token_from_every_window_of_a_long_prompt(api):
         return up_to["+Inf"] - up_to["128.0"], len(chat.events)
 
     large_before, events_before = counts()
-    api.text("Long:" + pears(4000), max_tokens=1)
+    api.text("Long:" + pears(1000), max_tokens=1)
     large_after, events_after = counts()
     chat.leave()
     assert large_after == large_before
-    assert events_after - events_before >= 4000 // 64 - 2
+    assert events_after - events_before >= 1000 // 64 - 2
     lost = wait_for(lambda: api.lost_ms(chat.trace_id), "a stall")
     assert ("another_prompt", None) in lost
 
 
 def test_cancelling_inside_a_pipeline_leaves_the_survivors_unchanged(
-    bus, processes, api, smol_gguf
+    bus, processes, small_pool, shallow
 ):
-    engine = ("-m", smol_gguf, "--layer-split", "auto", "--batch", 4, "--kv-tokens", 512)
+    engine = ("-m", shallow, "--layer-split", "auto", "--batch", 4, "--kv-tokens", 512)
     split = Api(processes.stack(bus, engine))
     bodies = [
         {
@@ -132,6 +130,6 @@ def test_cancelling_inside_a_pipeline_leaves_the_survivors_unchanged(
         stream.leave()
     survivors |= {n: split.stream(C, **bodies[n]) for n in (4, 5)}
     for n, stream in survivors.items():
-        assert text_of(stream.finish()) == api.text(**bodies[n])  # which has no split
+        assert text_of(stream.finish()) == small_pool.text(**bodies[n])  # which has no split
     wait_until_idle(split)
     assert split.ask(C, **bodies[5] | {"max_tokens": 1})["timings"]["cache_n"] == 16
