@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import sys
+from pathlib import Path
 
 from rattler import Subdir, VirtualPackage, install, solve
 from rattler.exceptions import GatewayError, InstallerError, SolverError
@@ -24,7 +25,7 @@ async def main() -> None:
             platforms=platforms,
             virtual_packages=VirtualPackage.detect(),
         )
-        await install(records, given.folder, show_progress=False)
+        await install(records, Path(given.folder).resolve(), show_progress=False)
     except (GatewayError, InstallerError, SolverError) as error:
         sys.exit(f"error: conda-forge did not give {wanted}: {error}")
 

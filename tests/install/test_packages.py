@@ -39,7 +39,7 @@ def test_the_wheel_is_for_every_python_and_every_x86_processor(wheel):
         assert (tag.interpreter, tag.abi, tag.platform[:10]) == ("cp311", "abi3", "manylinux_")
     core = zipfile.ZipFile(wheel).read("bellpull/_core.abi3.so")
     assert all(name in core for name in (b"avx512bw", b"avx2", b"portable"))
-    assert bytes(ROOT) not in core
+    assert b"build/tools" not in core, "it would load libraries from there"
 
 
 @pytest.mark.full
