@@ -11,24 +11,28 @@ from tests.cuda.builds import SETTINGS
 from tests.support.cache import cmake_build
 from tests.support.processes import BELLPULL, ROOT, tool
 
-ARCHITECTURES = (75, 80, 90, 120)
+ARCHITECTURES = (75, 80)  # the kernels' two forms
+NEWER = (90, 120)
 
 
 @pytest.fixture(scope="module")
-def built():
+def built(request):
     """Warnings are errors here, and ptxas warns of every spill."""
+    architectures = ARCHITECTURES + NEWER * request.config.getoption("--full")
     return cmake_build(
-        "nvcc",
+        f"nvcc-{architectures[-1]}",
         "bellpull_cuda",
         **SETTINGS,
         BELLPULL_CUDA="ON",
         CMAKE_CUDA_COMPILER=tool("nvcc"),
-        CMAKE_CUDA_ARCHITECTURES=";".join(f"{a}-real" for a in ARCHITECTURES),
+        CMAKE_CUDA_ARCHITECTURES=";".join(f"{a}-real" for a in architectures),
         CMAKE_CUDA_FLAGS="--keep",
     )
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "architecture", [*ARCHITECTURES, *(pytest.param(a, marks=pytest.mark.full) for a in NEWER)]
+)
 def test_products_and_attention_use_tensor_cores_and_nothing_adds_floats_atomically(
     built, architecture
 ):
