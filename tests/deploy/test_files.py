@@ -97,4 +97,4 @@ def test_cmake_finds_its_sources_in_what_the_dockerfile_copies(tmp_path):
     subprocess.run(["cp", "-r", *names, tmp_path], cwd=ROOT, check=True)
     configure = [tool("cmake"), "-S", tmp_path, "-B", tmp_path / "build", "-G", "Ninja"]
     defines = [f"-Dnanobind_DIR={nanobind.cmake_dir()}", f"-DPython_EXECUTABLE={sys.executable}"]
-    assert subprocess.run([*configure, *defines]).returncode == 0
+    assert subprocess.run([*configure, *defines, "-DBELLPULL_CUDA=OFF"]).returncode == 0

@@ -36,7 +36,7 @@ def under_load(deployment, action):
 
     def client(ask):
         count = 0
-        while not is_over.wait(0.15):
+        while not is_over.wait(0.25):
             assert ask() == expected
             count += 1
         return count

@@ -22,7 +22,7 @@ from dnslib.server import DNSLogger, DNSServer
 
 from tests.support.api import Api
 from tests.support.jaeger import OTHER_PORTS
-from tests.support.processes import BELLPULL, ROOT, Processes, free_port, is_healthy, tool, wait_for
+from tests.support.processes import ROOT, Processes, free_port, is_healthy, tool, wait_for
 
 PROGRAMS = {
     "nats": "nats-server",
@@ -114,12 +114,15 @@ class Deployment:
         words = [*(service.get("entrypoint") or []), *(service.get("command") or [])]
         words = [self._localised(word, container) for word in words]
         program = PROGRAMS.get(service["image"].partition(":")[0])
+        start = self._processes.start
         if service.get("entrypoint"):
             words[0] = sys.executable if words[0] == "python" else words[0]
+        elif program:
+            words.insert(0, tool(program))
         else:
-            words = [*([tool(program)] if program else BELLPULL), *words]
+            start = self._processes.bellpull
         if container.name == "jaeger":  # outside a container, its other ports must not be opened
-            unset = [flag for flag in OTHER_PORTS if flag not in str(words)]
+            unset = [flag for flag in OTHER_PORTS if f"--{flag}=" not in str(words)]
             words += [f"--{flag}=127.0.0.1:{free_port()}" for flag in unset]
         if container.name == "proxy":  # its addresses are in its file
             config, dns = Path(words[-1]), "{}:{}".format(*self._dns.server.server_address)
@@ -128,7 +131,7 @@ class Deployment:
             config.write_text(text.replace(DOCKER_DNS, dns))
         variables = image_environment() | service.get("environment", {})
         env = {key: self._localised(value, container) for key, value in variables.items() if value}
-        container.process = self._processes.start(*words, env=env)
+        container.process = start(*words, env=env)
 
     def scale(self, name, count):
         """Adds containers with the variables as they are now, and leaves the others alone."""
