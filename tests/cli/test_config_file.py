@@ -45,7 +45,7 @@ def parse(tmp_path, monkeypatch):
 
 def test_a_file_gives_what_the_same_flags_give(parse):
     text = """
-        version = 1
+        version = "1"
         model = "owner/repo:Q8_0"
         parallel = 4
         ctx_size = "2048"

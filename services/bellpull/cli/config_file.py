@@ -60,9 +60,9 @@ def _as_typed(key: str, value: Any, option: TyperOption, folder: Path) -> str | 
 
 
 def _settings(context: typer.Context, table: dict[str, Any], folder: Path) -> dict[str, Any]:
-    if (version := table.pop("version", VERSION)) != VERSION:
+    if (version := str(table.pop("version", VERSION))) != str(VERSION):
         raise SetupError(
-            f"it has version {version!r}, and this Bellpull reads version {VERSION}; "
+            f"it has version {version}, and this Bellpull reads version {VERSION}; "
             "upgrade Bellpull, or correct the number"
         )
     options, settings = _options_by_key(context), dict[str, Any]()
