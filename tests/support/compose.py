@@ -98,7 +98,8 @@ class Deployment:
         return Container(name, self._services[name], self.first_address[name])
 
     def _localised(self, text, container):
-        paths = {"/tmp": self._folder / container.address}
+        # The checkout stays where it is, even under /tmp.
+        paths = {str(ROOT): ROOT, "/tmp": self._folder / container.address}
         for volume in container.service.get("volumes", []):
             source = Path(volume["source"])
             paths[volume["target"]] = source if volume["type"] == "bind" else self._folder / source
