@@ -29,7 +29,8 @@ RUN useradd --uid 10001 --create-home bellpull \
     && install -d -o bellpull /models
 COPY --from=build /opt/bellpull /opt/bellpull
 # The CUDA runtime is linked in, and NVIDIA's container toolkit brings the driver.
-ENV PATH=/opt/bellpull/bin:$PATH HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute,utility
+ENV PATH=/opt/bellpull/bin:$PATH HF_HOME=/models XDG_CACHE_HOME=/models/.cache \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility
 # A published port does not reach the container's loopback.
 ENV BELLPULL_HOST=0.0.0.0 BELLPULL_CONFIG=/opt/bellpull/default.toml
 USER 10001

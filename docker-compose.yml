@@ -132,14 +132,23 @@ services:
     environment:
       <<: *environment
       BELLPULL_JAEGER_URL: ${BELLPULL_JAEGER_URL:-:16686}
+      BELLPULL_ADMIN_KEY:
+      # While the port is published on loopback alone, only these names are the server's own.
+      BELLPULL_ALLOW_HOST: ${BELLPULL_ALLOW_HOST:-${BELLPULL_BIND:+*}},proxy,gateway,host.docker.internal
       BELLPULL_ALLOW_ORIGIN:
       BELLPULL_ALLOW_REMOTE_IMAGES:
       BELLPULL_API_KEY:
+      BELLPULL_API_KEY_FILE:
+      BELLPULL_BUDGET_MIB:
       BELLPULL_DEFAULT:
       BELLPULL_ENGINE_WAIT:
       BELLPULL_IMAGE_EDGE:
       BELLPULL_SPARE_REPLIES:
       BELLPULL_WEBUI:
+    volumes:
+      - secrets:/secrets:ro
+      # A folder, because a mounted file would stay the old one when an editor replaces it.
+      - ${BELLPULL_KEY_FOLDER:-config}:/keys:ro
 
   allocator:
     <<: *bellpull
@@ -171,11 +180,12 @@ services:
     entrypoint: [sh, -c]
     command:
       - >-
-        printf %s "$${BELLPULL_API_KEY%%,*}" > /tmp/key &&
+        printf %s "$${KEYS%%,*}" > /tmp/key &&
         exec prometheus --config.file=/etc/bellpull/prometheus.yml
         --storage.tsdb.path=/prometheus --web.listen-address=0.0.0.0:9090
     environment:
-      BELLPULL_API_KEY: ${BELLPULL_API_KEY:-none}
+      # Any other key would get only its own usage.
+      KEYS: ${BELLPULL_ADMIN_KEY:-${BELLPULL_API_KEY:-none}}
     restart: unless-stopped
     depends_on: *prepared
     volumes:

@@ -20,6 +20,7 @@ from bellpull.bus.base import Headers, Ticker
 from bellpull.bus.nats import NatsBus
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.pages import short_id
 from benchmarks.harness import cpu_s, row, started
 from tests.support.processes import BELLPULL
 
@@ -55,7 +56,7 @@ class StandIns:
         self._bus.publish(subjects.ALLOCATOR, snapshot)
 
     def _tick(self) -> None:
-        self._bus.publish(subjects.FROM_GATEWAYS, m.Heartbeat("gateway", [], 0))
+        self._bus.publish(subjects.FROM_GATEWAYS, m.Heartbeat("gateway"))
         for engine in self._engines:
             self._report(engine)
 
@@ -76,11 +77,13 @@ class StandIns:
         if not slot.busy and slot.uses == booking.uses:
             self.placed += 1
             slot.busy, slot.uses = True, slot.uses + 1
+            slot.owner, slot.request = short_id(""), short_id(message.submit.request)
             self._running.append((engine, booking.slot, hashes[2:]))
             self._report(engine, added=hashes[2:])
         if len(self._running) > len(self._engines) * SLOTS // 2:
             oldest, number, pages = self._running.popleft()
             oldest.slots[number].busy, oldest.slots[number].last_used = False, self.placed
+            oldest.slots[number].request = 0
             self._report(oldest, removed=pages)
         self.submit()
 

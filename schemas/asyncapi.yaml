@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Bellpull's bus
-  version: '1'
+  version: '2'
 defaultContentType: application/msgpack
 channels:
   allocator:
@@ -11,19 +11,19 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Submit'
       Snapshot:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Snapshot'
       Refusal:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Refusal'
   fromGateways:
     address: bellpull.gateways
@@ -32,13 +32,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Heartbeat'
       Cancel:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Cancel'
   status:
     address: bellpull.status
@@ -47,13 +47,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/EngineStatus'
       AllocatorStatus:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/AllocatorStatus'
   loading:
     address: bellpull.loading
@@ -62,7 +62,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/EngineLoading'
   machine:
     address: bellpull.machine.{id}
@@ -71,7 +71,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/CoreClaim'
     parameters:
       id:
@@ -83,8 +83,17 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Stall'
+  usage:
+    address: bellpull.usage
+    messages:
+      Usage:
+        payload:
+          type: array
+          items:
+          - const: 2
+          - $ref: '#/components/schemas/Usage'
   engine:
     address: bellpull.engine.{id}
     messages:
@@ -92,25 +101,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Placement'
+      Probe:
+        payload:
+          type: array
+          items:
+          - const: 2
+          - $ref: '#/components/schemas/Probe'
       Resync:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Resync'
+      TilePixels:
+        payload:
+          type: array
+          items:
+          - const: 2
+          - $ref: '#/components/schemas/TilePixels'
       CardRequest:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/CardRequest'
       ReportRequest:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/ReportRequest'
     parameters:
       id:
@@ -118,35 +139,41 @@ channels:
   gateway:
     address: bellpull.gateway.{id}
     messages:
-      Queued:
+      QueueNews:
         payload:
           type: array
           items:
-          - const: 1
-          - $ref: '#/components/schemas/Queued'
+          - const: 2
+          - $ref: '#/components/schemas/QueueNews'
       Rejected:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Rejected'
       Frame:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Frame'
+      TileRequest:
+        payload:
+          type: array
+          items:
+          - const: 2
+          - $ref: '#/components/schemas/TileRequest'
       ModelCard:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/ModelCard'
       Report:
         payload:
           type: array
           items:
-          - const: 1
+          - const: 2
           - $ref: '#/components/schemas/Report'
     parameters:
       id:
@@ -196,11 +223,6 @@ components:
         admitted:
           type: boolean
           default: false
-        fingerprint:
-          anyOf:
-          - type: string
-          - type: 'null'
-          default: null
         spare:
           type: boolean
           default: false
@@ -209,6 +231,37 @@ components:
           items:
             $ref: '#/components/schemas/Tile'
           default: []
+        prompt_index:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        owner:
+          type: string
+          default: ''
+        most_slots:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        room:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        weights:
+          type: string
+          default: ''
+        fingerprint:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+        twin_wait_s:
+          anyOf:
+          - type: number
+          - type: 'null'
+          default: null
       required:
       - type
       - gateway
@@ -338,11 +391,7 @@ components:
         dry_breakers:
           type: array
           items:
-            type: array
-            items:
-              type: integer
-              minimum: 0
-              exclusiveMaximum: 2147483648
+            $ref: '#/components/schemas/Breakers'
           default: []
         order:
           anyOf:
@@ -364,6 +413,25 @@ components:
           type: string
           default: ''
       required: []
+    Breakers:
+      title: Breakers
+      description: 'Runs of tokens that no repetition crosses: any of the heads, and
+        then any of the tails.'
+      type: array
+      prefixItems:
+      - type: array
+        items:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+      - type: array
+        items:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+            exclusiveMaximum: 2147483648
+      minItems: 2
     Attempt:
       title: Attempt
       description: One try at a sequence. A gateway numbers all its attempts upwards
@@ -401,12 +469,12 @@ components:
           type: integer
           minimum: 0
           exclusiveMaximum: 2147483648
-        pixels:
+        digest:
           type: string
           contentEncoding: base64
       required:
       - position
-      - pixels
+      - digest
     Snapshot:
       title: Snapshot
       description: An engine's slots, and the changes to its cached pages since snapshot
@@ -443,6 +511,14 @@ components:
         free_in_s:
           type: number
           default: 0.0
+        rows:
+          type: integer
+          default: 0
+        probe:
+          anyOf:
+          - $ref: '#/components/schemas/Probe'
+          - type: 'null'
+          default: null
       required:
       - type
       - status
@@ -485,6 +561,9 @@ components:
         started:
           type: number
           default: 0.0
+        halted:
+          type: boolean
+          default: false
       required:
       - type
       - engine
@@ -510,7 +589,33 @@ components:
         default: 0
       - type: boolean
         default: false
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
       minItems: 0
+    Probe:
+      title: Probe
+      description: Asks an engine for a snapshot. A placement before it that is missing
+        there was lost.
+      type: object
+      properties:
+        type:
+          enum:
+          - Probe
+        allocator:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        tick:
+          type: integer
+      required:
+      - type
+      - allocator
+      - tick
     Refusal:
       title: Refusal
       description: A placement that was stale, handed back.
@@ -555,11 +660,12 @@ components:
         minimum: 0
         exclusiveMaximum: 2147483648
       - type: integer
+      - type: boolean
+        default: false
       minItems: 2
     Heartbeat:
       title: Heartbeat
-      description: A gateway's live attempts. It has given up every other attempt
-        below `next_attempt`.
+      description: A gateway is running. Repeated every tick.
       type: object
       properties:
         type:
@@ -568,20 +674,13 @@ components:
         gateway:
           type: string
           pattern: ^[A-Za-z0-9_-]{1,64}\Z
-        live:
-          type: array
-          items:
-            type: integer
-        next_attempt:
-          type: integer
       required:
       - type
       - gateway
-      - live
-      - next_attempt
     Cancel:
       title: Cancel
-      description: Gives attempts up without waiting for the next heartbeat.
+      description: Gives attempts up. It is sent again for any that is still heard
+        of.
       type: object
       properties:
         type:
@@ -682,6 +781,9 @@ components:
           items:
             $ref: '#/components/schemas/Loss'
           minItems: 1
+        tenant:
+          type: string
+          default: ''
       required:
       - type
       - id
@@ -708,6 +810,57 @@ components:
       - cause
       - stage
       - lost_ms
+    Usage:
+      title: Usage
+      description: What a gateway's clients have used since its last such message.
+      type: object
+      properties:
+        type:
+          enum:
+          - Usage
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        spent:
+          type: object
+          additionalProperties:
+            type: integer
+        ended:
+          type: array
+          items:
+            $ref: '#/components/schemas/KeyUsage'
+      required:
+      - type
+      - gateway
+      - spent
+      - ended
+    KeyUsage:
+      title: KeyUsage
+      description: What the requests of one API key have used.
+      type: object
+      properties:
+        tenant:
+          type: string
+        name:
+          type: string
+        requests:
+          type: integer
+          default: 0
+        failed:
+          type: integer
+          default: 0
+        prompt_tokens:
+          type: integer
+          default: 0
+        cached_tokens:
+          type: integer
+          default: 0
+        generated_tokens:
+          type: integer
+          default: 0
+      required:
+      - tenant
+      - name
     Resync:
       title: Resync
       description: Asks an engine to list its cached pages from the start.
@@ -718,6 +871,24 @@ components:
           - Resync
       required:
       - type
+    TilePixels:
+      title: TilePixels
+      description: The answer to a TileRequest.
+      type: object
+      properties:
+        type:
+          enum:
+          - TilePixels
+        digest:
+          type: string
+          contentEncoding: base64
+        pixels:
+          type: string
+          contentEncoding: base64
+      required:
+      - type
+      - digest
+      - pixels
     CardRequest:
       title: CardRequest
       description: Asks an engine for its model's card.
@@ -757,21 +928,39 @@ components:
       - type
       - gateway
       - id
-    Queued:
-      title: Queued
-      description: These attempts wait at the allocator. Repeated every tick.
+    QueueNews:
+      title: QueueNews
+      description: 'Changes to the attempts of one gateway that wait at an allocator.
+
+
+        Each change has the next serial, and the last serial is repeated every tick.
+        So a gateway
+
+        notices any loss, and waiting attempts need never be listed again.'
       type: object
       properties:
         type:
           enum:
-          - Queued
-        attempts:
+          - QueueNews
+        line:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        serial:
+          type: integer
+        queued:
           type: array
           items:
             type: integer
+          default: []
+        placed:
+          type: array
+          items:
+            type: integer
+          default: []
       required:
       - type
-      - attempts
+      - line
+      - serial
     Rejected:
       title: Rejected
       description: The queue is full.
@@ -786,6 +975,11 @@ components:
             type: integer
         limit:
           type: integer
+        unit:
+          enum:
+          - requests
+          - sequences
+          default: requests
       required:
       - type
       - attempts
@@ -853,16 +1047,10 @@ components:
       type: array
       prefixItems:
       - type: number
-      - type: array
-        items:
-          type: array
-          minItems: 2
-          maxItems: 2
-          prefixItems:
-          - type: integer
-          - type: number
-          items: false
-      minItems: 2
+      - type: string
+        contentEncoding: base64
+        default: ''
+      minItems: 1
     Record:
       title: Record
       description: How an attempt ended, and what it cost.
@@ -874,6 +1062,7 @@ components:
           - error
           - length
           - stop
+          - yielded
         cached_tokens:
           type: integer
           default: 0
@@ -911,6 +1100,27 @@ components:
       - type: integer
         default: 0
       minItems: 0
+    TileRequest:
+      title: TileRequest
+      description: Asks a gateway for the pixels of a tile in this attempt's prompt.
+      type: object
+      properties:
+        type:
+          enum:
+          - TileRequest
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        attempt:
+          type: integer
+        digest:
+          type: string
+          contentEncoding: base64
+      required:
+      - type
+      - engine
+      - attempt
+      - digest
     ModelCard:
       title: ModelCard
       description: All that a gateway needs to turn text into a model's tokens and
@@ -941,6 +1151,13 @@ components:
           - $ref: '#/components/schemas/Vision'
           - type: 'null'
           default: null
+        sampling:
+          type: object
+          additionalProperties:
+            anyOf:
+            - type: number
+            - type: string
+          default: {}
       required:
       - type
       - digest
@@ -1041,6 +1258,9 @@ components:
         spare:
           type: boolean
           default: false
+        tenant:
+          type: string
+          default: ''
       required:
       - id
       - group

@@ -82,6 +82,7 @@ void bind_pipeline(nb::module_& m) {
           },
           "window"_a)
       .def("collect", &Pipeline::collect)
+      .def("take_progress", &Pipeline::take_progress)
       .def("close", &Pipeline::close, Unlocked());
   m.def(
       "replay",

@@ -28,11 +28,17 @@ class MaskPromise {
   bool is_set_ = false;
 };
 
+using Breakers = std::pair<std::vector<int>, std::vector<std::vector<int>>>;  // heads and tails
+
 void set_dry(Sampling& sampling, float multiplier, float base, int allowed_length,
-             std::vector<std::vector<int>> breakers) {
-  std::erase_if(breakers, [](const std::vector<int>& breaker) { return breaker.empty(); });
-  std::ranges::sort(breakers);
-  sampling.dry = std::make_shared<Dry>(Dry{multiplier, base, allowed_length, std::move(breakers)});
+             std::vector<Breakers> groups) {
+  Dry dry{multiplier, base, allowed_length, {}, {}};
+  for (auto& [heads, tails] : groups) {
+    for (const int head : heads) dry.heads.emplace_back(head, static_cast<int>(dry.tails.size()));
+    dry.tails.push_back(std::move(tails));
+  }
+  std::ranges::sort(dry.heads);
+  sampling.dry = std::make_shared<Dry>(std::move(dry));
 }
 
 void bind_sampling(nb::module_& m) {
@@ -54,6 +60,12 @@ void bind_sampling(nb::module_& m) {
            "xtc_probability"_a = 0.0F, "xtc_threshold"_a = 0.0F, "repeat_penalty"_a = 1.0F,
            "frequency_penalty"_a = 0.0F, "presence_penalty"_a = 0.0F, "logit_bias"_a = nb::tuple(),
            "logprobs"_a = -1)
+      // A copy shares the breakers, which may be large.
+      .def("for_choice",
+           [](Sampling copy, int choice) {
+             copy.choice = choice;
+             return copy;
+           })
       .def_rw("order", &Sampling::order)
       .def("set_dry", set_dry, "multiplier"_a, "base"_a, "allowed_length"_a, "breakers"_a);
   nb::class_<MaskPromise>(m, "Mask")

@@ -1,13 +1,9 @@
 #include "formats/row_reader.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
 #include <stdexcept>
-#include <system_error>
+#include <string>
 #include <utility>
 
 #include "formats/format.h"
@@ -57,25 +53,6 @@ void check_codebook(const Format& format, const Codebook* book) {
 
 }  // namespace
 
-File::File(std::string path)
-    : path_(std::move(path)), fd_(open(path_.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (fd_ < 0) throw std::system_error(errno, std::generic_category(), path_);
-}
-
-File::~File() { close(fd_); }
-
-void File::read(uint8_t* to, size_t bytes, int64_t offset) const {
-  while (bytes > 0) {
-    const ssize_t got = pread(fd_, to, std::min<size_t>(bytes, 1U << 30U), offset);
-    if (got < 0 && errno == EINTR) continue;
-    if (got < 0) throw std::system_error(errno, std::generic_category(), path_);
-    if (got == 0) throw std::runtime_error(path_ + " is cut short");
-    to += got;
-    offset += got;
-    bytes -= got;
-  }
-}
-
 void check(const TensorSource& source) {
   const Format& format = format_of(source.type);
   const bool from_floats = format.coding.bits == 0;
@@ -89,23 +66,20 @@ void check(const TensorSource& source) {
     throw std::invalid_argument("a matrix has the wrong number of rows");
   }
   if (source.row_step < 1 || source.column_step < 1 || (source.column_step > 1 && !from_floats) ||
-      (!source.scales_path.empty() && source.type != TensorType::MXFP4)) {
+      (source.scales_file && source.type != TensorType::MXFP4)) {
     throw std::invalid_argument(std::string("a matrix of ") + format.name + " cannot lie that way");
   }
   if (format.coding.levels) check_codebook(format, source.codebook.get());
 }
 
 RowReader::RowReader(const TensorSource& source)
-    : source_(source),
-      row_bytes_(formats::row_bytes(source.type, source.columns)),
-      file_(source.path) {
+    : source_(source), row_bytes_(formats::row_bytes(source.type, source.columns)) {
   check(source);
-  if (!source.scales_path.empty()) scales_.emplace(source.scales_path);
   if (source.column_step > 1) {
     const int64_t last = (int64_t{source.columns - 1} * source.column_step) +
                          (int64_t{source.rows - 1} * source.row_step);
     transposed_.resize((last + 1) * (row_bytes_ / source.columns));
-    file_.read(transposed_.data(), transposed_.size(), source.offset);
+    source.file->read(transposed_.data(), transposed_.size(), source.offset);
   }
 }
 
@@ -127,10 +101,10 @@ void RowReader::read(int first, int end, uint8_t* to) const {
 }
 
 void RowReader::read_stored(int first, int end, uint8_t* to) const {
-  if (scales_) {
-    read_with_scales_apart(*scales_, first, end, to);
+  if (source_.scales_file) {
+    read_with_scales_apart(*source_.scales_file, first, end, to);
   } else if (transposed_.empty()) {
-    read_rows(file_, source_.offset, row_bytes_, source_.row_step, first, end, to);
+    read_rows(*source_.file, source_.offset, row_bytes_, source_.row_step, first, end, to);
   } else if (source_.type == TensorType::F32) {
     gather<float>(transposed_.data(), source_, first, end, to);
   } else {
@@ -145,7 +119,7 @@ void RowReader::read_with_scales_apart(const File& scales_file, int first, int e
   std::vector<uint8_t> nibbles(scales.size() * kNibbleBytes);
   const int step = source_.row_step;
   read_rows(scales_file, source_.scales_offset, blocks, step, first, end, scales.data());
-  read_rows(file_, source_.offset, blocks * kNibbleBytes, step, first, end, nibbles.data());
+  read_rows(*source_.file, source_.offset, blocks * kNibbleBytes, step, first, end, nibbles.data());
   for (size_t block = 0; block < scales.size(); ++block) {
     *to++ = scales[block];
     // Here neighbours share a byte; in GGUF, columns that are 16 apart do.

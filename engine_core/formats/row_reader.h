@@ -2,27 +2,12 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <optional>
-#include <string>
 #include <vector>
 
+#include "formats/file.h"
 #include "model/tensor.h"
 
 namespace bellpull::formats {
-
-class File {
- public:
-  explicit File(std::string path);
-  File(const File&) = delete;
-  File& operator=(const File&) = delete;
-  ~File();
-
-  void read(uint8_t* to, size_t bytes, int64_t offset) const;
-
- private:
-  std::string path_;
-  int fd_;
-};
 
 // Throws unless the source can be read and held as it asks.
 void check(const TensorSource& source);
@@ -42,8 +27,6 @@ class RowReader {
 
   TensorSource source_;
   size_t row_bytes_;
-  File file_;
-  std::optional<File> scales_;
   std::vector<uint8_t> transposed_;  // all of it, because each row is spread over all of it
 };
 

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "model/require.h"
+#include "runtime/progress.h"
 
 namespace bellpull {
 namespace {
@@ -21,7 +22,10 @@ std::vector<int> drawn_rows(const Window& window) {
 }
 
 void run_all(const Program::Ops& ops, Window& window) {
-  for (const Program::Op& op : ops) op.run(window);
+  for (const Program::Op& op : ops) {
+    op.run(window);
+    Progress::note();
+  }
 }
 
 }  // namespace

@@ -10,11 +10,13 @@ namespace {
 // The length of the longest breaker that `tokens` begin with, or 0.
 int breaker_length(const Dry& dry, std::span<const int> tokens) {
   size_t longest = 0;
-  for (const auto& breaker : std::ranges::equal_range(dry.breakers, tokens.front(), {},
-                                                      [](const auto& b) { return b.front(); })) {
-    if (breaker.size() <= tokens.size() &&
-        std::equal(breaker.begin(), breaker.end(), tokens.begin())) {
-      longest = std::max(longest, breaker.size());
+  const std::span<const int> rest = tokens.subspan(1);
+  for (const auto& head :
+       std::ranges::equal_range(dry.heads, tokens.front(), {}, &std::pair<int, int>::first)) {
+    for (const std::vector<int>& tail : dry.tails[head.second]) {
+      if (tail.size() <= rest.size() && std::equal(tail.begin(), tail.end(), rest.begin())) {
+        longest = std::max(longest, 1 + tail.size());
+      }
     }
   }
   return static_cast<int>(longest);

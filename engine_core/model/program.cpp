@@ -20,7 +20,7 @@ void check_shape(const Linear& linear, int rows, int columns) {
           "a tensor has the wrong shape");
 }
 
-auto key_of(const TensorSource& s) { return std::tuple(s.path, s.offset, s.rows, s.columns); }
+auto key_of(const TensorSource& s) { return std::tuple(s.file.get(), s.offset, s.rows, s.columns); }
 
 }  // namespace
 

@@ -72,7 +72,7 @@ class Program {
   std::vector<std::unique_ptr<Rows>> registers_;
   std::vector<std::unique_ptr<Resource>> weights_;
   // An embedding may be the output head too.
-  std::map<std::tuple<std::string, int64_t, int, int>, const Matrix*> tables_;
+  std::map<std::tuple<const formats::File*, int64_t, int, int>, const Matrix*> tables_;
 
   Op* op_ = nullptr;  // being compiled
   std::set<int> written_;

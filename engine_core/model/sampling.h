@@ -28,7 +28,10 @@ struct Dry {
   float multiplier = 0;
   float base = 1;
   int allowed_length = 0;
-  std::vector<std::vector<int>> breakers;  // runs of tokens that no repetition crosses; sorted
+  // No repetition crosses a breaker: a token of `heads`, then one of the tails of its group.
+  // Thousands of tokens end like the start of one string, so the breakers are never listed.
+  std::vector<std::pair<int, int>> heads;            // with the index of the group; sorted
+  std::vector<std::vector<std::vector<int>>> tails;  // by group
 };
 
 struct Sampling {

@@ -3,8 +3,9 @@
 #include <array>
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <vector>
+
+#include "formats/file.h"
 
 namespace bellpull {
 
@@ -46,7 +47,7 @@ struct Codebook {
 
 // A matrix in a file. The core reads it there, so no second copy is ever resident.
 struct TensorSource {
-  std::string path;
+  std::shared_ptr<const formats::File> file;
   int64_t offset = 0;
   TensorType type = TensorType::F32;
   int rows = 0;
@@ -60,7 +61,7 @@ struct TensorSource {
   // Over 1 for floats that are stored transposed: the length of what the file calls a row.
   int column_step = 1;
   // MXFP4 in safetensors has its scales in a tensor of their own.
-  std::string scales_path{};  // NOLINT(readability-redundant-member-init): lets braces omit it
+  std::shared_ptr<const formats::File> scales_file = nullptr;
   int64_t scales_offset = 0;
   std::shared_ptr<const Codebook> codebook = nullptr;
 };

@@ -34,7 +34,10 @@ ExpertCache::ExpertCache(Backend& backend, std::span<const MixtureSpec> layers, 
     for (size_t part = 0; part < kMlpParts; ++part)
       slot[part] = backend.make_room(most_bytes[part]);
   }
-  loader_ = std::thread([this] { load_forever(); });
+  loader_ = std::thread([this, progress = Progress::of_this_thread()] {
+    Progress::of_this_thread() = progress;
+    load_forever();
+  });
 }
 
 ExpertCache::~ExpertCache() {

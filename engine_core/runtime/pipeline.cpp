@@ -36,6 +36,7 @@ void pass(Stage& stage, Window& window, Stamps& stamps) {
     window.error = error.what();
   }
   stamps.finished = now_ns();
+  Progress::note();
 }
 
 }  // namespace
@@ -78,6 +79,7 @@ void Pipeline::ring(size_t index, WindowPtr window) {
 void Pipeline::serve(size_t index, const StagePlan& plan, std::promise<void>& ready) {
   // The stage's team inherits the name and the pinning.
   pthread_setname_np(pthread_self(), ("stage-" + std::to_string(index)).c_str());
+  Progress::of_this_thread() = &progress_;
   std::unique_ptr<Stage> stage;
   try {
     pin(plan.cpus);

@@ -8,6 +8,7 @@
 
 #include "model/window.h"
 #include "runtime/doorbell.h"
+#include "runtime/progress.h"
 #include "runtime/stage.h"
 
 namespace bellpull {
@@ -35,12 +36,15 @@ class Pipeline {
   // Readable while there are windows to collect.
   [[nodiscard]] int fd() const { return finished_.fd(); }
   std::vector<WindowPtr> collect() { return finished_.answer(); }
+  // Whether any stage has done any work since the last call.
+  bool take_progress() { return progress_.take(); }
   void close();
 
  private:
   void serve(size_t index, const StagePlan& plan, std::promise<void>& ready);
   void ring(size_t index, WindowPtr window);
 
+  Progress progress_;
   std::vector<Doorbell<Window>> doorbells_;
   LoopDoorbell finished_;
   std::vector<std::shared_future<void>> ready_;

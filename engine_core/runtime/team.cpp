@@ -65,7 +65,10 @@ Team::Team(int size)
     : ranges_(std::max(size, 1)), working_(this->size()), clocks_{cpu_clock(pthread_self())} {
   try {
     for (int member = 1; member < size; ++member) {
-      threads_.emplace_back([this, member] { serve(member); });
+      threads_.emplace_back([this, member, progress = Progress::of_this_thread()] {
+        Progress::of_this_thread() = progress;
+        serve(member);
+      });
       clocks_.push_back(cpu_clock(threads_.back().native_handle()));
     }
   } catch (...) {
@@ -172,6 +175,7 @@ void Team::drain(int member) {
         error_ = std::current_exception();
       }
       ++done;
+      Progress::note();
     }
   }
   if (done > 0 && unfinished_.fetch_sub(done) == done) job_done_.notify();

@@ -10,6 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/progress.h"
+
 namespace bellpull {
 
 // Persistent threads that share out numbered tasks. The thread that makes it is member 0.
@@ -36,7 +38,10 @@ class Team {
   template <class Work>
   void run(int tasks, const Work& work) {
     if (muster() == 1 || tasks <= 1) {
-      for (int task = 0; task < tasks; ++task) work(task, 0);
+      for (int task = 0; task < tasks; ++task) {
+        work(task, 0);
+        Progress::note();
+      }
       return;
     }
     share(tasks, &work, [](const void* erased, int task, int member) {

@@ -7,7 +7,7 @@ import msgspec
 
 from bellpull_schemas.messages import Message
 
-VERSION = 1
+VERSION = 2
 
 
 class DecodeError(Exception):

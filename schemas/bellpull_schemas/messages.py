@@ -1,5 +1,7 @@
 """The bus messages. Within one codec version, fields are only added, and only with defaults."""
 
+import struct
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
@@ -10,7 +12,8 @@ TICK_S = 0.25
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]  # safe as part of a subject
-Finish = Literal["stop", "length", "cancelled", "error"]
+# "yielded" is not the end of the sequence: it gave its slot up, or has outgrown this engine.
+Finish = Literal["stop", "length", "cancelled", "yielded", "error"]
 Share = Annotated[float, Meta(ge=0, le=1)]
 SamplerName = Literal[
     "penalties", "dry", "top_n_sigma", "top_k", "typical_p", "top_p", "min_p", "xtc", "temperature"
@@ -19,6 +22,18 @@ SamplerName = Literal[
 
 class Message(Struct, tag=True, omit_defaults=True):
     """A whole bus message, tagged with the name of its class."""
+
+
+def weights_of(fingerprint: str) -> str:
+    """The digest that a fingerprint begins with. The rest is the arithmetic."""
+    return fingerprint.partition("-")[0]
+
+
+class Breakers(Struct, array_like=True):
+    """Runs of tokens that no repetition crosses: any of the heads, and then any of the tails."""
+
+    heads: list[Count]
+    tails: list[list[Count]]
 
 
 class Sampling(Struct, omit_defaults=True):
@@ -44,7 +59,7 @@ class Sampling(Struct, omit_defaults=True):
     dry_base: Annotated[float, Meta(ge=1, le=1e6)] = 1.75
     dry_allowed_length: Count = 2
     dry_last_n: Count = 2**31 - 1
-    dry_breakers: list[list[Count]] = []  # runs of tokens that no repetition crosses
+    dry_breakers: list[Breakers] = []
     # Only these run, in this order. With None all do, and temperature comes before the cuts.
     order: list[SamplerName] | None = None
     grammar: str = ""  # as llguidance takes it
@@ -54,6 +69,21 @@ class Tile(Struct):
     """One square of an image. It stands for `Vision.tile_tokens` tokens of the prompt."""
 
     position: Count  # of the first of them
+    digest: bytes  # of its pixels, which an engine asks for when it comes to encode them
+
+
+class TileRequest(Message):
+    """Asks a gateway for the pixels of a tile in this attempt's prompt."""
+
+    engine: Id
+    attempt: int
+    digest: bytes
+
+
+class TilePixels(Message):
+    """The answer to a TileRequest."""
+
+    digest: bytes
     pixels: bytes  # RGB, row by row
 
 
@@ -73,22 +103,35 @@ class Submit(Message):
     request: Id
     model: str
     token_ids: str  # see EngineStatus
-    tenant: str  # requests share a queue and cached pages only within a tenant
+    tenant: str  # requests share cached pages only within a tenant
     prompt: list[Count]
     page_hashes: list[int]
     max_tokens: Count
     sampling: Sampling
     attempts: list[Attempt]
     admitted: bool = False  # its request is in already, so it is never refused for a full queue
-    fingerprint: str | None = None  # of the engine that began it
     spare: bool = False  # nobody waits for these, so they yield to all others
     images: list[Tile] = []
+    prompt_index: Count = 0  # in its request
+    owner: str = ""  # who gets a fair share: the tenant, or without keys the client's address
+    most_slots: Count = 0  # that its owner may hold; 0 for no limit
+    room: Count = 0  # the shortest context that an engine may have
+    weights: str = ""  # if given, no others will do
+    fingerprint: str | None = None  # of the engine that began it
+    twin_wait_s: float | None = None  # for a busy engine with that fingerprint; None is for ever
 
 
-class Queued(Message):
-    """These attempts wait at the allocator. Repeated every tick."""
+class QueueNews(Message):
+    """Changes to the attempts of one gateway that wait at an allocator.
 
-    attempts: list[int]
+    Each change has the next serial, and the last serial is repeated every tick. So a gateway
+    notices any loss, and waiting attempts need never be listed again.
+    """
+
+    line: Id  # a new one each time that the gateway begins to have attempts waiting
+    serial: int
+    queued: list[int] = []
+    placed: list[int] = []
 
 
 class Rejected(Message):
@@ -96,6 +139,7 @@ class Rejected(Message):
 
     attempts: list[int]
     limit: int
+    unit: Literal["requests", "sequences"] = "requests"
 
 
 class Booking(Struct, array_like=True):
@@ -103,6 +147,7 @@ class Booking(Struct, array_like=True):
 
     slot: Count
     uses: int
+    evicts: bool = False  # the sequence that has the slot must yield
 
 
 class Placement(Message):
@@ -119,11 +164,27 @@ class Refusal(Message):
     placement: Placement
 
 
-class Logprob(Struct, array_like=True):
+_ALTERNATIVE = struct.Struct("<If")
+
+
+class Logprob(Struct, array_like=True, gc=False):
     """A token's log-probability, and the likeliest tokens at its position."""
 
     value: float
-    top: list[tuple[int, float]]
+    # Packed, because a gateway may hold millions: a uint32 token and a float32, little-endian.
+    alternatives: bytes = b""
+
+    @classmethod
+    def of(cls, value: float, top: Iterable[tuple[int, float]]) -> "Logprob":
+        return cls(value, b"".join(_ALTERNATIVE.pack(*pair) for pair in top))
+
+    @property
+    def count(self) -> int:
+        return 1 + len(self.alternatives) // _ALTERNATIVE.size
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(_ALTERNATIVE.iter_unpack(self.alternatives))
 
 
 class Lookups(Struct, array_like=True):
@@ -174,15 +235,13 @@ class Frame(Message):
 
 
 class Heartbeat(Message):
-    """A gateway's live attempts. It has given up every other attempt below `next_attempt`."""
+    """A gateway is running. Repeated every tick."""
 
     gateway: Id
-    live: list[int]
-    next_attempt: int
 
 
 class Cancel(Message):
-    """Gives attempts up without waiting for the next heartbeat."""
+    """Gives attempts up. It is sent again for any that is still heard of."""
 
     gateway: Id
     attempts: list[int]
@@ -203,6 +262,32 @@ class EngineStatus(Message):
     stages: int
     draining: bool = False
     started: float = 0.0  # seconds since 1970
+    halted: bool = False  # it is hung, or has closed
+
+    @property
+    def longest(self) -> int:
+        """In tokens, for a prompt and its reply together."""
+        return min(self.context, self.kv_tokens)
+
+
+class KeyUsage(Struct):
+    """What the requests of one API key have used."""
+
+    tenant: str
+    name: str
+    requests: int = 0
+    failed: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+
+
+class Usage(Message):
+    """What a gateway's clients have used since its last such message."""
+
+    gateway: Id
+    spent: dict[str, int]  # tokens, by tenant, of the keys that have a limit on them
+    ended: list[KeyUsage]
 
 
 class EngineLoading(Message):
@@ -232,6 +317,10 @@ class Slot(Struct, array_like=True, gc=False):
     uses: int = 0
     last_used: int = 0  # an order, not a time
     spare: bool = False  # it is busy with a sequence that gives it up to any other
+    owner: int = 0  # these two are the `short_id`s of its sequence's
+    request: int = 0
+    served: int = 0  # rows that it has had in this slot, less a multiple of those it had to repeat
+    left: int = 0  # tokens until its limit
 
 
 class Snapshot(Message):
@@ -245,6 +334,15 @@ class Snapshot(Message):
     reset: bool = False  # forget all earlier pages first
     prompt_token_s: float = 0.0  # what a prompt token has lately cost
     free_in_s: float = 0.0  # how soon a sequence is likely to end
+    rows: int = 0  # computed since its start
+    probe: "Probe | None" = None  # the one that this answers
+
+
+class Probe(Message):
+    """Asks an engine for a snapshot. A placement before it that is missing there was lost."""
+
+    allocator: Id
+    tick: int
 
 
 class Resync(Message):
@@ -277,6 +375,7 @@ class ModelCard(Message):
     eos_token: str
     vocabulary: int
     vision: Vision | None = None
+    sampling: dict[str, float | str] = {}  # its own defaults, by the names of requests' fields
 
 
 class ReportRequest(Message):
@@ -299,6 +398,7 @@ class SlotReport(Struct):
     generated_tokens: int = 0
     pages: int = 0
     spare: bool = False
+    tenant: str = ""
 
 
 class MetricFamily(Struct):
@@ -368,3 +468,4 @@ class Stall(Message):
     started: float  # seconds since 1970
     duration_ms: float
     losses: Annotated[list[Loss], Meta(min_length=1)]  # the largest first
+    tenant: str = ""

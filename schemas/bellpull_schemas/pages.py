@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import Iterable, Sequence
-from hashlib import blake2b, sha256
+from hashlib import blake2b
 
 from bellpull_schemas.messages import Tile
 
@@ -12,7 +12,7 @@ TileMark = tuple[int, bytes]  # a tile's position, and the digest of its pixels
 
 
 def tile_marks(tiles: Iterable[Tile]) -> list[TileMark]:
-    return [(tile.position, sha256(tile.pixels).digest()) for tile in tiles]
+    return [(tile.position, tile.digest) for tile in tiles]
 
 
 def extend_chain(
@@ -32,6 +32,11 @@ def extend_chain(
 def short_hash(page_hash: bytes) -> int:
     """The form on the bus. A collision there costs a poor placement, never a wrong page."""
     return int.from_bytes(page_hash[:8], "little")
+
+
+def short_id(name: str) -> int:
+    """For an owner or a request in a snapshot. Such a collision would merge two shares."""
+    return short_hash(blake2b(name.encode(), digest_size=8).digest())
 
 
 def short_chain(tenant: str, tokens: Sequence[int], images: Iterable[Tile] = ()) -> list[int]:

@@ -9,6 +9,7 @@ FROM_GATEWAYS = "bellpull.gateways"
 STATUS = "bellpull.status"
 LOADING = "bellpull.loading"
 STALLS = "bellpull.stalls"
+USAGE = "bellpull.usage"
 
 
 def engine(engine_id: str) -> str:
@@ -35,6 +36,13 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "loading": (LOADING, [m.EngineLoading]),
     "machine": (machine("{id}"), [m.CoreClaim]),
     "stalls": (STALLS, [m.Stall]),
-    "engine": (engine("{id}"), [m.Placement, m.Resync, m.CardRequest, m.ReportRequest]),
-    "gateway": (gateway("{id}"), [m.Queued, m.Rejected, m.Frame, m.ModelCard, m.Report]),
+    "usage": (USAGE, [m.Usage]),
+    "engine": (
+        engine("{id}"),
+        [m.Placement, m.Probe, m.Resync, m.TilePixels, m.CardRequest, m.ReportRequest],
+    ),
+    "gateway": (
+        gateway("{id}"),
+        [m.QueueNews, m.Rejected, m.Frame, m.TileRequest, m.ModelCard, m.Report],
+    ),
 }

@@ -38,7 +38,7 @@ def test_a_type_is_held_without_loss(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["MXFP4", "NVFP4"])
 def test_every_8_bit_scale_is_read(tmp_path, kind):
     tensor, _ = write_matrix(tmp_path / "a", kind, 250, 64)
-    data = np.frombuffer(tensor.read(tensor.size), "u1").reshape(250, -1).copy()
+    data = np.frombuffer(tensor.file.read(tensor.offset, tensor.size), "u1").reshape(250, -1).copy()
     data[:, 0] = np.arange(2, 252)
     expected = gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
     assert_holds(write_tensor(tmp_path / "b", data, kind, tensor.shape), expected)
@@ -129,6 +129,6 @@ def test_mxfp4_with_its_scales_apart_agrees_with_transformers(tmp_path):
 
 def test_a_type_with_levels_is_refused_without_them(tmp_path):
     kind = _core.TensorType.IQ3_S
-    source = _core.TensorSource(str(tmp_path), 0, kind, 32, 256, kind)
+    source = _core.TensorSource(_core.File(str(tmp_path)), 0, kind, 32, 256, kind)
     with pytest.raises(ValueError, match="codebook"):
         _core.BareProducts("portable", 1).load(source)

@@ -48,7 +48,8 @@ def sampling_of(settings, **more):
     if "order" in settings:
         sampling.order = [_core.SamplerName[name] for name in settings["order"]]
     if "dry" in settings:
-        sampling.set_dry(*settings["dry"])
+        *numbers, runs = settings["dry"]
+        sampling.set_dry(*numbers, [(run[:1], [run[1:]]) for run in runs])
     return sampling
 
 

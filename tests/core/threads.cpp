@@ -24,16 +24,24 @@ constexpr int kDecodeSteps = 60;
 constexpr int kPages = 48;
 constexpr int kExperts = 6;
 constexpr int kExpertsUsed = 2;
+constexpr int kWeights = 1'000'000;  // more than the model has
+
+std::shared_ptr<const formats::File> seeded_weights(const std::string& path) {
+  std::ofstream file(path, std::ios::binary);
+  for (int i = 0; i < kWeights; ++i) {
+    const auto weight = static_cast<float>((uniform(1, i) - 0.5) / 2);
+    file.write(reinterpret_cast<const char*>(&weight), sizeof weight);
+  }
+  file.close();
+  return std::make_shared<formats::File>(path);
+}
 
 ModelSpec seeded_model(const std::string& path) {
-  std::ofstream file(path, std::ios::binary);
-  int drawn = 0;
+  const auto file = seeded_weights(path);
+  int64_t offset = 0;
   auto matrix = [&](int rows, int columns) {
-    TensorSource source{path, file.tellp(), TensorType::F32, rows, columns, TensorType::Q8_0};
-    for (int i = 0; i < rows * columns; ++i) {
-      const auto weight = static_cast<float>((uniform(1, drawn++) - 0.5) / 2);
-      file.write(reinterpret_cast<const char*>(&weight), sizeof weight);
-    }
+    const TensorSource source{file, offset, TensorType::F32, rows, columns, TensorType::Q8_0};
+    offset += int64_t{sizeof(float)} * rows * columns;
     return Linear{source};
   };
   const std::vector<float> ones(kWidth, 1);

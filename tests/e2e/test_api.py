@@ -172,7 +172,7 @@ def test_a_bad_field_is_a_400_that_names_it(api, path, body, named):
         (b'{"prompt": "\xe9"}', 400, "UTF-8"),
         (b'{"prompt": "a", "temperature": NaN}', 400, "finite"),
         (b'{"prompt": "a", "x": ' + b"[" * 40 + b"]" * 40 + b"}", 400, "32 levels"),
-        (b"[" * 100_000, 400, "32 levels"),
+        (b"[" * 60_000, 400, "32 levels"),
         (b" " * (9 << 20), 413, "8 MiB"),
         (json.dumps({"prompt": "a " * 3_000_000}).encode(), 400, "at least"),
     ],
@@ -300,7 +300,7 @@ def test_a_batch_larger_than_the_queue_is_served(api):
 
 def test_a_large_body_and_a_large_reply(api):
     asked = {"prompt": pears(200), "echo": True, "logprobs": 20, "max_tokens": 1}
-    whole = api.ask(C, **asked, padding=[[]] * 100_000)["choices"][0]["logprobs"]["top_logprobs"]
+    whole = api.ask(C, **asked, padding=[[0, 0]] * 50_000)["choices"][0]["logprobs"]["top_logprobs"]
     events = api.events(C, **asked)
     assert len(whole) == 201
     assert [top for e in events for top in e["choices"][0]["logprobs"]["top_logprobs"]] == whole

@@ -9,6 +9,7 @@ from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import translate
 from bellpull.cli.options import GatewayFlags
 from bellpull.errors import SetupError
+from bellpull.gateway.keyring import Keyring
 from tests.support.api import Api, H, user
 
 COUNTING = "one, two, three, four, five,"
@@ -172,7 +173,10 @@ def test_its_flags_become_ours(theirs, ours):
     assert " ".join(translate(theirs.split()).words) == ours
 
 
-@pytest.mark.parametrize("theirs", ["--lora a", "--temp", "--reasoning-budget 99", "-l pear"])
+@pytest.mark.parametrize(
+    "theirs",
+    ["--lora a", "--temp", "--reasoning-budget 99", "-l pear", "-m a --model=b", "-m a -hf b/c"],
+)
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(theirs):
     with pytest.raises(SetupError, match=theirs.split()[0]):
         translate(theirs.split())
@@ -194,4 +198,4 @@ def test_a_bad_gateway_flag_names_its_cause(tmp_path, flags, cause):
         (tmp_path / name).write_text(value)
         value = tmp_path / name
     with pytest.raises(SetupError, match=cause):
-        settings_from(GatewayFlags(**{name: value}), is_alone=True)
+        Keyring(settings_from(GatewayFlags(**{name: value}), is_alone=True))

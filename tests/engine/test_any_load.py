@@ -51,10 +51,11 @@ class Load:
         seen, tiles = list(prompt), []
         for at in (3, 30) if len(prompt) > 42 and rng.random() < 0.3 else ():
             pixels = bytes([rng.randrange(2)])
-            tiles.append(PromptTile(at, at + TILE_TOKENS, ("", pixels), pixels))
+            tiles.append(PromptTile(at, at + TILE_TOKENS, ("", pixels)))
             seen[at : at + TILE_TOKENS] = encode(pixels, TILE_TOKENS)[:, 0].astype(int).tolist()
         tokens, position = rng.randint(1, 48), rng.choice([1, *[len(prompt)] * 4])
         options = {"position": position, "eos": True, "grammar": rng.choice(["", "", "g"])}
+        options["owner"] = rng.choice("aab")
         for choice in range(rng.choice([1, 1, 3])):
             spare = rng.random() < 0.2
             slots = enumerate(rig.scheduler.slots)
@@ -72,7 +73,7 @@ class Load:
                 sequence.mask_at = len(sequence.tokens)
             for tile in sequence.tiles:
                 if rng.random() < 0.3:
-                    rig.encoded[tile.key] = encode(tile.pixels, TILE_TOKENS)
+                    rig.encoded[tile.key] = encode(tile.key[1], TILE_TOKENS)
         if rng.random() < 0.1:
             rig.encoded.clear()
         rig.step()
@@ -92,7 +93,9 @@ class Load:
         rig.finish()
         for sequence, tokens in self.expected.items():
             got = rig.reported[sequence]
-            assert got == (tokens[: len(got)] if sequence.finish == "cancelled" else tokens)
+            assert got == (
+                tokens[: len(got)] if sequence.finish in ("cancelled", "yielded") else tokens
+            )
         most = rig.scheduler.shape.window_tokens
         assert all(plan.prompt_rows + plan.draft_rows <= most for plan in rig.plans)
         return Counter(

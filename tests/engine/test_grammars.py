@@ -186,3 +186,44 @@ def test_the_process_ends_with_an_engine_that_was_killed(tiny):
         ours.sendall(framed(setup) + framed(Orders([Job(0, LONG, [], ())], [])))
         assert ours.recv(1, socket.MSG_PEEK)
     assert worker.wait(300) == 0
+
+
+def test_a_frozen_process_is_replaced(tiny, decode, caplog, monkeypatch):
+    monkeypatch.setattr(process, "HANG_TICKS", 4)
+    caplog.set_level(logging.INFO)
+
+    async def main():
+        async with serving(tiny) as caller:
+            answer = caller.ask(PROMPT, 200, grammar=LONG)
+            await until(lambda: len(answer.tokens) > 5)
+            os.kill(int(re.search(r"run in process (\d+)", caplog.text)[1]), signal.SIGSTOP)
+            return await answer
+
+    assert re.fullmatch(PATTERN, decode(asyncio.run(main()).tokens))
+    assert "the grammar process is hung" in caplog.text
+
+
+STUCK_WORKER = """
+import time
+from bellpull.engine.grammar import worker
+compile_anew = worker.Worker._compile_anew
+worker.Worker._compile_anew = lambda *a: time.sleep(999) if a[1] == "stuck" else compile_anew(*a)
+worker.STUCK_JOB_TICKS = 2
+worker.main()
+"""
+
+
+def test_a_grammar_that_never_ends_fails_alone_and_holds_up_no_other_key(tiny, monkeypatch):
+    monkeypatch.setattr(process, "COMMAND", (sys.executable, "-c", STUCK_WORKER))
+    monkeypatch.setattr(process, "HANG_TICKS", 4)
+
+    async def main():
+        async with serving(tiny, slots=4) as caller:
+            stuck = caller.ask_for(3, PROMPT, 9, grammar="stuck", tenant="a")
+            other = await caller.ask(PROMPT, 9, grammar=LONG, tenant="b")
+            assert (other.record.finish, stuck[0].record) == ("length", None)
+            for answer in stuck[1:]:
+                caller.cancel(answer)
+            return await stuck[0]
+
+    assert asyncio.run(main()).record.error == "the grammar failed: its process ended twice"

@@ -45,7 +45,7 @@ class Scene:
         for grey in greys:
             tiles.append(Tile(len(prompt), bytes([grey] * 3)))
             prompt += [VISION.token] * VISION.tile_tokens + [7]
-            seen += [*encode(tiles[-1].pixels, VISION.tile_tokens)[:, 0].astype(int).tolist(), 7]
+            seen += [*encode(tiles[-1].digest, VISION.tile_tokens)[:, 0].astype(int).tolist(), 7]
         tail = words(20, question)
         answers = self.caller.ask_for(n, prompt + tail, 9, images=tiles, ignore_eos=True, **options)
         return answers, [solo(seen + tail, 9, 0, choice) for choice in range(n)]
@@ -120,7 +120,6 @@ async def test_a_tile_that_fails_ends_only_its_own_sequences():
     ("vision", "tiles", "error"),
     [
         (None, [Tile(0, b"rgb")], "takes no images"),
-        (VISION, [Tile(0, b"rg")], "not 1 RGB pixels square"),
         (VISION, [Tile(31, b"rgb")], "outside the prompt"),
         (VISION, [Tile(0, b"rgb"), Tile(19, b"rgb")], "overlap"),
     ],
@@ -141,3 +140,28 @@ async def test_the_allocator_finds_the_engine_that_holds_an_image():
     engines = [(await answer).engines for answer in asked]
     assert engines[0] != engines[1]
     assert [(await scene.ask([grey, 9], 1)[0][0]).engines for grey in (1, 2)] == engines
+
+
+@in_simulation
+async def test_keys_take_turns_at_the_encoder():
+    scene = Scene()
+    scene.ask(range(10, 20), tenant="a")
+    await asyncio.sleep(ENCODING_S / 2)
+    await scene.check(1, 2, tenant="b")
+    assert scene.encoded[:4] == [10, 1, 11, 2]
+
+
+@in_simulation
+async def test_pixels_that_were_lost_are_asked_for_again():
+    scene, lost = Scene(), []
+    send = scene.world.network.send
+
+    def lose_one(sender, subject, data, headers):
+        if b"TilePixels" in data and not lost:
+            lost.append(data)
+        else:
+            send(sender, subject, data, headers)
+
+    scene.world.network.send = lose_one
+    await scene.check(1)
+    assert lost

@@ -1,13 +1,17 @@
 """Model files as people really have them: split, cut short, or not models at all."""
 
 import json
+import os
 import random
 import shutil
 
+import gguf
 import numpy as np
 import pytest
 
 from bellpull.engine.loader import EngineSettings, load
+from bellpull.engine.weights.digest import digest_of
+from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.locate import choose_files, locate
 from bellpull.errors import SetupError
 from tests.support.core import Core
@@ -199,3 +203,44 @@ def test_a_hub_id_gives_the_cached_folder_also_when_the_hub_is_down(smol, monkey
     assert locate(f"{name}:Q8_0") == (smol, name, "q8_0")
     with pytest.raises(SetupError, match="hub did not give it"):
         locate("nobody/nothing")
+
+
+def flip_last_byte(path):
+    data = bytearray(path.read_bytes())
+    data[-1] ^= 1
+    status = path.stat()
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def test_the_fingerprint_covers_every_byte_and_only_the_first_start_reads_them(folder, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent / "cache"))
+    first = open_model(folder).fingerprint
+    with monkeypatch.context() as patch:
+        patch.delattr("os.pread")
+        assert open_model(folder).fingerprint == first
+    flip_last_byte(folder / "model.safetensors")
+    assert open_model(folder).fingerprint != first
+    flip_last_byte(folder / "model.safetensors")
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    assert open_model(folder).fingerprint == first
+
+
+def test_any_byte_of_any_tensor_changes_the_digest(whole, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
+    monkeypatch.setattr("bellpull.engine.weights.digest.READ_BYTES", 1000)
+    rng, data, digests = random.Random(0), whole.read_bytes(), set()
+    tensors = gguf.GGUFReader(whole).tensors
+    for tensor in tensors:
+        changed = bytearray(data)
+        changed[tensor.data_offset + rng.randrange(tensor.n_bytes // 2, tensor.n_bytes)] ^= 1
+        (path := tmp_path / "changed.gguf").write_bytes(changed)
+        digests.add(digest_of(read_gguf(path).tensors.values()))
+    assert len(digests) == len(tensors)
+
+
+def test_an_adapter_is_refused_by_name(tiny, folder, tmp_path):
+    (folder / "adapter_config.json").write_text("{}")
+    assert "adapter_config.json describes a LoRA adapter" in refusal(folder)
+    path, _ = convert(tiny, tmp_path / "lora.gguf", "Q8_0", {"general.type": "adapter"})
+    assert "is a LoRA adapter" in refusal(path)

@@ -1,5 +1,6 @@
 """The expert cache over HTTP: its counts, its reports and its limits."""
 
+import shutil
 import subprocess
 from functools import partial
 
@@ -128,3 +129,19 @@ def test_a_dense_model_reports_no_experts(processes, tiny):
     assert "moe_cache_hits" not in api.ask(C, prompt="a", max_tokens=1)["timings"]
     assert api.get("/experts") == {"experts": []}
     assert "has no experts" in server.log
+
+
+def test_the_file_that_was_opened_is_the_one_that_is_read(processes, tiny_moe, tmp_path):
+    other = write_tiny(tmp_path / "other", seed=1, **GRANITE_MOE) / "model.safetensors"
+    weights = shutil.copytree(tiny_moe, tmp_path / "served") / "model.safetensors"
+    (second_name := tmp_path / "old").hardlink_to(weights)
+    flags = ("-m", weights.parent, "--moe-cache-mib", 3, "--kv-tokens", 1024)
+    server = processes.bellpull("serve", *flags)
+    ask = partial(Api(server.ready()).post, C, prompt=[5, 6], max_tokens=40, seed=1, **SAMPLED)
+    before = ask().json()
+    shutil.copyfile(other, tmp_path / "new").replace(weights)
+    after = ask().json()
+    assert (after["choices"], after["timings"]["moe_cache_misses"] > 0) == (before["choices"], True)
+    shutil.copyfile(other, second_name)  # which writes into the open file
+    assert ask().status_code == 503
+    assert server.says("error: the engine failed: .* was written to while in use")

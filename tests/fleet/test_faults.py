@@ -37,8 +37,8 @@ def assert_whole(stream, expected):
     assert events[-1]["usage"]["completion_tokens"] == 240
 
 
-def test_a_killed_engines_streams_go_on_with_the_same_text(fleet, expected, smol):
-    fleet.add_engine("-m", smol, "--quantize", "q8_0", "--layer-split", 10)
+def test_a_killed_engines_streams_go_on_with_the_same_text(fleet, expected):
+    fleet.add_engine("--layer-split", 10)
     stream = story(fleet.api).wait_for_events(20)
     fleet.busy_engine().kill()
     assert_whole(stream, expected)
@@ -132,7 +132,7 @@ def test_with_no_engine_left_there_is_an_explicit_error(fleet):
 
 
 def test_two_models_are_listed_and_routed(fleet, tiny):
-    fleet.add_engine("-m", tiny, "--alias", "tiny.> *")
+    fleet.add_engine("--alias", "tiny.> *", model=tiny)
     wait_for(lambda: len(fleet.api.get("/v1/models")["data"]) == 2, "both models")
     ask = partial(fleet.api.ask, C, prompt="one, two,", max_tokens=1)
     replies = together([partial(ask, model=name) for name in ("smol", "tiny.> *")])

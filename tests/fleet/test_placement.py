@@ -9,21 +9,8 @@ import pytest
 from bellpull.engine.pools import Shape
 from bellpull.gateway.errors import ApiError
 from bellpull_schemas import messages, subjects
-from tests.support.simulation import World, simulate
+from tests.support.simulation import fleet, running, simulate
 from tests.support.toy import words
-
-
-async def fleet(*engines, **allocator):
-    world = World()
-    nodes = [world.engine(**options) for options in engines]
-    world.allocator(**allocator)
-    world.gateway(engine_wait_s=5)
-    await world.ready()
-    return world, nodes
-
-
-def running(node):
-    return [sequence.request for sequence in node.service.scheduler.sequences]
 
 
 @pytest.mark.parametrize(("length", "herds"), [(400, False), (600, True)])
@@ -91,14 +78,14 @@ def test_keys_take_turns_and_one_keys_flood_refuses_no_other():
     simulate(main())
 
 
-@pytest.mark.parametrize(("others", "reported"), [("ba", ["a"]), ("b", ["a", "b"])])
+@pytest.mark.parametrize(("others", "reported"), [("ba", ["w-a"]), ("b", ["w-a", "w-b"])])
 def test_failover_prefers_the_same_fingerprint_and_reports_a_change(others, reported):
     async def main():
         world, (first,) = await fleet({})
         request = world.request(words(5), 200)
         await asyncio.sleep(0.1)
         for fingerprint in others:
-            world.engine(fingerprint=fingerprint)
+            world.engine(fingerprint=f"w-{fingerprint}")
         await asyncio.sleep(0.6)
         first.kill()
         (await request).check()
@@ -131,8 +118,8 @@ def test_with_no_engine_left_requests_wait_to_the_deadline():
 def test_a_long_queue_is_no_reason_to_give_up():
     async def main():
         world, _ = await fleet({"shape": Shape(1)})
-        requests = await asyncio.gather(*(world.request(words(5), 400) for _ in range(4)))
-        assert [request.error for request in requests] == [None] * 4
+        requests = await asyncio.gather(*(world.request(words(5), 200) for _ in range(8)))
+        assert [request.error for request in requests] == [None] * 8
         assert requests[-1].times[0] - requests[-1].began > 10
 
     simulate(main())

@@ -21,6 +21,7 @@ class Scenario:
         self.world = World(seed)
         self.rng = self.world.rng
         self.requests = []
+        self.slowed, self.hangs = set(), 0
         self.may_fail = set()  # statuses that this run gives a reason for
         self.max_queue = self.rng.choice([1, 100, 100, 100])
 
@@ -76,6 +77,9 @@ class Scenario:
                 "kill",
                 "drain",
                 "overlap",
+                "hang",
+                "slow bus",
+                "slow windows",
             ]
         )
         node, lasts_s = rng.choice(network.nodes), rng.uniform(0, 4)
@@ -85,6 +89,10 @@ class Scenario:
             setattr(network, fault, 0)
         elif fault == "hold":
             network.held_until = asyncio.get_running_loop().time() + lasts_s
+        elif fault == "slow bus":
+            network.hop_s = rng.choice([0.3, 0.85])  # and it stays so
+        elif fault in ("hang", "slow windows"):
+            await self.slow_down(rng.choice(self.world.nodes(Engine) or [None]), fault, 3 * lasts_s)
         elif fault == "partition":
             node.is_up = False
             await asyncio.sleep(lasts_s)
@@ -106,6 +114,21 @@ class Scenario:
             else:
                 self.add(type(node.service))
 
+    async def slow_down(self, node, fault, seconds):
+        if node is None or node in self.slowed:
+            return
+        self.slowed.add(node)
+        if fault == "hang":
+            node.stages.hang()
+        else:
+            node.stages.delays["work", 0] = 6.0
+        await asyncio.sleep(seconds)
+        if node in self.world.network.nodes:
+            assert fault == "hang" or not node.service.is_hung
+            self.hangs += node.service.is_hung
+            node.stages.delays.clear()
+            node.stages.go_on()
+
     async def run(self):
         rng, world = self.rng, self.world
         for kind in [Engine] * rng.randint(1, 2) + [Gateway] * rng.randint(1, 2) + [Allocator]:
@@ -119,17 +142,19 @@ class Scenario:
             request.check()
             assert not request.error or request.error.status in self.may_fail, request.error
         schedulers = [node.service.scheduler for node in world.nodes(Engine)]
-        for _ in range(20):
+        for _ in range(40):
             if any(scheduler.sequences for scheduler in schedulers):
                 await asyncio.sleep(0.25)
         for scheduler in schedulers:
             assert not any(slot.busy for slot in scheduler.slots)
             scheduler.memory.check()
         seen = Counter(r.error.status if r.error else 200 for r in self.requests)
+        seen["hangs"] = self.hangs
         seen["preemptions"] = sum(scheduler.memory.preemptions for scheduler in schedulers)
         for node in world.nodes(Gateway):
             value = node.service.metrics.registry.get_sample_value
             assert value("bellpull_sequences") == 0
+            seen["yields"] += int(value("bellpull_yields_total"))
             seen["recoveries"] += int(value("bellpull_recoveries_total"))
         return seen
 
@@ -151,7 +176,8 @@ def test_every_request_ends_once_and_nothing_leaks(request):
             raise
     print(f"{len(seeds)} seeds: {dict(seen)}")
     if len(seeds) >= 300:
-        assert all(seen[what] for what in (200, 429, 499, 503, "recoveries", "preemptions"))
+        kinds = (200, 429, 499, 503, "recoveries", "preemptions", "yields", "hangs")
+        assert all(seen[what] for what in kinds)
 
 
 def test_a_seed_replays_exactly():

@@ -1,5 +1,6 @@
 """DRY's sequence breakers, against the tokenizer's own decoding."""
 
+import msgspec
 import pytest
 
 from bellpull.gateway.text.breakers import breakers_for
@@ -11,7 +12,12 @@ from bellpull_schemas.messages import ModelCard
 def breakers(smol_tokenizer):
     size = smol_tokenizer.get_vocab_size()
     tokenizer = Tokenizer(ModelCard("", "", smol_tokenizer.to_str(), None, "", "", size))
-    return lambda *strings: breakers_for(tokenizer, size, strings)
+
+    def runs(*strings):
+        groups = breakers_for(tokenizer, size, strings)
+        return [[head, *tail] for group in groups for head in group.heads for tail in group.tails]
+
+    return runs
 
 
 def test_every_token_that_holds_a_character_breaks(breakers, smol_tokenizer):
@@ -25,3 +31,11 @@ def test_a_longer_breaker_is_found_across_tokens(breakers, smol_tokenizer):
     runs = breakers("Seraphina:")
     assert all("Seraphina:" in text for text in smol_tokenizer.decode_batch(runs))
     assert smol_tokenizer.encode(" Seraphina:").ids in runs
+
+
+def test_many_breakers_with_one_beginning_stay_small(smol_tokenizer):
+    size = smol_tokenizer.get_vocab_size()
+    tokenizer = Tokenizer(ModelCard("", "", smol_tokenizer.to_str(), None, "", "", size))
+    groups = breakers_for(tokenizer, size, [f"speaker {n}: said this" for n in range(64)])
+    assert sum(len(group.heads) * len(group.tails) for group in groups) > 400_000
+    assert len(msgspec.msgpack.encode(groups)) < 50_000

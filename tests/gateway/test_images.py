@@ -1,5 +1,6 @@
 """Images, against transformers' processor for SmolVLM."""
 
+import asyncio
 import base64
 import contextlib
 import io
@@ -7,6 +8,7 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,12 +22,14 @@ from bellpull.engine.card import make_card
 from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.gateway.api.body import validated
 from bellpull.gateway.api.openai_fields import Chat
+from bellpull.gateway.budget import Budgets
 from bellpull.gateway.catalog import Language, Model
 from bellpull.gateway.chat import prepare
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.images import sources
-from bellpull.gateway.images.tiles import decoded, tiled
+from bellpull.gateway.images import loading, sources
+from bellpull.gateway.images.tiles import count_tiles, decoded, tiled
 from bellpull.gateway.settings import GatewaySettings
+from bellpull.gateway.visit import CURRENT, Client, Visit
 from bellpull_schemas.messages import Vision
 from tests.support.api import user
 
@@ -62,7 +66,8 @@ def part(source, **more):
 
 async def prompt_for(model, content, **settings):
     chat = validated({"messages": user(content)}, Chat).conversation()
-    return await prepare(model, chat, GatewaySettings(**settings))
+    gateway = SimpleNamespace(settings=GatewaySettings(**settings), budgets=Budgets(128 << 20, 8))
+    return await prepare(gateway, model, chat)
 
 
 def as_pixels(tiles, edge):
@@ -72,11 +77,14 @@ def as_pixels(tiles, edge):
 
 @pytest.mark.parametrize("size", [(64, 48), (33, 90), (1, 1), (700, 3), (257, 128), (50, 101)])
 @pytest.mark.parametrize("longest", [32, 100, 128])
-def test_tiles_have_the_references_pixels(size, longest):
+def test_tiles_have_the_references_pixels(size, longest, monkeypatch):
+    monkeypatch.setattr("bellpull.gateway.images.tiles.STRIP_PIXELS", 700)
     sizes = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": 32}}
     reference = Idefics3ImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     expected = reference([noise(*size)], return_row_col_info=True)
-    ours = tiled(noise(*size), Vision(32, 4, longest, 0))
+    data, vision = file_of(noise(*size).convert("RGBA")), Vision(32, 4, longest, 0)
+    ours = tiled(decoded(1, data, longest), vision)
+    assert count_tiles(1, data, vision, False) == len(ours.tiles)
     assert [[[ours.rows]], [[ours.columns]]] == [expected["rows"], expected["cols"]]
     np.testing.assert_allclose(as_pixels(ours.tiles, 32), expected["pixel_values"][0], atol=1e-6)
 
@@ -95,11 +103,11 @@ async def test_the_prompt_has_the_references_tokens(model, smolvlm, detail):
     text = reference.apply_chat_template(theirs, add_generation_prompt=True)
     expected = reference(text=text, images=images, return_tensors="np")
     a, b = (part(file_of(image), detail=detail) for image in images)
-    tokens, tiles, *_ = await prompt_for(model, [first, a, second, b])
+    tokens, tiles, by_digest, *_ = await prompt_for(model, [first, a, second, b])
     assert tokens == expected["input_ids"][0].tolist()
     held = [at for tile in tiles for at in range(tile.position, tile.position + 64)]
     assert held == [at for at, token in enumerate(tokens) if token == VISION.token]
-    pixels = as_pixels([tile.pixels for tile in tiles], 512)
+    pixels = as_pixels([by_digest[tile.digest] for tile in tiles], 512)
     assert np.abs(pixels - expected["pixel_values"][0]).max() < 1e-6
 
 
@@ -113,7 +121,7 @@ def test_a_rotation_tag_is_followed(kind):
     lying, tags = Image.new("RGB", (64, 32), "blue"), Image.Exif()
     lying.paste("red", (0, 0, 32, 32))
     tags[0x0112] = 6  # its left side is the top
-    upright = np.asarray(decoded(1, file_of(lying, kind, exif=tags)))
+    upright = np.asarray(decoded(1, file_of(lying, kind, exif=tags), 64))
     assert upright.shape == (64, 32, 3)
     assert (upright[4, 16].argmax(), upright[60, 16].argmax()) == (0, 2)
 
@@ -131,7 +139,7 @@ def test_a_rotation_tag_is_followed(kind):
     ],
 )
 def test_any_kind_of_colour_becomes_rgb_on_white(mode, colour, kind, options, expected):
-    image = decoded(1, file_of(Image.new(mode, (8, 8), colour), kind, **options))
+    image = decoded(1, file_of(Image.new(mode, (8, 8), colour), kind, **options), 8)
     assert image.getpixel((4, 4)) == pytest.approx(expected, abs=1)
 
 
@@ -140,7 +148,7 @@ async def test_base64_as_tools_write_it(model):
     forms = (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"="))
     parts = [part(data), *(part(f"data:image/jpg;base64,{form.decode()}") for form in forms)]
     tiles = (await prompt_for(model, parts, image_edge=512)).tiles
-    assert (len(tiles), len({tile.pixels for tile in tiles})) == (3, 1)
+    assert (len(tiles), len({tile.digest for tile in tiles})) == (3, 1)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +208,7 @@ async def test_a_remote_image_is_fetched_only_if_that_is_allowed(model, site):
     assert site.paths == []
     parts = [part(f"{site.url}/moved"), part(file_of(noise(9, 9)))]
     remote, local = (await prompt_for(model, parts, allow_remote_images=True, image_edge=512)).tiles
-    assert remote.pixels == local.pixels
+    assert remote.digest == local.digest
 
 
 @pytest.mark.parametrize(
@@ -211,3 +219,21 @@ async def test_fetching_is_bounded(model, site, monkeypatch, path, cause):
     monkeypatch.setattr(sources, "REMOTE_WAIT_S", 0.3 if path == "/slow" else 300)
     with pytest.raises(ApiError, match=cause):
         await prompt_for(model, [part(site.url + path)], allow_remote_images=True)
+
+
+async def test_images_wait_for_memory_before_they_are_decoded(model, monkeypatch):
+    decodes, tile_bytes = [], 3 * 512**2
+    monkeypatch.setattr(loading, "decoded", lambda *a: decodes.append(a) or decoded(*a))
+    gateway = SimpleNamespace(settings=GatewaySettings(), budgets=Budgets(20 * tile_bytes, 8))
+    chat = validated({"messages": user([part(file_of(noise(8, 8)))])}, Chat).conversation()
+    visits = [Visit(Client(owner=owner)) for owner in "aab"]
+
+    async def ask(visit):
+        CURRENT.set(visit)
+        return len((await prepare(gateway, model, chat)).tiles)
+
+    assert await asyncio.create_task(ask(visits[0])) == 17
+    waiting, other = (asyncio.create_task(ask(visit)) for visit in visits[1:])
+    assert (await other, len(decodes), waiting.done()) == (17, 2, False)
+    visits[0].release("images")
+    assert await waiting == 17

@@ -10,6 +10,7 @@ from bellpull.gateway.reply import Origin
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.spares import KEPT_S, MOST_PROMPTS
+from bellpull.gateway.visit import Client
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Sampling
 from tests.support.api import H, user
@@ -45,7 +46,9 @@ class Desk:
             self.gateway.catalog.find(None), [prompt], sampling, 1, TOKENS, is_seeded=is_seeded
         )
         now = asyncio.get_running_loop().time()
-        origin = Origin(f"request-{self.seed}", tenant, tracing.context_from({}), now)
+        origin = Origin(
+            f"request-{self.seed}", Client(tenant, tenant), tracing.context_from({}), now
+        )
         return self.gateway.spares.reply_to(ask, origin)
 
     async def ask(self, **more):

@@ -1,17 +1,19 @@
 import json
-from itertools import pairwise
+from itertools import chain, pairwise
+from unittest.mock import patch
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer as Reference
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
 from bellpull.engine.card import make_card
 from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.text import pieces
 from bellpull.gateway.text.stream import TextStream
 from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
@@ -165,3 +167,45 @@ def test_a_folder_and_its_gguf_agree_on_what_the_ids_stand_for(tiny, smol, tmp_p
     file = make_card(gguf_vocabulary(read_gguf(path)), 300)
     assert folder.token_ids == file.token_ids != other.token_ids
     assert folder.digest != file.digest
+
+
+RUNS = st.tuples(
+    st.sampled_from(["a", " ", "\n", "1", "12345.678,", "🦊猫", "the ", "<|im_end|>", "é", "ab"]),
+    st.sampled_from([1, 2, 3, 50, 400]),
+)
+
+
+def trained(model, trainer, pre_tokenizer):
+    reference = Reference(model)
+    reference.pre_tokenizer = pre_tokenizer
+    reference.train_from_iterator([json.__doc__, "a" * 40, " " * 40, "ab" * 20, "1" * 9], trainer)
+    return reference
+
+
+@pytest.fixture(scope="module", params=["byte-level", "sentencepiece", "unigram"])
+def any_reference(request, smol_tokenizer):
+    if request.param == "byte-level":
+        return smol_tokenizer
+    options = {"vocab_size": 300, "show_progress": False, "special_tokens": ["<unk>"]}
+    spaces = pre_tokenizers.Metaspace(split=request.param == "unigram")
+    if request.param == "unigram":
+        return trained(
+            models.Unigram(), trainers.UnigramTrainer(**options, unk_token="<unk>"), spaces
+        )
+    return trained(models.BPE(unk_token="<unk>"), trainers.BpeTrainer(**options), spaces)
+
+
+@given(runs=st.lists(RUNS, min_size=20, max_size=60))
+@settings(max_examples=40)
+def test_a_text_has_the_same_tokens_in_pieces(any_reference, runs):
+    text = "".join(unit * count for unit, count in runs)
+    with patch.multiple(pieces, PIECE=600, MARGIN=64):
+        found = list(pieces.in_pieces(any_reference, text))
+    assert list(chain(*found)) == any_reference.encode(text, add_special_tokens=False).ids
+
+
+def test_a_long_text_is_cut_into_pieces(smol_tokenizer):
+    text = "12345.678," * 10_000
+    found = list(pieces.in_pieces(smol_tokenizer, text))
+    assert max(map(len, found)) <= pieces.PIECE
+    assert list(chain(*found)) == smol_tokenizer.encode(text).ids

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from bellpull.engine.weights.checkpoint import Tensor
+from bellpull.engine.weights.checkpoint import Tensor, WeightsFile
 
 
 def _is_readable(kind):
@@ -53,7 +53,7 @@ def encode(weights, name, random):
 def write_tensor(path, data, name, shape):
     """Away from the file's start, as in a model."""
     path.write_bytes(b"head" + data.tobytes())
-    return Tensor(path.name, path, 4, data.nbytes, name, shape)
+    return Tensor(path.name, WeightsFile(path), 4, data.nbytes, name, shape)
 
 
 def write_matrix(path, name, rows, columns):

@@ -61,6 +61,7 @@ class Caller:
             *(short_chain(tenant, prompt, images), tokens, m.Sampling(**sampling), []),
             spare=spare,
             images=list(images),
+            owner=tenant,
         )
         answers = [Answer(submit, choice, list(generated)) for choice in range(n)]
         self._submit(answers)
@@ -80,6 +81,9 @@ class Caller:
         self._bus.publish(subjects.ALLOCATOR, structs.replace(answers[0].submit, attempts=attempts))
 
     def _receive(self, message, headers):
+        if isinstance(message, m.TileRequest):  # a test's tiles are their own digests
+            pixels = m.TilePixels(message.digest, message.digest)
+            self._bus.publish(subjects.engine(message.engine), pixels)
         for attempt in message.attempts if isinstance(message, m.Rejected) else ():
             self._live.pop(attempt).done.set()
         for update in message.updates if isinstance(message, m.Frame) else ():
@@ -94,14 +98,14 @@ class Caller:
         answer.logprobs += update.logprobs
         if update.record:
             del self._live[update.attempt]
-            if update.record.finish == "cancelled":
+            if update.record.finish in ("cancelled", "yielded"):
                 self._submit([answer])
             else:
                 answer.record = update.record
                 answer.done.set()
 
     def _beat(self):
-        beat = m.Heartbeat("caller", list(self._live), self._attempts)
+        beat = m.Heartbeat("caller")
         self._bus.publish(subjects.FROM_GATEWAYS, beat)
 
 

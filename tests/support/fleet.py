@@ -21,8 +21,8 @@ class Fleet:
         gateway.ready()
         return gateway
 
-    def add_engine(self, *flags):
-        usual = ("-m", self._model, "--alias", "smol", "--batch", 4, "--threads", 1)
+    def add_engine(self, *flags, model=None):
+        usual = ("-m", model or self._model, "--alias", "smol", "--batch", 4, "--threads", 1)
         engine = self._processes.bellpull("engine", *self._on_nats, *usual, *flags)
         self.engines.append(engine)
         if self.api:

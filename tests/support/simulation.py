@@ -8,7 +8,8 @@ import logging
 import random
 import selectors
 from collections import deque
-from functools import cache
+from functools import cache, wraps
+from itertools import pairwise
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
@@ -23,6 +24,7 @@ from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.reply import Reply
 from bellpull.gateway.service import Gateway, GatewaySettings
+from bellpull.gateway.visit import Client
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Logprob, Sampling
 from tests.support.toy import EOS, ToyModel, solo
@@ -75,6 +77,7 @@ class Network:
         self.nodes = []
         self.drop = self.duplicate = self.reorder = 0.0  # chances, for each delivery
         self.held_until = 0.0  # nothing arrives before this
+        self.hop_s = 0.0002
         self.log = []
 
     def send(self, sender, subject, data, headers):
@@ -83,12 +86,12 @@ class Network:
             if subject not in node.subjects or not (sender.is_up and node.is_up):
                 continue
             for _ in range((rng.random() >= self.drop) + (rng.random() < self.duplicate)):
-                at = max(loop.time() + 0.0002, self.held_until, node.last_arrival + 1e-7)
+                at = max(loop.time() + self.hop_s, self.held_until, node.last_arrival + 1e-7)
                 if rng.random() < self.reorder:
                     at += rng.expovariate(2)
                 else:
                     node.last_arrival = at
-                self.log.append((at, subject))
+                self.log.append((at, subject, len(data)))
                 loop.call_at(at, node.arrive, subject, data, headers)
 
 
@@ -130,6 +133,7 @@ class SimulatedStages:
         self._model = model or ToyModel()
         self._free = [0.0] * stages
         self._last = 0.0
+        self._held = None  # what it would have finished, while it hangs
         self._timers = deque()
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
@@ -151,7 +155,7 @@ class SimulatedStages:
     def submit(self, plan):
         passages = self.passages(plan.rows)
         results = [
-            Drawn(token, None if draw.sequence.sampling.logprobs is None else Logprob(-token, []))
+            Drawn(token, None if draw.sequence.sampling.logprobs is None else Logprob(-token))
             for draw, token in zip(plan.draws, self._model.run(plan), strict=True)
         ]
         collected = passages[-1].finished + self.delays.get(("doorbell", None), 0)
@@ -161,7 +165,22 @@ class SimulatedStages:
 
     def _finish(self, outcome):
         self._timers.popleft()
-        self._on_finished([outcome])
+        if self._held is None:
+            self._on_finished([outcome])
+        else:
+            self._held.append(outcome)
+
+    def hang(self):
+        self._held = self._held or []
+
+    def go_on(self):
+        held, self._held = self._held, None
+        if held:
+            self._on_finished(held)
+
+    def is_stuck(self):
+        """However slow a window is, it makes progress."""
+        return self._held is not None and bool(self._held or self._timers)
 
     def close(self):
         for timer in self._timers:
@@ -197,7 +216,8 @@ class World:
         shape=None,
         kv_tokens=1 << 16,
         model="toy",
-        fingerprint="a",
+        fingerprint="w-a",
+        context=8192,
         costs=(0.01, 0.001),
         extra=(),
         layers=(0, False),
@@ -209,7 +229,7 @@ class World:
         node.stages = SimulatedStages(shape.stages, *costs, extra, ToyModel(*layers))
         node.service = Engine(node, shared_tracing(), self._name("engine"))
         card = card or shared_card()
-        facts = (model, card, fingerprint, frozenset([EOS]), 8192, kv_tokens, shape)
+        facts = (model, card, fingerprint, frozenset([EOS]), context, kv_tokens, shape)
         pools = size_pools(shape, kv_tokens, *layers)
         more |= {
             name: getattr(pools, name) for name in ("sliding_window", "sliding_pages", "states")
@@ -240,6 +260,30 @@ class World:
         return Request(gateway.service, self._name("request"), prompt, tokens, **options)
 
 
+async def fleet(*engines, **allocator):
+    """A world that is ready, with an engine for each set of options."""
+    world = World()
+    nodes = [world.engine(**options) for options in engines]
+    world.allocator(**allocator)
+    world.gateway(engine_wait_s=5)
+    await world.ready()
+    return world, nodes
+
+
+def running(node):
+    return [sequence.request for sequence in node.service.scheduler.sequences]
+
+
+def simulated(test):
+    """Runs an asynchronous test on the simulated clock."""
+
+    @wraps(test)
+    def run(*arguments, **named):
+        simulate(test(*arguments, **named))
+
+    return run
+
+
 class Request:
     def __init__(
         self,
@@ -254,6 +298,8 @@ class Request:
         scored=False,
         tenant="",
         model=None,
+        most_sequences=0,
+        owner=None,
     ):
         self.name, self.gateway, self.prompt, self.stop, self.scored = (
             name,
@@ -265,13 +311,17 @@ class Request:
         self.texts, self.scores, self.ends = [""] * n, [[] for _ in range(n)], [0] * n
         self.error, self.reply, self.times = None, None, []
         self.began = asyncio.get_running_loop().time()
-        self._solo = lambda choice: solo(prompt, tokens, seed, choice, eos)
-        self._eos = eos
+        self._solo = lambda choice: solo(prompt, self._tokens, seed, choice, eos)
+        self._eos, self._tokens = eos, tokens
         sampling = Sampling(seed=seed, ignore_eos=not eos, logprobs=0 if scored else None)
         try:
             stops = (stop,) if stop else ()
             ask = Ask(gateway.catalog.find(model), [prompt], sampling, n, tokens, stops, scored)
-            self.reply = Reply(gateway, ask, name, tenant, tracing.context_from({}), self.began)
+            self._tokens = ask.most_tokens(prompt)
+            client = Client(
+                tenant, tenant if owner is None else owner, most_sequences=most_sequences
+            )
+            self.reply = Reply(gateway, ask, name, client, tracing.context_from({}), self.began)
         except ApiError as error:
             self.error = error
         self.task = asyncio.create_task(self._read())
@@ -312,6 +362,14 @@ class Request:
                 assert [s.token for s in scores] == (self.prompt + tokens)[: len(scores)]
                 assert all(s.logprob.value == -s.token for s in scores[1:])
                 assert self.error or len(scores) > len(self.prompt)
+
+    @property
+    def first_token_s(self):
+        return self.times[0] - self.began
+
+    @property
+    def longest_gap_s(self):
+        return max(later - earlier for earlier, later in pairwise(self.times))
 
     def stalls(self):
         return [s for s in self.gateway.reports.stalls() if s.request == self.name]

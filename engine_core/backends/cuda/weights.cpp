@@ -57,7 +57,7 @@ void Weights::fill(DeviceMatrix& room, const Linear& linear, Team& team) {
   uint8_t* bias = room.memory + all_strip_bytes(view);
   view.data = room.memory;
   view.bias = linear.bias ? reinterpret_cast<const float*>(bias) : nullptr;
-  if (const auto kept = in_host_.find({source.offset, source.path}); kept != in_host_.end()) {
+  if (const auto kept = in_host_.find({source.offset, source.file.get()}); kept != in_host_.end()) {
     send(room.memory, bytes_of(linear), 0, [&](uint8_t*) { return kept->second; });
     return;
   }
@@ -85,7 +85,7 @@ void Weights::keep_in_host(std::span<const ExpertSpec> experts) {
   for (const ExpertSpec& expert : experts) {
     for (const Linear& part : expert) {
       tasks.emplace_back(&part, host_memory_.take(bytes_of(part)));
-      in_host_[{part.source.offset, part.source.path}] = tasks.back().second;
+      in_host_[{part.source.offset, part.source.file.get()}] = tasks.back().second;
     }
   }
   team_.run(static_cast<int>(tasks.size()), [&](int task, int) {

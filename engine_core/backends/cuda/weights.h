@@ -56,7 +56,7 @@ class Weights {
   Team team_;
   Slabs<allocate> device_memory_;
   Slabs<allocate_pinned> host_memory_;
-  std::map<std::pair<int64_t, std::string>, const uint8_t*> in_host_;  // by offset and path
+  std::map<std::pair<int64_t, const formats::File*>, const uint8_t*> in_host_;  // by offset
   std::mutex mutex_;
   std::vector<Channel> idle_;
 };

@@ -1,13 +1,23 @@
-"""The allocator's picture of one engine: its last snapshot, plus bookings that it has not seen."""
+"""The allocator's picture of engines: their last snapshots, plus the bookings since."""
 
-from bellpull_schemas.messages import Booking, Slot, Snapshot
+from typing import NamedTuple
 
-# After this long without an answer, the placement was lost.
-BOOKING_TICKS = 4
+from bellpull.allocator.policy import Kind, usable_kinds
+from bellpull.allocator.shares import MOST_TURNS, ROWS_FOR_A_TURN, Holder, Shares
+from bellpull_schemas.messages import Booking, Slot, Snapshot, Submit
+
+# After this long without an answer, the engine is asked whether the placement was lost.
+BOOKING_TICKS = 3
+
+
+class _Booked(NamedTuple):
+    uses: int
+    tick: int
+    holder: Holder | None  # None for a spare
 
 
 class EngineView:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, shares: Shares) -> None:
         self.status = snapshot.status
         self.slots: list[Slot] = []
         self.fingerprint = snapshot.status.fingerprint
@@ -20,9 +30,18 @@ class EngineView:
         self.in_sync = False  # whether `pages` has missed no snapshot
         self._serial = -1
         self.pages: set[int] = set()
-        self._bookings: dict[int, tuple[int, int]] = {}  # slot: (uses, ticks left)
+        self._bookings: dict[int, _Booked] = {}  # by slot
+        self._shares = shares
+        self._holders: set[tuple[int, int, int]] = set()  # slot, owner and request, as in `shares`
+        self._rows = snapshot.rows
+        self.turns = float(MOST_TURNS)  # that it can afford now
 
-    def apply(self, snapshot: Snapshot) -> None:
+    @property
+    def kind(self) -> Kind:
+        return Kind(self.fingerprint, self.status.longest, self.status.draining)
+
+    def apply(self, snapshot: Snapshot, probed_tick: int) -> None:
+        """A booking from before `probed_tick` that the snapshot does not show was lost."""
         if snapshot.serial <= self._serial:
             return
         if snapshot.reset:
@@ -33,33 +52,57 @@ class EngineView:
         self.pages.update(snapshot.added)
         self.status, self.slots, self.silent_ticks = snapshot.status, snapshot.slots, 0
         self.prompt_token_s, self.free_in_s = snapshot.prompt_token_s, snapshot.free_in_s
-        for slot, (uses, _) in list(self._bookings.items()):
-            if self.slots[slot].uses > uses:
+        self.turns = min(MOST_TURNS, self.turns + (snapshot.rows - self._rows) / ROWS_FOR_A_TURN)
+        self._rows = snapshot.rows
+        for slot, booked in list(self._bookings.items()):
+            if self.slots[slot].uses > booked.uses or booked.tick < probed_tick:
                 del self._bookings[slot]
             else:
-                self.slots[slot].busy, self.slots[slot].spare = True, False
+                self._mark(slot, booked.holder)
         self._busy = [slot.busy for slot in self.slots].count(True)
         self._spare = [slot.spare for slot in self.slots].count(True)
+        self._hold({(n, s.owner, s.request) for n, s in enumerate(self.slots) if s.request})
         self._sum_up()
 
-    def tick(self) -> None:
-        self.silent_ticks += 1
-        self._bookings = {
-            slot: (uses, left - 1) for slot, (uses, left) in self._bookings.items() if left > 1
-        }
+    def _hold(self, holders: set[tuple[int, int, int]]) -> None:
+        for _, owner, request in holders - self._holders:
+            self._shares.add(owner, request, 1)
+        for _, owner, request in self._holders - holders:
+            self._shares.add(owner, request, -1)
+        self._holders = holders
+
+    def leave(self) -> None:
+        self._hold(set())
+
+    def has_overdue_booking(self, tick: int) -> bool:
+        return any(tick - booked.tick > BOOKING_TICKS for booked in self._bookings.values())
 
     def takes(self, is_spare: bool) -> bool:
         return self._has_free_slot if is_spare else self._has_room
 
-    def book(self, slot: int) -> Booking:
+    def evictable(self) -> list[int]:
+        return [n for n, slot in enumerate(self.slots) if slot.request and n not in self._bookings]
+
+    def _mark(self, number: int, holder: Holder | None) -> None:
+        slot = self.slots[number]
+        slot.busy, slot.spare = True, False
+        slot.owner, slot.request = holder or (0, 0)
+
+    def book(self, number: int, holder: Holder | None, tick: int) -> Booking:
         """Even a spare's slot is not booked again before the engine has confirmed this."""
-        booked = self.slots[slot]
-        self._busy += not booked.busy
-        self._spare -= booked.spare
-        booked.busy, booked.spare = True, False
+        slot = self.slots[number]
+        if evicts := bool(slot.request):
+            self._holders.remove((number, slot.owner, slot.request))
+            self._shares.add(slot.owner, slot.request, -1)
+        if holder:
+            self._holders.add((number, *holder))
+            self._shares.add(*holder, 1)
+        self._busy += not slot.busy
+        self._spare -= slot.spare
+        self._mark(number, holder)
         self._sum_up()
-        self._bookings[slot] = (booked.uses, BOOKING_TICKS)
-        return Booking(slot, booked.uses)
+        self._bookings[number] = _Booked(slot.uses, tick, holder)
+        return Booking(number, slot.uses, evicts)
 
     def forget(self, booking: Booking) -> None:
         """The slot stays busy here until the next snapshot says otherwise."""
@@ -68,5 +111,32 @@ class EngineView:
     def _sum_up(self) -> None:
         """These are read for every engine at every placement, so they are kept ready."""
         self.load = (self._busy - self._spare) / len(self.slots)
-        self._has_room = self.load < 1 and not self.status.draining
-        self._has_free_slot = self._has_room and self._busy < len(self.slots)
+        self._has_room = self.load < 1
+        self._has_free_slot = self._busy < len(self.slots)
+
+
+class Fleet:
+    """The engines of one model that can work."""
+
+    def __init__(self) -> None:
+        self.engines: list[EngineView] = []
+        self.shares = Shares()
+        self._kinds: set[Kind] = set()
+
+    def add(self, view: EngineView) -> None:
+        self.engines.append(view)
+        self.list_kinds()
+
+    def remove(self, view: EngineView) -> None:
+        view.leave()
+        self.engines.remove(view)
+        self.list_kinds()
+
+    def list_kinds(self) -> None:
+        self._kinds = {view.kind for view in self.engines}
+
+    def usable(self, submit: Submit, waited_s: float) -> list[EngineView]:
+        kinds = set(usable_kinds(self._kinds, submit, waited_s))
+        if len(kinds) == len(self._kinds):
+            return self.engines
+        return [view for view in self.engines if view.kind in kinds]

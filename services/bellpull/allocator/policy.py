@@ -1,11 +1,11 @@
 """Which engine and which slot: pure functions of what the engines have reported."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
-from bellpull_schemas.messages import Slot
+from bellpull_schemas.messages import Slot, Submit, weights_of
 from bellpull_schemas.pages import PAGE_TOKENS
 
 # A shorter prefix, such as a common system prompt, would herd everybody onto one engine.
@@ -16,6 +16,14 @@ class SlotPolicy(StrEnum):
     SPREAD = "spread"
     REPAIR = "repair"
     LRU = "lru"
+
+
+class Kind(NamedTuple):
+    """What decides whether an engine may take a sequence at all."""
+
+    fingerprint: str
+    longest: int
+    is_draining: bool
 
 
 class EngineFacts(Protocol):
@@ -58,6 +66,23 @@ def longest_prefix(engines: list[E], hashes: list[int], least: int = 1) -> tuple
     # Engines evict a chain from its end, so what they hold of it is a prefix.
     pages = bisect_left(hashes, True, first + 1, key=nobody_has)
     return pages * PAGE_TOKENS, [e for e in engines if hashes[pages - 1] in e.pages]
+
+
+def usable_kinds(kinds: Iterable[Kind], submit: Submit, waited_s: float) -> list[Kind]:
+    """Those that would neither cut the reply short nor change it."""
+    fitting = [
+        kind
+        for kind in kinds
+        if kind.longest >= submit.room and submit.weights in ("", weights_of(kind.fingerprint))
+    ]
+    if submit.twin_wait_s is None or waited_s < submit.twin_wait_s:
+        fitting = [kind for kind in fitting if kind.fingerprint == submit.fingerprint] or fitting
+    if not (steady := [kind for kind in fitting if not kind.is_draining]):
+        return fitting if submit.weights else []  # they finish what nobody else can
+    # A reply with no limit may begin on a smaller engine, if it can move on to a twin of that.
+    whole = min(len(submit.prompt) + submit.max_tokens, max(kind.longest for kind in steady))
+    able = {kind.fingerprint for kind in steady if kind.longest >= whole}
+    return [kind for kind in steady if kind.fingerprint in able]
 
 
 def pick_engine(engines: list[E], hashes: list[int], fingerprint: str | None) -> tuple[E, str]:

@@ -1,56 +1,107 @@
-"""The requests that wait for one model."""
+"""The requests that wait for one model. Only the first few of each owner's are ever looked at."""
 
-from collections import OrderedDict, deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from opentelemetry.trace import Span
 
+from bellpull.allocator.shares import Holder, Shares
 from bellpull.bus.base import Headers
-from bellpull_schemas.messages import Submit
+from bellpull_schemas.messages import Attempt, Submit
+
+LOOK_AHEAD = 32
+SHORT_TOKENS = 512  # in a prompt and its reply together
 
 
 @dataclass(eq=False)
 class Waiting:
     submit: Submit  # its attempts shrink as they are placed
+    holder: Holder
     headers: Headers
     span: Span
     since: float
+    is_announced: bool = False  # its gateway was told that it waits
+
+    @property
+    def is_short(self) -> bool:
+        return len(self.submit.prompt) + self.submit.max_tokens <= SHORT_TOKENS
+
+
+Request = OrderedDict[Waiting, None]
+Requests = OrderedDict[int, Request]
+
+
+@dataclass
+class _Line:
+    """One owner's requests, each kind in the order of arrival."""
+
+    resumed: Requests = field(default_factory=OrderedDict)
+    new: Requests = field(default_factory=OrderedDict)
+    short: Requests = field(default_factory=OrderedDict)  # some of the new ones
+    sequences: int = 0
+
+
+def _firsts(requests: Iterable[Request]) -> Iterator[Waiting]:
+    return (next(iter(request)) for request in islice(requests, LOOK_AHEAD))
 
 
 class FairQueue:
-    """Tenants take turns, and each tenant's requests keep their order."""
-
     def __init__(self) -> None:
-        self._lines: OrderedDict[str, deque[Waiting]] = OrderedDict()
-        self._length = 0
+        self._lines: OrderedDict[int, _Line] = OrderedDict()  # the next in turn first
 
-    def __len__(self) -> int:
-        return self._length
+    def __bool__(self) -> bool:
+        return bool(self._lines)
 
-    def __iter__(self) -> Iterator[Waiting]:
-        """In the order of service, as far as the first of each tenant goes."""
-        for line in self._lines.values():
-            yield from line
+    def size_of(self, owner: int) -> tuple[int, int]:
+        """Its new requests, and all of its sequences."""
+        line = self._lines.get(owner)
+        return (len(line.new), line.sequences) if line else (0, 0)
 
-    def length_of(self, tenant: str) -> int:
-        return len(self._lines.get(tenant, ()))
+    def _poorest_first(self, shares: Shares) -> list[_Line]:
+        owners = sorted(self._lines, key=shares.by_owner.__getitem__)
+        return [self._lines[owner] for owner in owners]
 
-    def add(self, waiting: Waiting, goes_first: bool) -> None:
-        line = self._lines.setdefault(waiting.submit.tenant, deque())
-        if goes_first:
-            line.appendleft(waiting)
-        else:
-            line.append(waiting)
-        self._length += 1
+    def for_a_free_slot(self, shares: Shares) -> Iterator[Waiting]:
+        """Whoever holds least comes first, and then what somebody is reading already."""
+        for line in self._poorest_first(shares):
+            firsts = chain(_firsts(line.resumed.values()), _firsts(line.new.values()))
+            yield from sorted(firsts, key=lambda w: shares.by_request[w.holder.request])
 
-    def end_turn(self, tenant: str) -> None:
-        if tenant in self._lines:
-            self._lines.move_to_end(tenant)
+    def for_a_busy_slot(self, shares: Shares) -> list[Waiting]:
+        """Those that have not begun come first, and of them the short ones."""
+        lines = self._poorest_first(shares)
+        kinds = zip(*((line.short, line.new, line.resumed) for line in lines), strict=True)
+        ordered = (w for kind in kinds for requests in kind for w in _firsts(requests.values()))
+        return list(dict.fromkeys(ordered))
 
-    def remove(self, waiting: Waiting) -> None:
-        line = self._lines[waiting.submit.tenant]
-        line.remove(waiting)
-        self._length -= 1
-        if not line:
-            del self._lines[waiting.submit.tenant]
+    def add(self, waiting: Waiting, is_resumed: bool) -> None:
+        owner, key = waiting.holder
+        line = self._lines.setdefault(owner, _Line())
+        request = (line.resumed if is_resumed else line.new).setdefault(key, OrderedDict())
+        if not is_resumed and not request and waiting.is_short:
+            line.short[key] = request
+        request[waiting] = None
+        line.sequences += len(waiting.submit.attempts)
+
+    def end_turn(self, owner: int) -> None:
+        if owner in self._lines:
+            self._lines.move_to_end(owner)
+
+    def shrink(self, waiting: Waiting, left: list[Attempt]) -> None:
+        """It leaves the queue with its last attempt."""
+        owner, key = waiting.holder
+        line = self._lines[owner]
+        line.sequences -= len(waiting.submit.attempts) - len(left)
+        waiting.submit.attempts = left
+        if left:
+            return
+        waiting.span.end()
+        for requests in (line.resumed, line.new, line.short):
+            if (request := requests.get(key)) is not None:
+                request.pop(waiting, None)
+                if not request:
+                    del requests[key]
+        if not line.sequences:
+            del self._lines[owner]

@@ -3,29 +3,28 @@
 import asyncio
 import logging
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from bellpull.allocator.engines import EngineView
-from bellpull.allocator.policy import (
-    MIN_HELD_TOKENS,
-    SlotPolicy,
-    longest_prefix,
-    pick_engine,
-    pick_slot,
-    worth_waiting,
-)
+from bellpull.allocator.engines import EngineView, Fleet
+from bellpull.allocator.news import News
+from bellpull.allocator.placing import Choice, Placer
+from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.queue import FairQueue, Waiting
+from bellpull.allocator.shares import Holder
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.bus.gateways import GatewayWatch
 from bellpull.telemetry import names
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.pages import short_id
 
 # Sooner than a gateway gives up on an attempt, so that the next one goes elsewhere.
 ENGINE_SILENCE_TICKS = 4
+# An owner's queue takes this many sequences for each request of --max-queue.
+SEQUENCES_PER_REQUEST = 8
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +34,16 @@ QueueKey = tuple[ModelKey, bool]  # and whether the queue is the one for spare s
 
 class Allocator:
     def __init__(self, bus: Bus, tracing: Tracing, policy: SlotPolicy, max_queue: int) -> None:
+        self._id = subjects.new_id("allocator")
         self._bus = bus
         self._tracing = tracing
         self._now = asyncio.get_running_loop().time
-        self._policy = policy
         self._max_queue = max_queue
         self._engines: dict[str, EngineView] = {}
-        self._by_model: dict[ModelKey, list[EngineView]] = {}
+        self._fleets: defaultdict[ModelKey, Fleet] = defaultdict(Fleet)
         self._queues: defaultdict[QueueKey, FairQueue] = defaultdict(FairQueue)
+        self._placer = Placer(policy, self._fleets.values())
+        self._news = News(bus)
         self._gateways = GatewayWatch(bus, self._drop)
         bus.subscribe(subjects.ALLOCATOR, self._receive)
         self._ticker = Ticker(self._tick)
@@ -60,105 +61,89 @@ class Allocator:
                 if view := self._engines.get(engine):
                     for booking in placement.bookings:
                         view.forget(booking)
-                self._enqueue(replace(placement.submit, admitted=True), headers, goes_first=True)
+                self._enqueue(replace(placement.submit, admitted=True), headers, is_resumed=True)
 
-    def _enqueue(self, submit: m.Submit, headers: Headers, goes_first: bool) -> None:
-        """What somebody is reading already goes first, and so does what had its turn."""
+    def _queue_of(self, submit: m.Submit) -> FairQueue:
+        return self._queues[(submit.model, submit.token_ids), submit.spare]
+
+    def _enqueue(self, submit: m.Submit, headers: Headers, is_resumed: bool) -> None:
+        submit.attempts = [a for a in submit.attempts if not self._news.has(submit.gateway, a.id)]
+        if not (asked := [attempt.id for attempt in submit.attempts]):
+            return
+        key, queue = (submit.model, submit.token_ids), self._queue_of(submit)
+        self._gateways.expect(submit.gateway)
+        holder = Holder(short_id(submit.owner), short_id(submit.request))
+        requests, sequences = queue.size_of(holder.owner)
+        span = self._tracing.start_under(headers, "queue", {})
+        waiting = Waiting(submit, holder, headers, span, self._now())
+        queue.add(waiting, is_resumed)
+        self._fill_free_slots(key)
+        if not submit.spare:
+            self._share_out(key, [waiting])
         if not submit.attempts:
             return
-        key = (submit.model, submit.token_ids)
-        queue = self._queues[key, submit.spare]
-        self._gateways.expect(submit.gateway)
-        asked = len(submit.attempts)
-        span = self._tracing.start_under(headers, "queue", {})
-        waiting = Waiting(submit, headers, span, self._now())
-        queue.add(waiting, goes_first)
-        self._serve(key)
-        left = [attempt.id for attempt in submit.attempts]
-        if not left:
-            return
-        to_gateway = subjects.gateway(submit.gateway)
-        # The bound is per tenant, so that one key's flood refuses no other key.
-        too_many = queue.length_of(submit.tenant) > self._max_queue
-        if too_many and len(left) == asked and not submit.admitted:
-            self._leave(queue, waiting)
-            self._bus.publish(to_gateway, m.Rejected(left, self._max_queue))
+        # The bounds are per owner, so that one key's flood refuses no other key.
+        most_sequences = SEQUENCES_PER_REQUEST * self._max_queue
+        is_full = requests >= self._max_queue or sequences >= most_sequences
+        if is_full and len(submit.attempts) == len(asked) and not submit.admitted:
+            queue.shrink(waiting, [])
+            rejected = m.Rejected(asked, self._max_queue)
+            if requests < self._max_queue:
+                rejected = m.Rejected(asked, most_sequences, "sequences")
+            self._bus.publish(subjects.gateway(submit.gateway), rejected)
         else:
-            self._bus.publish(to_gateway, m.Queued(left))
-
-    def _leave(self, queue: FairQueue, waiting: Waiting) -> None:
-        queue.remove(waiting)
-        waiting.span.end()
+            self._news.queued(waiting)
 
     def _update(self, snapshot: m.Snapshot) -> None:
         status = snapshot.status
         if len(snapshot.slots) != status.slots or status.slots % status.groups:
             log.warning("dropped a snapshot of %s: its slots and groups disagree", status.engine)
             return
-        if status.engine not in self._engines:
-            self._engines[status.engine] = view = EngineView(snapshot)
-            self._by_model.setdefault((status.model, status.token_ids), []).append(view)
+        if status.halted:
+            self._forget(status.engine)
+            return
+        key = (status.model, status.token_ids)
+        fleet = self._fleets[key]
+        if (view := self._engines.get(status.engine)) is None:
+            view = self._engines[status.engine] = EngineView(snapshot, fleet.shares)
+            fleet.add(view)
             log.info(
                 "%s serves %r: %d slots, %d groups, %d stages",
                 *(status.engine, status.model, status.slots, status.groups, status.stages),
             )
-        self._engines[status.engine].apply(snapshot)
-        self._serve((status.model, status.token_ids))
+        was_draining, probe = view.status.draining, snapshot.probe
+        view.apply(snapshot, probe.tick if probe and probe.allocator == self._id else 0)
+        if view.status.draining != was_draining:
+            fleet.list_kinds()
+        self._fill_free_slots(key)
 
-    def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
-        for queue in self._queues.values():
-            for waiting in [w for w in queue if w.submit.gateway == gateway]:
-                waiting.submit.attempts = [a for a in waiting.submit.attempts if not given_up(a.id)]
-                if not waiting.submit.attempts:
-                    self._leave(queue, waiting)
+    def _forget(self, engine: str) -> None:
+        if view := self._engines.pop(engine, None):
+            log.info("%s is gone", engine)
+            self._fleets[view.status.model, view.status.token_ids].remove(view)
 
-    def _serve(self, key: ModelKey) -> None:
-        """Spare sequences get only the free slots that nobody else takes."""
-        everyone = self._by_model.get(key, [])
+    def _drop(self, gateway: str, attempts: Collection[int] | None) -> None:
+        for waiting in self._news.drop(gateway, attempts):
+            left = [a for a in waiting.submit.attempts if attempts and a.id not in attempts]
+            self._queue_of(waiting.submit).shrink(waiting, left)
+
+    def _fill_free_slots(self, key: ModelKey) -> None:
+        """Spare sequences get only those that nobody else takes."""
+        fleet = self._fleets[key]
         for is_spare in (False, True):
             queue = self._queues.get((key, is_spare))
-            while queue and (roomy := [view for view in everyone if view.takes(is_spare)]):
-                ahead: defaultdict[EngineView, int] = defaultdict(int)
-                waiting = next((w for w in queue if not self._holds_out(w, everyone, ahead)), None)
-                if waiting is None:
-                    break
-                self._place(waiting, roomy)
-                if not waiting.submit.attempts:
-                    self._leave(queue, waiting)
-                queue.end_turn(waiting.submit.tenant)
+            while queue and (choice := self._placer.free_slots(fleet, queue, is_spare)):
+                self._place(choice)
 
-    def _holds_out(
-        self, waiting: Waiting, engines: list[EngineView], ahead: defaultdict[EngineView, int]
-    ) -> bool:
-        """Whether it lets others pass, to wait for the full engine that has its prefix.
+    def _share_out(self, key: ModelKey, candidates: list[Waiting]) -> None:
+        for choice in self._placer.busy_slots(self._fleets[key], candidates):
+            self._place(choice)
 
-        The time already waited counts, so a wrong estimate costs no more than the prefix saves.
-        """
-        hashes, is_spare = waiting.submit.page_hashes, waiting.submit.spare
-        held, holders = longest_prefix(engines, hashes, MIN_HELD_TOKENS)
-        holders = [view for view in holders if not view.status.draining]
-        if not holders or any(view.takes(is_spare) for view in holders):
-            return False
-        holder = min(holders, key=lambda view: (ahead[view] + 1) * view.free_in_s)
-        gain = held - longest_prefix([view for view in engines if view.takes(is_spare)], hashes)[0]
-        wait_s = self._now() - waiting.since + (ahead[holder] + 1) * holder.free_in_s
-        if not worth_waiting(gain, holder.prompt_token_s, wait_s):
-            return False
-        ahead[holder] += 1
-        return True
-
-    def _place(self, waiting: Waiting, engines: list[EngineView]) -> None:
-        """Puts as many of the attempts as fit on one engine, where they share the prompt."""
-        submit = waiting.submit
-        view, engine_rule = pick_engine(engines, submit.page_hashes, submit.fingerprint)
-        status = view.status
-        to_engine = subjects.engine(status.engine)
-        bookings: list[m.Booking] = []
-        while view.takes(submit.spare) and len(bookings) < len(submit.attempts):
-            slot, slot_rule = pick_slot(view.slots, status.groups, self._policy)
-            bookings.append(view.book(slot))
-            group = slot * status.groups // status.slots
-            rule = f"engine: {engine_rule}; slot: {slot_rule}"
+    def _place(self, choice: Choice) -> None:
+        waiting, status, booked = choice
+        submit, to_engine = waiting.submit, subjects.engine(status.engine)
+        for booking, rule in booked:
+            slot, group = booking.slot, booking.slot * status.groups // status.slots
             log.info(
                 "%s: %s, slot %d, group %d (%s)", submit.request, status.engine, slot, group, rule
             )
@@ -170,26 +155,30 @@ class Allocator:
                 names.RULE: rule,
             }
             self._tracing.start_under(waiting.headers, "placement", attributes).end()
-        placed = replace(submit, attempts=submit.attempts[: len(bookings)])
-        submit.attempts = submit.attempts[len(bookings) :]
-        self._bus.publish(to_engine, m.Placement(placed, bookings), waiting.headers)
+        placed = replace(submit, attempts=submit.attempts[: len(booked)])
+        self._news.placed(waiting, [attempt.id for attempt in placed.attempts])
+        placement = m.Placement(placed, [booking for booking, _ in booked])
+        self._bus.publish(to_engine, placement, waiting.headers)
+        queue = self._queue_of(submit)
+        queue.shrink(waiting, submit.attempts[len(booked) :])
+        queue.end_turn(waiting.holder.owner)
 
     def _tick(self) -> None:
+        self._placer.tick += 1
         self._bus.publish(subjects.STATUS, m.AllocatorStatus())
         for engine, view in list(self._engines.items()):
-            view.tick()
+            view.silent_ticks += 1
             if view.silent_ticks > ENGINE_SILENCE_TICKS:
-                log.info("%s is gone", engine)
-                del self._engines[engine]
-                self._by_model[view.status.model, view.status.token_ids].remove(view)
-            elif not view.in_sync:
+                self._forget(engine)
+                continue
+            if not view.in_sync:
                 self._bus.publish(subjects.engine(engine), m.Resync())
+            if view.has_overdue_booking(self._placer.tick):
+                self._bus.publish(subjects.engine(engine), m.Probe(self._id, self._placer.tick))
         self._gateways.tick()
-        queued: defaultdict[str, list[int]] = defaultdict(list)
-        for key, queue in list(self._queues.items()):
-            for waiting in queue:
-                queued[waiting.submit.gateway] += [a.id for a in waiting.submit.attempts]
+        for (key, is_spare), queue in list(self._queues.items()):
             if not queue:
-                del self._queues[key]
-        for gateway, attempts in queued.items():
-            self._bus.publish(subjects.gateway(gateway), m.Queued(attempts))
+                del self._queues[key, is_spare]
+            elif not is_spare:
+                self._share_out(key, queue.for_a_busy_slot(self._fleets[key].shares))
+        self._news.tick()

@@ -27,8 +27,11 @@ class Bus(ABC):
     def subscribe(self, subject: str, handler: Handler) -> None:
         self._handlers.setdefault(subject, []).append(handler)
 
-    def publish(self, subject: str, message: Message, headers: Headers | None = None) -> None:
-        self._send(subject, codec.encode(message), headers or {})
+    def publish(self, subject: str, message: Message, headers: Headers | None = None) -> int:
+        """Returns its size in bytes."""
+        data = codec.encode(message)
+        self._send(subject, data, headers or {})
+        return len(data)
 
     def deliver(self, subject: str, data: bytes, headers: Headers) -> None:
         handlers = self._handlers.get(subject)
@@ -60,7 +63,7 @@ class Bus(ABC):
 class Ticker:
     """Calls `tick` at once and then every TICK_S. Ticks that were missed are not made up."""
 
-    def __init__(self, tick: Callable[[], None]) -> None:
+    def __init__(self, tick: Callable[[], object]) -> None:
         self._tick = tick
         self._loop = asyncio.get_running_loop()
         self._handle: asyncio.Handle = self._loop.call_soon(self._run)

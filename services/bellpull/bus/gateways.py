@@ -1,6 +1,6 @@
 """Tells a service that holds attempts which of them their gateways have given up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from bellpull.bus.base import Bus, Headers
 from bellpull_schemas import subjects
@@ -8,7 +8,7 @@ from bellpull_schemas.messages import Cancel, Heartbeat, Message
 
 SILENCE_TICKS = 12
 
-Drop = Callable[[str, Callable[[int], bool]], None]  # a gateway, and whether an attempt is given up
+Drop = Callable[[str, Collection[int] | None], None]  # a gateway, and its attempts; None for all
 
 
 class GatewayWatch:
@@ -24,15 +24,13 @@ class GatewayWatch:
     def _receive(self, message: Message, headers: Headers) -> None:
         match message:
             case Cancel(gateway, attempts):
-                self._drop(gateway, set(attempts).__contains__)
-            case Heartbeat(gateway, live, next_attempt):
+                self._drop(gateway, set(attempts))
+            case Heartbeat(gateway):
                 self._silence[gateway] = 0
-                alive = set(live)
-                self._drop(gateway, lambda a: a < next_attempt and a not in alive)
 
     def tick(self) -> None:
         for gateway in list(self._silence):
             self._silence[gateway] += 1
             if self._silence[gateway] > SILENCE_TICKS:
                 del self._silence[gateway]
-                self._drop(gateway, lambda _: True)
+                self._drop(gateway, None)

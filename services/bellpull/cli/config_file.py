@@ -9,8 +9,8 @@ from typing import Any
 import typer
 from typer.core import TyperGroup, TyperOption
 
-from bellpull.cli.files import read_text
 from bellpull.errors import SetupError
+from bellpull.files import read_text
 
 VERSION = 1
 # These take a hub id too, so they are paths only if there is such a file.

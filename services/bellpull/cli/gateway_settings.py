@@ -2,28 +2,38 @@
 
 import json
 import re
+import resource
 from pathlib import Path
 from typing import Any
 
-from bellpull.cli.files import read_text
 from bellpull.cli.options import GatewayFlags, listed
 from bellpull.errors import SetupError
+from bellpull.files import read_text
 from bellpull.gateway.api.chatting import checked_defaults
+from bellpull.gateway.api.origins import host_name
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.text.template import ChatTemplate
 
+# For the model, the bus and the helper processes, whatever clients do.
+RESERVED_FILES = 128
 
-def _keys(flags: GatewayFlags) -> tuple[str, ...]:
-    keys = listed(flags.api_key)
-    if flags.api_key and not keys:
-        raise SetupError("--api-key is empty; give a key, or leave the flag out for no keys")
-    if flags.api_key_file is None:
-        return keys
-    lines = read_text(flags.api_key_file, "--api-key-file").splitlines()
-    if not (more := [key for line in lines if (key := line.strip()) and key[0] != "#"]):
-        raise SetupError(f"--api-key-file {flags.api_key_file} has no keys; put one on each line")
-    return (*keys, *more)
+
+def _keys(given: list[str] | None, flag: str) -> tuple[str, ...]:
+    if given and not listed(given):
+        raise SetupError(f"{flag} is empty; give a key, or leave the flag out for no keys")
+    return listed(given)
+
+
+def _hosts(given: list[str] | None, own: str, is_loopback: bool) -> tuple[str, ...]:
+    if not (names := listed(given)) and not is_loopback:
+        return ("*",)
+    return tuple(map(host_name, (*names, own)))
+
+
+def _most_connections() -> int:
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return min(GatewaySettings.most_connections, max(files // 2, files - RESERVED_FILES))
 
 
 def _template(path: Path | None) -> str | None:
@@ -61,10 +71,15 @@ def _jaeger_url(given: str | None) -> str | None:
     return url if "://" in url or re.match(r":\d|/", url) else f"http://{url}"
 
 
-def settings_from(flags: GatewayFlags, is_alone: bool) -> GatewaySettings:
+def settings_from(flags: GatewayFlags, is_alone: bool, is_loopback: bool = True) -> GatewaySettings:
     return GatewaySettings(
-        api_keys=_keys(flags),
-        allowed_origins=tuple(origin.rstrip("/") for origin in listed(flags.allow_origin)),
+        api_keys=_keys(flags.api_key, "--api-key"),
+        admin_keys=_keys(flags.admin_key, "--admin-key"),
+        key_file=flags.api_key_file,
+        allowed_hosts=_hosts(flags.allow_host, flags.host, is_loopback),
+        budget_bytes=flags.budget_mib << 20,
+        most_connections=_most_connections(),
+        allowed_origins=tuple(origin.rstrip("/").lower() for origin in listed(flags.allow_origin)),
         engine_wait_s=flags.engine_wait,
         drain_delay_s=flags.drain_delay,
         is_alone=is_alone,

@@ -181,6 +181,10 @@ def _value(flag: str, rest: list[str]) -> str:
     return rest.pop(0)
 
 
+def _names_a_model(word: str) -> bool:
+    return word.partition("=")[0] in ("-m", "--model")
+
+
 def translate(arguments: list[str]) -> Translation:
     found, rest = Translation(), list(arguments)
     tables = (_RENAMED, _DEFAULTS, _SPECIAL)
@@ -207,6 +211,11 @@ def translate(arguments: list[str]) -> Translation:
             found.environment["HF_HUB_OFFLINE"] = "1"
         else:
             found.words += _SWITCHES.get(flag, [word])
+    if sum(map(_names_a_model, found.words)) > 1:
+        raise SetupError(
+            "-m is given more than once, and a process serves one model; for several, run a "
+            "`bellpull engine --nats URL -m MODEL` for each"
+        )
     for name, items in found.lists.items():
         found.default(name, json.dumps(items))
     if found.quant and "--model" in found.words:

@@ -46,7 +46,7 @@ def allow_many_streams() -> None:
 
 
 def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%FT%T%z")
     logging.getLogger("bellpull").setLevel(common.log_level.upper())
     # Threads of theirs would only compete with the stages.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -225,6 +225,14 @@ def experts(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False)
     from bellpull.cli.experts import print_experts
 
     _show(_server(url, api_key).listing("/experts", "experts"), as_json, print_experts)
+
+
+@app.command()
+def usage(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False) -> None:
+    """Show the requests and tokens of each key: all with an admin key, and otherwise your own."""
+    from bellpull.cli.usage import print_usage
+
+    _show(_server(url, api_key).listing("/usage", "usage"), as_json, print_usage)
 
 
 def main() -> None:

@@ -198,11 +198,26 @@ class GatewayFlags:
         list[str] | None, _gateway("--api-key", "Require one of these keys (KEY,KEY...).")
     ] = None
     api_key_file: Annotated[
-        Path | None, _gateway("--api-key-file", "More keys, one on each line.")
+        Path | None, _gateway("--api-key-file", "More keys, with names and limits; reloaded.")
+    ] = None
+    admin_key: Annotated[
+        list[str] | None, _gateway("--admin-key", "Keys that see everybody's requests and usage.")
     ] = None
     allow_origin: Annotated[
         list[str] | None, _gateway("--allow-origin", "Web origins that may call the API, or *.")
     ] = None
+    allow_host: Annotated[
+        list[str] | None,
+        _gateway(
+            "--allow-host",
+            "Names that this server answers to, beside localhost, or *.",
+            show_default="any, unless it listens on loopback",
+        ),
+    ] = None
+    budget_mib: Annotated[
+        int,
+        _gateway("--budget-mib", "Memory for one key's images, and again for its prompts.", min=4),
+    ] = 128
     engine_wait: Annotated[
         float,
         _gateway("--engine-wait", "Seconds that a request waits while no engine serves it.", min=0),

@@ -7,6 +7,7 @@ while Python is still importing the gateway.
 import asyncio
 import contextlib
 import gc
+import ipaddress
 import json
 import logging
 import shlex
@@ -45,7 +46,8 @@ def make_bus(flags: CommonFlags) -> Bus:
 
 def welcome(url: str, model: str, settings: "GatewaySettings") -> str:
     body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0}
-    key = "-H 'Authorization: Bearer YOUR_KEY' " if settings.api_keys else ""
+    has_keys = settings.api_keys or settings.admin_keys or settings.key_file
+    key = "-H 'Authorization: Bearer YOUR_KEY' " if has_keys else ""
     pages = f"Chat at {url}/ and watch it work at {url}/monitor\n" if settings.has_pages else ""
     return (
         f"Bellpull is serving {model} at {url}\n{pages}Try:\n"
@@ -62,6 +64,7 @@ class Process:
         self._drains: list[Callable[[float], Awaitable[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._is_loading = False
+        self._is_hung: Callable[[], bool] = lambda: False
         if flags.health_file:
             self._watch(self._show_health(flags.health_file))
 
@@ -70,7 +73,7 @@ class Process:
         while True:
             await asyncio.sleep(1)
             try:
-                if self._bus.is_connected and not self._is_loading:
+                if self._bus.is_connected and not self._is_loading and not self._is_hung():
                     path.touch()
             except OSError as error:
                 log.warning("cannot write --health-file: %s", error)
@@ -96,7 +99,7 @@ class Process:
         engine = Engine(self._bus, self._tracing("engine"))
         self._closing.callback(engine.close)
         self._drains.append(engine.drain)
-        self._is_loading = True
+        self._is_loading, self._is_hung = True, lambda: engine.is_hung
 
         async def serve() -> None:
             engine.serve(await announced(self._bus, model, asyncio.wrap_future(loaded)))
@@ -120,8 +123,9 @@ class Process:
         from bellpull.gateway.api.server import HttpServer, listen
         from bellpull.gateway.service import Gateway
 
-        settings = settings_from(flags, is_alone)
         listener = listen(flags.host, flags.port)
+        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        settings = settings_from(flags, is_alone, is_loopback)
         gateway = Gateway(self._bus, self._tracing("gateway"), settings)
         server = HttpServer(gateway, listener)
         self._closing.callback(gateway.close)
@@ -139,6 +143,9 @@ class Process:
             print(welcome(server.url, gateway.catalog.served()[0].name, settings), flush=True)
 
         self._watch(announce())
+        if settings.key_file:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, gateway.keys.reload_now)
+            self._watch(gateway.keys.follow_file())
 
     async def run(self) -> None:
         """The first signal drains, and a second one cuts that short."""

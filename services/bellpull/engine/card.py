@@ -68,5 +68,5 @@ def make_card(v: Vocabulary, size: int, vision: Vision | None = None) -> m.Model
     tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
     if vision:
         seen = m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
-    facts = (tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen)
+    facts = (tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen, v.sampling)
     return m.ModelCard(_digest(facts), _digest(tokens[:size]), *facts)

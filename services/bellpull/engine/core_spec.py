@@ -11,8 +11,6 @@ from bellpull.engine.stages import StageLayout
 from bellpull.engine.weights.sources import FLOAT_TYPES, check_type, core_source
 from bellpull.errors import SetupError
 
-_SAMPLED_BYTES = 4096
-
 
 def _matrices(blocks: Iterable[Block]) -> list[Linear]:
     """Beside the experts. An embedding that is the output head too counts once."""
@@ -88,13 +86,10 @@ class Weights:
             for stage, own in zip(stages, slots, strict=True)
         ]
 
-    def digest(self) -> str:
-        """Tells models apart by the start of every tensor; reading all would double the load."""
-        digest = blake2b(f"{self.model.settings}{self.quantize}".encode(), digest_size=6)
-        for tensor in self.model.tensors:
-            digest.update(f"{tensor.shape}{tensor.type}".encode())
-            digest.update(tensor.read(_SAMPLED_BYTES))
-        return digest.hexdigest()
+    def digest(self, tensors_digest: str) -> str:
+        """Of all that its results depend on, but for the device."""
+        facts = f"{self.model.settings}{self.quantize}{tensors_digest}"
+        return blake2b(facts.encode(), digest_size=6).hexdigest()
 
     def _source(self, linear: Linear) -> _core.TensorSource:
         return core_source(linear.tensor, self.held_as(linear), linear.paired_rows)

@@ -7,16 +7,16 @@ from itertools import pairwise
 
 from bellpull.engine.sequence import PromptTile, Sequence
 from bellpull_schemas import messages as m
-from bellpull_schemas.pages import tile_marks
 
 
 def sequences_of(placement: m.Placement, card: m.ModelCard, longest: int) -> list[Sequence]:
     submit = placement.submit
     tile_tokens = card.vision.tile_tokens if card.vision else 0
     tiles = tuple(
-        PromptTile(start, start + tile_tokens, (submit.tenant, digest), tile.pixels)
-        for tile, (start, digest) in zip(submit.images, tile_marks(submit.images), strict=True)
+        PromptTile(tile.position, tile.position + tile_tokens, (submit.tenant, tile.digest))
+        for tile in submit.images
     )
+    whole = len(submit.prompt) + submit.max_tokens
     return [
         Sequence(
             key=(submit.gateway, attempt.id),
@@ -26,11 +26,14 @@ def sequences_of(placement: m.Placement, card: m.ModelCard, longest: int) -> lis
             sampling=submit.sampling,
             tokens=submit.prompt + attempt.generated,
             prompt_length=len(submit.prompt),
-            limit=min(len(submit.prompt) + submit.max_tokens, longest),
+            limit=min(whole, longest),
             position=attempt.position,
             slot=booking.slot,
             spare=submit.spare,
             tiles=tiles,
+            owner=submit.owner,
+            prompt_index=submit.prompt_index,
+            is_capped=whole > longest,
         )
         for attempt, booking in zip(submit.attempts, placement.bookings, strict=True)
     ]
@@ -51,8 +54,6 @@ def _image_problem(sequence: Sequence, vision: m.Vision | None) -> str | None:
     tiles = sequence.tiles
     if vision is None:
         return "this model takes no images"
-    if any(len(tile.pixels) != 3 * vision.tile_edge**2 for tile in tiles):
-        return f"a tile of an image is not {vision.tile_edge} RGB pixels square"
     if tiles[-1].end > sequence.prompt_length or any(a.end > b.start for a, b in pairwise(tiles)):
         return "the tiles of the images overlap, or lie outside the prompt"
     return None

@@ -18,12 +18,13 @@ from bellpull.engine.experts import MIB, Experts
 from bellpull.engine.models import describe
 from bellpull.engine.pages import pages_for
 from bellpull.engine.pools import Pools
-from bellpull.engine.runner import CoreRunner, warm_up
+from bellpull.engine.runner import CoreRunner, slowest_row_s, warm_up
 from bellpull.engine.service import Served
 from bellpull.engine.settings import EngineSettings
 from bellpull.engine.speculation import Draft, Speculation
 from bellpull.engine.stages import StageLayout
 from bellpull.engine.weights.checkpoint import Checkpoint, Vocabulary
+from bellpull.engine.weights.digest import digest_of
 from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
@@ -186,8 +187,11 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         card = make_card(vocabulary, model.vocabulary, model.vision)
         if draft:
             _check_draft(draft, vocabulary)
-        digest = weights.digest()
+        tensors = planned.model.checkpoint.tensors.values()
+        digest = weights.digest(digest_of(tensors))
         starter.wait(progress)
+        for file in {tensor.file for tensor in tensors}:
+            file.handle.check_unchanged()
     except BaseException as error:
         starter.give_up()
         if isinstance(error, ValueError | RuntimeError | MemoryError | OSError):
@@ -205,6 +209,8 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
             size = draft.weights.model.vocabulary
             drafter = Draft(CoreRunner(drafting), warm_up(drafting, size), size)
         speculation = Speculation(settings.most_drafts, drafter)
+    timed = warm_up(pipeline, card.vocabulary)
+    has_gpu = not all(isinstance(stage.device, Cpu) for stage in c.stages)
     return Served(
         name=name,
         card=card,
@@ -213,14 +219,15 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         context=c.context,
         kv_tokens=c.kv_tokens,
         shape=c.shape,
-        runner=CoreRunner(pipeline),
-        warm_up=warm_up(pipeline, card.vocabulary),
+        runner=CoreRunner(pipeline, slowest_row_s(timed) if has_gpu else 0.0),
+        warm_up=timed,
         experts=c.experts,
         is_memory_short=machine.is_memory_short if has_pages_in_host else lambda: False,
         sliding_window=c.pools.sliding_window,
         sliding_pages=c.pools.sliding_pages,
         states=c.pools.states,
         encode=encoder.encode if encoder else None,
+        is_encoder_stuck=encoder.is_stuck if encoder else None,
         speculation=speculation,
         threads=_threads(settings, c.stages),
     )

@@ -94,7 +94,10 @@ def _total_memory() -> int:
 
 @lru_cache(maxsize=1)
 def _is_memory_short(second: int) -> bool:
-    return free_memory() < SPARE_MEMORY * _total_memory()
+    try:
+        return free_memory() < SPARE_MEMORY * _total_memory()
+    except OSError:  # no descriptor is free; for this second the cache does not grow
+        return True
 
 
 def is_memory_short() -> bool:

@@ -6,6 +6,7 @@ sees windows in order, and within a window all keys are stored before any are re
 
 from collections.abc import Callable
 
+from bellpull.engine.page_shares import PageShares
 from bellpull.engine.pages import PagePool, pages_for
 from bellpull.engine.partial import PartialMemory
 from bellpull.engine.pools import Pools, Shape, most_sliding_pages
@@ -38,7 +39,11 @@ class Memory:
         pages = pages_for(len(sequence.tokens))
         while not self._has_room(pages, hits):
             victim = self._last_running()
-            if sequence.spare or victim is None or not victim.spare:
+            if victim and not victim.spare and self.has_claim(sequence):
+                victim = self._shares().youngest_over_share()
+            elif sequence.spare or (victim and not victim.spare):
+                victim = None
+            if victim is None:
                 return False
             self._preempt(victim)
         self.pool.share(hits)
@@ -48,6 +53,13 @@ class Memory:
         # Rows that are read again for the partial memories write the same bits to their pages.
         self._resume(sequence, self._resumable(sequence, 0, len(hits)))
         return True
+
+    def _shares(self) -> PageShares:
+        return PageShares(self._by_rank, self.pool)
+
+    def has_claim(self, sequence: Sequence) -> bool:
+        """Whether it may take pages from those that hold more than their share."""
+        return not sequence.spare and self._shares().is_modest(sequence)
 
     def _has_room(self, pages: int, hits: list[int]) -> bool:
         revived = sum(self.pool.holders(page) == 0 for page in hits)
@@ -108,6 +120,9 @@ class Memory:
             if self.pool.available == 0 or not self._has_sliding_room(sequence, index + 1):
                 # The first is never the victim of a later one, so it always finishes.
                 victim = self._last_running() or sequence
+                if not victim.spare and not sequence.spare:
+                    # Not an older one, whose rows may be in this window already.
+                    victim = self._shares().youngest_over_share(sequence) or victim
                 self._preempt(victim)
                 if victim is sequence:
                     return False

@@ -16,6 +16,7 @@ from bellpull_schemas.messages import Lookups
 
 WARM_UP_ROWS = (1, 1, 8, 32)
 WARM_UP_S = 1.0  # a large model makes do with the first of them
+LONG_CONTEXT_FACTOR = 4
 
 
 class Fetch(NamedTuple):
@@ -61,6 +62,9 @@ class Runner(Protocol):
     def now(self) -> float:
         """The clock of the passages."""
 
+    def is_stuck(self) -> bool:
+        """Whether it has windows, and has done no work on them since it was last asked."""
+
     def close(self) -> None: ...
 
 
@@ -98,9 +102,18 @@ def warm_up(pipeline: _core.Pipeline, vocabulary: int) -> WarmUp:
     return timed
 
 
+def slowest_row_s(timed: WarmUp) -> float:
+    """Long contexts make a row dearer than it is in the warm-up."""
+    rows, passages = timed[-1]
+    return LONG_CONTEXT_FACTOR * (passages[-1].finished - passages[0].rung) / rows
+
+
 class CoreRunner:
-    def __init__(self, pipeline: _core.Pipeline) -> None:
+    def __init__(self, pipeline: _core.Pipeline, unseen_row_s: float = 0.0) -> None:
+        """A GPU shows no progress inside a window, so it is given `unseen_row_s` for each row."""
         self._pipeline = pipeline
+        self._unseen_row_s = unseen_row_s
+        self._moved = self.now()
         self._plans: deque[Plan] = deque()
 
     def start(self, on_finished: Callable[[list[Outcome]], None]) -> None:
@@ -108,6 +121,12 @@ class CoreRunner:
 
     def now(self) -> float:
         return time.monotonic()
+
+    def is_stuck(self) -> bool:
+        if self._pipeline.take_progress() or not self._plans:
+            self._moved = self.now()
+            return False
+        return self.now() - self._moved >= self._unseen_row_s * self._plans[0].rows
 
     def submit(self, plan: Plan) -> None:
         self._plans.append(plan)

@@ -40,25 +40,29 @@ class Scheduler:
         self._slots = Slots(shape)
         self.slots = self._slots.all
         self.group_of, self.honours = self._slots.group_of, self._slots.honours
+        self.measure = self._slots.measure
         self.sequences: list[Sequence] = []  # oldest first, and spares last
         self.memory = Memory(shape, pools, self.sequences, is_memory_short)
         self.chunks = ChunkSizer(shape.window_tokens)
         self.in_flight: list[Plan] = []
         self.regroups = 0
+        self.rows = 0  # of all windows so far
         self._eos_tokens = eos_tokens
         self._encoded = encoded
         self._guesser = guesser
         self._window_ids = count()
         self._next_group = 0
+        self._prompt_turns = [0] * shape.groups
+        self._overtakes = 0  # of the oldest sequence, while it waits for pages
 
     def flying(self) -> set[Sequence]:
         """The sequences that have rows in flight."""
         return {span.sequence for plan in self.in_flight for span in plan.spans}
 
     def add(self, sequence: Sequence) -> None:
-        """A spare sequence that has its slot is cancelled."""
-        if self.slots[sequence.slot].spare and not sequence.spare:
-            self.end(next(s for s in self.sequences if s.slot == sequence.slot), "cancelled")
+        """A sequence that has its slot yields."""
+        if self.slots[sequence.slot].busy and not sequence.spare:
+            self.end(next(s for s in self.sequences if s.slot == sequence.slot), "yielded")
         self._slots.occupy(sequence)
         self.sequences.append(sequence)
         self.sequences.sort(key=lambda s: s.spare)
@@ -83,6 +87,7 @@ class Scheduler:
             idle_groups = 0 if plan or self.memory.preemptions > preemptions else idle_groups + 1
             if plan:
                 self.in_flight.append(plan)
+                self.rows += plan.rows
                 yield plan
 
     def commit(self, plan: Plan, results: list[Drawn]) -> None:
@@ -128,13 +133,27 @@ class Scheduler:
                 self.memory.take_back_row(sequence)
 
     def _admit(self) -> None:
-        """Strictly in order, so that a large request is not starved by small ones."""
+        """In order, so that a large request is not starved by small ones.
+
+        One that is well within its share of the pages may overtake, but the oldest is overtaken
+        no more often than there are slots.
+        """
+        blocked = None
         for sequence in self.sequences:
             if sequence.state is not State.WAITING or self.follows_a_sibling(sequence):
                 continue
+            passes_oldest = blocked is self.sequences[0]
+            if passes_oldest and self._overtakes >= self.shape.slots:
+                return
+            if blocked and not self.memory.has_claim(sequence):
+                continue
             # One that was preempted with a draw in flight must first learn that token.
             if sequence.next_draw > len(sequence.tokens) or not self.memory.admit(sequence):
-                return
+                blocked = blocked or sequence
+            elif passes_oldest:
+                self._overtakes += 1
+            elif sequence is self.sequences[0]:
+                self._overtakes = 0
 
     def follows_a_sibling(self, sequence: Sequence) -> bool:
         """Whether an older reply to the same prompt is about to read it for both."""
@@ -202,14 +221,17 @@ class Scheduler:
         return is_prompt and not self.waits_for(sequence)
 
     def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
-        """The shortest go first, but half the budget is kept for the oldest."""
+        """The shortest go first, but half the budget is kept for each owner's oldest in turn."""
         if not prompts:
             return
         budget = self.shape.window_tokens - plan.draft_rows
         replying = (s for s in self.sequences if s.decoding and len(s.tokens) > s.prompt_length)
         if any(not s.spare for s in replying):
             budget = min(budget, self.chunks.rows(plan, max(s.computed for s in prompts)))
-        oldest = prompts[0]
+        owners = list(dict.fromkeys(s.owner for s in prompts))
+        self._prompt_turns[plan.group] += 1
+        owner = owners[self._prompt_turns[plan.group] % len(owners)]
+        oldest = next(s for s in prompts if s.owner == owner)
         kept = self._ready_rows(oldest, (budget + 1) // 2)
         for sequence in sorted(prompts, key=lambda s: s.rows_left):
             if sequence is oldest:

@@ -29,7 +29,6 @@ class PromptTile(NamedTuple):
     start: int
     end: int
     key: TileKey
-    pixels: bytes
 
 
 @dataclass(eq=False, slots=True, weakref_slot=True)
@@ -46,6 +45,10 @@ class Sequence:
     slot: int
     spare: bool = False
     tiles: tuple[PromptTile, ...] = ()
+    owner: str = ""
+    prompt_index: int = 0
+    is_capped: bool = False  # `limit` is this engine's, and the request allows more
+    first_length: int = 0  # of `tokens`, when it came here
 
     state: State = State.WAITING
     finish: Finish | None = None
@@ -66,7 +69,7 @@ class Sequence:
     accepted: int = 0
 
     def __post_init__(self) -> None:
-        self.next_draw = self.position
+        self.next_draw, self.first_length = self.position, len(self.tokens)
         if self.sampling.grammar:
             self.masks_first_until = len(self.tokens) + 1  # compiling may take long
 
@@ -92,7 +95,7 @@ class Sequence:
         return self.mask_at < len(self.tokens) < self.masks_first_until
 
     def is_sibling_of(self, other: "Sequence") -> bool:
-        return self.request == other.request and self.key[0] == other.key[0]
+        return self.request == other.request and self.prompt_index == other.prompt_index
 
     def extend_hashes(self) -> None:
         marks = [(tile.start, tile.key[1]) for tile in self.tiles]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -22,12 +22,15 @@ from bellpull.engine.runner import Outcome, Runner, WarmUp
 from bellpull.engine.scheduler import Scheduler
 from bellpull.engine.sequence import AttemptKey, Plan, Sequence, State
 from bellpull.engine.speculation import Speculation, Speculator
+from bellpull.engine.watchdog import FATAL_TICKS, HANG_TICKS, Watchdog
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import PAGE_TOKENS, short_hash
 
 MAX_PAGE_CHANGES = 8192  # per snapshot
+# Closing a stuck pipeline, or freeing it, would wait for its threads for ever.
+_never_freed: list[object] = []
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +54,18 @@ class Served:
     sliding_pages: int = 0
     states: int = 0
     encode: Encode | None = None  # for a model whose card has `vision`
+    is_encoder_stuck: Callable[[], bool] | None = None
     speculation: Speculation | None = None
     threads: Threads | None = None  # if any stage is on the CPU
+
+
+def _watched_parts(model: Served) -> dict[str, Callable[[], bool]]:
+    parts = {"a stage": model.runner.is_stuck}
+    if model.is_encoder_stuck:
+        parts["the image encoder"] = model.is_encoder_stuck
+    if model.speculation and model.speculation.draft:
+        parts["the draft model"] = model.speculation.draft.runner.is_stuck
+    return parts
 
 
 class Engine:
@@ -71,6 +84,7 @@ class Engine:
         self._serial = 0
         self._reset_pages = True
         self._announced_slots = (0, 0)
+        self._has_evicted = False
         bus.subscribe(subjects.engine(self.id), self._receive)
 
     def serve(self, model: Served) -> None:
@@ -82,6 +96,7 @@ class Engine:
             started=time.time(),
         )
         self._prepare_scheduler(model)
+        self._watchdog = Watchdog(_watched_parts(model))
         if model.threads:
             self._cores.start(model.threads)
         self._outbox = Outbox(self._bus, self.id, model.fingerprint)
@@ -97,7 +112,9 @@ class Engine:
         card = model.card
         setup = Setup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
         self._masks = Masks(setup, self._step, self._fail)
-        self._images = Images(model.encode, self._step, self._fail) if model.encode else None
+        self._images = None
+        if model.encode:
+            self._images = Images(model.encode, self._fetch_tile, self._step, self._fail)
         self._speculator = None
         # A recurrent state cannot take back the rows of a wrong guess.
         if model.speculation and model.speculation.most and not model.states:
@@ -115,6 +132,10 @@ class Engine:
         )
         self._pool = self.scheduler.memory.pool
 
+    @property
+    def is_hung(self) -> bool:
+        return self._ticker is not None and self._status.halted
+
     async def drain(self, timeout_s: float) -> None:
         """Takes no more work, and waits for its own. What is left then moves to other engines."""
         if self._ticker is None:
@@ -123,15 +144,20 @@ class Engine:
         for spare in [sequence for sequence in self.scheduler.sequences if sequence.spare]:
             self.scheduler.end(spare, "cancelled")
         self._step()
-        self._tick()
-        deadline = asyncio.get_running_loop().time() + timeout_s
-        while self._live and asyncio.get_running_loop().time() < deadline:
+        self._announce()
+        now = asyncio.get_running_loop().time
+        # A sequence that has yielded may have no other engine to come back to.
+        linger_s = 2 * m.TICK_S if self._has_evicted else 0.0
+        deadline, idle_at = now() + timeout_s, now() + linger_s
+        while (self._live or now() < idle_at) and now() < deadline and not self._status.halted:
+            if self._live:
+                idle_at = now() + linger_s
             await asyncio.sleep(0.05)
 
     def close(self) -> None:
         if self._ticker is None:
             return
-        self._status.draining = True
+        self._status.draining = self._status.halted = True
         self._ticker.stop()
         self._ticker = None
         self._publish_snapshot()
@@ -141,7 +167,11 @@ class Engine:
                 self.scheduler.end(sequence, "cancelled")
             self._retire(sequence)
         self._outbox.flush()
-        for part in (self._masks, self._images, self._speculator, self._model.runner):
+        self._masks.close()
+        if self._watchdog.stuck_for(2):
+            _never_freed.append(self)
+            return
+        for part in (self._images, self._speculator, self._model.runner):
             if part:
                 part.close()
 
@@ -151,6 +181,10 @@ class Engine:
         match message:
             case m.Placement():
                 self._place(message, headers)
+            case m.Probe():
+                self._publish_snapshot(message)
+            case m.TilePixels(digest, pixels) if self._images:
+                self._images.take(digest, pixels)
             case m.Resync():
                 self._pool.restart_changes()
                 self._reset_pages = True
@@ -179,12 +213,15 @@ class Engine:
             log.warning("dropped a placement: it needs one slot for each attempt")
             return
         is_honoured = all(self.scheduler.honours(booking, submit.spare) for booking in bookings)
-        if self._status.draining or not is_honoured:
+        # While it drains, it takes only what is bound to its weights.
+        is_closed = self._status.halted or (self._status.draining and not submit.weights)
+        if is_closed or not is_honoured:
             self._bus.publish(subjects.ALLOCATOR, m.Refusal(self.id, placement), headers)
             self._publish_snapshot()
             return
         self._gateways.expect(submit.gateway)
-        card, longest = self._model.card, min(self._model.context, self._model.kv_tokens)
+        self._has_evicted |= any(booking.evicts for booking in bookings)
+        card, longest = self._model.card, self._status.longest
         for sequence in sequences_of(placement, card, longest):
             self._begin(sequence, headers, problem_of(sequence, card, longest))
         self._step()
@@ -202,12 +239,15 @@ class Engine:
         elif sequence.position >= sequence.limit:
             self.scheduler.end(sequence, "length")
 
-    def _drop(self, gateway: str, given_up: Callable[[int], bool]) -> None:
+    def _fetch_tile(self, sequence: Sequence, digest: bytes) -> None:
+        gateway, attempt = sequence.key
+        self._bus.publish(subjects.gateway(gateway), m.TileRequest(self.id, attempt, digest))
+
+    def _drop(self, gateway: str, attempts: Collection[int] | None) -> None:
         if self._ticker is None:
             return
-        dropped = [
-            s for s in self.scheduler.sequences if s.key[0] == gateway and given_up(s.key[1])
-        ]
+        own = (s for s in self.scheduler.sequences if s.key[0] == gateway)
+        dropped = [s for s in own if attempts is None or s.key[1] in attempts]
         for sequence in dropped:
             self.scheduler.end(sequence, "cancelled")
         if dropped:
@@ -232,10 +272,14 @@ class Engine:
         self._cores.set_busy(bool(self._live))
         record = self._recorder.end(sequence, self._model.runner.now())
         record.error = sequence.error
+        if record.finish == "length" and sequence.is_capped:
+            record.finish = "yielded"
         record.drafted, record.accepted = sequence.drafted, sequence.accepted
         self._outbox.update(sequence.key, sequence.position).record = record
 
     def _finish_windows(self, outcomes: list[Outcome]) -> None:
+        if self._ticker is None:
+            return
         if error := next((outcome.error for outcome in outcomes if outcome.error), None):
             log.error("%s stops: %s", self.id, error)
             self._give_up(error)
@@ -307,7 +351,7 @@ class Engine:
         else:
             self._outbox.flush_soon()
 
-    def _publish_snapshot(self) -> None:
+    def _publish_snapshot(self, probe: m.Probe | None = None) -> None:
         self._serial += 1
         changes = self._pool.take_changes(MAX_PAGE_CHANGES)
         snapshot = m.Snapshot(
@@ -319,6 +363,8 @@ class Engine:
             reset=self._reset_pages,
             prompt_token_s=self._recorder.outlook.prompt_token_s,
             free_in_s=self._recorder.outlook.free_in_s(self.scheduler.sequences),
+            rows=self.scheduler.rows,
+            probe=probe,
         )
         self._reset_pages = False
         self._bus.publish(subjects.ALLOCATOR, snapshot)
@@ -326,9 +372,38 @@ class Engine:
     def _tick(self) -> None:
         self._gateways.tick()
         self._cores.tick()
+        self._masks.tick()
+        if self._images:
+            self._images.tick(self.scheduler.sequences)
+        self._watch_progress()
+        if self._ticker:
+            self._announce()
+            self._recorder.tick(self._model.runner.now())
+
+    def _announce(self) -> None:
+        for sequence in self.scheduler.sequences:
+            self.scheduler.measure(sequence)
         self._publish_snapshot()
         self._bus.publish(subjects.STATUS, self._status)
-        for sequence in self._live.values():
+        for sequence in () if self._status.halted else self._live.values():
             self._outbox.update(sequence.key, sequence.position)
         self._outbox.flush()
-        self._recorder.tick(self._model.runner.now())
+
+    def _watch_progress(self) -> None:
+        self._watchdog.tick()
+        if part := self._watchdog.stuck_for(FATAL_TICKS):
+            self._give_up(f"{part} has made no progress for {FATAL_TICKS * m.TICK_S:g} s")
+            return
+        part, was_hung = self._watchdog.stuck_for(HANG_TICKS), self._status.halted
+        self._status.halted = part is not None
+        if was_hung and not part:
+            log.warning("%s works again", self.id)
+        elif part and not was_hung:
+            log.warning("%s is hung: %s makes no progress; its streams move on", self.id, part)
+            self._publish_snapshot()  # or the allocator would send them straight back
+            for sequence in list(self.scheduler.sequences):
+                self.scheduler.end(sequence, "cancelled")
+            # Retiring them may have to wait for the window that hangs.
+            for sequence in self._live.values():
+                self._outbox.update(sequence.key, sequence.position).record = m.Record("cancelled")
+            self._cores.set_busy(False)

@@ -6,6 +6,11 @@ from itertools import count
 from bellpull.engine.pools import Shape
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Booking, Slot
+from bellpull_schemas.pages import PAGE_TOKENS, short_id
+
+# A sequence that had to read its tokens again keeps its slot for this many tokens for each of them,
+# so that turns do not thrash a pool that cannot hold everybody's pages.
+TOKENS_PER_REPEATED_ROW = 32
 
 
 class Slots:
@@ -22,7 +27,8 @@ class Slots:
         if booking.slot >= len(self.all):
             return False
         slot = self.all[booking.slot]
-        return slot.uses == booking.uses and (not slot.busy or (slot.spare and not is_for_spare))
+        gives_way = (slot.spare or booking.evicts) and not is_for_spare
+        return slot.uses == booking.uses and (not slot.busy or gives_way)
 
     def occupy(self, sequence: Sequence) -> None:
         slot = self.all[sequence.slot]
@@ -30,10 +36,23 @@ class Slots:
             raise AssertionError(f"slot {sequence.slot} is booked twice")
         slot.busy, slot.spare = True, sequence.spare
         slot.uses += 1
+        if not sequence.spare:
+            slot.owner, slot.request = short_id(sequence.owner), short_id(sequence.request)
+        self.measure(sequence)
+
+    def measure(self, sequence: Sequence) -> None:
+        """Notes in its slot what the allocator needs to give turns."""
+        slot, first = self.all[sequence.slot], sequence.first_length
+        slot.left = sequence.limit - sequence.position
+        slot.served = sequence.computed - sequence.cached_tokens
+        if first > sequence.prompt_length:
+            repeated = max(0, first - sequence.cached_tokens - PAGE_TOKENS)
+            slot.served = len(sequence.tokens) - first - TOKENS_PER_REPEATED_ROW * repeated
 
     def vacate(self, sequence: Sequence) -> None:
         slot = self.all[sequence.slot]
         slot.busy = slot.spare = False
+        slot.owner = slot.request = slot.served = slot.left = 0
         slot.last_used = next(self._clock)
 
     def regroup(self, sequences: list[Sequence], flying: Callable[[], set[Sequence]]) -> int:

@@ -30,6 +30,10 @@ def window_of(plan: Plan) -> _core.Window:
 
 def _core_sampling(sequence: Sequence) -> _core.Sampling:
     s = sequence.sampling
+    if s.dry_multiplier:  # its breakers are large, and a sibling may have them ready
+        for other, ready in _samplings.items():
+            if other.sampling is s:
+                return ready.for_choice(sequence.choice)
     sampling = _core.Sampling(
         *(s.seed, sequence.choice, s.temperature, s.top_k, s.top_p, s.min_p),
         *(s.typical_p, s.top_n_sigma, s.xtc_probability, s.xtc_threshold),
@@ -39,7 +43,8 @@ def _core_sampling(sequence: Sequence) -> _core.Sampling:
     if s.order is not None:
         sampling.order = [_core.SamplerName[name] for name in dict.fromkeys(s.order)]
     if s.dry_multiplier:
-        sampling.set_dry(s.dry_multiplier, s.dry_base, s.dry_allowed_length, s.dry_breakers)
+        breakers = [(group.heads, group.tails) for group in s.dry_breakers]
+        sampling.set_dry(s.dry_multiplier, s.dry_base, s.dry_allowed_length, breakers)
     return sampling
 
 
@@ -72,6 +77,6 @@ def results_of(window: _core.Window, plan: Plan) -> list[Drawn]:
         logprob = None
         if draw.sequence.sampling.logprobs is not None:
             top = [(token, _finite(value)) for token, value in window.top(index)]
-            logprob = Logprob(_finite(window.logprob(index)), top)
+            logprob = Logprob.of(_finite(window.logprob(index)), top)
         results.append(Drawn(window.token(index), logprob))
     return results

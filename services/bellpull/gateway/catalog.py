@@ -14,7 +14,7 @@ from bellpull.gateway.startups import Startups
 from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import CardRequest, EngineStatus, ModelCard
+from bellpull_schemas.messages import CardRequest, EngineStatus, ModelCard, Submit, weights_of
 
 ENGINE_SILENCE_TICKS = 6
 CARD_RETRY_TICKS = 8
@@ -32,6 +32,7 @@ class Language:
         self.template = ChatTemplate(template or card.chat_template, card.bos_token, card.eos_token)
         self.habits = habits_of(self.template, self.tokenizer)
         self.vision = card.vision
+        self.sampling = card.sampling
         self.image_marker = self.tokenizer.decode([card.vision.token] if card.vision else [])
 
 
@@ -52,6 +53,7 @@ class Model:
 class Catalog:
     def __init__(self, bus: Bus, gateway: str, settings: GatewaySettings) -> None:
         self.engines: dict[str, EngineStatus] = {}
+        self.version = 0  # of `engines`
         self.broken: dict[str, str] = {}  # why a card cannot be used, by its digest
         self.startups = Startups()
         self._bus = bus
@@ -61,6 +63,7 @@ class Catalog:
         # A model outlives its engines, so that its requests can wait for the next one.
         self._models: dict[str, Model] = {}
         self._languages: dict[str, Language] = {}
+        self._mixed: dict[str, set[str]] = {}  # the weights that were last seen, by model
         self._asked: dict[str, int] = {}  # ticks until a card is asked for again
         self._parsing: dict[str, asyncio.Task[None]] = {}
 
@@ -68,6 +71,7 @@ class Catalog:
         self._silence[status.engine] = 0
         if self.engines.get(status.engine) != status:
             self.engines[status.engine] = status
+            self.version += 1
             self._refresh()
 
     def on_card(self, card: ModelCard) -> None:
@@ -91,6 +95,7 @@ class Catalog:
             self._silence[engine] += 1
             if self._silence[engine] > ENGINE_SILENCE_TICKS:
                 del self._silence[engine], self.engines[engine]
+                self.version += 1
         self._refresh()
 
     def _refresh(self) -> None:
@@ -104,8 +109,9 @@ class Catalog:
             newest = max(engines, key=lambda status: (status.started, status.engine))
             language = self._languages[newest.card]
             same = [status for status in engines if status.token_ids == language.token_ids]
-            context, kv_tokens = min(s.context for s in same), min(s.kv_tokens for s in same)
-            model = Model(name, language, context, kv_tokens)
+            largest = max(same, key=lambda status: status.longest)
+            model = Model(name, language, largest.context, largest.kv_tokens)
+            self._warn_if_mixed(name, engines)
             model.created = self._models.get(name, model).created
             self._models[name] = model
 
@@ -116,14 +122,48 @@ class Catalog:
         engine = random.choice([s.engine for s in self.engines.values() if s.card == digest])
         self._bus.publish(subjects.engine(engine), CardRequest(self._gateway))
 
-    def can_serve(self, name: str, token_ids: str) -> bool:
-        return any(
-            s.model == name and s.token_ids == token_ids and not s.draining
-            for s in self.engines.values()
-        )
+    def _warn_if_mixed(self, name: str, engines: list[EngineStatus]) -> None:
+        weights = {weights_of(status.fingerprint) for status in engines}
+        if len(weights) > 1 and weights != self._mixed.get(name):
+            listed = ", ".join(f"{s.engine} has {weights_of(s.fingerprint)}" for s in engines)
+            log.warning(
+                "%r is served with different weights (%s), so its text depends on the engine; "
+                "give each set of weights an --alias of its own",
+                *(name, listed),
+            )
+        self._mixed[name] = weights
+
+    def _engines_of(self, name: str, token_ids: str) -> list[EngineStatus]:
+        own = (s for s in self.engines.values() if s.model == name and s.token_ids == token_ids)
+        return [status for status in own if not status.halted]
+
+    def _steady(self, model: Model) -> list[EngineStatus]:
+        return [s for s in self._engines_of(model.name, model.language.token_ids) if not s.draining]
 
     def served(self) -> list[Model]:
-        return [m for m in self._models.values() if self.can_serve(m.name, m.language.token_ids)]
+        return [model for model in self._models.values() if self._steady(model)]
+
+    def weights_for(self, model: Model, longest: int, seed: int) -> str:
+        """One set for all the sequences of a request, which may go to several engines."""
+        found = sorted(
+            weights_of(s.fingerprint) for s in self._steady(model) if s.longest >= longest
+        )
+        return found[seed % len(found)] if found else ""
+
+    def lacks_for(self, submit: Submit) -> str | None:
+        """The kind of engine that these sequences need, if there is none."""
+        wanted = f"engine for {submit.model!r}"
+        # A draining engine still takes what is bound to its weights.
+        engines = self._engines_of(submit.model, submit.token_ids)
+        if not (engines := [status for status in engines if submit.weights or not status.draining]):
+            return wanted
+        if submit.weights:
+            wanted += f" with the weights {submit.weights}"
+            if not (engines := [s for s in engines if weights_of(s.fingerprint) == submit.weights]):
+                return wanted
+        if all(status.longest < submit.room for status in engines):
+            return f"{wanted} that has room for {submit.room} tokens"
+        return None
 
     @property
     def lacks_cards(self) -> bool:
@@ -134,6 +174,8 @@ class Catalog:
     def why_no_model(self) -> ApiError:
         if self.lacks_cards or self.startups.is_loading:
             return ApiError(503, "a model is still loading; retry when /health is 200", "loading")
+        if any(status.halted for status in self.engines.values()):
+            return ApiError(503, "the engine is hung; its log has the cause", "unavailable")
         if any(status.card in self.broken for status in self.engines.values()):
             message = "the model's tokenizer is corrupt; the gateway's log has the cause"
         elif self.startups.failure:

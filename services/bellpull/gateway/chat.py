@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
@@ -13,18 +14,17 @@ from bellpull.gateway.catalog import Language, Model
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.grammars.compile import CHECKER, Wanted, compiled, enforceable, serialized
 from bellpull.gateway.grammars.lark import MOST_CHARACTERS, Lark, too_large
-from bellpull.gateway.images.sources import Picture, bad_image, file_of
+from bellpull.gateway.images.sources import Picture
 from bellpull.gateway.markup.base import Begins, Expected, Message, Tool
 from bellpull.gateway.markup.history import fitted, strictly_alternating
-from bellpull.gateway.offload import LARGE, SMALL, offload
-from bellpull.gateway.settings import GatewaySettings
+from bellpull.gateway.offload import SMALL, on_body
 from bellpull_schemas.messages import Tile, Vision
 
 if TYPE_CHECKING:
     from bellpull.gateway.images.tiles import Tiled
+    from bellpull.gateway.service import Gateway
 
-# The tiles travel in one bus message.
-MOST_TILE_BYTES = 56 << 20
+T = TypeVar("T")
 
 
 class Choice(NamedTuple):
@@ -63,6 +63,7 @@ class Conversation:
 class Prompt(NamedTuple):
     tokens: list[int]
     tiles: list[Tile]
+    pixels: dict[bytes, bytes]  # by digest
     expected: Expected
     grammar: str
 
@@ -76,10 +77,11 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
 
 
 def _joined(parts: list[str | Picture], image: str) -> str:
-    text = ""
-    for last, part in zip([None, *parts], parts, strict=False):
-        text += "\n" * isinstance(last, str) + part if isinstance(part, str) else image
-    return text
+    pairs = zip([None, *parts], parts, strict=False)
+    return "".join(
+        "\n" * isinstance(last, str) + part if isinstance(part, str) else image
+        for last, part in pairs
+    )
 
 
 def _as_parts(text: str, image: str) -> list[dict[str, str]]:
@@ -162,55 +164,43 @@ def _with_images(model: Model, text: str, images: "list[Tiled]") -> str:
     return first + "".join(laid_out)
 
 
-def _tiles(vision: Vision | None, tokens: list[int], images: "list[Tiled]") -> list[Tile]:
+def _tiles(
+    vision: Vision | None, tokens: list[int], images: "list[Tiled]"
+) -> tuple[list[Tile], dict[bytes, bytes]]:
     if vision is None:
-        return []
+        return [], {}
     starts = [at for at, token in enumerate(tokens) if token == vision.token][:: vision.tile_tokens]
-    pixels = [tile for image in images for tile in image.tiles]
-    return [Tile(*pair) for pair in zip(starts, pixels, strict=False)]
+    pixels = [(sha256(tile).digest(), tile) for image in images for tile in image.tiles]
+    tiles = [Tile(start, digest) for start, (digest, _) in zip(starts, pixels, strict=False)]
+    return tiles, dict(pixels)
 
 
-async def _images(model: Model, chat: Conversation, settings: GatewaySettings) -> "list[Tiled]":
+async def _images(gateway: "Gateway", model: Model, chat: Conversation) -> "list[Tiled]":
     if not (pictures := chat.pictures()):
         return []
     if (vision := model.language.vision) is None:
         message = f"{model.name!r} takes no images; leave them out, or serve a model that does"
-        raise bad_request(message, "messages", "invalid_image")
-    from bellpull.gateway.images.tiles import decoded, tiled  # Pillow is slow to import
+        raise bad_request(message, "messages", "invalid_image", message)
+    from bellpull.gateway.images.loading import load  # Pillow is slow to import
 
-    edge = min(vision.longest_edge, settings.image_edge or vision.longest_edge)
-    vision = msgspec.structs.replace(vision, longest_edge=max(edge, vision.tile_edge))
-    most_tiles = MOST_TILE_BYTES // (3 * vision.tile_edge**2)
-
-    def cut(number: int, data: bytes, picture: Picture) -> "Tiled":
-        return tiled(decoded(number, data), vision, picture.is_coarse)
-
-    images = []
-    for number, picture in enumerate(pictures, 1):
-        data = await file_of(number, picture, settings.allow_remote_images)
-        images.append(await offload(LARGE, partial(cut, number, data, picture)))
-        if sum(len(image.tiles) for image in images) > most_tiles:
-            advice = 'send fewer images, or some with "detail": "low"'
-            raise bad_image(number, f"takes the request over {most_tiles} tiles; {advice}")
-    return images
+    return await load(pictures, vision, gateway.settings, gateway.budgets.images)
 
 
-def size_of(chat: Conversation) -> int:
-    """For `offload`. It is never small: the template itself may be slow."""
-    texts = [chat.messages, chat.variables, chat.answer, [t.for_template() for t in chat.tools]]
-    return SMALL + len(msgspec.json.encode(texts))
+async def with_template(work: Callable[[], T]) -> T:
+    """Never on the event loop, because the template itself may be slow."""
+    return await on_body(work, least=SMALL)
 
 
-async def prepare(model: Model, chat: Conversation, settings: GatewaySettings) -> Prompt:
+async def prepare(gateway: "Gateway", model: Model, chat: Conversation) -> Prompt:
     tools = chat.callable_tools()
-    images = await _images(model, chat, settings)
+    images = await _images(gateway, model, chat)
 
-    def work() -> tuple[list[int], list[Tile], Begins]:
+    def work() -> tuple[list[int], list[Tile], dict[bytes, bytes], Begins]:
         text, begins = render(model.language, chat)
         tokens = encode(model, _with_images(model, text, images))
-        return tokens, _tiles(model.language.vision, tokens, images), begins
+        return tokens, *_tiles(model.language.vision, tokens, images), begins
 
-    tokens, tiles, begins = await offload(size_of(chat), work)
+    tokens, tiles, pixels, begins = await with_template(work)
     must_call = chat.choice.mode == "required"
     is_trained = model.language.habits.markup.is_in_template
     # A named tool is called once. A model that never learnt to call would not know when to stop.
@@ -220,16 +210,16 @@ async def prepare(model: Model, chat: Conversation, settings: GatewaySettings) -
     # A model that is free to call or not is left to its training, if it has had any.
     if chat.answer or must_call or any(tool.is_strict or not is_trained for tool in tools):
         constrain = partial(_constrained, model.language, expected, chat.answer)
-        return Prompt(tokens, tiles, *await CHECKER.run(constrain))
-    return Prompt(tokens, tiles, expected, "")
+        return Prompt(tokens, tiles, pixels, *await CHECKER.run(constrain))
+    return Prompt(tokens, tiles, pixels, expected, "")
 
 
-async def count_tokens(model: Model, chat: Conversation, settings: GatewaySettings) -> int:
+async def count_tokens(gateway: "Gateway", model: Model, chat: Conversation) -> int:
     """Also of a prompt that would not fit."""
-    language, images = model.language, await _images(model, chat, settings)
+    language, images = model.language, await _images(gateway, model, chat)
 
     def work() -> int:
         text, _ = render(language, chat)
-        return len(language.tokenizer.encode(_with_images(model, text, images)))
+        return sum(map(len, language.tokenizer.pieces(_with_images(model, text, images))))
 
-    return await offload(size_of(chat), work)
+    return await with_template(work)

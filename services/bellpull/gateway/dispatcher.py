@@ -1,35 +1,48 @@
 """Sees every sequence to its end.
 
-There is one way to recover from everything. Whoever has an attempt names it every tick; after a
-gap or a silence, the prompt and the tokens delivered so far go out again as a new attempt.
+There is one way to go on after anything: a loss, a silence, a slot given up or a pause. The prompt
+and the tokens delivered so far go out again as a new attempt.
 """
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from msgspec.structs import replace
 from opentelemetry.context import Context
 
 from bellpull.bus.base import Bus
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.catalog import Catalog
+from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.job import Job, Track
+from bellpull.gateway.lateness import Lateness
+from bellpull.gateway.ledger import Ledger
 from bellpull.gateway.metrics import GatewayMetrics
+from bellpull.gateway.pacing import Pacer
+from bellpull.gateway.silence import SILENCE_TICKS, Silence
+from bellpull.gateway.totals import added_up
+from bellpull.gateway.wait import Wait
 from bellpull.telemetry import tracing
 from bellpull.telemetry.spells import Cause, Spells
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 
-SILENCE_TICKS = 5
 # How long a sequence that was cut at a stop string waits for word of its final record.
 RECORD_TICKS = 2
 # A sequence may be what kills its engines, and must not go through the whole fleet.
 MOST_FRUITLESS_ENGINES = 5
-# A frame that is later than this, beside the one before it, was held up on the way.
-LATE_FRAME_S = 0.005
+# A reply with no limit may start on an engine that has room for this many more tokens.
+LEAST_ROOM = 256
 
 log = logging.getLogger(__name__)
+
+
+def _by_job(tracks: Iterable[Track]) -> dict[Job, list[Track]]:
+    grouped: dict[Job, list[Track]] = {}
+    for track in tracks:
+        grouped.setdefault(track.job, []).append(track)
+    return grouped
 
 
 class Dispatcher:
@@ -37,36 +50,41 @@ class Dispatcher:
         self,
         bus: Bus,
         gateway: str,
-        can_serve: Callable[[str, str], bool],
+        catalog: Catalog,
+        ledger: Ledger,
         metrics: GatewayMetrics,
         engine_wait_s: float,
     ) -> None:
         self._bus = bus
         self._id = gateway
-        self._can_serve = can_serve
+        self._catalog = catalog
+        self._ledger = ledger
         self._metrics = metrics
         self._engine_wait_s = engine_wait_s
         self._now = asyncio.get_running_loop().time
         self._jobs: dict[Job, None] = {}
         self._tracks: dict[int, Track] = {}  # by attempt
         self._next_attempt = 0
-        self._last_frames: dict[str, tuple[float, float]] = {}  # sent and received, by engine
-        self._ticked = self._now()
-        self._overslept = (0.0, 0.0)  # this process's last pause: when it ended, and its length
-        metrics.sequences.set_function(lambda: len(self._tracks))
+        self._silence = Silence()
+        self._lateness = Lateness()
+        self._pacer = Pacer(self._send, ledger.is_overdrawn)
+        self._unwanted: set[int] = set()  # attempts that engines still run, their cancels lost
+        self._stranded: dict[Job, int] = {}  # no engine can run these; by the tick, oldest first
+        self._catalog_version = catalog.version
+        metrics.sequences.set_function(lambda: sum(len(job.tracks) for job in self._jobs))
 
-    def spells_for(self, request: str, trace_id: str) -> Spells:
-        return Spells(self._id, request, trace_id, partial(self._bus.publish, subjects.STALLS))
+    def spells_for(self, request: str, trace_id: str, tenant: str) -> Spells:
+        publish = partial(self._bus.publish, subjects.STALLS)
+        return Spells(self._id, request, trace_id, tenant, publish)
+
+    def _spells_of(self, job: Job) -> Spells:
+        return self.spells_for(job.submit.request, tracing.trace_id(job.trace), job.submit.tenant)
 
     def start(self, job: Job, choices: range, position: int) -> None:
         """Asks for a sequence for each choice, and for their tokens from `position` on."""
-        request, trace_id = job.submit.request, tracing.trace_id(job.trace)
-        job.tracks = [
-            Track(job, choice, position, self.spells_for(request, trace_id), self._now())
-            for choice in choices
-        ]
+        job.tracks = [Track(job, n, position, self._spells_of(job), self._now()) for n in choices]
         self._jobs[job] = None
-        self._submit(job, job.tracks)
+        self._submit(job, list(job.tracks), Cause.QUEUE)
 
     def claim(self, job: Job, request: str, trace: Context) -> None:
         """Makes a spare job a real one, which a client is waiting for."""
@@ -74,20 +92,21 @@ class Dispatcher:
         job.trace, job.submitted = trace, self._now()
         if job in self._jobs and (tracks := [track for track in job.tracks if not track.is_cut]):
             self._cancel(tracks)
+            self._pacer.remove(job)
             for track in tracks:
-                track.spells = self.spells_for(request, tracing.trace_id(trace))
-                track.heard, track.waits_for = self._now(), Cause.QUEUE
+                track.spells, track.heard = self._spells_of(job), self._now()
                 track.recoveries += bool(track.generated)
-            self._submit(job, tracks)
+            self._submit(job, tracks, Cause.QUEUE)
 
     def count(self, is_placed: bool) -> int:
         """Of the sequences that clients are waiting for."""
-        tracks = (track for track in self._tracks.values() if not track.job.submit.spare)
+        tracks = (track for job in self._jobs if not job.submit.spare for track in job.tracks)
         return sum((track.engine is not None) == is_placed for track in tracks)
 
     def abandon(self, job: Job) -> None:
         if job in self._jobs:
             self._cancel(job.tracks)
+            self._pacer.remove(job)
             for track in list(job.tracks):
                 self._forget(track)
 
@@ -100,119 +119,178 @@ class Dispatcher:
         job.listener.on_error(error)
 
     def _cancel(self, tracks: Iterable[Track]) -> None:
-        attempts = [track.attempt for track in tracks]
-        self._bus.publish(subjects.FROM_GATEWAYS, m.Cancel(self._id, attempts))
+        if attempts := [track.attempt for track in tracks if track.attempt >= 0]:
+            self._bus.publish(subjects.FROM_GATEWAYS, m.Cancel(self._id, attempts))
+
+    def _drop_attempt(self, track: Track) -> None:
+        self._silence.forget(track)
+        self._tracks.pop(track.attempt, None)
+        track.attempt, track.engine = -1, None
+
+    def _stop_waiting(self, track: Track) -> None:
+        if track.wait:
+            track.wait.leave()
+            track.wait, track.heard = None, self._now()
 
     def _forget(self, track: Track) -> None:
-        self._account_wait(track)
+        self._stop_waiting(track)
+        self._drop_attempt(track)
         track.spells.close()
-        del self._tracks[track.attempt]
         track.job.tracks.remove(track)
         if not track.job.tracks:
             del self._jobs[track.job]
+            self._stranded.pop(track.job, None)
 
-    def _submit(self, job: Job, tracks: list[Track]) -> None:
+    def _submit(self, job: Job, tracks: list[Track], cause: Cause) -> None:
+        newly = [track for track in tracks if not track.wait or track.wait.cause is not cause]
+        for track in newly:
+            self._stop_waiting(track)
+        if newly and not job.submit.spare:
+            wait = Wait(cause, self._spells_of(job), max(t.heard for t in newly), len(newly))
+            for track in newly:
+                track.wait = wait
+        for track in tracks:
+            self._drop_attempt(track)
+        self._pacer.add(job, tracks)
+
+    def _send(self, job: Job, tracks: list[Track]) -> int:
         attempts = []
         for track in tracks:
-            self._tracks.pop(track.attempt, None)
-            track.attempt, track.engine, track.silent_ticks = self._next_attempt, None, 0
-            self._next_attempt += 1
+            track.attempt, self._next_attempt = self._next_attempt, self._next_attempt + 1
             self._tracks[track.attempt] = track
+            self._silence.sent(track)
             attempts.append(m.Attempt(track.attempt, track.choice, track.generated, track.position))
-        fingerprint = next((t.fingerprint for t in tracks if t.fingerprint), None)
+        if job.unanswered_since is None:
+            job.unanswered_since = self._silence.ticks
+        submit = job.submit
+        reply_room = max(len(track.generated) for track in tracks) + LEAST_ROOM
+        reply_room = min(reply_room, submit.max_tokens) if job.is_open_ended else submit.max_tokens
+        submit.room = max(submit.room, len(submit.prompt) + reply_room)
         submit = replace(
-            job.submit,
+            submit,
             attempts=attempts,
-            admitted=job.is_accepted or job.submit.admitted,
-            fingerprint=fingerprint,
+            admitted=job.is_accepted or submit.admitted,
+            fingerprint=next((t.fingerprint for t in tracks if t.fingerprint), None),
+            # Load alone must never change a text, so what has only yielded waits without a limit.
+            twin_wait_s=self._engine_wait_s if all(t.was_lost for t in tracks) else None,
         )
-        self._bus.publish(subjects.ALLOCATOR, submit, tracing.headers_for(job.trace))
+        return self._bus.publish(subjects.ALLOCATOR, submit, tracing.headers_for(job.trace))
+
+    def _resume(self, tracks: list[Track], cause: Cause) -> None:
+        for job, own in _by_job(tracks).items():
+            if job in self._jobs:  # or it went down with another prompt of its request
+                self._submit(job, own, cause)
 
     def _recover(self, tracks: list[Track]) -> None:
-        if not tracks:
-            return
         self._cancel(tracks)
-        by_job: dict[Job, list[Track]] = {}
         for track in tracks:
-            by_job.setdefault(track.job, []).append(track)
             track.recoveries += 1
+            track.was_lost |= track.engine is not None
             if track.engine and not track.job.submit.spare:  # which is often turned out
                 track.fruitless_engines.add(track.engine)
-            track.waits_for = Cause.RECOVERY
         self._metrics.recoveries.inc(sum(not track.job.submit.spare for track in tracks))
-        for job, lost in by_job.items():
+        for job, lost in _by_job(tracks).items():
+            if job not in self._jobs:  # it went down with another prompt of its request
+                continue
             if any(len(track.fruitless_engines) >= MOST_FRUITLESS_ENGINES for track in lost):
                 message = (
                     f"{MOST_FRUITLESS_ENGINES} engines in a row were lost with this request "
                     "before its next token; their logs have the cause"
                 )
                 self._fail(job, ApiError(503, message, "unavailable"))
-                continue
-            if job not in self._jobs:  # it went down with another prompt of its request
-                continue
-            if not job.submit.spare:
-                log.info("%s: resubmitting %d of its sequences", job.submit.request, len(lost))
-            self._submit(job, lost)
+            elif job.unanswered_since is not None and self._is_overdue(job.unanswered_since):
+                self._fail(job, self._unserved(job))
+            else:
+                if not job.submit.spare:
+                    log.info("%s: resubmitting %d of its sequences", job.submit.request, len(lost))
+                self._submit(job, lost, Cause.RECOVERY)
 
-    def _accept(self, track: Track) -> None:
-        track.silent_ticks = 0
-        if not track.job.is_accepted:
-            track.job.is_accepted = True
-            track.job.listener.on_accepted()
+    def _is_overdue(self, since_tick: int) -> bool:
+        waited_ticks = self._silence.ticks - since_tick
+        return waited_ticks > SILENCE_TICKS + self._engine_wait_s / m.TICK_S
 
-    def on_queued(self, queued: m.Queued) -> None:
-        for track in filter(None, map(self._tracks.get, queued.attempts)):
-            if track.engine is None:
-                self._accept(track)
-                if self._can_serve(track.job.submit.model, track.job.submit.token_ids):
-                    track.job.unserved_ticks = 0
+    def _accept(self, job: Job) -> None:
+        job.unanswered_since = None
+        if not job.is_accepted:
+            job.is_accepted = True
+            job.listener.on_accepted()
+
+    def on_queue_news(self, news: m.QueueNews) -> None:
+        if (in_doubt := self._silence.follow(news)) is None:
+            return
+        for attempt in news.queued:
+            if (track := self._tracks.get(attempt)) is None:
+                self._silence.heard_too_late(attempt)
+            elif track.engine is None:
+                self._silence.queued(track, news.line)
+        for track in filter(None, map(self._tracks.get, news.placed)):
+            self._silence.heard(track)
+        for job in _by_job(filter(None, map(self._tracks.get, news.queued))):
+            self._accept(job)
+            self._check_stranding(job)
+        self._recover([track for track in in_doubt if track.line])
 
     def on_rejected(self, rejected: m.Rejected) -> None:
         track = next(filter(None, map(self._tracks.get, rejected.attempts)), None)
-        if track and not track.job.is_accepted:
+        if track is None:
+            self._silence.heard_too_late(rejected.attempts[0])
+        elif not track.job.is_accepted:
             message = (
-                f"every slot is busy and {rejected.limit} requests are waiting; retry shortly, "
-                "or raise --batch or --max-queue"
+                f"no slot is free for it and {rejected.limit} {rejected.unit} are waiting; "
+                "retry shortly, or raise --batch or --max-queue"
             )
             self._fail(track.job, ApiError(429, message, "queue_full"))
 
+    def on_tile_request(self, request: m.TileRequest) -> None:
+        track = self._tracks.get(request.attempt)
+        if track and (pixels := track.job.pixels.get(request.digest)):
+            self._bus.publish(subjects.engine(request.engine), m.TilePixels(request.digest, pixels))
+
     def on_frame(self, frame: m.Frame) -> None:
         now = self._now()
-        sent, received = self._last_frames.get(frame.engine, (frame.sent_s, now))
-        self._last_frames[frame.engine] = (frame.sent_s, now)
-        # A difference of differences, so the two clocks need not agree.
-        late_s = (now - received) - (frame.sent_s - sent)
-        lost = []
+        late_s = self._lateness.of(frame, now)
+        lost: list[Track] = []
+        yielded: list[Track] = []
         for update in frame.updates:
-            track = self._tracks.get(update.attempt)
-            if track is None or track.engine not in (None, frame.engine):
+            if (track := self._tracks.get(update.attempt)) is None:
+                self._silence.heard_too_late(update.attempt)
+                if update.record is None:
+                    self._unwanted.add(update.attempt)
                 continue
+            if track.engine not in (None, frame.engine):
+                continue
+            self._silence.heard(track)
             if track.is_cut:
-                track.silent_ticks = 0  # its last window may be a slow one
                 if update.record:
                     self._end(track, update.record)
                 continue
-            self._accept(track)
-            track.job.unserved_ticks = 0
+            self._accept(track.job)
             self._account(track, now, late_s, bool(update.tokens))
             track.engine = frame.engine
             if not self._take(track, update, frame.fingerprint):
-                lost.append(track)
-        self._recover([track for track in lost if track.attempt in self._tracks])
+                has_yielded = update.record and update.record.finish == "yielded"
+                (yielded if has_yielded else lost).append(track)
+        if lost:
+            self._recover([track for track in lost if track.attempt in self._tracks])
+        if yielded:
+            self._metrics.yields.inc(sum(not track.job.submit.spare for track in yielded))
+            self._resume(yielded, Cause.QUEUE)
 
     def _take(self, track: Track, update: m.Update, fingerprint: str) -> bool:
         """False if the attempt is of no more use."""
-        known = track.position - update.position
+        known, job = track.position - update.position, track.job
         if known < 0:
             return False
         if tokens := update.tokens[known:]:
-            track.fingerprint = fingerprint
+            if fingerprint != track.fingerprint:
+                track.fingerprint, job.submit.weights = fingerprint, m.weights_of(fingerprint)
             track.fruitless_engines.clear()
+            track.was_lost = False
             ends = update.record is not None and update.record.finish == "stop"
-            goes_on = track.job.listener.on_tokens(track, tokens, update.logprobs[known:], ends)
-            if track.job not in self._jobs:  # the listener gave it up
+            goes_on = job.listener.on_tokens(track, tokens, update.logprobs[known:], ends)
+            if job not in self._jobs:  # the listener gave it up
                 return True
-            track.generated += tokens[max(0, len(track.job.submit.prompt) - track.position) :]
+            track.generated += tokens[max(0, len(job.submit.prompt) - track.position) :]
             track.position += len(tokens)
             if not goes_on:
                 track.is_cut = True
@@ -220,9 +298,10 @@ class Dispatcher:
         if (record := update.record) is None:
             return True
         if record.finish == "error":
-            status = 400 if record.error.startswith("the grammar") else 500
-            self._fail(track.job, ApiError(status, f"the engine refused: {record.error}"))
-        elif record.finish == "cancelled" and not track.is_cut:
+            self._fail(job, _refusal(record.error))
+        elif record.finish in ("cancelled", "yielded") and not track.is_cut:
+            if record.finish == "yielded" and track.generated:
+                track.yielded = added_up(track.yielded, record)
             return False
         else:
             self._end(track, record)
@@ -230,63 +309,72 @@ class Dispatcher:
 
     def _end(self, track: Track, record: m.Record) -> None:
         self._forget(track)
-        track.job.listener.on_end(track, record)
+        track.job.listener.on_end(track, added_up(track.yielded, record))
 
     def _account(self, track: Track, now: float, late_s: float, has_tokens: bool) -> None:
-        if track.job.submit.spare:
-            return
-        elapsed_s = now - track.heard
-        if track.waits_for is Cause.QUEUE:
-            self._metrics.queue.observe(now - track.job.submitted)
-        if track.waits_for:
-            self._account_wait(track)
-            if track.waits_for is Cause.QUEUE or has_tokens:
-                track.waits_for = None
-            return
-        losses: dict[tuple[Cause, int | None], float] = {}
-        if (late_s := min(late_s, elapsed_s)) > LATE_FRAME_S:
-            # If this process missed its own tick as well, the bus is not to blame.
-            paused_until, paused_s = self._overslept
-            paused_s = paused_s if paused_until > track.heard else 0.0
-            paused_s = max(paused_s, now - self._ticked - m.TICK_S)
-            losses[Cause.STARVED_CPU if paused_s > late_s / 2 else Cause.BUS, None] = late_s
-        track.spells.add(elapsed_s, losses)
-        track.heard = now
-
-    def _account_wait(self, track: Track) -> None:
-        if track.waits_for and not track.job.submit.spare:
-            now = self._now()
-            track.spells.add(now - track.heard, {(track.waits_for, None): now - track.heard})
+        if wait := track.wait:
+            if wait.cause is Cause.QUEUE and not track.generated:
+                self._metrics.queue.observe(now - track.job.submitted)
+            if wait.cause is not Cause.RECOVERY or has_tokens:
+                self._stop_waiting(track)
+        elif not track.job.submit.spare:
+            track.spells.add(now - track.heard, self._lateness.losses(late_s, track.heard, now))
             track.heard = now
 
     def tick(self) -> None:
-        now = self._now()
-        if (overslept_s := now - self._ticked - m.TICK_S) > LATE_FRAME_S:
-            self._overslept = (now, overslept_s)
-        self._ticked = now
-        live = [attempt for attempt, track in self._tracks.items() if not track.is_cut]
-        self._bus.publish(subjects.FROM_GATEWAYS, m.Heartbeat(self._id, live, self._next_attempt))
-        for job in list(self._jobs):
-            job.unserved_ticks += 1
-            if job.unserved_ticks > SILENCE_TICKS + self._engine_wait_s / m.TICK_S:
-                self._fail(job, self._unserved(job))
-        silent = []
-        for track in list(self._tracks.values()):
-            track.silent_ticks += 1
-            self._account_wait(track)
-            if track.is_cut and track.silent_ticks > RECORD_TICKS:
+        """Its work grows with the sequences that run, and not with those that wait."""
+        self._bus.publish(subjects.FROM_GATEWAYS, m.Heartbeat(self._id))
+        silent = [track for track in self._silence.tick() if not track.is_cut]
+        for track in [track for track in self._silence.watched if track.is_cut]:
+            self._unwanted.add(track.attempt)
+            if track.silent_ticks > RECORD_TICKS:  # its last window may be a slow one
                 self._end(track, m.Record("cancelled"))
-            elif track.silent_ticks > SILENCE_TICKS:
-                silent.append(track)
+        if self._unwanted:
+            self._bus.publish(subjects.FROM_GATEWAYS, m.Cancel(self._id, sorted(self._unwanted)))
+            self._unwanted.clear()
         self._recover(silent)
-        in_use = {track.engine for track in self._tracks.values()}
-        self._last_frames = {e: times for e, times in self._last_frames.items() if e in in_use}
+        self._pause_overdrawn()
+        self._pacer.tick()
+        self._fail_stranded()
+        self._lateness.tick({track.engine for track in self._silence.watched})
+
+    def _pause_overdrawn(self) -> None:
+        running = [track for track in self._silence.watched if track.engine and not track.is_cut]
+        paused = [track for track in running if self._ledger.is_overdrawn(track.job.submit.tenant)]
+        self._cancel(paused)
+        for track in paused:
+            track.recoveries += 1  # the engine's record of this attempt is never read
+        self._resume(paused, Cause.RATE_LIMIT)
+
+    def _check_stranding(self, job: Job) -> bool:
+        if any(track.line for track in job.tracks) and self._catalog.lacks_for(job.submit):
+            self._stranded.setdefault(job, self._silence.ticks)
+            return True
+        self._stranded.pop(job, None)
+        return False
+
+    def _fail_stranded(self) -> None:
+        if self._catalog_version != self._catalog.version:
+            self._catalog_version = self._catalog.version
+            for job in self._jobs:
+                self._check_stranding(job)
+        while self._stranded and self._is_overdue(
+            self._stranded[job := next(iter(self._stranded))]
+        ):
+            if self._check_stranding(job):
+                self._fail(job, self._unserved(job))
 
     def _unserved(self, job: Job) -> ApiError:
-        has_engine = self._can_serve(job.submit.model, job.submit.token_ids)
-        missing = "allocator" if has_engine else f"engine for {job.submit.model!r}"
         message = (
-            f"no {missing} has answered for {self._engine_wait_s:g} s; check that one is "
-            "running and connected to the bus, then retry"
+            f"no {self._catalog.lacks_for(job.submit) or 'allocator'} has answered for "
+            f"{self._engine_wait_s:g} s; check that one is running and connected to the bus, "
+            "then retry"
         )
         return ApiError(503, message, "unavailable")
+
+
+def _refusal(error: str) -> ApiError:
+    message = f"the engine refused: {error}"
+    if error.startswith("the grammar"):
+        return bad_request(message, cause="the grammar failed at the engine")
+    return ApiError(500, message)

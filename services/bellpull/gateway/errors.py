@@ -1,25 +1,56 @@
+import re
+import reprlib
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 160
+_SHORT.maxlevel = 3
+
+
 class ApiError(Exception):
     """A request cannot be served. The message says what was given, the limit and the fix."""
 
     def __init__(
-        self, status: int, message: str, code: str | None = None, param: str | None = None
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        cause: str | None = None,
     ) -> None:
+        """`cause` is for the log, so it must have none of the client's text."""
         super().__init__(message)
         self.status = status
         self.message = message
         self.code = code
         self.param = param
+        self.retry_after_s = 1
+        self._cause = cause
+
+    @property
+    def cause(self) -> str:
+        """The message of a bad request may quote the prompt, so only its field is named."""
+        if self._cause or self.status not in (400, 403, 404, 405):
+            return self._cause or self.message
+        field = re.match(r"[a-z_]{0,40}", self.param or "")
+        return (self.code or "invalid_request") + (f" in {field[0]}" if field and field[0] else "")
 
 
 def client_left() -> ApiError:
-    return ApiError(499, "the client left")
+    return ApiError(499, "the client left, or had stopped reading")
 
 
-def bad_request(message: str, param: str | None = None, code: str | None = None) -> ApiError:
-    return ApiError(400, message, code, param)
+def bad_request(
+    message: str, param: str | None = None, code: str | None = None, cause: str | None = None
+) -> ApiError:
+    return ApiError(400, message, code, param, cause)
+
+
+def over_limit(message: str, param: str | None = None, code: str | None = None) -> ApiError:
+    """A bad request whose message has only numbers of the client's, so it may be logged."""
+    return ApiError(400, message, code, param, message)
 
 
 def quoted(text: object) -> str:
     """A user's text for a message: short, and with nothing in it that could break a line."""
-    shown = repr(text)
+    shown = _SHORT.repr(text)
     return shown if len(shown) <= 80 else f"{shown[:77]}..."

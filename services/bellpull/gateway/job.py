@@ -6,7 +6,8 @@ from typing import Protocol
 from opentelemetry.context import Context
 
 from bellpull.gateway.errors import ApiError
-from bellpull.telemetry.spells import Cause, Spells
+from bellpull.gateway.wait import Wait
+from bellpull.telemetry.spells import Spells
 from bellpull_schemas.messages import Logprob, Record, Submit
 
 
@@ -34,9 +35,11 @@ class Job:
     listener: Listener
     trace: Context
     submitted: float
+    is_open_ended: bool = False  # only the context limits its replies
+    pixels: dict[bytes, bytes] = field(default_factory=dict)  # of its tiles, by digest
     tracks: list["Track"] = field(default_factory=list)
     is_accepted: bool = False
-    unserved_ticks: int = 0
+    unanswered_since: int | None = None  # the tick of its oldest attempt that nobody has named
 
 
 @dataclass(eq=False, slots=True)
@@ -47,11 +50,15 @@ class Track:
     spells: Spells
     heard: float  # when its attempt was submitted, or last made progress
     generated: list[int] = field(default_factory=list)
-    attempt: int = -1
+    attempt: int = -1  # while it is still to be sent
+    sent_tick: int | None = None  # until the attempt is first named
+    line: str | None = None  # at an allocator, where this attempt waits
     engine: str | None = None  # that has this attempt
     fingerprint: str | None = None  # of the engine that made its last token
-    waits_for: Cause | None = Cause.QUEUE
+    wait: Wait | None = None
     silent_ticks: int = 0
+    was_lost: bool = False  # its last attempt was, and did not just yield
     recoveries: int = 0
+    yielded: Record | None = None  # what its attempts that yielded have cost
     fruitless_engines: set[str] = field(default_factory=set)  # lost since its last token
     is_cut: bool = False

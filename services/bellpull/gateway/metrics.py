@@ -26,4 +26,7 @@ class GatewayMetrics:
         self.recoveries = Counter(
             "bellpull_recoveries", "Sequences resubmitted.", registry=registry
         )
+        self.yields = Counter(
+            "bellpull_yields", "Times that a sequence gave its slot up.", registry=registry
+        )
         self.sequences = Gauge("bellpull_sequences", "Sequences in progress.", registry=registry)

@@ -1,36 +1,50 @@
 """Keeps work on large inputs away from the event loop, and from everybody's small inputs."""
 
 import asyncio
+import contextvars
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.budget import Budget
+from bellpull.gateway.visit import current
 
 # Less than this is done sooner than a thread would wake.
 SMALL = 4 << 10
 LARGE = 128 << 10
-MOST_LARGE_WAITING = 64
 
 T = TypeVar("T")
 
-_large_lane = ThreadPoolExecutor(1, "large")
-_large_waiting: set[asyncio.Future[Any]] = set()
+
+class Lane:
+    """Threads at which owners take turns. No owner gets them all, so a flood delays nobody else.
+
+    They are few because each competes with the event loop for the GIL.
+    """
+
+    def __init__(self, threads: int, purpose: str, most_waiting: int | None = None) -> None:
+        self._turns = Budget(threads - 1, threads, purpose, most_waiting)
+        self._threads = ThreadPoolExecutor(threads, "lane")
+
+    async def run(self, work: Callable[[], T]) -> T:
+        turn = await self._turns.take(current().client.owner)
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        running = loop.run_in_executor(self._threads, context.run, work)
+        running.add_done_callback(lambda _: turn.release())
+        return await asyncio.shield(running)  # a thread cannot be cancelled
 
 
-def refuse_if_crowded(size: int) -> None:
-    if size >= LARGE and len(_large_waiting) >= MOST_LARGE_WAITING:
-        message = f"{MOST_LARGE_WAITING} large requests are waiting to be read; retry shortly"
-        raise ApiError(429, message, "queue_full")
+_small_lane = Lane(3, "to be read")
+_large_lane = Lane(2, "to be read")
 
 
 async def offload(size: int, work: Callable[[], T]) -> T:
     """`size` is roughly the bytes that the work goes through."""
     if size < SMALL:
         return work()
-    if size < LARGE:
-        return await asyncio.to_thread(work)
-    future: asyncio.Future[T] = asyncio.get_running_loop().run_in_executor(_large_lane, work)
-    _large_waiting.add(future)
-    future.add_done_callback(_large_waiting.discard)
-    return await future
+    return await (_small_lane if size < LARGE else _large_lane).run(work)
+
+
+async def on_body(work: Callable[[], T], least: int = 0) -> T:
+    """For work that may go through all of the request's body."""
+    return await offload(max(least, current().body_bytes), work)

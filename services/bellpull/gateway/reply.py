@@ -8,28 +8,38 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from opentelemetry.context import Context
 
 from bellpull.gateway.ask import Ask
-from bellpull.gateway.errors import ApiError, bad_request
+from bellpull.gateway.budget import Charge
+from bellpull.gateway.errors import ApiError, over_limit
 from bellpull.gateway.job import Job, Track
 from bellpull.gateway.markup.base import Begins, Parser
 from bellpull.gateway.markup.parts import Part, extend
 from bellpull.gateway.text.stream import TextStream
 from bellpull.gateway.totals import Totals
-from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
-from bellpull_schemas.pages import short_chain
+from bellpull.gateway.visit import Client
+from bellpull_schemas.messages import Logprob, Lookups, Record, Submit, weights_of
 
 if TYPE_CHECKING:
     from bellpull.gateway.service import Gateway
 
 # Log-probabilities that wait for a client, alternatives included.
 MOST_HELD_LOGPROBS = 2_000_000
-LOGPROB_BYTES = 60
+LOGPROB_BYTES = 60  # as JSON
+SCORED_BYTES = 240  # beside that, for each token
 
 log = logging.getLogger(__name__)
 
 
+def too_many_logprobs() -> ApiError:
+    message = (
+        f"over {MOST_HELD_LOGPROBS} log-probabilities would wait to be sent; "
+        "ask for fewer, or stream the reply and read it as it comes"
+    )
+    return over_limit(message, "logprobs")
+
+
 class Origin(NamedTuple):
     request: str
-    tenant: str
+    client: Client
     trace: Context
     arrived: float
 
@@ -80,7 +90,7 @@ class Reply:
         gateway: "Gateway",
         ask: Ask,
         request: str,
-        tenant: str,
+        client: Client,
         trace: Context,
         arrived: float,
         spare: int = 0,
@@ -96,7 +106,10 @@ class Reply:
         self._arrived = arrived
         self._spare = spare
         self._has_token = spare > 0  # as far as the metric goes
-        self._held_logprobs = 0
+        self._client = client
+        self._held_logprobs = self._held_bytes = 0  # in the next pieces, whose text they dwarf
+        self.taken_bytes = 0  # the same, in the last pieces that were taken
+        self._charge = Charge(gateway.budgets.replies, client.owner)
         self._changed = asyncio.Event()
         self._pieces: dict[int, Piece] = {}
         self._choices: dict[Job, list[_Choice]] = {}
@@ -107,24 +120,32 @@ class Reply:
         self._markers = set(self._tokenizer.whole_tokens(markers).values())
         starts_text = expected is not None and expected.begins is Begins.FREELY
         strip = starts_text and self._tokenizer.pads_first_word
+        weights, hashes = "", ask.page_hashes(client.tenant)
+        if self._unfinished > 1:
+            longest = max(len(prompt) + ask.most_tokens(prompt) for prompt in ask.prompts)
+            weights = gateway.catalog.weights_for(ask.model, longest, sum(ask.prompts[0][:64]))
         for number, prompt in enumerate(ask.prompts):
             room = ask.model.longest - len(prompt)
             submit = Submit(
                 gateway=gateway.id,
-                request=f"{request}-{number}" if number else request,
+                request=request,
                 model=ask.model.name,
                 token_ids=ask.model.language.token_ids,
-                tenant=tenant,
+                tenant=client.tenant,
                 prompt=prompt,
-                page_hashes=short_chain(tenant, prompt, ask.tiles),
-                max_tokens=room if ask.max_tokens is None else min(ask.max_tokens, room),
+                page_hashes=hashes[number],
+                max_tokens=ask.most_tokens(prompt),
                 sampling=ask.sampling,
                 attempts=[],
                 admitted=number > 0,  # a batch stands or falls with its first prompt
                 spare=spare > 0,
                 images=ask.tiles,
+                prompt_index=number,
+                owner=client.owner,
+                most_slots=client.most_sequences,
+                weights=weights,
             )
-            job = Job(submit, self, trace, self._now())
+            job = Job(submit, self, trace, self._now(), submit.max_tokens == room, ask.pixels)
             self._choices[job] = [
                 _Choice(
                     number * ask.choices + n,
@@ -151,9 +172,8 @@ class Reply:
         return self._unfinished == 0 and not self._pieces
 
     @property
-    def held_bytes(self) -> int:
-        """Roughly, of the log-probabilities in the next pieces, which dwarf their text."""
-        return self._held_logprobs * LOGPROB_BYTES
+    def is_accepted(self) -> bool:
+        return self._unaccepted < len(self.ask.prompts)
 
     async def finished(self) -> None:
         while self._unfinished and not self.error:
@@ -174,7 +194,7 @@ class Reply:
         if self.error and not self._pieces:
             raise self.error
         pieces, self._pieces = list(self._pieces.values()), {}
-        self._held_logprobs = 0
+        self.taken_bytes, self._held_logprobs, self._held_bytes = self._held_bytes, 0, 0
         return pieces
 
     async def _change(self) -> None:
@@ -191,6 +211,7 @@ class Reply:
     def close(self) -> None:
         """Also breaks its reference cycles: the collector counts objects, not a prompt's bytes."""
         self.abandon()
+        self._charge.release()
         self._choices.clear()
         self.error = None
 
@@ -220,17 +241,12 @@ class Reply:
         self, track: Track, tokens: list[int], logprobs: list[Logprob], ends: bool
     ) -> bool:
         choice = self._choices[track.job][track.choice - self._spare]
-        self._note_fingerprint(track)
-        if logprobs:
-            self._held_logprobs += sum(1 + len(logprob.top) for logprob in logprobs)
-            if self._held_logprobs > MOST_HELD_LOGPROBS:
-                message = (
-                    f"over {MOST_HELD_LOGPROBS} log-probabilities are waiting to be sent; "
-                    "ask for fewer, or stream the reply and read it as it comes"
-                )
-                self.on_error(bad_request(message, "logprobs"))
-                return False
+        if error := self._note_fingerprint(track) or (logprobs and self._hold(logprobs)):
+            self.on_error(error)
+            return False
         in_prompt = len(track.job.submit.prompt) - track.position
+        if self._client.tokens_per_minute:
+            self._gateway.ledger.spend(self._client.tenant, len(tokens[max(0, in_prompt) :]))
         for at, token in enumerate(tokens):
             logprob = logprobs[at] if at < len(logprobs) else None
             if at < in_prompt:
@@ -264,13 +280,27 @@ class Reply:
                 self._gateway.metrics.first_token.observe(choice.first_token - self._arrived)
         choice.tokens += 1
 
-    def _note_fingerprint(self, track: Track) -> None:
-        if (fingerprint := track.fingerprint) and fingerprint not in self.fingerprints:
-            self.fingerprints.append(fingerprint)
-            if len(self.fingerprints) > 1:
-                log.warning(
-                    "%s: goes on with other arithmetic: %s", self.request, self.fingerprints
-                )
+    def _hold(self, logprobs: list[Logprob]) -> ApiError | None:
+        count = sum(logprob.count for logprob in logprobs)
+        self._held_logprobs += count
+        self._held_bytes += count * LOGPROB_BYTES + len(logprobs) * SCORED_BYTES
+        if self._held_logprobs > MOST_HELD_LOGPROBS:
+            return too_many_logprobs()
+        if not self._charge.try_resize(self._held_bytes):
+            message = "too many log-probabilities of other requests are waiting to be sent; retry"
+            return ApiError(429, message, "queue_full")
+        return None
+
+    def _note_fingerprint(self, track: Track) -> ApiError | None:
+        if not (fingerprint := track.fingerprint) or fingerprint in self.fingerprints:
+            return None
+        if any(weights_of(known) != weights_of(fingerprint) for known in self.fingerprints):
+            message = "engines with different weights came up during this request; retry"
+            return ApiError(503, message, "unavailable")
+        self.fingerprints.append(fingerprint)
+        if len(self.fingerprints) > 1:
+            log.warning("%s: goes on with other arithmetic: %s", self.request, self.fingerprints)
+        return None
 
     def on_end(self, track: Track, record: Record) -> None:
         choice = self._choices[track.job][track.choice - self._spare]

@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+from collections import Counter
 from collections.abc import Collection
 from itertools import count
 
 from bellpull.bus.base import Bus
+from bellpull.gateway.budget import Budget
+from bellpull.gateway.visit import current
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Report, ReportRequest, Stall
 
@@ -15,17 +18,25 @@ KEPT_STALLS = 512
 
 
 class Reports:
-    def __init__(self, bus: Bus, gateway: str) -> None:
+    def __init__(self, bus: Bus, gateway: str, turns: Budget) -> None:
+        self._turns = turns
         self._bus = bus
         self._gateway = gateway
         self._ids = count()
         self._awaited: dict[int, asyncio.Queue[Report]] = {}
         self._stalls: dict[str, Stall] = {}
+        self._kept: Counter[str] = Counter()  # by tenant
 
     async def gather(
         self, engines: Collection[str], with_experts: bool = False, windows_s: float = 0.0
     ) -> list[Report]:
         """Engines answer between windows, without waiting for one. A silent one is left out."""
+        with await self._turns.take(current().client.owner):
+            return await self._gather(engines, with_experts, windows_s)
+
+    async def _gather(
+        self, engines: Collection[str], with_experts: bool, windows_s: float
+    ) -> list[Report]:
         request = ReportRequest(self._gateway, next(self._ids), with_experts, windows_s)
         answers = self._awaited[request.id] = asyncio.Queue()
         missing = set(engines)
@@ -48,10 +59,13 @@ class Reports:
             answers.put_nowait(report)
 
     def on_stall(self, stall: Stall) -> None:
-        self._stalls.pop(stall.id, None)
+        self._kept[stall.tenant] += self._stalls.pop(stall.id, None) is None
         self._stalls[stall.id] = stall
         if len(self._stalls) > KEPT_STALLS:
-            del self._stalls[next(iter(self._stalls))]
+            # Or one key's flood would push everybody else's out.
+            tenant = max(self._kept, key=self._kept.__getitem__)
+            del self._stalls[next(s.id for s in self._stalls.values() if s.tenant == tenant)]
+            self._kept[tenant] -= 1
 
     def stalls(self) -> list[Stall]:
         return sorted(self._stalls.values(), key=lambda stall: -stall.started)

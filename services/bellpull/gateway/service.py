@@ -4,8 +4,11 @@ import asyncio
 from functools import partial
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.gateway.budget import Budgets
 from bellpull.gateway.catalog import Catalog
 from bellpull.gateway.dispatcher import Dispatcher
+from bellpull.gateway.keyring import Keyring
+from bellpull.gateway.ledger import Ledger
 from bellpull.gateway.llama_metrics import LlamaMetrics
 from bellpull.gateway.metrics import GatewayMetrics
 from bellpull.gateway.reply import Reply
@@ -38,9 +41,12 @@ class Gateway:
             self.knows_fleet.set()
         self.metrics = GatewayMetrics()
         self.catalog = Catalog(bus, self.id, settings)
-        self.reports = Reports(bus, self.id)
+        self.keys = Keyring(settings)
+        self.ledger = Ledger(bus, self.id, self.keys.tokens_per_minute)
+        self.budgets = Budgets(settings.budget_bytes, settings.most_connections)
+        self.reports = Reports(bus, self.id, self.budgets.reports)
         self.dispatcher = Dispatcher(
-            bus, self.id, self.catalog.can_serve, self.metrics, settings.engine_wait_s
+            bus, self.id, self.catalog, self.ledger, self.metrics, settings.engine_wait_s
         )
         self.llama_metrics = LlamaMetrics(self.dispatcher)
         self.spares = Spares(settings.spare_replies, partial(Reply, self))
@@ -49,6 +55,7 @@ class Gateway:
             subjects.STATUS,
             subjects.LOADING,
             subjects.STALLS,
+            subjects.USAGE,
         ):
             bus.subscribe(subject, self._receive)
         self._ticker = Ticker(self._tick)
@@ -71,6 +78,7 @@ class Gateway:
         self.catalog.tick()
         self.dispatcher.tick()
         self.spares.tick()
+        self.ledger.tick()
         if not self.knows_fleet.is_set():
             self._learn_fleet()
 
@@ -86,8 +94,12 @@ class Gateway:
         match message:
             case m.Frame():
                 self.dispatcher.on_frame(message)
-            case m.Queued():
-                self.dispatcher.on_queued(message)
+            case m.QueueNews():
+                self.dispatcher.on_queue_news(message)
+            case m.TileRequest():
+                self.dispatcher.on_tile_request(message)
+            case m.Usage():
+                self.ledger.on_usage(message)
             case m.Rejected():
                 self.dispatcher.on_rejected(message)
             case m.EngineStatus():

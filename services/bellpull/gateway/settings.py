@@ -1,11 +1,17 @@
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 
 @dataclass(frozen=True)
 class GatewaySettings:
     api_keys: tuple[str, ...] = ()
+    admin_keys: tuple[str, ...] = ()
+    key_file: Path | None = None
     allowed_origins: tuple[str, ...] = ()
+    allowed_hosts: tuple[str, ...] = ("*",)  # names, beside localhost and any address
+    budget_bytes: int = 128 << 20  # for each owner
+    most_connections: int = 16384
     engine_wait_s: float = 30.0
     drain_delay_s: float = 0.0
     is_alone: bool = False  # no other model can ever join, so this one answers to any name

@@ -50,9 +50,10 @@ class Spares:
 
     def reply_to(self, ask: Ask, origin: Origin) -> Reply:
         """A spare one if there is any, and otherwise a new one."""
-        if not self._count or not _would_differ(ask):
+        has_limits = origin.client.most_sequences or origin.client.tokens_per_minute
+        if not self._count or has_limits or not _would_differ(ask):
             return self._start(ask, *origin)
-        key = _key(ask, origin.tenant)
+        key = _key(ask, origin.client.tenant)
         stock = self._stocks.pop(key, _Stock(ask, origin))
         self._stocks[key] = stock
         stock.idle_ticks = 0

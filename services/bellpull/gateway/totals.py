@@ -2,7 +2,22 @@
 
 from typing import NamedTuple
 
-from bellpull_schemas.messages import Lookups
+from bellpull_schemas.messages import Lookups, Record
+
+
+def added_up(earlier: Record | None, later: Record) -> Record:
+    """Of a sequence's attempts. It was the first that read the prompt."""
+    if earlier is None:
+        return later
+    return Record(
+        finish=later.finish,
+        cached_tokens=earlier.cached_tokens,
+        prompt_ms=earlier.prompt_ms,
+        predicted_ms=earlier.predicted_ms + later.prompt_ms + later.predicted_ms,
+        lookups=earlier.lookups and earlier.lookups + (later.lookups or Lookups()),
+        drafted=earlier.drafted + later.drafted,
+        accepted=earlier.accepted + later.accepted,
+    )
 
 
 class Totals(NamedTuple):

@@ -32,6 +32,7 @@ class Cause(StrEnum):
     SLOW_READER = "slow_reader"
     BUS = "bus"
     QUEUE = "no_free_slot"
+    RATE_LIMIT = "rate_limit"
     RECOVERY = "recovery"
     UNEXPLAINED = "unexplained"
 
@@ -49,11 +50,17 @@ class Spells:
     """
 
     def __init__(
-        self, source: str, request: str, trace_id: str, publish: Callable[[Stall], None]
+        self,
+        source: str,
+        request: str,
+        trace_id: str,
+        tenant: str,
+        publish: Callable[[Stall], object],
     ) -> None:
         self._source = source
         self._request = request
         self._trace_id = trace_id
+        self._tenant = tenant
         self._publish = publish
         self._reset()
 
@@ -113,5 +120,6 @@ class Spells:
                     for (cause, stage), lost_s in ranked
                     if lost_s >= min(1e-3, ranked[0][1])
                 ],
+                tenant=self._tenant,
             )
         )

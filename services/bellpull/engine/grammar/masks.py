@@ -86,7 +86,9 @@ class Masks:
             return latest
         grammar = "" if latest else sequence.sampling.grammar
         tokens = sequence.tokens[latest.position if latest else sequence.prompt_length :]
-        self._orders.jobs.append(Job(matcher.id, grammar, tokens, drafts))
+        self._orders.jobs.append(
+            Job(matcher.id, grammar, tokens, drafts, "" if latest else sequence.owner)
+        )
         masks = [_core.Mask() for _ in range(1 + len(drafts))]
         matcher.latest = order = _Order(len(sequence.tokens), masks)
         matcher.unanswered.append(order)
@@ -121,6 +123,10 @@ class Masks:
             if matcher.crashes >= MOST_CRASHES:
                 self._on_error(sequence, "the grammar failed: its process ended twice")
         self._on_news()
+
+    def tick(self) -> None:
+        if self._process:
+            self._process.tick(any(matcher.unanswered for matcher in self._matchers.values()))
 
     def close(self) -> None:
         if self._process:

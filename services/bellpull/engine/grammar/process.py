@@ -9,11 +9,16 @@ from collections.abc import Callable
 from contextlib import suppress
 
 import msgspec
+import psutil
 
-from bellpull.engine.grammar.protocol import HEADER_BYTES, Answer, Orders, Setup, framed
+from bellpull.engine.grammar.protocol import ALIVE, HEADER_BYTES, Answer, Orders, Setup, framed
+from bellpull_schemas.messages import TICK_S
 
 COMMAND = (sys.executable, "-P", "-m", "bellpull.engine.grammar.worker")
 READ_BYTES = 1 << 18
+HANG_TICKS = round(3 / TICK_S)
+# While it builds its tokenizer it can say nothing, so its use of the processor is the sign of life.
+MOST_STARTING_S = 60
 
 log = logging.getLogger(__name__)
 
@@ -26,6 +31,8 @@ class GrammarProcess:
         self._on_death = on_death
         self._loop = asyncio.get_running_loop()
         self._unsent, self._unread = bytearray(framed(setup)), bytearray()
+        self._silent_ticks = 0
+        self._starting_s: float | None = 0.0  # of processor time; None once it is ready
         self._decoder = msgspec.msgpack.Decoder(Answer)
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
@@ -62,15 +69,31 @@ class GrammarProcess:
         with suppress(ConnectionError):
             data = self._socket.recv(READ_BYTES)
         if not data:
-            self.close()
-            log.warning("the grammar process has ended")
-            self._on_death()
+            self._end("has ended")
         unread = self._unread
         unread += data
         while len(unread) >= (end := HEADER_BYTES + int.from_bytes(unread[:HEADER_BYTES])):
             answer = self._decoder.decode(unread[HEADER_BYTES:end])
             del unread[:end]
-            self._on_answer(answer)
+            if answer == ALIVE:
+                self._silent_ticks, self._starting_s = 0, None
+            else:
+                self._on_answer(answer)
+
+    def tick(self, is_awaited: bool) -> None:
+        self._silent_ticks = self._silent_ticks + 1 if is_awaited else 0
+        if self._starting_s is not None and self._process:
+            with suppress(psutil.Error, OSError):
+                used_s = sum(psutil.Process(self._process.pid).cpu_times()[:2])
+                if self._starting_s < used_s < MOST_STARTING_S:
+                    self._silent_ticks, self._starting_s = 0, used_s
+        if self._silent_ticks > HANG_TICKS:
+            self._end("is hung")
+
+    def _end(self, why: str) -> None:
+        self.close()
+        log.warning("the grammar process %s", why)
+        self._on_death()
 
     def close(self) -> None:
         self._loop.remove_reader(self._socket)

@@ -21,6 +21,7 @@ class Job(Struct, array_like=True):
     grammar: str  # only in a matcher's first job
     tokens: list[int]  # those since its last job
     drafts: tuple[int, ...]
+    owner: str = ""  # also only in the first
 
 
 class Orders(Struct, array_like=True):
@@ -34,6 +35,10 @@ class Answer(Struct, array_like=True):
     matcher: int
     masks: list[bytes]  # they stop at the first draft that the grammar forbids
     error: str = ""
+
+
+# Sent every tick while no job is stuck.
+ALIVE = Answer(-1, [])
 
 
 def framed(message: Setup | Orders | Answer) -> bytes:

@@ -7,18 +7,26 @@ for a large vocabulary, and because a grammar that crashes it must not take the 
 import os
 import sys
 import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from bellpull.engine.grammar.protocol import HEADER_BYTES, Answer, Job, Orders, Setup, framed
+from bellpull.engine.grammar.protocol import ALIVE, HEADER_BYTES, Answer, Job, Orders, Setup, framed
+from bellpull_schemas.messages import TICK_S
 
 # Threads start only when all others are busy, so that no grammar waits for a slow one.
 MOST_THREADS = 64
 COMPILED_GRAMMARS = 8
+# More at once would take the cores from the stages.
+COMPILES_PER_OWNER = 2
+# A gateway passes no grammar that takes a quarter of this to compile.
+STUCK_JOB_TICKS = round(8 / TICK_S)
 LONGEST_ERROR = 500
 
 
@@ -33,6 +41,37 @@ class Worker:
         self._threads = ThreadPoolExecutor(MOST_THREADS)
         self._latest: dict[int, Future[LLMatcher | None]] = {}  # each matcher's last job
         self._writing = threading.Lock()
+        self._compiling = defaultdict[str, threading.Semaphore](
+            lambda: threading.Semaphore(COMPILES_PER_OWNER)
+        )
+        self._ticks = 0
+        self._began: dict[int, int] = {}  # the tick at which each running job did, by matcher
+        threading.Thread(target=self._show_life, daemon=True).start()
+
+    def _show_life(self) -> None:
+        """Silence makes the engine end this process, and find out whose grammar was stuck."""
+        with suppress(ConnectionError):
+            while True:
+                if (
+                    self._ticks - min(self._began.copy().values(), default=self._ticks)
+                    < STUCK_JOB_TICKS
+                ):
+                    self._send(ALIVE)
+                time.sleep(TICK_S)
+                self._ticks += 1
+
+    @contextmanager
+    def _running(self, job: Job) -> Iterator[None]:
+        self._began[job.matcher] = self._ticks
+        try:
+            yield
+        finally:
+            del self._began[job.matcher]
+
+    def _send(self, answer: Answer) -> None:
+        with self._writing:
+            sys.stdout.buffer.write(framed(answer))
+            sys.stdout.buffer.flush()
 
     def take(self, orders: Orders) -> None:
         for job in orders.jobs:
@@ -51,15 +90,16 @@ class Worker:
     def _run(self, job: Job, before: Future[LLMatcher | None] | None) -> LLMatcher | None:
         matcher = None
         try:
-            matcher = before.result() if before else self._compile(job.grammar).deep_copy()
-            if matcher is None:
+            if before is None:
+                with self._compiling[job.owner], self._running(job):
+                    matcher = self._compile(job.grammar).deep_copy()
+            elif (matcher := before.result()) is None:
                 return None
-            answer = Answer(job.matcher, _masks(matcher, job))
+            with self._running(job):
+                answer = Answer(job.matcher, _masks(matcher, job))
         except BaseException as error:  # a panic in Rust is no Exception
             answer, matcher = Answer(job.matcher, [], str(error)[:LONGEST_ERROR] or "unknown"), None
-        with self._writing:
-            sys.stdout.buffer.write(framed(answer))
-            sys.stdout.buffer.flush()
+        self._send(answer)
         return matcher
 
 

@@ -326,7 +326,6 @@ class Model:
     context: int
     is_encoder: bool = False
     settings: str = ""  # all that the arithmetic depends on beside the tensors
-    tensors: tuple[Tensor, ...] = ()
     vision: Vision | None = None
 
     @property

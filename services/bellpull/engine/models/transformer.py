@@ -161,5 +161,4 @@ def decoder(
     return Model(
         *(program, entry, layers, exit_, logits, c.max_position_embeddings),
         settings=repr((c, {repr(cache.heads): 0 for cache in program.caches})),
-        tensors=tuple(reader.taken.values()),
     )

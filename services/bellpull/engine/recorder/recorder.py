@@ -82,7 +82,8 @@ class Recorder:
         request = tracing.context_from(headers)
         engine = self._status.engine
         publish = _ignore if sequence.spare else self._publish  # nobody waits for a spare
-        spells = Spells(engine, sequence.request, tracing.trace_id(request), publish)
+        trace_id = tracing.trace_id(request)
+        spells = Spells(engine, sequence.request, trace_id, sequence.tenant, publish)
         span = self._start_span("prefill", sequence, request, now)
         self._tracks[sequence] = _Track(request, spells, span, now, now)
 
@@ -121,7 +122,7 @@ class Recorder:
         awaited = None if track.held_up_by else scheduler.waits_for(sequence)
         track.is_held_back = awaited is not None and sequence not in scheduler.flying()
         if awaited == "image":
-            # The encoder serves the oldest first.
+            # The encoder serves each owner's oldest first.
             first = next(s for s in scheduler.sequences if scheduler.waits_for(s) == "image")
             track.held_back_by = None if first.is_sibling_of(sequence) else Cause.IMAGE
         else:
@@ -242,6 +243,7 @@ class Recorder:
                 generated_tokens=len(s.tokens) - s.prompt_length,
                 pages=len(s.pages),
                 spare=s.spare,
+                tenant=s.tenant,
             )
         metrics = self._metrics.snapshot(
             {"engine": status.engine, "model": status.model},

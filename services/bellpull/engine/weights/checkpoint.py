@@ -1,19 +1,43 @@
 """What a model's files hold, whatever their format."""
 
 import math
+import os
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 import numpy as np
 from gguf.constants import GGMLQuantizationType
 from gguf.quants import dequantize
 from numpy.typing import NDArray
 
+from bellpull import _core
 from bellpull.errors import SetupError
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class WeightsFile:
+    """Opened once. Its header and its tensors are that file's, whatever takes its name later."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.handle = _core.File(str(path))
+        except RuntimeError as error:
+            raise SetupError(f"cannot read the model: {error}") from None
+        self.status = os.fstat(self.handle.fd)
+
+    def reader(self, offset: int = 0) -> BinaryIO:
+        """One at a time, since they share a position."""
+        file = os.fdopen(self.handle.fd, "rb", closefd=False)
+        file.seek(offset)
+        return file
+
+    def read(self, offset: int, size: int) -> bytes:
+        with self.reader(offset) as file:
+            return file.read(size)
 
 
 @dataclass(frozen=True)
@@ -21,7 +45,7 @@ class Tensor:
     """A tensor in a file, or a view of some of it. Views take a stack of matrices as one."""
 
     name: str
-    path: Path
+    file: WeightsFile
     offset: int
     size: int  # the bytes of its own elements
     type: str  # as GGUF and safetensors both spell it: F16, BF16, Q8_0...
@@ -30,6 +54,10 @@ class Tensor:
     row_step: int = 1
     column_step: int = 1
     scales: "Tensor | None" = None
+
+    @property
+    def path(self) -> Path:
+        return self.file.path
 
     @property
     def elements(self) -> int:
@@ -71,12 +99,6 @@ class Tensor:
             self, shape=(columns, self.row_count), row_step=1, column_step=columns * self.row_step
         )
 
-    def read(self, most: int) -> bytes:
-        """What the file has from the tensor's start."""
-        with self.path.open("rb") as file:
-            file.seek(self.offset)
-            return file.read(min(most, self.size))
-
     def _stored(self) -> NDArray[np.uint8]:
         """Its bytes, a row to a row."""
         rows = self.row_count
@@ -85,7 +107,7 @@ class Tensor:
         shape = (rows, row_bytes // unit, unit)
         strides = (self.row_step * unit, self.column_step * unit, 1)
         span = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        data = np.fromfile(self.path, np.uint8, span, offset=self.offset)
+        data = self.file.read(self.offset, span)
         return np.ndarray(shape, np.uint8, data, strides=strides).copy().reshape(rows, -1)
 
     def floats(self) -> NDArray[np.float32]:
@@ -129,6 +151,7 @@ class Vocabulary:
     bos_token: str
     eos_token: str
     eos_tokens: frozenset[int]
+    sampling: dict[str, float | str] = field(default_factory=dict)  # see ModelCard
 
 
 @dataclass(frozen=True)
@@ -163,14 +186,14 @@ def cut_short(path: Path, needed: int) -> SetupError:
     )
 
 
-def check_places(path: Path, tensors: Iterable[Tensor]) -> None:
+def check_places(file: WeightsFile, tensors: Iterable[Tensor]) -> None:
     """Of all the tensors in one file."""
-    end = 0
+    path, end = file.path, 0
     for tensor in sorted(tensors, key=lambda t: (t.offset, t.size)):
         if tensor.offset < end:
             raise SetupError(
                 f"{path} is corrupt: {tensor.name!r} overlaps another tensor; download it again"
             )
         end = tensor.offset + tensor.size
-    if end > path.stat().st_size:
+    if end > file.status.st_size:
         raise cut_short(path, end)

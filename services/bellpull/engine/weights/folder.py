@@ -15,10 +15,12 @@ from bellpull.engine.weights.checkpoint import (
     Checkpoint,
     Tensor,
     Vocabulary,
+    WeightsFile,
     check_places,
     cut_short,
     explain_foreign_file,
 )
+from bellpull.engine.weights.sampling import folder_sampling
 from bellpull.engine.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
@@ -86,13 +88,13 @@ def _read_json(path: Path, kind: type[T], optional: bool = False) -> T:
 def _read_tensors(path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise SetupError(f"{path} is missing; download all of the model's shards")
-    file_size = path.stat().st_size
-    with path.open("rb") as file:
+    opened = WeightsFile(path)
+    with opened.reader() as file:
         start = file.read(256)
         base = 8 + int.from_bytes(start[:8], "little")
         if start[8:9] != b"{" or base > MAX_HEADER_BYTES:
             raise explain_foreign_file(path, start, "safetensors")
-        if base > file_size:
+        if base > opened.status.st_size:
             raise cut_short(path, base)
         file.seek(8)
         try:
@@ -108,12 +110,17 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
         if end < begin or (width and end - begin != width * math.prod(entry.shape)):
             raise SetupError(f"{path} is corrupt: {name!r} has the wrong size; download it again")
         kind = entry.dtype if width else f"{entry.dtype!r} in safetensors"
-        tensors[name] = Tensor(name, path, base + begin, end - begin, kind, entry.shape)
-    check_places(path, tensors.values())
+        tensors[name] = Tensor(name, opened, base + begin, end - begin, kind, entry.shape)
+    check_places(opened, tensors.values())
     return tensors
 
 
 def read_folder(folder: Path) -> Checkpoint:
+    if (adapter := folder / "adapter_config.json").exists():
+        raise SetupError(
+            f"{adapter} describes a LoRA adapter, which is not applied; merge it into the model "
+            "with peft's merge_and_unload(), or move the adapter's files out of the folder"
+        )
     config = _read_json(folder / "config.json", dict[str, Any])
     index = folder / "model.safetensors.index.json"
     if index.exists():
@@ -161,4 +168,6 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     for name in ("config.json", "generation_config.json"):
         ends.update(_listed_ends(_read_json(folder / name, _Generation, optional=True)))
     tokenizer = _read_bytes(folder / "tokenizer.json").decode("utf-8-sig", errors="replace")
-    return Vocabulary(tokenizer, template, _text_of(config.bos_token), eos, frozenset(ends))
+    generation = _read_json(folder / "generation_config.json", dict[str, Any], optional=True)
+    bos, sampling = _text_of(config.bos_token), folder_sampling(generation)
+    return Vocabulary(tokenizer, template, bos, eos, frozenset(ends), sampling)

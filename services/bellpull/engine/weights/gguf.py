@@ -12,6 +12,7 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from bellpull.engine.weights.checkpoint import (
     Checkpoint,
     Tensor,
+    WeightsFile,
     check_places,
     cut_short,
     explain_foreign_file,
@@ -106,7 +107,8 @@ class _Header:
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    with path.open("rb") as file:
+    opened = WeightsFile(path)
+    with opened.reader() as file:
         if not (start := file.read(256)).startswith(b"GGUF"):
             raise explain_foreign_file(path, start, "GGUF")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
@@ -130,10 +132,10 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if shape and shape[-1] % block:
             raise header.corrupt(f"the rows of {name!r} are not whole blocks")
         size = math.prod(shape) // block * block_bytes
-        tensors[name] = Tensor(name, path, base + offset, size, kind.name, shape)
+        tensors[name] = Tensor(name, opened, base + offset, size, kind.name, shape)
     if len(tensors) != len(entries) or any(offset % alignment for *_, offset in entries):
         raise header.corrupt("a tensor's name or place is wrong")
-    check_places(path, tensors.values())
+    check_places(opened, tensors.values())
     return metadata, tensors
 
 
@@ -151,6 +153,11 @@ def read_gguf(path: Path) -> Checkpoint:
     """Any part of a split model opens all of it."""
     first, *others = _parts_of(path)
     metadata, tensors = _read_part(first)
+    if metadata.get("general.type") == "adapter":
+        raise SetupError(
+            f"{path} is a LoRA adapter, which is not applied; merge it into its model with "
+            "llama-export-lora, and serve that"
+        )
     if metadata.get("split.count", 0) not in (0, 1 + len(others)):
         raise SetupError(
             f"{path} is one part of a split model; keep the parts' names, such as "

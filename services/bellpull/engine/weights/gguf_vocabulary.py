@@ -7,6 +7,7 @@ from gguf.constants import TokenType
 
 from bellpull.engine.weights.checkpoint import Checkpoint, Vocabulary
 from bellpull.engine.weights.pre_tokenizers import SPLITTINGS, byte_level
+from bellpull.engine.weights.sampling import gguf_sampling
 from bellpull.engine.weights.sentence_pieces import merges_by_score, space_handling
 from bellpull.engine.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
@@ -134,4 +135,5 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         bos_token=bos,
         eos_token="" if keys.eos_token_id is None else tokens[keys.eos_token_id],
         eos_tokens=frozenset(token for token in ends if token is not None),
+        sampling=gguf_sampling(checkpoint.config),
     )

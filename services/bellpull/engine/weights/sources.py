@@ -25,7 +25,7 @@ def _codebook(kind: str) -> _core.Codebook | None:
 
 def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.TensorSource:
     return _core.TensorSource(
-        str(tensor.path),
+        tensor.file.handle,
         tensor.offset,
         _core.TensorType[tensor.type],
         tensor.row_count,
@@ -34,7 +34,7 @@ def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.Ten
         paired_rows,
         tensor.row_step,
         tensor.column_step,
-        str(tensor.scales.path) if tensor.scales else "",
+        tensor.scales.file.handle if tensor.scales else None,
         tensor.scales.offset if tensor.scales else 0,
         _codebook(tensor.type),
     )

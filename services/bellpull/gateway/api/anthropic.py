@@ -3,10 +3,10 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, FailFast, Field
 
 from bellpull.gateway.api.anthropic_shapes import MessageShape
-from bellpull.gateway.api.body import Fields
+from bellpull.gateway.api.body import Fields, Items
 from bellpull.gateway.api.chatting import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -43,7 +43,7 @@ def _as_blocks(given: Any) -> Any:
     return [{"text": given}] if isinstance(given, str) else given
 
 
-Blocks = Annotated[list["_Block"], BeforeValidator(_as_blocks)]
+Blocks = Annotated[list["_Block"], FailFast(), BeforeValidator(_as_blocks)]
 
 
 class _Source(Fields):
@@ -56,7 +56,7 @@ class _Block(Fields):
     type: str = "text"
     text: str = ""
     thinking: str = ""
-    source: _Source | str = _Source()
+    source: _Source | str = ""
     id: str = ""
     name: str = ""
     input: Any = Field(default={})
@@ -122,9 +122,9 @@ class Messages(Chatting):
     unsupported: ClassVar[Neutral] = {**UNSUPPORTED, **off("mcp_servers", "container")}
 
     n: Literal[1] = 1
-    messages: list[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Blocks = Field(default=[])
-    tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
     output_config: _OutputConfig = _OutputConfig()
@@ -160,7 +160,7 @@ class Messages(Chatting):
 
 async def _messages(gateway: Gateway, request: Request) -> Translated:
     body, model = await read_generation(gateway, request, Messages)
-    return Translated(await body.chat_ask(model, gateway.settings), body.stream, MessageShape)
+    return Translated(await body.chat_ask(gateway, model), body.stream, MessageShape)
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -173,10 +173,6 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/messages/count_tokens")
     async def count(request: Request) -> dict[str, int]:
         body, model = await read_generation(gateway, request, Messages)
-        return {
-            "input_tokens": await count_tokens(
-                model, await body.read_conversation(), gateway.settings
-            )
-        }
+        return {"input_tokens": await count_tokens(gateway, model, await body.read_conversation())}
 
     return router

@@ -1,5 +1,6 @@
 """The gateway's HTTP application."""
 
+from functools import partial
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -7,24 +8,26 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bellpull.gateway.api import anthropic, llama, openai, operations, pages, responses
-from bellpull.gateway.api.errors import error_response
-from bellpull.gateway.api.keys import HEALTH_PATHS, KeyCheck
+from bellpull.gateway.api import anthropic, llama, openai, operations, pages, responses, tokenizing
+from bellpull.gateway.api.failures import HEALTH_PATHS, refusal
+from bellpull.gateway.api.front import Front
+from bellpull.gateway.api.keys import KeyCheck
 from bellpull.gateway.errors import ApiError, quoted
 from bellpull.gateway.service import Gateway
+from bellpull.gateway.visit import current
 
 
-async def _on_error(request: Request, error: Exception) -> Response:
-    path = request.url.path
-    if isinstance(error, ApiError):
-        return error_response(error, path)
+async def _on_error(gateway: Gateway, request: Request, error: Exception) -> Response:
+    headers = {}
     if isinstance(error, HTTPException):
         message = (
-            f"there is no route {request.method} {quoted(path)}; try "
+            f"there is no route {request.method} {quoted(request.scope['path'])}; try "
             "POST /v1/chat/completions, POST /v1/completions or GET /v1/models"
         )
-        return error_response(ApiError(error.status_code, message), path, dict(error.headers or {}))
-    return error_response(ApiError(500, "the gateway failed; its log has the cause"), path)
+        headers = dict(error.headers or {})
+        error = ApiError(error.status_code, message, cause="no such route")
+    assert isinstance(error, ApiError)
+    return refusal(gateway.tracer, current(), request.scope, error, headers)
 
 
 class _UntilFleetIsKnown:
@@ -49,15 +52,16 @@ def make_app(gateway: Gateway) -> FastAPI:
         for dialect in (openai, responses, anthropic):
             app.include_router(dialect.routes(gateway), prefix=prefix)
     app.include_router(llama.routes(gateway))
+    app.include_router(tokenizing.routes(gateway))
     app.include_router(operations.routes(gateway))
     if gateway.settings.has_pages:
         app.include_router(pages.routes(gateway))
-    for kind in (ApiError, HTTPException, Exception):
-        app.add_exception_handler(kind, _on_error)
+    for kind in (ApiError, HTTPException):
+        app.add_exception_handler(kind, partial(_on_error, gateway))
     app.add_middleware(_UntilFleetIsKnown, gateway=gateway)
-    app.add_middleware(KeyCheck, keys=gateway.settings.api_keys)
+    app.add_middleware(KeyCheck, gateway=gateway)
     if origins := gateway.settings.allowed_origins:
-        # Added last, so it comes first: a preflight has no key.
+        # What is added later comes earlier, and a preflight has no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -65,4 +69,5 @@ def make_app(gateway: Gateway) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["x-trace-id", "x-request-id", "retry-after"],
         )
+    app.add_middleware(Front, gateway=gateway)
     return app

@@ -1,20 +1,31 @@
 """Reads a request's JSON, whatever content type it claims, within stated limits."""
 
-import codecs
+import asyncio
 import json
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
-from bellpull.gateway.errors import ApiError, bad_request, client_left, quoted
-from bellpull.gateway.offload import offload, refuse_if_crowded
+from bellpull.gateway import json_text
+from bellpull.gateway.budget import Budgets, MemoryBudget
+from bellpull.gateway.errors import ApiError, bad_request, client_left, over_limit, quoted
+from bellpull.gateway.offload import offload
+from bellpull.gateway.visit import current
 
 MAX_BODY_BYTES = 8 << 20
 MAX_IMAGE_BODY_BYTES = 32 << 20  # where a model takes images
-MAX_DEPTH = 32
+# An upload has so long, and a second more for each UPLOAD_RATE bytes that arrive.
+UPLOAD_S = 30.0
+UPLOAD_RATE = 32 << 10
+# What reading a body takes at most, in bytes, for each of its bytes and for each of these signs.
+COST_OF_BYTE = 8
+COST_OF_SIGN = {b"{": 1000, b"[": 150, b",": 60}
 
 Body = TypeVar("Body", bound=BaseModel)
+T = TypeVar("T")
+# For every list of a body. Without it, each wrong item would get an error of its own.
+Items = Annotated[list[T], FailFast()]
 
 
 class Fields(BaseModel):
@@ -35,37 +46,16 @@ def _too_large(limit: int) -> ApiError:
     return ApiError(413, message, "body_too_large")
 
 
-def _too_deep() -> ApiError:
-    return bad_request(f"the JSON is nested more than {MAX_DEPTH} levels deep; flatten it")
-
-
-def clean(value: Any, depth: int = 0) -> Any:
-    """Mends half a surrogate pair, which a client's cut can leave."""
-    if isinstance(value, str):
-        if value.isascii():
-            return value
-        return codecs.decode(value.encode("utf-16", "surrogatepass"), "utf-16", "replace")
-    if isinstance(value, dict | list) and depth >= MAX_DEPTH:
-        raise _too_deep()
-    if isinstance(value, dict):
-        return {clean(k): clean(v, depth + 1) for k, v in value.items()}
-    if isinstance(value, list):
-        return [item if type(item) is int else clean(item, depth + 1) for item in value]
-    return value
-
-
-def parse(data: bytes, kind: type[Body]) -> Body:
+def parse(data: bytes | bytearray, kind: type[Body]) -> Body:
     try:
-        # Not strict: a line break typed inside a string has only one meaning.
-        fields = clean(json.loads(data, strict=False))
-    except RecursionError:
-        raise _too_deep() from None
+        fields = json_text.loads(data.decode(json.detect_encoding(data), "surrogatepass"))
     except UnicodeDecodeError:
-        raise bad_request("the request body is not UTF-8; save or send it as UTF-8") from None
+        raise over_limit("the request body is not UTF-8; save or send it as UTF-8") from None
     except ValueError as error:
-        raise bad_request(f"the request body is not valid JSON: {error}") from None
+        cause = "the request body is not valid JSON"
+        raise bad_request(f"{cause}: {error}", cause=cause) from None
     if not isinstance(fields, dict):
-        raise bad_request("the request body must be a JSON object")
+        raise over_limit("the request body must be a JSON object")
     return validated(fields, kind)
 
 
@@ -80,17 +70,48 @@ def validated(fields: dict[str, Any], kind: type[Body]) -> Body:
         raise bad_request(f"`{param}`{given}: {reason}", param) from None
 
 
-async def read_body(request: Request, kind: type[Body], limit: int = MAX_BODY_BYTES) -> Body:
-    length = request.headers.get("content-length", "")
-    if length.isdecimal() and int(length) > limit:
+async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearray:
+    """While it waits for its charge, TCP holds the client back."""
+    visit, length = current(), request.headers.get("content-length", "")
+    if (expected := int(length) if length.isdecimal() else budget.LARGE_BYTES - 1) > limit:
         raise _too_large(limit)
-    data = bytearray()
+    visit.charges["upload"] = await budget.take(visit.client.owner, expected)
+    data, now = bytearray(), asyncio.get_running_loop().time
     try:
-        async for chunk in request.stream():
-            data += chunk
-            if len(data) > limit:
-                raise _too_large(limit)
+        async with asyncio.timeout(UPLOAD_S) as timeout:
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise _too_large(limit)
+                left_s = (timeout.when() or 0) - now() + len(chunk) / UPLOAD_RATE
+                if len(data) > expected:  # it came with no length, and is a large one
+                    timeout.reschedule(None)
+                    large, expected = await budget.take(visit.client.owner, limit), limit
+                    visit.release("upload")
+                    visit.charges["upload"] = large
+                timeout.reschedule(now() + min(UPLOAD_S, left_s))
     except ClientDisconnect:
         raise client_left() from None
-    refuse_if_crowded(len(data))
-    return await offload(len(data), lambda: parse(bytes(data), kind))
+    except TimeoutError:
+        message = (
+            f"the request body stopped for {UPLOAD_S:g} s, or came at under "
+            f"{UPLOAD_RATE >> 10} KiB a second; send it again"
+        )
+        raise ApiError(408, message, "request_timeout") from None
+    return data
+
+
+async def read_body(
+    budgets: Budgets, request: Request, kind: type[Body], limit: int = MAX_BODY_BYTES
+) -> Body:
+    visit, data = current(), await _upload(budgets.uploads, request, limit)
+    visit.body_bytes = len(data)
+
+    def cost() -> int:
+        signs = sum(data.count(sign) * each for sign, each in COST_OF_SIGN.items())
+        return COST_OF_BYTE * len(data) + signs
+
+    size = await offload(len(data) // 16, cost)
+    visit.charges["reading"] = await budgets.reading.take(visit.client.owner, size)
+    visit.release("upload")
+    return await offload(len(data), lambda: parse(data, kind))

@@ -1,6 +1,5 @@
 """What the three chat dialects have in common."""
 
-import json
 import re
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -8,17 +7,18 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bellpull.gateway.api.body import Fields, clean, validated
+from bellpull.gateway import json_text
+from bellpull.gateway.api.body import Fields, validated
 from bellpull.gateway.api.generation import Generation
 from bellpull.gateway.api.samplers import BANNED, Samplers, named
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.catalog import Model
 from bellpull.gateway.chat import Choice, Conversation, prepare
-from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.errors import ApiError, bad_request, over_limit, quoted
 from bellpull.gateway.images.sources import Picture
 from bellpull.gateway.markup.base import NAME, Message, Tool
-from bellpull.gateway.offload import SMALL, offload
-from bellpull.gateway.settings import GatewaySettings
+from bellpull.gateway.offload import on_body
+from bellpull.gateway.service import Gateway
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
@@ -44,8 +44,8 @@ def tool_call(call_id: str, name: str, arguments: Any) -> Message:
     """OpenAI sends the arguments as JSON text, and templates expect an object."""
     if isinstance(arguments, str):
         try:
-            arguments = clean(json.loads(arguments.strip() or "{}", strict=False))
-        except (ValueError, RecursionError, ApiError):  # as a cut reply leaves them
+            arguments = json_text.loads(arguments.strip() or "{}")
+        except ValueError:  # as a cut reply leaves them
             arguments = {"input": arguments}
     if not isinstance(arguments, dict):
         arguments = {"input": arguments}
@@ -66,10 +66,10 @@ def unknown_part(kind: object, param: str) -> ApiError:
 def choice_of(mode: object, names: Iterable[object] = ()) -> Choice:
     modes: dict[str, Literal["auto", "none", "required"]]
     modes = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
-    if str(mode) not in modes:
+    if not isinstance(mode, str) or mode not in modes:
         advice = 'use "auto", "none", "required" or a function by its name'
         raise bad_request(f"`tool_choice` is {quoted(mode)}; {advice}", "tool_choice")
-    return Choice(modes[str(mode)], tuple(map(str, names)))
+    return Choice(modes[mode], tuple(n if isinstance(n, str) else quoted(n) for n in names))
 
 
 def openai_choice(given: Any) -> Choice:
@@ -85,6 +85,10 @@ def openai_choice(given: Any) -> Choice:
         return choice_of("required", [name])
     allowed = inside(given, "allowed_tools")
     if isinstance(tools := allowed.get("tools"), list) and tools:
+        if len(tools) > MAX_TOOLS:
+            raise over_limit(
+                f"`tool_choice` lists over {MAX_TOOLS} tools; list fewer", "tool_choice"
+            )
         return choice_of(allowed.get("mode"), (inside(t, "function").get("name") for t in tools))
     return choice_of(given.get("type"))
 
@@ -144,14 +148,14 @@ class Chatting(Generation, ChatOptions):
 
     async def read_conversation(self) -> Conversation:
         """Off the loop, since earlier calls' arguments may be megabytes of JSON."""
-        return await offload(SMALL, self.conversation)
+        return await on_body(self.conversation)
 
-    async def chat_ask(
-        self, model: Model, settings: GatewaySettings, logprobs: int | None = None
-    ) -> Ask:
+    async def chat_ask(self, gateway: Gateway, model: Model, logprobs: int | None = None) -> Ask:
         chat = await self.read_conversation()
-        tokens, tiles, expected, grammar = await prepare(model, chat, settings)
-        ask = await self.ask(model, [tokens], logprobs, grammar, expected=expected, tiles=tiles)
+        tokens, tiles, pixels, expected, grammar = await prepare(gateway, model, chat)
+        ask = await self.ask(
+            model, [tokens], logprobs, grammar, expected=expected, tiles=tiles, pixels=pixels
+        )
         if chat.tools and not expected.tools:  # earlier calls would tempt it
             language = model.language
             openers = language.tokenizer.whole_tokens(language.habits.markup.openers).values()

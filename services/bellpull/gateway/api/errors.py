@@ -6,9 +6,12 @@ from starlette.responses import JSONResponse
 
 from bellpull.gateway.errors import ApiError
 
-RETRY_AFTER_S = 1
-
-_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    429: "rate_limit_error",
+}
 _ANTHROPIC_TYPES = {**_TYPES, 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
@@ -32,7 +35,7 @@ def error_response(
 ) -> JSONResponse:
     headers = dict(headers or {})
     if error.status in (429, 503):
-        headers["retry-after"] = str(RETRY_AFTER_S)
+        headers["retry-after"] = str(error.retry_after_s)
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     is_anthropic = path.removeprefix("/v1").startswith("/messages")

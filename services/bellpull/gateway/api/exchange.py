@@ -12,22 +12,28 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bellpull.gateway.api.errors import error_response
+from bellpull.gateway.api.failures import ids_of, refusal
 from bellpull.gateway.api.shapes import Json, new_id
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError, client_left
 from bellpull.gateway.offload import LARGE, offload
-from bellpull.gateway.reply import Origin, Piece, Reply
+from bellpull.gateway.reply import MOST_HELD_LOGPROBS, Origin, Piece, Reply, too_many_logprobs
 from bellpull.gateway.service import Gateway
+from bellpull.gateway.totals import Totals
+from bellpull.gateway.visit import Visit, current
 from bellpull.telemetry import names, tracing
 from bellpull.telemetry.spells import Cause, Losses
 from bellpull_schemas.messages import TICK_S
 
 KEEP_ALIVE_S = 10.0
-# A client that takes nothing for this long is dropped.
-UNREAD_S = 120.0
+FINGERPRINT = "x-system-fingerprint"
 # A write that takes longer than this was waiting for the client.
 BLOCKED_S = 0.005
+# What a request keeps until it ends, in bytes: for each sequence, for each token of its prompts,
+# and for each object of its body, such as a tool's.
+SEQUENCE_BYTES = 2000
+TOKEN_BYTES = 40
+OBJECT_BYTES = 250
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +50,14 @@ class Translated(NamedTuple):
     ask: Ask
     stream: bool
     shape: Callable[[Reply], Shape]
+
+
+def _kept_bytes(ask: Ask, visit: Visit) -> int:
+    """The allocator holds a copy of the sampling for each prompt."""
+    samplings = len(ask.prompts) * len(msgspec.msgpack.encode(ask.sampling))
+    body = visit.body_bytes + OBJECT_BYTES * visit.parsed["objects and lists"]
+    sequences = SEQUENCE_BYTES * len(ask.prompts) * ask.choices
+    return sequences + TOKEN_BYTES * ask.prompt_tokens + samplings + body
 
 
 class Exchange(Response):
@@ -63,6 +77,8 @@ class Exchange(Response):
         self._translate = translate
         self._loop = asyncio.get_running_loop()
         self._writing_since: float | None = None
+        self._visit = current()
+        self._totals: Totals | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -74,42 +90,57 @@ class Exchange(Response):
             {names.OPERATION: self._operation, names.RESPONSE_ID: self._id},
         )
         self._trace = tracing.inside(span)
-        trace_id = tracing.trace_id(self._trace)
-        self._ids = {"x-trace-id": trace_id, "x-request-id": self._id}
-        self._spells = self._gateway.dispatcher.spells_for(self._id, trace_id)
+        gateway, visit = self._gateway, self._visit
+        visit.id, visit.trace_id = self._id, tracing.trace_id(self._trace)
+        self._spells = gateway.dispatcher.spells_for(self._id, visit.trace_id, visit.client.tenant)
         status = 500
         try:
-            status = await self._serve(request, send)
+            await self._serve(request, send)
+            status = visit.error.status if visit.error else 200
         except ApiError as error:
             status = error.status
-            await error_response(error, scope["path"], self._ids)(scope, receive, send)
+            await refusal(gateway.tracer, visit, scope, error)(scope, receive, send)
         finally:
             self._spells.close()
-            self._gateway.metrics.requests.labels(status).inc()
+            gateway.metrics.requests.labels(status).inc()
+            gateway.ledger.end(visit.client, self._totals, has_failed=status != 200)
             span.set_attribute(names.HTTP_STATUS, status)
             if status >= 500:
                 span.set_status(StatusCode.ERROR)
             span.end()
 
-    async def _serve(self, request: Request, send: Send) -> int:
-        ask, stream, make_shape = await self._translate(self._gateway, request)
-        if self._gateway.is_closing:
+    async def _admit(self, ask: Ask, stream: bool) -> None:
+        gateway, visit = self._gateway, self._visit
+        if not stream and ask.least_logprobs() > MOST_HELD_LOGPROBS:
+            raise too_many_logprobs()
+        await offload(ask.prompt_tokens, partial(ask.page_hashes, visit.client.tenant))
+        kept = _kept_bytes(ask, visit)
+        visit.charges["prompts"] = await gateway.budgets.prompts.take(visit.client.owner, kept)
+        visit.release("reading")
+        if gateway.is_closing:
             raise ApiError(503, "this gateway is shutting down; retry", "unavailable")
-        origin = Origin(self._id, request.state.tenant, self._trace, self._arrived)
+        gateway.ledger.admit(visit.client, ask.prompt_tokens)
+
+    async def _serve(self, request: Request, send: Send) -> None:
+        ask, stream, make_shape = await self._translate(self._gateway, request)
+        await self._admit(ask, stream)
+        origin = Origin(self._id, self._visit.client, self._trace, self._arrived)
         reply = self._gateway.spares.reply_to(ask, origin)
         watcher = asyncio.create_task(self._watch_client(request.receive, reply))
         try:
             await reply.accepted()
             if stream:
-                return await self._stream(reply, make_shape(reply), send)
+                await self._stream(reply, make_shape(reply), send)
+                return
             shape = make_shape(reply)
             await reply.finished()
-            size, pieces = reply.held_bytes, await reply.pieces()
-            pieces.sort(key=lambda piece: piece.index)
+            pieces = sorted(await reply.pieces(), key=lambda piece: piece.index)
+            size = reply.taken_bytes + ask.prompt_tokens * ask.choices  # which some replies repeat
             body = await offload(size, lambda: msgspec.json.encode(shape.whole(pieces)))
-            response = Response(body, 200, self._ids, "application/json")
+            pieces.clear()
+            headers = {**ids_of(self._visit), FINGERPRINT: "+".join(reply.fingerprints)}
+            response = Response(body, 200, headers, "application/json")
             await response(request.scope, request.receive, send)
-            return 200
         finally:
             watcher.cancel()
             self._note(reply)
@@ -123,6 +154,10 @@ class Exchange(Response):
     def _note(self, reply: Reply) -> None:
         totals = reply.totals()
         self._gateway.llama_metrics.add(totals)
+        if reply.is_accepted:
+            self._totals = totals
+        else:
+            self._gateway.ledger.spend(self._visit.client.tenant, -totals.prompt_tokens)
         self._span.set_attributes(
             {
                 names.MODEL: reply.ask.model.name,
@@ -131,17 +166,13 @@ class Exchange(Response):
                 names.OUTPUT_TOKENS: totals.tokens,
             }
         )
-        log.info(
-            "%s: %s, in %.2f s%s",
-            self._id,
-            totals,
-            self._loop.time() - self._arrived,
-            f"; {reply.error.message}" if reply.error else "",
-        )
+        if reply.is_done or not reply.error:  # a failure has a line of its own
+            name, seconds = self._visit.client.name, self._loop.time() - self._arrived
+            log.info("%s: %s, in %.2f s%s", self._id, totals, seconds, name and f", for {name}")
 
-    async def _stream(self, reply: Reply, shape: Shape, send: Send) -> int:
+    async def _stream(self, reply: Reply, shape: Shape, send: Send) -> None:
         headers = {
-            **self._ids,
+            **ids_of(self._visit),
             "content-type": "text/event-stream; charset=utf-8",
             "cache-control": "no-cache",
             "x-accel-buffering": "no",  # or nginx would hold the tokens back
@@ -149,30 +180,26 @@ class Exchange(Response):
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
         self._written = self._loop.time()
-        status = 200
+        self._timer = self._loop.call_later(TICK_S, self._look_after, reply)
         try:
-            async with asyncio.timeout(None) as deadline:
-                self._timer = self._loop.call_later(TICK_S, self._look_after, reply, deadline)
-                try:
-                    is_done = False
-                    while not is_done:
-                        size, pieces = reply.held_bytes, await reply.pieces()
-                        is_done = reply.is_done
-                        if size < LARGE:
-                            events = shape.events(pieces, is_done)
-                        else:  # the backlog of a slow reader
-                            events = await offload(size, partial(shape.events, pieces, is_done))
-                        await self._write(send, events or b":\n\n")
-                except ApiError as error:
-                    status = error.status
-                    await self._write(send, shape.error_event(error))
-                await send({"type": "http.response.body"})
-        except TimeoutError:
-            log.warning("%s: the client has read nothing for %g s", self._id, UNREAD_S)
-            return client_left().status
+            is_done, fingerprints = False, 1
+            while not is_done:
+                pieces = await reply.pieces()
+                size, is_done = reply.taken_bytes, reply.is_done
+                if size < LARGE:
+                    events = shape.events(pieces, is_done)
+                else:  # the backlog of a slow reader
+                    events = await offload(size, partial(shape.events, pieces, is_done))
+                if len(reply.fingerprints) > fingerprints:  # not every dialect has a field for it
+                    fingerprints = len(reply.fingerprints)
+                    events = f": {FINGERPRINT} {'+'.join(reply.fingerprints)}\n\n".encode() + events
+                await self._write(send, events or b":\n\n")
+        except ApiError as error:
+            self._visit.error = error
+            await self._write(send, shape.error_event(error))
         finally:
             self._timer.cancel()
-        return status
+        await send({"type": "http.response.body"})
 
     async def _write(self, send: Send, data: bytes) -> None:
         self._writing_since = self._loop.time()
@@ -188,13 +215,10 @@ class Exchange(Response):
         self._spells.add(now - self._accounted, losses)
         self._accounted = now
 
-    def _look_after(self, reply: Reply, deadline: asyncio.Timeout) -> None:
+    def _look_after(self, reply: Reply) -> None:
         now = self._loop.time()
-        self._timer = self._loop.call_later(4 * TICK_S, self._look_after, reply, deadline)
-        if self._writing_since is None:
-            if now - self._written > KEEP_ALIVE_S:
-                reply.nudge()
-        elif now - self._writing_since > UNREAD_S:
-            deadline.reschedule(now)
-        else:
+        self._timer = self._loop.call_later(4 * TICK_S, self._look_after, reply)
+        if self._writing_since is not None:
             self._account(now)
+        elif now - self._written > KEEP_ALIVE_S:
+            reply.nudge()

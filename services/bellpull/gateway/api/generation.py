@@ -7,12 +7,13 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 from starlette.requests import Request
 
-from bellpull.gateway.api.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Fields, read_body
-from bellpull.gateway.api.samplers import Samplers, named
+from bellpull.gateway.api.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Fields, Items, read_body
+from bellpull.gateway.api.samplers import Samplers, models_own, named
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.catalog import Model
-from bellpull.gateway.errors import bad_request, quoted
-from bellpull.gateway.grammars.compile import CHECKER, Wanted, compiled, serialized
+from bellpull.gateway.errors import bad_request, over_limit, quoted
+from bellpull.gateway.grammars.compile import CHECKER, MOST_CHARACTERS, Wanted, compiled, serialized
+from bellpull.gateway.offload import on_body
 from bellpull.gateway.service import Gateway
 
 MAX_SEQUENCES = 128
@@ -47,7 +48,11 @@ UNSUPPORTED: Neutral = {
     **off("no_repeat_ngram_size", "min_tokens", "use_beam_search", "n_probs", "stop_token_ids"),
     **off("allowed_token_ids", "bad_words", "banned_strings", "include_stop_str_in_output"),
     **off("prompt_logprobs", "truncate_prompt_tokens", "chat_template", "suffix", "functions"),
-    **off("audio", "tools"),
+    **off("audio", "tools", "documents", "return_token_ids", "return_tokens_as_token_ids"),
+    **off("echo", "prompt_embeds", "mm_processor_kwargs", "logits_processors", "lora_path"),
+    **at(True, "skip_special_tokens"),
+    "web_search_options": lambda value: False,
+    "function_call": lambda value: value in ("none", "auto"),
     "modalities": lambda value: value in ([], ["text"]),
 }
 
@@ -73,7 +78,7 @@ class StructuredOutputs(Fields):
     json_schema: Any = named("json", default=None)
     json_object: bool = False
     regex: str = ""
-    choice: list[str] = Field(default=[], max_length=MAX_CHOICES)
+    choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
     grammar: str = ""
 
 
@@ -88,7 +93,7 @@ class Generation(Samplers):
     json_schema: Any = named("json_schema", "guided_json", default=None)
     grammar: str = named("grammar", "guided_grammar", default="")
     regex: str = named("regex", "guided_regex", default="")
-    guided_choice: list[str] = Field(default=[], max_length=MAX_CHOICES)
+    guided_choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
     structured_outputs: StructuredOutputs = StructuredOutputs()
 
     def refuse_unsupported(self) -> None:
@@ -124,6 +129,9 @@ class Generation(Samplers):
         # SillyTavern sends both fields empty, and an empty schema would mean any JSON.
         is_unset = schema is None or (schema == {} and "grammar" in self.model_fields_set)
         words = self.guided_choice or more.choice
+        if sum(map(len, words)) > (most := MOST_CHARACTERS["regex"]):
+            message = f"the choices have over {most} characters; send fewer or shorter ones"
+            raise over_limit(message, "guided_choice", "invalid_grammar")
         choice = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", word) for word in words)
         given = [
             self.own_format(),
@@ -146,7 +154,7 @@ class Generation(Samplers):
 
     def check_count(self, prompts: int) -> None:
         if prompts * self.n > MAX_SEQUENCES:
-            raise bad_request(
+            raise over_limit(
                 f"{prompts} prompts with n = {self.n} are over the limit of {MAX_SEQUENCES} "
                 "sequences for a request; send them in several",
                 "prompt",
@@ -164,14 +172,20 @@ class Generation(Samplers):
         if grammar is None and (wanted := self.answer()):
             grammar = await CHECKER.run(lambda: serialized(compiled(wanted)))
         sampling = await self.sampling(model, logprobs, grammar or "")
-        limits = (self.n, self.limit(), self.stops())
-        return Ask(model, prompts, sampling, *limits, is_seeded=self.is_seeded, **more)
+
+        def checked() -> Ask:
+            limits = (self.n, self.limit(), self.stops())
+            return Ask(model, prompts, sampling, *limits, is_seeded=self.is_seeded, **more)
+
+        return await on_body(checked)
 
 
 Body = TypeVar("Body", bound=Generation)
 
 
-def with_defaults(body: Body, defaults: dict[str, Any]) -> Body:
+def with_defaults(body: Body, model: Model, operators: dict[str, Any]) -> Body:
+    """The request wins over the operator's --default, and that over the model's own settings."""
+    defaults = models_own(model.language) | operators
     for name in defaults.keys() & type(body).model_fields.keys():
         if name == "chat_template_kwargs":
             setattr(body, name, defaults[name] | getattr(body, name))
@@ -184,6 +198,8 @@ async def read_generation(
     gateway: Gateway, request: Request, kind: type[Body]
 ) -> tuple[Body, Model]:
     takes_images = any(model.language.vision for model in gateway.catalog.served())
-    body = await read_body(request, kind, MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES)
-    body.refuse_unsupported()
-    return with_defaults(body, gateway.settings.defaults), gateway.catalog.find(body.model)
+    limit = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
+    body = await read_body(gateway.budgets, request, kind, limit)
+    await on_body(body.refuse_unsupported)
+    model = gateway.catalog.find(body.model)
+    return with_defaults(body, model, gateway.settings.defaults), model

@@ -1,50 +1,52 @@
-"""API keys. A key is also a tenant: it has its own place in the queue and its own cached pages."""
+"""Finds out who is asking, and refuses whoever has no key or too many requests open."""
 
-import hashlib
-import hmac
-from collections.abc import Sequence
+import asyncio
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bellpull.gateway.api import pages
-from bellpull.gateway.api.errors import error_response
+from bellpull.gateway.api.failures import HEALTH_PATHS, refusal
+from bellpull.gateway.budget import Charge
 from bellpull.gateway.errors import ApiError
-
-HEALTH_PATHS = ("/health", "/v1/health")
-
-
-def _tenant_of(key: str) -> str:
-    """It travels on the bus, so it is slow to turn back into the key."""
-    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"bellpull tenant", 20_000, 12).hex()
+from bellpull.gateway.service import Gateway
+from bellpull.gateway.visit import Client, Visit, current
 
 
 class KeyCheck:
-    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
-        self._tenants = {hashlib.sha256(key.encode()).digest(): _tenant_of(key) for key in keys}
+        self._gateway = gateway
 
-    def _find(self, headers: Headers) -> str | None:
+    def _client(self, scope: Scope) -> Client:
+        keys = self._gateway.keys
+        if not keys.is_required:
+            return Client(owner=(scope.get("client") or [""])[0])
+        headers = Headers(scope=scope)
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""]
-        found = None
-        for key in offered:
-            # Digests are all one length, and every one is compared, so time tells nothing.
-            digest = hashlib.sha256(key.strip().encode("latin-1")).digest()
-            for known, tenant in self._tenants.items():
-                if hmac.compare_digest(digest, known):
-                    found = tenant
-        return found
+        for key in (bearer if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")):
+            if client := keys.find(key.strip().encode("latin-1")):
+                return client
+        message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
+        raise ApiError(401, message, "invalid_api_key")
+
+    def _admit(self, scope: Scope, visit: Visit) -> None:
+        visit.client = self._client(scope)
+        visit.charges["request"] = Charge(self._gateway.budgets.requests, visit.client.owner)
+        if not visit.charges["request"].try_resize(1):
+            message = "too many requests are open; retry shortly, or raise ulimit -n"
+            raise ApiError(429, message, "queue_full")
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path = scope["path"]
-        tenant: str | None = ""
-        if self._tenants and path not in HEALTH_PATHS and not pages.is_open(path):
-            tenant = self._find(Headers(scope=scope))
-        if tenant is None:
-            message = "the API key is missing or wrong; send it as `Authorization: Bearer KEY`"
-            refusal = error_response(ApiError(401, message, "invalid_api_key"), path)
-            await refusal(scope, receive, send)
-            return
-        scope["state"] = {**scope.get("state", {}), "tenant": tenant}
-        await self._app(scope, receive, send)
+        visit, error = current(), None
+        if scope["path"] not in HEALTH_PATHS and not pages.is_open(scope["path"]):
+            try:
+                self._admit(scope, visit)
+            except ApiError as refused:
+                error = refused.with_traceback(None)
+        # Thousands may arrive at once, and the streams run only between turns of the event loop.
+        owner = visit.client.owner or ("refused" if error else "open")
+        turn = await self._gateway.budgets.door.take(owner)
+        asyncio.get_running_loop().call_soon(turn.release)
+        app = refusal(self._gateway.tracer, visit, scope, error) if error else self._app
+        await app(scope, receive, send)

@@ -1,7 +1,7 @@
 """Replies in the shape of llama-server's /completion."""
 
 from bellpull.gateway.api.errors import error_body
-from bellpull.gateway.api.shapes import Json, data_event, timings, token_entry
+from bellpull.gateway.api.shapes import Json, data_event, encoded, timings, token_entry
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.reply import Piece, Reply
 
@@ -10,7 +10,7 @@ class LlamaShape:
     def __init__(self, reply: Reply, settings: Json, lists_tokens: bool) -> None:
         self._reply = reply
         self._tokenizer = reply.ask.model.language.tokenizer
-        self._settings = settings
+        self._settings = encoded(settings)
         self._lists_tokens = lists_tokens
 
     def _entry(self, token: int, logprob: float) -> Json:
@@ -21,10 +21,12 @@ class LlamaShape:
         body = {"index": piece.index, "content": piece.text, "tokens": tokens, "stop": False}
         if self._reply.ask.sampling.logprobs is not None:
             body["completion_probabilities"] = [
-                {
-                    **self._entry(entry.token, entry.logprob.value),
-                    "top_logprobs": [self._entry(*other) for other in entry.logprob.top],
-                }
+                encoded(
+                    {
+                        **self._entry(entry.token, entry.logprob.value),
+                        "top_logprobs": [self._entry(*other) for other in entry.logprob.top],
+                    }
+                )
                 for entry in piece.scored
                 if entry.logprob
             ]

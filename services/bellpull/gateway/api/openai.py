@@ -9,25 +9,28 @@ from bellpull.gateway.api.exchange import Exchange, Translated
 from bellpull.gateway.api.generation import read_generation
 from bellpull.gateway.api.openai_fields import Chat, Completion
 from bellpull.gateway.api.openai_shapes import ChatShape, CompletionShape
-from bellpull.gateway.ask import encode_text
+from bellpull.gateway.ask import encode
 from bellpull.gateway.catalog import Model
+from bellpull.gateway.offload import on_body
 from bellpull.gateway.service import Gateway
 
 
 async def _chat(gateway: Gateway, request: Request) -> Translated:
     body, model = await read_generation(gateway, request, Chat)
-    ask = await body.chat_ask(model, gateway.settings, body.alternatives())
+    ask = await body.chat_ask(gateway, model, body.alternatives())
     include_usage = body.stream_options.include_usage
     return Translated(ask, body.stream, partial(ChatShape, include_usage=include_usage))
 
 
 async def _completion(gateway: Gateway, request: Request) -> Translated:
     body, model = await read_generation(gateway, request, Completion)
-    given, decode = body.prompts(), model.language.tokenizer.decode
-    prompts = [await encode_text(model, p) if isinstance(p, str) else p for p in given]
+    given, decode = await on_body(body.prompts), model.language.tokenizer.decode
+    prompts = await on_body(lambda: [encode(model, p) if isinstance(p, str) else p for p in given])
     scores_prompt = body.echo and body.logprobs is not None
     ask = await body.ask(model, prompts, body.logprobs, scores_prompt=scores_prompt)
-    echoes = [(p if isinstance(p, str) else decode(p)) if body.echo else "" for p in given]
+    echoes = await on_body(
+        lambda: [(p if isinstance(p, str) else decode(p)) if body.echo else "" for p in given]
+    )
     shape = partial(CompletionShape, include_usage=body.stream_options.include_usage, echoes=echoes)
     return Translated(ask, body.stream, shape)
 

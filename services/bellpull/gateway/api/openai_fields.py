@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from bellpull.gateway.api.body import Fields
+from bellpull.gateway.api.body import Fields, Items
 from bellpull.gateway.api.chatting import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -99,7 +99,7 @@ class ChatMessage(Fields):
     role: str = Field(pattern=ROLE)
     content: Any = ""
     reasoning_content: Any = named("reasoning_content", "reasoning", default="")
-    tool_calls: list[_ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_calls: Items[_ToolCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
 
     def as_turn(self) -> Message:
@@ -115,8 +115,8 @@ class _Tool(Fields):
 
 
 class Chat(_OpenAi, Chatting):
-    messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True

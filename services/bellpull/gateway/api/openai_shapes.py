@@ -5,8 +5,18 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 
+import msgspec
+
 from bellpull.gateway.api.errors import error_body
-from bellpull.gateway.api.shapes import Json, data_event, new_id, timings, token_entry, token_text
+from bellpull.gateway.api.shapes import (
+    Json,
+    data_event,
+    encoded,
+    new_id,
+    timings,
+    token_entry,
+    token_text,
+)
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.markup.parts import Part
 from bellpull.gateway.reply import Piece, Reply, Scored
@@ -90,12 +100,14 @@ class ChatShape(OpenAiShape):
         if self._reply.ask.sampling.logprobs is None:
             return None
         content = [
-            {
-                **token_entry(self._tokenizer, entry.token, entry.logprob.value),
-                "top_logprobs": [
-                    token_entry(self._tokenizer, *other) for other in entry.logprob.top
-                ],
-            }
+            encoded(
+                {
+                    **token_entry(self._tokenizer, entry.token, entry.logprob.value),
+                    "top_logprobs": [
+                        token_entry(self._tokenizer, *other) for other in entry.logprob.top
+                    ],
+                }
+            )
             for entry in scored
             if entry.logprob and not entry.is_end
         ]
@@ -154,13 +166,13 @@ class CompletionShape(OpenAiShape):
         super().__init__(reply, include_usage)
         self._echoes = echoes  # by prompt
 
-    def _alternatives(self, entry: Scored) -> dict[str, float] | None:
+    def _alternatives(self, entry: Scored) -> msgspec.Raw | None:
         if entry.logprob is None:
             return None
         listed: dict[str, float] = {}
         for token, value in [*entry.logprob.top, (entry.token, entry.logprob.value)]:
             listed.setdefault(token_text(self._tokenizer, token), value)
-        return listed
+        return encoded(listed)
 
     def _choice(self, piece: Piece, is_first: bool) -> Json:
         echo = self._echoes[piece.index // self._reply.ask.choices]

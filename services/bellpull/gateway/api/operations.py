@@ -8,8 +8,11 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.ledger import COUNTS
 from bellpull.gateway.llama_metrics import renamed
 from bellpull.gateway.service import Gateway
+from bellpull.gateway.visit import current
+from bellpull.gateway.web.state import slot_for
 from bellpull.telemetry.metrics import exposition, families
 from bellpull_schemas.messages import Stall
 
@@ -44,7 +47,7 @@ def routes(gateway: Gateway) -> APIRouter:
             {
                 "engine": report.engine,
                 "model": report.model,
-                **msgspec.to_builtins(slot),
+                **slot_for(current().client, slot),
                 "is_processing": slot.state != "idle",
             }
             for report in await gateway.reports.gather(gateway.catalog.engines)
@@ -56,6 +59,7 @@ def routes(gateway: Gateway) -> APIRouter:
         reports = await gateway.reports.gather(gateway.catalog.engines)
         own = families(gateway.metrics.registry, {"gateway": gateway.id})
         own += families(gateway.llama_metrics.registry, {})
+        own += gateway.ledger.metrics(current().client)
         text = exposition([*own, *(f for r in reports for f in (*r.metrics, *renamed(r)))])
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
@@ -72,6 +76,16 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/stalls")
     async def stalls() -> dict[str, Any]:
-        return {"stalls": [_described(stall) for stall in gateway.reports.stalls()]}
+        sees = current().client.sees
+        return {"stalls": [_described(s) for s in gateway.reports.stalls() if sees(s.tenant)]}
+
+    @router.get("/usage")
+    async def usage() -> dict[str, Any]:
+        return {
+            "usage": [
+                {"key": used.name, **{count: getattr(used, count) for count in COUNTS}}
+                for used in gateway.ledger.of_fleet(current().client)
+            ]
+        }
 
     return router

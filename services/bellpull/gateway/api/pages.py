@@ -10,9 +10,10 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from bellpull.gateway.api.body import read_body
+from bellpull.gateway.api.body import Items, read_body
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.service import Gateway
+from bellpull.gateway.visit import current
 from bellpull.gateway.web.state import fleet_state
 from bellpull.gateway.worker import Worker
 
@@ -52,7 +53,7 @@ class _File(NamedTuple):
 
 
 class _Texts(BaseModel):
-    texts: list[Annotated[str, Field(max_length=MOST_CHARACTERS)]] = Field(max_length=MOST_TEXTS)
+    texts: Items[Annotated[str, Field(max_length=MOST_CHARACTERS)]] = Field(max_length=MOST_TEXTS)
 
 
 def is_open(path: str) -> bool:
@@ -83,7 +84,7 @@ def routes(gateway: Gateway) -> APIRouter:
     renderer = Worker("bellpull.gateway.web.markdown", "to be rendered", MOST_WAITING)
 
     async def serve_file(request: Request) -> Response:
-        name = request.path_params.get("name", _PAGES.get(request.url.path, ""))
+        name = request.path_params.get("name", _PAGES.get(request.scope["path"], ""))
         if (file := static.get(name)) is None:
             raise HTTPException(404)
         headers = {**_HEADERS, "etag": file.etag}
@@ -96,7 +97,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/pages/render")
     async def render(request: Request) -> Response:
-        texts = (await read_body(request, _Texts)).texts
+        texts = (await read_body(gateway.budgets, request, _Texts)).texts
         if (answer := await renderer.run(lambda: renderer.ask(msgspec.json.encode(texts)))) is None:
             raise ApiError(503, "the Markdown worker ended; retry", "unavailable")
         return Response(answer, media_type="application/json")
@@ -108,7 +109,7 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.get("/pages/state")
     async def state(request: Request) -> Response:
         windows_s = _span_s(request.query_params.get("seconds", "1"))
-        body = msgspec.json.encode(await fleet_state(gateway, windows_s))
+        body = msgspec.json.encode(await fleet_state(gateway, current().client, windows_s))
         return Response(body, media_type="application/json")
 
     return router

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
-from bellpull.gateway.api.body import Fields
+from bellpull.gateway.api.body import Fields, Items
 from bellpull.gateway.api.chatting import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -32,6 +32,7 @@ from bellpull.gateway.chat import Choice, count_tokens
 from bellpull.gateway.errors import bad_request, quoted
 from bellpull.gateway.grammars.compile import Wanted
 from bellpull.gateway.markup.base import Message
+from bellpull.gateway.offload import on_body
 from bellpull.gateway.service import Gateway
 
 _ECHOED = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "top_p"}
@@ -50,7 +51,8 @@ class _Item(Fields):
     def reasoning(self) -> str:
         parts = self.content or self.summary
         listed = parts if isinstance(parts, list) else []
-        return "\n".join(str(part.get("text") or "") for part in listed if isinstance(part, dict))
+        texts = (part.get("text") for part in listed if isinstance(part, dict))
+        return "\n".join(text for text in texts if isinstance(text, str))
 
     def as_turn(self) -> Message:
         match self.type:
@@ -89,11 +91,11 @@ class Responses(Chatting):
     unsupported: ClassVar[Neutral] = {**UNSUPPORTED, **off("background", "prompt", "top_logprobs")}
 
     n: Literal[1] = 1
-    input: Annotated[list[_Item], BeforeValidator(_as_items)] = Field(
+    input: Annotated[Items[_Item], BeforeValidator(_as_items)] = Field(
         min_length=1, max_length=MAX_MESSAGES
     )
     instructions: str | None = None
-    tools: list[_Tool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
@@ -142,8 +144,8 @@ class Responses(Chatting):
 
 async def _respond(gateway: Gateway, request: Request) -> Translated:
     body, model = await read_generation(gateway, request, Responses)
-    ask = await body.chat_ask(model, gateway.settings)
-    return Translated(ask, body.stream, partial(ResponseShape, echoed=body.echoed()))
+    ask = await body.chat_ask(gateway, model)
+    return Translated(ask, body.stream, partial(ResponseShape, echoed=await on_body(body.echoed)))
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -156,7 +158,7 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.post("/responses/input_tokens")
     async def count(request: Request) -> dict[str, Any]:
         body, model = await read_generation(gateway, request, Responses)
-        tokens = await count_tokens(model, await body.read_conversation(), gateway.settings)
+        tokens = await count_tokens(gateway, model, await body.read_conversation())
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     return router

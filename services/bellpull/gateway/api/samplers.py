@@ -1,25 +1,31 @@
 """The sampling fields, which all dialects share, with llama-server's and vLLM's names."""
 
 import contextlib
-import json
+import logging
 import re
 import secrets
+from functools import lru_cache
+from itertools import islice
 from typing import Annotated, Any, get_args
 
 from pydantic import AliasChoices, Field, field_validator
 
-from bellpull.gateway.api.body import Fields
-from bellpull.gateway.catalog import Model
-from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway import json_text
+from bellpull.gateway.api.body import Fields, Items, validated
+from bellpull.gateway.catalog import Language, Model
+from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.offload import SMALL, offload
 from bellpull.gateway.text.breakers import breakers_for
-from bellpull_schemas.messages import SamplerName, Sampling
+from bellpull_schemas.messages import Breakers, SamplerName, Sampling
 
 MAX_BIASES = 4096
 MAX_BIASED_CHARACTERS = 64
 MAX_BREAKERS = 64
 MAX_BREAKER_CHARACTERS = 40
+MAX_SAMPLER_NAMES = 64  # as they are given, with those that mean nothing here
 BANNED = -1e9
+
+log = logging.getLogger(__name__)
 
 LLAMA_ORDER: list[SamplerName] = list(get_args(SamplerName))
 _LETTERS = dict(zip("edskypmxt", LLAMA_ORDER, strict=True))
@@ -66,8 +72,8 @@ class Samplers(Fields):
     dry_base: float = Field(1.75, le=100)
     dry_allowed_length: int = Field(2, ge=0, lt=2**31)
     dry_penalty_last_n: int = Field(64, ge=-1)
-    dry_sequence_breakers: list[Breaker] = Field(["\n", ":", '"', "*"], max_length=MAX_BREAKERS)
-    samplers: list[SamplerName] = Field([], max_length=2 * len(LLAMA_ORDER))
+    dry_sequence_breakers: Items[Breaker] = Field(["\n", ":", '"', "*"], max_length=MAX_BREAKERS)
+    samplers: Items[SamplerName] = Field([], max_length=2 * len(LLAMA_ORDER))
     logit_bias: Any = ()
     ignore_eos: bool = False
 
@@ -76,21 +82,25 @@ class Samplers(Fields):
     def _list_in_a_string(cls, value: Any) -> Any:
         if not isinstance(value, str):
             return value
-        with contextlib.suppress(ValueError, RecursionError):
-            if isinstance(listed := json.loads(value), list):
+        with contextlib.suppress(ValueError):
+            if isinstance(listed := json_text.loads(value), list):
                 return listed
-        return value.split(",")
+        return value.split(",", MAX_BREAKERS)
 
     @field_validator("samplers", mode="before")
     @classmethod
     def _usual_names(cls, value: Any) -> Any:
         """A list, names between semicolons, or a letter for each."""
         if isinstance(value, str):
-            is_letters = value not in _OTHER_NAMES and set(value) <= set(_LETTERS)
-            value = [_LETTERS[c] for c in value] if is_letters else re.findall(r"[^;,\s]+", value)
-        if not isinstance(value, list):
+            is_letters = value not in _OTHER_NAMES and not value.strip("".join(_LETTERS))
+            words = (match[0] for match in re.finditer(r"[^;,\s]+", value))
+            given = map(_LETTERS.get, value) if is_letters else words
+            value = list(islice(given, MAX_SAMPLER_NAMES + 1))
+        if not isinstance(value, list) or len(value) > MAX_SAMPLER_NAMES:
             return value
-        names = [str(name).lower().replace("-", "_") for name in value]
+        if not all(isinstance(name, str) for name in value):
+            return value
+        names = [name.lower().replace("-", "_") for name in value]
         return [_OTHER_NAMES.get(name, name) for name in names if name not in _ABSENT]
 
     def limit(self) -> int | None:
@@ -101,24 +111,23 @@ class Samplers(Fields):
         return self.seed not in (-1, 2**32 - 1)  # the second is llama-server's -1
 
     def _biased_tokens(self, model: Model, key: Any) -> list[int]:
-        vocabulary, digits = model.language.vocabulary, str(key).strip()
-        is_text = isinstance(key, str) and isinstance(self.logit_bias, list)
-        if is_text and len(key) <= MAX_BIASED_CHARACTERS:
-            return model.language.tokenizer.encode(key, with_bos=False)
-        if digits.isdecimal() and len(digits) < 10 and int(digits) < vocabulary:
-            return [int(digits)]
+        vocabulary = model.language.vocabulary
+        if isinstance(key, str | int) and len(text := str(key)) <= MAX_BIASED_CHARACTERS:
+            if isinstance(key, str) and isinstance(self.logit_bias, list):
+                return model.language.tokenizer.encode(key, with_bos=False)
+            if text.strip().isdecimal() and int(text) < vocabulary:
+                return [int(text)]
         message = f"`logit_bias` has the key {quoted(key)}; use ids from 0 to {vocabulary - 1}"
         raise bad_request(message, "logit_bias")
 
     def _biases(self, model: Model) -> list[tuple[int, float]]:
         """As {"id": bias}, or as llama-server's [[id or text, bias]], where `false` bans."""
         given = self.logit_bias
-        pairs = list(given.items()) if isinstance(given, dict) else given
         too_many = f"`logit_bias` must map at most {MAX_BIASES} token ids to numbers"
-        if not isinstance(pairs, list | tuple) or len(pairs) > MAX_BIASES:
+        if not isinstance(given, dict | list | tuple) or len(given) > MAX_BIASES:
             raise bad_request(too_many, "logit_bias")
         biases: dict[int, float] = {}
-        for pair in pairs:
+        for pair in given.items() if isinstance(given, dict) else given:
             key, bias = pair if isinstance(pair, list | tuple) and len(pair) == 2 else (pair, None)
             tokens = self._biased_tokens(model, key)
             if not isinstance(bias, int | float) or bias is True or bias != bias:
@@ -135,7 +144,7 @@ class Samplers(Fields):
             return model.longest if count < 0 else min(count, model.longest)
 
         language = model.language
-        breakers: list[list[int]] = []
+        breakers: list[Breakers] = []
         if self.dry_multiplier:
             given = (language.tokenizer, language.vocabulary, self.dry_sequence_breakers)
             breakers = await offload(SMALL, lambda: breakers_for(*given))
@@ -164,3 +173,15 @@ class Samplers(Fields):
             ignore_eos=self.ignore_eos,
             grammar=grammar,
         )
+
+
+@lru_cache(64)
+def models_own(language: Language) -> dict[str, Any]:
+    """The sampling settings that came with a model, as far as a request could have them."""
+    usable = {}
+    for name, value in language.sampling.items():
+        try:
+            usable[name] = getattr(validated({name: value}, Samplers), name)
+        except ApiError as error:
+            log.warning("a sampling setting of the model is left out: %s", error.message)
+    return usable

@@ -5,19 +5,18 @@ import contextlib
 import errno
 import socket
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from bellpull.errors import SetupError
 from bellpull.gateway.api.app import make_app
+from bellpull.gateway.api.connections import KEEP_ALIVE_S, UNSENT_BYTES, Connection, Connections
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.service import Gateway
 
 BACKLOG = 4096
-# For the kernel, and again for the event loop. Left alone, they would hide a slow reader behind
-# megabytes of unsent data.
-UNSENT_BYTES = 4 << 10
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -36,12 +35,6 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Http(HttpToolsProtocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        transport.set_write_buffer_limits(UNSENT_BYTES)
-
-
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -51,16 +44,18 @@ class _Uvicorn(uvicorn.Server):
 class HttpServer:
     def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
         self._gateway = gateway
+        connections = Connections(gateway.settings.most_connections, gateway.tracer)
+        protocol: Any = partial(Connection, connections)
         config = uvicorn.Config(
             make_app(gateway),
-            http=_Http,
+            http=protocol,
             log_config=None,
             access_log=False,
             proxy_headers=False,
             lifespan="off",
             ws="none",
             backlog=BACKLOG,
-            timeout_keep_alive=120,  # longer than a load balancer keeps an idle connection
+            timeout_keep_alive=int(KEEP_ALIVE_S),
         )
         self._server = _Uvicorn(config)
         self._task = asyncio.create_task(self._server.serve([listener]))

@@ -37,6 +37,11 @@ def token_entry(tokenizer: Tokenizer, token: int, logprob: float) -> Json:
     return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": data}
 
 
+def encoded(entry: Json) -> msgspec.Raw:
+    """For the entries of a long list, which as Python objects would take ten times the memory."""
+    return msgspec.Raw(msgspec.json.encode(entry))
+
+
 def timings(totals: Totals) -> Json:
     def phase(name: str, tokens: int, ms: float, per_second: float) -> Json:
         return {

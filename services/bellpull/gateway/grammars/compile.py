@@ -9,7 +9,8 @@ from typing import Any, Literal, NamedTuple
 
 from llguidance import regex_to_lark
 
-from bellpull.gateway.errors import ApiError, bad_request
+from bellpull.gateway import json_text
+from bellpull.gateway.errors import ApiError, bad_request, over_limit
 from bellpull.gateway.grammars.schema import Schema, closed
 from bellpull.gateway.worker import Worker
 
@@ -40,7 +41,7 @@ def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
     """A result, and a problem in one line."""
     if (answer := CHECKER.ask(json.dumps([task, text]).encode())) is None:
         message = "the grammar or schema takes too much time or memory to compile; simplify it"
-        raise bad_request(message, code="invalid_grammar")
+        raise over_limit(message, code="invalid_grammar")
     result, problem = json.loads(answer)
     reasons = [line[:200] for line in problem.splitlines() if not line.startswith(" ")]
     return result, " ".join(reasons[:3]) or problem[:200]
@@ -85,8 +86,8 @@ def compiled(wanted: Wanted) -> Grammar:
     kind, source, param = wanted
     if kind == "schema" and isinstance(source, str):  # as vLLM's clients send it
         try:
-            source = json.loads(source)
-        except (ValueError, RecursionError) as error:
+            source = json_text.loads(source)
+        except ValueError as error:
             raise _unusable(kind, param, f"it is not valid JSON ({error})") from None
     if not isinstance(source, dict if kind == "schema" else str):
         raise _unusable(kind, param, f"it is not {'an object' if kind == 'schema' else 'a string'}")

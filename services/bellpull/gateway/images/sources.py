@@ -4,7 +4,6 @@ import asyncio
 import base64
 import re
 from dataclasses import dataclass
-from urllib.parse import unquote
 
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.offload import offload
@@ -14,6 +13,9 @@ REMOTE_WAIT_S = 10.0
 MOST_REDIRECTS = 3
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+# Splitting at these, as `unquote` and `str.split` do, could make millions of strings.
+_BLANKS = str.maketrans("", "", " \t\r\n")
+_ESCAPES = {form % ord(c): c for c in "+/= \t\r\n" for form in ("%%%02X", "%%%02x")}
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,10 @@ class Picture:
     url: str
     is_coarse: bool = False  # one tile will do
 
+    @property
+    def is_remote(self) -> bool:
+        return self.url[:64].lstrip().lower().startswith(("http://", "https://"))
+
 
 def bad_image(number: int, problem: str) -> ApiError:
     return bad_request(f"image {number} {problem}", "messages", "invalid_image")
@@ -30,7 +36,9 @@ def bad_image(number: int, problem: str) -> ApiError:
 
 def _decoded(number: int, text: str) -> bytes:
     """Either alphabet, with line breaks, and with or without padding."""
-    digits = "".join(unquote(text).split()).rstrip("=")
+    for escape, digit in _ESCAPES.items():
+        text = text.replace(escape, digit)
+    digits = text.translate(_BLANKS).rstrip("=")
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:
@@ -70,7 +78,7 @@ async def file_of(number: int, picture: Picture, allow_remote: bool) -> bytes:
     if start := _DATA_URL.match(url):
         return await offload(len(url), lambda: _decoded(number, url[start.end() :]))
     advice = "send it as data:image/png;base64,..."
-    if not url.lstrip().lower().startswith(("http://", "https://")):
+    if not picture.is_remote:
         raise bad_image(number, f"has the URL {quoted(url)}; {advice}")
     if not allow_remote:
         problem = f"is a remote URL; {advice}, or start the gateway with --allow-remote-images"

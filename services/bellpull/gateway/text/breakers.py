@@ -1,33 +1,48 @@
 """Turns DRY's sequence breakers from strings into the runs of tokens that spell them."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 
 from bellpull.gateway.text.tokenizer import Tokenizer
+from bellpull_schemas.messages import Breakers
 
 LONGEST_TAIL = 20  # tokens
 
 
-def breakers_for(tokenizer: Tokenizer, vocabulary: int, strings: Iterable[str]) -> list[list[int]]:
-    """A string that is new takes a pass over the vocabulary, so call this off the event loop."""
-    runs = {run for text in strings if text for run in _runs(tokenizer, vocabulary, text)}
-    return [list(run) for run in sorted(runs)]
+class _Spellings:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int) -> None:
+        self._all = [(token, tokenizer.bytes_of(token)) for token in range(vocabulary)]
+        self._by_end: defaultdict[bytes, list[tuple[int, bytes]]] = defaultdict(list)
+        for entry in self._all:
+            for end in {entry[1][-1:], entry[1][-2:]}:
+                self._by_end[end].append(entry)
+        self.holding = lru_cache(64)(self._holding)
+
+    def _holding(self, text: bytes) -> list[int]:
+        return [token for token, spelling in self._all if text in spelling]
+
+    def ending(self, text: bytes) -> list[int]:
+        return [token for token, own in self._by_end.get(text[-2:], ()) if own.endswith(text)]
 
 
-@lru_cache(maxsize=256)
-def _runs(tokenizer: Tokenizer, vocabulary: int, text: str) -> list[tuple[int, ...]]:
-    """Each token that contains the text, and each that ends with its beginning, with the rest."""
-    whole = text.encode()
-    tails = {
-        text[:cut].encode(): tokenizer.encode(text[cut:], with_bos=False)[:LONGEST_TAIL]
-        for cut in range(1, len(text))
-    }
-    heads = tuple(tails)
-    runs: list[tuple[int, ...]] = []
-    for token in range(vocabulary):
-        spelling = tokenizer.bytes_of(token)
-        if whole in spelling:
-            runs.append((token,))
-        elif spelling.endswith(heads):
-            runs += [(token, *tails[head]) for head in heads if spelling.endswith(head)]
-    return runs
+_spellings = lru_cache(8)(_Spellings)
+
+
+def breakers_for(tokenizer: Tokenizer, vocabulary: int, strings: Iterable[str]) -> list[Breakers]:
+    """Each token that holds a string, and each that ends with its beginning, with the rest.
+
+    It takes passes over the vocabulary, so call it off the event loop.
+    """
+    spellings, whole = _spellings(tokenizer, vocabulary), set[int]()
+    rests: defaultdict[str, set[str]] = defaultdict(set)  # by the beginning
+    for text in filter(None, strings):
+        whole.update(spellings.holding(text.encode()))
+        for cut in range(1, len(text)):
+            rests[text[:cut]].add(text[cut:])
+    groups = [Breakers(sorted(whole), [[]])] if whole else []
+    for beginning in sorted(rests):
+        if heads := spellings.ending(beginning.encode()):
+            tails = (tokenizer.encode(rest, with_bos=False) for rest in sorted(rests[beginning]))
+            groups.append(Breakers(heads, [tail[:LONGEST_TAIL] for tail in tails]))
+    return groups

@@ -118,7 +118,8 @@ class ChatTemplate:
 
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
-            raise bad_request(f"{self.problem}; use /v1/completions, or give --chat-template-file")
+            message = f"{self.problem}; use /v1/completions, or give --chat-template-file"
+            raise bad_request(message, cause=message)
         deadline = time.thread_time() + MAX_RENDER_S
 
         def watch(frame: FrameType, event: str, argument: Any) -> Any:
@@ -137,8 +138,8 @@ class ChatTemplate:
                 if (length := length + len(part)) > MAX_CHARACTERS:
                     raise TemplateError(f"it wrote more than {MAX_CHARACTERS} characters")
         except Exception as error:  # a template can raise whatever Python can
-            reason = str(error)[:500]
-            raise bad_request(f"the model's chat template failed: {reason}", "messages") from None
+            cause = "the model's chat template failed"
+            raise bad_request(f"{cause}: {str(error)[:500]}", "messages", cause=cause) from None
         finally:
             sys.settrace(earlier)
         return "".join(parts)

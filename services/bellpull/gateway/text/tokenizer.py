@@ -2,12 +2,12 @@
 
 import re
 import secrets
-from collections.abc import Iterable
-from functools import cached_property
+from collections.abc import Iterable, Iterator
 
 import msgspec
 import tokenizers
 
+from bellpull.gateway.text.pieces import in_pieces
 from bellpull_schemas.messages import ModelCard
 
 # Byte-level vocabularies write each byte as a printable character.
@@ -78,22 +78,20 @@ class Tokenizer:
         """Those of the texts that were added to the vocabulary as one token."""
         return {text: self.added[text] for text in texts if text in self.added}
 
-    def encode(self, text: str, with_bos: bool = True) -> list[int]:
+    def pieces(self, text: str, with_bos: bool = True) -> Iterator[list[int]]:
         """With exactly one BOS, if the model wants one, whether or not the text has its own."""
         text = self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]]), text)
-        text = self.show_markers(text)
-        # The batch call lets go of the GIL.
-        found = self._inner.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        ids = [self._real_ids.get(token, token) for token in found]
-        return self._start + ids if with_bos and ids[: len(self._start)] != self._start else ids
+        start = self._start if with_bos else []
+        for found in in_pieces(self._inner, self.show_markers(text)):
+            ids = [self._real_ids.get(token, token) for token in found]
+            yield ids if ids[: len(start)] == start else start + ids
+            start = []
+
+    def encode(self, text: str, with_bos: bool = True) -> list[int]:
+        return [token for piece in self.pieces(text, with_bos) for token in piece]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
-
-    @cached_property
-    def longest_token(self) -> int:
-        """In characters, or more."""
-        return max(map(len, self._inner.get_vocab()))
 
     def is_marker(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)

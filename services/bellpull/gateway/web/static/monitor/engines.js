@@ -20,8 +20,9 @@ function slotView({
   spare,
 }) {
   const tokens = `${counted(prompt, "prompt token")}, ${number(generated)} generated`;
-  const title = `Slot ${id}: ${request ? `${request}, ${tokens}` : "idle"}`;
-  const count = state === "idle" ? "" : ` ${number(state === "decode" ? generated : prompt)}`;
+  const unnamed = state === "idle" ? "idle" : "another key's request";
+  const title = `Slot ${id}: ${request ? `${request}, ${tokens}` : unnamed}`;
+  const count = request ? ` ${number(state === "decode" ? generated : prompt)}` : "";
   return element(
     "li",
     { class: `slot ${state}`, title },
@@ -72,10 +73,11 @@ class Panel {
   );
 
   /** @param {Engine} engine @param {number} spanMs */
-  update({ id, model, stages, groups, draining, report }, spanMs) {
+  update({ id, model, stages, groups, draining, hung, report }, spanMs) {
     setText(this.#name, model);
     setText(this.#facts, [id, counted(stages, "stage"), counted(groups, "group")].join(" · "));
-    setText(this.#warning, report ? (draining ? "draining" : "") : "not answering");
+    const warning = hung ? "hung" : draining ? "draining" : "";
+    setText(this.#warning, report ? warning : "not answering");
     this.element.classList.toggle("stale", !report);
     if (!report) return;
     this.#timeline.update(report.windows, stages, spanMs);

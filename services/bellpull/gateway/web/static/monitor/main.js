@@ -40,6 +40,8 @@ async function poll() {
     const state = await getState(spanMs);
     showTotals(state);
     showEngines(state.engines, spanMs);
+    document.body.classList.toggle("no-windows", !state.has_windows);
+    byId("no-windows", HTMLElement).hidden = state.has_windows;
     if (polls % POLLS_PER_STALL_LIST === 0) await showStalls();
     if (polls === 0 && location.hash) byId("stalls-title", HTMLElement).scrollIntoView();
     polls += 1;

@@ -18,6 +18,7 @@ const ADVICE = {
   another_image: "Smaller images, or another engine",
   grammar: "A simpler schema, or a core that no stage uses",
   no_free_slot: "A larger --batch, or another engine",
+  rate_limit: "More tokens-per-minute for this key",
   full_kv_pool: "A larger --kv-tokens",
   preemption: "A larger --kv-tokens",
   expert_misses: "A larger --moe-cache-mib",

@@ -26,9 +26,15 @@
  * @property {number} stages
  * @property {number} groups
  * @property {boolean} draining
+ * @property {boolean} hung
  * @property {Report | null} report Null if it did not answer in time.
  *
- * @typedef {{ time_s: number, problem: string | null, sequences: number, engines: Engine[] }} State
+ * @typedef {object} State
+ * @property {number} time_s
+ * @property {string | null} problem
+ * @property {number} sequences
+ * @property {Engine[]} engines
+ * @property {boolean} has_windows Whether this key may see them.
  */
 
 import { getJson } from "../shared/api.js";

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <tuple>
+
+namespace bellpull::formats {
+
+// A file of weights, held open so that another file under its name changes nothing.
+class File {
+ public:
+  explicit File(std::string path);
+  File(const File&) = delete;
+  File& operator=(const File&) = delete;
+  ~File();
+
+  [[nodiscard]] int fd() const { return fd_; }
+  // Throws if the file was written to since it was opened.
+  void check_unchanged() const;
+  // Throws like `check_unchanged`, too.
+  void read(uint8_t* to, size_t bytes, int64_t offset) const;
+
+ private:
+  using Version = std::tuple<int64_t, int64_t, int64_t>;  // its size, and its time in two parts
+  [[nodiscard]] Version version() const;
+
+  std::string path_;
+  int fd_;
+  Version opened_;
+};
+
+}  // namespace bellpull::formats
