@@ -1,0 +1,200 @@
+"""Shares of the slots and of the pages, with real services on a simulated clock."""
+
+import asyncio
+import sys
+from collections import Counter
+
+import pytest
+
+from bellpull.engine.pools import Shape
+from bellpull.gateway.service import Gateway
+from tests.support.simulation import fleet, running, simulated
+from tests.support.toy import words
+
+FOUR_SLOTS = {"shape": Shape(4), "costs": (0.005, 0.001)}
+
+
+async def all_whole(*requests):
+    for request in await asyncio.gather(*requests):
+        assert request.error is None
+        request.check()
+
+
+def count(world, name):
+    return world.nodes(Gateway)[0].service.metrics.registry.get_sample_value(f"bellpull_{name}")
+
+
+@pytest.mark.parametrize("other", ["a", "b"])
+@simulated
+async def test_a_request_with_every_slot_gives_one_up_and_keeps_its_texts(other):
+    world, (node,) = await fleet(FOUR_SLOTS)
+    hog = world.request(words(100), 300, n=4, tenant="a")
+    await asyncio.sleep(1)
+    short = world.request(words(20, 1), 8, tenant=other)
+    await all_whole(short, hog)
+    assert short.first_token_s < 0.1
+    assert (count(world, "yields_total"), count(world, "recoveries_total")) == (1, 0)
+    # The one that yielded read no more than its last page again.
+    assert node.service.scheduler.rows <= (100 + 4 * 299) + (20 + 7) + 16
+    assert hog.reply.totals().cached_tokens == 0
+
+
+@simulated
+async def test_keys_get_equal_shares_however_they_ask_and_so_do_a_keys_requests():
+    world, (node,) = await fleet({"shape": Shape(12)})
+    many = [world.request(words(5, n), 900, tenant="a") for n in range(20)]
+    await asyncio.sleep(0.3)
+    wide = [world.request(words(5, n), 900, n=50, tenant="b") for n in range(2)]
+    await asyncio.sleep(0.3)
+    modest = world.request(words(5), 900, n=2, tenant="c")
+    await asyncio.sleep(0.8)
+    held = Counter(running(node))
+    assert sum(held[request.name] for request in many) == 5
+    assert sorted(held[request.name] for request in wide) == [2, 3]
+    assert held[modest.name] == 2
+
+
+@simulated
+async def test_a_stream_within_its_share_never_pauses():
+    world, _ = await fleet(FOUR_SLOTS)
+    chat = world.request(words(5), 600, tenant="b")
+    for n in range(40):
+        world.request(words(5, n), 500, n=1 + n % 3, tenant="a")
+    await all_whole(chat)
+    assert chat.longest_gap_s < 0.05
+
+
+@pytest.mark.parametrize("waiting", [0, 100])
+@pytest.mark.parametrize("tenants", [1, 200])
+@simulated
+async def test_a_short_request_gets_a_turn_among_equals(waiting, tenants):
+    world, _ = await fleet(FOUR_SLOTS)
+    for n in range(4 + waiting):
+        world.request(words(5, n), 4000, tenant=str(n % tenants))
+    await asyncio.sleep(3)
+    short = world.request(words(20), 8, tenant=str(199 % tenants))
+    await all_whole(short)
+    assert short.first_token_s < 1
+
+
+@pytest.mark.parametrize("kv_tokens", [1 << 16, 1600])
+@simulated
+async def test_long_requests_take_turns_at_little_cost(kv_tokens):
+    """The smaller pool cannot keep the pages of those that wait."""
+    world, (node,) = await fleet({**FOUR_SLOTS, "kv_tokens": kv_tokens})
+    requests = [world.request(words(20, n), 370) for n in range(8)]
+    await all_whole(*requests)
+    assert max(r.times[0] for r in requests) < min(r.times[-1] for r in requests)
+    most = 1.05 if kv_tokens > 1600 else 1.3
+    assert node.service.scheduler.rows < most * 8 * (20 + 369)
+
+
+@simulated
+async def test_replies_that_will_soon_end_are_left_to():
+    world, _ = await fleet({"shape": Shape(4)})
+    await all_whole(*(world.request(words(5, n), 128) for n in range(12)))
+    assert count(world, "yields_total") == 0
+
+
+@simulated
+async def test_a_keys_limit_on_sequences_holds_across_engines_and_blocks_nobody():
+    world, nodes = await fleet(FOUR_SLOTS, FOUR_SLOTS)
+    limited = [world.request(words(5), 60, n=4, tenant="a", most_sequences=3) for _ in range(2)]
+    free = world.request(words(5), 60, n=5, tenant="b")
+    seen = Counter()
+    while not all(request.task.done() for request in limited):
+        await asyncio.sleep(0.02)
+        seen[sum(name != free.name for node in nodes for name in running(node))] += 1
+    await all_whole(*limited, free)
+    assert max(seen) == 3
+    assert free.times[-1] < 1 + free.began
+
+
+@simulated
+async def test_the_queue_is_bounded_in_sequences():
+    world, _ = await fleet({"shape": Shape(1)}, max_queue=16)
+    flood = [world.request(words(5), 500, n=100, tenant="a") for _ in range(5)]
+    polite = world.request(words(5), 5, tenant="b")
+    await all_whole(polite)
+    assert [r.error and r.error.status for r in flood] == [None, None, 429, 429, 429]
+    assert "128 sequences are waiting" in flood[-1].error.message
+
+
+async def cost_of_waiting(requests):
+    """Bytes on the bus and calls of functions, in three seconds in which nothing ends."""
+    world, _ = await fleet({"shape": Shape(1), "costs": (1000, 0)}, max_queue=10_000)
+    for _ in range(requests):
+        world.request(words(5), 500, n=20)
+    await asyncio.sleep(60)  # a wait is reported ever more rarely
+    sent, calls = len(world.network.log), [0]
+    sys.setprofile(lambda *_: calls.append(0))
+    await asyncio.sleep(3)
+    sys.setprofile(None)
+    for node in list(world.network.nodes):
+        node.kill()
+    return sum(size for *_, size in world.network.log[sent:]), len(calls)
+
+
+@simulated
+async def test_waiting_work_costs_nothing_per_tick():
+    few, many = await cost_of_waiting(40), await cost_of_waiting(400)
+    assert many == pytest.approx(few, rel=0.15)  # the heap of timers is deeper
+
+
+@simulated
+async def test_large_submissions_are_metered_onto_the_bus_and_others_pass(monkeypatch):
+    monkeypatch.setattr("bellpull.gateway.pacing.BYTES_PER_TICK", 2000)
+    world, _ = await fleet({"shape": Shape(16), "costs": (0.001, 0)})
+    large = [world.request(words(1500, n), 1, tenant="a") for n in range(8)]
+    small = world.request(words(5), 1, tenant="b")
+    await all_whole(*large, small)
+    assert small.first_token_s < 0.1
+    assert large[-1].first_token_s > 1.5
+
+
+@pytest.mark.parametrize("other", ["a", "b"])
+@simulated
+async def test_a_small_request_gets_pages_from_those_that_fill_the_pool(other):
+    world, _ = await fleet({"shape": Shape(8), "kv_tokens": 1600, "costs": (0.01, 0.0001)})
+    hogs = [world.request(words(480, n), 300, tenant="a") for n in range(5)]
+    await asyncio.sleep(0.5)
+    small = world.request(words(90), 20, tenant=other)
+    await all_whole(small, *hogs)
+    assert small.times[-1] - small.began < 0.5
+
+
+@simulated
+async def test_a_large_request_is_not_overtaken_for_ever():
+    world, _ = await fleet({"shape": Shape(4), "kv_tokens": 800})
+    world.request(words(20), 40, tenant="b")
+    large = world.request(words(780), 5, tenant="a")
+    for n in range(100):
+        world.request(words(20, n), 40, tenant="b")
+        await asyncio.sleep(0.2)
+        if large.task.done():
+            break
+    await all_whole(large)
+    assert large.first_token_s < 5
+
+
+@simulated
+async def test_keys_take_turns_at_reading_prompts():
+    world, _ = await fleet({"shape": Shape(16)})
+    for n, length in enumerate([4000, *[900] * 10]):
+        world.request(words(length, n), 1, tenant="a")
+    other = world.request(words(1000, 99), 1, tenant="b")
+    await all_whole(other)
+    assert other.first_token_s < 5  # all the shorter ones would take 9 s
+
+
+@simulated
+async def test_a_draining_engine_finishes_what_has_yielded_if_nobody_else_can():
+    world, (old,) = await fleet({"shape": Shape(1), "fingerprint": "old-a"})
+    requests = [world.request(words(5, n), 400) for n in range(2)]
+    await asyncio.sleep(1.5)
+    assert all(request.times for request in requests)
+    world.engine(fingerprint="new-a")
+    await old.service.drain(60)
+    old.service.close()
+    await all_whole(*requests)
+    assert [request.reply.fingerprints for request in requests] == [["old-a"]] * 2

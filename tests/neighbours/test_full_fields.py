@@ -1,0 +1,192 @@
+"""Every list and string of every route, filled to its limit with right and with wrong things.
+
+The limits are scaled down to keep this quick. What it counts is allocations and calls, which grow
+with a body in the same way at any scale; `benchmarks.neighbours` has the times at full size.
+"""
+
+import asyncio
+import json
+import sys
+import tracemalloc
+
+import pytest
+
+from bellpull.gateway import json_text
+from bellpull.gateway.api import anthropic, llama, openai_fields, pages, responses, tokenizing
+from bellpull.gateway.api.app import make_app
+from bellpull.gateway.api.body import COST_OF_BYTE, COST_OF_SIGN
+from bellpull.gateway.grammars.compile import MOST_CHARACTERS
+from tests.support.api import C, H, user
+from tests.support.stack import stack
+
+SIZE = 140_000  # bytes, which is large to the gateway
+TEXT = {"type": "text", "text": "a"}
+CALL = {"name": "f", "arguments": "{}"}
+COMMON = {
+    "stop": ["a"],
+    "logit_bias": [["a", 1]],
+    "dry_multiplier": 1,
+    "dry_sequence_breakers": ["a"],
+    "samplers": ["dry"],
+    "model": "a",
+    "unknown": ["a"],
+    "best_of": 1,
+}
+TOOL = {"name": "f", "description": "a", "parameters": {"required": ["a"]}}
+CHAT = {
+    "messages": [
+        *user([TEXT]),
+        {"role": "assistant", "tool_calls": [{"id": "1", "function": CALL}], "name": "a"},
+    ],
+    "tools": [{"function": TOOL}],
+    "tool_choice": {"type": "allowed_tools", "mode": "none", "tools": [{"name": "f"}]},
+    "chat_template_kwargs": {"a": ["a"]},
+}
+MESSAGES = {
+    "system": [TEXT],
+    "messages": user([{"type": "tool_result", "tool_use_id": "1", "content": [TEXT]}]),
+    "tools": [TOOL],
+    "tool_choice": {"type": "none"},
+}
+RESPONSES = {
+    "input": [{"type": "reasoning", "summary": [TEXT]}, {"content": [TEXT]}],
+    "instructions": "a",
+    "metadata": {"a": "b"},
+}
+BODIES = [
+    (C, {"prompt": [[5]], **COMMON}),
+    (C, {"prompt": "a", "guided_choice": ["a"]}),
+    (C, {"prompt": "a", "json_schema": {"enum": ["a"]}}),
+    (C, {"prompt": "a", "regex": "a"}),
+    (H, CHAT),
+    ("/apply-template", {"messages": user("a")}),
+    ("/v1/messages/count_tokens", MESSAGES),
+    ("/v1/messages", {"messages": user("a")}),
+    ("/v1/responses", RESPONSES),
+    ("/v1/responses/input_tokens", {"input": "a"}),
+    ("/completion", {"prompt": [["a", 5]], "n": 2, "logit_bias": {"5": 1}}),
+    ("/tokenize", {"content": ["a", 5], "with_pieces": True}),
+    ("/detokenize", {"tokens": [5]}),
+    ("/pages/render", {"texts": ["a"]}),
+]
+
+
+def repeated(item):
+    return [item] * (SIZE // (1 + len(json.dumps(item, separators=(",", ":")))))
+
+
+def filled(value):
+    """With one list or string in it at the limit."""
+    if isinstance(value, str):
+        yield from ("1," * (SIZE // 2), json.dumps(repeated([])))
+    elif isinstance(value, list):
+        yield from map(repeated, (value[0], "ab", 500, {}))
+        for at, inner in enumerate(value):
+            yield from ([*value[:at], changed, *value[at + 1 :]] for changed in filled(inner))
+    elif isinstance(value, dict):
+        yield value | {f"k{n}": 0 for n in range(SIZE // 11)}
+        for key, inner in value.items():
+            yield from ({**value, key: changed} for changed in filled(inner))
+
+
+async def test_every_route_with_a_body_is_tried(tiny):
+    async with stack(tiny) as client:
+        routes = make_app(client.gateway).openapi()["paths"]
+    posts = {path.removeprefix("/v1") for path, methods in routes.items() if "post" in methods}
+    assert posts == {path.removeprefix("/v1") for path, _ in BODIES}
+
+
+def lists_in(schema):
+    if isinstance(schema, dict):
+        yield from [schema] * (schema.get("type") == "list")
+        schema = list(schema.values())
+    for inner in schema if isinstance(schema, list) else ():
+        yield from lists_in(inner)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(openai_fields.Chat, openai_fields.Completion, anthropic.Messages, responses.Responses),
+        *(llama.Completion, tokenizing._Detokenize, pages._Texts),
+    ],
+)
+def test_every_list_stops_at_its_first_wrong_item(kind):
+    lists = list(lists_in(kind.__pydantic_core_schema__))
+    assert lists
+    assert all(found.get("fail_fast") for found in lists)
+
+
+@pytest.mark.parametrize(("path", "body"), BODIES, ids=[path for path, _ in BODIES])
+async def test_a_full_field_takes_no_more_than_it_is_charged(tiny, path, body, monkeypatch):
+    scale = (8 << 20) // SIZE
+    monkeypatch.setattr(json_text, "MOST", {k: n // scale for k, n in json_text.MOST.items()})
+    monkeypatch.setattr("bellpull.gateway.text.pieces.PIECE", 4096)
+    monkeypatch.setitem(MOST_CHARACTERS, "schema", MOST_CHARACTERS["schema"] // scale)
+    monkeypatch.setattr(tokenizing, "PART_TOKENS", 1024)
+    async with stack(tiny) as client:
+        assert (await client.post(path, json={**body, "max_tokens": 1})).status_code == 200
+        app = make_app(client.gateway)
+        for changed in filled(body):
+            data = json.dumps({**changed, "max_tokens": 1}, separators=(",", ":")).encode()
+            status, calls, peak = await measured(app, path, data)
+            signs = sum(data.count(sign) * cost for sign, cost in COST_OF_SIGN.items())
+            shown = (data[:300], data[-300:])
+            assert status in (200, 400), shown
+            assert peak < min(COST_OF_BYTE * len(data) + signs, 20 * len(data)) + SIZE * 4, shown
+            assert calls < 20_000, shown  # on the event loop, where one for each item is 35,000
+
+
+async def measured(app, path, data):
+    """Without a client, whose memory would count."""
+    unread, statuses, calls = [{"type": "http.request", "body": data}], [], 0
+
+    async def receive():
+        return unread.pop() if unread else await asyncio.Future()
+
+    async def send(message):
+        statuses.append(message.get("status"))
+
+    def count(frame, event, _):
+        nonlocal calls
+        calls += event in ("call", "c_call") and "/gateway/" in frame.f_code.co_filename
+
+    headers = [(b"content-length", b"%d" % len(data))]
+    scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+    tracemalloc.start()
+    sys.setprofile(count)
+    try:
+        await app({**scope, "query_string": b""}, receive, send)
+        return statuses[0], calls, tracemalloc.get_traced_memory()[1]
+    finally:
+        sys.setprofile(None)
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "cause"),
+    [("[]", 70_000, "objects and lists"), ('"a"', 300_000, "strings"), ("1", 2_200_000, "values")],
+)
+async def test_too_many_values_are_refused_unless_they_are_only_text(tiny, item, count, cause):
+    listed = f"[{','.join([item] * count)}]"
+    async with stack(tiny) as client:
+        refused = await client.post("/detokenize", content=f'{{"a": "\\\\", "b": {listed}}}')
+        assert (refused.status_code, cause in refused.text) == (400, True)
+        assert await client.ask("/detokenize", a="\\", b=listed) == {"content": ""}
+
+
+async def test_long_answers_of_the_tokenizer_come_whole(tiny):
+    text = 'Grüße, "猫"\n' * 3000
+    async with stack(tiny) as client:
+        tokens = (await client.ask("/tokenize", content=text, with_pieces=True))["tokens"]
+        assert len(tokens) > 2 * tokenizing.PART_TOKENS
+        ids = [token["id"] for token in tokens]
+        assert await client.ask("/detokenize", tokens=ids) == {"content": text}
+
+
+async def test_log_probabilities_that_cannot_fit_are_refused_before_any_work(tiny):
+    asked = {"n": 128, "logprobs": 20}
+    async with stack(tiny) as client:
+        for more in ({"prompt": "a", "ignore_eos": True}, {"prompt": [5] * 800, "echo": True}):
+            assert "log-probabilities" in await client.refusal(C, **asked, **more)
+        assert client.gateway.metrics.registry.get_sample_value("bellpull_queue_seconds_count") == 0

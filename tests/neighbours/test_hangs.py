@@ -1,0 +1,51 @@
+"""A real thread of a real engine is stopped, while its event loop goes on."""
+
+import contextlib
+import ctypes
+import os
+import signal
+from pathlib import Path
+
+from tests.support.api import Api, C, text_of
+from tests.support.processes import is_healthy, wait_for
+
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
+STORY = {"prompt": "Once", "ignore_eos": True, "max_tokens": 600, "seed": 1, "temperature": 1}
+
+
+@contextlib.contextmanager
+def stopped_stage(process, stage):
+    """Signals stop a whole process, and only a debugger can stop one thread."""
+    names = Path(f"/proc/{process.popen.pid}/task").glob("*/comm")
+    thread = min(int(n.parent.name) for n in names if n.read_text() == f"stage-{stage}\n")
+    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
+    for request in (PTRACE_SEIZE, PTRACE_INTERRUPT):
+        assert ptrace(request, thread, None, None) == 0, os.strerror(ctypes.get_errno())
+    os.waitpid(thread, WAIT_FOR_THREADS)
+    try:
+        yield
+    finally:
+        if ptrace(PTRACE_DETACH, thread, None, None):  # it has ended, and must be reaped
+            os.waitpid(thread, WAIT_FOR_THREADS)
+
+
+def test_a_hung_stage_fails_health_and_its_stream_moves_on(processes, shallow, tmp_path):
+    on_nats, health = ("--nats", processes.nats().address), tmp_path / "health"
+    engine = ("engine", *on_nats, "-m", shallow, "--layer-split", 2)
+    hung = processes.bellpull(*engine, "--health-file", health)
+    processes.bellpull("allocator", *on_nats)
+    api = Api(processes.bellpull("gateway", *on_nats).ready())
+    expected = api.text(**STORY)
+    stream = api.stream(C, **STORY).wait_for_events(2)
+    with stopped_stage(hung, 1):
+        wait_for(lambda: not is_healthy(api.url), "the hang to be noticed")
+        assert "is hung" in api.http.get("/health").text
+        health.unlink()
+        processes.bellpull(*engine)
+        assert text_of(stream.finish()) == expected
+        assert is_healthy(api.url)
+        assert not health.exists()
+        hung.signal(signal.SIGTERM)
+        status = Path(f"/proc/{hung.popen.pid}/status")
+        wait_for(lambda: "zombie" in status.read_text(), "it to end without waiting for the stage")
+    assert hung.popen.wait(60) == 0
