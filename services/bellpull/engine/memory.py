@@ -4,7 +4,8 @@ Memory changes hands when a window is planned, not when it ends. That is safe be
 sees windows in order, and within a window all keys are stored before any are read.
 """
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Collection
 
 from bellpull.engine.page_shares import PageShares
 from bellpull.engine.pages import PagePool, pages_for
@@ -38,14 +39,14 @@ class Memory:
         hits = self._cached_pages(sequence, 0)
         pages = pages_for(len(sequence.tokens))
         while not self._has_room(pages, hits):
-            victim = self._last_running()
-            if victim and not victim.spare and self.has_claim(sequence):
-                victim = self._shares().youngest_over_share()
-            elif sequence.spare or (victim and not victim.spare):
-                victim = None
-            if victim is None:
+            last = self._last_running()
+            if last and last.spare and not sequence.spare:
+                self._preempt(last)
+                continue
+            if not (victims := self._victims_for(sequence, pages, hits)):
                 return False
-            self._preempt(victim)
+            for victim in victims:
+                self._preempt(victim)
         self.pool.share(hits)
         sequence.pages = hits + [self.pool.take() for _ in range(pages - len(hits))]
         sequence.state = State.RUNNING
@@ -61,15 +62,29 @@ class Memory:
         """Whether it may take pages from those that hold more than their share."""
         return not sequence.spare and self._shares().is_modest(sequence)
 
-    def _has_room(self, pages: int, hits: list[int]) -> bool:
-        revived = sum(self.pool.holders(page) == 0 for page in hits)
-        # Without a page to spare for each of the others, it would be preempted straight away.
-        others = sum(other.state is State.RUNNING for other in self._by_rank)
-        is_enough = pages - len(hits) + revived + others <= self.pool.available
-        return is_enough and self._has_sliding_room(None, pages)
+    def _victims_for(self, sequence: Sequence, pages: int, hits: list[int]) -> list[Sequence]:
+        """Enough to make room, or none: one preempted in vain would be admitted again at once."""
+        victims = []
+        for victim in self._shares().over_share() if self.has_claim(sequence) else ():
+            victims.append(victim)
+            if self._has_room(pages, hits, victims):
+                return victims
+        return []
 
-    def _has_sliding_room(self, sequence: Sequence | None, pages: int) -> bool:
-        """If the sequence, or a new one, had so many pages."""
+    def _has_room(self, pages: int, hits: list[int], without: Collection[Sequence] = ()) -> bool:
+        released = Counter(page for other in without for page in other.pages)
+        freed = sum(self.pool.holders(page) == count for page, count in released.items())
+        revived = sum(self.pool.holders(page) == released[page] for page in hits)
+        staying = [other for other in self._by_rank if other not in without]
+        # Without a page to spare for each of the others, it would be preempted straight away.
+        others = sum(other.state is State.RUNNING for other in staying)
+        if pages - len(hits) + revived + others > self.pool.available + freed:
+            return False
+        lengths = [pages, *(len(other.pages) for other in staying)]
+        return self.sliding is None or self.sliding.has_room_for(lengths)
+
+    def _has_sliding_room(self, sequence: Sequence, pages: int) -> bool:
+        """If the sequence had so many pages."""
         return self.sliding is None or self.sliding.has_room_for(
             [pages, *(len(other.pages) for other in self._by_rank if other is not sequence)]
         )
@@ -122,7 +137,7 @@ class Memory:
                 victim = self._last_running() or sequence
                 if not victim.spare and not sequence.spare:
                     # Not an older one, whose rows may be in this window already.
-                    victim = self._shares().youngest_over_share(sequence) or victim
+                    victim = next(self._shares().over_share(sequence), victim)
                 self._preempt(victim)
                 if victim is sequence:
                     return False

@@ -1,6 +1,7 @@
 """Fair shares of the KV pool: equal among owners, and among each owner's requests."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 
 from bellpull.engine.pages import PagePool, pages_for
 from bellpull.engine.sequence import Sequence, State
@@ -26,8 +27,14 @@ class PageShares:
         wanted = self._held[waiting.request] + pages_for(len(waiting.tokens))
         return wanted <= self._share(waiting) / 2
 
-    def youngest_over_share(self, oldest: Sequence | None = None) -> Sequence | None:
-        """Back to `oldest`, but never the oldest of all, which therefore always finishes."""
+    def over_share(self, oldest: Sequence | None = None) -> Iterator[Sequence]:
+        """Those that must go for every request to be within its share, the youngest first.
+
+        It looks back as far as `oldest`, but never to the oldest of all, which so always finishes.
+        """
+        held = self._held.copy()
         first = max(1, self._sequences.index(oldest) if oldest else 0)
-        running = (s for s in reversed(self._sequences[first:]) if s.state is State.RUNNING)
-        return next((s for s in running if self._held[s.request] > self._share(s)), None)
+        for sequence in reversed(self._sequences[first:]):
+            if sequence.state is State.RUNNING and held[sequence.request] > self._share(sequence):
+                held[sequence.request] -= len(sequence.pages)
+                yield sequence
