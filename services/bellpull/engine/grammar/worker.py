@@ -8,7 +8,6 @@ import os
 import sys
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -41,9 +40,7 @@ class Worker:
         self._threads = ThreadPoolExecutor(MOST_THREADS)
         self._latest: dict[int, Future[LLMatcher | None]] = {}  # each matcher's last job
         self._writing = threading.Lock()
-        self._compiling = defaultdict[str, threading.Semaphore](
-            lambda: threading.Semaphore(COMPILES_PER_OWNER)
-        )
+        self._compilers: dict[str, tuple[ThreadPoolExecutor, list[Future[LLMatcher | None]]]] = {}
         self._ticks = 0
         self._began: dict[int, int] = {}  # the tick at which each running job did, by matcher
         threading.Thread(target=self._show_life, daemon=True).start()
@@ -75,11 +72,25 @@ class Worker:
 
     def take(self, orders: Orders) -> None:
         for job in orders.jobs:
-            before = self._latest.get(job.matcher)
-            self._latest[job.matcher] = self._threads.submit(self._run, job, before)
+            if before := self._latest.get(job.matcher):
+                self._latest[job.matcher] = self._threads.submit(self._run, job, before)
+            else:
+                self._latest[job.matcher] = self._start(job)
         for matcher in orders.finished:
             if latest := self._latest.pop(matcher, None):
                 latest.cancel()
+
+    def _start(self, job: Job) -> Future[LLMatcher | None]:
+        """Each owner has threads of its own for first jobs, while it has any."""
+        for owner, (threads, jobs) in list(self._compilers.items()):
+            jobs[:] = [future for future in jobs if not future.done()]
+            if not jobs and owner != job.owner:
+                threads.shutdown(wait=False)
+                del self._compilers[owner]
+        new = (ThreadPoolExecutor(COMPILES_PER_OWNER), list[Future[LLMatcher | None]]())
+        threads, jobs = self._compilers.setdefault(job.owner, new)
+        jobs.append(threads.submit(self._run, job, None))
+        return jobs[-1]
 
     def _compile_anew(self, grammar: str) -> LLMatcher:
         if isinstance(self._tokenizer, str):
@@ -91,7 +102,7 @@ class Worker:
         matcher = None
         try:
             if before is None:
-                with self._compiling[job.owner], self._running(job):
+                with self._running(job):
                     matcher = self._compile(job.grammar).deep_copy()
             elif (matcher := before.result()) is None:
                 return None
