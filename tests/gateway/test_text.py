@@ -1,4 +1,5 @@
 import json
+import re
 from itertools import chain, pairwise
 from unittest.mock import patch
 
@@ -13,7 +14,7 @@ from bellpull.engine.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.weights.gguf import read_gguf
 from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.text import pieces
+from bellpull.gateway.text import markers, pieces
 from bellpull.gateway.text.stream import TextStream
 from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
@@ -209,3 +210,11 @@ def test_a_long_text_is_cut_into_pieces(smol_tokenizer):
     found = list(pieces.in_pieces(smol_tokenizer, text))
     assert max(map(len, found)) <= pieces.PIECE
     assert list(chain(*found)) == smol_tokenizer.encode(text).ids
+
+
+@given(st.sets(st.text("<|ab", min_size=1, max_size=5), max_size=8), st.text("<|abc", max_size=40))
+def test_the_longest_marker_is_found_wherever_the_text_is_sliced(words, text):
+    flat = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
+    with patch.object(markers, "SLICE", 3):
+        found = markers.Markers(words).replace(text, "[{}]".format)
+    assert found == re.sub(flat, r"[\g<0>]", text)

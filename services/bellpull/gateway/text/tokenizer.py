@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 import msgspec
 import tokenizers
 
+from bellpull.gateway.text.markers import Markers
 from bellpull.gateway.text.pieces import in_pieces
 from bellpull_schemas.messages import ModelCard
 
@@ -44,8 +45,7 @@ class Tokenizer:
         self.added: dict[str, int] = {t.content: index for index, t in self._added.items()}
         markers = {index: token for index, token in self._added.items() if token.special}
         self._marker_ids = {token.content: index for index, token in markers.items()}
-        longest_first = sorted(self._marker_ids, key=len, reverse=True)
-        self._marker = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self._markers = Markers(self._marker_ids)
         self._secret = secrets.token_hex(8)
         self._hidden = re.compile(f"\ue002{self._secret}(\\d+)\ue001")
         # What the tokenizer puts around a text, found by encoding one.
@@ -69,7 +69,7 @@ class Tokenizer:
 
     def hide_markers(self, text: str) -> str:
         """Makes `encode` take this text's markers as ordinary text."""
-        return self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]], "\ue002"), text)
+        return self._markers.replace(text, lambda m: self._stand_in(self._marker_ids[m], "\ue002"))
 
     def show_markers(self, text: str) -> str:
         return self._hidden.sub(lambda m: self._added[int(m[1])].content, text)
@@ -80,7 +80,7 @@ class Tokenizer:
 
     def pieces(self, text: str, with_bos: bool = True) -> Iterator[list[int]]:
         """With exactly one BOS, if the model wants one, whether or not the text has its own."""
-        text = self._marker.sub(lambda m: self._stand_in(self._marker_ids[m[0]]), text)
+        text = self._markers.replace(text, lambda m: self._stand_in(self._marker_ids[m]))
         start = self._start if with_bos else []
         for found in in_pieces(self._inner, self.show_markers(text)):
             ids = [self._real_ids.get(token, token) for token in found]
