@@ -237,3 +237,9 @@ async def test_images_wait_for_memory_before_they_are_decoded(model, monkeypatch
     assert (await other, len(decodes), waiting.done()) == (17, 2, False)
     visits[0].release("images")
     assert await waiting == 17
+
+
+def test_a_webp_has_a_lower_limit():
+    data = file_of(Image.new("RGB", (4200, 4200)), "WEBP", lossless=True, method=0)
+    with pytest.raises(ApiError, match="17,000,000"):
+        count_tiles(1, data, VISION, False)

@@ -175,6 +175,14 @@ async def test_too_many_values_are_refused_unless_they_are_only_text(tiny, item,
         assert await client.ask("/detokenize", a="\\", b=listed) == {"content": ""}
 
 
+@pytest.mark.parametrize(
+    ("value", "cause"), [([1.5] * 140_000, "fraction"), (10**320, "digits")], ids="ab"
+)
+async def test_numbers_that_are_slow_to_write_out_are_limited(tiny, value, cause):
+    async with stack(tiny) as client:
+        assert cause in await client.refusal("/v1/responses", input="a", metadata={"a": value})
+
+
 async def test_long_answers_of_the_tokenizer_come_whole(tiny):
     text = 'Grüße, "猫"\n' * 3000
     async with stack(tiny) as client:

@@ -14,6 +14,9 @@ from bellpull.gateway.visit import current
 
 MAX_DEPTH = 32
 MOST = {"objects and lists": 1 << 16, "strings": 1 << 18, "values": 1 << 21}
+# These are slow to write out again, which the libraries do with the GIL held.
+MOST["numbers with a fraction"] = 1 << 17
+MOST_DIGITS = 320  # the largest double has 309
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -54,10 +57,13 @@ def _mended(value: Any, depth: int = 0) -> Any:
 
 # Calls of Python functions are where the parser lets other threads run.
 def _integer(digits: str) -> int:
+    if len(digits) > MOST_DIGITS:
+        raise over_limit(f"the JSON has a number of over {MOST_DIGITS} digits; send it as a string")
     return int(digits)
 
 
 def _float(digits: str) -> float:
+    _count("numbers with a fraction", 1)
     return float(digits)
 
 

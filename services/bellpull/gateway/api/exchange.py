@@ -34,6 +34,7 @@ BLOCKED_S = 0.005
 SEQUENCE_BYTES = 2000
 TOKEN_BYTES = 40
 OBJECT_BYTES = 250
+BIAS_BYTES = 30  # /completion repeats `logit_bias` in each reply
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def _kept_bytes(ask: Ask, visit: Visit) -> int:
     """The allocator holds a copy of the sampling for each prompt."""
     samplings = len(ask.prompts) * len(msgspec.msgpack.encode(ask.sampling))
     body = visit.body_bytes + OBJECT_BYTES * visit.parsed["objects and lists"]
-    sequences = SEQUENCE_BYTES * len(ask.prompts) * ask.choices
+    each = SEQUENCE_BYTES + BIAS_BYTES * len(ask.sampling.logit_bias)
+    sequences = each * len(ask.prompts) * ask.choices
     return sequences + TOKEN_BYTES * ask.prompt_tokens + samplings + body
 
 
@@ -135,7 +137,8 @@ class Exchange(Response):
             shape = make_shape(reply)
             await reply.finished()
             pieces = sorted(await reply.pieces(), key=lambda piece: piece.index)
-            size = reply.taken_bytes + ask.prompt_tokens * ask.choices  # which some replies repeat
+            # Some dialects repeat the prompt or the settings in each reply.
+            size = reply.taken_bytes + self._visit.body_bytes * len(pieces)
             body = await offload(size, lambda: msgspec.json.encode(shape.whole(pieces)))
             pieces.clear()
             headers = {**ids_of(self._visit), FINGERPRINT: "+".join(reply.fingerprints)}

@@ -61,8 +61,10 @@ async def _completion(gateway: Gateway, request: Request) -> Translated:
     body, model = await read_generation(gateway, request, Completion)
     prompts = await on_body(lambda: [encode_all(model, parts) for parts in body.prompts()])
     ask = await body.ask(model, prompts, body.n_probs or None)
+    # As it was understood: every reply repeats it, and the client's own may be megabytes.
+    settings = body.settings() | {"logit_bias": ask.sampling.logit_bias}
     lists_tokens = body.return_tokens or body.stream
-    shape = partial(LlamaShape, settings=body.settings(), lists_tokens=lists_tokens)
+    shape = partial(LlamaShape, settings=settings, lists_tokens=lists_tokens)
     return Translated(ask, body.stream, shape)
 
 

@@ -28,6 +28,7 @@ from bellpull.gateway.api.generation import (
 from bellpull.gateway.api.openai_fields import content_of
 from bellpull.gateway.api.responses_shapes import ResponseShape
 from bellpull.gateway.api.samplers import named
+from bellpull.gateway.api.shapes import encoded
 from bellpull.gateway.chat import Choice, count_tokens
 from bellpull.gateway.errors import bad_request, quoted
 from bellpull.gateway.grammars.compile import Wanted
@@ -134,12 +135,14 @@ class Responses(Chatting):
         return wanted_by_format(self.text.format, "text.format") or super().own_format()
 
     def echoed(self) -> dict[str, Any]:
-        return {
+        """Encoded once, since several events repeat them."""
+        fields = {
             **self.model_dump(include=_ECHOED),
             "max_output_tokens": self.limit(),
             "text": {"format": self.text.format or {"type": "text"}},
             "tools": [function.model_dump() for function in self.offered()[0]],
         }
+        return {name: encoded(value) for name, value in fields.items()}
 
 
 async def _respond(gateway: Gateway, request: Request) -> Translated:

@@ -37,8 +37,8 @@ def token_entry(tokenizer: Tokenizer, token: int, logprob: float) -> Json:
     return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": data}
 
 
-def encoded(entry: Json) -> msgspec.Raw:
-    """For the entries of a long list, which as Python objects would take ten times the memory."""
+def encoded(entry: object) -> msgspec.Raw:
+    """For what is repeated or plentiful. As Python objects it would take ten times the memory."""
     return msgspec.Raw(msgspec.json.encode(entry))
 
 

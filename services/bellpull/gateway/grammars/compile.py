@@ -7,6 +7,7 @@ import functools
 import json
 from typing import Any, Literal, NamedTuple
 
+import msgspec
 from llguidance import regex_to_lark
 
 from bellpull.gateway import json_text
@@ -64,8 +65,6 @@ def _unusable(kind: Kind, param: str, problem: object) -> ApiError:
 
 @functools.lru_cache(64)
 def _compiled(kind: Kind, text: str, param: str) -> Grammar:
-    if len(text) > (limit := MOST_CHARACTERS[kind]):
-        raise _unusable(kind, param, f"it has {len(text)} characters, and the limit is {limit}")
     if kind == "schema":
         grammar = from_schema(json.loads(text))
     elif kind == "regex":
@@ -91,6 +90,10 @@ def compiled(wanted: Wanted) -> Grammar:
             raise _unusable(kind, param, f"it is not valid JSON ({error})") from None
     if not isinstance(source, dict if kind == "schema" else str):
         raise _unusable(kind, param, f"it is not {'an object' if kind == 'schema' else 'a string'}")
+    # json.dumps would hold the GIL for long, and take many times the memory.
+    size = len(msgspec.json.encode(source) if kind == "schema" else source)
+    if size > (limit := MOST_CHARACTERS[kind]):
+        raise _unusable(kind, param, f"it has {size} characters, and the limit is {limit}")
     try:
         return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
     except RecursionError:

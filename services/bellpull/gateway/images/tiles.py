@@ -12,6 +12,7 @@ from bellpull.gateway.images.sources import bad_image
 from bellpull_schemas.messages import Vision
 
 MOST_PIXELS = 64_000_000
+MOST_WEBP_PIXELS = 17_000_000  # its decoder holds four copies, and the GIL
 LONGEST_SIDE = 65_535  # as in JPEG; each row has a cost of its own
 STRIP_PIXELS = 1 << 20
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
@@ -47,14 +48,15 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
-        if image.width * image.height <= MOST_PIXELS and max(image.size) <= LONGEST_SIDE:
+        most = MOST_WEBP_PIXELS if image.format == "WEBP" else MOST_PIXELS
+        if image.width * image.height <= most and max(image.size) <= LONGEST_SIDE:
             yield image
             return
     except UnidentifiedImageError:
         raise bad_image(number, "is not a PNG, JPEG or WebP file; convert it to one") from None
     except Exception as error:  # Pillow raises many kinds for a damaged file
         raise bad_image(number, f"is damaged ({str(error)[:100]}); send it again") from None
-    limit = f"the limit is {MOST_PIXELS:,}, and {LONGEST_SIDE:,} a side"
+    limit = f"the limit is {most:,}, and {LONGEST_SIDE:,} a side"
     raise bad_image(number, f"has {image.width} x {image.height} pixels, and {limit}; shrink it")
 
 
