@@ -231,6 +231,9 @@ components:
           items:
             $ref: '#/components/schemas/Tile'
           default: []
+        resumed:
+          type: boolean
+          default: false
         prompt_index:
           type: integer
           minimum: 0
@@ -514,6 +517,9 @@ components:
         rows:
           type: integer
           default: 0
+        free_tokens:
+          type: integer
+          default: 0
         probe:
           anyOf:
           - $ref: '#/components/schemas/Probe'
@@ -595,6 +601,8 @@ components:
         default: 0
       - type: integer
         default: 0
+      - type: integer
+        default: -1
       - type: integer
         default: 0
       minItems: 0

@@ -112,6 +112,7 @@ class Submit(Message):
     admitted: bool = False  # its request is in already, so it is never refused for a full queue
     spare: bool = False  # nobody waits for these, so they yield to all others
     images: list[Tile] = []
+    resumed: bool = False  # these have had a slot before
     prompt_index: Count = 0  # in its request
     owner: str = ""  # who gets a fair share: the tenant, or without keys the client's address
     most_slots: Count = 0  # that its owner may hold; 0 for no limit
@@ -319,7 +320,8 @@ class Slot(Struct, array_like=True, gc=False):
     spare: bool = False  # it is busy with a sequence that gives it up to any other
     owner: int = 0  # these two are the `short_id`s of its sequence's
     request: int = 0
-    served: int = 0  # rows that it has had in this slot, less a multiple of those it had to repeat
+    served: int = 0  # tokens that it has had in this slot
+    repeated: int = -1  # rows that it had to read again for it; -1 if this is its first slot
     left: int = 0  # tokens until its limit
 
 
@@ -335,6 +337,7 @@ class Snapshot(Message):
     prompt_token_s: float = 0.0  # what a prompt token has lately cost
     free_in_s: float = 0.0  # how soon a sequence is likely to end
     rows: int = 0  # computed since its start
+    free_tokens: int = 0  # of the KV pool, which no sequence holds
     probe: "Probe | None" = None  # the one that this answers
 
 

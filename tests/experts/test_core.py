@@ -114,8 +114,8 @@ def test_a_long_prompt_leaves_what_decoding_relies_on():
     assert _core.replay(trace, 125, 8, len(trace) - 1) >= (125 - 16) / 192
 
 
-def test_a_model_file_that_vanishes_is_an_error_and_no_crash(tiny_moe, tmp_path):
+def test_a_model_file_that_is_cut_short_is_an_error_and_no_crash(tiny_moe, tmp_path):
     folder = shutil.copytree(tiny_moe, tmp_path / "model")
     core = Core(folder, expert_slots=2)
-    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors").write_bytes(b"")
     assert "model.safetensors" in run_spans(core, [1]).error

@@ -1,13 +1,17 @@
 """Shares of the slots and of the pages, with real services on a simulated clock."""
 
 import asyncio
+import contextlib
+import random
 import sys
 from collections import Counter
 
 import pytest
 
 from bellpull.engine.pools import Shape
+from bellpull.gateway.errors import ApiError
 from bellpull.gateway.service import Gateway
+from bellpull.gateway.visit import Client
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
 
@@ -77,16 +81,14 @@ async def test_a_short_request_gets_a_turn_among_equals(waiting, tenants):
     assert short.first_token_s < 1
 
 
-@pytest.mark.parametrize("kv_tokens", [1 << 16, 1600])
+@pytest.mark.parametrize("has_room", [True, False])
 @simulated
-async def test_long_requests_take_turns_at_little_cost(kv_tokens):
-    """The smaller pool cannot keep the pages of those that wait."""
-    world, (node,) = await fleet({**FOUR_SLOTS, "kv_tokens": kv_tokens})
-    requests = [world.request(words(20, n), 370) for n in range(8)]
+async def test_long_requests_take_turns_while_the_pool_can_keep_their_pages(has_room):
+    world, (node,) = await fleet({**FOUR_SLOTS, "kv_tokens": 1 << 16 if has_room else 2000})
+    requests = [world.request(words(300, n), 370) for n in range(8)]
     await all_whole(*requests)
-    assert max(r.times[0] for r in requests) < min(r.times[-1] for r in requests)
-    most = 1.05 if kv_tokens > 1600 else 1.3
-    assert node.service.scheduler.rows < most * 8 * (20 + 369)
+    assert (max(r.times[0] for r in requests) < min(r.times[-1] for r in requests)) == has_room
+    assert node.service.scheduler.rows < (1.05 if has_room else 1.2) * 8 * (300 + 369)
 
 
 @simulated
@@ -198,3 +200,62 @@ async def test_a_draining_engine_finishes_what_has_yielded_if_nobody_else_can():
     old.service.close()
     await all_whole(*requests)
     assert [request.reply.fingerprints for request in requests] == [["old-a"]] * 2
+
+
+@simulated
+async def test_a_short_request_gets_a_turn_after_a_failover_and_beside_long_prompts():
+    world, (old,) = await fleet(FOUR_SLOTS)
+    for n in range(4):
+        world.request(words(1000, n), 4000, tenant=str(n))
+    await asyncio.sleep(0.5)
+    during_prompts = await world.request(words(20), 8, tenant="new")
+    await asyncio.sleep(5)
+    world.engine(**FOUR_SLOTS)
+    old.kill()
+    await asyncio.sleep(8)
+    after_failover = await world.request(words(20), 8, tenant="new")
+    assert max(during_prompts.first_token_s, after_failover.first_token_s) < 2
+
+
+@pytest.mark.parametrize("kv_tokens", [5600, 1 << 14])
+@simulated
+async def test_a_batch_of_long_prompts_is_not_read_twice(kv_tokens):
+    """All of them together would fit neither pool."""
+    world, (node,) = await fleet({**FOUR_SLOTS, "kv_tokens": kv_tokens})
+    await all_whole(*(world.request(words(1000, n), 300, tenant=str(n % 7)) for n in range(16)))
+    assert node.service.scheduler.rows < 1.05 * 16 * 1299
+
+
+@pytest.mark.parametrize("seed", range(24))
+@simulated
+async def test_everybody_finishes_in_a_tight_pool(seed):
+    """With shared prefixes and siblings, preempting a sequence may free next to nothing."""
+    rng = random.Random(seed)
+    layers = rng.choice([(0, False), (0, False), (64, False), (0, True)])
+    world, _ = await fleet(
+        {"shape": Shape(rng.choice([2, 4, 8])), "kv_tokens": 512, "layers": layers}
+    )
+    requests = []
+    for n in range(rng.randint(3, 9)):
+        prompt = words(rng.choice([20, 100, 250, 400]), rng.randrange(2)) + words(5, n)
+        options = {"n": rng.choice([1, 2, 3]), "tenant": rng.choice("ab")}
+        requests.append(world.request(prompt, rng.choice([10, 40, 80]), **options))
+        await asyncio.sleep(rng.random() / 3)
+    await all_whole(*requests)
+
+
+@simulated
+async def test_new_prompts_do_not_starve_a_key_that_has_used_its_tokens_up():
+    world, _ = await fleet(FOUR_SLOTS)
+    ledger, admitted = world.nodes(Gateway)[0].service.ledger, []
+    ledger._limit_of = lambda tenant: 6000
+    paused = world.request(words(10), 300, tenant="a")
+    await asyncio.sleep(0.2)
+    ledger.spend("a", 6100)
+    for n in range(20):
+        await asyncio.sleep(1)
+        with contextlib.suppress(ApiError):
+            ledger.admit(Client("a", "a"), 120)
+            admitted.append(world.request(words(120, n), 10, tenant="a"))
+    assert 5 < len(admitted) < 20
+    assert all(request.task.done() for request in (paused, *admitted[:-1]))

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from bellpull.engine.pools import Shape
+from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
 
@@ -97,3 +98,15 @@ async def test_a_request_never_mixes_weights_and_the_operator_is_told(caplog):
     assert {tuple(request.reply.fingerprints) for request in requests} == {("x-a",), ("y-a",)}
     (warning,) = [line for line in caplog.messages if "different weights" in line]
     assert "engine-1 has x, engine-2 has y" in warning
+
+
+@simulated
+async def test_replies_that_pause_together_go_on_each_with_its_own_arithmetic():
+    world, nodes = await fleet(*({"shape": Shape(1), "fingerprint": f"w-{k}"} for k in "ab"))
+    request, ledger = world.request(words(10), 300, n=2), world.nodes(Gateway)[0].service.ledger
+    await asyncio.sleep(1)
+    ledger._limit_of = lambda tenant: 6000
+    ledger.spend("", 6100)
+    (await request).check()
+    assert request.longest_gap_s > 5
+    assert all(300 < node.service.scheduler.rows < 340 for node in nodes)

@@ -3,6 +3,8 @@
 import asyncio
 from collections import Counter
 
+import pytest
+
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.engine.pools import Shape
@@ -156,6 +158,7 @@ class Scenario:
             assert value("bellpull_sequences") == 0
             seen["yields"] += int(value("bellpull_yields_total"))
             seen["recoveries"] += int(value("bellpull_recoveries_total"))
+        assert seen["yields"] < 100
         return seen
 
 
@@ -178,6 +181,11 @@ def test_every_request_ends_once_and_nothing_leaks(request):
     if len(seeds) >= 300:
         kinds = (200, 429, 499, 503, "recoveries", "preemptions", "yields", "hangs")
         assert all(seen[what] for what in kinds)
+
+
+@pytest.mark.parametrize("seed", [4243, 4325, 4388, 4619])
+def test_two_allocators_do_not_pass_slots_to_and_fro(seed):
+    assert simulate(play(seed))[0]["yields"] > 0
 
 
 def test_a_seed_replays_exactly():

@@ -13,7 +13,7 @@ ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 4000}
 @pytest.fixture(scope="module")
 def api(bus, smol_gguf, tmp_path_factory):
     with Processes(tmp_path_factory.mktemp("load")) as started:
-        yield Api(started.stack(bus, ("-m", smol_gguf, "--batch", 4), allocator=("--max-queue", 8)))
+        yield Api(started.stack(bus, ("-m", smol_gguf, "--batch", 4)))
 
 
 @pytest.fixture(scope="module")
@@ -74,21 +74,23 @@ def test_a_client_that_leaves_frees_its_slot_and_pages(api, state, stream):
     assert api.metric("bellpull_window_rows_sum") - before < 2000
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_full_queue_gives_429_and_queued_clients_may_leave(api, stream):
-    running = api.stream(C, **ENDLESS, n=4).wait_for_events(4)
-    placed = api.metric("bellpull_queue_seconds_count")
-    waiting = [send_raw(api, **ENDLESS, stream=stream) for _ in range(8)]
-    wait_for(lambda: api.metric("bellpull_sequences") == 12, "a full queue")
-    refused = api.post(C, prompt="a", stream=stream)
-    assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-    assert "--max-queue" in refused.json()["error"]["message"]
-    for connection in waiting:
-        connection.close()
-    wait_for(lambda: api.metric("bellpull_sequences") == 4, "an empty queue")
+def test_a_full_queue_gives_429_and_queued_clients_may_leave(processes, bus, smol_gguf):
+    api = Api(processes.stack(bus, ("-m", smol_gguf, "--batch", 1), allocator=("--max-queue", 8)))
+    running = api.stream(C, **ENDLESS).wait_for_events(4)
+    # The pool has no room for these beside the running one, so they get no turn.
+    long = {**ENDLESS, "prompt": [5] * 4200}
+    for stream in (True, False):
+        waiting = [send_raw(api, **long, stream=stream) for _ in range(8)]
+        wait_for(lambda: api.metric("bellpull_sequences") == 9, "a full queue")
+        refused = api.post(C, prompt="a", stream=stream)
+        assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+        assert "--max-queue" in refused.json()["error"]["message"]
+        for connection in waiting:
+            connection.close()
+        wait_for(lambda: api.metric("bellpull_sequences") == 1, "an empty queue")
     running.wait_for_events(8).leave()
     wait_until_idle(api)
-    assert api.metric("bellpull_queue_seconds_count") == placed
+    assert api.metric("bellpull_queue_seconds_count") == 1
 
 
 def test_a_chat_gets_a_token_from_every_window_of_a_long_prompt(api):

@@ -78,7 +78,9 @@ class Caller:
             self._live[a.attempt] = a
             position = len(a.submit.prompt) + len(a.tokens)
             attempts.append(m.Attempt(a.attempt, a.choice, a.tokens, position))
-        self._bus.publish(subjects.ALLOCATOR, structs.replace(answers[0].submit, attempts=attempts))
+        resumed = any(a.tokens or a.engines for a in answers)
+        submit = structs.replace(answers[0].submit, attempts=attempts, resumed=resumed)
+        self._bus.publish(subjects.ALLOCATOR, submit)
 
     def _receive(self, message, headers):
         if isinstance(message, m.TileRequest):  # a test's tiles are their own digests

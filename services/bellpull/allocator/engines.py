@@ -33,6 +33,7 @@ class EngineView:
         self._bookings: dict[int, _Booked] = {}  # by slot
         self._shares = shares
         self._holders: set[tuple[int, int, int]] = set()  # slot, owner and request, as in `shares`
+        self.free_tokens = 0
         self._rows = snapshot.rows
         self.turns = float(MOST_TURNS)  # that it can afford now
 
@@ -53,7 +54,7 @@ class EngineView:
         self.status, self.slots, self.silent_ticks = snapshot.status, snapshot.slots, 0
         self.prompt_token_s, self.free_in_s = snapshot.prompt_token_s, snapshot.free_in_s
         self.turns = min(MOST_TURNS, self.turns + (snapshot.rows - self._rows) / ROWS_FOR_A_TURN)
-        self._rows = snapshot.rows
+        self._rows, self.free_tokens = snapshot.rows, snapshot.free_tokens
         for slot, booked in list(self._bookings.items()):
             if self.slots[slot].uses > booked.uses or booked.tick < probed_tick:
                 del self._bookings[slot]

@@ -15,8 +15,10 @@ from bellpull.allocator.policy import (
     worth_waiting,
 )
 from bellpull.allocator.queue import FairQueue, Waiting
-from bellpull.allocator.shares import TURN_WAIT_S, due_to_yield, over_their_share
-from bellpull_schemas.messages import Booking, EngineStatus
+from bellpull.allocator.shares import TURN_WAIT_S, due_to_yield, is_short, over_their_share
+from bellpull_schemas.messages import Booking, EngineStatus, Submit
+
+LIKELY_GROWTH = 512  # tokens, of a running sequence while another is paused
 
 Busy = list[tuple[EngineView, int]]  # slots, each with its engine
 
@@ -92,7 +94,9 @@ class Placer:
             choice.booked.append((booking, f"engine: {engine_rule}; slot: {slot_rule}"))
         return choice
 
-    def busy_slots(self, fleet: Fleet, candidates: list[Waiting]) -> Iterator[Choice]:
+    def busy_slots(
+        self, fleet: Fleet, queue: FairQueue, candidates: list[Waiting]
+    ) -> Iterator[Choice]:
         """Place each choice before asking for the next."""
         # Those that are alike get the same answer, and looking costs a pass over all the slots.
         refused: set[object] = set()
@@ -101,12 +105,13 @@ class Placer:
             likeness = (
                 *(owner, fleet.shares.by_request[request], self._has_waited(waiting)),
                 *(submit.room, submit.weights, submit.fingerprint, submit.max_tokens),
+                submit.resumed,
             )
             if not submit.attempts or likeness in refused:
                 continue
             usable = self._usable(fleet, waiting)
             is_full = self._is_at_limit(waiting) or not any(view.takes(False) for view in usable)
-            if is_full and (choice := self._book_busy(fleet, waiting, usable)):
+            if is_full and (choice := self._book_busy(fleet, queue, waiting, usable)):
                 yield choice
             else:
                 refused.add(likeness)
@@ -114,10 +119,12 @@ class Placer:
     def _has_waited(self, waiting: Waiting) -> bool:
         return self._now() - waiting.since >= TURN_WAIT_S
 
-    def _book_busy(self, fleet: Fleet, waiting: Waiting, usable: list[EngineView]) -> Choice | None:
+    def _book_busy(
+        self, fleet: Fleet, queue: FairQueue, waiting: Waiting, usable: list[EngineView]
+    ) -> Choice | None:
         choice = None
         for _ in waiting.submit.attempts:
-            victims, is_turn = self._victims(fleet, waiting, usable)
+            victims, is_turn = self._victims(fleet, queue, waiting, usable)
             if not victims:
                 break
             engines = list(dict.fromkeys(view for view, _ in victims))
@@ -133,10 +140,13 @@ class Placer:
         return choice
 
     def _victims(
-        self, fleet: Fleet, waiting: Waiting, usable: list[EngineView]
+        self, fleet: Fleet, queue: FairQueue, waiting: Waiting, usable: list[EngineView]
     ) -> tuple[Busy, bool]:
         """And whether taking one would use up a turn."""
         holder, shares = waiting.holder, fleet.shares
+        # Two allocators overlap in a rollout, and would undo each other's choices without a pause.
+        if waiting.submit.resumed and not self._has_waited(waiting):
+            return [], False
         busy = [(view, slot) for view in usable for slot in view.evictable()]
         if self._is_at_limit(waiting):
             busy = [(view, n) for view, n in busy if view.slots[n].owner == holder.owner]
@@ -145,6 +155,20 @@ class Placer:
             return [busy[index] for index in found], False
         if shares.by_request[holder.request] or not self._has_waited(waiting):
             return [], False
-        least_turns = 1 if waiting.is_short else 2  # the last one is kept for a short request
-        found = due_to_yield(slots, shares, holder, waiting.submit.max_tokens)
+        least_turns = 1
+        if not is_short(waiting.submit):
+            least_turns = 2  # the last one is kept for a short request
+            if not _keeps_pages(usable, queue, waiting.submit):
+                return [], False
+        found = due_to_yield(slots, shares, holder, waiting.submit)
         return [busy[index] for index in found if busy[index][0].turns >= least_turns], True
+
+
+def _keeps_pages(engines: list[EngineView], queue: FairQueue, submit: Submit) -> bool:
+    """Whether one more paused sequence is likely to find its pages cached when it comes back."""
+    if not submit.resumed and queue.paused >= sum(len(view.slots) for view in engines):
+        return False
+    wanted = queue.paused_tokens + (0 if submit.resumed else len(submit.prompt))
+    growth = sum(min(slot.left, LIKELY_GROWTH) for view in engines for slot in view.slots)
+    # Twice, because requests that begin meanwhile write pages too.
+    return 2 * wanted + growth <= sum(view.free_tokens for view in engines)

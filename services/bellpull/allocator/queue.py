@@ -7,12 +7,11 @@ from itertools import chain, islice
 
 from opentelemetry.trace import Span
 
-from bellpull.allocator.shares import Holder, Shares
+from bellpull.allocator.shares import Holder, Shares, is_short
 from bellpull.bus.base import Headers
 from bellpull_schemas.messages import Attempt, Submit
 
 LOOK_AHEAD = 32
-SHORT_TOKENS = 512  # in a prompt and its reply together
 
 
 @dataclass(eq=False)
@@ -23,10 +22,6 @@ class Waiting:
     span: Span
     since: float
     is_announced: bool = False  # its gateway was told that it waits
-
-    @property
-    def is_short(self) -> bool:
-        return len(self.submit.prompt) + self.submit.max_tokens <= SHORT_TOKENS
 
 
 Request = OrderedDict[Waiting, None]
@@ -50,6 +45,7 @@ def _firsts(requests: Iterable[Request]) -> Iterator[Waiting]:
 class FairQueue:
     def __init__(self) -> None:
         self._lines: OrderedDict[int, _Line] = OrderedDict()  # the next in turn first
+        self.paused = self.paused_tokens = 0  # of the sequences that have had a slot before
 
     def __bool__(self) -> bool:
         return bool(self._lines)
@@ -80,10 +76,18 @@ class FairQueue:
         owner, key = waiting.holder
         line = self._lines.setdefault(owner, _Line())
         request = (line.resumed if is_resumed else line.new).setdefault(key, OrderedDict())
-        if not is_resumed and not request and waiting.is_short:
+        if not is_resumed and not request and is_short(waiting.submit):
             line.short[key] = request
         request[waiting] = None
-        line.sequences += len(waiting.submit.attempts)
+        self._count(waiting, 1)
+
+    def _count(self, waiting: Waiting, sign: int) -> None:
+        submit = waiting.submit
+        self._lines[waiting.holder.owner].sequences += sign * len(submit.attempts)
+        if submit.resumed and submit.attempts:
+            self.paused += sign * len(submit.attempts)
+            tokens = len(submit.prompt) + sum(len(attempt.generated) for attempt in submit.attempts)
+            self.paused_tokens += sign * tokens
 
     def end_turn(self, owner: int) -> None:
         if owner in self._lines:
@@ -93,8 +97,9 @@ class FairQueue:
         """It leaves the queue with its last attempt."""
         owner, key = waiting.holder
         line = self._lines[owner]
-        line.sequences -= len(waiting.submit.attempts) - len(left)
+        self._count(waiting, -1)
         waiting.submit.attempts = left
+        self._count(waiting, 1)
         if left:
             return
         waiting.span.end()

@@ -54,7 +54,7 @@ class Allocator:
     def _receive(self, message: m.Message, headers: Headers) -> None:
         match message:
             case m.Submit():
-                self._enqueue(message, headers, any(a.generated for a in message.attempts))
+                self._enqueue(message, headers, message.resumed)
             case m.Snapshot():
                 self._update(message)
             case m.Refusal(engine, placement):
@@ -136,7 +136,9 @@ class Allocator:
                 self._place(choice)
 
     def _share_out(self, key: ModelKey, candidates: list[Waiting]) -> None:
-        for choice in self._placer.busy_slots(self._fleets[key], candidates):
+        for choice in self._placer.busy_slots(
+            self._fleets[key], self._queues[key, False], candidates
+        ):
             self._place(choice)
 
     def _place(self, choice: Choice) -> None:

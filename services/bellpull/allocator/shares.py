@@ -7,15 +7,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bellpull_schemas.messages import Slot
+from bellpull_schemas.messages import Slot, Submit
+from bellpull_schemas.pages import PAGE_TOKENS
 
 # A sequence that has yielded reads its last page again, 8 rows on average. One turn for this many
 # rows keeps that to 3% of an engine's work.
 ROWS_FOR_A_TURN = 256
 MOST_TURNS = 4
+SHORT_TOKENS = 512  # in a prompt and its reply together
 # A slot often comes free within this time, which is cheaper than a turn.
 TURN_WAIT_S = 0.5
-LEAST_SERVED_ROWS = 16
+# So that every turn is of some use, however much had to be read for it.
+LEAST_SERVED_TOKENS = 16
+# Among sequences that have all begun, one that had to read more than its last page again keeps its
+# slot for this many tokens for each further row.
+TOKENS_PER_REPEATED_ROW = 32
 
 
 class Holder(NamedTuple):
@@ -52,17 +58,26 @@ def over_their_share(slots: Sequence[Slot], shares: Shares, waiter: Holder) -> l
     return [index for index, found in enumerate(wealths) if found and found == most]
 
 
-def due_to_yield(slots: Sequence[Slot], shares: Shares, waiter: Holder, tokens: int) -> list[int]:
-    """With more requests than slots, they take turns. The waiter asks for so many `tokens`.
+def is_short(submit: Submit) -> bool:
+    return not submit.resumed and len(submit.prompt) + submit.max_tokens <= SHORT_TOKENS
 
-    An owner that holds any slot takes turns only with itself. A sequence that will soon end,
-    and sooner than the waiter would, is left to do so.
-    """
-    is_holder = shares.by_owner[waiter.owner] > 0
+
+def _has_had_its_turn(slot: Slot, waiter: Submit) -> bool:
+    if slot.left <= min(waiter.max_tokens, ROWS_FOR_A_TURN):
+        return False  # it will soon end, and sooner than the waiter would
+    if slot.repeated < 0 and is_short(waiter):
+        return True  # even within its prompt, but that only once
+    owed = TOKENS_PER_REPEATED_ROW * max(0, slot.repeated - PAGE_TOKENS) if waiter.resumed else 0
+    return slot.served >= LEAST_SERVED_TOKENS + owed
+
+
+def due_to_yield(
+    slots: Sequence[Slot], shares: Shares, holder: Holder, waiter: Submit
+) -> list[int]:
+    """With more requests than slots, they take turns. An owner that has any does so with itself."""
+    has_any = shares.by_owner[holder.owner] > 0
     return [
         index
         for index, slot in enumerate(slots)
-        if (slot.owner == waiter.owner or not is_holder)
-        and slot.served >= LEAST_SERVED_ROWS
-        and slot.left > min(tokens, ROWS_FOR_A_TURN)
+        if (slot.owner == holder.owner or not has_any) and _has_had_its_turn(slot, waiter)
     ]

@@ -33,6 +33,7 @@ def sequences_of(placement: m.Placement, card: m.ModelCard, longest: int) -> lis
             tiles=tiles,
             owner=submit.owner,
             prompt_index=submit.prompt_index,
+            resumed=submit.resumed,
             is_capped=whole > longest,
         )
         for attempt, booking in zip(submit.attempts, placement.bookings, strict=True)

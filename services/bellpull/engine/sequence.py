@@ -47,6 +47,7 @@ class Sequence:
     tiles: tuple[PromptTile, ...] = ()
     owner: str = ""
     prompt_index: int = 0
+    resumed: bool = False  # it has had a slot before
     is_capped: bool = False  # `limit` is this engine's, and the request allows more
     first_length: int = 0  # of `tokens`, when it came here
 

@@ -364,6 +364,7 @@ class Engine:
             prompt_token_s=self._recorder.outlook.prompt_token_s,
             free_in_s=self._recorder.outlook.free_in_s(self.scheduler.sequences),
             rows=self.scheduler.rows,
+            free_tokens=self._pool.available * PAGE_TOKENS,
             probe=probe,
         )
         self._reset_pages = False

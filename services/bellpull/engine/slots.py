@@ -6,11 +6,7 @@ from itertools import count
 from bellpull.engine.pools import Shape
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Booking, Slot
-from bellpull_schemas.pages import PAGE_TOKENS, short_id
-
-# A sequence that had to read its tokens again keeps its slot for this many tokens for each of them,
-# so that turns do not thrash a pool that cannot hold everybody's pages.
-TOKENS_PER_REPEATED_ROW = 32
+from bellpull_schemas.pages import short_id
 
 
 class Slots:
@@ -44,10 +40,8 @@ class Slots:
         """Notes in its slot what the allocator needs to give turns."""
         slot, first = self.all[sequence.slot], sequence.first_length
         slot.left = sequence.limit - sequence.position
-        slot.served = sequence.computed - sequence.cached_tokens
-        if first > sequence.prompt_length:
-            repeated = max(0, first - sequence.cached_tokens - PAGE_TOKENS)
-            slot.served = len(sequence.tokens) - first - TOKENS_PER_REPEATED_ROW * repeated
+        slot.served = len(sequence.tokens) - first
+        slot.repeated = max(0, first - sequence.cached_tokens) if sequence.resumed else -1
 
     def vacate(self, sequence: Sequence) -> None:
         slot = self.all[sequence.slot]

@@ -154,6 +154,12 @@ class Dispatcher:
         self._pacer.add(job, tracks)
 
     def _send(self, job: Job, tracks: list[Track]) -> int:
+        alike: dict[object, list[Track]] = {}
+        for track in tracks:
+            alike.setdefault((track.fingerprint, track.was_lost, track.had_slot), []).append(track)
+        return sum(self._send_alike(job, group) for group in alike.values())
+
+    def _send_alike(self, job: Job, tracks: list[Track]) -> int:
         attempts = []
         for track in tracks:
             track.attempt, self._next_attempt = self._next_attempt, self._next_attempt + 1
@@ -170,9 +176,10 @@ class Dispatcher:
             submit,
             attempts=attempts,
             admitted=job.is_accepted or submit.admitted,
-            fingerprint=next((t.fingerprint for t in tracks if t.fingerprint), None),
+            resumed=tracks[0].had_slot,
+            fingerprint=tracks[0].fingerprint,
             # Load alone must never change a text, so what has only yielded waits without a limit.
-            twin_wait_s=self._engine_wait_s if all(t.was_lost for t in tracks) else None,
+            twin_wait_s=self._engine_wait_s if tracks[0].was_lost else None,
         )
         return self._bus.publish(subjects.ALLOCATOR, submit, tracing.headers_for(job.trace))
 
@@ -266,7 +273,7 @@ class Dispatcher:
                 continue
             self._accept(track.job)
             self._account(track, now, late_s, bool(update.tokens))
-            track.engine = frame.engine
+            track.engine, track.had_slot = frame.engine, True
             if not self._take(track, update, frame.fingerprint):
                 has_yielded = update.record and update.record.finish == "yielded"
                 (yielded if has_yielded else lost).append(track)

@@ -57,6 +57,7 @@ class Track:
     fingerprint: str | None = None  # of the engine that made its last token
     wait: Wait | None = None
     silent_ticks: int = 0
+    had_slot: bool = False
     was_lost: bool = False  # its last attempt was, and did not just yield
     recoveries: int = 0
     yielded: Record | None = None  # what its attempts that yielded have cost

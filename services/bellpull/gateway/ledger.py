@@ -86,7 +86,9 @@ class Ledger:
                 "minute; shorten it, or raise the key's tokens-per-minute"
             )
             raise over_limit(message, "prompt", "rate_limit_exceeded")
-        if (lacking := prompt_tokens - bucket.left(self._now())) > 0:
+        # Or new prompts would take what the paused replies are waiting for.
+        kept = bucket.limit * RESUME_S / 60 if self.is_overdrawn(client.tenant) else 0
+        if (lacking := max(prompt_tokens, kept) - bucket.left(self._now())) > 0:
             wait_s = math.ceil(lacking * 60 / bucket.limit)
             message = f"this key has used its {bucket.limit} tokens a minute; retry in {wait_s} s"
             error = ApiError(429, message, "rate_limit_exceeded")
