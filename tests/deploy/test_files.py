@@ -9,6 +9,7 @@ import pytest
 import typer.main
 
 from bellpull.cli.main import app
+from bellpull.cli.options import listed
 from tests.support.api import Api, C
 from tests.support.compose import image_environment, read_config
 from tests.support.processes import BELLPULL, ROOT, tool
@@ -40,6 +41,23 @@ def test_one_image_is_built_once_for_every_role(services):
     assert len({services[name]["image"] for name in roles}) == 1
     assert {name for name, s in services.items() if "build" in s} == {"prepare", "engine-gpu"}
     assert services["engine-gpu"]["image"] != services["engine"]["image"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "takes_any_name", "scrapes_with"),
+    [
+        ({}, False, "none"),
+        ({"BELLPULL_BIND": "0.0.0.0", "BELLPULL_API_KEY": "k"}, True, "k"),
+        ({"BELLPULL_ADMIN_KEY": "root", "BELLPULL_API_KEY": "k"}, False, "root"),
+    ],
+)
+def test_host_names_follow_the_port_and_prometheus_prefers_the_admin_key(
+    variables, takes_any_name, scrapes_with
+):
+    services = read_config(**variables)["services"]
+    names = listed([services["gateway"]["environment"]["BELLPULL_ALLOW_HOST"]])
+    assert ("*" in names, "proxy" in names) == (takes_any_name, True)
+    assert services["prometheus"]["environment"]["KEYS"] == scrapes_with
 
 
 def test_only_the_gpus_build_names_the_cuda_toolkit(services):

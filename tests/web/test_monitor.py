@@ -2,7 +2,7 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.api import Api, C
+from tests.support.api import Api, C, H, user
 from tests.support.browser import ChatPage
 
 ENDLESS = {"prompt": [5] * 40, "max_tokens": 8000}
@@ -86,3 +86,15 @@ def test_a_real_mixture_of_experts_has_hit_rates_on_both_pages(page, processes, 
     hits, misses = (api.metric(f"bellpull_moe_cache_{name}_total") for name in ("hits", "misses"))
     rate = int(100 * hits / (hits + misses) + 0.5)
     expect(tile(monitor.value, "Expert cache hits")).to_have_text(f"{rate}%")
+
+
+def test_a_key_is_shown_only_that_another_keys_slot_is_busy(page, processes):
+    url = processes.parrot("--api-key", "a,b").ready()
+    stream = Api(url, "a").stream(H, messages=user("la...")).wait_for_events(3)
+    page.set_extra_http_headers({"x-api-key": "b"})
+    page.goto(f"{url}/monitor")
+    expect(page.locator(".slot.decode")).to_have_text("decode")
+    expect(page.locator(".slot.decode")).to_have_attribute("title", re.compile("another key"))
+    expect(page.get_by_text("needs an admin key")).to_be_visible()
+    expect(page.locator(".timeline")).to_be_hidden()
+    stream.leave()
