@@ -32,14 +32,13 @@ class News:
     def queued(self, waiting: Waiting) -> None:
         gateway, attempts = waiting.submit.gateway, [a.id for a in waiting.submit.attempts]
         self._lines.setdefault(gateway, _Line()).waiting.update(dict.fromkeys(attempts, waiting))
-        waiting.is_announced = True
         self._send(gateway, queued=attempts)
 
-    def placed(self, waiting: Waiting, attempts: list[int]) -> None:
-        if waiting.is_announced:
-            for attempt in attempts:
-                del self._lines[waiting.submit.gateway].waiting[attempt]
-            self._send(waiting.submit.gateway, placed=attempts)
+    def placed(self, gateway: str, attempts: list[int]) -> None:
+        """Those that got a slot as they came were never said to wait."""
+        if announced := [attempt for attempt in attempts if self.has(gateway, attempt)]:
+            self.drop(gateway, announced)
+            self._send(gateway, placed=announced)
 
     def drop(self, gateway: str, attempts: Collection[int] | None) -> list[Waiting]:
         """Returns whatever held any of them. With None, the gateway's line falls silent."""

@@ -21,7 +21,6 @@ class Waiting:
     headers: Headers
     span: Span
     since: float
-    is_announced: bool = False  # its gateway was told that it waits
 
 
 Request = OrderedDict[Waiting, None]

@@ -158,7 +158,7 @@ class Allocator:
             }
             self._tracing.start_under(waiting.headers, "placement", attributes).end()
         placed = replace(submit, attempts=submit.attempts[: len(booked)])
-        self._news.placed(waiting, [attempt.id for attempt in placed.attempts])
+        self._news.placed(submit.gateway, [attempt.id for attempt in placed.attempts])
         placement = m.Placement(placed, [booking for booking, _ in booked])
         self._bus.publish(to_engine, placement, waiting.headers)
         queue = self._queue_of(submit)

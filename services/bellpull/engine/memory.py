@@ -64,8 +64,10 @@ class Memory:
 
     def _victims_for(self, sequence: Sequence, pages: int, hits: list[int]) -> list[Sequence]:
         """Enough to make room, or none: one preempted in vain would be admitted again at once."""
+        if not self.has_claim(sequence):
+            return []
         victims = []
-        for victim in self._shares().over_share() if self.has_claim(sequence) else ():
+        for victim in self._shares().over_share():
             victims.append(victim)
             if self._has_room(pages, hits, victims):
                 return victims
@@ -75,18 +77,16 @@ class Memory:
         released = Counter(page for other in without for page in other.pages)
         freed = sum(self.pool.holders(page) == count for page, count in released.items())
         revived = sum(self.pool.holders(page) == released[page] for page in hits)
-        staying = [other for other in self._by_rank if other not in without]
         # Without a page to spare for each of the others, it would be preempted straight away.
-        others = sum(other.state is State.RUNNING for other in staying)
+        others = sum(s.state is State.RUNNING for s in self._by_rank if s not in without)
         if pages - len(hits) + revived + others > self.pool.available + freed:
             return False
-        lengths = [pages, *(len(other.pages) for other in staying)]
-        return self.sliding is None or self.sliding.has_room_for(lengths)
+        return self._has_sliding_room(pages, without)
 
-    def _has_sliding_room(self, sequence: Sequence, pages: int) -> bool:
-        """If the sequence had so many pages."""
+    def _has_sliding_room(self, pages: int, without: Collection[Sequence]) -> bool:
+        """For a sequence of so many pages, in place of these."""
         return self.sliding is None or self.sliding.has_room_for(
-            [pages, *(len(other.pages) for other in self._by_rank if other is not sequence)]
+            [pages, *(len(other.pages) for other in self._by_rank if other not in without)]
         )
 
     def catch_up(self, sequence: Sequence) -> None:
@@ -132,7 +132,7 @@ class Memory:
         index = sequence.computed // PAGE_TOKENS
         pages = sequence.pages
         while index == len(pages) or self.pool.holders(pages[index]) > 1:
-            if self.pool.available == 0 or not self._has_sliding_room(sequence, index + 1):
+            if self.pool.available == 0 or not self._has_sliding_room(index + 1, [sequence]):
                 # The first is never the victim of a later one, so it always finishes.
                 victim = self._last_running() or sequence
                 if not victim.spare and not sequence.spare:
@@ -154,7 +154,7 @@ class Memory:
         while (
             len(pages) < pages_for(known + wanted)
             and self.pool.available > len(self._by_rank)
-            and self._has_sliding_room(sequence, len(pages) + 1)
+            and self._has_sliding_room(len(pages) + 1, [sequence])
         ):
             pages.append(self.pool.take())
         return min(wanted, len(pages) * PAGE_TOKENS - known)
@@ -183,7 +183,7 @@ class Memory:
             sequence.computed -= 1
 
     def fork(self, leader: Sequence, follower: Sequence) -> bool:
-        if not self._has_sliding_room(follower, len(leader.pages)):
+        if not self._has_sliding_room(len(leader.pages), [follower]):
             return False
         self.pool.share(leader.pages)
         follower.pages, follower.hashes = list(leader.pages), list(leader.hashes)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from bellpull.gateway.catalog import Model
-from bellpull.gateway.errors import ApiError, bad_request, over_limit, quoted
+from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.markup.base import Expected
 from bellpull_schemas.messages import Sampling, Tile
 from bellpull_schemas.pages import short_chain
@@ -28,7 +28,7 @@ class Ask:
         model = self.model
         for prompt in self.prompts:
             if not prompt:
-                raise over_limit("the prompt is empty; send at least one token", "prompt")
+                raise loggable_bad_request("the prompt is empty; send at least one token", "prompt")
             if len(prompt) + (self.max_tokens != 0) > model.longest:
                 raise _too_long(model, f"{len(prompt)} tokens")
             check_tokens(model, prompt, "prompt")
@@ -73,7 +73,7 @@ def _too_long(model: Model, length: str) -> ApiError:
         f"prompt is {length}, but {what} is {model.longest} tokens, reply included; "
         f"shorten it or raise {flag}"
     )
-    return over_limit(message, "prompt", "context_length_exceeded")
+    return loggable_bad_request(message, "prompt", "context_length_exceeded")
 
 
 def encode(model: Model, text: str, with_bos: bool = True) -> list[int]:

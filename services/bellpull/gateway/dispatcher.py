@@ -365,9 +365,10 @@ class Dispatcher:
             self._catalog_version = self._catalog.version
             for job in self._jobs:
                 self._check_stranding(job)
-        while self._stranded and self._is_overdue(
-            self._stranded[job := next(iter(self._stranded))]
-        ):
+        while self._stranded:
+            job, since = next(iter(self._stranded.items()))
+            if not self._is_overdue(since):
+                break
             if self._check_stranding(job):
                 self._fail(job, self._unserved(job))
 

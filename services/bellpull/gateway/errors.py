@@ -45,8 +45,10 @@ def bad_request(
     return ApiError(400, message, code, param, cause)
 
 
-def over_limit(message: str, param: str | None = None, code: str | None = None) -> ApiError:
-    """A bad request whose message has only numbers of the client's, so it may be logged."""
+def loggable_bad_request(
+    message: str, param: str | None = None, code: str | None = None
+) -> ApiError:
+    """Its message has nothing of the client's but numbers, so it is the cause too."""
     return ApiError(400, message, code, param, message)
 
 

@@ -9,7 +9,7 @@ import json
 import re
 from typing import Any
 
-from bellpull.gateway.errors import ApiError, over_limit
+from bellpull.gateway.errors import ApiError, loggable_bad_request
 from bellpull.gateway.visit import current
 
 MAX_DEPTH = 32
@@ -21,14 +21,14 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def _too_deep() -> ApiError:
-    return over_limit(f"the JSON is nested more than {MAX_DEPTH} levels deep; flatten it")
+    return loggable_bad_request(f"the JSON is nested more than {MAX_DEPTH} levels deep; flatten it")
 
 
 def _count(kind: str, count: int) -> None:
     parsed = current().parsed
     if parsed[kind] + count > MOST[kind]:
         message = f"the request's JSON has over {MOST[kind]} {kind}; send it in several requests"
-        raise over_limit(message, code="body_too_large")
+        raise loggable_bad_request(message, code="body_too_large")
     parsed[kind] += count
 
 
@@ -58,7 +58,9 @@ def _mended(value: Any, depth: int = 0) -> Any:
 # Calls of Python functions are where the parser lets other threads run.
 def _integer(digits: str) -> int:
     if len(digits) > MOST_DIGITS:
-        raise over_limit(f"the JSON has a number of over {MOST_DIGITS} digits; send it as a string")
+        raise loggable_bad_request(
+            f"the JSON has a number of over {MOST_DIGITS} digits; send it as a string"
+        )
     return int(digits)
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from bellpull.bus.base import Bus
-from bellpull.gateway.errors import ApiError, over_limit
+from bellpull.gateway.errors import ApiError, loggable_bad_request
 from bellpull.gateway.totals import Totals
 from bellpull.gateway.visit import Client
 from bellpull_schemas import subjects
@@ -34,6 +34,10 @@ class _Bucket:
     at: float
     used: float = 0.0
     is_overdrawn: bool = False
+
+    @property
+    def enough_to_resume(self) -> float:
+        return self.limit * RESUME_S / 60
 
     def left(self, now: float) -> float:
         self.used, self.at = max(0.0, self.used - (now - self.at) * self.limit / 60), now
@@ -85,9 +89,9 @@ class Ledger:
                 f"the prompt is {prompt_tokens} tokens, and this key may use {bucket.limit} a "
                 "minute; shorten it, or raise the key's tokens-per-minute"
             )
-            raise over_limit(message, "prompt", "rate_limit_exceeded")
+            raise loggable_bad_request(message, "prompt", "rate_limit_exceeded")
         # Or new prompts would take what the paused replies are waiting for.
-        kept = bucket.limit * RESUME_S / 60 if self.is_overdrawn(client.tenant) else 0
+        kept = bucket.enough_to_resume if self.is_overdrawn(client.tenant) else 0
         if (lacking := max(prompt_tokens, kept) - bucket.left(self._now())) > 0:
             wait_s = math.ceil(lacking * 60 / bucket.limit)
             message = f"this key has used its {bucket.limit} tokens a minute; retry in {wait_s} s"
@@ -104,7 +108,7 @@ class Ledger:
     def is_overdrawn(self, tenant: str) -> bool:
         if (bucket := self._bucket(tenant)) is None:
             return False
-        least = bucket.limit * RESUME_S / 60 if bucket.is_overdrawn else 0
+        least = bucket.enough_to_resume if bucket.is_overdrawn else 0
         bucket.is_overdrawn = bucket.left(self._now()) < least
         return bucket.is_overdrawn
 

@@ -9,7 +9,7 @@ from opentelemetry.context import Context
 
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.budget import Charge
-from bellpull.gateway.errors import ApiError, over_limit
+from bellpull.gateway.errors import ApiError, loggable_bad_request
 from bellpull.gateway.job import Job, Track
 from bellpull.gateway.markup.base import Begins, Parser
 from bellpull.gateway.markup.parts import Part, extend
@@ -34,7 +34,7 @@ def too_many_logprobs() -> ApiError:
         f"over {MOST_HELD_LOGPROBS} log-probabilities would wait to be sent; "
         "ask for fewer, or stream the reply and read it as it comes"
     )
-    return over_limit(message, "logprobs")
+    return loggable_bad_request(message, "logprobs")
 
 
 class Origin(NamedTuple):

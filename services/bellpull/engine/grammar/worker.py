@@ -87,8 +87,9 @@ class Worker:
             if not jobs and owner != job.owner:
                 threads.shutdown(wait=False)
                 del self._compilers[owner]
-        new = (ThreadPoolExecutor(COMPILES_PER_OWNER), list[Future[LLMatcher | None]]())
-        threads, jobs = self._compilers.setdefault(job.owner, new)
+        if job.owner not in self._compilers:
+            self._compilers[job.owner] = (ThreadPoolExecutor(COMPILES_PER_OWNER), [])
+        threads, jobs = self._compilers[job.owner]
         jobs.append(threads.submit(self._run, job, None))
         return jobs[-1]
 

@@ -52,7 +52,7 @@ class Reader:
     def __init__(self, checkpoint: Checkpoint, gguf_keys: dict[str, str] | None = None) -> None:
         self.path = checkpoint.path
         self.is_gguf = checkpoint.format == "gguf"
-        self.taken: dict[str, Tensor] = {}
+        self._taken: set[str] = set()
         self._tensors = checkpoint.tensors
         self._prefix = ""
         self.raw: dict[str, Any]
@@ -120,7 +120,7 @@ class Reader:
                 f"{self.path}: {full} has the shape {tensor.shape}, but the configuration "
                 f"needs {shape}; they belong to different models"
             )
-        self.taken[full] = tensor
+        self._taken.add(full)
         return tensor
 
     def vector(self, name: Name, *shape: int, suffix: str = ".weight") -> Vector:
@@ -134,13 +134,13 @@ class Reader:
     def skip(self, start: Name = ("", "")) -> None:
         """Takes all the tensors whose names go on like this, for no use."""
         start_ = self._name(start, "")
-        self.taken |= {name: t for name, t in self._tensors.items() if name.startswith(start_)}
+        self._taken.update(name for name in self._tensors if name.startswith(start_))
 
     def finish(self) -> None:
         """A norm or an expert that was left out would give fluent nonsense."""
         own = (name for name in self._tensors if name.startswith(self._prefix))
         for name in own:
-            if name not in self.taken and not name.endswith("rotary_emb.inv_freq"):
+            if name not in self._taken and not name.endswith("rotary_emb.inv_freq"):
                 raise SetupError(
                     f"{self.path} has tensors that are not supported, such as {name!r}; "
                     "choose a plain model of its family"

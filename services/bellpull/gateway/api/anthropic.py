@@ -3,7 +3,7 @@
 from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter, Request, Response
-from pydantic import BeforeValidator, FailFast, Field
+from pydantic import BeforeValidator, Field
 
 from bellpull.gateway.api.anthropic_shapes import MessageShape
 from bellpull.gateway.api.body import Fields, Items
@@ -43,7 +43,7 @@ def _as_blocks(given: Any) -> Any:
     return [{"text": given}] if isinstance(given, str) else given
 
 
-Blocks = Annotated[list["_Block"], FailFast(), BeforeValidator(_as_blocks)]
+Blocks = Annotated[Items["_Block"], BeforeValidator(_as_blocks)]
 
 
 class _Source(Fields):

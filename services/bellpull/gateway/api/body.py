@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from bellpull.gateway import json_text
 from bellpull.gateway.budget import Budgets, MemoryBudget
-from bellpull.gateway.errors import ApiError, bad_request, client_left, over_limit, quoted
+from bellpull.gateway.errors import ApiError, bad_request, client_left, loggable_bad_request, quoted
 from bellpull.gateway.offload import offload
 from bellpull.gateway.visit import current
 
@@ -50,12 +50,14 @@ def parse(data: bytes | bytearray, kind: type[Body]) -> Body:
     try:
         fields = json_text.loads(data.decode(json.detect_encoding(data), "surrogatepass"))
     except UnicodeDecodeError:
-        raise over_limit("the request body is not UTF-8; save or send it as UTF-8") from None
+        raise loggable_bad_request(
+            "the request body is not UTF-8; save or send it as UTF-8"
+        ) from None
     except ValueError as error:
         cause = "the request body is not valid JSON"
         raise bad_request(f"{cause}: {error}", cause=cause) from None
     if not isinstance(fields, dict):
-        raise over_limit("the request body must be a JSON object")
+        raise loggable_bad_request("the request body must be a JSON object")
     return validated(fields, kind)
 
 

@@ -14,7 +14,7 @@ from bellpull.gateway.api.samplers import BANNED, Samplers, named
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.catalog import Model
 from bellpull.gateway.chat import Choice, Conversation, prepare
-from bellpull.gateway.errors import ApiError, bad_request, over_limit, quoted
+from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.images.sources import Picture
 from bellpull.gateway.markup.base import NAME, Message, Tool
 from bellpull.gateway.offload import on_body
@@ -86,7 +86,7 @@ def openai_choice(given: Any) -> Choice:
     allowed = inside(given, "allowed_tools")
     if isinstance(tools := allowed.get("tools"), list) and tools:
         if len(tools) > MAX_TOOLS:
-            raise over_limit(
+            raise loggable_bad_request(
                 f"`tool_choice` lists over {MAX_TOOLS} tools; list fewer", "tool_choice"
             )
         return choice_of(allowed.get("mode"), (inside(t, "function").get("name") for t in tools))

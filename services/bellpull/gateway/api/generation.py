@@ -11,7 +11,7 @@ from bellpull.gateway.api.body import MAX_BODY_BYTES, MAX_IMAGE_BODY_BYTES, Fiel
 from bellpull.gateway.api.samplers import Samplers, models_own, named
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.catalog import Model
-from bellpull.gateway.errors import bad_request, over_limit, quoted
+from bellpull.gateway.errors import bad_request, loggable_bad_request, quoted
 from bellpull.gateway.grammars.compile import CHECKER, MOST_CHARACTERS, Wanted, compiled, serialized
 from bellpull.gateway.offload import on_body
 from bellpull.gateway.service import Gateway
@@ -131,7 +131,7 @@ class Generation(Samplers):
         words = self.guided_choice or more.choice
         if sum(map(len, words)) > (most := MOST_CHARACTERS["regex"]):
             message = f"the choices have over {most} characters; send fewer or shorter ones"
-            raise over_limit(message, "guided_choice", "invalid_grammar")
+            raise loggable_bad_request(message, "guided_choice", "invalid_grammar")
         choice = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", word) for word in words)
         given = [
             self.own_format(),
@@ -154,7 +154,7 @@ class Generation(Samplers):
 
     def check_count(self, prompts: int) -> None:
         if prompts * self.n > MAX_SEQUENCES:
-            raise over_limit(
+            raise loggable_bad_request(
                 f"{prompts} prompts with n = {self.n} are over the limit of {MAX_SEQUENCES} "
                 "sequences for a request; send them in several",
                 "prompt",

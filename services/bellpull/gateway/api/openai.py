@@ -28,9 +28,9 @@ async def _completion(gateway: Gateway, request: Request) -> Translated:
     prompts = await on_body(lambda: [encode(model, p) if isinstance(p, str) else p for p in given])
     scores_prompt = body.echo and body.logprobs is not None
     ask = await body.ask(model, prompts, body.logprobs, scores_prompt=scores_prompt)
-    echoes = await on_body(
-        lambda: [(p if isinstance(p, str) else decode(p)) if body.echo else "" for p in given]
-    )
+    echoes = [""] * len(given)
+    if body.echo:
+        echoes = await on_body(lambda: [p if isinstance(p, str) else decode(p) for p in given])
     shape = partial(CompletionShape, include_usage=body.stream_options.include_usage, echoes=echoes)
     return Translated(ask, body.stream, shape)
 

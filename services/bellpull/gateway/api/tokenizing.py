@@ -1,6 +1,5 @@
 """llama-server's /tokenize and /detokenize. Their answers can be far larger than the requests."""
 
-import codecs
 from array import array
 from collections.abc import AsyncIterator, Iterator
 from typing import Any
@@ -14,9 +13,10 @@ from bellpull.gateway.api.body import Fields, Items, read_body
 from bellpull.gateway.api.samplers import named
 from bellpull.gateway.ask import check_tokens
 from bellpull.gateway.catalog import Model
-from bellpull.gateway.errors import bad_request, over_limit
+from bellpull.gateway.errors import bad_request, loggable_bad_request
 from bellpull.gateway.offload import on_body
 from bellpull.gateway.service import Gateway
+from bellpull.gateway.text.stream import TextStream
 
 MAX_TOKENIZED_CHARACTERS = 2 << 20
 MAX_MIXED_TEXTS = 256
@@ -34,7 +34,9 @@ def mixed(given: Any, param: str) -> Mixed:
         advice = "images go to /v1/chat/completions"
         raise bad_request(f"`{param}` must be text, token ids or a list of both; {advice}", param)
     if sum(type(part) is str for part in parts) > MAX_MIXED_TEXTS:
-        raise over_limit(f"`{param}` has over {MAX_MIXED_TEXTS} strings; join them", param)
+        raise loggable_bad_request(
+            f"`{param}` has over {MAX_MIXED_TEXTS} strings; join them", param
+        )
     return parts
 
 
@@ -58,7 +60,7 @@ class _Tokenize(Fields):
         size = sum(len(part) if isinstance(part, str) else 1 for part in parts)
         if size > MAX_TOKENIZED_CHARACTERS:
             limit = f"the limit is {MAX_TOKENIZED_CHARACTERS}; send it in parts"
-            raise over_limit(f"`content` has {size} characters, and {limit}", "content")
+            raise loggable_bad_request(f"`content` has {size} characters, and {limit}", "content")
         check_tokens(model, [part for part in parts if isinstance(part, int)], "content")
         for at, part in enumerate(parts):
             if isinstance(part, int):
@@ -85,12 +87,12 @@ class _Detokenize(Fields):
     tokens: Items[int] = Field(default=[])
 
     def answer(self, model: Model) -> Iterator[bytes]:
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        text, bytes_of = TextStream(), model.language.tokenizer.bytes_of
         yield b'{"content":"'
         for start in range(0, len(self.tokens), PART_TOKENS):
-            end, bytes_of = start + PART_TOKENS, model.language.tokenizer.bytes_of
+            end = start + PART_TOKENS
             data = b"".join(map(bytes_of, self.tokens[start:end]))
-            yield msgspec.json.encode(decoder.decode(data, end >= len(self.tokens)))[1:-1]
+            yield msgspec.json.encode(text.add(data, end >= len(self.tokens)))[1:-1]
         yield b'"}'
 
 

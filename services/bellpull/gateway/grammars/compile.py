@@ -11,7 +11,7 @@ import msgspec
 from llguidance import regex_to_lark
 
 from bellpull.gateway import json_text
-from bellpull.gateway.errors import ApiError, bad_request, over_limit
+from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request
 from bellpull.gateway.grammars.schema import Schema, closed
 from bellpull.gateway.worker import Worker
 
@@ -42,7 +42,7 @@ def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
     """A result, and a problem in one line."""
     if (answer := CHECKER.ask(json.dumps([task, text]).encode())) is None:
         message = "the grammar or schema takes too much time or memory to compile; simplify it"
-        raise over_limit(message, code="invalid_grammar")
+        raise loggable_bad_request(message, code="invalid_grammar")
     result, problem = json.loads(answer)
     reasons = [line[:200] for line in problem.splitlines() if not line.startswith(" ")]
     return result, " ".join(reasons[:3]) or problem[:200]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tokenizers import Tokenizer
 
-from bellpull.gateway.errors import over_limit
+from bellpull.gateway.errors import loggable_bad_request
 
 # All in characters.
 PIECE = 32 << 10
@@ -51,7 +51,7 @@ def in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
         elif (length := 2 * (piece.end - piece.start)) <= LONGEST_PIECE:
             piece = encoded(piece.start, length)
         else:
-            raise over_limit(
+            raise loggable_bad_request(
                 f"the text has a run of over {LONGEST_PIECE} characters that cannot be tokenised "
                 "in parts; put spaces or line breaks in it"
             )

@@ -17,7 +17,7 @@ from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from bellpull.gateway.errors import bad_request
+from bellpull.gateway.errors import bad_request, loggable_bad_request
 
 MAX_RENDER_S = 2.0
 MAX_CHARACTERS = 32 << 20
@@ -119,7 +119,7 @@ class ChatTemplate:
     def render(self, messages: list[dict[str, Any]], variables: dict[str, Any]) -> str:
         if self._template is None:
             message = f"{self.problem}; use /v1/completions, or give --chat-template-file"
-            raise bad_request(message, cause=message)
+            raise loggable_bad_request(message)
         deadline = time.thread_time() + MAX_RENDER_S
 
         def watch(frame: FrameType, event: str, argument: Any) -> Any:
