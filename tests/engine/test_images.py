@@ -1,15 +1,17 @@
 """Images on an engine, with the toy model and an encoder that finishes when it is told to."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from msgspec import structs
 
 from bellpull.engine import images
+from bellpull.engine.encoder import Encoder
 from bellpull.engine.pools import Shape
 from bellpull_schemas.messages import Tile, Vision
 from tests.support.caller import Caller
-from tests.support.simulation import World, shared_card, simulate
+from tests.support.simulation import World, shared_card, simulate, simulated
 from tests.support.toy import encode, solo, words
 
 VISION = Vision(tile_edge=1, tile_tokens=20, longest_edge=4, token=50)
@@ -56,11 +58,7 @@ class Scene:
         return answers[0].record
 
 
-def in_simulation(test):
-    return lambda: simulate(test())
-
-
-@in_simulation
+@simulated
 async def test_other_streams_go_on_while_an_image_is_encoded():
     scene = Scene()
     with_image = asyncio.create_task(scene.check(1, 2, n=3))
@@ -70,7 +68,7 @@ async def test_other_streams_go_on_while_an_image_is_encoded():
     assert scene.encoded == [1, 2]
 
 
-@in_simulation
+@simulated
 async def test_the_prefix_cache_tells_images_and_tenants_apart():
     scene = Scene()
     records = [
@@ -98,7 +96,7 @@ def test_the_cache_of_tiles_is_bounded_and_a_cached_prefix_needs_none(monkeypatc
     simulate(main())
 
 
-@in_simulation
+@simulated
 async def test_cancelling_stops_the_encoding():
     scene = Scene()
     (answer,), _ = scene.ask(range(10))
@@ -108,7 +106,7 @@ async def test_cancelling_stops_the_encoding():
     assert scene.encoded == [0, 1]
 
 
-@in_simulation
+@simulated
 async def test_a_tile_that_fails_ends_only_its_own_sequences():
     scene = Scene()
     (answer,), _ = scene.ask([1, 255])
@@ -131,7 +129,7 @@ def test_tiles_that_do_not_fit_are_refused(vision, tiles, error):
     assert error in simulate(main()).record.error
 
 
-@in_simulation
+@simulated
 async def test_the_allocator_finds_the_engine_that_holds_an_image():
     scene = Scene()
     scene.add_engine()
@@ -142,7 +140,7 @@ async def test_the_allocator_finds_the_engine_that_holds_an_image():
     assert [(await scene.ask([grey, 9], 1)[0][0]).engines for grey in (1, 2)] == engines
 
 
-@in_simulation
+@simulated
 async def test_keys_take_turns_at_the_encoder():
     scene = Scene()
     scene.ask(range(10, 20), tenant="a")
@@ -151,7 +149,7 @@ async def test_keys_take_turns_at_the_encoder():
     assert scene.encoded[:4] == [10, 1, 11, 2]
 
 
-@in_simulation
+@simulated
 async def test_pixels_that_were_lost_are_asked_for_again():
     scene, lost = Scene(), []
     send = scene.world.network.send
@@ -165,3 +163,9 @@ async def test_pixels_that_were_lost_are_asked_for_again():
     scene.world.network.send = lose_one
     await scene.check(1)
     assert lost
+
+
+def test_pixels_of_the_wrong_size_never_reach_the_core():
+    encoder = Encoder(SimpleNamespace(tile_edge=1, patch_edge=1, merged_edge=1), pipeline=None)
+    with pytest.raises(ValueError, match="not 1 RGB pixels square"):
+        encoder.encode(b"rg")

@@ -88,3 +88,4 @@ def test_everybody_gets_their_text_in_a_crowd(seed):
 
     for answer in simulate(main()):
         assert answer.tokens == solo(answer.submit.prompt, 40, 0, answer.choice)
+        assert answer.submit.spare or len(answer.engines) == 1 + answer.yields

@@ -28,6 +28,7 @@ class Answer:
     record: m.Record | None = None
     logprobs: list = field(default_factory=list)
     engines: list = field(default_factory=list)  # one for each attempt that was placed
+    yields: int = 0
     attempt: int = -1
     is_placed: bool = False
     done: asyncio.Event = field(default_factory=asyncio.Event)
@@ -100,6 +101,7 @@ class Caller:
         answer.logprobs += update.logprobs
         if update.record:
             del self._live[update.attempt]
+            answer.yields += update.record.finish == "yielded"
             if update.record.finish in ("cancelled", "yielded"):
                 self._submit([answer])
             else:
