@@ -176,10 +176,11 @@ RUNS = st.tuples(
 )
 
 
-def trained(model, trainer, pre_tokenizer):
-    reference = Reference(model)
-    reference.pre_tokenizer = pre_tokenizer
-    reference.train_from_iterator([json.__doc__, "a" * 40, " " * 40, "ab" * 20, "1" * 9], trainer)
+def unigram(lengths):
+    """Written out, because its trainer gives another vocabulary each time."""
+    runs = [(unit * n, -4 - n / 10) for unit in ("a", "ab", "▁", "1") for n in lengths]
+    reference = Reference(models.Unigram([("<unk>", 0), ("b", -3), ("▁the", -3), *runs], 0))
+    reference.pre_tokenizer = pre_tokenizers.Metaspace()
     return reference
 
 
@@ -187,13 +188,13 @@ def trained(model, trainer, pre_tokenizer):
 def any_reference(request, smol_tokenizer):
     if request.param == "byte-level":
         return smol_tokenizer
-    options = {"vocab_size": 300, "show_progress": False, "special_tokens": ["<unk>"]}
-    spaces = pre_tokenizers.Metaspace(split=request.param == "unigram")
     if request.param == "unigram":
-        return trained(
-            models.Unigram(), trainers.UnigramTrainer(**options, unk_token="<unk>"), spaces
-        )
-    return trained(models.BPE(unk_token="<unk>"), trainers.BpeTrainer(**options), spaces)
+        return unigram([1, 7, 10])
+    reference = Reference(models.BPE(unk_token="<unk>"))
+    reference.pre_tokenizer = pre_tokenizers.Metaspace(split=False)
+    trainer = trainers.BpeTrainer(vocab_size=300, show_progress=False, special_tokens=["<unk>"])
+    reference.train_from_iterator([json.__doc__, "a" * 40, " " * 40, "ab" * 20, "1" * 9], trainer)
+    return reference
 
 
 @given(runs=st.lists(RUNS, min_size=20, max_size=60))
@@ -203,6 +204,17 @@ def test_a_text_has_the_same_tokens_in_pieces(any_reference, runs):
     with patch.multiple(pieces, PIECE=600, MARGIN=64):
         found = list(pieces.in_pieces(any_reference, text))
     assert list(chain(*found)) == any_reference.encode(text, add_special_tokens=False).ids
+
+
+@pytest.mark.parametrize("lengths", [(1, 2, 4, 8), (1, 7, 10), (1, 15, 16)])
+def test_a_unigram_models_words_are_never_joined_from_pieces(lengths):
+    reference = unigram(lengths)
+    for count in range(700, 1500, 7):
+        text = "a" * count + " the" * 500
+        with patch.multiple(pieces, PIECE=600, MARGIN=64):
+            found = list(pieces.in_pieces(reference, text))
+        assert list(chain(*found)) == reference.encode(text).ids
+        assert len(found) > 1
 
 
 def test_a_long_text_is_cut_into_pieces(smol_tokenizer):

@@ -2,6 +2,7 @@
 
 The library takes hundreds of bytes for each character. No cut is safe for every tokenizer, so the
 pieces overlap, and are joined where both have the same tokens, far from the edge of either.
+In a model other than BPE, tokens may depend on a word's far end, so a word must end there too.
 """
 
 from bisect import bisect_left
@@ -9,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tokenizers import Tokenizer
+from tokenizers.models import BPE
 
 from bellpull.gateway.errors import loggable_bad_request
 
@@ -23,10 +25,17 @@ class _Piece(NamedTuple):
     end: int
     ids: list[int]
     starts: list[int]  # of the tokens, in the whole text
+    words: list[int | None] | None  # which each token is part of; None for BPE
+
+    def _span(self, start: int, end: int) -> slice:
+        return slice(bisect_left(self.starts, start), bisect_left(self.starts, end))
 
     def between(self, start: int, end: int) -> tuple[list[int], list[int]]:
-        span = slice(bisect_left(self.starts, start), bisect_left(self.starts, end))
+        span = self._span(start, end)
         return self.ids[span], self.starts[span]
+
+    def may_join(self, start: int, end: int) -> bool:
+        return self.words is None or len(set(self.words[self._span(start, end)])) > 1
 
 
 def in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
@@ -34,7 +43,9 @@ def in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
 
     def encoded(start: int, length: int) -> _Piece:
         (found,) = tokenizer.encode_batch([text[start : start + length]], add_special_tokens=False)
-        return _Piece(start, start + length, found.ids, [start + at for at, _ in found.offsets])
+        starts = [start + at for at, _ in found.offsets]
+        words = None if isinstance(tokenizer.model, BPE) else found.word_ids
+        return _Piece(start, start + length, found.ids, starts, words)
 
     if len(text) <= PIECE:
         yield tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -44,7 +55,7 @@ def in_pieces(tokenizer: Tokenizer, text: str) -> Iterator[list[int]]:
         joint = (piece.end - 2 * MARGIN, piece.end - MARGIN)
         # At the start of a token, or a run of one character would be cut in other places.
         before = piece.between(piece.end - 4 * MARGIN, piece.end - 3 * MARGIN)[1]
-        following = encoded(before[-1], PIECE) if before else None
+        following = encoded(before[-1], PIECE) if before and piece.may_join(*joint) else None
         if following and piece.between(*joint) == following.between(*joint) != ([], []):
             yield piece.between(done, joint[0])[0]
             piece, done = following, joint[0]
