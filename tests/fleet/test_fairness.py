@@ -7,11 +7,14 @@ import sys
 from collections import Counter
 
 import pytest
+from msgspec.structs import replace
 
 from bellpull.engine.pools import Shape
+from bellpull.engine.recorder.recorder import Recorder
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.visit import Client
+from bellpull_schemas.messages import Lookups
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
 
@@ -41,6 +44,19 @@ async def test_a_request_with_every_slot_gives_one_up_and_keeps_its_texts(other)
     # The one that yielded read no more than its last page again.
     assert node.service.scheduler.rows <= (100 + 4 * 299) + (20 + 7) + 16
     assert hog.reply.totals().cached_tokens == 0
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+@simulated
+async def test_the_lookups_of_an_attempt_that_yields_count(has_begun, monkeypatch):
+    end = Recorder.end
+    monkeypatch.setattr(Recorder, "end", lambda *a: replace(end(*a), lookups=Lookups(1)))
+    world, _ = await fleet(FOUR_SLOTS)
+    hog = world.request(words(500), 300, n=4)
+    await asyncio.sleep(1 if has_begun else 0.05)
+    assert bool(hog.times) == has_begun
+    await all_whole(world.request(words(20, 1), 8), hog)
+    assert (count(world, "yields_total"), hog.reply.totals().lookups.hits) == (1, 5)
 
 
 @simulated

@@ -307,6 +307,7 @@ class Dispatcher:
         if record.finish == "error":
             self._fail(job, _refusal(record.error))
         elif record.finish in ("cancelled", "yielded") and not track.is_cut:
+            track.count_lookups(record)
             if record.finish == "yielded" and track.generated:
                 track.yielded = added_up(track.yielded, record)
             return False
@@ -316,7 +317,9 @@ class Dispatcher:
 
     def _end(self, track: Track, record: m.Record) -> None:
         self._forget(track)
-        track.job.listener.on_end(track, added_up(track.yielded, record))
+        track.count_lookups(record)
+        whole = replace(added_up(track.yielded, record), lookups=track.lookups)
+        track.job.listener.on_end(track, whole)
 
     def _account(self, track: Track, now: float, late_s: float, has_tokens: bool) -> None:
         if wait := track.wait:

@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.wait import Wait
 from bellpull.telemetry.spells import Spells
-from bellpull_schemas.messages import Logprob, Record, Submit
+from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
 
 
 class Listener(Protocol):
@@ -60,6 +60,11 @@ class Track:
     had_slot: bool = False
     was_lost: bool = False  # its last attempt was, and did not just yield
     recoveries: int = 0
-    yielded: Record | None = None  # what its attempts that yielded have cost
+    yielded: Record | None = None  # what its attempts that yielded after a token have cost
+    lookups: Lookups | None = None  # of its attempts that have ended, with or without a token
     fruitless_engines: set[str] = field(default_factory=set)  # lost since its last token
     is_cut: bool = False
+
+    def count_lookups(self, record: Record) -> None:
+        if record.lookups:
+            self.lookups = record.lookups + (self.lookups or Lookups())

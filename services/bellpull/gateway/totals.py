@@ -6,7 +6,7 @@ from bellpull_schemas.messages import Lookups, Record
 
 
 def added_up(earlier: Record | None, later: Record) -> Record:
-    """Of a sequence's attempts. It was the first that read the prompt."""
+    """Of a sequence's attempts, but for their lookups. It was the first that read the prompt."""
     if earlier is None:
         return later
     return Record(
@@ -14,7 +14,6 @@ def added_up(earlier: Record | None, later: Record) -> Record:
         cached_tokens=earlier.cached_tokens,
         prompt_ms=earlier.prompt_ms,
         predicted_ms=earlier.predicted_ms + later.prompt_ms + later.predicted_ms,
-        lookups=earlier.lookups and earlier.lookups + (later.lookups or Lookups()),
         drafted=earlier.drafted + later.drafted,
         accepted=earlier.accepted + later.accepted,
     )
