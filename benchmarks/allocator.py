@@ -22,7 +22,7 @@ from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import short_id
 from benchmarks.harness import cpu_s, row, started
-from tests.support.processes import BELLPULL
+from testing.processes import BELLPULL
 
 SLOTS = 16
 PROMPT = list(range(128))

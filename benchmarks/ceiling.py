@@ -12,15 +12,15 @@ import random
 from collections import Counter
 
 from bellpull import _core
-from bellpull.engine import machine
-from bellpull.engine.core_spec import Weights
-from bellpull.engine.devices import choose_cpu
+from bellpull.engine.loading import machine
+from bellpull.engine.loading.core_spec import Weights
+from bellpull.engine.loading.devices import choose_cpu
+from bellpull.engine.loading.weights.folder import read_folder
+from bellpull.engine.loading.weights.gguf import read_gguf
+from bellpull.engine.loading.weights.locate import locate
+from bellpull.engine.loading.weights.sources import core_source
 from bellpull.engine.models import describe
 from bellpull.engine.models.program import Block, Linear
-from bellpull.engine.weights.folder import read_folder
-from bellpull.engine.weights.gguf import read_gguf
-from bellpull.engine.weights.locate import locate
-from bellpull.engine.weights.sources import core_source
 from benchmarks.harness import row, spread
 
 Step = list[tuple[int, int, int]]  # (matrix, first row, rows)

@@ -14,7 +14,7 @@ import httpx
 from bellpull import _core
 from bellpull.cli.bench import TOKEN_IDS, Timed, Workload, round_of, time_stream
 from bellpull.cli.client import Server
-from bellpull.engine.machine import default_threads
+from bellpull.engine.loading.machine import default_threads
 from bellpull.errors import SetupError
 from benchmarks.ceiling import Ceiling
 from benchmarks.harness import NO_END, SAMPLING, Cell, measure, rate, started

@@ -12,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bellpull import _core
-from bellpull.engine.card import make_card
-from bellpull.engine.weights.gguf import read_gguf
-from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
+from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.weights.gguf import read_gguf
+from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.catalog import Language
 from benchmarks.harness import GRANITE, row, started
 from benchmarks.servers import PLAIN, Peer, launch_peer
-from tests.support.api import Api, H, user
-from tests.support.core import Core
+from testing.api import Api, H, user
+from testing.core import Core
 
 # The policy's constants were chosen on other questions than these.
 QUESTIONS = [

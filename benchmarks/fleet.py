@@ -11,12 +11,12 @@ import time
 from pathlib import Path
 from typing import Any
 
-from bellpull.engine.machine import default_threads
+from bellpull.engine.loading.machine import default_threads
 from benchmarks.harness import Cell, rate, row, spread, started
 from benchmarks.servers import PLAIN
-from tests.support.api import Api
-from tests.support.compose import deployed
-from tests.support.processes import wait_for
+from testing.api import Api
+from testing.compose import deployed
+from testing.processes import wait_for
 
 CELLS = (Cell(1, tokens=64), Cell(6, tokens=64))
 FREEZES = 10

@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import MODEL, Cell, rate, resident_mib, row, spread, started
-from tests.support.api import Api
+from testing.api import Api
 
 KV_MIB_PER_TOKEN = 2 * 32 * 5 * 64 * 2 / 2**20  # of this model: layers, KV heads, head size
 ALLOWED = {"Q8_0": 1.15, "Q4_K_M": 1.35, "BF16": 1.15}

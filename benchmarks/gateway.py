@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import uvloop
 
 from benchmarks.harness import cpu_s, request_bytes, resident_mib, row, started
-from tests.support.processes import BELLPULL
+from testing.processes import BELLPULL
 
 MEASURED_S = 10
 

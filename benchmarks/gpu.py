@@ -18,9 +18,9 @@ import torch
 import transformers
 
 from bellpull import _core
-from bellpull.engine.devices import find_gpus
+from bellpull.engine.loading.devices import find_gpus
 from benchmarks.harness import row
-from tests.support.core import Core
+from testing.core import Core
 
 SEQUENCES = (1, 8, 32)
 UNTIMED_STEPS = 3  # in which graphs are made

@@ -11,7 +11,7 @@ import psutil
 
 from bellpull.cli.bench import Round, Workload, run_round
 from bellpull.cli.client import Server
-from tests.support.processes import Processes
+from testing.processes import Processes
 
 SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 # Under `ignore_eos` the peers ban the end of text, and Bellpull samples it and sends no event. With

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from bellpull.cli.bench import TOKEN_IDS, WORDS
 from benchmarks.harness import MODEL, SAMPLING, Cell, measure, rate, row, spread, started
 from benchmarks.servers import start_bellpull
-from tests.support.api import Api, C, H, user
+from testing.api import Api, C, H, user
 
 STORY = {"messages": user("Tell a long story."), "ignore_eos": True, "temperature": 0.7, **SAMPLING}
 

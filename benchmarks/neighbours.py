@@ -19,8 +19,8 @@ import psutil
 
 from benchmarks import floods
 from benchmarks.harness import row, spread, started
-from tests.support.api import Api, H, send_raw, text_of, user
-from tests.support.processes import BELLPULL, wait_for
+from testing.api import Api, H, send_raw, text_of, user
+from testing.processes import BELLPULL, wait_for
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0"
 IMAGE_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct:Q8_0"

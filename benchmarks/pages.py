@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 
 from benchmarks.harness import row, started
-from tests.support.browser import ChatPage, chromium
-from tests.support.processes import tool
+from testing.browser import ChatPage, chromium
+from testing.processes import tool
 
 SECTION = (
     "## Part of reply {n}\n\n"

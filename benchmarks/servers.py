@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import httpx
 
 from benchmarks.avx2 import build_kernels, check_loaded
-from tests.support.api import Api
-from tests.support.processes import free_port, is_healthy, wait_for
+from testing.api import Api
+from testing.processes import free_port, is_healthy, wait_for
 
 NAMES = {"llama": "llama.cpp", "ik": "ik_llama.cpp"}
 # Drafts are measured apart, by benchmarks.speculation.

@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from benchmarks.harness import Cell, rate, request_bytes, resident_mib, row, started
-from tests.support.api import Api
-from tests.support.processes import wait_for
+from testing.api import Api
+from testing.processes import wait_for
 
 CLIENTS = 48  # for 32 slots, so some hang up in the queue
 READINGS = 10

@@ -11,9 +11,9 @@ from itertools import pairwise
 from pathlib import Path
 
 from benchmarks.harness import MODEL, Cell, rate, row, started
-from tests.support import faults
-from tests.support.api import Api, C
-from tests.support.fleet import Fleet
+from testing import faults
+from testing.api import Api, C
+from testing.fleet import Fleet
 
 
 def attribution(model: Path) -> None:

@@ -10,7 +10,7 @@ import psutil
 
 from benchmarks.harness import MODEL, Cell, rate, row, started
 from benchmarks.servers import PLAIN
-from tests.support.jaeger import Jaeger
+from testing.jaeger import Jaeger
 
 EXPORT_S = 0.6  # long enough for the spans of a round to arrive
 CELLS = {"tracing": [Cell(8)]}

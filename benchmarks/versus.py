@@ -13,7 +13,7 @@ import msgspec
 from benchmarks import chart, latency
 from benchmarks.contest import LONG_CONTEXT, Contest, Result
 from benchmarks.harness import GRANITE, MODEL, Cell, row, spread
-from tests.support.processes import ROOT
+from testing.processes import ROOT
 
 SAVED = ROOT / "build/versus.json"
 AVX2 = "SmolLM2-360M, Q8_0, AVX2 only"

@@ -1081,8 +1081,10 @@ components:
           type: number
           default: 0.0
         error:
-          type: string
-          default: ''
+          anyOf:
+          - $ref: '#/components/schemas/Failure'
+          - type: 'null'
+          default: null
         lookups:
           anyOf:
           - $ref: '#/components/schemas/Lookups'
@@ -1096,6 +1098,22 @@ components:
           default: 0
       required:
       - finish
+    Failure:
+      title: Failure
+      description: Programs decide by the code. The message is for people.
+      type: object
+      properties:
+        code:
+          enum:
+          - grammar_failed
+          - image_failed
+          - invalid_sequence
+          - window_failed
+        message:
+          type: string
+      required:
+      - code
+      - message
     Lookups:
       title: Lookups
       description: Of the expert cache. A lookup is one (row, layer, chosen expert).

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from testing.processes import Processes
 from tests.support.cache import cached_folder
-from tests.support.processes import Processes
 
 pytest_plugins = ["tests.support.selection"]
 

@@ -203,6 +203,21 @@ class Lookups(Struct, array_like=True):
         )
 
 
+FailureCode = Literal[
+    "invalid_sequence",  # a Submit that no gateway should have sent
+    "grammar_failed",
+    "image_failed",
+    "window_failed",  # in the core: a malformed window, a device, or a read of the weights
+]
+
+
+class Failure(Struct):
+    """Programs decide by the code. The message is for people."""
+
+    code: FailureCode
+    message: str
+
+
 class Record(Struct):
     """How an attempt ended, and what it cost."""
 
@@ -210,7 +225,7 @@ class Record(Struct):
     cached_tokens: int = 0
     prompt_ms: float = 0.0
     predicted_ms: float = 0.0
-    error: str = ""
+    error: Failure | None = None  # when `finish` is "error"
     lookups: Lookups | None = None  # for a model with experts
     drafted: int = 0  # tokens that were guessed ahead
     accepted: int = 0  # those of them that were right

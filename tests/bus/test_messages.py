@@ -10,7 +10,7 @@ from bellpull import _core
 from bellpull.bus.memory import MemoryBus
 from bellpull.bus.parts import Joiner, cut
 from bellpull_schemas import asyncapi, codec, messages, pages, subjects
-from tests.support.processes import ROOT
+from testing.processes import ROOT
 
 CANCEL = {"type": "Cancel", "gateway": "g", "attempts": [1]}
 

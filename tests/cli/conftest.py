@@ -6,7 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.support.processes import BELLPULL, Processes
+from testing.processes import BELLPULL, Processes
 
 
 @pytest.fixture(scope="module")

@@ -5,8 +5,8 @@ import pytest
 
 from bellpull.cli.bench import Timed, round_of
 from bellpull.cli.bench_report import summary
-from tests.support.api import Api
-from tests.support.processes import free_port
+from testing.api import Api
+from testing.processes import free_port
 
 
 def test_the_figures_of_known_times():

@@ -9,8 +9,8 @@ import pytest
 
 from bellpull.cli.client import Server
 from bellpull.errors import SetupError
-from tests.support.api import Api
-from tests.support.processes import BELLPULL, wait_for
+from testing.api import Api
+from testing.processes import BELLPULL, wait_for
 
 
 def delta(finish=None, **parts):

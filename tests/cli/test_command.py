@@ -16,8 +16,8 @@ import pytest
 import typer.main
 
 from bellpull.cli.main import app
-from tests.support.api import Api, C, H, pears, user
-from tests.support.processes import BELLPULL, ROOT, free_port, is_healthy, tool, wait_for
+from testing.api import Api, C, H, pears, user
+from testing.processes import BELLPULL, ROOT, free_port, is_healthy, tool, wait_for
 
 
 def test_the_printed_curl_line_works_on_a_hub_model(processes, smol):

@@ -13,8 +13,8 @@ from bellpull.cli.config_file import FILE_FLAGS
 from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import from_llama_server
 from bellpull.errors import SetupError
-from tests.support.api import Api, C
-from tests.support.processes import ROOT
+from testing.api import Api, C
+from testing.processes import ROOT
 
 
 @pytest.fixture

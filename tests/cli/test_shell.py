@@ -7,7 +7,7 @@ import pytest
 
 from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.options import GatewayFlags
-from tests.support.processes import ROOT, tool
+from testing.processes import ROOT, tool
 
 
 def test_the_version_is_the_projects_and_the_changelog_begins_with_it():

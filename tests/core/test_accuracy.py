@@ -7,8 +7,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from bellpull import _core
+from testing.core import Core
 from tests.support.accuracy import PROSE, compare_logits
-from tests.support.core import Core
 from tests.support.models import convert, read_weights, reference, reference_logits
 
 FASTEST, *SLOWER = _core.instruction_sets()

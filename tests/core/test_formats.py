@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from bellpull import _core
-from bellpull.engine.weights.checkpoint import FLOAT_TYPES
+from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
+from testing.core import Core, relative_error
 from tests.support.blocks import ALL_TYPES
-from tests.support.core import Core, relative_error
 from tests.support.models import convert, reference, reference_logits, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 70).tolist()

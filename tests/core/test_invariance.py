@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bellpull import _core
-from tests.support.core import Core
+from testing.core import Core
 from tests.support.models import convert
 
 LENGTH = 560  # past the first attention segment

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from bellpull import _core
-from bellpull.engine.weights.checkpoint import FLOAT_TYPES, mxfp4
-from bellpull.engine.weights.sources import core_source
+from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES, mxfp4
+from bellpull.engine.loading.weights.sources import core_source
 from bellpull.errors import SetupError
 from tests.support.blocks import ALL_TYPES, whole_rows, write_matrix, write_tensor
 

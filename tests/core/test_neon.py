@@ -6,13 +6,13 @@ import subprocess
 import numpy as np
 import pytest
 
+from testing.api import Api, C, together
+from testing.core import relative_error
+from testing.processes import ROOT
 from tests.support import arm
 from tests.support.accuracy import PROSE, compare_logits
-from tests.support.api import Api, C, together
-from tests.support.core import relative_error
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
-from tests.support.processes import ROOT
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(1800), pytest.mark.usefixtures("installed")]
 WITH_DOT_PRODUCTS, WITHOUT = "neoverse-n1", "cortex-a72"

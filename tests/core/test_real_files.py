@@ -7,9 +7,9 @@ from collections import Counter
 import pytest
 from transformers import AutoTokenizer
 
-from bellpull.engine.weights.gguf import read_gguf
-from tests.support.core import Core
-from tests.support.processes import ROOT
+from bellpull.engine.loading.weights.gguf import read_gguf
+from testing.core import Core
+from testing.processes import ROOT
 
 # Its widths are whole blocks of 256, so its matrices really get the type that is asked for.
 GRANITE = "granite-3.1-1b-a400m-instruct"

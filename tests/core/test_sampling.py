@@ -9,7 +9,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from bellpull import _core
-from tests.support.core import Core, log_softmax
+from testing.core import Core, log_softmax
 from tests.support.samplers import LLAMA_ORDER, USUAL_ORDER, dry_penalties, probabilities, softmax
 
 PROMPT = [5, 6, 7]

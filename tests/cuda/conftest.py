@@ -6,7 +6,7 @@ import zlib
 
 import pytest
 
-from bellpull.engine import devices
+from bellpull.engine.loading import devices
 from tests.cuda.builds import build_for_host
 
 

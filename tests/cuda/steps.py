@@ -5,10 +5,10 @@ from itertools import pairwise
 import numpy as np
 
 from bellpull import _core
-from bellpull.engine import devices
-from bellpull.engine.weights.sources import core_source
+from bellpull.engine.loading import devices
+from bellpull.engine.loading.weights.sources import core_source
+from testing.core import Core
 from tests.support.blocks import write_matrix
-from tests.support.core import Core
 
 CPU = devices.choose_cpu()
 PAGES = 96

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from bellpull.engine import devices
+from bellpull.engine.loading import devices
+from testing.processes import BELLPULL, ROOT, tool
 from tests.cuda.builds import SETTINGS
 from tests.support.cache import cmake_build
-from tests.support.processes import BELLPULL, ROOT, tool
 
 ARCHITECTURES = (75, 80)  # the kernels' two forms
 NEWER = (90, 120)

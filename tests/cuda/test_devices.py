@@ -8,13 +8,13 @@ import pytest
 
 import benchmarks.gpu
 from bellpull import _core
-from bellpull.engine import devices
-from bellpull.engine.loader import load, plan
-from bellpull.engine.settings import EngineSettings
+from bellpull.engine.loading import devices
+from bellpull.engine.loading.loader import load, plan
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
+from testing.api import Api, C, text_of
+from testing.core import Core
 from tests.cuda.steps import CPU
-from tests.support.api import Api, C, text_of
-from tests.support.core import Core
 from tests.support.families import TOKENS, write_family
 
 RESERVED_MIB = devices.RESERVED_BYTES >> 20

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from bellpull import _core
-from bellpull.engine.weights.sources import core_source
+from bellpull.engine.loading.weights.sources import core_source
+from testing.core import relative_error
 from tests.cuda.steps import CPU, Steps, linear, normal
 from tests.support.blocks import ALL_TYPES, encode, write_matrix, write_tensor
-from tests.support.core import relative_error
 
 # Weights and activations are each rounded to 11 bits, and so are a block's scale and minimum.
 ROUNDING = 1e-3

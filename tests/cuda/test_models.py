@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from bellpull import _core
-from tests.support.core import Core, relative_error
+from testing.core import Core, relative_error
 from tests.support.families import FAMILIES, TOKENS, WINDOW, write_family
 from tests.support.models import convert, reference, reference_logits
 

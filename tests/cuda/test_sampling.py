@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from bellpull import _core
+from testing.core import log_softmax
 from tests.core.test_sampling import SETTINGS, repetitive, sampling_of
 from tests.cuda.steps import CPU, Steps, normal
-from tests.support.core import log_softmax
 from tests.support.samplers import probabilities
 
 LOGITS = normal(1001) * 2

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tests.support.api import Api, C, together
+from testing.api import Api, C, together
 from tests.support.families import write_family
 
 BODIES = [

@@ -1,4 +1,4 @@
-"""The compose fleet at work. No container is started: see tests/support/compose.py."""
+"""The compose fleet at work. No container is started: see testing/compose.py."""
 
 import json
 import re
@@ -10,10 +10,10 @@ import httpx
 import openai
 import pytest
 
-from tests.support.api import Api, C, send_raw, text_of, together, user
-from tests.support.compose import deployed
-from tests.support.jaeger import find_trace
-from tests.support.processes import ROOT, tool, wait_for
+from testing.api import Api, C, send_raw, text_of, together, user
+from testing.compose import deployed
+from testing.jaeger import find_trace
+from testing.processes import ROOT, tool, wait_for
 
 STORY = {"prompt": "Once", "seed": 1, "temperature": 1, "max_tokens": 80, "ignore_eos": True}
 COUNTS = {"gateway": 3, "engine": 2}

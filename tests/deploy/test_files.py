@@ -10,9 +10,9 @@ import typer.main
 
 from bellpull.cli.main import app
 from bellpull.cli.options import listed
-from tests.support.api import Api, C
-from tests.support.compose import image_environment, read_config
-from tests.support.processes import BELLPULL, ROOT, tool
+from testing.api import Api, C
+from testing.compose import image_environment, read_config
+from testing.processes import BELLPULL, ROOT, tool
 
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 

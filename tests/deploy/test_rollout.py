@@ -5,10 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.api import C, pears, text_of
-from tests.support.compose import REPLICATED, deployed
+from testing.api import C, pears, text_of
+from testing.compose import REPLICATED, deployed
+from testing.processes import wait_for
 from tests.support.docker_command import rollout
-from tests.support.processes import wait_for
 
 STORY = {"prompt": "Once", "seed": 1, "temperature": 1, "max_tokens": 4, "ignore_eos": True}
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.api import Api
-from tests.support.processes import Processes
+from testing.api import Api
+from testing.processes import Processes
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import openai
 import pytest
 from transformers import AutoTokenizer
 
-from tests.support.api import C, H, pears, text_of, user
-from tests.support.core import log_softmax
+from testing.api import C, H, pears, text_of, user
+from testing.core import log_softmax
 from tests.support.models import reference, reference_logits
 
 COUNTING = "one, two, three, four, five,"

@@ -14,7 +14,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from PIL import Image
 
-from tests.support.api import Api, H, pears, user
+from testing.api import Api, H, pears, user
 
 CAPITAL = user("What is the capital of France?")
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

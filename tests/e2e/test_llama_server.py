@@ -10,7 +10,7 @@ from bellpull.cli.llama_flags import translate
 from bellpull.cli.options import GatewayFlags
 from bellpull.errors import SetupError
 from bellpull.gateway.keyring import Keyring
-from tests.support.api import Api, H, user
+from testing.api import Api, H, user
 
 COUNTING = "one, two, three, four, five,"
 SILLY_TAVERN = {

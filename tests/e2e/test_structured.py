@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from tests.support.api import C, H, text_of, together, user
+from testing.api import C, H, text_of, together, user
 
 PERSON = {
     "type": "object",

@@ -6,8 +6,8 @@ from itertools import product
 
 import pytest
 
-from bellpull.engine.pools import Shape
-from bellpull.engine.sequence import PromptTile
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.scheduler.sequence import PromptTile
 from tests.support.rig import Rig
 from tests.support.toy import encode, solo, words
 

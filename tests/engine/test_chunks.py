@@ -2,7 +2,7 @@
 
 import pytest
 
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
 from tests.support.rig import Rig
 from tests.support.toy import words
 

@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from bellpull import _core
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.cores import SILENCE_TICKS, CoreSharing, Threads, divide
+from bellpull.engine.executor.cores import SILENCE_TICKS, CoreSharing, Threads, divide
 from bellpull_schemas.messages import CoreClaim
-from tests.support.api import Api, C
-from tests.support.core import Core
-from tests.support.processes import wait_for
+from testing.api import Api, C
+from testing.core import Core
+from testing.processes import wait_for
 
 EIGHT = list(range(8))
 

@@ -18,6 +18,7 @@ from tokenizers import Tokenizer
 
 from bellpull.engine.grammar import process
 from bellpull.engine.grammar.protocol import Job, Orders, Setup, framed
+from bellpull_schemas.messages import Failure
 from tests.support.caller import serving
 from tests.support.families import write_family
 
@@ -94,7 +95,7 @@ def test_a_grammar_that_fails_ends_only_its_own_sequence(tiny, decode):
 
     broken, astray, sound = asyncio.run(main())
     assert (broken.record.finish, astray.record.finish) == ("error", "error")
-    assert re.match("the grammar failed: .*missing_rule", broken.record.error, re.DOTALL)
+    assert "missing_rule" in broken.record.error.message
     assert re.fullmatch(PATTERN, decode(sound.tokens))
 
 
@@ -128,7 +129,7 @@ def test_a_grammar_process_that_keeps_dying_is_reported(tiny, monkeypatch, comma
             return await asyncio.gather(caller.ask(PROMPT, 9, grammar=LONG), caller.ask(PROMPT, 1))
 
     constrained, free = asyncio.run(main())
-    assert constrained.record.error == "the grammar failed: its process ended twice"
+    assert constrained.record.error == Failure("grammar_failed", "its process ended twice")
     assert len(free.tokens) == 1
 
 
@@ -145,7 +146,7 @@ def test_a_tokenizer_may_have_more_tokens_than_the_model(tiny, tmp_path, decode)
             return await caller.ask(PROMPT, 200, grammar=LONG)
 
     answer = asyncio.run(main())
-    assert answer.record.error == ""
+    assert answer.record.error is None
     assert re.fullmatch(PATTERN, decode(answer.tokens))
 
 
@@ -226,4 +227,4 @@ def test_a_grammar_that_never_ends_fails_alone_and_holds_up_no_other_key(tiny, m
                 caller.cancel(answer)
             return await stuck[0]
 
-    assert asyncio.run(main()).record.error == "the grammar failed: its process ended twice"
+    assert asyncio.run(main()).record.error == Failure("grammar_failed", "its process ended twice")

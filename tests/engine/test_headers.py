@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save_file
 
-from bellpull.engine.weights.folder import read_folder
-from bellpull.engine.weights.gguf import read_gguf
+from bellpull.engine.loading.weights.folder import read_folder
+from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.errors import SetupError
 
 TENSORS = {"a": np.ones((4, 32), "f4"), "b": np.ones((2, 3, 32), "f2"), "c": np.ones(8, "f4")}

@@ -4,9 +4,9 @@ import socket
 
 import pytest
 
-from bellpull.engine.weights.locate import locate
+from bellpull.engine.loading.weights.locate import locate
 from bellpull.errors import SetupError
-from tests.support.processes import free_port
+from testing.processes import free_port
 
 SHARDS = [f"model-0000{n}-of-00002.safetensors" for n in (1, 2)]
 TEXTS = ["config.json", "tokenizer.json"]

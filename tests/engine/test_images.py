@@ -7,9 +7,9 @@ import pytest
 from msgspec import structs
 
 from bellpull.engine import images
-from bellpull.engine.encoder import Encoder
-from bellpull.engine.pools import Shape
-from bellpull_schemas.messages import Tile, Vision
+from bellpull.engine.executor.encoder import Encoder
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull_schemas.messages import Failure, Tile, Vision
 from tests.support.caller import Caller
 from tests.support.simulation import World, shared_card, simulate, simulated
 from tests.support.toy import encode, solo, words
@@ -111,7 +111,7 @@ async def test_a_tile_that_fails_ends_only_its_own_sequences():
     scene = Scene()
     (answer,), _ = scene.ask([1, 255])
     await scene.check(2)
-    assert answer.record.error == "an image could not be encoded: no room"
+    assert answer.record.error == Failure("image_failed", "no room")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_tiles_that_do_not_fit_are_refused(vision, tiles, error):
     async def main():
         return await Scene(vision).caller.ask(words(50), 1, images=tiles)
 
-    assert error in simulate(main()).record.error
+    assert error in simulate(main()).record.error.message
 
 
 @simulated

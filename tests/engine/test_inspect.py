@@ -8,10 +8,10 @@ import gguf
 import pytest
 
 from bellpull import _core
-from bellpull.engine.weights.pre_tokenizers import SPLITTINGS
+from bellpull.engine.loading.weights.pre_tokenizers import SPLITTINGS
+from testing.processes import BELLPULL, ROOT
 from tests.support.blocks import ALL_TYPES
 from tests.support.models import convert
-from tests.support.processes import BELLPULL, ROOT
 
 MANUAL = (ROOT / "docs/formats.md").read_text()
 TUNED = ["Q4_K", "Q5_K", "Q6_K", "Q3_K", "Q5_0", "IQ4_XS", "IQ4_NL", "IQ3_S", "MXFP4"]

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from bellpull.engine import machine
-from bellpull.engine.stages import even_split, share_threads, stage_cpus
+from bellpull.engine.loading import machine
+from bellpull.engine.loading.stages import even_split, share_threads, stage_cpus
 
 GROUPS = "sys/fs/cgroup"
 

@@ -9,12 +9,12 @@ import gguf
 import numpy as np
 import pytest
 
-from bellpull.engine.loader import EngineSettings, load
-from bellpull.engine.weights.digest import digest_of
-from bellpull.engine.weights.gguf import read_gguf
-from bellpull.engine.weights.locate import choose_files, locate
+from bellpull.engine.loading.loader import EngineSettings, load
+from bellpull.engine.loading.weights.digest import digest_of
+from bellpull.engine.loading.weights.gguf import read_gguf
+from bellpull.engine.loading.weights.locate import choose_files, locate
 from bellpull.errors import SetupError
-from tests.support.core import Core
+from testing.core import Core
 from tests.support.models import convert, write_tiny
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 269060552\n"
@@ -228,7 +228,7 @@ def test_the_fingerprint_covers_every_byte_and_only_the_first_start_reads_them(f
 
 def test_any_byte_of_any_tensor_changes_the_digest(whole, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", "/dev/null")
-    monkeypatch.setattr("bellpull.engine.weights.digest.READ_BYTES", 1000)
+    monkeypatch.setattr("bellpull.engine.loading.weights.digest.READ_BYTES", 1000)
     rng, data, digests = random.Random(0), whole.read_bytes(), set()
     tensors = gguf.GGUFReader(whole).tensors
     for tensor in tensors:

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from bellpull.engine.pools import Shape, size_pools
+from bellpull.engine.kv_cache.pools import Shape, size_pools
 from tests.support.rig import Rig
 from tests.support.toy import solo, words
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from bellpull.engine.pages import PagePool
-from bellpull.engine.pools import Shape
-from bellpull.engine.sequence import State
+from bellpull.engine.kv_cache.pages import PagePool
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.scheduler.sequence import State
 from tests.support.rig import Rig
 from tests.support.toy import solo, words
 

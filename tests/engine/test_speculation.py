@@ -5,9 +5,9 @@ import asyncio
 import pytest
 from llguidance import LLMatcher
 
-from bellpull.engine.pools import Shape
-from bellpull.engine.speculation import Speculation
-from bellpull.engine.speculation.lookup import Lookup
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.scheduler.speculation import Speculation
+from bellpull.engine.scheduler.speculation.lookup import Lookup
 from tests.support.caller import Caller, serving
 from tests.support.families import write_family
 from tests.support.models import write_tiny

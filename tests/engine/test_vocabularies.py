@@ -13,10 +13,10 @@ import pytest
 import sentencepiece
 import tokenizers
 
-from bellpull.engine.card import make_card
-from bellpull.engine.weights.folder import folder_vocabulary, read_folder
-from bellpull.engine.weights.gguf import read_gguf
-from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
+from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
+from bellpull.engine.loading.weights.gguf import read_gguf
+from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.errors import SetupError
 from bellpull.gateway.text.stream import TextStream
 from bellpull.gateway.text.tokenizer import Tokenizer

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bellpull import _core
-from tests.support.core import Core, relative_error
+from testing.core import Core, relative_error
 from tests.support.models import GRANITE_MOE, reference, reference_logits, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 90).tolist()

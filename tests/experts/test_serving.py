@@ -6,12 +6,12 @@ from functools import partial
 
 import pytest
 
-from bellpull.engine.loader import EngineSettings, load
+from bellpull.engine.loading.loader import EngineSettings, load
 from bellpull.errors import SetupError
-from tests.support.api import Api, C, together
-from tests.support.jaeger import Jaeger
+from testing.api import Api, C, together
+from testing.jaeger import Jaeger
+from testing.processes import BELLPULL, Processes, wait_for
 from tests.support.models import GRANITE_MOE, write_tiny
-from tests.support.processes import BELLPULL, Processes, wait_for
 
 COUNTS = ("moe_cache_hits", "moe_cache_misses", "moe_cache_uploaded_bytes")
 PER_ROW = 4 * 3  # layers, and experts used

@@ -12,9 +12,9 @@ from PIL import Image, ImageDraw
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from tests.support.api import Api, H, text_of, together, user
+from testing.api import Api, H, text_of, together, user
+from testing.processes import Processes
 from tests.support.cache import cached_folder
-from tests.support.processes import Processes
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MOST_TOKENS = 12

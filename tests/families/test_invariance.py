@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from bellpull import _core
-from tests.support.core import Core, relative_error
+from testing.core import Core, relative_error
 from tests.support.families import WINDOW
 
 TOKENS = np.random.default_rng(2).integers(2, 259, 600).tolist()  # into a second segment

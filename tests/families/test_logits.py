@@ -11,10 +11,10 @@ from safetensors.torch import load_file, save_file
 from bellpull import _core
 from bellpull.engine import models
 from bellpull.errors import SetupError
-from tests.support.core import Core, relative_error
+from testing.core import Core, relative_error
+from testing.processes import ROOT
 from tests.support.families import FAMILIES, FULL, SLIDING, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
-from tests.support.processes import ROOT
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
-from tests.support.api import Api, C, together
-from tests.support.core import Core, log_softmax
+from testing.api import Api, C, together
+from testing.core import Core, log_softmax
+from testing.processes import Processes
 from tests.support.families import TOKENS, write_family
-from tests.support.processes import Processes
 
 POOL = 640
 

@@ -9,8 +9,8 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from bellpull.engine.pools import Shape
-from bellpull.engine.recorder.recorder import Recorder
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.observability.recorder import Recorder
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.visit import Client

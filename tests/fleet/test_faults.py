@@ -7,9 +7,9 @@ from functools import partial
 
 import pytest
 
-from tests.support.api import Api, C, H, text_of, together, user
-from tests.support.fleet import Fleet
-from tests.support.processes import Processes, is_healthy, wait_for
+from testing.api import Api, C, H, text_of, together, user
+from testing.fleet import Fleet
+from testing.processes import Processes, is_healthy, wait_for
 
 STORY = {"messages": user("Tell a story."), "temperature": 0.9, "seed": 3, "repeat_penalty": 1.1}
 STORY |= {"frequency_penalty": 0.2, "max_tokens": 120, "ignore_eos": True, "n": 2}

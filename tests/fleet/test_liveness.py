@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from bellpull.engine.pools import Shape
-from bellpull.engine.speculation import Speculation
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated, toy_draft
 from tests.support.toy import words

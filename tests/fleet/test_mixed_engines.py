@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
 from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words

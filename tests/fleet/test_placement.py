@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
 from bellpull.gateway.errors import ApiError
 from bellpull_schemas import messages, subjects
 from tests.support.simulation import fleet, running, simulate

@@ -7,9 +7,9 @@ import pytest
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.engine.service import Engine
-from bellpull.engine.speculation import Speculation
 from bellpull.gateway.service import Gateway
 from tests.support.simulation import World, simulate, toy_draft
 from tests.support.toy import words

@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
 from bellpull.engine.service import Engine
 from tests.support.caller import Caller
 from tests.support.simulation import World, simulate

@@ -6,14 +6,14 @@ import httpx
 import pytest
 
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.pools import Shape
-from bellpull.engine.startup import announced
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.loading.startup import announced
 from bellpull.errors import SetupError
 from bellpull.gateway.api.app import make_app
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
-from tests.support.api import Api, C
-from tests.support.processes import wait_for
+from testing.api import Api, C
+from testing.processes import wait_for
 from tests.support.simulation import World, shared_tracing, simulate
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.api import H, user
+from testing.api import H, user
 from tests.support.stack import stack
 from tests.support.templates import TEMPLATES
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.api import C, H, user
+from testing.api import C, H, user
 from tests.support.models import convert
 from tests.support.stack import stack
 

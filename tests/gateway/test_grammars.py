@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.grammars.compile import Wanted, compiled, serialized
-from tests.support.api import H, user
+from testing.api import H, user
 from tests.support.stack import stack
 from tests.support.templates import MARKERS, TEMPLATES
 

@@ -18,8 +18,8 @@ from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from bellpull.engine.card import make_card
-from bellpull.engine.weights.folder import folder_vocabulary, read_folder
+from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
 from bellpull.gateway.api.body import validated
 from bellpull.gateway.api.openai_fields import Chat
 from bellpull.gateway.budget import Budgets
@@ -31,7 +31,7 @@ from bellpull.gateway.images.tiles import count_tiles, decoded, tiled
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.visit import CURRENT, Client, Visit
 from bellpull_schemas.messages import Vision
-from tests.support.api import user
+from testing.api import user
 
 VISION = Vision(tile_edge=512, tile_tokens=64, longest_edge=2048, token=49190)
 

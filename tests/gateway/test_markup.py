@@ -9,14 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from bellpull.engine.paced import paced_card
 from bellpull.gateway.api.body import validated
 from bellpull.gateway.api.openai_fields import Chat
 from bellpull.gateway.catalog import Language
 from bellpull.gateway.chat import render
 from bellpull.gateway.markup.base import Begins, Expected, Parser, Tool
 from bellpull.gateway.markup.parts import extend
-from tests.support.api import user
+from testing.api import user
+from testing.paced_model import paced_card
 from tests.support.templates import MARKERS, TEMPLATES
 
 TYPES = {"text": "string", "n": "integer", "on": "boolean", "list": "array", "map": "object"}

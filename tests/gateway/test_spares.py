@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.reply import Origin
 from bellpull.gateway.service import Gateway
@@ -13,7 +13,7 @@ from bellpull.gateway.spares import KEPT_S, MOST_PROMPTS
 from bellpull.gateway.visit import Client
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Sampling
-from tests.support.api import H, user
+from testing.api import H, user
 from tests.support.simulation import Node, World, shared_tracing, simulate
 from tests.support.stack import stack, until
 from tests.support.toy import solo, words

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer as Reference
 from tokenizers import decoders, models, pre_tokenizers, processors, trainers
 
-from bellpull.engine.card import make_card
-from bellpull.engine.weights.folder import folder_vocabulary, read_folder
-from bellpull.engine.weights.gguf import read_gguf
-from bellpull.engine.weights.gguf_vocabulary import gguf_vocabulary
+from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
+from bellpull.engine.loading.weights.gguf import read_gguf
+from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.text import markers, pieces
 from bellpull.gateway.text.stream import TextStream

@@ -9,8 +9,8 @@ import pytest
 from packaging.utils import parse_wheel_filename
 from scikit_build_core.build import build_wheel
 
-from tests.support.api import Api, H, user
-from tests.support.processes import ROOT
+from testing.api import Api, H, user
+from testing.processes import ROOT
 
 
 def test_a_wheel_has_the_sources_and_pages_and_nothing_that_was_built_here(tmp_path, monkeypatch):

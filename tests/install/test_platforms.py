@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.support.processes import ROOT
+from testing.processes import ROOT
 
 
 def assert_refused(done):

@@ -4,8 +4,8 @@ from functools import partial
 
 import pytest
 
-from tests.support.api import Api, C, H, pears, send_raw, text_of, together, user
-from tests.support.processes import Processes, wait_for
+from testing.api import Api, C, H, pears, send_raw, text_of, together, user
+from testing.processes import Processes, wait_for
 
 ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 4000}
 

@@ -13,8 +13,8 @@ import pytest
 
 from bellpull.gateway.api import body, connections
 from bellpull.gateway.api.server import HttpServer, listen
-from tests.support.api import Api, C, text_of
-from tests.support.processes import BELLPULL
+from testing.api import Api, C, text_of
+from testing.processes import BELLPULL
 from tests.support.stack import stack, until
 
 HEALTH = b"GET /health HTTP/1.1\r\nhost: localhost\r\n"

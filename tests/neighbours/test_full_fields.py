@@ -16,7 +16,7 @@ from bellpull.gateway.api import anthropic, llama, openai_fields, pages, respons
 from bellpull.gateway.api.app import make_app
 from bellpull.gateway.api.body import COST_OF_BYTE, COST_OF_SIGN
 from bellpull.gateway.grammars.compile import MOST_CHARACTERS
-from tests.support.api import C, H, user
+from testing.api import C, H, user
 from tests.support.stack import stack
 
 SIZE = 140_000  # bytes, which is large to the gateway

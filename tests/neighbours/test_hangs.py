@@ -6,8 +6,8 @@ import os
 import signal
 from pathlib import Path
 
-from tests.support.api import Api, C, text_of
-from tests.support.processes import is_healthy, wait_for
+from testing.api import Api, C, text_of
+from testing.processes import is_healthy, wait_for
 
 PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 STORY = {"prompt": "Once", "ignore_eos": True, "max_tokens": 600, "seed": 1, "temperature": 1}

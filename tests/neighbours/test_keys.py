@@ -11,8 +11,8 @@ import pytest
 from bellpull.errors import SetupError
 from bellpull.gateway.keyring import Keyring
 from bellpull.gateway.settings import GatewaySettings
-from tests.support.api import Api, C, text_of
-from tests.support.processes import BELLPULL, Processes, wait_for
+from testing.api import Api, C, text_of
+from testing.processes import BELLPULL, Processes, wait_for
 
 KEYS = """\
 # The team

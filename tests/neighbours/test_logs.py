@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from tests.support.api import Api, C, H, user
-from tests.support.processes import wait_for
+from testing.api import Api, C, H, user
+from testing.processes import wait_for
 from tests.support.stack import stack
 
 SECRET, KEY = "zq7secret", "hunter2"

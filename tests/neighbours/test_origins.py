@@ -4,7 +4,7 @@ import pytest
 
 from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.options import GatewayFlags
-from tests.support.api import Api
+from testing.api import Api
 from tests.support.stack import stack
 
 OTHER = "https://other.example"

@@ -8,7 +8,7 @@ import asyncio
 import pytest
 
 from bellpull.allocator.policy import SlotPolicy
-from bellpull.engine.pools import Shape
+from bellpull.engine.kv_cache.pools import Shape
 from tests.support.simulation import World, simulate
 from tests.support.toy import words
 

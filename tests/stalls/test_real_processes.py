@@ -6,9 +6,9 @@ import subprocess
 import pytest
 
 from bellpull.cli.stalls import print_stalls
-from tests.support import faults
-from tests.support.api import Api
-from tests.support.processes import BELLPULL, Processes, wait_for
+from testing import faults
+from testing.api import Api
+from testing.processes import BELLPULL, Processes, wait_for
 
 
 @pytest.fixture(scope="module")

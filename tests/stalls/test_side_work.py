@@ -10,8 +10,8 @@ import pytest
 from llguidance import LLMatcher
 from msgspec import structs
 
-from bellpull.engine.pools import Shape
-from bellpull.engine.speculation import Speculation
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.scheduler.speculation import Speculation
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Tile, Vision
 from tests.support.caller import Caller, serving

@@ -9,10 +9,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from tests.support import faults
-from tests.support.api import Api, C, H, user
-from tests.support.jaeger import Jaeger, tags
-from tests.support.processes import wait_for
+from testing import faults
+from testing.api import Api, C, H, user
+from testing.jaeger import Jaeger, tags
+from testing.processes import wait_for
 
 QUICK = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 

@@ -4,7 +4,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from tests.support.core import log_softmax
+from testing.core import log_softmax
 
 PROSE = " ".join((topics["objects"] + topics["execmodel"]).split())
 

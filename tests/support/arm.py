@@ -9,7 +9,7 @@ from importlib.metadata import distribution
 
 import nanobind
 
-from tests.support.processes import ROOT, tool
+from testing.processes import ROOT, tool
 
 FOLDER = ROOT / "build" / "arm"
 PYTHON, WHEELS, CORE, PROJECT = (FOLDER / name for name in ("python", "wheels", "core", "project"))

@@ -3,7 +3,7 @@
 import gguf
 import numpy as np
 
-from bellpull.engine.weights.checkpoint import Tensor, WeightsFile
+from bellpull.engine.loading.weights.checkpoint import Tensor, WeightsFile
 
 
 def _is_readable(kind):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from tests.support.processes import ROOT, tool
+from testing.processes import ROOT, tool
 
 BUILD = ROOT / "build"
 CACHE = BUILD / "cache"

@@ -10,10 +10,10 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Ticker
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.loader import load
+from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.settings import EngineSettings
+from bellpull.engine.scheduler.speculation import Draft, Speculation
 from bellpull.engine.service import Engine
-from bellpull.engine.settings import EngineSettings
-from bellpull.engine.speculation import Draft, Speculation
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import short_chain

@@ -9,7 +9,7 @@ import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from tests.support.processes import ROOT, tool
+from testing.processes import ROOT, tool
 
 STATE = "{{.State.Status}} {{.RestartCount}} {{.State.Health.Status}}"
 

@@ -17,12 +17,12 @@ from tokenizers import Tokenizer, decoders, models
 from bellpull import _core
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
-from bellpull.engine.card import make_card
-from bellpull.engine.paced import paced_model
-from bellpull.engine.pools import Shape
-from bellpull.engine.sequence import Drawn
-from bellpull.engine.weights.checkpoint import Vocabulary
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.weights.checkpoint import Vocabulary
+from bellpull.engine.scheduler.sequence import Drawn
 from bellpull_schemas.messages import Vision
+from testing.paced_model import paced_model
 
 END = 256
 CONTEXT = 60_000

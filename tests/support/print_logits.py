@@ -3,7 +3,7 @@
 import pickle
 import sys
 
-from tests.support.core import Core
+from testing.core import Core
 
 
 def logits(tokens, chunks=None, **options):

@@ -14,12 +14,11 @@ from itertools import pairwise
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Bus
-from bellpull.engine.paced import paced_card
-from bellpull.engine.pools import Shape, size_pools
-from bellpull.engine.runner import Outcome, Passage
-from bellpull.engine.sequence import Drawn
+from bellpull.engine.executor.local import Outcome, Passage
+from bellpull.engine.kv_cache.pools import Shape, size_pools
+from bellpull.engine.scheduler.sequence import Drawn
+from bellpull.engine.scheduler.speculation import Draft
 from bellpull.engine.service import Engine, Served
-from bellpull.engine.speculation import Draft
 from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.reply import Reply
@@ -27,6 +26,7 @@ from bellpull.gateway.service import Gateway, GatewaySettings
 from bellpull.gateway.visit import Client
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Logprob, Sampling
+from testing.paced_model import paced_card
 from tests.support.toy import EOS, ToyModel, solo
 
 shared_tracing = cache(lambda: tracing.Tracing("simulation"))

@@ -8,9 +8,9 @@ import httpx
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.loader import load
+from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.service import Engine
-from bellpull.engine.settings import EngineSettings
 from bellpull.gateway.api.app import make_app
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings

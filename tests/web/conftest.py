@@ -1,7 +1,7 @@
 import pytest
 
-from tests.support.browser import PATIENCE_MS, ChatPage, chromium
-from tests.support.processes import Processes
+from testing.browser import PATIENCE_MS, ChatPage, chromium
+from testing.processes import Processes
 
 # Chromium logs each of these as an error, and the tests provoke them.
 EXPECTED = ("Failed to load resource",)

@@ -7,9 +7,9 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.api import Api
-from tests.support.browser import ChatPage
-from tests.support.processes import wait_for
+from testing.api import Api
+from testing.browser import ChatPage
+from testing.processes import wait_for
 
 PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import ChatPage
+from testing.browser import ChatPage
 
 # Every later version must still open this file. Never change it.
 SAMPLE = Path(__file__).with_name("chats-v1.json")

@@ -2,8 +2,8 @@ import re
 
 from playwright.sync_api import expect
 
-from tests.support.api import Api, C, H, user
-from tests.support.browser import ChatPage
+from testing.api import Api, C, H, user
+from testing.browser import ChatPage
 
 ENDLESS = {"prompt": [5] * 40, "max_tokens": 8000}
 

@@ -7,7 +7,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from bellpull.gateway.web.markdown import render
-from tests.support.processes import wait_for
+from testing.processes import wait_for
 
 BLOCKS = [
     "\n",

@@ -14,7 +14,7 @@ from bellpull.cli.tables import print_table
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
-    from bellpull.engine.loader import Plan
+    from bellpull.engine.loading.loader import Plan
 
 
 @dataclass
@@ -145,7 +145,7 @@ def print_report(found: dict[str, Any]) -> None:
 def inspect(flags: InspectFlags) -> None:
     """Show a model's family, types and memory, and whether it fits, without loading it."""
     from bellpull.cli.loading import engine_settings
-    from bellpull.engine.loader import plan
+    from bellpull.engine.loading.loader import plan
 
     if not (model := flags.given or flags.model):
         raise SetupError("name a model: `bellpull inspect` takes a hub id, a folder or a GGUF file")

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bellpull.cli.options import EngineFlags
-from bellpull.engine.loader import load
+from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.service import Served
-from bellpull.engine.settings import EngineSettings
 
 LOG_EVERY_S = 2.0
 

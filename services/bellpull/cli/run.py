@@ -93,8 +93,8 @@ class Process:
         self.add_loaded_engine(flags.model, start_loading(flags))
 
     def add_loaded_engine(self, model: str, loaded: "Future[Served]") -> None:
+        from bellpull.engine.loading.startup import announced
         from bellpull.engine.service import Engine
-        from bellpull.engine.startup import announced
 
         engine = Engine(self._bus, self._tracing("engine"))
         self._closing.callback(engine.close)

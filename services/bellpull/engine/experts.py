@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bellpull import _core
-from bellpull.engine.devices import MIB as MIB
-from bellpull.engine.stages import StageLayout
+from bellpull.engine.loading.devices import MIB as MIB
+from bellpull.engine.loading.stages import StageLayout
 from bellpull.errors import SetupError
 from bellpull_schemas.messages import CacheSize
 

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
-from bellpull.engine.sequence import PromptTile, Rows, Sequence, State, TileKey
+from bellpull.engine.scheduler.sequence import PromptTile, Rows, Sequence, State, TileKey
+from bellpull_schemas.messages import Failure
 
 CACHE_BYTES = 128 << 20
 # So that a large image does not push its own tiles out of the cache before they are read.
@@ -24,7 +25,7 @@ class Images:
         encode: Encode,
         fetch: Callable[[Sequence, bytes], None],  # asks its gateway for a digest's pixels
         on_news: Callable[[], None],
-        on_error: Callable[[Sequence, str], None],
+        on_error: Callable[[Sequence, Failure], None],
     ) -> None:
         self.encoded: OrderedDict[TileKey, Rows] = OrderedDict()  # least recently used first
         self._encode = encode
@@ -84,7 +85,7 @@ class Images:
         self._job = self._encoding = None
         if error := job.exception():
             for sequence in _needing(sequences, key[1]):
-                self._on_error(sequence, f"an image could not be encoded: {error}")
+                self._on_error(sequence, Failure("image_failed", str(error)))
         else:
             self.encoded[key] = rows = job.result()
             while len(self.encoded) > max(TILES_AHEAD, CACHE_BYTES // rows.nbytes):

@@ -9,20 +9,20 @@ from dataclasses import dataclass
 
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.bus.gateways import GatewayWatch
-from bellpull.engine.cores import CoreSharing, Threads
+from bellpull.engine.executor.cores import CoreSharing, Threads
+from bellpull.engine.executor.local import Outcome, Runner, WarmUp
+from bellpull.engine.executor.watchdog import FATAL_TICKS, HANG_TICKS, Watchdog
 from bellpull.engine.experts import Experts
 from bellpull.engine.grammar.masks import Masks
 from bellpull.engine.grammar.protocol import Setup
 from bellpull.engine.images import Encode, Images
 from bellpull.engine.intake import problem_of, sequences_of
+from bellpull.engine.kv_cache.pools import Pools, Shape
+from bellpull.engine.observability.recorder import Recorder
 from bellpull.engine.outbox import Outbox
-from bellpull.engine.pools import Pools, Shape
-from bellpull.engine.recorder.recorder import Recorder
-from bellpull.engine.runner import Outcome, Runner, WarmUp
-from bellpull.engine.scheduler import Scheduler
-from bellpull.engine.sequence import AttemptKey, Plan, Sequence, State
-from bellpull.engine.speculation import Speculation, Speculator
-from bellpull.engine.watchdog import FATAL_TICKS, HANG_TICKS, Watchdog
+from bellpull.engine.scheduler.scheduler import Scheduler
+from bellpull.engine.scheduler.sequence import AttemptKey, Plan, Sequence, State
+from bellpull.engine.scheduler.speculation import Speculation, Speculator
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
@@ -235,7 +235,7 @@ class Engine:
         self._recorder.begin(sequence, headers, self._model.runner.now())
         self._outbox.update(sequence.key, sequence.position)
         if problem:
-            self._fail(sequence, problem)
+            self._fail(sequence, m.Failure("invalid_sequence", problem))
         elif sequence.position >= sequence.limit:
             self.scheduler.end(sequence, "length")
 
@@ -253,7 +253,7 @@ class Engine:
         if dropped:
             self._step()
 
-    def _fail(self, sequence: Sequence, error: str) -> None:
+    def _fail(self, sequence: Sequence, error: m.Failure) -> None:
         if sequence.state is not State.DONE:
             self.scheduler.end(sequence, "error", error)
 

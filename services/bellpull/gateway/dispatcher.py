@@ -304,7 +304,7 @@ class Dispatcher:
                 self._cancel([track])
         if (record := update.record) is None:
             return True
-        if record.finish == "error":
+        if record.error:
             self._fail(job, _refusal(record.error))
         elif record.finish in ("cancelled", "yielded") and not track.is_cut:
             track.count_lookups(record)
@@ -384,8 +384,11 @@ class Dispatcher:
         return ApiError(503, message, "unavailable")
 
 
-def _refusal(error: str) -> ApiError:
-    message = f"the engine refused: {error}"
-    if error.startswith("the grammar"):
-        return bad_request(message, cause="the grammar failed at the engine")
-    return ApiError(500, message)
+def _refusal(error: m.Failure) -> ApiError:
+    match error.code:
+        case "grammar_failed":
+            message = f"the engine refused: the grammar failed: {error.message}"
+            return bad_request(message, cause="the grammar failed at the engine")
+        case "image_failed":
+            return ApiError(500, f"an image could not be encoded: {error.message}")
+    return ApiError(500, f"the engine refused: {error.message}")

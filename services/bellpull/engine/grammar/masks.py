@@ -13,7 +13,8 @@ from typing import NamedTuple
 from bellpull import _core
 from bellpull.engine.grammar.process import GrammarProcess
 from bellpull.engine.grammar.protocol import Answer, Job, Orders, Setup
-from bellpull.engine.sequence import Plan, Sequence, State
+from bellpull.engine.scheduler.sequence import Plan, Sequence, State
+from bellpull_schemas.messages import Failure
 
 # A sequence that waited for one mask through so many deaths of the process has caused them.
 MOST_CRASHES = 2
@@ -35,7 +36,10 @@ class _Matcher:
 
 class Masks:
     def __init__(
-        self, setup: Setup, on_news: Callable[[], None], on_error: Callable[[Sequence, str], None]
+        self,
+        setup: Setup,
+        on_news: Callable[[], None],
+        on_error: Callable[[Sequence, Failure], None],
     ) -> None:
         self._setup = setup
         self._on_news = on_news
@@ -103,7 +107,7 @@ class Masks:
         matcher.crashes = 0
         was_waiting = sequence.waits_for_mask
         if answer.error:
-            self._on_error(sequence, f"the grammar failed: {answer.error}")
+            self._on_error(sequence, Failure("grammar_failed", answer.error))
         else:
             sequence.mask_at = order.position
         if was_waiting or answer.error:
@@ -121,7 +125,7 @@ class Masks:
             sequence.mask_at = -1
             sequence.masks_first_until = max(sequence.masks_first_until, len(sequence.tokens) + 2)
             if matcher.crashes >= MOST_CRASHES:
-                self._on_error(sequence, "the grammar failed: its process ended twice")
+                self._on_error(sequence, Failure("grammar_failed", "its process ended twice"))
         self._on_news()
 
     def tick(self) -> None:

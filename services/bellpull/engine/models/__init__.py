@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import gemma3, gemma4, gpt_oss, granite, llama, qwen, qwen3_5, smolvlm
 from bellpull.engine.models.program import Model
-from bellpull.engine.weights.checkpoint import Checkpoint
 from bellpull.errors import SetupError
 
 # By a folder's `model_type` or a GGUF file's `general.architecture`.

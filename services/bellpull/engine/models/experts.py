@@ -1,9 +1,9 @@
 """Routers and experts, in the several ways that files store them."""
 
+from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.engine.models.program import Linear, Mlp
 from bellpull.engine.models.reader import Name, Reader
 from bellpull.engine.models.transformer import read_mlp
-from bellpull.engine.weights.checkpoint import Tensor
 
 GGUF_ROUTER = "ffn_gate_inp"
 GGUF_STACKS = ("ffn_gate_exps", "ffn_up_exps", "ffn_down_exps")

@@ -2,11 +2,11 @@
 
 from typing import Literal
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.program import GELU, Block, Model
 from bellpull.engine.models.reader import HeadSize, Positive, Reader, Size
 from bellpull.engine.models.rope import make_rope, rope_config
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 GGUF_KEYS = {
     "rope_local_base_freq": "rope.freq_base_swa",

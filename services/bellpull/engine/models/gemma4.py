@@ -6,13 +6,13 @@ from typing import Literal
 
 import msgspec
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_ROUTER, read_experts, read_router
 from bellpull.engine.models.gemma3 import MLP_NORM, POST_MLP_NORM
 from bellpull.engine.models.program import GELU, Block, Heads, Mixture, Model, Value, ones
 from bellpull.engine.models.reader import Count, HeadSize, Reader, Size
 from bellpull.engine.models.rope import make_rope, read_rope, rope_config
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 GGUF_KEYS = {
     "head_dim": "attention.key_length_swa",

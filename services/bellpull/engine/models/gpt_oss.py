@@ -1,11 +1,11 @@
 """gpt-oss: attention sinks, a window in every other layer, and experts with biases."""
 
 from bellpull import _core
+from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor, mxfp4
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_STACKS, read_experts, read_router
 from bellpull.engine.models.program import Block, Linear, Mixture, Mlp, Model, Vector
 from bellpull.engine.models.reader import Positive, Reader, vector_of
-from bellpull.engine.weights.checkpoint import Checkpoint, Tensor, mxfp4
 
 SINKS = ("self_attn.sinks", "attn_sinks.weight")
 MXFP4_BLOCK = 32

@@ -2,11 +2,11 @@
 
 from msgspec.structs import replace
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
 from bellpull.engine.models.program import Block, Mixture, Model
 from bellpull.engine.models.reader import Positive, Reader
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 GGUF_KEYS = {
     "attention_multiplier": "attention.scale",

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
 from bellpull.engine.models.program import Block, Mixture, Model
 from bellpull.engine.models.reader import Reader
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 EXPERTS = ("block_sparse_moe.experts", "w1", "w3", "w2")
 ROUTERS = ("block_sparse_moe.gate", "mlp.gate")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bellpull import _core
-from bellpull.engine.weights.checkpoint import Tensor
+from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.errors import SetupError
 
 Floats = NDArray[np.float32]

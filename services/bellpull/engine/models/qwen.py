@@ -1,10 +1,10 @@
 """Qwen2, which has biases, and Qwen3 and its MoE, which have a norm for each head."""
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
 from bellpull.engine.models.program import Block, Mixture, Model
 from bellpull.engine.models.reader import Count, Reader
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 
 class Config(t.Config, kw_only=True):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
 from bellpull.engine.models.program import (
@@ -19,7 +20,6 @@ from bellpull.engine.models.program import (
     Value,
 )
 from bellpull.engine.models.reader import Count, Reader, Size
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 GGUF_KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",

@@ -5,8 +5,8 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor
 from bellpull.engine.models.program import Linear, Vector
-from bellpull.engine.weights.checkpoint import Checkpoint, Tensor
 from bellpull.errors import SetupError
 
 T = TypeVar("T")

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 
 import msgspec
 
+from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import llama
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.program import (
@@ -20,7 +21,6 @@ from bellpull.engine.models.program import (
     Vision,
 )
 from bellpull.engine.models.reader import Count, LayerCount, Positive, Reader, Size
-from bellpull.engine.weights.checkpoint import Checkpoint
 
 COLOURS = 3
 _FOR_EACH_COLOUR = msgspec.Meta(min_length=COLOURS, max_length=COLOURS)

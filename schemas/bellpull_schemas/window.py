@@ -1,0 +1,140 @@
+"""The contract between an engine's scheduler and its core: Window in, WindowResult out.
+
+Both are plain data that survives msgpack. The core remembers each sequence's tokens, page tables
+and sampling settings, so a window carries only what has changed since the one before it. Every
+stage takes windows in the order of their submission.
+"""
+
+from enum import IntEnum
+
+from msgspec import Struct
+
+from bellpull_schemas.messages import Failure, Logprob, Lookups, Sampling
+
+# In `Window.tokens`: the token that an earlier window sampled for this sequence and position. With
+# it, a window can be submitted before the result of the one before it has come back.
+SAMPLED = -1
+# In `WindowResult.tokens`: nothing was sampled, because the grammar's mask came too late.
+NO_TOKEN = -1
+
+
+class Pool(IntEnum):
+    """A kind of per-sequence memory. A sequence has one table of entries for each."""
+
+    PAGES = 0  # entry i holds the keys and values from position i * PAGE_TOKENS
+    SLIDING_PAGES = 1  # the same for sliding-window layers; -1 where no row looks any more
+    STATES = 2  # one entry: the state of the recurrent layers
+
+
+class NewSequence(Struct, array_like=True):
+    """A sequence that this window and later ones may name. Its tables start empty."""
+
+    id: int
+    tokens: list[int]  # those known so far, for the penalties; rows add the later ones
+    prompt_length: int
+    sampling: Sampling
+    choice: int = 0  # which of its request's `n` replies it is; a part of the seed
+
+
+class TableEdit(Struct, array_like=True):
+    """Overwrites a sequence's table from index `first` on. The table grows, and never shrinks."""
+
+    sequence: int
+    pool: Pool
+    first: int
+    entries: list[int]
+
+
+class Copy(Struct, array_like=True, gc=False):
+    """Copies the contents of one entry of a pool into another."""
+
+    pool: Pool
+    source: int
+    target: int
+
+
+class Span(Struct, array_like=True, gc=False):
+    """Rows that are consecutive tokens of one sequence. They follow those of the span before."""
+
+    sequence: int
+    position: int  # of its first row
+    rows: int
+
+
+class Output(Struct, array_like=True, gc=False):
+    """A token to sample from a row's logits. The replies to one prompt share its last row."""
+
+    sequence: int
+    row: int
+    position: int  # of the token to sample
+    scored: int = -1  # if given, nothing is sampled, and this token's log-probability is wanted
+
+
+class Embeddings(Struct, array_like=True):
+    """Input rows, such as an image's, that replace the embeddings of their tokens."""
+
+    first_row: int
+    floats: bytes  # float32, row by row
+
+
+class Window(Struct, omit_defaults=True):
+    """One forward pass. Its parts take effect in the order of these fields."""
+
+    id: int
+    removed: list[int] = []  # sequences to forget; an unknown one is ignored
+    added: list[NewSequence] = []
+    edits: list[TableEdit] = []
+    copies: list[Copy] = []
+    tokens: list[int] = []  # one for each row
+    embeddings: list[Embeddings] = []
+    spans: list[Span] = []
+    outputs: list[Output] = []  # in the order of their rows
+    keep_logits: bool = False
+
+
+class Masks(Struct, array_like=True):
+    """The tokens that a sequence's grammar allows. They are made while their window runs.
+
+    An output of a sequence that has a grammar waits briefly for the Masks whose `position` is that
+    of the sequence's first sampled output in the window. The core keeps each sequence's latest.
+    """
+
+    sequence: int
+    position: int
+    # For `position`, and then after each draft. Bit t % 8 of byte t // 8 allows token t. The list
+    # ends at the first draft that the grammar forbids.
+    bits: list[bytes]
+
+
+class ExpertFetch(Struct, array_like=True, gc=False):
+    """Experts that a stage asked its loader threads for at one time."""
+
+    experts: int
+    rung: float
+    answered: float
+    finished: float
+
+
+class StageTiming(Struct, array_like=True):
+    """A window's way through one stage, in seconds of the monotonic clock."""
+
+    rung: float  # the stage's doorbell was rung
+    free: float  # the stage had finished the window before, and any SAMPLED tokens were known
+    answered: float  # the stage took the window
+    received: float  # the hand-off from the stage before was complete
+    finished: float
+    cpu: float  # processor time between `received` and `finished`, per thread
+    fetches: tuple[ExpertFetch, ...] = ()
+
+
+class WindowResult(Struct, omit_defaults=True):
+    id: int
+    tokens: list[int] = []  # one for each output
+    logprobs: dict[int, Logprob] = {}  # by output, where the sequence's sampling asks for them
+    # float32. With `keep_logits`, each output's logits. From an encoder, one entry with all rows.
+    vectors: list[bytes] = []
+    timings: list[StageTiming] = []  # one for each stage
+    mask_wait_s: float = 0.0  # a part of the last stage's time
+    lookups: list[Lookups] = []  # by span, for a model with experts
+    expert_demand: bytes = b""  # int16 [layer][expert]; see Demand in the core's expert_policy.h
+    error: Failure | None = None

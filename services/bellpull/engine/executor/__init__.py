@@ -1,0 +1,1 @@
+"""Carries windows to the stages, and their results back."""

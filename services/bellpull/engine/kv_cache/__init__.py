@@ -1,0 +1,1 @@
+"""Which sequence holds which page of the KV cache, and which recurrent state."""

@@ -1,0 +1,72 @@
+"""What an engine tells gateways about its model's text."""
+
+import re
+from hashlib import blake2b
+
+import msgspec
+
+from bellpull.engine.loading.weights.checkpoint import Vocabulary
+from bellpull.engine.models.program import Vision
+from bellpull.errors import SetupError
+from bellpull_schemas import messages as m
+
+_PADDING = re.compile(r"\[PAD\d+\]")  # what GGUF calls the ids that have no token
+
+
+class _Added(msgspec.Struct):
+    id: int
+    content: str
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _Tokenizer(msgspec.Struct):
+    model: _Model
+    added_tokens: list[_Added] = []
+
+
+def _digest(value: object) -> str:
+    return blake2b(msgspec.msgpack.encode(value), digest_size=8).hexdigest()
+
+
+def _tokens(tokenizer: str) -> list[str]:
+    """By id. They are the same for a model's folder and its GGUF files."""
+    try:
+        parsed = msgspec.json.decode(tokenizer, type=_Tokenizer)
+    except msgspec.DecodeError as error:
+        raise SetupError(f"the model's tokenizer is corrupt: {error}; download it again") from None
+    vocab = parsed.model.vocab
+    if isinstance(vocab, dict):
+        tokens = {index: token for token, index in vocab.items()}
+    else:
+        tokens = {index: token for index, (token, _) in enumerate(vocab)}
+    tokens |= {added.id: added.content for added in parsed.added_tokens}
+    listed = [tokens[index] for index in sorted(tokens)]
+    while listed and _PADDING.fullmatch(listed[-1]):
+        listed.pop()
+    return listed
+
+
+def _cut_to(tokenizer: str, size: int) -> str:
+    """Gemma 3's text models have the image token in their tokenizer, but no row for it."""
+    parts = msgspec.json.decode(tokenizer, type=dict[str, msgspec.Raw])
+    added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+    kept = [token for token in added if token["id"] < size]
+    return msgspec.json.encode(parts | {"added_tokens": kept}).decode()
+
+
+def have_same_tokens(one: Vocabulary, other: Vocabulary) -> bool:
+    """A family's larger models may have a few more at the end."""
+    fewer, more = sorted((_tokens(one.tokenizer), _tokens(other.tokenizer)), key=len)
+    return len(fewer) >= 0.99 * len(more) and fewer == more[: len(fewer)]
+
+
+def make_card(v: Vocabulary, size: int, vision: Vision | None = None) -> m.ModelCard:
+    tokens, seen = _tokens(v.tokenizer), None
+    tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
+    if vision:
+        seen = m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
+    facts = (tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen, v.sampling)
+    return m.ModelCard(_digest(facts), _digest(tokens[:size]), *facts)

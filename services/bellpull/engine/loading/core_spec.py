@@ -1,0 +1,108 @@
+"""Hands a model's description to the core, and says what its weights weigh there."""
+
+from collections.abc import Iterable
+from hashlib import blake2b
+
+from bellpull import _core
+from bellpull.engine.experts import Experts
+from bellpull.engine.loading.devices import Device
+from bellpull.engine.loading.stages import StageLayout
+from bellpull.engine.loading.weights.sources import FLOAT_TYPES, check_type, core_source
+from bellpull.engine.models.program import Block, Linear, Model
+from bellpull.errors import SetupError
+
+
+def _matrices(blocks: Iterable[Block]) -> list[Linear]:
+    """Beside the experts. An embedding that is the output head too counts once."""
+    return list({m.tensor: m for b in blocks for m in (*b.tables, *b.matrices)}.values())
+
+
+def _expert_matrices(blocks: Iterable[Block]) -> list[Linear]:
+    return [part for b in blocks if b.mixture for mlp in b.mixture.experts for part in mlp]
+
+
+class Weights:
+    """A model, and the type in which each of its matrices is held."""
+
+    def __init__(self, model: Model, quantize: str | None) -> None:
+        self.model = model
+        self.quantize = quantize and quantize.upper()
+        self._head = model.exit.matrices[-1].tensor
+        blocks = model.blocks(0, len(model.layers))
+        self.matrices = _matrices(blocks) + _expert_matrices(blocks)
+        for linear in self.matrices:
+            check_type(linear.tensor)
+        stored = model.layers[0].matrices[0].tensor
+        if self.quantize and stored.type not in (*FLOAT_TYPES, self.quantize):
+            raise SetupError(
+                f"{stored.path} is already quantised, as {stored.type}; leave --quantize out, "
+                "or start from F16, BF16 or F32 weights"
+            )
+
+    def held_as(self, linear: Linear) -> str:
+        if not self.quantize or linear.tensor.type not in FLOAT_TYPES or linear.is_precise:
+            return linear.tensor.type
+        # Four bits in the output head cost far more accuracy than they save time.
+        return "Q8_0" if linear.tensor is self._head else self.quantize
+
+    def held_bytes(self, device: Device, *linears: Linear) -> int:
+        return sum(device.held_bytes(linear.tensor, self.held_as(linear)) for linear in linears)
+
+    def decode_bytes(self, device: Device, block: Block) -> int:
+        """What one row reads of a block."""
+        mixture = block.mixture
+        experts = self.held_bytes(device, *mixture.experts[0]) * mixture.used if mixture else 0
+        return self.held_bytes(device, *block.matrices) + experts
+
+    def experts(self, stages: list[StageLayout], cache_mib: int | None) -> Experts | None:
+        mixtures = [layer.mixture for layer in self.model.layers if layer.mixture]
+        if not mixtures:
+            return None
+        if len(mixtures) < len(self.model.layers):
+            raise SetupError(
+                "only some of this model's layers have experts, which is not supported"
+            )
+        # Any slot must take any layer's expert, and layers may differ in type.
+        parts = zip(*(mixture.experts[0] for mixture in mixtures), strict=True)
+        slot_bytes = sum(
+            max(self.held_bytes(s.device, m) for m in part for s in stages) for part in parts
+        )
+        first = mixtures[0]
+        experts = Experts(len(mixtures), len(first.experts), first.used, slot_bytes, stages)
+        experts.limit_to(cache_mib)
+        return experts
+
+    def expert_bytes(self, stage: StageLayout) -> int:
+        """Of all of its experts."""
+        return self.held_bytes(
+            stage.device, *_expert_matrices(self.model.layers[stage.first : stage.end])
+        )
+
+    def stage_bytes(self, stages: list[StageLayout], experts: Experts | None) -> list[int]:
+        slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
+        return [
+            self.held_bytes(stage.device, *_matrices(self.model.blocks(stage.first, stage.end)))
+            + (own * experts.slot_bytes if experts and own else self.expert_bytes(stage))
+            for stage, own in zip(stages, slots, strict=True)
+        ]
+
+    def digest(self, tensors_digest: str) -> str:
+        """Of all that its results depend on, but for the device."""
+        facts = f"{self.model.settings}{self.quantize}{tensors_digest}"
+        return blake2b(facts.encode(), digest_size=6).hexdigest()
+
+    def _source(self, linear: Linear) -> _core.TensorSource:
+        return core_source(linear.tensor, self.held_as(linear), linear.paired_rows)
+
+    def core_spec(self) -> _core.ModelSpec:
+        model, program = self.model, self.model.program
+        entry, *layers, exit_ = (
+            [make(self._source) for make in block.steps]
+            for block in model.blocks(0, len(model.layers))
+        )
+        shapes = [cache.heads for cache in program.caches]
+        caches = [_core.KvShape(heads.keys, heads.size, heads.window) for heads in shapes]
+        return _core.ModelSpec(
+            *(program.widths, len(program.carried), caches, entry, layers, exit_),
+            *(model.output.register, model.is_encoder),
+        )

@@ -1,0 +1,139 @@
+"""Rebuilds tokenizer.json from the vocabulary in a GGUF file."""
+
+from typing import Any
+
+import msgspec
+from gguf.constants import TokenType
+
+from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
+from bellpull.engine.loading.weights.pre_tokenizers import SPLITTINGS, byte_level
+from bellpull.engine.loading.weights.sampling import gguf_sampling
+from bellpull.engine.loading.weights.sentence_pieces import merges_by_score, space_handling
+from bellpull.engine.loading.weights.turn_ends import turn_ends
+from bellpull.errors import SetupError
+
+_PREFIX = "tokenizer.ggml."
+_ADVICE = "load the model from its safetensors folder or hub id instead"
+_ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
+
+
+class _Keys(msgspec.Struct):
+    model: str
+    tokens: list[str]
+    token_type: list[int]
+    pre: str | None = None
+    merges: list[str] = []
+    scores: list[float] = []
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    eot_token_id: int | None = None
+    eom_token_id: int | None = None
+    unknown_token_id: int | None = None
+    add_bos_token: bool | None = None
+    add_space_prefix: bool | None = None
+
+
+def _adds_bos(bos: str, bos_id: int) -> dict[str, Any]:
+    text = {"Sequence": {"id": "A", "type_id": 0}}
+    return {
+        "type": "TemplateProcessing",
+        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
+        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
+        "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
+    }
+
+
+def _corrupt(checkpoint: Checkpoint, fault: object) -> SetupError:
+    return SetupError(f"{checkpoint.path} has a corrupt vocabulary: {fault}; download it again")
+
+
+def _keys_of(checkpoint: Checkpoint) -> _Keys:
+    path, config = checkpoint.path, checkpoint.config
+    found = {k.removeprefix(_PREFIX): v for k, v in config.items() if k.startswith(_PREFIX)}
+    if (kind := found.get("model")) not in ("gpt2", "llama", "gemma4"):
+        raise SetupError(f"{path} has a {kind!r} tokenizer, which is not read from GGUF; {_ADVICE}")
+    if kind == "gpt2" and (pre := str(found.get("pre"))) not in SPLITTINGS:
+        known = ", ".join(SPLITTINGS)
+        raise SetupError(
+            f"{path} has the unknown pre-tokenizer {pre!r} (known: {known}); {_ADVICE}"
+        )
+    try:
+        keys = msgspec.convert(found, _Keys)
+    except msgspec.ValidationError as error:
+        raise _corrupt(checkpoint, error) from None
+    named = (keys.bos_token_id, keys.eos_token_id, keys.eot_token_id, keys.eom_token_id)
+    size = len(keys.tokens)
+    if (
+        len(keys.token_type) != size
+        or (kind == "llama" and len(keys.scores) != size)
+        or any(i is not None and not 0 <= i < size for i in (*named, keys.unknown_token_id))
+    ):
+        raise _corrupt(checkpoint, "its sizes disagree")
+    return keys
+
+
+def _check_tokens(checkpoint: Checkpoint, keys: _Keys, ids: dict[str, int]) -> None:
+    """Or a gateway would be the one to find out."""
+    if len(ids) != len(keys.tokens):
+        raise _corrupt(checkpoint, "a token appears twice")
+    if keys.model == "llama":
+        return
+    if not keys.merges:
+        raise _corrupt(checkpoint, "it has no merges")
+    for merge in keys.merges:
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise _corrupt(checkpoint, f"the merge {merge[:40]!r} is not of its tokens")
+
+
+def _byte_level_parts(keys: _Keys) -> tuple[dict[str, Any], bool]:
+    splitting = SPLITTINGS[str(keys.pre)]
+    parts = {
+        "normalizer": {"type": "NFC"} if splitting.composes else None,
+        "pre_tokenizer": splitting.pre_tokenizer(),
+        "decoder": byte_level(True),
+        "model": {"ignore_merges": splitting.whole_words, "merges": keys.merges},
+    }
+    return parts, splitting.adds_bos if keys.add_bos_token is None else keys.add_bos_token
+
+
+def _sentence_piece_parts(keys: _Keys) -> tuple[dict[str, Any], bool]:
+    unknown = None if keys.unknown_token_id is None else keys.tokens[keys.unknown_token_id]
+    model = {"byte_fallback": True, "fuse_unk": True, "unk_token": unknown, "merges": keys.merges}
+    if keys.model == "gemma4":
+        # Some of its files wrongly say that it has no BOS.
+        return {**space_handling(bool(keys.add_space_prefix)), "model": model}, True
+    listed = zip(keys.tokens, keys.scores, keys.token_type, strict=True)
+    normal = TokenType.NORMAL
+    merges = merges_by_score({token: score for token, score, kind in listed if kind == normal})
+    spaces = space_handling(keys.add_space_prefix is not False)
+    return {**spaces, "model": {**model, "merges": merges}}, keys.add_bos_token is not False
+
+
+def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
+    keys = _keys_of(checkpoint)
+    tokens, kinds = keys.tokens, keys.token_type
+    ids = {token: index for index, token in enumerate(tokens)}
+    _check_tokens(checkpoint, keys, ids)
+    parts = _byte_level_parts if keys.model == "gpt2" else _sentence_piece_parts
+    tokenizer, adds_bos = parts(keys)
+    tokenizer["model"] |= {"type": "BPE", "vocab": ids}
+    added = {tokens[index]: index for index, kind in enumerate(kinds) if kind in _ADDED}
+    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+    tokenizer["added_tokens"] = [
+        {"id": index, "content": token, "special": kinds[index] == TokenType.CONTROL, **plain}
+        for token, index in added.items()
+    ]
+    bos = "" if keys.bos_token_id is None else tokens[keys.bos_token_id]
+    if adds_bos and bos:
+        tokenizer["post_processor"] = _adds_bos(bos, ids[bos])
+    ends = (keys.eos_token_id, keys.eot_token_id, keys.eom_token_id, *turn_ends(added))
+    template = checkpoint.config.get("tokenizer.chat_template")
+    return Vocabulary(
+        tokenizer=msgspec.json.encode({"version": "1.0", **tokenizer}).decode(),
+        chat_template=template if isinstance(template, str) else None,
+        bos_token=bos,
+        eos_token="" if keys.eos_token_id is None else tokens[keys.eos_token_id],
+        eos_tokens=frozenset(token for token in ends if token is not None),
+        sampling=gguf_sampling(checkpoint.config),
+    )

@@ -1,0 +1,1 @@
+"""Decides what each window computes, and takes in its result. It does no I/O."""

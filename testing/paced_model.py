@@ -1,0 +1,48 @@
+"""A model of paced stages, which sleep instead of computing.
+
+With it the real scheduler, stage threads, allocator and gateway can be measured and tested at
+depths and speeds that the machine at hand does not have.
+"""
+
+import json
+
+from bellpull import _core
+from bellpull.engine.executor.local import CoreRunner, warm_up
+from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.weights.checkpoint import Vocabulary
+from bellpull.engine.service import Served
+from bellpull_schemas.messages import ModelCard
+
+WORDS = 1000
+CONTEXT = 8192
+
+
+def paced_card() -> ModelCard:
+    """Token n is " wn". Any other word is token 0."""
+    metaspace = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"}
+    vocabulary = {f"▁w{n}": n for n in range(WORDS)}
+    tokenizer = {
+        "pre_tokenizer": metaspace,
+        "decoder": metaspace,
+        "model": {"type": "WordLevel", "vocab": vocabulary, "unk_token": "▁w0"},
+    }
+    template = "{% for message in messages %} {{ message.content }}{% endfor %}"
+    return make_card(Vocabulary(json.dumps(tokenizer), template, "", "", frozenset()), WORDS)
+
+
+def paced_model(
+    shape: Shape, paces: list[_core.Pace], name: str = "paced", kv_tokens: int | None = None
+) -> Served:
+    pipeline = _core.Pipeline([_core.StagePlan.paced(pace, WORDS) for pace in paces])
+    return Served(
+        name=name,
+        card=paced_card(),
+        fingerprint="paced",
+        eos_tokens=frozenset(),
+        context=CONTEXT,
+        kv_tokens=kv_tokens or shape.slots * CONTEXT,
+        shape=shape,
+        runner=CoreRunner(pipeline),
+        warm_up=warm_up(pipeline, WORDS),
+    )
