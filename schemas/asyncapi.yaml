@@ -79,12 +79,12 @@ channels:
   stalls:
     address: bellpull.stalls
     messages:
-      Stall:
+      StallReport:
         payload:
           type: array
           items:
           - const: 2
-          - $ref: '#/components/schemas/Stall'
+          - $ref: '#/components/schemas/StallReport'
   usage:
     address: bellpull.usage
     messages:
@@ -762,15 +762,15 @@ components:
       - engine
       - cores
       - threads
-    Stall:
-      title: Stall
-      description: A slow spell of one sequence. It is sent again, under the same
-        id, while it grows.
+    StallReport:
+      title: StallReport
+      description: A stall of one sequence. It is sent again, under the same id, while
+        the stall grows.
       type: object
       properties:
         type:
           enum:
-          - Stall
+          - StallReport
         id:
           type: string
         source:

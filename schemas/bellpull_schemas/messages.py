@@ -476,8 +476,8 @@ class Loss(Struct):
     lost_ms: float
 
 
-class Stall(Message):
-    """A slow spell of one sequence. It is sent again, under the same id, while it grows."""
+class StallReport(Message):
+    """A stall of one sequence. It is sent again, under the same id, while the stall grows."""
 
     id: str
     source: Id  # the engine or gateway that recorded it

@@ -35,7 +35,7 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "status": (STATUS, [m.EngineStatus, m.AllocatorStatus]),
     "loading": (LOADING, [m.EngineLoading]),
     "machine": (machine("{id}"), [m.CoreClaim]),
-    "stalls": (STALLS, [m.Stall]),
+    "stalls": (STALLS, [m.StallReport]),
     "usage": (USAGE, [m.Usage]),
     "engine": (
         engine("{id}"),

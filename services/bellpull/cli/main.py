@@ -213,7 +213,7 @@ def stalls(
     limit: Annotated[int, typer.Option(help="How many to list.", min=1)] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """List the recent slow spells, newest first, each with its cause."""
+    """List the recent stalls, newest first, each with its cause."""
     from bellpull.cli.stalls import print_stalls
 
     _show(_server(url, api_key).listing("/stalls", "stalls")[:limit], as_json, print_stalls)

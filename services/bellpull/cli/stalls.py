@@ -1,4 +1,4 @@
-"""`bellpull stalls`: a running server's recent slow spells."""
+"""`bellpull stalls`: a running server's recent stalls."""
 
 from datetime import datetime
 from typing import Any

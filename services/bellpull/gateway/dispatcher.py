@@ -24,7 +24,7 @@ from bellpull.gateway.silence import SILENCE_TICKS, Silence
 from bellpull.gateway.totals import added_up
 from bellpull.gateway.wait import Wait
 from bellpull.telemetry import tracing
-from bellpull.telemetry.spells import Cause, Spells
+from bellpull.telemetry.stalls import Cause, StallDetector
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 
@@ -73,16 +73,20 @@ class Dispatcher:
         self._catalog_version = catalog.version
         metrics.sequences.set_function(lambda: sum(len(job.tracks) for job in self._jobs))
 
-    def spells_for(self, request: str, trace_id: str, tenant: str) -> Spells:
+    def stall_detector(self, request: str, trace_id: str, tenant: str) -> StallDetector:
         publish = partial(self._bus.publish, subjects.STALLS)
-        return Spells(self._id, request, trace_id, tenant, publish)
+        return StallDetector(self._id, request, trace_id, tenant, publish)
 
-    def _spells_of(self, job: Job) -> Spells:
-        return self.spells_for(job.submit.request, tracing.trace_id(job.trace), job.submit.tenant)
+    def _stall_detector_of(self, job: Job) -> StallDetector:
+        return self.stall_detector(
+            job.submit.request, tracing.trace_id(job.trace), job.submit.tenant
+        )
 
     def start(self, job: Job, choices: range, position: int) -> None:
         """Asks for a sequence for each choice, and for their tokens from `position` on."""
-        job.tracks = [Track(job, n, position, self._spells_of(job), self._now()) for n in choices]
+        job.tracks = [
+            Track(job, n, position, self._stall_detector_of(job), self._now()) for n in choices
+        ]
         self._jobs[job] = None
         self._submit(job, list(job.tracks), Cause.QUEUE)
 
@@ -94,7 +98,7 @@ class Dispatcher:
             self._cancel(tracks)
             self._pacer.remove(job)
             for track in tracks:
-                track.spells, track.heard = self._spells_of(job), self._now()
+                track.stalls, track.heard = self._stall_detector_of(job), self._now()
                 track.recoveries += bool(track.generated)
             self._submit(job, tracks, Cause.QUEUE)
 
@@ -135,7 +139,7 @@ class Dispatcher:
     def _forget(self, track: Track) -> None:
         self._stop_waiting(track)
         self._drop_attempt(track)
-        track.spells.close()
+        track.stalls.close()
         track.job.tracks.remove(track)
         if not track.job.tracks:
             del self._jobs[track.job]
@@ -146,7 +150,9 @@ class Dispatcher:
         for track in newly:
             self._stop_waiting(track)
         if newly and not job.submit.spare:
-            wait = Wait(cause, self._spells_of(job), max(t.heard for t in newly), len(newly))
+            wait = Wait(
+                cause, self._stall_detector_of(job), max(t.heard for t in newly), len(newly)
+            )
             for track in newly:
                 track.wait = wait
         for track in tracks:
@@ -328,7 +334,7 @@ class Dispatcher:
             if wait.cause is not Cause.RECOVERY or has_tokens:
                 self._stop_waiting(track)
         elif not track.job.submit.spare:
-            track.spells.add(now - track.heard, self._lateness.losses(late_s, track.heard, now))
+            track.stalls.add(now - track.heard, self._lateness.losses(late_s, track.heard, now))
             track.heard = now
 
     def tick(self) -> None:

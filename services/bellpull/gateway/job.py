@@ -7,7 +7,7 @@ from opentelemetry.context import Context
 
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.wait import Wait
-from bellpull.telemetry.spells import Spells
+from bellpull.telemetry.stalls import StallDetector
 from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
 
 
@@ -47,7 +47,7 @@ class Track:
     job: Job
     choice: int
     position: int  # of the next token that is wanted
-    spells: Spells
+    stalls: StallDetector
     heard: float  # when its attempt was submitted, or last made progress
     generated: list[int] = field(default_factory=list)
     attempt: int = -1  # while it is still to be sent

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Container
 
-from bellpull.telemetry.spells import Cause, Losses
+from bellpull.telemetry.stalls import Cause, Losses
 from bellpull_schemas.messages import TICK_S, Frame
 
 # A frame that is later than this, beside the one before it, was held up on the way.

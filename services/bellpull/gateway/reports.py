@@ -10,7 +10,7 @@ from bellpull.bus.base import Bus
 from bellpull.gateway.budget import Budget
 from bellpull.gateway.visit import current
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import Report, ReportRequest, Stall
+from bellpull_schemas.messages import Report, ReportRequest, StallReport
 
 REPORT_WAIT_S = 0.5
 EXPERTS_WAIT_S = 20.0
@@ -24,7 +24,7 @@ class Reports:
         self._gateway = gateway
         self._ids = count()
         self._awaited: dict[int, asyncio.Queue[Report]] = {}
-        self._stalls: dict[str, Stall] = {}
+        self._stalls: dict[str, StallReport] = {}
         self._kept: Counter[str] = Counter()  # by tenant
 
     async def gather(
@@ -58,7 +58,7 @@ class Reports:
         if answers := self._awaited.get(report.id):
             answers.put_nowait(report)
 
-    def on_stall(self, stall: Stall) -> None:
+    def on_stall(self, stall: StallReport) -> None:
         self._kept[stall.tenant] += self._stalls.pop(stall.id, None) is None
         self._stalls[stall.id] = stall
         if len(self._stalls) > KEPT_STALLS:
@@ -67,5 +67,5 @@ class Reports:
             del self._stalls[next(s.id for s in self._stalls.values() if s.tenant == tenant)]
             self._kept[tenant] -= 1
 
-    def stalls(self) -> list[Stall]:
+    def stalls(self) -> list[StallReport]:
         return sorted(self._stalls.values(), key=lambda stall: -stall.started)

@@ -112,5 +112,5 @@ class Gateway:
                 self.catalog.on_card(message)
             case m.Report():
                 self.reports.on_report(message)
-            case m.Stall():
+            case m.StallReport():
                 self.reports.on_stall(message)

@@ -2,16 +2,16 @@
 
 import asyncio
 
-from bellpull.telemetry.spells import RESEND_GROWTH, Cause, Spells
+from bellpull.telemetry.stalls import RESEND_GROWTH, Cause, StallDetector
 from bellpull_schemas.messages import TICK_S
 
 
 class Wait:
     """It is reported ever more rarely while it lasts, so a long queue costs next to nothing."""
 
-    def __init__(self, cause: Cause, spells: Spells, since: float, sequences: int) -> None:
+    def __init__(self, cause: Cause, stalls: StallDetector, since: float, sequences: int) -> None:
         self.cause = cause
-        self._spells = spells
+        self._stalls = stalls
         self._since = self._accounted = since
         self._sequences = sequences
         self._loop = asyncio.get_running_loop()
@@ -19,7 +19,7 @@ class Wait:
 
     def _account(self) -> None:
         lost_s = self._loop.time() - self._accounted
-        self._spells.add(lost_s, {(self.cause, None): lost_s})
+        self._stalls.add(lost_s, {(self.cause, None): lost_s})
         self._accounted += lost_s
 
     def _report(self) -> None:
@@ -33,4 +33,4 @@ class Wait:
         if not self._sequences:
             self._timer.cancel()
             self._account()
-            self._spells.close()
+            self._stalls.close()

@@ -85,7 +85,7 @@ class CostModel:
         """Learns from a window, and returns what it should have cost."""
         bucket = load.bucket()
         if (known := self._known.get(bucket)) is None:
-            # A context grows into new buckets, and a slow spell must not set their standards.
+            # A context grows into new buckets, and a stall must not set their standards.
             expected_s = min(self._bound_s(load), cost_s / min(self._slowness))
             is_slow = cost_s > SLOW_FACTOR * expected_s
             known = _Usual(load, expected_s, expected_s if is_slow else math.inf)

@@ -1,4 +1,4 @@
-"""Follows each sequence through its windows: timings, spans, metrics and slow spells."""
+"""Follows each sequence through its windows: timings, spans, metrics and stalls."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from bellpull.engine.observability.timeline import Timeline
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.scheduler.sequence import Plan, Sequence, State
 from bellpull.telemetry import names, tracing
-from bellpull.telemetry.spells import Cause, Losses, Spells
+from bellpull.telemetry.stalls import Cause, Losses, StallDetector
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 
@@ -33,10 +33,10 @@ SLOW_S = 0.01
 @dataclass(slots=True)
 class _Track:
     request: Context
-    spells: Spells
+    stalls: StallDetector
     span: Span  # prefill, then decode
     placed: float
-    accounted: float  # all time before this has gone to `spells`
+    accounted: float  # all time before this has gone to `stalls`
     first_token: float | None = None
     last_token: float | None = None
     windows_in_span: int = 0
@@ -47,7 +47,7 @@ class _Track:
     held_back_by: Cause | None = None  # None for its own image, which is work like its own prompt
 
 
-def _ignore(_: m.Stall) -> None:
+def _ignore(_: m.StallReport) -> None:
     pass
 
 
@@ -83,9 +83,9 @@ class Recorder:
         engine = self._status.engine
         publish = _ignore if sequence.spare else self._publish  # nobody waits for a spare
         trace_id = tracing.trace_id(request)
-        spells = Spells(engine, sequence.request, trace_id, sequence.tenant, publish)
+        stalls = StallDetector(engine, sequence.request, trace_id, sequence.tenant, publish)
         span = self._start_span("prefill", sequence, request, now)
-        self._tracks[sequence] = _Track(request, spells, span, now, now)
+        self._tracks[sequence] = _Track(request, stalls, span, now, now)
 
     def _start_span(self, name: str, sequence: Sequence, request: Context, at: float) -> Span:
         attributes: dict[str, str | int | float] = {
@@ -129,7 +129,7 @@ class Recorder:
             track.held_back_by = Cause.GRAMMAR
 
     def _account(self, track: _Track, now: float, losses: Losses) -> None:
-        track.spells.add(now - track.accounted, losses)
+        track.stalls.add(now - track.accounted, losses)
         track.accounted = now
 
     def window(self, outcome: Outcome) -> None:
@@ -207,7 +207,7 @@ class Recorder:
         self.outlook.end(sequence)
         if track.held_up_by:
             self._account(track, now, {(track.held_up_by, None): now - track.accounted})
-        track.spells.close()
+        track.stalls.close()
         self._writer.end(track.span, now)
         first = now if track.first_token is None else track.first_token
         last = now if track.last_token is None else track.last_token

@@ -7,7 +7,7 @@ from opentelemetry.trace import Span, Tracer
 
 from bellpull.engine.observability.causes import Verdict
 from bellpull.telemetry import names
-from bellpull.telemetry.spells import Losses
+from bellpull.telemetry.stalls import Losses
 from bellpull.telemetry.tracing import inside
 
 CLOCK_STEP_NS = 50_000_000

@@ -22,7 +22,7 @@ from bellpull.gateway.service import Gateway
 from bellpull.gateway.totals import Totals
 from bellpull.gateway.visit import Visit, current
 from bellpull.telemetry import names, tracing
-from bellpull.telemetry.spells import Cause, Losses
+from bellpull.telemetry.stalls import Cause, Losses
 from bellpull_schemas.messages import TICK_S
 
 KEEP_ALIVE_S = 10.0
@@ -94,7 +94,9 @@ class Exchange(Response):
         self._trace = tracing.inside(span)
         gateway, visit = self._gateway, self._visit
         visit.id, visit.trace_id = self._id, tracing.trace_id(self._trace)
-        self._spells = gateway.dispatcher.spells_for(self._id, visit.trace_id, visit.client.tenant)
+        self._stalls = gateway.dispatcher.stall_detector(
+            self._id, visit.trace_id, visit.client.tenant
+        )
         status = 500
         try:
             await self._serve(request, send)
@@ -103,7 +105,7 @@ class Exchange(Response):
             status = error.status
             await refusal(gateway.tracer, visit, scope, error)(scope, receive, send)
         finally:
-            self._spells.close()
+            self._stalls.close()
             gateway.metrics.requests.labels(status).inc()
             gateway.ledger.end(visit.client, self._totals, has_failed=status != 200)
             span.set_attribute(names.HTTP_STATUS, status)
@@ -215,7 +217,7 @@ class Exchange(Response):
         assert self._writing_since is not None
         blocked_s = now - max(self._writing_since, self._accounted)
         losses: Losses = {(Cause.SLOW_READER, None): blocked_s} if blocked_s > BLOCKED_S else {}
-        self._spells.add(now - self._accounted, losses)
+        self._stalls.add(now - self._accounted, losses)
         self._accounted = now
 
     def _look_after(self, reply: Reply) -> None:

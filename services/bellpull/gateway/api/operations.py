@@ -14,10 +14,10 @@ from bellpull.gateway.service import Gateway
 from bellpull.gateway.visit import current
 from bellpull.gateway.web.state import slot_for
 from bellpull.telemetry.metrics import exposition, families
-from bellpull_schemas.messages import Stall
+from bellpull_schemas.messages import StallReport
 
 
-def _described(stall: Stall) -> dict[str, Any]:
+def _described(stall: StallReport) -> dict[str, Any]:
     return {
         "started": datetime.fromtimestamp(stall.started, UTC).isoformat(timespec="milliseconds"),
         "duration_ms": stall.duration_ms,

@@ -1,19 +1,19 @@
-"""Joins a sequence's lost time into slow spells."""
+"""Finds stalls: the stretches of time in which a sequence ran slower than it should have."""
 
 import itertools
 import time
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 
-from bellpull_schemas.messages import Loss, Stall
+from bellpull_schemas.messages import Loss, StallReport
 
 # A sequence may lose this share of its time for ever without being called slow.
 TOLERATED_SHARE = 0.2
-# A spell is reported once it has lost this much more than is tolerated.
+# A stall is reported once it has lost this much more than is tolerated.
 REPORTED_S = 0.08
-# A spell is over when it has not got worse for this long.
+# A stall is over when it has not got worse for this long.
 CALM_S = 1.0
-# A spell that goes on is reported again each time it is this much longer.
+# A stall that goes on is reported again each time that its length has grown by this factor.
 RESEND_GROWTH = 1.5
 
 
@@ -37,16 +37,16 @@ class Cause(StrEnum):
     UNEXPLAINED = "unexplained"
 
 
-Blame = tuple[Cause, int | None]  # and the stage, where one is to blame
+Blame = tuple[Cause, int | None]  # the number is the stage at fault, if there is one
 Losses = Mapping[Blame, float]  # in seconds
 
 _serials = itertools.count()
 
 
-class Spells:
+class StallDetector:
     """A cumulative-sum detector: lost time builds a debt, and time that passes pays it off.
 
-    So one long pause and a steady slowdown both show, and jitter does not.
+    So one long pause and a steady slowdown are both reported, and jitter is not.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class Spells:
         request: str,
         trace_id: str,
         tenant: str,
-        publish: Callable[[Stall], object],
+        publish: Callable[[StallReport], object],
     ) -> None:
         self._source = source
         self._request = request
@@ -98,6 +98,7 @@ class Spells:
             self._send()
 
     def close(self) -> None:
+        """Ends the current stall, if there is one."""
         self._send()
         self._reset()
 
@@ -108,7 +109,7 @@ class Spells:
         self._sent_at_s = self._length_s
         ranked = sorted(self._worst_losses.items(), key=lambda item: -item[1])
         self._publish(
-            Stall(
+            StallReport(
                 id=self._id,
                 source=self._source,
                 request=self._request,
