@@ -11,7 +11,7 @@ import sys
 PRELOADED = [
     *("testing.forked", "bellpull.cli.main", "bellpull.cli.run", "bellpull.cli.loading"),
     *("bellpull.cli.gateway_settings", "bellpull.bus.nats", "bellpull.allocator.service"),
-    *("bellpull.engine.service", "bellpull.gateway.api.server"),
+    *("bellpull.engine.service", "bellpull.gateway.http.server"),
 ]
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(PRELOADED)

@@ -9,7 +9,7 @@ from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import translate
 from bellpull.cli.options import GatewayFlags
 from bellpull.errors import SetupError
-from bellpull.gateway.keyring import Keyring
+from bellpull.gateway.limits.keyring import Keyring
 from testing.api import Api, H, user
 
 COUNTING = "one, two, three, four, five,"

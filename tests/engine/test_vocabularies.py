@@ -18,7 +18,7 @@ from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folde
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.errors import SetupError
-from bellpull.gateway.text.stream import TextStream
+from bellpull.gateway.output.detokenizer import TextStream
 from bellpull.gateway.text.tokenizer import Tokenizer
 
 CORPUS = (Path(sysconfig.get_path("stdlib")) / "textwrap.py").read_text()

@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from bellpull.engine.kv_cache.pools import Shape
 from bellpull.engine.observability.recorder import Recorder
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.limits.visit import Client
 from bellpull.gateway.service import Gateway
-from bellpull.gateway.visit import Client
 from bellpull_schemas.messages import Lookups
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
@@ -161,7 +161,7 @@ async def test_waiting_work_costs_nothing_per_tick():
 
 @simulated
 async def test_large_submissions_are_metered_onto_the_bus_and_others_pass(monkeypatch):
-    monkeypatch.setattr("bellpull.gateway.pacing.BYTES_PER_TICK", 2000)
+    monkeypatch.setattr("bellpull.gateway.fleet.pacing.BYTES_PER_TICK", 2000)
     world, _ = await fleet({"shape": Shape(16), "costs": (0.001, 0)})
     large = [world.request(words(1500, n), 1, tenant="a") for n in range(8)]
     small = world.request(words(5), 1, tenant="b")

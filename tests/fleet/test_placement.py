@@ -178,7 +178,7 @@ def test_log_probabilities_that_nobody_takes_are_bounded(monkeypatch):
         await asyncio.sleep(3)
         assert (request.reply.error.status, running(node)) == (400, [])
 
-    monkeypatch.setattr("bellpull.gateway.reply.MOST_HELD_LOGPROBS", 100)
+    monkeypatch.setattr("bellpull.gateway.request.MOST_HELD_LOGPROBS", 100)
     simulate(main())
 
 

@@ -9,7 +9,7 @@ from bellpull.bus.memory import MemoryBus
 from bellpull.engine.kv_cache.pools import Shape
 from bellpull.engine.loading.startup import announced
 from bellpull.errors import SetupError
-from bellpull.gateway.api.app import make_app
+from bellpull.gateway.http.app import make_app
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from testing.api import Api, C

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from bellpull.gateway.text.breakers import breakers_for
+from bellpull.gateway.prompt.breakers import breakers_for
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas.messages import ModelCard
 

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.grammars.compile import Wanted, compiled, serialized
+from bellpull.gateway.prompt.grammars.compile import Wanted, compiled, serialized
 from testing.api import H, user
 from tests.support.stack import stack
 from tests.support.templates import MARKERS, TEMPLATES

@@ -20,16 +20,16 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
-from bellpull.gateway.api.body import validated
-from bellpull.gateway.api.openai_fields import Chat
-from bellpull.gateway.budget import Budgets
 from bellpull.gateway.catalog import Language, Model
-from bellpull.gateway.chat import prepare
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.images import loading, sources
-from bellpull.gateway.images.tiles import count_tiles, decoded, tiled
+from bellpull.gateway.http.body import validated
+from bellpull.gateway.http.openai.fields import Chat
+from bellpull.gateway.limits.budget import Budgets
+from bellpull.gateway.limits.visit import CURRENT, Client, Visit
+from bellpull.gateway.prompt.chat import prepare
+from bellpull.gateway.prompt.images import loading, sources
+from bellpull.gateway.prompt.images.tiles import count_tiles, decoded, tiled
 from bellpull.gateway.settings import GatewaySettings
-from bellpull.gateway.visit import CURRENT, Client, Visit
 from bellpull_schemas.messages import Vision
 from testing.api import user
 
@@ -78,7 +78,7 @@ def as_pixels(tiles, edge):
 @pytest.mark.parametrize("size", [(64, 48), (33, 90), (1, 1), (700, 3), (257, 128), (50, 101)])
 @pytest.mark.parametrize("longest", [32, 100, 128])
 def test_tiles_have_the_references_pixels(size, longest, monkeypatch):
-    monkeypatch.setattr("bellpull.gateway.images.tiles.STRIP_PIXELS", 700)
+    monkeypatch.setattr("bellpull.gateway.prompt.images.tiles.STRIP_PIXELS", 700)
     sizes = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": 32}}
     reference = Idefics3ImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     expected = reference([noise(*size)], return_row_col_info=True)

@@ -1,6 +1,6 @@
 import socket
 
-from bellpull.gateway.api.server import UNSENT_BYTES, listen
+from bellpull.gateway.http.server import UNSENT_BYTES, listen
 
 
 def test_unsent_data_is_limited_where_python_has_no_name_for_the_option(monkeypatch):

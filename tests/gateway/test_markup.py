@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from bellpull.gateway.api.body import validated
-from bellpull.gateway.api.openai_fields import Chat
 from bellpull.gateway.catalog import Language
-from bellpull.gateway.chat import render
-from bellpull.gateway.markup.base import Begins, Expected, Parser, Tool
-from bellpull.gateway.markup.parts import extend
+from bellpull.gateway.http.body import validated
+from bellpull.gateway.http.openai.fields import Chat
+from bellpull.gateway.output.markup.base import Begins, Expected, Parser, Tool
+from bellpull.gateway.output.markup.parts import extend
+from bellpull.gateway.prompt.chat import render
 from testing.api import user
 from testing.paced_model import paced_card
 from tests.support.templates import MARKERS, TEMPLATES

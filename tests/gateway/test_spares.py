@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from bellpull.engine.kv_cache.pools import Shape
-from bellpull.gateway.ask import Ask
-from bellpull.gateway.reply import Origin
+from bellpull.gateway.limits.visit import Client
+from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.spares import KEPT_S, MOST_PROMPTS
-from bellpull.gateway.visit import Client
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Sampling
 from testing.api import H, user

@@ -14,9 +14,9 @@ from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folde
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.output.detokenizer import TextStream
+from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text import markers, pieces
-from bellpull.gateway.text.stream import TextStream
-from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas.messages import ModelCard
 from tests.support.models import convert

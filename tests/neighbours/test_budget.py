@@ -5,10 +5,10 @@ from collections import Counter
 
 import pytest
 
-from bellpull.gateway.budget import Budget
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.offload import Lane
-from bellpull.gateway.visit import CURRENT, Client, Visit
+from bellpull.gateway.limits.budget import Budget
+from bellpull.gateway.limits.offload import Lane
+from bellpull.gateway.limits.visit import CURRENT, Client, Visit
 from tests.support.simulation import simulated
 
 

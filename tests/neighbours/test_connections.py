@@ -11,8 +11,8 @@ import httpx
 import psutil
 import pytest
 
-from bellpull.gateway.api import body, connections
-from bellpull.gateway.api.server import HttpServer, listen
+from bellpull.gateway.http import body, connections
+from bellpull.gateway.http.server import HttpServer, listen
 from testing.api import Api, C, text_of
 from testing.processes import BELLPULL
 from tests.support.stack import stack, until

@@ -11,11 +11,16 @@ import tracemalloc
 
 import pytest
 
-from bellpull.gateway import json_text
-from bellpull.gateway.api import anthropic, llama, openai_fields, pages, responses, tokenizing
-from bellpull.gateway.api.app import make_app
-from bellpull.gateway.api.body import COST_OF_BYTE, COST_OF_SIGN
-from bellpull.gateway.grammars.compile import MOST_CHARACTERS
+from bellpull.gateway.http.anthropic import routes as anthropic
+from bellpull.gateway.http.app import make_app
+from bellpull.gateway.http.body import COST_OF_BYTE, COST_OF_SIGN
+from bellpull.gateway.http.llama import routes as llama
+from bellpull.gateway.http.llama import tokenizing
+from bellpull.gateway.http.openai import fields as openai_fields
+from bellpull.gateway.http.openai import responses
+from bellpull.gateway.http.pages import routes as pages
+from bellpull.gateway.prompt.grammars.compile import MOST_CHARACTERS
+from bellpull.gateway.text import json_text
 from testing.api import C, H, user
 from tests.support.stack import stack
 

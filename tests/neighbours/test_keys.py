@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 from bellpull.errors import SetupError
-from bellpull.gateway.keyring import Keyring
+from bellpull.gateway.limits.keyring import Keyring
 from bellpull.gateway.settings import GatewaySettings
 from testing.api import Api, C, text_of
 from testing.processes import BELLPULL, Processes, wait_for

@@ -19,11 +19,11 @@ from bellpull.engine.kv_cache.pools import Shape, size_pools
 from bellpull.engine.scheduler.sequence import Drawn
 from bellpull.engine.scheduler.speculation import Draft
 from bellpull.engine.service import Engine, Served
-from bellpull.gateway.ask import Ask
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.reply import Reply
+from bellpull.gateway.limits.visit import Client
+from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.request import Reply
 from bellpull.gateway.service import Gateway, GatewaySettings
-from bellpull.gateway.visit import Client
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Logprob, Sampling
 from testing.paced_model import paced_card

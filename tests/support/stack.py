@@ -11,7 +11,7 @@ from bellpull.bus.memory import MemoryBus
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.service import Engine
-from bellpull.gateway.api.app import make_app
+from bellpull.gateway.http.app import make_app
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from tests.support.simulation import shared_tracing

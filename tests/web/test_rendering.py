@@ -6,7 +6,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from bellpull.gateway.web.markdown import render
+from bellpull.gateway.http.pages.markdown import render
 from testing.processes import wait_for
 
 BLOCKS = [

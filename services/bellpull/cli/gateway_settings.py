@@ -9,11 +9,11 @@ from typing import Any
 from bellpull.cli.options import GatewayFlags, listed
 from bellpull.errors import SetupError
 from bellpull.files import read_text
-from bellpull.gateway.api.chatting import checked_defaults
-from bellpull.gateway.api.origins import host_name
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.http.chat_fields import checked_defaults
+from bellpull.gateway.http.origins import host_name
+from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.settings import GatewaySettings
-from bellpull.gateway.text.template import ChatTemplate
 
 # For the model, the bus and the helper processes, whatever clients do.
 RESERVED_FILES = 128

@@ -120,7 +120,7 @@ class Process:
     def add_gateway(self, flags: GatewayFlags, is_alone: bool) -> None:
         """`is_alone` says that no other model can ever join."""
         from bellpull.cli.gateway_settings import settings_from
-        from bellpull.gateway.api.server import HttpServer, listen
+        from bellpull.gateway.http.server import HttpServer, listen
         from bellpull.gateway.service import Gateway
 
         listener = listen(flags.host, flags.port)

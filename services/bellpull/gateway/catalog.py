@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 from bellpull.bus.base import Bus
 from bellpull.gateway.errors import ApiError, bad_request, quoted
-from bellpull.gateway.markup.detect import habits_of
+from bellpull.gateway.fleet.startups import Startups
+from bellpull.gateway.prompt.detect import habits_of
+from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.settings import GatewaySettings
-from bellpull.gateway.startups import Startups
-from bellpull.gateway.text.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import CardRequest, EngineStatus, ModelCard, Submit, weights_of

@@ -4,15 +4,15 @@ import asyncio
 from functools import partial
 
 from bellpull.bus.base import Bus, Headers, Ticker
-from bellpull.gateway.budget import Budgets
 from bellpull.gateway.catalog import Catalog
-from bellpull.gateway.dispatcher import Dispatcher
-from bellpull.gateway.keyring import Keyring
-from bellpull.gateway.ledger import Ledger
-from bellpull.gateway.llama_metrics import LlamaMetrics
-from bellpull.gateway.metrics import GatewayMetrics
-from bellpull.gateway.reply import Reply
-from bellpull.gateway.reports import Reports
+from bellpull.gateway.failover import Dispatcher
+from bellpull.gateway.fleet.reports import Reports
+from bellpull.gateway.limits.budget import Budgets
+from bellpull.gateway.limits.keyring import Keyring
+from bellpull.gateway.limits.ledger import Ledger
+from bellpull.gateway.observability.llama_metrics import LlamaMetrics
+from bellpull.gateway.observability.metrics import GatewayMetrics
+from bellpull.gateway.request import Reply
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.spares import Spares
 from bellpull.telemetry.tracing import Tracing

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from bellpull.gateway.ask import Ask
-from bellpull.gateway.reply import Origin, Reply
+from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.request import Origin, Reply
 from bellpull_schemas.messages import TICK_S
 
 MOST_PROMPTS = 64

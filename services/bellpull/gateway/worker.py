@@ -12,7 +12,7 @@ from typing import TypeVar
 
 import psutil
 
-from bellpull.gateway.offload import Lane
+from bellpull.gateway.limits.offload import Lane
 
 MOST_WAITING = 256
 # The processes limit their own processor time. One that uses none for this long is hung.

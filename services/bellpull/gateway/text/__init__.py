@@ -1,0 +1,1 @@
+"""Tokenizers and JSON, which both prompts and outputs need."""

@@ -1,0 +1,71 @@
+"""What operators ask for: engines' reports, and the recent stalls."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import Collection
+from itertools import count
+
+from bellpull.bus.base import Bus
+from bellpull.gateway.limits.budget import Budget
+from bellpull.gateway.limits.visit import current
+from bellpull_schemas import subjects
+from bellpull_schemas.messages import Report, ReportRequest, StallReport
+
+REPORT_WAIT_S = 0.5
+EXPERTS_WAIT_S = 20.0
+KEPT_STALLS = 512
+
+
+class Reports:
+    def __init__(self, bus: Bus, gateway: str, turns: Budget) -> None:
+        self._turns = turns
+        self._bus = bus
+        self._gateway = gateway
+        self._ids = count()
+        self._awaited: dict[int, asyncio.Queue[Report]] = {}
+        self._stalls: dict[str, StallReport] = {}
+        self._kept: Counter[str] = Counter()  # by tenant
+
+    async def gather(
+        self, engines: Collection[str], with_experts: bool = False, windows_s: float = 0.0
+    ) -> list[Report]:
+        """Engines answer between windows, without waiting for one. A silent one is left out."""
+        with await self._turns.take(current().client.owner):
+            return await self._gather(engines, with_experts, windows_s)
+
+    async def _gather(
+        self, engines: Collection[str], with_experts: bool, windows_s: float
+    ) -> list[Report]:
+        request = ReportRequest(self._gateway, next(self._ids), with_experts, windows_s)
+        answers = self._awaited[request.id] = asyncio.Queue()
+        missing = set(engines)
+        for engine in missing:
+            self._bus.publish(subjects.engine(engine), request)
+        reports = {}
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(EXPERTS_WAIT_S if with_experts else REPORT_WAIT_S):
+                    while missing:
+                        report = await answers.get()
+                        reports[report.engine] = report
+                        missing.discard(report.engine)
+        finally:
+            del self._awaited[request.id]
+        return [reports[engine] for engine in sorted(reports)]
+
+    def on_report(self, report: Report) -> None:
+        if answers := self._awaited.get(report.id):
+            answers.put_nowait(report)
+
+    def on_stall(self, stall: StallReport) -> None:
+        self._kept[stall.tenant] += self._stalls.pop(stall.id, None) is None
+        self._stalls[stall.id] = stall
+        if len(self._stalls) > KEPT_STALLS:
+            # Or one key's flood would push everybody else's out.
+            tenant = max(self._kept, key=self._kept.__getitem__)
+            del self._stalls[next(s.id for s in self._stalls.values() if s.tenant == tenant)]
+            self._kept[tenant] -= 1
+
+    def stalls(self) -> list[StallReport]:
+        return sorted(self._stalls.values(), key=lambda stall: -stall.started)

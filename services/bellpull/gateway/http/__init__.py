@@ -1,0 +1,1 @@
+"""The HTTP server: what every request passes, and a folder for each API dialect."""

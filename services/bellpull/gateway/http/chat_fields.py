@@ -1,0 +1,164 @@
+"""What the three chat dialects have in common."""
+
+import re
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import Field
+
+from bellpull.gateway.catalog import Model
+from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
+from bellpull.gateway.http.body import Fields, validated
+from bellpull.gateway.http.generation import Generation
+from bellpull.gateway.http.samplers import BANNED, Samplers, named
+from bellpull.gateway.limits.offload import on_body
+from bellpull.gateway.output.markup.base import NAME, Message, Tool
+from bellpull.gateway.prompt.chat import Choice, Conversation, prepare
+from bellpull.gateway.prompt.images.sources import Picture
+from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.service import Gateway
+from bellpull.gateway.text import json_text
+
+MAX_MESSAGES = 4096
+MAX_TOOLS = 512
+ROLE = r"^[A-Za-z][\w-]{0,31}$"
+
+Content = list[str | Picture]
+
+
+class Function(Fields):
+    name: str = ""
+    description: str = ""
+    parameters: dict[str, Any] = named("parameters", "input_schema", default={})
+    strict: bool = False
+
+    def tool(self) -> Tool:
+        if not re.fullmatch(f"[{NAME}]{{1,128}}", self.name):
+            advice = "use 1 to 128 letters, digits and _.:/-"
+            raise bad_request(f"a tool's name is {quoted(self.name)}; {advice}", "tools")
+        return Tool(self.name, self.description, self.parameters, self.strict)
+
+
+def tool_call(call_id: str, name: str, arguments: Any) -> Message:
+    """OpenAI sends the arguments as JSON text, and templates expect an object."""
+    if isinstance(arguments, str):
+        try:
+            arguments = json_text.loads(arguments.strip() or "{}")
+        except ValueError:  # as a cut reply leaves them
+            arguments = {"input": arguments}
+    if not isinstance(arguments, dict):
+        arguments = {"input": arguments}
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def turn(role: str, content: Content, **more: Any) -> Message:
+    role = role.lower()
+    given = {key: value for key, value in more.items() if value}
+    return {**given, "role": "system" if role == "developer" else role, "content": content}
+
+
+def unknown_part(kind: object, param: str) -> ApiError:
+    message = f"`{param}` has a part of type {quoted(kind)}; send text, images and tool calls only"
+    return bad_request(message, param)
+
+
+def choice_of(mode: object, names: Iterable[object] = ()) -> Choice:
+    modes: dict[str, Literal["auto", "none", "required"]]
+    modes = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
+    if not isinstance(mode, str) or mode not in modes:
+        advice = 'use "auto", "none", "required" or a function by its name'
+        raise bad_request(f"`tool_choice` is {quoted(mode)}; {advice}", "tool_choice")
+    return Choice(modes[mode], tuple(n if isinstance(n, str) else quoted(n) for n in names))
+
+
+def openai_choice(given: Any) -> Choice:
+    """Chats nest a function's name, and responses do not."""
+
+    def inside(value: Any, key: str) -> dict[str, Any]:
+        outer = value if isinstance(value, dict) else {}
+        return inner if isinstance(inner := outer.get(key), dict) else outer
+
+    if not isinstance(given, dict):
+        return choice_of(given)
+    if name := inside(given, "function").get("name"):
+        return choice_of("required", [name])
+    allowed = inside(given, "allowed_tools")
+    if isinstance(tools := allowed.get("tools"), list) and tools:
+        if len(tools) > MAX_TOOLS:
+            raise loggable_bad_request(
+                f"`tool_choice` lists over {MAX_TOOLS} tools; list fewer", "tool_choice"
+            )
+        return choice_of(allowed.get("mode"), (inside(t, "function").get("name") for t in tools))
+    return choice_of(given.get("type"))
+
+
+class ChatOptions(Fields):
+    chat_template_kwargs: dict[str, Any] = Field(default={})
+    reasoning_effort: str = ""
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
+    continue_final_message: bool = True
+
+
+class _Defaults(Samplers, ChatOptions):
+    """The fields that --default can set."""
+
+
+def checked_defaults(given: dict[str, Any]) -> dict[str, Any]:
+    """An operator's values for the fields that a request leaves out."""
+    defaults = validated(given, _Defaults)
+    if unknown := defaults.model_extra:
+        known = ", ".join(_Defaults.model_fields)
+        raise bad_request(f"{quoted(min(unknown))} cannot have a default; these can: {known}")
+    return defaults.model_dump(exclude_unset=True)
+
+
+class Chatting(Generation, ChatOptions):
+    """A dialect says what its messages and tools are."""
+
+    @abstractmethod
+    def turns(self) -> list[Message]: ...
+
+    @abstractmethod
+    def offered(self) -> tuple[list[Function], Choice, bool]:
+        """The tools, the choice among them, and whether several may be called at once."""
+
+    def effort(self) -> str:
+        """Of reasoning: "none", "on", a level, or nothing to leave it to the template."""
+        return self.reasoning_effort
+
+    def conversation(self) -> Conversation:
+        functions, choice, is_parallel = self.offered()
+        variables: dict[str, Any] = {}
+        if effort := self.effort():
+            variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
+            if effort != "on":  # gpt-oss always reasons
+                variables["reasoning_effort"] = "low" if effort in ("none", "minimal") else effort
+        variables |= {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        return Conversation(
+            messages=self.turns(),
+            tools=tuple({f.name: f.tool() for f in functions}.values()),
+            choice=choice,
+            is_parallel=is_parallel,
+            answer=self.answer(),
+            variables=variables,
+            continues=self.continue_final_message,
+            inlines_reasoning=self.reasoning_format in ("none", "deepseek-legacy"),
+        )
+
+    async def read_conversation(self) -> Conversation:
+        """Off the loop, since earlier calls' arguments may be megabytes of JSON."""
+        return await on_body(self.conversation)
+
+    async def chat_ask(self, gateway: Gateway, model: Model, logprobs: int | None = None) -> Ask:
+        chat = await self.read_conversation()
+        tokens, tiles, pixels, expected, grammar = await prepare(gateway, model, chat)
+        ask = await self.ask(
+            model, [tokens], logprobs, grammar, expected=expected, tiles=tiles, pixels=pixels
+        )
+        if chat.tools and not expected.tools:  # earlier calls would tempt it
+            language = model.language
+            openers = language.tokenizer.whole_tokens(language.habits.markup.openers).values()
+            banned = dict(ask.sampling.logit_bias) | dict.fromkeys(openers, BANNED)
+            ask.sampling.logit_bias = list(banned.items())
+        return ask

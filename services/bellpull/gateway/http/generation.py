@@ -1,0 +1,217 @@
+"""What every request for text has, in any dialect, and how it becomes an `Ask`."""
+
+import re
+from collections.abc import Callable
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import Field
+from starlette.requests import Request
+
+from bellpull.gateway.catalog import Model
+from bellpull.gateway.errors import bad_request, loggable_bad_request, quoted
+from bellpull.gateway.http.body import (
+    MAX_BODY_BYTES,
+    MAX_IMAGE_BODY_BYTES,
+    Fields,
+    Items,
+    read_body,
+)
+from bellpull.gateway.http.samplers import Samplers, models_own, named
+from bellpull.gateway.limits.offload import on_body
+from bellpull.gateway.prompt.grammars.compile import (
+    CHECKER,
+    MOST_CHARACTERS,
+    Wanted,
+    compiled,
+    serialized,
+)
+from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.service import Gateway
+
+MAX_SEQUENCES = 128
+MAX_STOPS = 64
+MAX_STOP_CHARACTERS = 256
+MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 4096
+
+Neutral = dict[str, Callable[[Any], bool]]
+
+
+def off(*names: str) -> Neutral:
+    return dict.fromkeys(names, lambda value: not value)
+
+
+def at(neutral: Any, *names: str) -> Neutral:
+    return dict.fromkeys(names, lambda value: value == neutral)
+
+
+# Fields that would change the reply and are not supported, and the values at which they do not.
+LLAMA_ONLY: Neutral = {
+    **off("mirostat", "dynatemp_range", "lora", "n_indent", "post_sampling_probs"),
+    "min_keep": lambda value: value in (0, 1),
+    **dict.fromkeys(
+        ("adaptive_target", "t_max_predict_ms"), lambda v: isinstance(v, int | float) and v <= 0
+    ),
+}
+UNSUPPORTED: Neutral = {
+    **LLAMA_ONLY,
+    **at(1, "tfs_z", "tfs", "length_penalty", "guidance_scale", "encoder_repetition_penalty"),
+    **off("mirostat_mode", "top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff"),
+    **off("no_repeat_ngram_size", "min_tokens", "use_beam_search", "n_probs", "stop_token_ids"),
+    **off("allowed_token_ids", "bad_words", "banned_strings", "include_stop_str_in_output"),
+    **off("prompt_logprobs", "truncate_prompt_tokens", "chat_template", "suffix", "functions"),
+    **off("audio", "tools", "documents", "return_token_ids", "return_tokens_as_token_ids"),
+    **off("echo", "prompt_embeds", "mm_processor_kwargs", "logits_processors", "lora_path"),
+    **at(True, "skip_special_tokens"),
+    "web_search_options": lambda value: False,
+    "function_call": lambda value: value in ("none", "auto"),
+    "modalities": lambda value: value in ([], ["text"]),
+}
+
+
+def wanted_by_format(given: dict[str, Any], param: str) -> Wanted | None:
+    """OpenAI's format object, with its schema nested as in chats or beside the type."""
+    kind, inner = given.get("type") or "text", given.get("json_schema")
+    schema = (inner if isinstance(inner, dict) else given).get("schema")
+    if kind == "text":
+        return None
+    if kind == "json_object":
+        return Wanted("schema", schema or {"type": "object"}, param)
+    if kind == "json_schema" and schema is not None:
+        return Wanted("schema", schema, param)
+    problem = "has no `schema`" if kind == "json_schema" else f"has the type {quoted(kind)}"
+    advice = 'send {"type": "json_object"}, or a schema with the type "json_schema"'
+    raise bad_request(f"`{param}` {problem}; {advice}", param)
+
+
+class StructuredOutputs(Fields):
+    """vLLM's way to ask."""
+
+    json_schema: Any = named("json", default=None)
+    json_object: bool = False
+    regex: str = ""
+    choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
+    grammar: str = ""
+
+
+class Generation(Samplers):
+    unsupported: ClassVar[Neutral] = UNSUPPORTED
+
+    model: str | None = None
+    stream: bool = False
+    n: int = named("n", "n_cmpl", default=1, ge=1, le=MAX_SEQUENCES)
+    stop: Any = named("stop", "stop_sequences", default=())
+    response_format: dict[str, Any] = Field(default={})
+    json_schema: Any = named("json_schema", "guided_json", default=None)
+    grammar: str = named("grammar", "guided_grammar", default="")
+    regex: str = named("regex", "guided_regex", default="")
+    guided_choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name in self.unsupported and not self.unsupported[name](value):
+                message = f"`{name}` is {quoted(value)}, which is not supported; leave it out"
+                raise bad_request(message, name, "unsupported_parameter")
+
+    def stops(self) -> tuple[str, ...]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        if not isinstance(stops, list | tuple) or not all(isinstance(s, str) for s in stops):
+            raise bad_request(f"`stop` is {quoted(stops)}; send a string or a list of them", "stop")
+        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_CHARACTERS for stop in stops):
+            raise bad_request(
+                f"`stop` takes at most {MAX_STOPS} strings of at most {MAX_STOP_CHARACTERS} "
+                "characters; send fewer or shorter ones",
+                "stop",
+            )
+        return tuple(stop for stop in stops if stop)
+
+    def own_format(self) -> Wanted | None:
+        return wanted_by_format(self.response_format, "response_format")
+
+    def answer(self) -> Wanted | None:
+        """The form that the reply must have."""
+        more = self.structured_outputs
+        schemas = (
+            self.json_schema,
+            more.json_schema,
+            {"type": "object"} if more.json_object else "",
+        )
+        schema = next((schema for schema in schemas if schema not in (None, "")), None)
+        # SillyTavern sends both fields empty, and an empty schema would mean any JSON.
+        is_unset = schema is None or (schema == {} and "grammar" in self.model_fields_set)
+        words = self.guided_choice or more.choice
+        if sum(map(len, words)) > (most := MOST_CHARACTERS["regex"]):
+            message = f"the choices have over {most} characters; send fewer or shorter ones"
+            raise loggable_bad_request(message, "guided_choice", "invalid_grammar")
+        choice = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", word) for word in words)
+        given = [
+            self.own_format(),
+            None if is_unset else Wanted("schema", schema, "json_schema"),
+            *(
+                wanted
+                for wanted in (
+                    Wanted("GBNF grammar", (self.grammar or more.grammar).strip(), "grammar"),
+                    Wanted("regex", self.regex or more.regex, "regex"),
+                    Wanted("regex", choice, "guided_choice"),
+                )
+                if wanted.source
+            ),
+        ]
+        first, second, *_ = *filter(None, given), None, None
+        if first and second:
+            message = f"`{first.param}` and `{second.param}` both shape the reply; send only one"
+            raise bad_request(message, second.param)
+        return first
+
+    def check_count(self, prompts: int) -> None:
+        if prompts * self.n > MAX_SEQUENCES:
+            raise loggable_bad_request(
+                f"{prompts} prompts with n = {self.n} are over the limit of {MAX_SEQUENCES} "
+                "sequences for a request; send them in several",
+                "prompt",
+            )
+
+    async def ask(
+        self,
+        model: Model,
+        prompts: list[list[int]],
+        logprobs: int | None,
+        grammar: str | None = None,
+        **more: Any,
+    ) -> Ask:
+        """Without a `grammar`, the whole reply has the form of the answer."""
+        if grammar is None and (wanted := self.answer()):
+            grammar = await CHECKER.run(lambda: serialized(compiled(wanted)))
+        sampling = await self.sampling(model, logprobs, grammar or "")
+
+        def checked() -> Ask:
+            limits = (self.n, self.limit(), self.stops())
+            return Ask(model, prompts, sampling, *limits, is_seeded=self.is_seeded, **more)
+
+        return await on_body(checked)
+
+
+Body = TypeVar("Body", bound=Generation)
+
+
+def with_defaults(body: Body, model: Model, operators: dict[str, Any]) -> Body:
+    """The request wins over the operator's --default, and that over the model's own settings."""
+    defaults = models_own(model.language) | operators
+    for name in defaults.keys() & type(body).model_fields.keys():
+        if name == "chat_template_kwargs":
+            setattr(body, name, defaults[name] | getattr(body, name))
+        elif name not in body.model_fields_set:
+            setattr(body, name, defaults[name])
+    return body
+
+
+async def read_generation(
+    gateway: Gateway, request: Request, kind: type[Body]
+) -> tuple[Body, Model]:
+    takes_images = any(model.language.vision for model in gateway.catalog.served())
+    limit = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
+    body = await read_body(gateway.budgets, request, kind, limit)
+    await on_body(body.refuse_unsupported)
+    model = gateway.catalog.find(body.model)
+    return with_defaults(body, model, gateway.settings.defaults), model

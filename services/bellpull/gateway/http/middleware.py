@@ -1,0 +1,63 @@
+"""What every request passes first and last: its visit, its origin, and the line if it fails."""
+
+import logging
+import traceback
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.http import failures, origins
+from bellpull.gateway.limits.visit import CURRENT, Visit
+from bellpull.gateway.service import Gateway
+
+# A large response goes out in parts, so that its charges last until the client has it.
+PART_BYTES = 64 << 10
+
+log = logging.getLogger(__name__)
+
+
+class _Sender:
+    def __init__(self, send: Send) -> None:
+        self._send = send
+        self.has_started = False
+
+    async def __call__(self, message: Message) -> None:
+        self.has_started = True
+        if len(body := message.get("body", b"")) > PART_BYTES:
+            for start in range(0, len(body), PART_BYTES):
+                part = body[start : start + PART_BYTES]
+                await self._send({**message, "body": part, "more_body": True})
+            message = {**message, "body": b""}
+        await self._send(message)
+
+
+class Front:
+    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
+        self._app = app
+        self._settings = gateway.settings
+        self._tracer = gateway.tracer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        visit, sender, settings = Visit(), _Sender(send), self._settings
+        outer = CURRENT.set(visit)
+        try:
+            origins.check(Headers(scope=scope), settings.allowed_hosts, settings.allowed_origins)
+            await self._app(scope, receive, sender)
+        except Exception as raised:
+            error = raised if isinstance(raised, ApiError) else _crash(raised)
+            response = failures.refusal(self._tracer, visit, scope, error)
+            if not sender.has_started:
+                await response(scope, receive, send)
+        finally:
+            visit.release(*visit.charges)
+            failures.log_failure(visit, scope)
+            visit.error = None  # its traceback holds the body, in a cycle
+            CURRENT.reset(outer)
+
+
+def _crash(error: Exception) -> ApiError:
+    """The exception's own message is left out, because it may quote a prompt."""
+    kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    log.error("Traceback of a %s:\n%s", kind, frames.rstrip())
+    return ApiError(500, "the gateway failed; its log has the cause", cause=f"a {kind} was raised")

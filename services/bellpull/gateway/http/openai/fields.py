@@ -1,0 +1,144 @@
+"""The fields of OpenAI's chats and completions."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway.http.body import Fields, Items
+from bellpull.gateway.http.chat_fields import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ROLE,
+    Chatting,
+    Content,
+    Function,
+    openai_choice,
+    tool_call,
+    turn,
+    unknown_part,
+)
+from bellpull.gateway.http.generation import MAX_TOP_LOGPROBS, Generation
+from bellpull.gateway.http.samplers import named
+from bellpull.gateway.output.markup.base import Message
+from bellpull.gateway.prompt.chat import Choice, Conversation
+from bellpull.gateway.prompt.images.sources import Picture
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+
+
+class _OpenAi(Generation):
+    stream_options: StreamOptions = StreamOptions()
+
+    def refuse_unsupported(self) -> None:
+        super().refuse_unsupported()
+        if (best_of := (self.model_extra or {}).get("best_of", 1)) not in (1, self.n):
+            message = f"`best_of` is {quoted(best_of)}, which is not supported; leave it out"
+            raise bad_request(message, "best_of", "unsupported_parameter")
+
+
+class Completion(_OpenAi):
+    prompt: Any
+    echo: bool = False
+    logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_none(cls, value: Any) -> Any:
+        """As a count it would be 0, which asks for the chosen tokens' log-probabilities."""
+        return None if value is False else value
+
+    def prompts(self) -> list[str | list[int]]:
+        def is_one(value: Any) -> bool:
+            is_ids = isinstance(value, list) and all(type(item) is int for item in value)
+            return is_ids or isinstance(value, str)
+
+        prompts = [self.prompt] if is_one(self.prompt) else self.prompt
+        if not isinstance(prompts, list) or not all(map(is_one, prompts)):
+            message = "`prompt` must be a string, a list of token ids, or a list of either"
+            raise bad_request(message, "prompt")
+        self.check_count(len(prompts))
+        return prompts
+
+
+def _part(part: Any, param: str) -> str | Picture:
+    if isinstance(part, str):
+        return part
+    kind = (part.get("type") or "text") if isinstance(part, dict) else None
+    if kind in ("image_url", "input_image"):
+        image = part.get("image_url")
+        image = image if isinstance(image, dict) else {**part, "url": image}
+        if not isinstance(url := image.get("url"), str):
+            raise bad_request("an image has no `image_url`; send it as a data URL", param)
+        return Picture(url, image.get("detail") == "low")
+    if kind not in (None, "text", "refusal", "input_text", "output_text"):
+        raise unknown_part(kind, param)
+    if kind and isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+        return text
+    raise bad_request(f"a message's content is {quoted(part)}; send text or images", param)
+
+
+def content_of(given: Any, param: str) -> Content:
+    """The parts of chats and of responses differ only in their types' names."""
+    return [_part(part, param) for part in (given if isinstance(given, list) else [given])]
+
+
+class _Called(Fields):
+    name: str
+    arguments: Any = ""
+
+
+class _ToolCall(Fields):
+    id: str = ""
+    function: _Called
+
+
+class ChatMessage(Fields):
+    role: str = Field(pattern=ROLE)
+    content: Any = ""
+    reasoning_content: Any = named("reasoning_content", "reasoning", default="")
+    tool_calls: Items[_ToolCall] = Field([], max_length=MAX_TOOLS)
+    tool_call_id: str = ""
+
+    def as_turn(self) -> Message:
+        calls = [tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
+        reasoning = self.reasoning_content if isinstance(self.reasoning_content, str) else ""
+        own = {"tool_calls": calls, "tool_call_id": self.tool_call_id}
+        more = {**(self.model_extra or {}), **own, "reasoning_content": reasoning}
+        return turn(self.role, content_of(self.content, "messages"), **more)
+
+
+class _Tool(Fields):
+    function: Function
+
+
+class Chat(_OpenAi, Chatting):
+    messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+    add_generation_prompt: bool = True
+    logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)  # a boolean, but clients send counts too
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+
+    def turns(self) -> list[Message]:
+        return [message.as_turn() for message in self.messages]
+
+    def offered(self) -> tuple[list[Function], Choice, bool]:
+        functions = [tool.function for tool in self.tools]
+        return functions, openai_choice(self.tool_choice), self.parallel_tool_calls
+
+    def conversation(self) -> Conversation:
+        # vLLM's clients turn it off beside `continue_final_message`, only because vLLM insists.
+        if not self.add_generation_prompt and "continue_final_message" not in self.model_fields_set:
+            self.chat_template_kwargs = {"add_generation_prompt": False} | self.chat_template_kwargs
+            self.continue_final_message = False
+        return super().conversation()
+
+    def alternatives(self) -> int | None:
+        """How many log-probabilities to list beside the chosen token's, if any at all."""
+        if not self.logprobs and not self.top_logprobs:
+            return None
+        return self.top_logprobs or (self.logprobs if self.logprobs > 1 else 0)

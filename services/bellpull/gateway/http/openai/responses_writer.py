@@ -1,0 +1,150 @@
+"""Replies in the shape of OpenAI's Responses API."""
+
+import time
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.http.writers import Json, named_event, new_id
+from bellpull.gateway.output.markup.parts import Kind, Part
+from bellpull.gateway.request import Piece, Reply
+
+# An item's id starts with the first, and its text's events with the second.
+_NAMES = {
+    "content": ("msg_", "output_text"),
+    "reasoning": ("rs_", "reasoning_text"),
+    "call": ("fc_", "function_call_arguments"),
+}
+
+
+@dataclass
+class _Item:
+    kind: Kind
+    id: str
+    name: str  # of the tool
+    status: str = "in_progress"
+    texts: list[str] = field(default_factory=list)
+
+    def part(self) -> Json:
+        part = {"type": _NAMES[self.kind][1], "text": "".join(self.texts)}
+        return {**part, "annotations": [], "logprobs": []} if self.kind == "content" else part
+
+    def shown(self) -> Json:
+        item = {"id": self.id, "status": self.status}
+        if self.kind == "call":
+            call = {"call_id": self.id.replace("fc_", "call_"), "name": self.name}
+            return {**item, "type": "function_call", **call, "arguments": "".join(self.texts)}
+        content = [self.part()] if self.texts else []
+        if self.kind == "reasoning":
+            return {**item, "type": "reasoning", "summary": [], "content": content}
+        return {**item, "type": "message", "role": "assistant", "content": content}
+
+
+class ResponseShape:
+    def __init__(self, reply: Reply, echoed: Json) -> None:
+        self._reply = reply
+        self._echoed = echoed
+        self._created = int(time.time())
+        self._items: list[_Item] = []
+        self._numbers = count()
+        self._events: list[bytes] = []
+        self._has_begun = False
+
+    def _response(self, status: str) -> Json:
+        totals = self._reply.totals()
+        usage = {
+            "input_tokens": totals.prompt_tokens,
+            "input_tokens_details": {
+                "cached_tokens": totals.cached_tokens,
+                "cache_write_tokens": 0,
+            },
+            "output_tokens": totals.tokens,
+            "output_tokens_details": {"reasoning_tokens": totals.reasoning_tokens},
+            "total_tokens": totals.prompt_tokens + totals.tokens,
+        }
+        return {
+            **self._echoed,
+            "id": self._reply.request,
+            "object": "response",
+            "created_at": self._created,
+            "model": self._reply.ask.model.name,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"}
+            if status == "incomplete"
+            else None,
+            "output": [item.shown() for item in self._items],
+            "store": False,
+            "usage": None if status == "in_progress" else usage,
+        }
+
+    def _tell(self, kind: str, **fields: Any) -> None:
+        number = next(self._numbers)
+        self._events.append(named_event(f"response.{kind}", sequence_number=number, **fields))
+
+    def _tell_of_item(self, kind: str, **fields: Any) -> None:
+        item = self._items[-1]
+        if item.kind != "call":
+            fields["content_index"] = 0
+        if kind.startswith("output_text"):
+            fields["logprobs"] = []
+        self._tell(kind, item_id=item.id, output_index=len(self._items) - 1, **fields)
+
+    def _close(self, status: str = "completed") -> None:
+        if not self._items:
+            return
+        item = self._items[-1]
+        item.status, text = status, "".join(item.texts)
+        if item.kind == "call":
+            self._tell_of_item("function_call_arguments.done", name=item.name, arguments=text)
+        else:
+            self._tell_of_item(f"{_NAMES[item.kind][1]}.done", text=text)
+            self._tell_of_item("content_part.done", part=item.part())
+        self._tell("output_item.done", output_index=len(self._items) - 1, item=item.shown())
+
+    def _add(self, part: Part) -> None:
+        open_kind = self._items[-1].kind if self._items else None
+        if part.kind == "call" or part.kind not in (open_kind, "arguments"):
+            self._close()
+            self._items.append(item := _Item(part.kind, new_id(_NAMES[part.kind][0]), part.text))
+            self._tell("output_item.added", output_index=len(self._items) - 1, item=item.shown())
+            if part.kind == "call":
+                return
+            self._tell_of_item("content_part.added", part=item.part())
+        self._items[-1].texts.append(part.text)
+        self._tell_of_item(f"{_NAMES[self._items[-1].kind][1]}.delta", delta=part.text)
+
+    def _take(self, pieces: list[Piece]) -> str:
+        """Returns the response's status."""
+        if not self._has_begun:
+            self._has_begun = True
+            for kind in ("created", "in_progress"):
+                self._tell(kind, response=self._response("in_progress"))
+        for part in (part for piece in pieces for part in piece.chat_parts()):
+            self._add(part)
+        if not pieces or not pieces[0].finish:
+            return "in_progress"
+        status = "incomplete" if pieces[0].finish == "length" else "completed"
+        self._close(status)
+        return status
+
+    def _written(self) -> bytes:
+        events, self._events = self._events, []
+        return b"".join(events)
+
+    def whole(self, pieces: list[Piece]) -> Json:
+        return self._response(self._take(pieces))
+
+    def events(self, pieces: list[Piece], is_last: bool) -> bytes:
+        status = self._take(pieces)
+        if is_last:
+            self._tell(status, response=self._response(status))
+        return self._written()
+
+    def error_event(self, error: ApiError) -> bytes:
+        self._take([])
+        code = "server_error" if error.status >= 500 else "invalid_prompt"
+        failure = {"error": {"code": code, "message": error.message}}
+        self._tell("failed", response=self._response("failed") | failure)
+        return self._written()

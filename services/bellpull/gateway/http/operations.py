@@ -1,0 +1,91 @@
+"""The routes for operators."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter, Response
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.http.pages.state import slot_for
+from bellpull.gateway.limits.ledger import COUNTS
+from bellpull.gateway.limits.visit import current
+from bellpull.gateway.observability.llama_metrics import renamed
+from bellpull.gateway.service import Gateway
+from bellpull.telemetry.metrics import exposition, families
+from bellpull_schemas.messages import StallReport
+
+
+def _described(stall: StallReport) -> dict[str, Any]:
+    return {
+        "started": datetime.fromtimestamp(stall.started, UTC).isoformat(timespec="milliseconds"),
+        "duration_ms": stall.duration_ms,
+        "lost_ms": round(sum(loss.lost_ms for loss in stall.losses), 1),
+        "cause": stall.losses[0].cause,
+        "stage": stall.losses[0].stage,
+        "losses": msgspec.to_builtins(stall.losses),
+        "source": stall.source,
+        "request": stall.request,
+        "trace_id": stall.trace_id,
+    }
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+
+    @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.get("/v1/health")
+    async def health() -> dict[str, str]:
+        if problem := gateway.problem():
+            raise ApiError(503, problem, "unavailable")
+        return {"status": "ok"}
+
+    @router.get("/slots")
+    async def slots() -> list[dict[str, Any]]:
+        return [
+            {
+                "engine": report.engine,
+                "model": report.model,
+                **slot_for(current().client, slot),
+                "is_processing": slot.state != "idle",
+            }
+            for report in await gateway.reports.gather(gateway.catalog.engines)
+            for slot in report.slots
+        ]
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        reports = await gateway.reports.gather(gateway.catalog.engines)
+        own = families(gateway.metrics.registry, {"gateway": gateway.id})
+        own += families(gateway.llama_metrics.registry, {})
+        own += gateway.ledger.metrics(current().client)
+        text = exposition([*own, *(f for r in reports for f in (*r.metrics, *renamed(r)))])
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    @router.get("/experts")
+    async def experts() -> dict[str, Any]:
+        reports = await gateway.reports.gather(gateway.catalog.engines, with_experts=True)
+        return {
+            "experts": [
+                {"engine": r.engine, "model": r.model, **msgspec.to_builtins(r.experts)}
+                for r in reports
+                if r.experts
+            ]
+        }
+
+    @router.get("/stalls")
+    async def stalls() -> dict[str, Any]:
+        sees = current().client.sees
+        return {"stalls": [_described(s) for s in gateway.reports.stalls() if sees(s.tenant)]}
+
+    @router.get("/usage")
+    async def usage() -> dict[str, Any]:
+        return {
+            "usage": [
+                {"key": used.name, **{count: getattr(used, count) for count in COUNTS}}
+                for used in gateway.ledger.of_fleet(current().client)
+            ]
+        }
+
+    return router

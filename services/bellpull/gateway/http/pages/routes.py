@@ -1,0 +1,115 @@
+"""The chat page and the monitor: their files, and the routes that only they use."""
+
+import contextlib
+import hashlib
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
+from starlette.exceptions import HTTPException
+
+from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.http.body import Items, read_body
+from bellpull.gateway.http.pages.state import fleet_state
+from bellpull.gateway.limits.visit import current
+from bellpull.gateway.service import Gateway
+from bellpull.gateway.worker import Worker
+
+MOST_TEXTS = 32
+MOST_CHARACTERS = 200_000
+MOST_WAITING = 32
+LONGEST_SPAN_S = 60
+
+_STATIC = Path(__file__).parent / "static"
+_PAGES = {"/": "chat.html", "/monitor": "monitor.html", "/favicon.ico": "icon.svg"}
+_ASSETS = "/web/"
+_TYPES = {"html": "text/html", "js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "connect-src 'self'",
+    "img-src 'self' data:",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",
+    "trusted-types markdown",
+)
+_HEADERS = {
+    "content-security-policy": "; ".join(_POLICY),
+    "x-content-type-options": "nosniff",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache",  # or an upgrade would mix old modules with new ones
+}
+
+
+class _File(NamedTuple):
+    data: bytes
+    media_type: str
+    etag: str
+
+
+class _Texts(BaseModel):
+    texts: Items[Annotated[str, Field(max_length=MOST_CHARACTERS)]] = Field(max_length=MOST_TEXTS)
+
+
+def is_open(path: str) -> bool:
+    """The files need no key, so that a page can ask for one."""
+    return path in _PAGES or path.startswith(_ASSETS)
+
+
+def _read_files() -> dict[str, _File]:
+    found = {}
+    for path in _STATIC.rglob("*"):
+        if media_type := _TYPES.get(path.suffix[1:]):
+            data = path.read_bytes()
+            etag = f'"{hashlib.sha256(data).hexdigest()[:16]}"'
+            found[path.relative_to(_STATIC).as_posix()] = _File(data, media_type, etag)
+    return found
+
+
+def _span_s(given: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(given) <= LONGEST_SPAN_S:
+            return float(given)
+    raise bad_request(f"`seconds` is {quoted(given)}; give 0 to {LONGEST_SPAN_S}", "seconds")
+
+
+def routes(gateway: Gateway) -> APIRouter:
+    router = APIRouter()
+    static = _read_files()
+    renderer = Worker("bellpull.gateway.http.pages.markdown", "to be rendered", MOST_WAITING)
+
+    async def serve_file(request: Request) -> Response:
+        name = request.path_params.get("name", _PAGES.get(request.scope["path"], ""))
+        if (file := static.get(name)) is None:
+            raise HTTPException(404)
+        headers = {**_HEADERS, "etag": file.etag}
+        if file.etag in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        return Response(file.data, 200, headers, file.media_type)
+
+    for path in (*_PAGES, _ASSETS + "{name:path}"):
+        router.add_api_route(path, serve_file, methods=["GET", "HEAD"])
+
+    @router.post("/pages/render")
+    async def render(request: Request) -> Response:
+        texts = (await read_body(gateway.budgets, request, _Texts)).texts
+        if (answer := await renderer.run(lambda: renderer.ask(msgspec.json.encode(texts)))) is None:
+            raise ApiError(503, "the Markdown worker ended; retry", "unavailable")
+        return Response(answer, media_type="application/json")
+
+    @router.get("/pages/config")
+    async def config() -> dict[str, Any]:
+        return {"jaeger_url": gateway.settings.jaeger_url}
+
+    @router.get("/pages/state")
+    async def state(request: Request) -> Response:
+        windows_s = _span_s(request.query_params.get("seconds", "1"))
+        body = msgspec.json.encode(await fleet_state(gateway, current().client, windows_s))
+        return Response(body, media_type="application/json")
+
+    return router

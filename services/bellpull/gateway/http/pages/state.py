@@ -1,0 +1,69 @@
+"""The fleet at one moment, as the monitor shows it."""
+
+import time
+from typing import Any
+
+import msgspec
+
+from bellpull.gateway.limits.visit import Client
+from bellpull.gateway.service import Gateway
+from bellpull_schemas.messages import EngineStatus, Report, SlotReport
+
+_COUNTERS = {
+    f"bellpull_{name}_total": name
+    for name in (
+        *("generated_tokens", "prompt_tokens", "prefix_hit_tokens", "preemptions"),
+        *("moe_cache_hits", "moe_cache_misses", "drafted_tokens", "accepted_tokens"),
+    )
+}
+
+
+def slot_for(viewer: Client, slot: SlotReport) -> dict[str, Any]:
+    """Of another key's slot, only its state."""
+    if not viewer.sees(slot.tenant):
+        slot = SlotReport(slot.id, slot.group, slot.state, spare=slot.spare)
+    return {name: value for name, value in msgspec.structs.asdict(slot).items() if name != "tenant"}
+
+
+def _described(viewer: Client, report: Report) -> dict[str, Any]:
+    samples = [sample for family in report.metrics for sample in family.samples]
+    return {
+        "slots": [slot_for(viewer, slot) for slot in report.slots],
+        "windows": report.windows,
+        "counts": {_COUNTERS[name]: value for name, _, value in samples if name in _COUNTERS},
+        "kv": {labels["state"]: n for name, labels, n in samples if name == "bellpull_kv_tokens"},
+    }
+
+
+def _engine(viewer: Client, status: EngineStatus, report: Report | None) -> dict[str, Any]:
+    return {
+        "id": status.engine,
+        "model": status.model,
+        "stages": status.stages,
+        "groups": status.groups,
+        "draining": status.draining,
+        "hung": status.halted,
+        "report": report and _described(viewer, report),
+    }
+
+
+def _problem(gateway: Gateway) -> str | None:
+    problem, startups = gateway.problem(), gateway.catalog.startups
+    if problem and startups.failure and not startups.is_loading and not gateway.catalog.engines:
+        return f"{problem}: {startups.failure}"
+    return problem
+
+
+async def fleet_state(gateway: Gateway, viewer: Client, windows_s: float) -> dict[str, Any]:
+    # Windows show how long everybody's prompts are.
+    has_windows = viewer.sees_all or len(gateway.keys) == 1
+    windows_s *= has_windows
+    statuses = dict(gateway.catalog.engines)
+    reports = {r.engine: r for r in await gateway.reports.gather(statuses, windows_s=windows_s)}
+    return {
+        "time_s": time.monotonic(),
+        "problem": _problem(gateway),
+        "sequences": gateway.metrics.registry.get_sample_value("bellpull_sequences"),
+        "engines": [_engine(viewer, statuses[n], reports.get(n)) for n in sorted(statuses)],
+        "has_windows": has_windows,
+    }

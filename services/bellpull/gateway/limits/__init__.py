@@ -1,0 +1,1 @@
+"""API keys, and what a request is charged before it spends anything."""

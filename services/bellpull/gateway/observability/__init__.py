@@ -1,0 +1,1 @@
+"""Metrics, token counts and stalls."""

@@ -1,0 +1,1 @@
+"""From tokens to events: detokenising, stop strings, reasoning and tool calls."""

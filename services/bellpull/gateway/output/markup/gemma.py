@@ -1,0 +1,101 @@
+"""Gemma 4's calls, which are like JSON with bare keys and a token for the quote."""
+
+import json
+
+from bellpull.gateway.output.markup.base import NAME, Reader, Tool
+from bellpull.gateway.output.markup.lark import Lark
+from bellpull.gateway.output.markup.scanner import Reading
+from bellpull.gateway.output.markup.tagged import Tagged
+from bellpull.gateway.text.json_schema import Schema, alternatives, loose_value, members
+
+_QUOTE = '<|"|>'
+
+
+class _Values:
+    """The grammar of the values of one tool's schema."""
+
+    def __init__(self, lark: Lark, root: Schema) -> None:
+        self._lark = lark
+        self._root = root
+        self._rules: dict[str, str] = {}
+
+    def of(self, schema: object) -> str:
+        key = json.dumps(schema)
+        if key not in self._rules:  # named before it is built, as a schema may hold itself
+            self._rules[key] = name = self._lark.new_name()
+            options = [self._option(option) for option in alternatives(schema, self._root)]
+            self._lark.define(name, " | ".join(options))
+        return self._rules[key]
+
+    def _option(self, option: Schema) -> str:
+        lark = self._lark
+        match option["type"]:
+            case "string" if "const" in option:
+                return lark.literal(_QUOTE, option["const"], _QUOTE)
+            case "string":
+                return f"{lark.literal(_QUOTE)} {lark.text_then(_QUOTE, option)}"
+            case "array":
+                return f'"[" {self._items(option)} "]"'
+            case "object":
+                return f'"{{" {self._members(option)} "}}"'
+        return lark.json(option)
+
+    def _items(self, option: Schema) -> str:
+        least, most = option.get("minItems", 0), option.get("maxItems")
+        if most == 0:
+            return ""
+        item = self.of(option.get("items", {}))
+        more = f'("," {item}){{{max(0, least - 1)},{most - 1 if most else ""}}}'
+        items = item if most == 1 else f"{item} {more}"
+        return items if least else f"({items})?"
+
+    def _members(self, option: Schema) -> str:
+        lark, others = self._lark, option.get("additionalProperties", {})
+        listed = sorted(members(option, self._root), key=lambda member: member.key.lower())
+        if not listed and others is not False:
+            member = lark.any_of([f"/[A-Za-z_][A-Za-z0-9_-]*:/ {self.of(others)}"])
+            return f'({member} ("," {member})*)?'
+        first = later = '""'  # the members from here on: with none before them, and with some
+        for key, schema, is_required in reversed(listed):
+            here = f"{lark.literal(f'{key}:')} {self.of(schema)} {later}"
+            first = lark.any_of([here] if is_required else [here, first])
+            later = lark.any_of([f'"," {here}'] if is_required else [f'"," {here}', later])
+        return first
+
+
+class Gemma4(Tagged):
+    """<|tool_call>call:name{key:<|"|>value<|"|>}<tool_call|>"""
+
+    name = "Gemma 4"
+    signature = r"<\|tool_call>call:"
+    openers = ("<|tool_call>",)
+    closers = ("<tool_call|>",)
+    inner = (_QUOTE,)
+    ends = ("<|tool_response>",)
+
+    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+        yield from reader.take("call:")
+        name = yield from reader.span(NAME)
+        if not name or (yield from reader.peek()) != "{":
+            return
+        out, depth = reader.out, 0
+        out.call(name)
+        while True:
+            before: list[str] = []
+            found = yield from reader.until((_QUOTE, *"{}[],:", *self.closers), before.append)
+            if found in ("", *self.closers):
+                return
+            if word := "".join(before).strip():
+                value = word.strip('"') if found == ":" else loose_value(word)
+                out.arguments(json.dumps(value, ensure_ascii=False))
+            if found == _QUOTE:
+                out.arguments('"')
+                out.arguments('"' if (yield from reader.until((_QUOTE,), out.string)) else "")
+                continue
+            out.arguments(found)
+            if (depth := depth + (found in "{[") - (found in "}]")) == 0:
+                return
+
+    def call_grammar(self, lark: Lark, tool: Tool) -> str:
+        arguments = _Values(lark, tool.parameters).of(tool.parameters)
+        return f"{lark.literal(f'call:{tool.name}')} {arguments} {lark.literal(*self.closers)}"

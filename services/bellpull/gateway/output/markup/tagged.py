@@ -1,0 +1,133 @@
+"""What most formats have in common: reasoning first, then prose with tagged calls in it."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from bellpull.gateway.output.markup.base import Begins, Expected, Markup, Reader, Tool
+from bellpull.gateway.output.markup.lark import Lark
+from bellpull.gateway.output.markup.scanner import Reading
+
+
+class Thinking(NamedTuple):
+    opener: str
+    closer: str
+    label: str = ""  # follows the opener
+    recurs: bool = False  # whether the opener counts in mid-answer, where `<think>` is only a word
+    wrappers: tuple[str, ...] = ()  # around the answer
+
+
+class Tagged(Markup):
+    closers: tuple[str, ...] = ()
+    inner: tuple[str, ...] = ()  # other markers of a call
+    ends: tuple[str, ...] = ()  # of the turn, which a model's files may not list as such
+    separator = ""  # between calls
+    call_ends_reasoning = False  # others only talk about the tag there
+
+    def __init__(self, thinking: Thinking | None = None) -> None:
+        self.thinking = thinking
+
+    @abstractmethod
+    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+        """From after the opener. What it leaves unread is prose."""
+
+    @abstractmethod
+    def call_grammar(self, lark: Lark, tool: Tool) -> str:
+        """From after the opener."""
+
+    def markers(self, expected: Expected) -> tuple[str, ...]:
+        thinking = self.thinking
+        found = (thinking.opener, thinking.closer, *thinking.wrappers) if thinking else ()
+        if expected.tools:
+            found += (*self.openers, *self.closers, *self.inner, *self.ends)
+        return found
+
+    def hand_over(self, prompt: str, prefill: str) -> tuple[str, Begins]:
+        if (thinking := self.thinking) is None:
+            return prompt + prefill, Begins.IN_ANSWER if prefill else Begins.FREELY
+        is_open = prompt.rstrip().endswith(thinking.opener + thinking.label)
+        if prefill.lstrip().startswith(thinking.opener):
+            prompt = prompt[: prompt.rindex(thinking.opener)] if is_open else prompt
+            is_open = thinking.closer not in prefill
+        elif prefill and is_open:
+            prompt, is_open = f"{prompt}\n{thinking.closer}\n\n", False
+        if is_open:
+            return prompt + prefill, Begins.IN_REASONING
+        is_closed = prefill or prompt.rstrip().endswith(thinking.closer)
+        return prompt + prefill, Begins.IN_ANSWER if is_closed else Begins.FREELY
+
+    def read(self, reader: Reader) -> Reading[None]:
+        expected, thinking, out = reader.expected, self.thinking, reader.out
+        if thinking and expected.begins is Begins.IN_REASONING:
+            yield from self._read_reasoning(reader, thinking)
+        elif thinking:
+            out.content((yield from reader.span()))
+            if (yield from reader.take(thinking.opener)):
+                yield from self._read_reasoning(reader, thinking)
+        if expected.tools:
+            out.content((yield from reader.span()))
+            yield from self.read_first_call(reader)
+        # Inside an answer with a grammar, what looks like a marker is data.
+        markers = () if expected.answer and not out.calls else self.markers(expected)
+        if thinking and not thinking.recurs:
+            markers = tuple(marker for marker in markers if marker != thinking.opener)
+        while (found := (yield from reader.until(markers, out.content))) not in ("", *self.ends):
+            out.markup()
+            if found in self.openers:
+                yield from self._read_whole_call(reader, found)
+            elif found in self.closers:
+                yield from self._after_call(reader)
+            elif thinking and found == thinking.opener:
+                yield from self._read_reasoning(reader, thinking)
+
+    def read_first_call(self, reader: Reader) -> Reading[None]:
+        if reader.expected.must_call:
+            yield from reader.skip_cut(*self.openers)
+        if opener := (yield from reader.take(*self.openers)):
+            reader.out.markup()
+            yield from self._read_whole_call(reader, opener)
+
+    def _read_whole_call(self, reader: Reader, opener: str) -> Reading[None]:
+        yield from self.read_call(reader, opener)
+        yield from self._after_call(reader)
+
+    def _after_call(self, reader: Reader) -> Reading[None]:
+        reader.out.content((yield from reader.span()))
+        yield from reader.skip_cut(*self.openers, *self.closers)
+
+    def _read_reasoning(self, reader: Reader, thinking: Thinking) -> Reading[None]:
+        if thinking.label:
+            yield from reader.take(thinking.label)
+        call = self.openers[:1] if self.call_ends_reasoning and reader.tools else ()
+        found = yield from reader.until((thinking.closer, *call), reader.out.reasoning)
+        reader.out.markup()
+        if found in call:
+            yield from self._read_whole_call(reader, found)
+
+    def calls_grammar(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
+        """From after the first opener."""
+        call = lark.any_of(self.call_grammar(lark, tool) for tool in tools)
+        another = f"({lark.literal(self.separator, self.openers[0])} {call})*"
+        return f"{call} {another}" if is_parallel else call
+
+    def turn_grammar(self, lark: Lark, expected: Expected) -> str:
+        """All that follows the reasoning."""
+        options = [lark.include(expected.answer)] if expected.answer else []
+        if expected.tools:
+            opener = self.openers[0]
+            calls = self.calls_grammar(lark, expected.tools, expected.is_parallel)
+            if expected.must_call or expected.answer:
+                options.append(f"{lark.literal(opener)} {calls}")
+            else:
+                times = "*" if expected.is_parallel else "?"
+                options.append(f"({lark.text_then(opener)} {calls}){times} {lark.text(opener)}")
+        return lark.any_of(options)
+
+    def grammar(self, lark: Lark, expected: Expected) -> str:
+        turn = self.turn_grammar(lark, expected)
+        if (thinking := self.thinking) is None or expected.begins is Begins.IN_ANSWER:
+            return turn
+        reasoning = f"{lark.text_then(thinking.closer)} /\\n{{1,2}}/?"
+        if expected.begins is Begins.IN_REASONING:
+            return f"{reasoning} {turn}"
+        return f"({lark.literal(thinking.opener, thinking.label)} {reasoning})? {turn}"

@@ -1,0 +1,1 @@
+"""From a request to tokens: templates, history, images and grammars."""

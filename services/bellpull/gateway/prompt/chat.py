@@ -1,0 +1,231 @@
+"""A conversation, whatever API dialect it came in, and how it becomes a prompt."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from hashlib import sha256
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+
+import msgspec
+
+from bellpull.gateway.catalog import Language, Model
+from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.limits.offload import SMALL, on_body
+from bellpull.gateway.output.markup.base import Begins, Expected, Message, Tool
+from bellpull.gateway.output.markup.lark import MOST_CHARACTERS, Lark, too_large
+from bellpull.gateway.prompt.grammars.compile import (
+    CHECKER,
+    Wanted,
+    compiled,
+    enforceable,
+    serialized,
+)
+from bellpull.gateway.prompt.history import fitted, strictly_alternating
+from bellpull.gateway.prompt.images.sources import Picture
+from bellpull.gateway.prompt.tokens import encode
+from bellpull_schemas.messages import Tile, Vision
+
+if TYPE_CHECKING:
+    from bellpull.gateway.prompt.images.tiles import Tiled
+    from bellpull.gateway.service import Gateway
+
+T = TypeVar("T")
+
+
+class Choice(NamedTuple):
+    """Whether the model calls a tool, and among which it chooses."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: tuple[str, ...] = ()  # all, if there are none
+
+
+@dataclass(frozen=True)
+class Conversation:
+    """Its messages are as chat templates take them, but `content` is a list of text and images."""
+
+    messages: list[Message]
+    tools: tuple[Tool, ...] = ()
+    choice: Choice = field(default_factory=Choice)
+    is_parallel: bool = True
+    answer: Wanted | None = None
+    variables: dict[str, Any] = field(default_factory=dict)
+    continues: bool = False  # whether a last turn of the assistant's is to be carried on
+    inlines_reasoning: bool = False
+
+    def pictures(self) -> list[Picture]:
+        return [p for message in self.messages for p in message["content"] if type(p) is Picture]
+
+    def callable_tools(self) -> tuple[Tool, ...]:
+        mode, names = self.choice
+        if unknown := set(names) - {tool.name for tool in self.tools}:
+            message = f"`tool_choice` names {quoted(min(unknown))}, which is not among the `tools`"
+            raise bad_request(message, "tool_choice")
+        if mode == "required" and not self.tools:
+            raise bad_request("`tool_choice` asks for a call; send `tools` too", "tool_choice")
+        return tuple(t for t in self.tools if mode != "none" and (t.name in names or not names))
+
+
+class Prompt(NamedTuple):
+    tokens: list[int]
+    tiles: list[Tile]
+    pixels: dict[bytes, bytes]  # by digest
+    expected: Expected
+    grammar: str
+
+
+def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {change(key): _map_strings(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value
+
+
+def _joined(parts: list[str | Picture], image: str) -> str:
+    pairs = zip([None, *parts], parts, strict=False)
+    return "".join(
+        "\n" * isinstance(last, str) + part if isinstance(part, str) else image
+        for last, part in pairs
+    )
+
+
+def _as_parts(text: str, image: str) -> list[dict[str, str]]:
+    parts = []
+    for piece in text.split(image) if image else [text]:
+        parts += [{"type": "image"}, *([{"type": "text", "text": piece}] if piece else [])]
+    return parts[1:] or [{"type": "text", "text": ""}]
+
+
+def _rendered(language: Language, messages: list[Message], variables: dict[str, Any]) -> str:
+    image = language.image_marker
+
+    def attempt(turns: list[Message], **defaults: Any) -> str:
+        turns = [
+            {**turn, "content": _as_parts(turn["content"], image)}
+            if language.habits.needs_parts or (image and image in turn["content"])
+            else turn
+            for turn in turns
+        ]
+        return language.template.render(turns, defaults | variables)
+
+    try:
+        return attempt(messages)
+    except ApiError:
+        with contextlib.suppress(ApiError):
+            return attempt(strictly_alternating(messages))
+        with contextlib.suppress(ApiError):  # some loop over the tools without looking
+            return attempt(messages, tools=[])
+        raise
+
+
+def render(language: Language, chat: Conversation) -> tuple[str, Begins]:
+    """Only the template's own markers are control tokens. The user's are hidden, to stay text."""
+    habits, image = language.habits, language.image_marker
+    hide = partial(_map_strings, change=language.tokenizer.hide_markers)
+    shown = () if chat.choice.mode == "none" else chat.tools
+    tools = tuple(Tool(t.name, hide(t.description), hide(t.parameters)) for t in shown)
+    messages = [{**m, "content": _joined(m["content"], image)} for m in hide(chat.messages)]
+    prefill, last = "", messages[-1]
+    if chat.continues and messages[1:] and last["role"] == "assistant" and "tool_calls" not in last:
+        prefill = messages.pop()["content"]
+    variables = hide(chat.variables)
+    if tools and habits.markup.is_in_template:
+        variables["tools"] = [habits.markup.declared(tool) for tool in tools]
+    text = _rendered(language, fitted(messages, tools, habits), variables)
+    return habits.markup.hand_over(text, prefill)
+
+
+def _constrained(
+    language: Language, expected: Expected, answer: Wanted | None
+) -> tuple[Expected, str]:
+    if answer and not expected.must_call:
+        expected = replace(expected, answer=compiled(answer))
+    return expected, _grammar(language, expected)
+
+
+def _grammar(language: Language, expected: Expected) -> str:
+    markup, tools = language.habits.markup, expected.tools
+    if len(msgspec.json.encode([tool.parameters for tool in tools])) > MOST_CHARACTERS:
+        raise too_large()
+    if expected.answer and not markup.markers(expected):
+        return serialized(expected.answer)
+    tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
+    lark = Lark(language.tokenizer.whole_tokens(markup.markers(expected)))
+    try:
+        return lark.finish(markup.grammar(lark, replace(expected, tools=tuple(tight))))
+    except RecursionError:
+        raise bad_request("the tools' schemas are nested too deeply", "tools") from None
+
+
+def _with_images(model: Model, text: str, images: "list[Tiled]") -> str:
+    if not images or (vision := model.language.vision) is None:
+        return text
+    marker = model.language.image_marker
+    first, *rest = text.split(marker)
+    if len(rest) != len(images):
+        message = "this model's chat template leaves an image out; put images in user messages"
+        raise bad_request(message, "messages")
+    laid_out = (i.text(marker * vision.tile_tokens) + t for i, t in zip(images, rest, strict=True))
+    return first + "".join(laid_out)
+
+
+def _tiles(
+    vision: Vision | None, tokens: list[int], images: "list[Tiled]"
+) -> tuple[list[Tile], dict[bytes, bytes]]:
+    if vision is None:
+        return [], {}
+    starts = [at for at, token in enumerate(tokens) if token == vision.token][:: vision.tile_tokens]
+    pixels = [(sha256(tile).digest(), tile) for image in images for tile in image.tiles]
+    tiles = [Tile(start, digest) for start, (digest, _) in zip(starts, pixels, strict=False)]
+    return tiles, dict(pixels)
+
+
+async def _images(gateway: "Gateway", model: Model, chat: Conversation) -> "list[Tiled]":
+    if not (pictures := chat.pictures()):
+        return []
+    if (vision := model.language.vision) is None:
+        message = f"{model.name!r} takes no images; leave them out, or serve a model that does"
+        raise bad_request(message, "messages", "invalid_image", message)
+    from bellpull.gateway.prompt.images.loading import load  # Pillow is slow to import
+
+    return await load(pictures, vision, gateway.settings, gateway.budgets.images)
+
+
+async def with_template(work: Callable[[], T]) -> T:
+    """Never on the event loop, because the template itself may be slow."""
+    return await on_body(work, least=SMALL)
+
+
+async def prepare(gateway: "Gateway", model: Model, chat: Conversation) -> Prompt:
+    tools = chat.callable_tools()
+    images = await _images(gateway, model, chat)
+
+    def work() -> tuple[list[int], list[Tile], dict[bytes, bytes], Begins]:
+        text, begins = render(model.language, chat)
+        tokens = encode(model, _with_images(model, text, images))
+        return tokens, *_tiles(model.language.vision, tokens, images), begins
+
+    tokens, tiles, pixels, begins = await with_template(work)
+    must_call = chat.choice.mode == "required"
+    is_trained = model.language.habits.markup.is_in_template
+    # A named tool is called once. A model that never learnt to call would not know when to stop.
+    is_single = must_call and (len(chat.choice.names) == 1 or not is_trained)
+    is_parallel = chat.is_parallel and not is_single
+    expected = Expected(tools, must_call, is_parallel, None, begins, chat.inlines_reasoning)
+    # A model that is free to call or not is left to its training, if it has had any.
+    if chat.answer or must_call or any(tool.is_strict or not is_trained for tool in tools):
+        constrain = partial(_constrained, model.language, expected, chat.answer)
+        return Prompt(tokens, tiles, pixels, *await CHECKER.run(constrain))
+    return Prompt(tokens, tiles, pixels, expected, "")
+
+
+async def count_tokens(gateway: "Gateway", model: Model, chat: Conversation) -> int:
+    """Also of a prompt that would not fit."""
+    language, images = model.language, await _images(gateway, model, chat)
+
+    def work() -> int:
+        text, _ = render(language, chat)
+        return sum(map(len, language.tokenizer.pieces(_with_images(model, text, images))))
+
+    return await with_template(work)

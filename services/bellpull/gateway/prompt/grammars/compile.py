@@ -1,0 +1,113 @@
+"""From what clients send to a grammar that is known to be sound.
+
+Whatever checks a grammar must run inside `CHECKER.run`.
+"""
+
+import functools
+import json
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from llguidance import regex_to_lark
+
+from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request
+from bellpull.gateway.text import json_text
+from bellpull.gateway.text.json_schema import Schema, closed
+from bellpull.gateway.worker import Worker
+
+MOST_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
+# Enough to indent, and too little for a model to be stuck in.
+_BLANKS = r"[ ]|\n[ \t]{0,32}"
+
+CHECKER = Worker("bellpull.gateway.prompt.grammars.checker", "for their grammars to be checked")
+
+Kind = Literal["schema", "GBNF grammar", "regex"]
+Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
+
+
+class Wanted(NamedTuple):
+    """The form that a client asked for."""
+
+    kind: Kind
+    source: Any
+    param: str
+
+
+def serialized(*grammars: Grammar) -> str:
+    """The first is the main one."""
+    return json.dumps({"grammars": grammars})
+
+
+def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
+    """A result, and a problem in one line."""
+    if (answer := CHECKER.ask(json.dumps([task, text]).encode())) is None:
+        message = "the grammar or schema takes too much time or memory to compile; simplify it"
+        raise loggable_bad_request(message, code="invalid_grammar")
+    result, problem = json.loads(answer)
+    reasons = [line[:200] for line in problem.splitlines() if not line.startswith(" ")]
+    return result, " ".join(reasons[:3]) or problem[:200]
+
+
+def problem_with(*grammars: Grammar) -> str:
+    return _ask("check", serialized(*grammars))[1]
+
+
+def from_schema(schema: Any, is_lenient: bool = False) -> Grammar:
+    """A lenient one leaves out the keywords that cannot be enforced."""
+    options = {"whitespace_pattern": _BLANKS, "lenient": is_lenient, "coerce_one_of": is_lenient}
+    return {"json_schema": {**schema, "x-guidance": options}}
+
+
+def _unusable(kind: Kind, param: str, problem: object) -> ApiError:
+    message = f"the {kind} in `{param}` cannot be enforced: {problem}; mend or simplify it"
+    return bad_request(message, param, "invalid_grammar")
+
+
+@functools.lru_cache(64)
+def _compiled(kind: Kind, text: str, param: str) -> Grammar:
+    if kind == "schema":
+        grammar = from_schema(json.loads(text))
+    elif kind == "regex":
+        grammar = {"lark_grammar": f"start: /{regex_to_lark(text, 'dw')}/"}
+    else:
+        lark, problem = _ask("convert", text)
+        if problem:
+            raise _unusable(kind, param, problem)
+        grammar = {"lark_grammar": lark}
+    if problem := problem_with(grammar):
+        raise _unusable(kind, param, problem)
+    if kind == "schema" and not problem_with(tight := from_schema(closed(json.loads(text)))):
+        return tight
+    return grammar
+
+
+def compiled(wanted: Wanted) -> Grammar:
+    kind, source, param = wanted
+    if kind == "schema" and isinstance(source, str):  # as vLLM's clients send it
+        try:
+            source = json_text.loads(source)
+        except ValueError as error:
+            raise _unusable(kind, param, f"it is not valid JSON ({error})") from None
+    if not isinstance(source, dict if kind == "schema" else str):
+        raise _unusable(kind, param, f"it is not {'an object' if kind == 'schema' else 'a string'}")
+    # json.dumps would hold the GIL for long, and take many times the memory.
+    size = len(msgspec.json.encode(source) if kind == "schema" else source)
+    if size > (limit := MOST_CHARACTERS[kind]):
+        raise _unusable(kind, param, f"it has {size} characters, and the limit is {limit}")
+    try:
+        return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
+    except RecursionError:
+        raise _unusable(kind, param, "it is nested too deeply") from None
+
+
+def enforceable(parameters: Schema, is_strict: bool, param: str) -> Schema:
+    """A tool's schema, or as much of it as a grammar can hold a model to."""
+    schema = {**parameters, "type": "object"}
+    if schema.get("properties", None if parameters else {}) == {}:
+        schema.setdefault("additionalProperties", False)
+    if is_strict:
+        return dict(compiled(Wanted("schema", schema, param))["json_schema"])
+    is_small = len(json.dumps(schema)) <= MOST_CHARACTERS["schema"]
+    if is_small and not problem_with(from_schema(tight := closed(schema), is_lenient=True)):
+        return dict(tight)
+    return {"type": "object"}
