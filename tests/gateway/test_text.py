@@ -157,6 +157,19 @@ def test_a_template_is_sandboxed_and_bounded(source, cause):
     assert caught.value.status == 400
 
 
+def test_a_template_cannot_catch_the_end_of_its_time(monkeypatch):
+    """Jinja's `is sequence` swallows any Exception that comes while it calls `len`."""
+
+    class Endless:
+        def __len__(self):
+            while True:
+                pass
+
+    monkeypatch.setattr(f"{ChatTemplate.__module__}.MAX_RENDER_S", 0.2)
+    with pytest.raises(ApiError, match=r"ran for more than 0\.2 s"):
+        ChatTemplate("{{ endless is sequence }}").render([], {"endless": Endless()})
+
+
 def test_large_numbers_in_messages_are_no_danger_and_tools_default_to_none():
     source = "{{ messages[0] | tojson }} {{ messages[0] | string }} {{ tools is none }}"
     assert ChatTemplate(source, "<s>").render([1700000000], {}) == "1700000000 1700000000 True"

@@ -3,11 +3,8 @@
 import functools
 import json
 import math
-import sys
-import time
 from collections.abc import Callable
 from datetime import datetime
-from types import FrameType
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -16,12 +13,22 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from timed_threads import ThreadingTimeout, async_raise
 
 from bellpull.gateway.errors import bad_request, loggable_bad_request
 
 MAX_RENDER_S = 2.0
 MAX_CHARACTERS = 32 << 20
 _PADDING_METHODS = ("center", "ljust", "rjust", "zfill", "expandtabs")
+
+
+class _OutOfTime(BaseException):
+    """Not an Exception, because Jinja catches those in places and the template would run on."""
+
+
+class _TimeLimit(ThreadingTimeout):  # type: ignore[misc]
+    def stop(self) -> None:
+        async_raise(self.target_tid, _OutOfTime)
 
 
 class _Generation(Extension):
@@ -120,26 +127,19 @@ class ChatTemplate:
         if self._template is None:
             message = f"{self.problem}; use /v1/completions, or give --chat-template-file"
             raise loggable_bad_request(message)
-        deadline = time.thread_time() + MAX_RENDER_S
-
-        def watch(frame: FrameType, event: str, argument: Any) -> Any:
-            if time.thread_time() > deadline:
-                raise TemplateError(f"it ran for more than {MAX_RENDER_S:g} s")
-            return watch if frame.f_code.co_filename == "<template>" else None
-
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         context = {**defaults, **variables, **self.tokens, "messages": messages}
         parts, length = [], 0
-        earlier = sys.gettrace()
-        sys.settrace(watch)
         try:
-            for part in self._template.generate(context):
-                parts.append(part)
-                if (length := length + len(part)) > MAX_CHARACTERS:
-                    raise TemplateError(f"it wrote more than {MAX_CHARACTERS} characters")
+            with _TimeLimit(MAX_RENDER_S):
+                for part in self._template.generate(context):
+                    parts.append(part)
+                    if (length := length + len(part)) > MAX_CHARACTERS:
+                        raise TemplateError(f"it wrote more than {MAX_CHARACTERS} characters")
+                return "".join(parts)
+        except _OutOfTime:
+            problem = f"it ran for more than {MAX_RENDER_S:g} s"
         except Exception as error:  # a template can raise whatever Python can
-            cause = "the model's chat template failed"
-            raise bad_request(f"{cause}: {str(error)[:500]}", "messages", cause=cause) from None
-        finally:
-            sys.settrace(earlier)
-        return "".join(parts)
+            problem = str(error)[:500]
+        cause = "the model's chat template failed"
+        raise bad_request(f"{cause}: {problem}", "messages", cause=cause)
