@@ -6,7 +6,7 @@ import select
 import numpy as np
 
 from bellpull import _core
-from bellpull.engine.kv_cache.pools import Pools
+from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import choose_cpu, parse
 from bellpull.engine.loading.loader import Starter
@@ -15,7 +15,7 @@ from bellpull.engine.loading.weights.folder import read_folder
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.models import describe
 
-POOLS = Pools(pages=512, sliding_pages=512, states=8)
+POOLS = PoolSizes(pages=512, sliding_pages=512, states=8)
 
 
 class Core:

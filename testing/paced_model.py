@@ -7,11 +7,11 @@ depths and speeds that the machine at hand does not have.
 import json
 
 from bellpull import _core
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.executor.local import CoreRunner, warm_up
-from bellpull.engine.kv_cache.pools import Shape
 from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.service import Served
 from bellpull_schemas.messages import ModelCard
 
 WORDS = 1000
@@ -32,17 +32,20 @@ def paced_card() -> ModelCard:
 
 
 def paced_model(
-    shape: Shape, paces: list[_core.Pace], name: str = "paced", kv_tokens: int | None = None
-) -> Served:
+    config: SchedulerConfig,
+    paces: list[_core.Pace],
+    name: str = "paced",
+    kv_tokens: int | None = None,
+) -> LoadedModel:
     pipeline = _core.Pipeline([_core.StagePlan.paced(pace, WORDS) for pace in paces])
-    return Served(
+    return LoadedModel(
         name=name,
         card=paced_card(),
         fingerprint="paced",
         eos_tokens=frozenset(),
         context=CONTEXT,
-        kv_tokens=kv_tokens or shape.slots * CONTEXT,
-        shape=shape,
+        kv_tokens=kv_tokens or config.slots * CONTEXT,
+        config=config,
         runner=CoreRunner(pipeline),
         warm_up=warm_up(pipeline, WORDS),
     )

@@ -12,8 +12,8 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
 from bellpull.cli.run import Process
-from bellpull.engine.kv_cache.pools import Shape
-from bellpull.engine.service import Served
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.loading.loaded_model import LoadedModel
 from testing.paced_model import paced_model
 
 
@@ -30,11 +30,11 @@ def main() -> None:
     args = parser.parse_args()
 
     pace = _core.Pace()
-    shape = Shape(args.batch, args.stages, args.stages, regroup=args.regroup)
+    config = SchedulerConfig(args.batch, args.stages, args.stages, regroup=args.regroup)
     # A test may ask for windows that never end, and the warm-up has to.
     pace.set(int(min(args.window_ms, 100) * 1e6), int(args.row_ms * 1e6))
-    model: Future[Served] = Future()
-    model.set_result(paced_model(shape, [pace] * args.stages, kv_tokens=args.kv_tokens))
+    model: Future[LoadedModel] = Future()
+    model.set_result(paced_model(config, [pace] * args.stages, kv_tokens=args.kv_tokens))
     pace.set(int(args.window_ms * 1e6), int(args.row_ms * 1e6))
 
     def add(process: Process) -> None:

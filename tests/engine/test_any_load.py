@@ -6,8 +6,8 @@ from itertools import product
 
 import pytest
 
-from bellpull.engine.kv_cache.pools import Shape
-from bellpull.engine.scheduler.sequence import PromptTile
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.sequence import PromptTile
 from tests.support.rig import Rig
 from tests.support.toy import encode, solo, words
 
@@ -20,9 +20,9 @@ class Load:
 
     def __init__(self, seed, window, recurrent):
         self.rng = rng = random.Random(seed)
-        shape = Shape(*rng.choice(LAYOUTS), window_tokens=rng.choice([1, 7, 16, 64]))
+        config = SchedulerConfig(*rng.choice(LAYOUTS), window_tokens=rng.choice([1, 7, 16, 64]))
         guesser = self if not recurrent and rng.random() < 0.5 else None
-        self.rig = Rig(shape, rng.choice([9, 10, 14, 24, 200]), window, recurrent, guesser)
+        self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, guesser)
         self.rig.is_late = self.is_late
         self.expected = {}
         self.histories = [[]]
@@ -96,7 +96,7 @@ class Load:
             assert got == (
                 tokens[: len(got)] if sequence.finish in ("cancelled", "yielded") else tokens
             )
-        most = rig.scheduler.shape.window_tokens
+        most = rig.scheduler.config.window_tokens
         assert all(plan.prompt_rows + plan.draft_rows <= most for plan in rig.plans)
         return Counter(
             preempted=rig.memory.preemptions,

@@ -2,14 +2,14 @@
 
 import pytest
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from tests.support.rig import Rig
 from tests.support.toy import words
 
 
 def windows_beside_a_chat(step_s, row_s, even_position):
     """The seconds and the prompt rows of each window, while 4,000 tokens are read."""
-    rig, windows = Rig(Shape(2)), []
+    rig, windows = Rig(SchedulerConfig(2)), []
 
     def step():
         rig.step()

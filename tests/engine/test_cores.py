@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from bellpull import _core
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.executor.cores import SILENCE_TICKS, CoreSharing, Threads, divide
+from bellpull.engine.core_sharing import SILENCE_TICKS, CoreSharing, Threads, divide
 from bellpull_schemas.messages import CoreClaim
 from testing.api import Api, C
 from testing.core import Core

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 import pytest
 from msgspec import structs
 
-from bellpull.engine import images
-from bellpull.engine.executor.encoder import Encoder
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.images import queue as images
+from bellpull.engine.images.encoder import Encoder
 from bellpull_schemas.messages import Failure, Tile, Vision
 from tests.support.caller import Caller
 from tests.support.simulation import World, shared_card, simulate, simulated
@@ -30,7 +30,7 @@ class Scene:
 
     def add_engine(self, vision=VISION):
         card = structs.replace(shared_card(), vision=vision)
-        self.world.engine(Shape(4, 2, 2), card=card, encode=self.encode)
+        self.world.engine(SchedulerConfig(4, 2, 2), card=card, encode=self.encode)
 
     async def slowly(self, function, *arguments):
         await asyncio.sleep(ENCODING_S)

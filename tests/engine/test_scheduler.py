@@ -2,15 +2,15 @@
 
 import pytest
 
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.pages import PagePool
-from bellpull.engine.kv_cache.pools import Shape
-from bellpull.engine.scheduler.sequence import State
+from bellpull.engine.sequence import State
 from tests.support.rig import Rig
 from tests.support.toy import solo, words
 
 
 def test_full_pool_preempts_and_every_request_finishes():
-    rig = Rig(Shape(4), pages=32)
+    rig = Rig(SchedulerConfig(4), pages=32)
     sequences = [rig.add(words(100, n), 200) for n in range(4)]
     rig.finish()
     assert rig.scheduler.memory.preemptions > 0
@@ -18,14 +18,14 @@ def test_full_pool_preempts_and_every_request_finishes():
 
 
 def test_one_request_may_use_the_whole_pool():
-    rig = Rig(Shape(4), pages=8)
+    rig = Rig(SchedulerConfig(4), pages=8)
     sequences = [rig.add(words(127, n), 1) for n in range(2)] + [rig.add(words(1), 127)]
     rig.finish()
     assert [len(rig.reported[s]) for s in sequences] == [1, 1, 127]
 
 
 def test_several_replies_read_the_prompt_once_and_start_together():
-    rig = Rig(Shape(8, 2, 2))
+    rig = Rig(SchedulerConfig(8, 2, 2))
     replies = [rig.add(words(300), 10, request="r", choice=n) for n in range(8)]
     while not rig.reported[replies[0]]:
         rig.step()
@@ -36,7 +36,7 @@ def test_several_replies_read_the_prompt_once_and_start_together():
 
 
 def test_a_prefix_is_reused_within_a_tenant_only():
-    rig = Rig(Shape(1))
+    rig = Rig(SchedulerConfig(1))
     cached = []
     for tenant in ("a", "a", "b"):
         sequence = rig.add(words(100), 1, tenant=tenant)
@@ -46,7 +46,7 @@ def test_a_prefix_is_reused_within_a_tenant_only():
 
 
 def test_prompts_that_arrive_together_share_their_prefix():
-    rig = Rig(Shape(4))
+    rig = Rig(SchedulerConfig(4))
     for n in range(4):
         rig.add(words(640) + words(10, n + 1), 1)
     rig.finish()
@@ -54,7 +54,7 @@ def test_prompts_that_arrive_together_share_their_prefix():
 
 
 def test_the_oldest_cached_prefix_is_evicted_first_and_from_its_end():
-    rig = Rig(Shape(1), pages=10)
+    rig = Rig(SchedulerConfig(1), pages=10)
     for seed, length in ((1, 64), (2, 64), (3, 64)):
         rig.add(words(length, seed), 1)
         rig.finish()
@@ -65,7 +65,7 @@ def test_the_oldest_cached_prefix_is_evicted_first_and_from_its_end():
 
 @pytest.mark.parametrize("slots", [[1], [0, 3], [1, 3]])
 def test_a_window_has_no_row_for_an_idle_slot(slots):
-    rig = Rig(Shape(4, 2, 2))
+    rig = Rig(SchedulerConfig(4, 2, 2))
     for slot in slots:
         rig.add(words(5, slot), 20, slot)
     rig.finish()
@@ -73,7 +73,7 @@ def test_a_window_has_no_row_for_an_idle_slot(slots):
 
 
 def test_chunks_follow_each_other_while_another_group_decodes():
-    rig = Rig(Shape(6, 3, 3, window_tokens=64))
+    rig = Rig(SchedulerConfig(6, 3, 3, window_tokens=64))
     chat = rig.add(words(5), 500, slot=0)
     rig.step()
     long = rig.add(words(1000, 1), 1, slot=2)
@@ -89,7 +89,7 @@ def test_chunks_follow_each_other_while_another_group_decodes():
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
-    rig = Rig(Shape(2))
+    rig = Rig(SchedulerConfig(2))
     rig.add(words(4000), 1)
     short = rig.add(words(20, 1), 5)
     rig.step()
@@ -98,7 +98,7 @@ def test_a_short_prompt_does_not_wait_for_a_long_one():
 
 @pytest.mark.parametrize(("regroup", "groups"), [(True, {0, 1}), (False, {0})])
 def test_a_departure_moves_a_sequence_to_the_idle_group(regroup, groups):
-    rig = Rig(Shape(4, 2, 2, regroup=regroup))
+    rig = Rig(SchedulerConfig(4, 2, 2, regroup=regroup))
     stayers = [rig.add(words(5, slot), 50, slot) for slot in (0, 1)]
     rig.add(words(5), 3, slot=2)
     for _ in range(12):
@@ -117,7 +117,7 @@ def test_the_cache_stops_growing_when_memory_is_short(is_short, page):
 
 
 def test_a_spare_gives_its_pages_to_a_real_request_and_goes_on_later():
-    rig = Rig(Shape(2), pages=10)
+    rig = Rig(SchedulerConfig(2), pages=10)
     spare = rig.add(words(100), 50, spare=True)
     rig.step()
     real = rig.add(words(100, 1), 20)
@@ -129,7 +129,7 @@ def test_a_spare_gives_its_pages_to_a_real_request_and_goes_on_later():
 
 
 def test_an_older_spare_is_preempted_before_a_real_request():
-    rig = Rig(Shape(2), pages=10)
+    rig = Rig(SchedulerConfig(2), pages=10)
     spare, real = rig.add(words(10), 140, spare=True), rig.add(words(10, 1), 140)
     for _ in range(140):
         rig.step()
@@ -137,14 +137,14 @@ def test_an_older_spare_is_preempted_before_a_real_request():
 
 
 def test_a_spare_reads_its_prompt_only_when_no_real_one_waits():
-    rig = Rig(Shape(2, window_tokens=64))
+    rig = Rig(SchedulerConfig(2, window_tokens=64))
     spare, real = rig.add(words(100), 1, spare=True), rig.add(words(200, 1), 1)
     rig.finish()
     assert [span.sequence for plan in rig.plans for span in plan.spans] == [real] * 4 + [spare] * 2
 
 
 def test_a_grammar_that_is_still_compiling_holds_up_only_its_last_chunk():
-    rig = Rig(Shape(2, window_tokens=64))
+    rig = Rig(SchedulerConfig(2, window_tokens=64))
     slow, other = rig.add(words(100), 5, grammar="g"), rig.add(words(5, 1), 10)
     for _ in range(20):
         rig.step()
@@ -153,7 +153,7 @@ def test_a_grammar_that_is_still_compiling_holds_up_only_its_last_chunk():
 
 
 def test_a_grammar_that_is_always_late_soon_stops_making_others_wait():
-    rig = Rig(Shape(1))
+    rig = Rig(SchedulerConfig(1))
     slow = rig.add(words(5, 3), 40, grammar="g")
     rig.is_late = lambda draw: draw.position > slow.mask_at
     while not slow.finish:

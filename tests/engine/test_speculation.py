@@ -5,7 +5,7 @@ import asyncio
 import pytest
 from llguidance import LLMatcher
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.engine.scheduler.speculation.lookup import Lookup
 from tests.support.caller import Caller, serving
@@ -112,7 +112,7 @@ def timed(draft, clients=1, tokens=400, prompt=40, n=1, **engine):
         world = World()
         world.allocator()
         speculation = draft and Speculation(8, toy_draft(draft()))
-        engine.setdefault("shape", Shape(32))
+        engine.setdefault("config", SchedulerConfig(32))
         world.engine(speculation=speculation, **engine)
         caller, loop = Caller.within(world), asyncio.get_running_loop()
         await asyncio.sleep(0.3)
@@ -125,9 +125,9 @@ def timed(draft, clients=1, tokens=400, prompt=40, n=1, **engine):
     return simulate(main())
 
 
-@pytest.mark.parametrize("shape", [Shape(1), Shape(2, 2, 2)], ids=str)
-def test_a_draft_model_that_is_right_doubles_the_speed(shape):
-    assert timed(None, shape=shape)[0] > 2 * timed(ToyModel, shape=shape)[0]
+@pytest.mark.parametrize("config", [SchedulerConfig(1), SchedulerConfig(2, 2, 2)], ids=str)
+def test_a_draft_model_that_is_right_doubles_the_speed(config):
+    assert timed(None, config=config)[0] > 2 * timed(ToyModel, config=config)[0]
 
 
 @pytest.mark.parametrize("prompt", [40, 2000])
@@ -146,5 +146,5 @@ def test_nothing_is_drafted_under_load():
 def test_borrowed_pages_keep_the_draft_models_cache_right(layers):
     """Through shared prompts and preemptions. A wrong row there would show as a wrong draft."""
     load = {"clients": 2, "n": 2, "tokens": 150, "costs": (0.05, 0.001), "layers": layers}
-    _, records = timed(ToyModel, shape=Shape(4, 2, 2), kv_tokens=400, **load)
+    _, records = timed(ToyModel, config=SchedulerConfig(4, 2, 2), kv_tokens=400, **load)
     assert all(r.accepted > 75 and r.drafted - r.accepted <= 1 for r in records)

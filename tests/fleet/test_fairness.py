@@ -9,7 +9,7 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.observability.recorder import Recorder
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.limits.visit import Client
@@ -18,7 +18,7 @@ from bellpull_schemas.messages import Lookups
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
 
-FOUR_SLOTS = {"shape": Shape(4), "costs": (0.005, 0.001)}
+FOUR_SLOTS = {"config": SchedulerConfig(4), "costs": (0.005, 0.001)}
 
 
 async def all_whole(*requests):
@@ -61,7 +61,7 @@ async def test_the_lookups_of_an_attempt_that_yields_count(has_begun, monkeypatc
 
 @simulated
 async def test_keys_get_equal_shares_however_they_ask_and_so_do_a_keys_requests():
-    world, (node,) = await fleet({"shape": Shape(12)})
+    world, (node,) = await fleet({"config": SchedulerConfig(12)})
     many = [world.request(words(5, n), 900, tenant="a") for n in range(20)]
     await asyncio.sleep(0.3)
     wide = [world.request(words(5, n), 900, n=50, tenant="b") for n in range(2)]
@@ -109,7 +109,7 @@ async def test_long_requests_take_turns_while_the_pool_can_keep_their_pages(has_
 
 @simulated
 async def test_replies_that_will_soon_end_are_left_to():
-    world, _ = await fleet({"shape": Shape(4)})
+    world, _ = await fleet({"config": SchedulerConfig(4)})
     await all_whole(*(world.request(words(5, n), 128) for n in range(12)))
     assert count(world, "yields_total") == 0
 
@@ -130,7 +130,7 @@ async def test_a_keys_limit_on_sequences_holds_across_engines_and_blocks_nobody(
 
 @simulated
 async def test_the_queue_is_bounded_in_sequences():
-    world, _ = await fleet({"shape": Shape(1)}, max_queue=16)
+    world, _ = await fleet({"config": SchedulerConfig(1)}, max_queue=16)
     flood = [world.request(words(5), 500, n=100, tenant="a") for _ in range(5)]
     polite = world.request(words(5), 5, tenant="b")
     await all_whole(polite)
@@ -140,7 +140,7 @@ async def test_the_queue_is_bounded_in_sequences():
 
 async def cost_of_waiting(requests):
     """Bytes on the bus and calls of functions, in three seconds in which nothing ends."""
-    world, _ = await fleet({"shape": Shape(1), "costs": (1000, 0)}, max_queue=10_000)
+    world, _ = await fleet({"config": SchedulerConfig(1), "costs": (1000, 0)}, max_queue=10_000)
     for _ in range(requests):
         world.request(words(5), 500, n=20)
     await asyncio.sleep(60)  # a wait is reported ever more rarely
@@ -162,7 +162,7 @@ async def test_waiting_work_costs_nothing_per_tick():
 @simulated
 async def test_large_submissions_are_metered_onto_the_bus_and_others_pass(monkeypatch):
     monkeypatch.setattr("bellpull.gateway.fleet.pacing.BYTES_PER_TICK", 2000)
-    world, _ = await fleet({"shape": Shape(16), "costs": (0.001, 0)})
+    world, _ = await fleet({"config": SchedulerConfig(16), "costs": (0.001, 0)})
     large = [world.request(words(1500, n), 1, tenant="a") for n in range(8)]
     small = world.request(words(5), 1, tenant="b")
     await all_whole(*large, small)
@@ -173,7 +173,9 @@ async def test_large_submissions_are_metered_onto_the_bus_and_others_pass(monkey
 @pytest.mark.parametrize("other", ["a", "b"])
 @simulated
 async def test_a_small_request_gets_pages_from_those_that_fill_the_pool(other):
-    world, _ = await fleet({"shape": Shape(8), "kv_tokens": 1600, "costs": (0.01, 0.0001)})
+    world, _ = await fleet(
+        {"config": SchedulerConfig(8), "kv_tokens": 1600, "costs": (0.01, 0.0001)}
+    )
     hogs = [world.request(words(480, n), 300, tenant="a") for n in range(5)]
     await asyncio.sleep(0.5)
     small = world.request(words(90), 20, tenant=other)
@@ -183,7 +185,7 @@ async def test_a_small_request_gets_pages_from_those_that_fill_the_pool(other):
 
 @simulated
 async def test_a_large_request_is_not_overtaken_for_ever():
-    world, _ = await fleet({"shape": Shape(4), "kv_tokens": 800})
+    world, _ = await fleet({"config": SchedulerConfig(4), "kv_tokens": 800})
     world.request(words(20), 40, tenant="b")
     large = world.request(words(780), 5, tenant="a")
     for n in range(100):
@@ -197,7 +199,7 @@ async def test_a_large_request_is_not_overtaken_for_ever():
 
 @simulated
 async def test_keys_take_turns_at_reading_prompts():
-    world, _ = await fleet({"shape": Shape(16)})
+    world, _ = await fleet({"config": SchedulerConfig(16)})
     for n, length in enumerate([4000, *[900] * 10]):
         world.request(words(length, n), 1, tenant="a")
     other = world.request(words(1000, 99), 1, tenant="b")
@@ -207,7 +209,7 @@ async def test_keys_take_turns_at_reading_prompts():
 
 @simulated
 async def test_a_draining_engine_finishes_what_has_yielded_if_nobody_else_can():
-    world, (old,) = await fleet({"shape": Shape(1), "fingerprint": "old-a"})
+    world, (old,) = await fleet({"config": SchedulerConfig(1), "fingerprint": "old-a"})
     requests = [world.request(words(5, n), 400) for n in range(2)]
     await asyncio.sleep(1.5)
     assert all(request.times for request in requests)
@@ -249,7 +251,7 @@ async def test_everybody_finishes_in_a_tight_pool(seed):
     rng = random.Random(seed)
     layers = rng.choice([(0, False), (0, False), (64, False), (0, True)])
     world, _ = await fleet(
-        {"shape": Shape(rng.choice([2, 4, 8])), "kv_tokens": 512, "layers": layers}
+        {"config": SchedulerConfig(rng.choice([2, 4, 8])), "kv_tokens": 512, "layers": layers}
     )
     requests = []
     for n in range(rng.randint(3, 9)):

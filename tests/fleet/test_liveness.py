@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated, toy_draft
@@ -71,7 +71,7 @@ async def test_windows_of_minutes_are_no_hang():
 @pytest.mark.parametrize("hop_s", [0.3, 0.85, 2.5])
 @simulated
 async def test_a_slow_bus_is_no_death(hop_s):
-    world, _ = await fleet({"shape": Shape(2)})
+    world, _ = await fleet({"config": SchedulerConfig(2)})
     world.network.hop_s = hop_s
     await asyncio.sleep(10)
     for _ in range(2):
@@ -84,7 +84,7 @@ async def test_a_slow_bus_is_no_death(hop_s):
 
 @simulated
 async def test_a_lost_cancel_is_sent_again():
-    world, (node,) = await fleet({"shape": Shape(1)})
+    world, (node,) = await fleet({"config": SchedulerConfig(1)})
     requests = [world.request(words(5), 4000) for _ in range(2)]
     await asyncio.sleep(0.2)
     world.network.drop = 1
@@ -97,7 +97,7 @@ async def test_a_lost_cancel_is_sent_again():
 
 @simulated
 async def test_a_lost_placement_frees_its_slot_and_is_made_again():
-    world, (node,) = await fleet({"shape": Shape(1)})
+    world, (node,) = await fleet({"config": SchedulerConfig(1)})
     node.is_up = False
     request = world.request(words(5), 5)
     await asyncio.sleep(0.01)

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
@@ -15,7 +15,7 @@ SMALL = [{"kv_tokens": 320}, {"context": 320}]
 @pytest.mark.parametrize("small", SMALL)
 @simulated
 async def test_a_request_goes_only_where_it_fits(small):
-    world, (little, large) = await fleet(small, {"shape": Shape(1)})
+    world, (little, large) = await fleet(small, {"config": SchedulerConfig(1)})
     requests = [world.request(words(300), 100), world.request(words(400), 5)]
     fitting = world.request(words(5), 100)
     await asyncio.sleep(0.1)
@@ -65,9 +65,9 @@ async def test_failover_fails_aloud_where_it_would_cut_or_change(survivor, cause
 @pytest.mark.parametrize(("step_s", "fingerprints"), [(0.01, ["w-a"]), (60, ["w-a", "w-q8"])])
 @simulated
 async def test_a_stream_waits_for_its_busy_twin_until_engine_wait(step_s, fingerprints):
-    world, (first,) = await fleet({"shape": Shape(1)})
+    world, (first,) = await fleet({"config": SchedulerConfig(1)})
     request = world.request(words(5), 200)
-    world.engine(Shape(1), costs=(step_s, 0.001))
+    world.engine(SchedulerConfig(1), costs=(step_s, 0.001))
     await asyncio.sleep(0.1)
     world.request(words(5, 1), 190)
     await asyncio.sleep(0.1)
@@ -80,7 +80,7 @@ async def test_a_stream_waits_for_its_busy_twin_until_engine_wait(step_s, finger
 
 @simulated
 async def test_a_sequence_that_has_yielded_waits_for_its_own_arithmetic_however_long():
-    world, _ = await fleet({"shape": Shape(2), "costs": (0.1, 0)})
+    world, _ = await fleet({"config": SchedulerConfig(2), "costs": (0.1, 0)})
     hog = world.request(words(5), 150, n=2, tenant="a")
     await asyncio.sleep(1)
     world.request(words(5), 200, tenant="b")
@@ -92,7 +92,7 @@ async def test_a_sequence_that_has_yielded_waits_for_its_own_arithmetic_however_
 
 @simulated
 async def test_a_request_never_mixes_weights_and_the_operator_is_told(caplog):
-    world, _ = await fleet(*({"shape": Shape(2), "fingerprint": f"{w}-a"} for w in "xy"))
+    world, _ = await fleet(*({"config": SchedulerConfig(2), "fingerprint": f"{w}-a"} for w in "xy"))
     requests = await asyncio.gather(*(world.request(words(5, n), 20, n=4) for n in range(6)))
     assert [request.error for request in requests] == [None] * 6
     assert {tuple(request.reply.fingerprints) for request in requests} == {("x-a",), ("y-a",)}
@@ -102,7 +102,9 @@ async def test_a_request_never_mixes_weights_and_the_operator_is_told(caplog):
 
 @simulated
 async def test_replies_that_pause_together_go_on_each_with_its_own_arithmetic():
-    world, nodes = await fleet(*({"shape": Shape(1), "fingerprint": f"w-{k}"} for k in "ab"))
+    world, nodes = await fleet(
+        *({"config": SchedulerConfig(1), "fingerprint": f"w-{k}"} for k in "ab")
+    )
     request, ledger = world.request(words(10), 300, n=2), world.nodes(Gateway)[0].service.ledger
     await asyncio.sleep(1)
     ledger._limit_of = lambda tenant: 6000

@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.gateway.errors import ApiError
 from bellpull_schemas import messages, subjects
 from tests.support.simulation import fleet, running, simulate
@@ -29,7 +29,7 @@ def test_only_a_long_prefix_draws_requests_to_a_busier_engine(length, herds):
 @pytest.mark.parametrize(("others_tokens", "waits"), [(50, True), (2000, False)])
 def test_a_conversation_waits_for_its_full_engine_only_while_that_pays(others_tokens, waits):
     async def main():
-        world, _ = await fleet({"shape": Shape(1)}, {"shape": Shape(1)})
+        world, _ = await fleet({"config": SchedulerConfig(1)}, {"config": SchedulerConfig(1)})
         await world.request(words(3000), 5)  # 3 s to read again
         world.request(words(3000) + words(3, 1), others_tokens)  # 0.55 s, or 22 s
         await asyncio.sleep(0.3)
@@ -67,7 +67,7 @@ def test_requests_are_routed_by_model():
 
 def test_keys_take_turns_and_one_keys_flood_refuses_no_other():
     async def main():
-        world, _ = await fleet({"shape": Shape(1)}, max_queue=10)
+        world, _ = await fleet({"config": SchedulerConfig(1)}, max_queue=10)
         flood = [world.request(words(5), 20, tenant="a") for _ in range(15)]
         polite = [world.request(words(5), 20, tenant="b") for _ in range(3)]
         await asyncio.gather(*flood, *polite)
@@ -117,7 +117,7 @@ def test_with_no_engine_left_requests_wait_to_the_deadline():
 
 def test_a_long_queue_is_no_reason_to_give_up():
     async def main():
-        world, _ = await fleet({"shape": Shape(1)})
+        world, _ = await fleet({"config": SchedulerConfig(1)})
         requests = await asyncio.gather(*(world.request(words(5), 200) for _ in range(8)))
         assert [request.error for request in requests] == [None] * 8
         assert requests[-1].times[0] - requests[-1].began > 10
@@ -159,7 +159,7 @@ def test_a_request_that_kills_its_engines_is_given_up():
 
 def test_the_queue_keeps_its_order_through_a_restart_of_the_allocator():
     async def main():
-        world, _ = await fleet({"shape": Shape(1)})
+        world, _ = await fleet({"config": SchedulerConfig(1)})
         requests = [world.request(words(5), 300 if n == 0 else 5) for n in range(5)]
         await asyncio.sleep(0.3)
         world.network.nodes[1].kill()

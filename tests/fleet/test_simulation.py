@@ -7,7 +7,7 @@ import pytest
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.engine.service import Engine
 from bellpull.gateway.service import Gateway
@@ -30,11 +30,11 @@ class Scenario:
     def add(self, kind):
         rng = self.rng
         if kind is Engine:
-            shape = Shape(*rng.choice(SHAPES), window_tokens=rng.choice([16, 64]))
+            config = SchedulerConfig(*rng.choice(SHAPES), window_tokens=rng.choice([16, 64]))
             self.world.engine(
-                shape,
+                config,
                 rng.choice([80, 128, 1024]),
-                costs=(0.12 / shape.stages, 0.001),
+                costs=(0.12 / config.stages, 0.001),
                 layers=rng.choice([(0, False), (0, False), (20, False), (0, True)]),
                 speculation=Speculation(3, toy_draft()) if rng.random() < 0.3 else None,
             )

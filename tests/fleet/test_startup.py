@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from bellpull.bus.memory import MemoryBus
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.startup import announced
 from bellpull.errors import SetupError
 from bellpull.gateway.http.app import make_app
@@ -60,7 +60,7 @@ def test_only_an_engine_that_may_yet_succeed_is_called_loading():
 def test_a_new_gateway_answers_only_once_it_knows_every_model():
     async def run():
         world = World(0)
-        world.engine(Shape(1, 1, 1))
+        world.engine(SchedulerConfig(1, 1, 1))
         world.allocator()
         await asyncio.sleep(1.1)
         transport = httpx.ASGITransport(make_app(world.gateway().service))

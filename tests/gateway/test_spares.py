@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.gateway.limits.visit import Client
 from bellpull.gateway.prompt.tokens import Ask
 from bellpull.gateway.request import Origin
@@ -30,7 +30,7 @@ class Desk:
 
     async def open(self, slots=4):
         world = World()
-        world.engine(Shape(slots))
+        world.engine(SchedulerConfig(slots))
         world.allocator()
         node = Node(world.network)
         settings = GatewaySettings(spare_replies=2)

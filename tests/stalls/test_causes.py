@@ -8,16 +8,16 @@ import asyncio
 import pytest
 
 from bellpull.allocator.policy import SlotPolicy
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from tests.support.simulation import World, simulate
 from tests.support.toy import words
 
-TWO_STAGES = Shape(4, 2, 2)
+TWO_STAGES = SchedulerConfig(4, 2, 2)
 
 
-async def stack(shape=TWO_STAGES, policy=SlotPolicy.SPREAD, **engine):
+async def stack(config=TWO_STAGES, policy=SlotPolicy.SPREAD, **engine):
     world = World()
-    node = world.engine(shape, **engine)
+    node = world.engine(config, **engine)
     world.allocator(policy)
     world.gateway()
     await world.ready()
@@ -71,7 +71,7 @@ def test_half_speed_is_named_and_measured(delay, blame, from_the_start, clients)
 @pytest.mark.parametrize(("clients", "tokens"), [(1, 100), (4, 100), (1, 1500)])
 def test_the_very_first_requests_are_held_to_the_warm_ups_standard(clients, tokens):
     async def main():
-        world, node = await stack(Shape(4))
+        world, node = await stack(SchedulerConfig(4))
         node.stages.delays["work", 0] = 0.02
         requests = [world.request(words(1, n), tokens) for n in range(clients)]
         await seconds(requests[0])
@@ -94,7 +94,7 @@ def test_two_groups_at_half_speed_behind_a_lopsided_split():
 
 def test_two_groups_at_half_speed_on_one_stage():
     async def main():
-        world, _ = await stack(Shape(4, 2, 1))
+        world, _ = await stack(SchedulerConfig(4, 2, 1))
         alone_s = await seconds(world.request(words(1), 100))
         pair = [world.request(words(1, n), 100) for n in range(2)]
         assert_named(pair[1], ("uneven_groups", None), await seconds(pair[1]) - alone_s)
@@ -104,7 +104,7 @@ def test_two_groups_at_half_speed_on_one_stage():
 
 def test_a_prompt_that_waits_behind_many_others():
     async def main():
-        world, _ = await stack(Shape(8, window_tokens=64))
+        world, _ = await stack(SchedulerConfig(8, window_tokens=64))
         alone_s = await seconds(world.request(words(4000, 9), 1))
         last = [world.request(words(4000, n), 1) for n in range(4)][-1]
         await asyncio.sleep(2)
@@ -128,7 +128,9 @@ def test_a_spell_is_listed_while_it_lasts():
 
 def test_uneven_groups():
     async def main():
-        world, _ = await stack(Shape(4, 2, 2, regroup=False), SlotPolicy.LRU, costs=(0.002, 0.01))
+        world, _ = await stack(
+            SchedulerConfig(4, 2, 2, regroup=False), SlotPolicy.LRU, costs=(0.002, 0.01)
+        )
         pair = [world.request(words(1, n), 100) for n in range(2)]
         together_s = await seconds(pair[0])
         assert_named(pair[0], ("uneven_groups", None), together_s - 100 * 0.024)
@@ -136,10 +138,10 @@ def test_uneven_groups():
     simulate(main())
 
 
-@pytest.mark.parametrize("shape", [Shape(4), TWO_STAGES])
-def test_another_requests_prompt(shape):
+@pytest.mark.parametrize("config", [SchedulerConfig(4), TWO_STAGES])
+def test_another_requests_prompt(config):
     async def main():
-        world, _ = await stack(shape)
+        world, _ = await stack(config)
         usual_s = await seconds(world.request(words(1), 300))
         chat = world.request(words(1), 300)
         await asyncio.sleep(0.5)
@@ -152,7 +154,7 @@ def test_another_requests_prompt(shape):
 
 def test_preemption_and_a_full_pool():
     async def main():
-        world, _ = await stack(Shape(4), kv_tokens=512, costs=(0.02, 0.0001))
+        world, _ = await stack(SchedulerConfig(4), kv_tokens=512, costs=(0.02, 0.0001))
         usual_s = await seconds(world.request(words(100, 9), 400))
         older, younger = (world.request(words(100, n), 400) for n in range(2))
         assert_named(younger, ("preemption", None), await seconds(younger) - usual_s)
@@ -178,7 +180,7 @@ def test_the_bus():
 
 def test_no_free_slot():
     async def main():
-        world, _ = await stack(Shape(1))
+        world, _ = await stack(SchedulerConfig(1))
         first, second = (world.request(words(1), 100) for _ in range(2))
         await seconds(second)
         assert_named(second, ("no_free_slot", None), await seconds(first))

@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLMatcher
 from msgspec import structs
 
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Tile, Vision
@@ -21,7 +21,7 @@ from tests.support.toy import encode, words
 
 async def stack(**engine):
     world = World()
-    node = world.engine(Shape(4), **engine)
+    node = world.engine(SchedulerConfig(4), **engine)
     world.allocator()
     gateway = world.gateway().service
     await world.ready()

@@ -125,7 +125,7 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, **setting
     if draft_folder:
         small = loaded(draft_folder)
         draft = Draft(small.runner, warmed_up(1, (0.001, 0.00002)), small.card.vocabulary)
-    warm_up = warmed_up(served.shape.stages, (0.1, 0.002))
+    warm_up = warmed_up(served.config.stages, (0.1, 0.002))
     bus = MemoryBus()
     allocator = Allocator(bus, shared_tracing(), SlotPolicy.SPREAD, 256)
     engine = Engine(bus, shared_tracing())

@@ -17,10 +17,10 @@ from tokenizers import Tokenizer, decoders, models
 from bellpull import _core
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
-from bellpull.engine.kv_cache.pools import Shape
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.scheduler.sequence import Drawn
+from bellpull.engine.sequence import Drawn
 from bellpull_schemas.messages import Vision
 from testing.paced_model import paced_model
 
@@ -83,7 +83,7 @@ def main():
     args = parser.parse_args()
     pace = _core.Pace()
     pace.set(int(args.byte_ms * 1e6), 0)
-    paced = paced_model(Shape(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
+    paced = paced_model(SchedulerConfig(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
     parrot = replace(
         paced,
         card=_card(args.vision),

@@ -4,7 +4,7 @@ from collections import deque
 
 from bellpull.engine.kv_cache.pools import size_pools
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.scheduler.sequence import VOID, Drawn, Sequence
+from bellpull.engine.sequence import VOID, Drawn, Sequence
 from bellpull_schemas.messages import Sampling
 from tests.support.toy import EOS, ToyModel
 

@@ -14,11 +14,13 @@ from itertools import pairwise
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Bus
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.executor.local import Outcome, Passage
-from bellpull.engine.kv_cache.pools import Shape, size_pools
-from bellpull.engine.scheduler.sequence import Drawn
+from bellpull.engine.kv_cache.pools import size_pools
+from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.scheduler.speculation import Draft
-from bellpull.engine.service import Engine, Served
+from bellpull.engine.sequence import Drawn
+from bellpull.engine.service import Engine
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.limits.visit import Client
 from bellpull.gateway.prompt.tokens import Ask
@@ -213,7 +215,7 @@ class World:
 
     def engine(
         self,
-        shape=None,
+        config=None,
         kv_tokens=1 << 16,
         model="toy",
         fingerprint="w-a",
@@ -225,17 +227,17 @@ class World:
         **more,
     ):
         """`layers` is the sliding window and whether some are recurrent."""
-        node, shape = Node(self.network), shape or Shape(4)
-        node.stages = SimulatedStages(shape.stages, *costs, extra, ToyModel(*layers))
+        node, config = Node(self.network), config or SchedulerConfig(4)
+        node.stages = SimulatedStages(config.stages, *costs, extra, ToyModel(*layers))
         node.service = Engine(node, shared_tracing(), self._name("engine"))
         card = card or shared_card()
-        facts = (model, card, fingerprint, frozenset([EOS]), context, kv_tokens, shape)
-        pools = size_pools(shape, kv_tokens, *layers)
+        facts = (model, card, fingerprint, frozenset([EOS]), context, kv_tokens, config)
+        pools = size_pools(config, kv_tokens, *layers)
         more |= {
             name: getattr(pools, name) for name in ("sliding_window", "sliding_pages", "states")
         }
         node.service.serve(
-            Served(*facts, node.stages, warmed_up(shape.stages, costs, extra), **more)
+            LoadedModel(*facts, node.stages, warmed_up(config.stages, costs, extra), **more)
         )
         return node
 

@@ -75,7 +75,7 @@ def report(planned: "Plan") -> dict[str, Any]:
             }
             for stage, cost in zip(capacity.stages, capacity.costs, strict=True)
         ],
-        "slots": capacity.shape.slots,
+        "slots": capacity.config.slots,
         "context": capacity.context,
         "kv_tokens": capacity.kv_tokens,
         "fits": capacity.problem is None,

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.progress import Progress
 
 from bellpull.cli.options import EngineFlags
+from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.settings import EngineSettings
-from bellpull.engine.service import Served
 
 LOG_EVERY_S = 2.0
 
@@ -63,11 +63,11 @@ def engine_settings(flags: EngineFlags) -> EngineSettings:
     )
 
 
-def start_loading(flags: EngineFlags) -> Future[Served]:
+def start_loading(flags: EngineFlags) -> Future[LoadedModel]:
     if flags.trim_stage_weights:
         log.info("--trim-stage-weights changes nothing: a stage always holds only its own layers")
     settings = engine_settings(flags)
-    loaded: Future[Served] = Future()
+    loaded: Future[LoadedModel] = Future()
     loaded.set_running_or_notify_cancel()
 
     def work() -> None:

@@ -23,7 +23,7 @@ from bellpull.errors import SetupError
 from bellpull.telemetry.tracing import Tracing
 
 if TYPE_CHECKING:
-    from bellpull.engine.service import Served
+    from bellpull.engine.loading.loaded_model import LoadedModel
     from bellpull.gateway.settings import GatewaySettings
 
 # Ctrl-C is somebody at a keyboard, who will not wait for a drain.
@@ -92,7 +92,7 @@ class Process:
 
         self.add_loaded_engine(flags.model, start_loading(flags))
 
-    def add_loaded_engine(self, model: str, loaded: "Future[Served]") -> None:
+    def add_loaded_engine(self, model: str, loaded: "Future[LoadedModel]") -> None:
         from bellpull.engine.loading.startup import announced
         from bellpull.engine.service import Engine
 

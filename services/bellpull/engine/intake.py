@@ -5,7 +5,7 @@ One bad sequence must not reach the core, where it would fail everybody's window
 
 from itertools import pairwise
 
-from bellpull.engine.scheduler.sequence import PromptTile, Sequence
+from bellpull.engine.sequence import PromptTile, Sequence
 from bellpull_schemas import messages as m
 
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from bellpull.bus.base import Bus
-from bellpull.engine.scheduler.sequence import AttemptKey
+from bellpull.engine.sequence import AttemptKey
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Frame, Update
 

@@ -5,24 +5,23 @@ import logging
 import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.bus.gateways import GatewayWatch
-from bellpull.engine.executor.cores import CoreSharing, Threads
-from bellpull.engine.executor.local import Outcome, Runner, WarmUp
+from bellpull.engine.core_sharing import CoreSharing
+from bellpull.engine.executor.local import Outcome
 from bellpull.engine.executor.watchdog import FATAL_TICKS, HANG_TICKS, Watchdog
-from bellpull.engine.experts import Experts
 from bellpull.engine.grammar.masks import Masks
 from bellpull.engine.grammar.protocol import Setup
-from bellpull.engine.images import Encode, Images
+from bellpull.engine.images.queue import Images
 from bellpull.engine.intake import problem_of, sequences_of
-from bellpull.engine.kv_cache.pools import Pools, Shape
+from bellpull.engine.kv_cache.pools import PoolSizes
+from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.observability.recorder import Recorder
 from bellpull.engine.outbox import Outbox
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.scheduler.sequence import AttemptKey, Plan, Sequence, State
-from bellpull.engine.scheduler.speculation import Speculation, Speculator
+from bellpull.engine.scheduler.speculation import Speculator
+from bellpull.engine.sequence import AttemptKey, Plan, Sequence, State
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
@@ -35,31 +34,7 @@ _never_freed: list[object] = []
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Served:
-    """A model that is ready to run."""
-
-    name: str
-    card: m.ModelCard
-    fingerprint: str
-    eos_tokens: frozenset[int]
-    context: int
-    kv_tokens: int
-    shape: Shape
-    runner: Runner
-    warm_up: WarmUp
-    experts: Experts | None = None
-    is_memory_short: Callable[[], bool] = lambda: False
-    sliding_window: int = 0  # these three are those of `pools.size_pools`
-    sliding_pages: int = 0
-    states: int = 0
-    encode: Encode | None = None  # for a model whose card has `vision`
-    is_encoder_stuck: Callable[[], bool] | None = None
-    speculation: Speculation | None = None
-    threads: Threads | None = None  # if any stage is on the CPU
-
-
-def _watched_parts(model: Served) -> dict[str, Callable[[], bool]]:
+def _watched_parts(model: LoadedModel) -> dict[str, Callable[[], bool]]:
     parts = {"a stage": model.runner.is_stuck}
     if model.is_encoder_stuck:
         parts["the image encoder"] = model.is_encoder_stuck
@@ -87,12 +62,12 @@ class Engine:
         self._has_evicted = False
         bus.subscribe(subjects.engine(self.id), self._receive)
 
-    def serve(self, model: Served) -> None:
-        shape = model.shape
+    def serve(self, model: LoadedModel) -> None:
+        config = model.config
         self._model = model
         self._status = m.EngineStatus(
             *(self.id, model.name, model.card.digest, model.card.token_ids, model.fingerprint),
-            *(model.context, model.kv_tokens, shape.slots, shape.groups, shape.stages),
+            *(model.context, model.kv_tokens, config.slots, config.groups, config.stages),
             started=time.time(),
         )
         self._prepare_scheduler(model)
@@ -108,7 +83,7 @@ class Engine:
         self._ticker = Ticker(self._tick)
         log.info("%s is ready, with the fingerprint %s", self.id, model.fingerprint)
 
-    def _prepare_scheduler(self, model: Served) -> None:
+    def _prepare_scheduler(self, model: LoadedModel) -> None:
         card = model.card
         setup = Setup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
         self._masks = Masks(setup, self._step, self._fail)
@@ -123,8 +98,8 @@ class Engine:
             )
         pages = model.kv_tokens // PAGE_TOKENS
         self.scheduler = Scheduler(
-            model.shape,
-            Pools(pages, model.sliding_window, model.sliding_pages, model.states),
+            model.config,
+            PoolSizes(pages, model.sliding_window, model.sliding_pages, model.states),
             model.eos_tokens,
             self._images.encoded if self._images else {},
             self._speculator,

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 from bellpull import _core
 from bellpull.engine.executor.windows import results_of, window_of
 from bellpull.engine.kv_cache.pages import pages_for
-from bellpull.engine.scheduler.sequence import Drawn, Plan
+from bellpull.engine.sequence import Drawn, Plan
 from bellpull.errors import SetupError
 from bellpull_schemas.messages import Lookups
 

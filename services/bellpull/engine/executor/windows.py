@@ -4,7 +4,7 @@ import math
 from weakref import WeakKeyDictionary
 
 from bellpull import _core
-from bellpull.engine.scheduler.sequence import Draw, Drawn, Plan, Sequence
+from bellpull.engine.sequence import Draw, Drawn, Plan, Sequence
 from bellpull_schemas.messages import Logprob
 
 # Strict JSON has no infinities.

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from bellpull import _core
 from bellpull.engine.grammar.process import GrammarProcess
 from bellpull.engine.grammar.protocol import Answer, Job, Orders, Setup
-from bellpull.engine.scheduler.sequence import Plan, Sequence, State
+from bellpull.engine.sequence import Plan, Sequence, State
 from bellpull_schemas.messages import Failure
 
 # A sequence that waited for one mask through so many deaths of the process has caused them.

@@ -7,26 +7,31 @@ sees windows in order, and within a window all keys are stored before any are re
 from collections import Counter
 from collections.abc import Callable, Collection
 
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.page_shares import PageShares
 from bellpull.engine.kv_cache.pages import PagePool, pages_for
 from bellpull.engine.kv_cache.partial import PartialMemory
-from bellpull.engine.kv_cache.pools import Pools, Shape, most_sliding_pages
+from bellpull.engine.kv_cache.pools import PoolSizes, most_sliding_pages
 from bellpull.engine.kv_cache.sliding import SlidingPages
 from bellpull.engine.kv_cache.states import States
-from bellpull.engine.scheduler.sequence import Copies, Plan, Sequence, State
+from bellpull.engine.sequence import Copies, Plan, Sequence, State
 from bellpull_schemas.pages import PAGE_TOKENS
 
 
 class Memory:
     def __init__(
-        self, shape: Shape, pools: Pools, by_rank: list[Sequence], is_short: Callable[[], bool]
+        self,
+        config: SchedulerConfig,
+        pools: PoolSizes,
+        by_rank: list[Sequence],
+        is_short: Callable[[], bool],
     ) -> None:
         self.pool = PagePool(pools.pages, is_short, lists_changes=True)
         self.sliding: SlidingPages | None = None
         self.states: States | None = None
         if window := pools.sliding_window:
             pool = PagePool(pools.sliding_pages, is_short)
-            self.sliding = SlidingPages(pool, window, most_sliding_pages(shape, window))
+            self.sliding = SlidingPages(pool, window, most_sliding_pages(config, window))
         if pools.states:
             self.states = States(PagePool(pools.states, is_short))
         self.preemptions = 0

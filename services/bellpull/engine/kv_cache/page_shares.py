@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 from bellpull.engine.kv_cache.pages import PagePool, pages_for
-from bellpull.engine.scheduler.sequence import Sequence, State
+from bellpull.engine.sequence import Sequence, State
 
 
 class PageShares:

@@ -6,7 +6,7 @@ A cached prefix is of use only up to a place where that part was kept too.
 from typing import Protocol
 
 from bellpull.engine.kv_cache.pages import PagePool
-from bellpull.engine.scheduler.sequence import Plan, Sequence
+from bellpull.engine.sequence import Plan, Sequence
 
 # A template may write the end of a prompt differently once a reply follows it.
 REWRITTEN_TOKENS = 8

@@ -2,49 +2,44 @@
 
 from dataclasses import dataclass
 
+from bellpull.engine.config import MOST_DRAFTS, SchedulerConfig
 from bellpull.engine.kv_cache.pages import pages_for
 
-MOST_DRAFTS = 32
 # A live state, and snapshots of the prompt, of the reply and of an earlier conversation.
 STATES_PER_SLOT = 4
 TOKENS_PER_STATE = 1024
 
 
 @dataclass(frozen=True)
-class Shape:
-    slots: int
-    groups: int = 1
-    stages: int = 1
-    window_tokens: int = 256
-    regroup: bool = True
-
-
-@dataclass(frozen=True)
-class Pools:
+class PoolSizes:
     pages: int
     sliding_window: int = 0  # a row sees this many positions; 0 without sliding layers
     sliding_pages: int = 0
     states: int = 0  # 0 without recurrent layers
 
 
-def most_sliding_pages(shape: Shape, sliding_window: int) -> int:
+def most_sliding_pages(config: SchedulerConfig, sliding_window: int) -> int:
     """That one sequence holds: those its next row sees, and those of its rows in one window."""
-    return pages_for(sliding_window + max(shape.window_tokens, MOST_DRAFTS + 1)) + 1
+    return pages_for(sliding_window + max(config.window_tokens, MOST_DRAFTS + 1)) + 1
 
 
 def size_pools(
-    shape: Shape, kv_tokens: int, sliding_window: int, is_recurrent: bool, context: int = 0
-) -> Pools:
+    config: SchedulerConfig,
+    kv_tokens: int,
+    sliding_window: int,
+    is_recurrent: bool,
+    context: int = 0,
+) -> PoolSizes:
     """No pool shrinks when `kv_tokens` grows, so the largest size that fits can be bisected."""
     pages = pages_for(kv_tokens)
     # A context that was asked for comes before the caches, which only save time.
     beyond = max(0, kv_tokens - context)
     sliding_pages = states = 0
     if sliding_window:
-        each = most_sliding_pages(shape, sliding_window)
+        each = most_sliding_pages(config, sliding_window)
         # At most as many again as all slots can hold, for the ends of finished conversations.
-        sliding_pages = min(pages, max(2 * each, pages_for(beyond) // 2), 2 * shape.slots * each)
+        sliding_pages = min(pages, max(2 * each, pages_for(beyond) // 2), 2 * config.slots * each)
     if is_recurrent:
-        most = STATES_PER_SLOT * (shape.slots + 1)
-        states = min(most, max(shape.slots + 2, beyond // TOKENS_PER_STATE))
-    return Pools(pages, sliding_window, sliding_pages, states)
+        most = STATES_PER_SLOT * (config.slots + 1)
+        states = min(most, max(config.slots + 2, beyond // TOKENS_PER_STATE))
+    return PoolSizes(pages, sliding_window, sliding_pages, states)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from bellpull.engine.kv_cache.pages import PagePool, pages_for
 from bellpull.engine.kv_cache.partial import REWRITTEN_TOKENS
-from bellpull.engine.scheduler.sequence import Copies, Plan, Sequence
+from bellpull.engine.sequence import Copies, Plan, Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
 
 UNSEEN = -1

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from bellpull.engine.kv_cache.pages import PagePool
 from bellpull.engine.kv_cache.partial import REWRITTEN_TOKENS
-from bellpull.engine.scheduler.sequence import Copies, Plan, Sequence
+from bellpull.engine.sequence import Copies, Plan, Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
 
 # A snapshot costs a copy and may cut a chunk short, which fewer tokens would not repay.

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import NamedTuple
 
-from bellpull.engine.experts import Experts
-from bellpull.engine.kv_cache.pools import Pools, Shape, size_pools
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.kv_cache.pools import PoolSizes, size_pools
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import MIB, Device, Gpu, choices, is_auto
+from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout, lay_out, parse_split
 from bellpull.engine.models.program import Block, Heads, Model
@@ -39,7 +40,7 @@ class Cost(NamedTuple):
     def plus(self, other: "Cost") -> "Cost":
         return Cost(*map(sum, zip(self, other, strict=True)))
 
-    def cache_bytes(self, pools: Pools) -> int:
+    def cache_bytes(self, pools: PoolSizes) -> int:
         tokens = self.token * pools.pages + self.sliding_token * pools.sliding_pages
         return tokens * PAGE_TOKENS + self.state * pools.states
 
@@ -48,10 +49,10 @@ class Cost(NamedTuple):
 class Capacity:
     stages: list[StageLayout]
     costs: list[Cost]  # by stage
-    shape: Shape
+    config: SchedulerConfig
     experts: Experts | None
     context: int
-    pools: Pools
+    pools: PoolSizes
     problem: str | None  # why it does not fit, and what to change
 
     @property
@@ -87,7 +88,7 @@ def _companion_cost(weights: Weights, beside: StageLayout, cache_type: str) -> C
     return Cost(held, cost.token + cost.sliding_token)  # it uses the served model's page numbers
 
 
-def choose_shape(settings: EngineSettings, stages: int) -> Shape:
+def choose_config(settings: EngineSettings, stages: int) -> SchedulerConfig:
     groups = settings.groups or stages
     slots = settings.slots or -(-DEFAULT_SLOTS // groups) * groups
     if slots % groups:
@@ -96,7 +97,7 @@ def choose_shape(settings: EngineSettings, stages: int) -> Shape:
             f"--batch-groups is {groups}{origin}, which "
             f"does not divide --batch {slots}; use --batch {-(-slots // groups) * groups}"
         )
-    return Shape(slots, groups, stages, settings.window_tokens, settings.regroup)
+    return SchedulerConfig(slots, groups, stages, settings.window_tokens, settings.regroup)
 
 
 def choose_stages(
@@ -133,7 +134,7 @@ class Budget(NamedTuple):
     free: int
     cost: Cost
 
-    def most_tokens(self, share: float, pools_for: Callable[[int], Pools]) -> int:
+    def most_tokens(self, share: float, pools_for: Callable[[int], PoolSizes]) -> int:
         sizes = range(PAGE_TOKENS, 1 << 30, PAGE_TOKENS)
         room = (self.free - self.cost.weights) * share
         return PAGE_TOKENS * bisect_right(
@@ -186,7 +187,7 @@ def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Exper
     return None
 
 
-def _shortage(budget: Budget, is_split: bool, pools: Pools, has_experts: bool) -> str:
+def _shortage(budget: Budget, is_split: bool, pools: PoolSizes, has_experts: bool) -> str:
     device, free, cost = budget
     advice = ["--moe-cache-mib" if has_experts else "--quantize"]
     advice += ["--cpu-moe"] * (
@@ -209,9 +210,9 @@ def _fit_on(
 ) -> Capacity:
     model = weights.model
     stages = choose_stages(settings, weights, devices)
-    shape = choose_shape(settings, len(stages))
+    config = choose_config(settings, len(stages))
     experts = weights.experts(stages, settings.moe_cache_mib)
-    activations = (settings.window_tokens + shape.slots) * _row_activations(model)
+    activations = (settings.window_tokens + config.slots) * _row_activations(model)
     if experts and settings.cpu_moe and settings.moe_cache_mib is None:
         _size_expert_cache(weights, stages, experts, activations)
     costs = [
@@ -223,15 +224,15 @@ def _fit_on(
         costs[0] = costs[0].plus(_companion_cost(companion, stages[0], settings.cache_type))
     budgets = _budgets(stages, costs, activations)
 
-    def pools_for(tokens: int) -> Pools:
-        return size_pools(shape, tokens, model.sliding_window, is_recurrent, settings.context or 0)
+    def pools_for(tokens: int) -> PoolSizes:
+        return size_pools(config, tokens, model.sliding_window, is_recurrent, settings.context or 0)
 
     def most_tokens(share: float) -> int:
         return min(budget.most_tokens(share, pools_for) for budget in budgets)
 
     context, room = settings.context or model.context, most_tokens(1)
     usual = max(most_tokens(POOL_SHARE), min(context, most_tokens(LARGEST_POOL_SHARE)))
-    pools = pools_for(settings.kv_tokens or min(shape.slots * context, max(usual, SMALLEST_POOL)))
+    pools = pools_for(settings.kv_tokens or min(config.slots * context, max(usual, SMALLEST_POOL)))
     tightest = min(budgets, key=lambda budget: budget.most_tokens(1, pools_for))
     problem = _pinning_problem(weights, stages, experts) if experts else None
     if room < min(SMALLEST_POOL, pools.pages * PAGE_TOKENS):
@@ -243,7 +244,7 @@ def _fit_on(
             f"{(free - cost.weights) // MIB} MiB are free{_on(device)} beside the weights; "
             f"use {room} at most"
         )
-    return Capacity(stages, costs, shape, experts, context, pools, problem)
+    return Capacity(stages, costs, config, experts, context, pools, problem)
 
 
 def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 from bellpull import _core
-from bellpull.engine.experts import Experts
 from bellpull.engine.loading.devices import Device
+from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.sources import FLOAT_TYPES, check_type, core_source
 from bellpull.engine.models.program import Block, Linear, Model

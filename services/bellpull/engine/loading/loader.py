@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bellpull import _core
-from bellpull.engine.executor.cores import Threads
-from bellpull.engine.executor.encoder import Encoder
+from bellpull.engine.core_sharing import Threads
 from bellpull.engine.executor.local import CoreRunner, slowest_row_s, warm_up
-from bellpull.engine.experts import MIB, Experts
+from bellpull.engine.images.encoder import Encoder
 from bellpull.engine.kv_cache.pages import pages_for
-from bellpull.engine.kv_cache.pools import Pools
+from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.capacity import Capacity, fit, whole
 from bellpull.engine.loading.card import have_same_tokens, make_card
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import Cpu, numerics
+from bellpull.engine.loading.experts import MIB, Experts
+from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
@@ -28,7 +29,6 @@ from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.engine.loading.weights.locate import locate
 from bellpull.engine.models import describe
 from bellpull.engine.scheduler.speculation import Draft, Speculation
-from bellpull.engine.service import Served
 from bellpull.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -94,7 +94,7 @@ class Starter:
         self,
         weights: Weights,
         stages: list[StageLayout],
-        pools: Pools,
+        pools: PoolSizes,
         experts: Experts | None = None,
     ) -> _core.Pipeline:
         spec = weights.core_spec()
@@ -145,7 +145,7 @@ def _announce(name: str, settings: EngineSettings, planned: Plan) -> None:
     log.info(
         "loaded %s: %d MiB of weights, context %d, %d slots, KV pool of %d tokens",
         *(name, sum(cost.weights for cost in c.costs) // MIB, c.context),
-        *(c.shape.slots, c.kv_tokens),
+        *(c.config.slots, c.kv_tokens),
     )
     if c.experts:
         log.info("the expert cache holds %d of %d experts", c.experts.slots, c.experts.count)
@@ -167,7 +167,7 @@ def _threads(settings: EngineSettings, stages: list[StageLayout]) -> Threads | N
     return Threads(most, cores, settings.threads is not None, _core.use_share_of_threads)
 
 
-def load(settings: EngineSettings, progress: Progress) -> Served:
+def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
     planned = plan(settings)
     c, weights, draft = planned.capacity, planned.model.weights, planned.draft
     if c.problem:
@@ -177,11 +177,11 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
     try:
         pipeline = starter.start(weights, c.stages, c.pools, c.experts)
         if planned.encoder and model.vision:
-            pools = Pools(pages_for(planned.encoder.model.context))
+            pools = PoolSizes(pages_for(planned.encoder.model.context))
             stage = whole(planned.encoder, c.stages[0])
             encoder = Encoder(model.vision, starter.start(planned.encoder, [stage], pools))
         if draft:
-            pools = Pools(c.pools.pages, sliding_pages=c.pools.pages)
+            pools = PoolSizes(c.pools.pages, sliding_pages=c.pools.pages)
             drafting = starter.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
         vocabulary = planned.model.vocabulary()
         card = make_card(vocabulary, model.vocabulary, model.vision)
@@ -211,14 +211,14 @@ def load(settings: EngineSettings, progress: Progress) -> Served:
         speculation = Speculation(settings.most_drafts, drafter)
     timed = warm_up(pipeline, card.vocabulary)
     has_gpu = not all(isinstance(stage.device, Cpu) for stage in c.stages)
-    return Served(
+    return LoadedModel(
         name=name,
         card=card,
         fingerprint=f"{digest}-{arithmetic}-{settings.cache_type}-k{_core.KERNEL_VERSION}",
         eos_tokens=vocabulary.eos_tokens,
         context=c.context,
         kv_tokens=c.kv_tokens,
-        shape=c.shape,
+        config=c.config,
         runner=CoreRunner(pipeline, slowest_row_s(timed) if has_gpu else 0.0),
         warm_up=timed,
         experts=c.experts,

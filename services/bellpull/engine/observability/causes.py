@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from bellpull.engine.executor.local import Outcome, Passage
 from bellpull.engine.observability.costs import SLOW_FACTOR, CostModel, Load
-from bellpull.engine.scheduler.sequence import Plan
+from bellpull.engine.sequence import Plan
 from bellpull.telemetry.stalls import Blame, Cause
 
 # A wake-up, a hand-off or a turn of the scheduler that is quicker than this is in order.

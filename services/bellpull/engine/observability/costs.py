@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bellpull.engine.scheduler.sequence import Span
+from bellpull.engine.sequence import Span
 
 # Windows of one bucket differ by a fifth, and memory speed drifts.
 SLOW_FACTOR = 1.5

@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from bellpull.engine.executor.local import Outcome
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.scheduler.sequence import Plan
+from bellpull.engine.sequence import Plan
 from bellpull.telemetry.metrics import SECONDS, families
 from bellpull_schemas.messages import Lookups, MetricFamily
 from bellpull_schemas.pages import PAGE_TOKENS
@@ -22,7 +22,7 @@ class EngineMetrics:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self._registry = registry = CollectorRegistry()
-        stages = range(scheduler.shape.stages)
+        stages = range(scheduler.config.stages)
 
         def histogram(name: str, text: str, buckets: tuple[float, ...], *labels: str) -> Histogram:
             return Histogram(f"bellpull_{name}", text, labels, registry=registry, buckets=buckets)

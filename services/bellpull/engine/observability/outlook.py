@@ -4,7 +4,7 @@ import math
 
 from bellpull.engine.executor.local import Outcome
 from bellpull.engine.observability.metrics import accepted_drafts
-from bellpull.engine.scheduler.sequence import Sequence
+from bellpull.engine.sequence import Sequence
 
 NEW_WEIGHT = 0.2
 # In a smaller window, the cost of reading the weights would hide that of the rows.

@@ -10,14 +10,14 @@ from opentelemetry.trace import Span
 
 from bellpull.bus.base import Bus, Headers
 from bellpull.engine.executor.local import Outcome, WarmUp
-from bellpull.engine.experts import Experts
+from bellpull.engine.loading.experts import Experts
 from bellpull.engine.observability.causes import Analyst, Verdict
 from bellpull.engine.observability.metrics import EngineMetrics
 from bellpull.engine.observability.outlook import Outlook
 from bellpull.engine.observability.spans import SpanWriter
 from bellpull.engine.observability.timeline import Timeline
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.scheduler.sequence import Plan, Sequence, State
+from bellpull.engine.sequence import Plan, Sequence, State
 from bellpull.telemetry import names, tracing
 from bellpull.telemetry.stalls import Cause, Losses, StallDetector
 from bellpull_schemas import messages as m

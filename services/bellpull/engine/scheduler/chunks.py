@@ -1,6 +1,6 @@
 """How many prompt rows a window may take while somebody waits for a next token."""
 
-from bellpull.engine.scheduler.sequence import Plan
+from bellpull.engine.sequence import Plan
 
 SHARE_OF_WINDOW = 4  # never more than this fraction of its rows
 FEWEST_ROWS = 8  # so that a prompt always moves

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 from typing import Literal, Protocol
 
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.manager import Memory
-from bellpull.engine.kv_cache.pools import Pools, Shape
+from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.scheduler.chunks import ChunkSizer
-from bellpull.engine.scheduler.sequence import (
+from bellpull.engine.scheduler.slots import Slots
+from bellpull.engine.sequence import (
     VOID,
     Draw,
     Drawn,
@@ -21,7 +23,6 @@ from bellpull.engine.scheduler.sequence import (
     State,
     TileKey,
 )
-from bellpull.engine.scheduler.slots import Slots
 from bellpull_schemas.messages import Failure, Finish
 
 # After a late mask, so many of a sequence's rows wait for theirs. It doubles every time.
@@ -39,21 +40,21 @@ class Guesser(Protocol):
 class Scheduler:
     def __init__(
         self,
-        shape: Shape,
-        pools: Pools,
+        config: SchedulerConfig,
+        pools: PoolSizes,
         eos_tokens: frozenset[int],
         encoded: Mapping[TileKey, Rows],
         guesser: Guesser | None = None,
         is_memory_short: Callable[[], bool] = lambda: False,
     ) -> None:
-        self.shape = shape
-        self._slots = Slots(shape)
+        self.config = config
+        self._slots = Slots(config)
         self.slots = self._slots.all
         self.group_of, self.honours = self._slots.group_of, self._slots.honours
         self.measure = self._slots.measure
         self.sequences: list[Sequence] = []  # oldest first, and spares last
-        self.memory = Memory(shape, pools, self.sequences, is_memory_short)
-        self.chunks = ChunkSizer(shape.window_tokens)
+        self.memory = Memory(config, pools, self.sequences, is_memory_short)
+        self.chunks = ChunkSizer(config.window_tokens)
         self.in_flight: list[Plan] = []
         self.regroups = 0
         self.rows = 0  # of all windows so far
@@ -62,7 +63,7 @@ class Scheduler:
         self._guesser = guesser
         self._window_ids = count()
         self._next_group = 0
-        self._prompt_turns = [0] * shape.groups
+        self._prompt_turns = [0] * config.groups
         self._overtakes = 0  # of the oldest sequence, while it waits for pages
 
     def flying(self) -> set[Sequence]:
@@ -85,14 +86,14 @@ class Scheduler:
 
     def plans(self) -> Iterator[Plan]:
         """Every window that can start now. Submit each before asking for the next."""
-        if self.shape.regroup and self.shape.groups > 1:
+        if self.config.regroup and self.config.groups > 1:
             self.regroups += self._slots.regroup(self.sequences, self.flying)
         idle_groups = 0
-        while idle_groups < self.shape.groups:
+        while idle_groups < self.config.groups:
             preemptions = self.memory.preemptions
             self._admit()
             plan = self._plan(self._next_group)
-            self._next_group = (self._next_group + 1) % self.shape.groups
+            self._next_group = (self._next_group + 1) % self.config.groups
             # A preemption may have made room for a sequence of a group that was passed over.
             idle_groups = 0 if plan or self.memory.preemptions > preemptions else idle_groups + 1
             if plan:
@@ -153,7 +154,7 @@ class Scheduler:
             if sequence.state is not State.WAITING or self.follows_a_sibling(sequence):
                 continue
             passes_oldest = blocked is self.sequences[0]
-            if passes_oldest and self._overtakes >= self.shape.slots:
+            if passes_oldest and self._overtakes >= self.config.slots:
                 return
             if blocked and not self.memory.has_claim(sequence):
                 continue
@@ -199,7 +200,7 @@ class Scheduler:
         if not any(other.decode_rows for other in flying):
             self._add_decoders(plan, members)
         # Prompt chunks follow each other, but only while that fills a stage that would idle.
-        if plan.rows or not flying or len(self.in_flight) < self.shape.stages:
+        if plan.rows or not flying or len(self.in_flight) < self.config.stages:
             prompts = [s for s in members if s.state is State.RUNNING and not s.decoding]
             self._add_prompts(plan, [s for s in prompts if not s.spare])
             if not plan.prompt_rows:
@@ -208,7 +209,7 @@ class Scheduler:
             return None
         self.memory.seal(plan)
         plan.id = next(self._window_ids)
-        plan.fair_rows = min(plan.decode_rows, -(-len(self.sequences) // self.shape.groups))
+        plan.fair_rows = min(plan.decode_rows, -(-len(self.sequences) // self.config.groups))
         return plan
 
     def _add_decoders(self, plan: Plan, members: list[Sequence]) -> None:
@@ -222,7 +223,7 @@ class Scheduler:
             return
         for sequence in decoders:
             # Drafts share the prompts' budget, for which the stages' memory is sized.
-            rows_left = self.shape.window_tokens - plan.draft_rows
+            rows_left = self.config.window_tokens - plan.draft_rows
             self._add_span(plan, sequence, 1, True, drafts.get(sequence, ())[:rows_left])
         plan.decode_rows = len(decoders)
 
@@ -234,7 +235,7 @@ class Scheduler:
         """The shortest go first, but half the budget is kept for each owner's oldest in turn."""
         if not prompts:
             return
-        budget = self.shape.window_tokens - plan.draft_rows
+        budget = self.config.window_tokens - plan.draft_rows
         replying = (s for s in self.sequences if s.decoding and len(s.tokens) > s.prompt_length)
         if any(not s.spare for s in replying):
             budget = min(budget, self.chunks.rows(plan, max(s.computed for s in prompts)))

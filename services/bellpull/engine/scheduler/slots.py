@@ -3,17 +3,17 @@
 from collections.abc import Callable
 from itertools import count
 
-from bellpull.engine.kv_cache.pools import Shape
-from bellpull.engine.scheduler.sequence import Sequence
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Booking, Slot
 from bellpull_schemas.pages import short_id
 
 
 class Slots:
-    def __init__(self, shape: Shape) -> None:
-        self.all = [Slot() for _ in range(shape.slots)]
-        self._groups = shape.groups
-        self._group_size = shape.slots // shape.groups
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.all = [Slot() for _ in range(config.slots)]
+        self._groups = config.groups
+        self._group_size = config.slots // config.groups
         self._clock = count(1)
 
     def group_of(self, slot: int) -> int:

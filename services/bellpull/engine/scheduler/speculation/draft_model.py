@@ -15,8 +15,8 @@ from msgspec import structs
 from bellpull.engine.executor.local import Outcome, Runner, WarmUp
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.scheduler.scheduler import Drafts, Room
-from bellpull.engine.scheduler.sequence import Draw, Plan, Sequence, Span
 from bellpull.engine.scheduler.speculation.costs import Cost
+from bellpull.engine.sequence import Draw, Plan, Sequence, Span
 from bellpull_schemas.pages import PAGE_TOKENS
 
 FIRST_CHANCE = 0.75

@@ -4,13 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
+from bellpull.engine.config import MOST_DRAFTS
 from bellpull.engine.executor.local import WarmUp
-from bellpull.engine.kv_cache.pools import MOST_DRAFTS
 from bellpull.engine.scheduler.scheduler import Drafts, Room
-from bellpull.engine.scheduler.sequence import Sequence
 from bellpull.engine.scheduler.speculation.costs import Cost
 from bellpull.engine.scheduler.speculation.draft_model import Draft, DraftModel
 from bellpull.engine.scheduler.speculation.lookup import Lookup
+from bellpull.engine.sequence import Sequence
 
 # A row must promise this many times what it costs, and this much besides: both are estimates.
 MARGIN = 1.25

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 
-from bellpull.engine.scheduler.sequence import PromptTile, Rows, Sequence, State, TileKey
+from bellpull.engine.sequence import PromptTile, Rows, Sequence, State, TileKey
 from bellpull_schemas.messages import Failure
 
 CACHE_BYTES = 128 << 20

@@ -1,0 +1,14 @@
+"""The sizes that an engine's scheduler works within."""
+
+from dataclasses import dataclass
+
+MOST_DRAFTS = 32  # for one sequence in one window
+
+
+@dataclass(frozen=True)
+class SchedulerConfig:
+    slots: int
+    groups: int = 1
+    stages: int = 1
+    window_tokens: int = 256  # prefill and draft rows in a window; decode rows come on top
+    regroup: bool = True  # whether sequences may move between groups, to even them out
