@@ -12,12 +12,15 @@ import subprocess
 import sys
 
 import jsonschema
+import msgspec
 import pytest
 from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from bellpull.engine.grammar import process
-from bellpull.engine.grammar.protocol import Job, Orders, Setup, framed
+from bellpull.engine.grammar.protocol import Job, Orders, Setup
+from bellpull.workers import parent
+from bellpull.workers.child import framed
 from bellpull_schemas.messages import Failure
 from tests.support.caller import serving
 from tests.support.families import write_family
@@ -154,12 +157,12 @@ def test_a_tokenizer_may_have_more_tokens_than_the_model(tiny, tmp_path, decode)
 FRAGILE_WORKER = """
 import os
 from bellpull.engine.grammar import worker
-take = worker.Worker.take
+take = worker.MaskWorker.take
 def take_or_die(self, orders):
     if any(job.grammar == "fatal" for job in orders.jobs):
         os._exit(1)
     take(self, orders)
-worker.Worker.take = take_or_die
+worker.MaskWorker.take = take_or_die
 worker.main()
 """
 
@@ -184,13 +187,14 @@ def test_the_process_ends_with_an_engine_that_was_killed(tiny):
     with theirs:
         worker = subprocess.Popen(process.COMMAND, stdin=theirs, stdout=theirs)
     with ours:
-        ours.sendall(framed(setup) + framed(Orders([Job(0, LONG, [], ())], [])))
+        for message in (setup, Orders([Job(0, LONG, [], ())], [])):
+            ours.sendall(framed(msgspec.msgpack.encode(message)))
         assert ours.recv(1, socket.MSG_PEEK)
     assert worker.wait(300) == 0
 
 
 def test_a_frozen_process_is_replaced(tiny, decode, caplog, monkeypatch):
-    monkeypatch.setattr(process, "HANG_TICKS", 4)
+    monkeypatch.setattr(parent, "HANG_TICKS", 4)
     caplog.set_level(logging.INFO)
 
     async def main():
@@ -205,18 +209,23 @@ def test_a_frozen_process_is_replaced(tiny, decode, caplog, monkeypatch):
 
 
 STUCK_WORKER = """
-import time
+import itertools, time
 from bellpull.engine.grammar import worker
-compile_anew = worker.Worker._compile_anew
-worker.Worker._compile_anew = lambda *a: time.sleep(999) if a[1] == "stuck" else compile_anew(*a)
+compile_anew = worker.MaskWorker._compile_anew
+worker.MaskWorker._compile_anew = lambda *a: {} if a[1] == "stuck" else compile_anew(*a)
 worker.STUCK_JOB_TICKS = 2
 worker.main()
 """
 
 
-def test_a_grammar_that_never_ends_fails_alone_and_holds_up_no_other_key(tiny, monkeypatch):
-    monkeypatch.setattr(process, "COMMAND", (sys.executable, "-c", STUCK_WORKER))
-    monkeypatch.setattr(process, "HANG_TICKS", 4)
+@pytest.mark.parametrize(
+    "forever", ["time.sleep(999)", "any(map(time.sleep, itertools.repeat(0)))"]
+)
+def test_a_grammar_that_never_ends_fails_alone_and_holds_up_no_other_key(
+    tiny, monkeypatch, forever
+):
+    monkeypatch.setattr(process, "COMMAND", (sys.executable, "-c", STUCK_WORKER.format(forever)))
+    monkeypatch.setattr(parent, "HANG_TICKS", 4)
 
     async def main():
         async with serving(tiny, slots=4) as caller:
@@ -226,5 +235,16 @@ def test_a_grammar_that_never_ends_fails_alone_and_holds_up_no_other_key(tiny, m
             for answer in stuck[1:]:
                 caller.cancel(answer)
             return await stuck[0]
+
+    assert asyncio.run(main()).record.error == Failure("grammar_failed", "its process ended twice")
+
+
+def test_a_grammar_that_keeps_the_gil_for_ever_fails(tiny, monkeypatch):
+    program = STUCK_WORKER.format("any(itertools.repeat(0))")
+    monkeypatch.setattr(process, "COMMAND", (sys.executable, "-c", program))
+
+    async def main():
+        async with serving(tiny) as caller:
+            return await caller.ask(PROMPT, 9, grammar="stuck")
 
     assert asyncio.run(main()).record.error == Failure("grammar_failed", "its process ended twice")

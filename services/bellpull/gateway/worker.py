@@ -1,105 +1,73 @@
-"""Helper processes, for work that could crash the gateway or keep the GIL from its streams."""
+"""Pools of worker processes that answer each request with one message."""
 
 import contextlib
 import logging
 import queue
 import select
-import socket
-import subprocess
-import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-import psutil
-
 from bellpull.gateway.limits.offload import Lane
+from bellpull.workers.parent import WorkerProcess, command_for
+from bellpull_schemas.messages import TICK_S
 
 MOST_WAITING = 256
-# The processes limit their own processor time. One that uses none for this long is hung.
-HANG_S = 3
-READ_BYTES = 1 << 18
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
 
-class _Process:
-    """It answers a line with a line, and ends with its input."""
-
-    def __init__(self, module: str) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            # Not the event loop's subprocesses: uvloop forks, which is slow beside a loaded model.
-            self.popen = subprocess.Popen(
-                [sys.executable, "-P", "-m", module],
-                stdin=theirs.fileno(),
-                stdout=theirs.fileno(),
-                start_new_session=True,  # Ctrl-C is for the gateway
-            )
-        self._socket.setblocking(False)
-
-    def _used_s(self) -> float:
-        return float(sum(psutil.Process(self.popen.pid).cpu_times()[:2]))
-
-    def _wait(self, event: int) -> None:
-        poll, used_s, idle_s = select.poll(), -1.0, 0
-        poll.register(self._socket, event)
-        while not poll.poll(1000):
-            before, used_s = used_s, self._used_s()
-            if (idle_s := idle_s + 1 if used_s == before else 1) == HANG_S:
+def _round_trip(worker: WorkerProcess, request: bytes) -> bytes | None:
+    """None if the worker ends, and a TimeoutError if it hangs."""
+    worker.send(request)
+    poll = select.poll()
+    while True:
+        poll.register(worker.socket, select.POLLOUT if worker.unsent else select.POLLIN)
+        if not poll.poll(TICK_S * 1000):
+            if worker.tick(is_awaited=True):
                 raise TimeoutError
-
-    def ask(self, line: bytes) -> bytes:
-        unsent, answer = memoryview(line + b"\n"), bytearray()
-        while unsent:
-            self._wait(select.POLLOUT)
-            unsent = unsent[self._socket.send(unsent) :]
-        while not answer.endswith(b"\n"):
-            self._wait(select.POLLIN)
-            if not (more := self._socket.recv(READ_BYTES)):
-                raise ConnectionError
-            answer += more
-        return bytes(answer)
-
-    def end(self) -> None:
-        self._socket.close()
-        self.popen.kill()
-        self.popen.wait()
+        elif worker.unsent:
+            worker.flush()
+        elif (answers := worker.receive()) != []:
+            return answers[0] if answers else None
 
 
-class Worker:
+class WorkerPool:
     """A process starts when it is first needed, and a second when two owners need one at once."""
 
     def __init__(self, module: str, purpose: str, most_waiting: int = MOST_WAITING) -> None:
         self._module = module
         self._lane = Lane(2, purpose, most_waiting)
-        self._idle: queue.LifoQueue[_Process] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[WorkerProcess] = queue.LifoQueue()
 
     async def run(self, work: Callable[[], T]) -> T:
-        """The work may `ask`."""
+        """Runs `work` on a thread, in its owner's turn. Only such work may call `ask`."""
         return await self._lane.run(work)
 
-    def _process(self) -> _Process:
-        with contextlib.suppress(queue.Empty):
-            while (process := self._idle.get_nowait()).popen.poll() is not None:
-                process.end()
-            return process
-        return _Process(self._module)
+    def _new(self) -> WorkerProcess:
+        return WorkerProcess(command_for(self._module))
 
-    def ask(self, line: bytes) -> bytes | None:
-        """None if the process died of it, or if a second process hung too."""
-        for process in (self._process, lambda: _Process(self._module)):
-            running = process()
+    def _idle_or_new(self) -> WorkerProcess:
+        with contextlib.suppress(queue.Empty):
+            while (worker := self._idle.get_nowait()).popen.poll() is not None:
+                worker.close()
+            return worker
+        return self._new()
+
+    def ask(self, request: bytes) -> bytes | None:
+        """Blocks for the answer. None if the worker died, or if it hung and so did the next."""
+        for take in (self._idle_or_new, self._new):
+            worker = take()
             try:
-                answer = running.ask(line)
+                answer = _round_trip(worker, request)
             except TimeoutError:
                 log.warning("%s is hung, and is replaced", self._module)
-                running.end()
-            except (ConnectionError, psutil.Error):
-                running.end()
-                break
+                worker.close()
+                continue
+            if answer is None:
+                worker.close()
             else:
-                self._idle.put(running)
-                return answer
+                self._idle.put(worker)
+            return answer
         return None

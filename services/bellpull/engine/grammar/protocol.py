@@ -1,9 +1,6 @@
-"""What an engine and its grammar process say to each other, over a socket."""
+"""What an engine and its grammar process say to each other, as msgpack."""
 
-import msgspec
 from msgspec import Struct
-
-HEADER_BYTES = 4  # the length of what follows
 
 
 class Setup(Struct):
@@ -35,12 +32,3 @@ class Answer(Struct, array_like=True):
     matcher: int
     masks: list[bytes]  # they stop at the first draft that the grammar forbids
     error: str = ""
-
-
-# Sent every tick while no job is stuck.
-ALIVE = Answer(-1, [])
-
-
-def framed(message: Setup | Orders | Answer) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return len(body).to_bytes(HEADER_BYTES) + body

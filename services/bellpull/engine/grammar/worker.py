@@ -1,35 +1,37 @@
-"""The process that runs llguidance for one engine. It ends when its input does.
+"""The process that runs llguidance for one engine.
 
 It is a process because llguidance holds the GIL while it builds its tokenizer, which takes seconds
 for a large vocabulary, and because a grammar that crashes it must not take the model along.
 """
 
-import os
-import sys
+import signal
 import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import lru_cache
 
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from bellpull.engine.grammar.protocol import ALIVE, HEADER_BYTES, Answer, Job, Orders, Setup, framed
+from bellpull.engine.grammar.protocol import Answer, Job, Orders, Setup
+from bellpull.workers import child
 from bellpull_schemas.messages import TICK_S
 
 # Threads start only when all others are busy, so that no grammar waits for a slow one.
 MOST_THREADS = 64
 COMPILED_GRAMMARS = 8
-# More at once would take the cores from the stages.
+# More compiles at once would take the cores from the stages.
 COMPILES_PER_OWNER = 2
 # A gateway passes no grammar that takes a quarter of this to compile.
 STUCK_JOB_TICKS = round(8 / TICK_S)
+WATCHDOG_S = 3
+LONGEST_START_S = 60  # of processor time
 LONGEST_ERROR = 500
 
 
-class Worker:
+class MaskWorker:
     def __init__(self, setup: Setup) -> None:
         self._tokenizer: LLTokenizer | str
         try:
@@ -39,23 +41,22 @@ class Worker:
         self._compile = lru_cache(COMPILED_GRAMMARS)(self._compile_anew)
         self._threads = ThreadPoolExecutor(MOST_THREADS)
         self._latest: dict[int, Future[LLMatcher | None]] = {}  # each matcher's last job
-        self._writing = threading.Lock()
         self._compilers: dict[str, tuple[ThreadPoolExecutor, list[Future[LLMatcher | None]]]] = {}
         self._ticks = 0
-        self._began: dict[int, int] = {}  # the tick at which each running job did, by matcher
-        threading.Thread(target=self._show_life, daemon=True).start()
+        self._began: dict[int, int] = {}  # by matcher, the tick at which its running job began
+        threading.Thread(target=self._watchdog, daemon=True).start()
 
-    def _show_life(self) -> None:
-        """Silence makes the engine end this process, and find out whose grammar was stuck."""
-        with suppress(ConnectionError):
-            while True:
-                if (
-                    self._ticks - min(self._began.copy().values(), default=self._ticks)
-                    < STUCK_JOB_TICKS
-                ):
-                    self._send(ALIVE)
-                time.sleep(TICK_S)
-                self._ticks += 1
+    def _watchdog(self) -> None:
+        """Puts off an alarm that ends the process, unless a job is stuck or keeps the GIL.
+
+        The engine then starts another process, and finds out whose grammar was at fault.
+        """
+        while True:
+            oldest = min(self._began.copy().values(), default=self._ticks)
+            if self._ticks - oldest < STUCK_JOB_TICKS:
+                signal.alarm(WATCHDOG_S)
+            time.sleep(TICK_S)
+            self._ticks += 1
 
     @contextmanager
     def _running(self, job: Job) -> Iterator[None]:
@@ -64,11 +65,6 @@ class Worker:
             yield
         finally:
             del self._began[job.matcher]
-
-    def _send(self, answer: Answer) -> None:
-        with self._writing:
-            sys.stdout.buffer.write(framed(answer))
-            sys.stdout.buffer.flush()
 
     def take(self, orders: Orders) -> None:
         for job in orders.jobs:
@@ -81,7 +77,7 @@ class Worker:
                 latest.cancel()
 
     def _start(self, job: Job) -> Future[LLMatcher | None]:
-        """Each owner has threads of its own for first jobs, while it has any."""
+        """A first job compiles its grammar, on threads that serve only the job's owner."""
         for owner, (threads, jobs) in list(self._compilers.items()):
             jobs[:] = [future for future in jobs if not future.done()]
             if not jobs and owner != job.owner:
@@ -111,7 +107,7 @@ class Worker:
                 answer = Answer(job.matcher, _masks(matcher, job))
         except BaseException as error:  # a panic in Rust is no Exception
             answer, matcher = Answer(job.matcher, [], str(error)[:LONGEST_ERROR] or "unknown"), None
-        self._send(answer)
+        child.answer(msgspec.msgpack.encode(answer))
         return matcher
 
 
@@ -119,7 +115,7 @@ def _tokenizer(setup: Setup) -> LLTokenizer:
     try:
         return LLTokenizer(setup.tokenizer, setup.vocabulary, setup.eos_tokens)
     except ValueError:
-        # It may have more tokens than the model has logits. Nothing reads their bits of a mask.
+        # A tokenizer may have more tokens than the model has logits. Their mask bits go unread.
         return LLTokenizer(setup.tokenizer, None, setup.eos_tokens)
 
 
@@ -140,19 +136,13 @@ def _masks(matcher: LLMatcher, job: Job) -> list[bytes]:
     return masks
 
 
-def _read() -> bytes:
-    with suppress(ConnectionError):
-        size = int.from_bytes(sys.stdin.buffer.read(HEADER_BYTES))
-        body = sys.stdin.buffer.read(size)
-        if size and len(body) == size:
-            return body
-    os._exit(0)  # without waiting for the threads
-
-
 def main() -> None:
-    worker = Worker(msgspec.msgpack.decode(_read(), type=Setup))
-    while True:
-        worker.take(msgspec.msgpack.decode(_read(), type=Orders))
+    requests = child.requests()
+    signal.setitimer(signal.ITIMER_PROF, LONGEST_START_S)  # whose signal ends the process
+    worker = MaskWorker(msgspec.msgpack.decode(next(requests), type=Setup))
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    for request in requests:
+        worker.take(msgspec.msgpack.decode(request, type=Orders))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 import re
 import signal
-import sys
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -21,6 +20,8 @@ from pygments.formatters.html import HtmlFormatter
 from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
+
+from bellpull.workers import child
 
 # Of processor time. Some lexers take exponential time on unlucky input.
 TEXT_LIMIT_S = 1.0
@@ -70,7 +71,7 @@ def _code(_: RendererHTML, tokens: Sequence[Token], at: int, *__: Any) -> str:
 
 
 def _image_as_link(renderer: RendererHTML, tokens: Sequence[Token], at: int, *_: Any) -> str:
-    """Loading it would tell its host what the model put into the address."""
+    """Loading an image would tell its host what the model put into the address."""
     source = escape(str(tokens[at].attrs["src"]))
     return f'<a href="{source}">Image: {escape(tokens[at].content) or source}</a>'
 
@@ -90,16 +91,16 @@ def _text(_: RendererHTML, tokens: Sequence[Token], at: int, *__: Any) -> str:
 def _mark_cells(state: StateCore) -> None:
     for opener, inline in pairwise(state.tokens):
         if opener.type in ("th_open", "td_open"):
-            for child in inline.children or ():
-                child.meta["is_in_cell"] = True
+            for token in inline.children or ():
+                token.meta["is_in_cell"] = True
 
 
 def _parser() -> MarkdownIt:
     parser = MarkdownIt("gfm-like", {"html": False, "breaks": True, "xhtmlOut": False})
-    # A definition would vanish from the text, and could change a block that is settled.
+    # A link's definition would vanish from the text, and could change a block that is settled.
     parser.disable("reference")
     assert parser.linkify
-    parser.linkify.set({"fuzzy_link": False})  # or main.py would be a site in Paraguay
+    parser.linkify.set({"fuzzy_link": False})  # or main.py would become a link, as .py is a domain
     parser.core.ruler.push("mark_cells", _mark_cells)
     rules = {"fence": _code, "code_block": _code, "image": _image_as_link, "text": _text}
     for name, rule in {**rules, "th_open": _cell, "td_open": _cell}.items():
@@ -143,17 +144,15 @@ def _render_within(text: str, limit_s: float) -> dict[str, Any] | None:
 
 
 def main() -> None:
-    """Answers each line, a JSON list of texts, with a line. It ends when the gateway does."""
+    """Answers each request, a JSON list of texts, with the body of the HTTP response."""
     signal.signal(signal.SIGPROF, _give_up)
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    for line in sys.stdin.buffer:
+    for request in child.requests():
         end = time.process_time() + BATCH_LIMIT_S
         rendered = [
             _render_within(text, min(TEXT_LIMIT_S, end - time.process_time()))
-            for text in msgspec.json.decode(line)
+            for text in msgspec.json.decode(request)
         ]
-        sys.stdout.buffer.write(msgspec.json.encode({"rendered": rendered}) + b"\n")
-        sys.stdout.buffer.flush()
+        child.answer(msgspec.json.encode({"rendered": rendered}))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from bellpull.gateway.http.body import Items, read_body
 from bellpull.gateway.http.pages.state import fleet_state
 from bellpull.gateway.limits.visit import current
 from bellpull.gateway.service import Gateway
-from bellpull.gateway.worker import Worker
+from bellpull.gateway.worker import WorkerPool
 
 MOST_TEXTS = 32
 MOST_CHARACTERS = 200_000
@@ -81,7 +81,7 @@ def _span_s(given: str) -> float:
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
     static = _read_files()
-    renderer = Worker("bellpull.gateway.http.pages.markdown", "to be rendered", MOST_WAITING)
+    renderer = WorkerPool("bellpull.gateway.http.pages.markdown", "to be rendered", MOST_WAITING)
 
     async def serve_file(request: Request) -> Response:
         name = request.path_params.get("name", _PAGES.get(request.scope["path"], ""))

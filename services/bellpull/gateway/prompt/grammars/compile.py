@@ -13,13 +13,13 @@ from llguidance import regex_to_lark
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request
 from bellpull.gateway.text import json_text
 from bellpull.gateway.text.json_schema import Schema, closed
-from bellpull.gateway.worker import Worker
+from bellpull.gateway.worker import WorkerPool
 
 MOST_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
 # Enough to indent, and too little for a model to be stuck in.
 _BLANKS = r"[ ]|\n[ \t]{0,32}"
 
-CHECKER = Worker("bellpull.gateway.prompt.grammars.checker", "for their grammars to be checked")
+CHECKER = WorkerPool("bellpull.gateway.prompt.grammars.checker", "for their grammars to be checked")
 
 Kind = Literal["schema", "GBNF grammar", "regex"]
 Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
