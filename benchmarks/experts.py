@@ -15,7 +15,7 @@ from bellpull import _core
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
-from bellpull.gateway.catalog import Language
+from bellpull.gateway.prompt.model import ParsedCard
 from benchmarks.harness import GRANITE, row, started
 from benchmarks.servers import PLAIN, Peer, launch_peer
 from testing.api import Api, H, user
@@ -33,7 +33,7 @@ Trace = NDArray[np.int16]  # [window][layer][expert]
 
 def routing(model: Path, questions: list[str]) -> Trace:
     """Of the decode windows of greedy replies."""
-    language = Language(make_card(gguf_vocabulary(read_gguf(model)), 0))
+    language = ParsedCard(make_card(gguf_vocabulary(read_gguf(model)), 0))
     core, demands = Core(model), []
     for question in questions:
         tokens, position = (

@@ -18,7 +18,7 @@ from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folde
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.errors import SetupError
-from bellpull.gateway.output.detokenizer import TextStream
+from bellpull.gateway.output.detokenizer import Detokenizer
 from bellpull.gateway.text.tokenizer import Tokenizer
 
 CORPUS = (Path(sysconfig.get_path("stdlib")) / "textwrap.py").read_text()
@@ -49,7 +49,7 @@ def in_gateway(vocabulary):
 
 
 def streamed(tokenizer, tokens):
-    stream = TextStream(strip_first_space=tokenizer.pads_first_word)
+    stream = Detokenizer(strip_first_space=tokenizer.pads_first_word)
     return "".join(stream.add(tokenizer.bytes_of(token)) for token in tokens)
 
 
@@ -92,7 +92,9 @@ def test_sentence_pieces_agree_with_the_sentencepiece_package(tmp_path, adds_spa
         assert tokens == model.encode(text, add_bos=True), text
         assert streamed(tokenizer, tokens[1:]) == text
     assert tokenizer.encode("a</s>")[-1] == 2
-    assert tokenizer.encode(tokenizer.hide_markers("a</s>")) == model.encode("a</s>", add_bos=True)
+    assert tokenizer.encode(tokenizer.escape_special("a</s>")) == model.encode(
+        "a</s>", add_bos=True
+    )
 
 
 @pytest.mark.parametrize(

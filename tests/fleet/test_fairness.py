@@ -12,8 +12,7 @@ from msgspec.structs import replace
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.observability.recorder import Recorder
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.limits.visit import Client
-from bellpull.gateway.service import Gateway
+from bellpull.gateway.limits.context import Client
 from bellpull_schemas.messages import Lookups
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
@@ -27,10 +26,6 @@ async def all_whole(*requests):
         request.check()
 
 
-def count(world, name):
-    return world.nodes(Gateway)[0].service.metrics.registry.get_sample_value(f"bellpull_{name}")
-
-
 @pytest.mark.parametrize("other", ["a", "b"])
 @simulated
 async def test_a_request_with_every_slot_gives_one_up_and_keeps_its_texts(other):
@@ -40,10 +35,10 @@ async def test_a_request_with_every_slot_gives_one_up_and_keeps_its_texts(other)
     short = world.request(words(20, 1), 8, tenant=other)
     await all_whole(short, hog)
     assert short.first_token_s < 0.1
-    assert (count(world, "yields_total"), count(world, "recoveries_total")) == (1, 0)
+    assert (world.metric("yields_total"), world.metric("recoveries_total")) == (1, 0)
     # The one that yielded read no more than its last page again.
     assert node.service.scheduler.rows <= (100 + 4 * 299) + (20 + 7) + 16
-    assert hog.reply.totals().cached_tokens == 0
+    assert hog.state.totals().cached_tokens == 0
 
 
 @pytest.mark.parametrize("has_begun", [False, True])
@@ -56,7 +51,7 @@ async def test_the_lookups_of_an_attempt_that_yields_count(has_begun, monkeypatc
     await asyncio.sleep(1 if has_begun else 0.05)
     assert bool(hog.times) == has_begun
     await all_whole(world.request(words(20, 1), 8), hog)
-    assert (count(world, "yields_total"), hog.reply.totals().lookups.hits) == (1, 5)
+    assert (world.metric("yields_total"), hog.state.totals().lookups.hits) == (1, 5)
 
 
 @simulated
@@ -111,13 +106,13 @@ async def test_long_requests_take_turns_while_the_pool_can_keep_their_pages(has_
 async def test_replies_that_will_soon_end_are_left_to():
     world, _ = await fleet({"config": SchedulerConfig(4)})
     await all_whole(*(world.request(words(5, n), 128) for n in range(12)))
-    assert count(world, "yields_total") == 0
+    assert world.metric("yields_total") == 0
 
 
 @simulated
 async def test_a_keys_limit_on_sequences_holds_across_engines_and_blocks_nobody():
     world, nodes = await fleet(FOUR_SLOTS, FOUR_SLOTS)
-    limited = [world.request(words(5), 60, n=4, tenant="a", most_sequences=3) for _ in range(2)]
+    limited = [world.request(words(5), 60, n=4, tenant="a", max_sequences=3) for _ in range(2)]
     free = world.request(words(5), 60, n=5, tenant="b")
     seen = Counter()
     while not all(request.task.done() for request in limited):
@@ -161,7 +156,7 @@ async def test_waiting_work_costs_nothing_per_tick():
 
 @simulated
 async def test_large_submissions_are_metered_onto_the_bus_and_others_pass(monkeypatch):
-    monkeypatch.setattr("bellpull.gateway.fleet.pacing.BYTES_PER_TICK", 2000)
+    monkeypatch.setattr("bellpull.gateway.attempts.outbox.BYTES_PER_TICK", 2000)
     world, _ = await fleet({"config": SchedulerConfig(16), "costs": (0.001, 0)})
     large = [world.request(words(1500, n), 1, tenant="a") for n in range(8)]
     small = world.request(words(5), 1, tenant="b")
@@ -217,7 +212,7 @@ async def test_a_draining_engine_finishes_what_has_yielded_if_nobody_else_can():
     await old.service.drain(60)
     old.service.close()
     await all_whole(*requests)
-    assert [request.reply.fingerprints for request in requests] == [["old-a"]] * 2
+    assert [request.state.fingerprints for request in requests] == [["old-a"]] * 2
 
 
 @simulated
@@ -265,7 +260,7 @@ async def test_everybody_finishes_in_a_tight_pool(seed):
 @simulated
 async def test_new_prompts_do_not_starve_a_key_that_has_used_its_tokens_up():
     world, _ = await fleet(FOUR_SLOTS)
-    ledger, admitted = world.nodes(Gateway)[0].service.ledger, []
+    ledger, admitted = world.first_gateway.ledger, []
     ledger._limit_of = lambda tenant: 6000
     paused = world.request(words(10), 300, tenant="a")
     await asyncio.sleep(0.2)

@@ -6,17 +6,8 @@ import pytest
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
-from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated, toy_draft
 from tests.support.toy import words
-
-
-def gateway_of(world):
-    return world.nodes(Gateway)[0].service
-
-
-def recoveries(world):
-    return gateway_of(world).metrics.registry.get_sample_value("bellpull_recoveries_total")
 
 
 @pytest.mark.parametrize("part", ["stage", "draft", "encoder"])
@@ -31,7 +22,7 @@ async def test_the_streams_of_a_hung_engine_move_on(part, caplog):
     {"stage": hung.stages.hang, "draft": draft.runner.hang}.get(part, lambda: stuck.append(1))()
     await asyncio.sleep(5)
     assert (running(hung), running(other)) == ([], [request.name])
-    assert (hung.service.is_hung, gateway_of(world).problem()) == (True, None)
+    assert (hung.service.is_hung, world.first_gateway.problem()) == (True, None)
     (await request).check()
     assert request.error is None
     assert part in next(line for line in caplog.messages if "is hung" in line)
@@ -44,10 +35,10 @@ async def test_a_lone_engine_that_hangs_fails_health_and_may_recover():
     await asyncio.sleep(0.5)
     node.stages.hang()
     await asyncio.sleep(4.6)
-    assert "is hung" in gateway_of(world).problem()
+    assert "is hung" in world.first_gateway.problem()
     node.stages.go_on()
     (await request).check()
-    assert (request.error, gateway_of(world).problem()) == (None, None)
+    assert (request.error, world.first_gateway.problem()) == (None, None)
 
 
 @simulated
@@ -65,7 +56,11 @@ async def test_windows_of_minutes_are_no_hang():
     world, (node,) = await fleet({"costs": (100, 0)})
     request = await world.request(words(5), 3)
     request.check()
-    assert (request.error, recoveries(world), node.service.is_hung) == (None, 0, False)
+    assert (request.error, world.metric("recoveries_total"), node.service.is_hung) == (
+        None,
+        0,
+        False,
+    )
 
 
 @pytest.mark.parametrize("hop_s", [0.3, 0.85, 2.5])
@@ -75,11 +70,11 @@ async def test_a_slow_bus_is_no_death(hop_s):
     world.network.hop_s = hop_s
     await asyncio.sleep(10)
     for _ in range(2):
-        before = recoveries(world)
+        before = world.metric("recoveries_total")
         for request in await asyncio.gather(*(world.request(words(5, n), 50) for n in range(5))):
             request.check()
             assert request.error is None
-    assert recoveries(world) == before  # it has learnt how long to wait
+    assert world.metric("recoveries_total") == before  # it has learnt how long to wait
 
 
 @simulated

@@ -5,7 +5,6 @@ import asyncio
 import pytest
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.gateway.service import Gateway
 from tests.support.simulation import fleet, running, simulated
 from tests.support.toy import words
 
@@ -34,7 +33,7 @@ async def test_a_reply_with_no_limit_moves_on_when_it_outgrows_its_engine(small)
     assert running(little)
     for request in await asyncio.gather(*requests):
         request.check()
-        assert (request.error, request.reply.totals().tokens) == (None, 495)
+        assert (request.error, request.state.totals().tokens) == (None, 495)
 
 
 @simulated
@@ -74,7 +73,7 @@ async def test_a_stream_waits_for_its_busy_twin_until_engine_wait(step_s, finger
     world.engine(fingerprint="w-q8")
     first.kill()
     (await request).check()
-    assert (request.error, request.reply.fingerprints) == (None, fingerprints)
+    assert (request.error, request.state.fingerprints) == (None, fingerprints)
     assert request.longest_gap_s < 7.5
 
 
@@ -87,7 +86,7 @@ async def test_a_sequence_that_has_yielded_waits_for_its_own_arithmetic_however_
     await asyncio.sleep(1)
     world.engine(fingerprint="w-q8")
     (await hog).check()
-    assert (hog.error, hog.reply.fingerprints) == (None, ["w-a"])
+    assert (hog.error, hog.state.fingerprints) == (None, ["w-a"])
 
 
 @simulated
@@ -95,7 +94,7 @@ async def test_a_request_never_mixes_weights_and_the_operator_is_told(caplog):
     world, _ = await fleet(*({"config": SchedulerConfig(2), "fingerprint": f"{w}-a"} for w in "xy"))
     requests = await asyncio.gather(*(world.request(words(5, n), 20, n=4) for n in range(6)))
     assert [request.error for request in requests] == [None] * 6
-    assert {tuple(request.reply.fingerprints) for request in requests} == {("x-a",), ("y-a",)}
+    assert {tuple(request.state.fingerprints) for request in requests} == {("x-a",), ("y-a",)}
     (warning,) = [line for line in caplog.messages if "different weights" in line]
     assert "engine-1 has x, engine-2 has y" in warning
 
@@ -105,7 +104,7 @@ async def test_replies_that_pause_together_go_on_each_with_its_own_arithmetic():
     world, nodes = await fleet(
         *({"config": SchedulerConfig(1), "fingerprint": f"w-{k}"} for k in "ab")
     )
-    request, ledger = world.request(words(10), 300, n=2), world.nodes(Gateway)[0].service.ledger
+    request, ledger = world.request(words(10), 300, n=2), world.first_gateway.ledger
     await asyncio.sleep(1)
     ledger._limit_of = lambda tenant: 6000
     ledger.spend("", 6100)

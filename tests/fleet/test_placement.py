@@ -35,7 +35,7 @@ def test_a_conversation_waits_for_its_full_engine_only_while_that_pays(others_to
         await asyncio.sleep(0.3)
         turn = await world.request(words(3000) + words(3, 2), 5)
         turn.check()
-        assert turn.reply.totals().cached_tokens == (2992 if waits else 0)
+        assert turn.state.totals().cached_tokens == (2992 if waits else 0)
         assert turn.times[-1] - turn.began < (1 if waits else 6.5)
 
     simulate(main())
@@ -49,7 +49,7 @@ def test_a_restarted_allocator_learns_the_prefixes_again():
         world.network.nodes[2].kill()
         world.allocator()
         await asyncio.sleep(1)
-        assert (await world.request(words(1001), 1)).reply.totals().cached_tokens == 992
+        assert (await world.request(words(1001), 1)).state.totals().cached_tokens == 992
 
     simulate(main())
 
@@ -89,7 +89,7 @@ def test_failover_prefers_the_same_fingerprint_and_reports_a_change(others, repo
         await asyncio.sleep(0.6)
         first.kill()
         (await request).check()
-        assert (request.error, request.reply.fingerprints) == (None, reported)
+        assert (request.error, request.state.fingerprints) == (None, reported)
         assert max(b - a for a, b in zip(request.times, request.times[1:], strict=False)) < 2
 
     simulate(main())
@@ -176,9 +176,9 @@ def test_log_probabilities_that_nobody_takes_are_bounded(monkeypatch):
         request = world.request(words(5), 1000, scored=True)
         request.task.cancel()
         await asyncio.sleep(3)
-        assert (request.reply.error.status, running(node)) == (400, [])
+        assert (request.state.error.status, running(node)) == (400, [])
 
-    monkeypatch.setattr("bellpull.gateway.request.MOST_HELD_LOGPROBS", 100)
+    monkeypatch.setattr("bellpull.gateway.request.MAX_HELD_LOGPROBS", 100)
     simulate(main())
 
 
@@ -205,10 +205,10 @@ def test_a_closed_reply_is_freed_without_the_collector():
         await finished
         left.leave()
         await left
-        replies = [weakref.ref(request.reply) for request in (finished, left)]
+        replies = [weakref.ref(request.state) for request in (finished, left)]
         for request in (finished, left):
-            request.reply.close()
-            request.reply = request.error = None
+            request.gateway.requests.close(request.state)
+            request.state = request.error = None
         assert [reply() for reply in replies] == [None, None]
 
     gc.disable()

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.prompt.grammars.compile import Wanted, compiled, serialized
+from bellpull.gateway.prompt.grammars.compile import GrammarSource, compiled, serialized
 from testing.api import H, user
 from tests.support.stack import stack
 from tests.support.templates import MARKERS, TEMPLATES
@@ -22,7 +22,9 @@ def accepts(tiny):
     tokenizer = LLTokenizer((tiny / "tokenizer.json").read_text(), eos_token=1)
 
     def check(kind, source, text):
-        matcher = LLMatcher(tokenizer, serialized(compiled(Wanted(kind, source, "p"))), log_level=0)
+        matcher = LLMatcher(
+            tokenizer, serialized(compiled(GrammarSource(kind, source, "p"))), log_level=0
+        )
         tokens = tokenizer.tokenize_str(text)
         return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
 
@@ -80,7 +82,7 @@ CHAIN = {f"a{n}": {"items": {"$ref": f"#/$defs/a{n + 1}"}} for n in range(5000)}
 )
 def test_a_bad_grammar_is_a_400_with_its_cause_and_the_next_one_works(kind, source, cause, accepts):
     with pytest.raises(ApiError, match=cause) as caught:
-        compiled(Wanted(kind, source, "p"))
+        compiled(GrammarSource(kind, source, "p"))
     assert (caught.value.status, "\n" in caught.value.message) == (400, False)
     assert accepts("regex", re.escape(cause).replace("\\ ", " "), cause)
 

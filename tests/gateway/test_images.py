@@ -8,7 +8,6 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,15 +19,15 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
-from bellpull.gateway.catalog import Language, Model
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.body import validated
-from bellpull.gateway.http.openai.fields import Chat
+from bellpull.gateway.http.openai.bodies import ChatCompletionBody
 from bellpull.gateway.limits.budget import Budgets
-from bellpull.gateway.limits.visit import CURRENT, Client, Visit
-from bellpull.gateway.prompt.chat import prepare
+from bellpull.gateway.limits.context import CURRENT, Client, RequestContext
+from bellpull.gateway.prompt.chat import build_prompt
 from bellpull.gateway.prompt.images import loading, sources
 from bellpull.gateway.prompt.images.tiles import count_tiles, decoded, tiled
+from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.messages import Vision
 from testing.api import user
@@ -45,7 +44,7 @@ def smolvlm():
 @pytest.fixture(scope="module")
 def model(smolvlm):
     card = make_card(folder_vocabulary(read_folder(smolvlm)), 49280)
-    return Model("vlm", Language(structs.replace(card, vision=VISION)), 8192, 8192)
+    return ServedModel("vlm", ParsedCard(structs.replace(card, vision=VISION)), 8192, 8192)
 
 
 def noise(width, height):
@@ -65,9 +64,10 @@ def part(source, **more):
 
 
 async def prompt_for(model, content, **settings):
-    chat = validated({"messages": user(content)}, Chat).conversation()
-    gateway = SimpleNamespace(settings=GatewaySettings(**settings), budgets=Budgets(128 << 20, 8))
-    return await prepare(gateway, model, chat)
+    chat = validated({"messages": user(content)}, ChatCompletionBody).conversation()
+    return await build_prompt(
+        model, chat, GatewaySettings(**settings), Budgets(128 << 20, 8).images
+    )
 
 
 def as_pixels(tiles, edge):
@@ -96,7 +96,7 @@ async def test_the_prompt_has_the_references_tokens(model, smolvlm, detail):
         Idefics3ImageProcessorPil.from_pretrained(smolvlm, do_image_splitting=detail == "auto"),
         AutoTokenizer.from_pretrained(smolvlm),
         image_seq_len=64,
-        chat_template=model.language.template.source,
+        chat_template=model.card.template.source,
     )
     first, second = ({"type": "text", "text": text} for text in texts)
     theirs = user([first, {"type": "image"}, second, {"type": "image"}])
@@ -224,13 +224,15 @@ async def test_fetching_is_bounded(model, site, monkeypatch, path, cause):
 async def test_images_wait_for_memory_before_they_are_decoded(model, monkeypatch):
     decodes, tile_bytes = [], 3 * 512**2
     monkeypatch.setattr(loading, "decoded", lambda *a: decodes.append(a) or decoded(*a))
-    gateway = SimpleNamespace(settings=GatewaySettings(), budgets=Budgets(20 * tile_bytes, 8))
-    chat = validated({"messages": user([part(file_of(noise(8, 8)))])}, Chat).conversation()
-    visits = [Visit(Client(owner=owner)) for owner in "aab"]
+    budget = Budgets(20 * tile_bytes, 8).images
+    chat = validated(
+        {"messages": user([part(file_of(noise(8, 8)))])}, ChatCompletionBody
+    ).conversation()
+    visits = [RequestContext(Client(owner=owner)) for owner in "aab"]
 
     async def ask(visit):
         CURRENT.set(visit)
-        return len((await prepare(gateway, model, chat)).tiles)
+        return len((await build_prompt(model, chat, GatewaySettings(), budget)).tiles)
 
     assert await asyncio.create_task(ask(visits[0])) == 17
     waiting, other = (asyncio.create_task(ask(visit)) for visit in visits[1:])

@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec import structs
 
-from bellpull.gateway.catalog import Language
 from bellpull.gateway.http.body import validated
-from bellpull.gateway.http.openai.fields import Chat
-from bellpull.gateway.output.markup.base import Begins, Expected, Parser, Tool
+from bellpull.gateway.http.openai.bodies import ChatCompletionBody
+from bellpull.gateway.output.markup.base import ExpectedReply, MarkupParser, ReplyStart, Tool
 from bellpull.gateway.output.markup.parts import extend
 from bellpull.gateway.prompt.chat import render
+from bellpull.gateway.prompt.model import ParsedCard
 from testing.api import user
 from testing.paced_model import paced_card
 from tests.support.templates import MARKERS, TEMPLATES
@@ -40,17 +40,17 @@ CUTS = st.lists(st.integers(0, 300), max_size=30)
 
 
 @functools.cache
-def language_of(template):
-    return Language(structs.replace(paced_card(), eos_token="</s>"), template)
+def card_of(template):
+    return ParsedCard(structs.replace(paced_card(), eos_token="</s>"), template)
 
 
 def rendered(template, messages, **more):
     body = {"messages": messages, "tools": [tool.for_template() for tool in TOOLS], **more}
-    return render(language_of(template), validated(body, Chat).conversation())
+    return render(card_of(template), validated(body, ChatCompletionBody).conversation())
 
 
 def parts_of(template, text, cuts=(), **expected):
-    parser = Parser(language_of(template).habits.markup, Expected(**{"tools": TOOLS, **expected}))
+    parser = MarkupParser(card_of(template).markup, ExpectedReply(**{"tools": TOOLS, **expected}))
     parts = []
     for start, end in pairwise([0, *sorted(cuts), len(text) + 300]):
         extend(parts, parser.add(text[start:end]))
@@ -85,7 +85,7 @@ def reply_as_written(template, turn):
 
 
 def check_round_trip(template, calls, reasoning, cuts, ends=("</s>",)):
-    calls = calls if language_of(template).habits.markup.is_parallel else calls[:1]
+    calls = calls if card_of(template).markup.is_parallel else calls[:1]
     text, begins = reply_as_written(template, calling(calls, reasoning_content=reasoning))
     for end in ends:
         text = text.partition(end)[0]
@@ -95,7 +95,7 @@ def check_round_trip(template, calls, reasoning, cuts, ends=("</s>",)):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_format_is_known_from_the_template(name):
-    assert language_of(TEMPLATES[name]).habits.markup.name == name
+    assert card_of(TEMPLATES[name]).markup.name == name
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
@@ -117,11 +117,11 @@ PIECES = [
 @settings(max_examples=120)
 @given(text=st.lists(st.sampled_from(PIECES), max_size=16).map("".join), cuts=CUTS, data=st.data())
 def test_any_text_is_read_the_same_however_it_was_cut(name, text, cuts, data):
-    template, begins = TEMPLATES[name], data.draw(st.sampled_from(Begins))
+    template, begins = TEMPLATES[name], data.draw(st.sampled_from(ReplyStart))
     whole = parts_of(template, text, begins=begins)
     assert parts_of(template, text, cuts, begins=begins) == whole
     assert parts_of(template, text, range(len(text)), begins=begins) == whole
-    markers = set(language_of(template).habits.markup.markers(Expected(TOOLS))) - {"<think>"}
+    markers = set(card_of(template).markup.markers(ExpectedReply(TOOLS))) - {"<think>"}
     for before, (kind, found) in pairwise([None, *whole]):
         assert kind != "content" or not any(marker in found for marker in markers)
         assert kind != "arguments" or before.kind == "call"
@@ -193,7 +193,7 @@ def test_what_the_request_allows_decides_how_a_reply_is_read():
     hermes, call = TEMPLATES["Hermes"], '<tool_call>{"name":"look","arguments":{"n":1}}</tool_call>'
     assert read(hermes, call, tools=()) == ("", call, [])
     assert read(hermes, call * 2, is_parallel=False) == ("", "", LOOK)
-    assert read(hermes, "Hm.</think> A", begins=Begins.IN_REASONING) == ("Hm.", "A", [])
+    assert read(hermes, "Hm.</think> A", begins=ReplyStart.IN_REASONING) == ("Hm.", "A", [])
     assert read(hermes, '["</think>"]', answer={"json_schema": {}})[1] == '["</think>"]'
     inline = read(hermes, "<think>Hm.</think>A", inlines_reasoning=True)
     assert inline == ("", "<think>\nHm.\n</think>\n\nA", [])
@@ -205,10 +205,10 @@ def test_a_last_turn_of_the_assistants_is_continued():
         return prompt.rpartition("assistant")[2], begins
 
     opened = TEMPLATES["Hermes"] + "<think>"
-    assert ending(TEMPLATES["generic"], "Well") == ("<s>Well", Begins.IN_ANSWER)
-    assert ending(opened, "") == ("<s><think>", Begins.IN_REASONING)
-    assert ending(opened, "Well") == ("<s><think>\n</think>\n\nWell", Begins.IN_ANSWER)
-    assert ending(opened, "<think>Hm") == ("<s><think>Hm", Begins.IN_REASONING)
+    assert ending(TEMPLATES["generic"], "Well") == ("<s>Well", ReplyStart.IN_ANSWER)
+    assert ending(opened, "") == ("<s><think>", ReplyStart.IN_REASONING)
+    assert ending(opened, "Well") == ("<s><think>\n</think>\n\nWell", ReplyStart.IN_ANSWER)
+    assert ending(opened, "<think>Hm") == ("<s><think>Hm", ReplyStart.IN_REASONING)
     assert ending(TEMPLATES["Harmony"], "Well")[0] == "<|channel|>final<|message|>Well"
 
 
@@ -295,6 +295,6 @@ TURN_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<end_of_tur
 @given(calls=CALLS, reasoning=PROSE, cuts=CUTS)
 def test_a_real_template(peers, model, calls, reasoning, cuts):
     template = (peers / f"src/llama/models/templates/{model}.jinja").read_text()
-    assert language_of(template).habits.markup.name == REAL[model]
+    assert card_of(template).markup.name == REAL[model]
     check_history(template)
     check_round_trip(template, calls, reasoning, cuts, TURN_ENDS)

@@ -5,12 +5,12 @@ import asyncio
 import pytest
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.gateway.limits.visit import Client
-from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.limits.context import Client
+from bellpull.gateway.prompt.tokens import make_request
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
-from bellpull.gateway.spares import KEPT_S, MOST_PROMPTS
+from bellpull.gateway.spares import KEPT_S, MAX_PROMPTS
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Sampling
 from testing.api import H, user
@@ -42,23 +42,22 @@ class Desk:
     def start(self, tenant="", prompt=PROMPT, is_seeded=False, **sampling):
         self.seed += 1
         sampling = Sampling(seed=self.seed, **sampling)
-        ask = Ask(
-            self.gateway.catalog.find(None), [prompt], sampling, 1, TOKENS, is_seeded=is_seeded
-        )
+        model = self.gateway.catalog.find(None)
+        generation = make_request(model, [prompt], sampling, max_tokens=TOKENS, is_seeded=is_seeded)
         now = asyncio.get_running_loop().time()
         origin = Origin(
             f"request-{self.seed}", Client(tenant, tenant), tracing.context_from({}), now
         )
-        return self.gateway.spares.reply_to(ask, origin)
+        return self.gateway.spares.start(generation, origin)
 
     async def ask(self, **more):
         """The text, and how long it took."""
         now = asyncio.get_running_loop().time
         began, reply = now(), self.start(**more)
         await reply.finished()
-        assert reply.request == f"request-{self.seed}"
-        (piece,) = await reply.pieces()
-        return piece.text, now() - began
+        assert reply.origin.id == f"request-{self.seed}"
+        (delta,) = await reply.deltas()
+        return delta.text, now() - began
 
     @property
     def sequences(self):
@@ -135,13 +134,13 @@ def test_spares_are_bounded_in_number_and_in_age():
         desk = await Desk().open()
         desk.start(temperature=0)
         assert desk.sequences == 1
-        for number in range(MOST_PROMPTS + 5):
-            desk.start(prompt=words(20, number)).close()
-        assert desk.sequences == 1 + 2 * MOST_PROMPTS
+        for number in range(MAX_PROMPTS + 5):
+            desk.gateway.requests.close(desk.start(prompt=words(20, number)))
+        assert desk.sequences == 1 + 2 * MAX_PROMPTS
         await desk.ask()
         await asyncio.sleep(KEPT_S + 1)
         assert begins((await desk.ask())[0], said(desk.seed, 0))
-        desk.gateway.spares.stop()
+        desk.gateway.begin_drain()
         assert desk.sequences == 0
 
     simulate(main())

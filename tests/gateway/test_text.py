@@ -14,9 +14,9 @@ from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folde
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.output.detokenizer import TextStream
+from bellpull.gateway.output.detokenizer import Detokenizer
 from bellpull.gateway.prompt.template import ChatTemplate
-from bellpull.gateway.text import markers, pieces
+from bellpull.gateway.text import chunks, special_tokens
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas.messages import ModelCard
 from tests.support.models import convert
@@ -53,7 +53,7 @@ def test_hidden_markers_are_ordinary_text(tokenizer, smol):
     plain = Reference.from_file(str(smol / "tokenizer.json"))
     plain.encode_special_tokens = True
     text = "What does <|im_end|> mean?"
-    ids = tokenizer.encode(f"<|im_start|>{tokenizer.hide_markers(text)}<|im_end|>")
+    ids = tokenizer.encode(f"<|im_start|>{tokenizer.escape_special(text)}<|im_end|>")
     assert ids == [1, *plain.encode(text).ids, 2]
     assert 2 not in ids[:-1]
 
@@ -81,7 +81,7 @@ def test_there_is_one_bos_whether_or_not_the_text_has_its_own(sentencepiece):
 
 def test_sentencepiece_tokens_spell_their_text(sentencepiece):
     ours = Tokenizer(card(sentencepiece.to_str()))
-    stream = TextStream(strip_first_space=ours.pads_first_word)
+    stream = Detokenizer(strip_first_space=ours.pads_first_word)
     assert "".join(stream.add(ours.bytes_of(t)) for t in ours.encode("hi é hi")[1:]) == "hi é hi"
     assert ours.bytes_of(sentencepiece.get_vocab_size()) == b""
 
@@ -103,7 +103,7 @@ def test_text_ends_at_the_first_complete_stop_however_it_was_cut(text, stops, cu
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
             break
-    data, stream = text.encode(), TextStream(stops)
+    data, stream = text.encode(), Detokenizer(stops)
     pieces = [stream.add(data[a:b]) for a, b in pairwise([0, *sorted(cuts), 200])]
     assert "".join(pieces) + stream.add(b"", is_last=True) == expected
 
@@ -212,10 +212,10 @@ def any_reference(request, smol_tokenizer):
 
 @given(runs=st.lists(RUNS, min_size=20, max_size=60))
 @settings(max_examples=40)
-def test_a_text_has_the_same_tokens_in_pieces(any_reference, runs):
+def test_a_text_has_the_same_tokens_in_chunks(any_reference, runs):
     text = "".join(unit * count for unit, count in runs)
-    with patch.multiple(pieces, PIECE=600, MARGIN=64):
-        found = list(pieces.in_pieces(any_reference, text))
+    with patch.multiple(chunks, CHUNK=600, MARGIN=64):
+        found = list(chunks.encode_in_chunks(any_reference, text))
     assert list(chain(*found)) == any_reference.encode(text, add_special_tokens=False).ids
 
 
@@ -224,22 +224,22 @@ def test_a_unigram_models_words_are_never_joined_from_pieces(lengths):
     reference = unigram(lengths)
     for count in range(700, 1500, 7):
         text = "a" * count + " the" * 500
-        with patch.multiple(pieces, PIECE=600, MARGIN=64):
-            found = list(pieces.in_pieces(reference, text))
+        with patch.multiple(chunks, CHUNK=600, MARGIN=64):
+            found = list(chunks.encode_in_chunks(reference, text))
         assert list(chain(*found)) == reference.encode(text).ids
         assert len(found) > 1
 
 
 def test_a_long_text_is_cut_into_pieces(smol_tokenizer):
     text = "12345.678," * 10_000
-    found = list(pieces.in_pieces(smol_tokenizer, text))
-    assert max(map(len, found)) <= pieces.PIECE
+    found = list(chunks.encode_in_chunks(smol_tokenizer, text))
+    assert max(map(len, found)) <= chunks.CHUNK
     assert list(chain(*found)) == smol_tokenizer.encode(text).ids
 
 
 @given(st.sets(st.text("<|ab", min_size=1, max_size=5), max_size=8), st.text("<|abc", max_size=40))
 def test_the_longest_marker_is_found_wherever_the_text_is_sliced(words, text):
     flat = "|".join(map(re.escape, sorted(words, key=len, reverse=True))) or "(?!)"
-    with patch.object(markers, "SLICE", 3):
-        found = markers.Markers(words).replace(text, "[{}]".format)
+    with patch.object(special_tokens, "SLICE", 3):
+        found = special_tokens.SpecialTokenFinder(words).replace(text, "[{}]".format)
     assert found == re.sub(flat, r"[\g<0>]", text)

@@ -7,8 +7,8 @@ import pytest
 
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.limits.budget import Budget
-from bellpull.gateway.limits.offload import Lane
-from bellpull.gateway.limits.visit import CURRENT, Client, Visit
+from bellpull.gateway.limits.context import CURRENT, Client, RequestContext
+from bellpull.gateway.limits.offload import FairThreadPool
 from tests.support.simulation import simulated
 
 
@@ -27,7 +27,7 @@ async def test_owners_take_turns():
 
 @simulated
 async def test_too_many_waiting_are_refused_for_their_owner_alone():
-    budget = Budget(1, 2, "for it", most_waiting=2)
+    budget = Budget(1, 2, "for it", max_waiting=2)
     tasks = [asyncio.create_task(budget.take("a")) for _ in range(3)]
     await asyncio.sleep(0)
     with pytest.raises(ApiError, match="2 requests are waiting for it"):
@@ -61,10 +61,10 @@ async def test_limits_hold_and_nothing_leaks_whoever_gives_up(seed):
 
 
 async def test_one_owners_slow_work_never_fills_a_lane():
-    lane, go = Lane(2, "for it"), threading.Event()
+    lane, go = FairThreadPool(2, "for it"), threading.Event()
 
     async def run(owner, work):
-        CURRENT.set(Visit(Client(owner=owner)))
+        CURRENT.set(RequestContext(Client(owner=owner)))
         return await lane.run(work)
 
     flood = [asyncio.create_task(run("a", go.wait)) for _ in range(5)]

@@ -111,7 +111,7 @@ async def test_stalled_uploads_hold_up_only_their_own_keys_large_ones(tiny):
 
 
 async def test_one_key_cannot_have_every_connection(tiny):
-    async with listening(tiny, most_connections=8) as send:
+    async with listening(tiny, max_connections=8) as send:
         for _ in range(6):
             await send(upload(10))
             await asyncio.sleep(0.02)

@@ -13,13 +13,12 @@ import pytest
 
 from bellpull.gateway.http.anthropic import routes as anthropic
 from bellpull.gateway.http.app import make_app
-from bellpull.gateway.http.body import COST_OF_BYTE, COST_OF_SIGN
+from bellpull.gateway.http.body import MEMORY_PER_BYTE, MEMORY_PER_SIGN
 from bellpull.gateway.http.llama import routes as llama
 from bellpull.gateway.http.llama import tokenizing
-from bellpull.gateway.http.openai import fields as openai_fields
-from bellpull.gateway.http.openai import responses
+from bellpull.gateway.http.openai import bodies, responses
 from bellpull.gateway.http.pages import routes as pages
-from bellpull.gateway.prompt.grammars.compile import MOST_CHARACTERS
+from bellpull.gateway.prompt.grammars.compile import MAX_CHARACTERS
 from bellpull.gateway.text import json_text
 from testing.api import C, H, user
 from tests.support.stack import stack
@@ -112,8 +111,13 @@ def lists_in(schema):
 @pytest.mark.parametrize(
     "kind",
     [
-        *(openai_fields.Chat, openai_fields.Completion, anthropic.Messages, responses.Responses),
-        *(llama.Completion, tokenizing._Detokenize, pages._Texts),
+        *(
+            bodies.ChatCompletionBody,
+            bodies.CompletionBody,
+            anthropic.MessagesBody,
+            responses.ResponsesBody,
+        ),
+        *(llama.LlamaCompletionBody, tokenizing._Detokenize, pages._Texts),
     ],
 )
 def test_every_list_stops_at_its_first_wrong_item(kind):
@@ -125,9 +129,11 @@ def test_every_list_stops_at_its_first_wrong_item(kind):
 @pytest.mark.parametrize(("path", "body"), BODIES, ids=[path for path, _ in BODIES])
 async def test_a_full_field_takes_no_more_than_it_is_charged(tiny, path, body, monkeypatch):
     scale = (8 << 20) // SIZE
-    monkeypatch.setattr(json_text, "MOST", {k: n // scale for k, n in json_text.MOST.items()})
-    monkeypatch.setattr("bellpull.gateway.text.pieces.PIECE", 4096)
-    monkeypatch.setitem(MOST_CHARACTERS, "schema", MOST_CHARACTERS["schema"] // scale)
+    monkeypatch.setattr(
+        json_text, "MAX_COUNTS", {k: n // scale for k, n in json_text.MAX_COUNTS.items()}
+    )
+    monkeypatch.setattr("bellpull.gateway.text.chunks.CHUNK", 4096)
+    monkeypatch.setitem(MAX_CHARACTERS, "schema", MAX_CHARACTERS["schema"] // scale)
     monkeypatch.setattr(tokenizing, "PART_TOKENS", 1024)
     async with stack(tiny) as client:
         assert (await client.post(path, json={**body, "max_tokens": 1})).status_code == 200
@@ -135,10 +141,10 @@ async def test_a_full_field_takes_no_more_than_it_is_charged(tiny, path, body, m
         for changed in filled(body):
             data = json.dumps({**changed, "max_tokens": 1}, separators=(",", ":")).encode()
             status, calls, peak = await measured(app, path, data)
-            signs = sum(data.count(sign) * cost for sign, cost in COST_OF_SIGN.items())
+            signs = sum(data.count(sign) * cost for sign, cost in MEMORY_PER_SIGN.items())
             shown = (data[:300], data[-300:])
             assert status in (200, 400), shown
-            assert peak < min(COST_OF_BYTE * len(data) + signs, 20 * len(data)) + SIZE * 4, shown
+            assert peak < min(MEMORY_PER_BYTE * len(data) + signs, 20 * len(data)) + SIZE * 4, shown
             assert calls < 20_000, shown  # on the event loop, where one for each item is 35,000
 
 

@@ -62,9 +62,11 @@ def test_each_failure_has_one_line_with_the_ids_that_its_client_got(processes, t
 async def test_a_crash_is_logged_without_what_it_quotes(tiny, path, caplog, monkeypatch):
     caplog.set_level(logging.INFO, "bellpull")
     async with stack(tiny) as client:
-        monkeypatch.setattr("bellpull.gateway.text.tokenizer.in_pieces", lambda _, text: int(text))
+        monkeypatch.setattr(
+            "bellpull.gateway.text.tokenizer.encode_in_chunks", lambda _, text: int(text)
+        )
         response = await client.post(path, json={"prompt": SECRET})
     assert response.status_code == 500
     assert f"a ValueError was raised' request={response.headers['x-request-id']}" in caplog.text
-    assert "in pieces" in caplog.text
+    assert "in chunks" in caplog.text
     assert SECRET not in caplog.text

@@ -44,7 +44,7 @@ def test_drafting_is_no_stall_and_only_kept_tokens_are_counted():
         record = (await caller.ask(words(10), 500, ignore_eos=True)).record
         assert record.accepted > 300
         assert await lost_s(gateway) == {}
-        [report] = await gateway.reports.gather(gateway.catalog.engines)
+        [report] = await gateway.reports.gather(gateway.fleet.engines)
         counts = {name: n for family in report.metrics for name, _, n in family.samples}
         expected = {
             "prompt": 10,

@@ -22,9 +22,9 @@ from bellpull.engine.scheduler.speculation import Draft
 from bellpull.engine.sequence import Drawn
 from bellpull.engine.service import Engine
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.limits.visit import Client
-from bellpull.gateway.prompt.tokens import Ask
-from bellpull.gateway.request import Reply
+from bellpull.gateway.limits.context import Client
+from bellpull.gateway.prompt.tokens import make_request
+from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway, GatewaySettings
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Logprob, Sampling
@@ -252,6 +252,13 @@ class World:
         node.service = Gateway(node, shared_tracing(), settings, self._name("gateway"))
         return node
 
+    @property
+    def first_gateway(self):
+        return self.nodes(Gateway)[0].service
+
+    def metric(self, name):
+        return self.first_gateway.metrics.registry.get_sample_value(f"bellpull_{name}")
+
     async def ready(self):
         while any(node.service.problem() for node in self.nodes(Gateway)):
             await asyncio.sleep(0.05)
@@ -300,7 +307,7 @@ class Request:
         scored=False,
         tenant="",
         model=None,
-        most_sequences=0,
+        max_sequences=0,
         owner=None,
     ):
         self.name, self.gateway, self.prompt, self.stop, self.scored = (
@@ -311,30 +318,33 @@ class Request:
             scored,
         )
         self.texts, self.scores, self.ends = [""] * n, [[] for _ in range(n)], [0] * n
-        self.error, self.reply, self.times = None, None, []
+        self.error, self.state, self.times = None, None, []
         self.began = asyncio.get_running_loop().time()
         self._solo = lambda choice: solo(prompt, self._tokens, seed, choice, eos)
         self._eos, self._tokens = eos, tokens
         sampling = Sampling(seed=seed, ignore_eos=not eos, logprobs=0 if scored else None)
         try:
-            stops = (stop,) if stop else ()
-            ask = Ask(gateway.catalog.find(model), [prompt], sampling, n, tokens, stops, scored)
-            self._tokens = ask.most_tokens(prompt)
-            client = Client(
-                tenant, tenant if owner is None else owner, most_sequences=most_sequences
+            generation = make_request(
+                *(gateway.catalog.find(model), [prompt], sampling, (stop,) if stop else ()),
+                choices=n,
+                max_tokens=tokens,
+                scores_prompt=scored,
             )
-            self.reply = Reply(gateway, ask, name, client, tracing.context_from({}), self.began)
+            self._tokens = generation.token_limit(prompt)
+            client = Client(tenant, tenant if owner is None else owner, max_sequences=max_sequences)
+            origin = Origin(name, client, tracing.context_from({}), self.began)
+            self.state = gateway.requests.start(generation, origin)
         except ApiError as error:
             self.error = error
         self.task = asyncio.create_task(self._read())
 
     async def _read(self):
         try:
-            while self.reply and not self.reply.is_done:
-                for piece in await self.reply.pieces():
-                    self.texts[piece.index] += piece.text
-                    self.scores[piece.index] += piece.scored
-                    self.ends[piece.index] += piece.finish is not None
+            while self.state and not self.state.is_done:
+                for delta in await self.state.deltas():
+                    self.texts[delta.index] += delta.text
+                    self.scores[delta.index] += delta.scored
+                    self.ends[delta.index] += delta.finish is not None
                     self.times.append(asyncio.get_running_loop().time())
         except ApiError as error:
             self.error = error
@@ -344,8 +354,8 @@ class Request:
         return self
 
     def leave(self):
-        if self.reply and not self.task.done():
-            self.reply.on_error(ApiError(499, "the client left"))
+        if self.state and not self.task.done():
+            self.gateway.requests.fail(self.state, ApiError(499, "the client left"))
 
     def check(self):
         """It ended once with its fault-free text, or with an error after a beginning of that."""

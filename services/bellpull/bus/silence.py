@@ -13,10 +13,10 @@ class Silence(Generic[Peer]):
     declares nobody dead.
     """
 
-    def __init__(self, limit_ticks: int) -> None:
+    def __init__(self, limit_ticks: float) -> None:
         self._limit_ticks = limit_ticks
         self._now = 0
-        self._expires: dict[Peer, int] = {}  # the last tick at which each still counts as alive
+        self._expires: dict[Peer, float] = {}  # the last tick at which each counts as alive
 
     def heard(self, peer: Peer, extra_ticks: int = 0) -> None:
         """Starts its count again. `extra_ticks` moves the limit for this one wait."""
@@ -25,10 +25,10 @@ class Silence(Generic[Peer]):
     def forget(self, peer: Peer) -> None:
         self._expires.pop(peer, None)
 
-    def tick(self) -> list[Peer]:
-        """Forgets and returns those that have now been silent for longer than the limit."""
+    def tick(self, extra_ticks: int = 0) -> list[Peer]:
+        """Forgets and returns those that are now silent for over `extra_ticks` past the limit."""
         self._now += 1
-        silent = [peer for peer, expires in self._expires.items() if expires < self._now]
+        silent = [peer for peer, last in self._expires.items() if last + extra_ticks < self._now]
         for peer in silent:
             del self._expires[peer]
         return silent

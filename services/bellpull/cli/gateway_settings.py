@@ -10,7 +10,7 @@ from bellpull.cli.options import GatewayFlags, listed
 from bellpull.errors import SetupError
 from bellpull.files import read_text
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http.chat_fields import checked_defaults
+from bellpull.gateway.http.chat_body import checked_defaults
 from bellpull.gateway.http.origins import host_name
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.settings import GatewaySettings
@@ -33,7 +33,7 @@ def _hosts(given: list[str] | None, own: str, is_loopback: bool) -> tuple[str, .
 
 def _most_connections() -> int:
     files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return min(GatewaySettings.most_connections, max(files // 2, files - RESERVED_FILES))
+    return min(GatewaySettings.max_connections, max(files // 2, files - RESERVED_FILES))
 
 
 def _template(path: Path | None) -> str | None:
@@ -78,7 +78,7 @@ def settings_from(flags: GatewayFlags, is_alone: bool, is_loopback: bool = True)
         key_file=flags.api_key_file,
         allowed_hosts=_hosts(flags.allow_host, flags.host, is_loopback),
         budget_bytes=flags.budget_mib << 20,
-        most_connections=_most_connections(),
+        max_connections=_most_connections(),
         allowed_origins=tuple(origin.rstrip("/").lower() for origin in listed(flags.allow_origin)),
         engine_wait_s=flags.engine_wait,
         drain_delay_s=flags.drain_delay,

@@ -1,3 +1,5 @@
+"""The errors that a client is told of."""
+
 import re
 import reprlib
 
@@ -35,6 +37,10 @@ class ApiError(Exception):
         return (self.code or "invalid_request") + (f" in {field[0]}" if field and field[0] else "")
 
 
+def unavailable(message: str) -> ApiError:
+    return ApiError(503, message, "unavailable")
+
+
 def client_left() -> ApiError:
     return ApiError(499, "the client left, or had stopped reading")
 
@@ -48,7 +54,7 @@ def bad_request(
 def loggable_bad_request(
     message: str, param: str | None = None, code: str | None = None
 ) -> ApiError:
-    """Its message has nothing of the client's but numbers, so it is the cause too."""
+    """For a message that quotes nothing of the client's but numbers, and so may be logged."""
     return ApiError(400, message, code, param, message)
 
 

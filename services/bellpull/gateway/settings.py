@@ -1,3 +1,5 @@
+"""What the flags set for a gateway."""
+
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,7 +13,7 @@ class GatewaySettings:
     allowed_origins: tuple[str, ...] = ()
     allowed_hosts: tuple[str, ...] = ("*",)  # names, beside localhost and any address
     budget_bytes: int = 128 << 20  # for each owner
-    most_connections: int = 16384
+    max_connections: int = 16384
     engine_wait_s: float = 30.0
     drain_delay_s: float = 0.0
     is_alone: bool = False  # no other model can ever join, so this one answers to any name

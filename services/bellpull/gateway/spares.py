@@ -1,86 +1,98 @@
-"""Replies made ahead, in idle slots, for a client that will ask the same again."""
+"""--spare-replies: replies made ahead, in idle slots, for a client that will ask the same again.
+
+It stands in front of `RequestTable.start`, and exists only where that flag is given.
+"""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import msgspec
+from msgspec.structs import replace
 
-from bellpull.gateway.prompt.tokens import Ask
-from bellpull.gateway.request import Origin, Reply
+from bellpull.bus.silence import Silence
+from bellpull.gateway.failover import Failover
+from bellpull.gateway.request import GenerationRequest, Origin, RequestState
+from bellpull.gateway.request_table import RequestTable
 from bellpull_schemas.messages import TICK_S
 
-MOST_PROMPTS = 64
+MAX_PROMPTS = 64
 KEPT_S = 600
 
 
 @dataclass
-class _Stock:
-    ask: Ask
+class _SparePool:
+    """The spares of one request."""
+
+    generation: GenerationRequest
     origin: Origin
-    replies: list[Reply] = field(default_factory=list)
-    choices: int = 1  # numbers used so far; each gives the one seed another text
-    idle_ticks: int = 0
-
-    def close(self) -> None:
-        for reply in self.replies:
-            reply.close()
+    spares: list[RequestState] = field(default_factory=list)
+    started: int = 0
 
 
-def _would_differ(ask: Ask) -> bool:
+def _would_differ(generation: GenerationRequest) -> bool:
     """Whether asking again is a wish for another reply, and one that is cheap to keep."""
-    sampling = ask.sampling
-    is_random = not ask.is_seeded and sampling.temperature > 0 and sampling.top_k != 1
-    is_plain = sampling.logprobs is None and not (sampling.ignore_eos or ask.tiles)
-    return is_random and is_plain and len(ask.prompts) * ask.choices == 1 and ask.max_tokens != 0
+    sampling = generation.sampling
+    is_random = not generation.is_seeded and sampling.temperature > 0 and sampling.top_k != 1
+    is_plain = sampling.logprobs is None and not (sampling.ignore_eos or generation.tiles)
+    is_single = len(generation.prompts) * generation.choices == 1
+    return is_random and is_plain and is_single and generation.max_tokens != 0
 
 
-def _key(ask: Ask, tenant: str) -> bytes:
-    sampling = msgspec.structs.replace(ask.sampling, seed=0)
-    model = (ask.model.name, ask.model.language.token_ids)
-    facts = (tenant, model, ask.prompts, sampling, ask.max_tokens, ask.stops, ask.expected)
+def _key(generation: GenerationRequest, tenant: str) -> bytes:
+    facts = (
+        (tenant, generation.model, generation.token_ids, generation.prompts, generation.max_tokens),
+        (replace(generation.sampling, seed=0), generation.output.stops, generation.output.expected),
+    )
     return hashlib.sha256(msgspec.json.encode(facts)).digest()
 
 
 class Spares:
-    def __init__(self, count: int, start: Callable[..., Reply]) -> None:
+    def __init__(self, count: int, requests: RequestTable, failover: Failover) -> None:
         self._count = count
-        self._start = start
-        self._stocks: dict[bytes, _Stock] = {}  # the least recently used first
+        self._requests = requests
+        self._failover = failover
+        self._pools: dict[bytes, _SparePool] = {}  # the least recently used first
+        self._used = Silence[bytes](round(KEPT_S / TICK_S))
 
-    def reply_to(self, ask: Ask, origin: Origin) -> Reply:
-        """A spare one if there is any, and otherwise a new one."""
-        has_limits = origin.client.most_sequences or origin.client.tokens_per_minute
-        if not self._count or has_limits or not _would_differ(ask):
-            return self._start(ask, *origin)
-        key = _key(ask, origin.client.tenant)
-        stock = self._stocks.pop(key, _Stock(ask, origin))
-        self._stocks[key] = stock
-        stock.idle_ticks = 0
-        for failed in [reply for reply in stock.replies if reply.error]:
-            stock.replies.remove(failed)
-            failed.close()
+    def start(self, generation: GenerationRequest, origin: Origin) -> RequestState:
+        """Hands out a spare if there is one, and starts the next spares."""
+        if (
+            origin.client.max_sequences
+            or origin.client.tokens_per_minute
+            or not _would_differ(generation)
+        ):
+            return self._requests.start(generation, origin)
+        key = _key(generation, origin.client.tenant)
+        pool = self._pools[key] = self._pools.pop(key, _SparePool(generation, origin))
+        self._used.heard(key)
+        for failed in [spare for spare in pool.spares if spare.error]:
+            pool.spares.remove(failed)
+            self._requests.close(failed)
         # One that has not begun is no faster than a new reply, and would get round a full queue.
-        if reply := next((spare for spare in stock.replies if spare.totals().tokens), None):
-            stock.replies.remove(reply)
-            reply.claim(origin)
+        if state := next((spare for spare in pool.spares if spare.totals().tokens), None):
+            pool.spares.remove(state)
+            state.origin, (submission,) = origin, state.submissions
+            submission.trace = origin.trace
+            submission.submit = replace(submission.submit, request=origin.id, spare=False)
+            self._failover.restart(submission)
         else:
-            reply = self._start(ask, *origin)
-        while len(stock.replies) < self._count:
-            stock.replies.append(self._start(stock.ask, *stock.origin, spare=stock.choices))
-            stock.choices += 1
-        if len(self._stocks) > MOST_PROMPTS:
-            self._stocks.pop(next(iter(self._stocks))).close()
-        return reply
+            state = self._requests.start(generation, origin)
+        while len(pool.spares) < self._count:
+            pool.started += 1
+            pool.spares.append(self._requests.start(pool.generation, pool.origin, pool.started))
+        if len(self._pools) > MAX_PROMPTS:
+            self._drop(next(iter(self._pools)))
+        return state
+
+    def _drop(self, key: bytes) -> None:
+        self._used.forget(key)
+        for spare in self._pools.pop(key).spares:
+            self._requests.close(spare)
 
     def tick(self) -> None:
-        for key, stock in list(self._stocks.items()):
-            stock.idle_ticks += 1
-            if stock.idle_ticks > KEPT_S / TICK_S:
-                self._stocks.pop(key).close()
+        for key in self._used.tick():
+            self._drop(key)
 
-    def stop(self) -> None:
-        """So that a drain does not wait for replies that nobody asked for."""
-        self._count = 0
-        while self._stocks:
-            self._stocks.popitem()[1].close()
+    def close(self) -> None:
+        for key in list(self._pools):
+            self._drop(key)

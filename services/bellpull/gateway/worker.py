@@ -7,11 +7,11 @@ import select
 from collections.abc import Callable
 from typing import TypeVar
 
-from bellpull.gateway.limits.offload import Lane
+from bellpull.gateway.limits.offload import FairThreadPool
 from bellpull.workers.parent import WorkerProcess, command_for
 from bellpull_schemas.messages import TICK_S
 
-MOST_WAITING = 256
+MAX_WAITING = 256
 
 T = TypeVar("T")
 
@@ -36,14 +36,14 @@ def _round_trip(worker: WorkerProcess, request: bytes) -> bytes | None:
 class WorkerPool:
     """A process starts when it is first needed, and a second when two owners need one at once."""
 
-    def __init__(self, module: str, purpose: str, most_waiting: int = MOST_WAITING) -> None:
+    def __init__(self, module: str, purpose: str, max_waiting: int = MAX_WAITING) -> None:
         self._module = module
-        self._lane = Lane(2, purpose, most_waiting)
+        self._threads = FairThreadPool(2, purpose, max_waiting)
         self._idle: queue.LifoQueue[WorkerProcess] = queue.LifoQueue()
 
     async def run(self, work: Callable[[], T]) -> T:
         """Runs `work` on a thread, in its owner's turn. Only such work may call `ask`."""
-        return await self._lane.run(work)
+        return await self._threads.run(work)
 
     def _new(self) -> WorkerProcess:
         return WorkerProcess(command_for(self._module))

@@ -11,15 +11,15 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from bellpull.gateway.errors import ApiError, quoted
 from bellpull.gateway.http import operations
 from bellpull.gateway.http.anthropic import routes as anthropic
-from bellpull.gateway.http.auth import KeyCheck
-from bellpull.gateway.http.failures import HEALTH_PATHS, refusal
+from bellpull.gateway.http.auth import AuthMiddleware
+from bellpull.gateway.http.errors import HEALTH_PATHS, error_response
 from bellpull.gateway.http.llama import routes as llama
 from bellpull.gateway.http.llama import tokenizing
-from bellpull.gateway.http.middleware import Front
+from bellpull.gateway.http.middleware import ContextMiddleware
 from bellpull.gateway.http.openai import responses
 from bellpull.gateway.http.openai import routes as openai
 from bellpull.gateway.http.pages import routes as pages
-from bellpull.gateway.limits.visit import current
+from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.service import Gateway
 
 
@@ -33,7 +33,9 @@ async def _on_error(gateway: Gateway, request: Request, error: Exception) -> Res
         headers = dict(error.headers or {})
         error = ApiError(error.status_code, message, cause="no such route")
     assert isinstance(error, ApiError)
-    return refusal(gateway.tracer, current(), request.scope, error, headers)
+    response = error_response(gateway.tracer, request_context(), request.scope, error)
+    response.headers.update(headers)
+    return response
 
 
 class _UntilFleetIsKnown:
@@ -51,7 +53,7 @@ class _UntilFleetIsKnown:
 
 def make_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, and would not know the bodies.
-    # Its own telemetry would repeat the request's span, and cost time for every token.
+    # FastAPI's telemetry would repeat the request's span, and cost time for every token.
     off: Any = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off)
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
@@ -65,9 +67,9 @@ def make_app(gateway: Gateway) -> FastAPI:
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, partial(_on_error, gateway))
     app.add_middleware(_UntilFleetIsKnown, gateway=gateway)
-    app.add_middleware(KeyCheck, gateway=gateway)
+    app.add_middleware(AuthMiddleware, gateway=gateway)
     if origins := gateway.settings.allowed_origins:
-        # What is added later comes earlier, and a preflight has no key.
+        # Middleware that is added later runs earlier, and a CORS preflight has no key.
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
@@ -75,5 +77,5 @@ def make_app(gateway: Gateway) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["x-trace-id", "x-request-id", "retry-after"],
         )
-    app.add_middleware(Front, gateway=gateway)
+    app.add_middleware(ContextMiddleware, gateway=gateway)
     return app

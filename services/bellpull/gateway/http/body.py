@@ -9,8 +9,8 @@ from starlette.requests import ClientDisconnect, Request
 
 from bellpull.gateway.errors import ApiError, bad_request, client_left, loggable_bad_request, quoted
 from bellpull.gateway.limits.budget import Budgets, MemoryBudget
+from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.offload import offload
-from bellpull.gateway.limits.visit import current
 from bellpull.gateway.text import json_text
 
 MAX_BODY_BYTES = 8 << 20
@@ -18,13 +18,13 @@ MAX_IMAGE_BODY_BYTES = 32 << 20  # where a model takes images
 # An upload has so long, and a second more for each UPLOAD_RATE bytes that arrive.
 UPLOAD_S = 30.0
 UPLOAD_RATE = 32 << 10
-# What reading a body takes at most, in bytes, for each of its bytes and for each of these signs.
-COST_OF_BYTE = 8
-COST_OF_SIGN = {b"{": 1000, b"[": 150, b",": 60}
+# The most memory that parsing takes, in bytes, for each byte of a body and each of these signs.
+MEMORY_PER_BYTE = 8
+MEMORY_PER_SIGN = {b"{": 1000, b"[": 150, b",": 60}
 
 Body = TypeVar("Body", bound=BaseModel)
 T = TypeVar("T")
-# For every list of a body. Without it, each wrong item would get an error of its own.
+# The type of every list in a body. Without FailFast, each wrong item would get its own error.
 Items = Annotated[list[T], FailFast()]
 
 
@@ -73,11 +73,11 @@ def validated(fields: dict[str, Any], kind: type[Body]) -> Body:
 
 
 async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearray:
-    """While it waits for its charge, TCP holds the client back."""
-    visit, length = current(), request.headers.get("content-length", "")
+    """The body is not read until there is memory for it, so TCP holds the client back."""
+    ctx, length = request_context(), request.headers.get("content-length", "")
     if (expected := int(length) if length.isdecimal() else budget.LARGE_BYTES - 1) > limit:
         raise _too_large(limit)
-    visit.charges["upload"] = await budget.take(visit.client.owner, expected)
+    ctx.charges["upload"] = await budget.take(ctx.client.owner, expected)
     data, now = bytearray(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(UPLOAD_S) as timeout:
@@ -88,9 +88,9 @@ async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearr
                 left_s = (timeout.when() or 0) - now() + len(chunk) / UPLOAD_RATE
                 if len(data) > expected:  # it came with no length, and is a large one
                     timeout.reschedule(None)
-                    large, expected = await budget.take(visit.client.owner, limit), limit
-                    visit.release("upload")
-                    visit.charges["upload"] = large
+                    large, expected = await budget.take(ctx.client.owner, limit), limit
+                    ctx.release("upload")
+                    ctx.charges["upload"] = large
                 timeout.reschedule(now() + min(UPLOAD_S, left_s))
     except ClientDisconnect:
         raise client_left() from None
@@ -106,14 +106,14 @@ async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearr
 async def read_body(
     budgets: Budgets, request: Request, kind: type[Body], limit: int = MAX_BODY_BYTES
 ) -> Body:
-    visit, data = current(), await _upload(budgets.uploads, request, limit)
-    visit.body_bytes = len(data)
+    ctx, data = request_context(), await _upload(budgets.uploads, request, limit)
+    ctx.body_bytes = len(data)
 
-    def cost() -> int:
-        signs = sum(data.count(sign) * each for sign, each in COST_OF_SIGN.items())
-        return COST_OF_BYTE * len(data) + signs
+    def memory_needed() -> int:
+        signs = sum(data.count(sign) * each for sign, each in MEMORY_PER_SIGN.items())
+        return MEMORY_PER_BYTE * len(data) + signs
 
-    size = await offload(len(data) // 16, cost)
-    visit.charges["reading"] = await budgets.reading.take(visit.client.owner, size)
-    visit.release("upload")
+    size = await offload(len(data) // 16, memory_needed)
+    ctx.charges["reading"] = await budgets.reading.take(ctx.client.owner, size)
+    ctx.release("upload")
     return await offload(len(data), lambda: parse(data, kind))

@@ -1,4 +1,4 @@
-"""What every request passes first and last: its visit, its origin, and the line if it fails."""
+"""The outermost middleware: it sets the request's context up, and logs the request's failure."""
 
 import logging
 import traceback
@@ -7,8 +7,9 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http import failures, origins
-from bellpull.gateway.limits.visit import CURRENT, Visit
+from bellpull.gateway.http import origins
+from bellpull.gateway.http.errors import error_response, log_failure
+from bellpull.gateway.limits.context import CURRENT, RequestContext
 from bellpull.gateway.service import Gateway
 
 # A large response goes out in parts, so that its charges last until the client has it.
@@ -32,27 +33,27 @@ class _Sender:
         await self._send(message)
 
 
-class Front:
+class ContextMiddleware:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
         self._settings = gateway.settings
         self._tracer = gateway.tracer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        visit, sender, settings = Visit(), _Sender(send), self._settings
-        outer = CURRENT.set(visit)
+        ctx, sender, settings = RequestContext(), _Sender(send), self._settings
+        outer = CURRENT.set(ctx)
         try:
             origins.check(Headers(scope=scope), settings.allowed_hosts, settings.allowed_origins)
             await self._app(scope, receive, sender)
         except Exception as raised:
             error = raised if isinstance(raised, ApiError) else _crash(raised)
-            response = failures.refusal(self._tracer, visit, scope, error)
+            response = error_response(self._tracer, ctx, scope, error)
             if not sender.has_started:
                 await response(scope, receive, send)
         finally:
-            visit.release(*visit.charges)
-            failures.log_failure(visit, scope)
-            visit.error = None  # its traceback holds the body, in a cycle
+            ctx.release(*ctx.charges)
+            log_failure(ctx, scope)
+            ctx.error = None  # its traceback holds the body, in a cycle
             CURRENT.reset(outer)
 
 

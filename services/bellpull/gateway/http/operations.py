@@ -7,17 +7,17 @@ import msgspec
 from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST
 
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import unavailable
 from bellpull.gateway.http.pages.state import slot_for
+from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.ledger import COUNTS
-from bellpull.gateway.limits.visit import current
-from bellpull.gateway.observability.llama_metrics import renamed
+from bellpull.gateway.observability.metrics import llama_families
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry.metrics import exposition, families
 from bellpull_schemas.messages import StallReport
 
 
-def _described(stall: StallReport) -> dict[str, Any]:
+def _stall_entry(stall: StallReport) -> dict[str, Any]:
     return {
         "started": datetime.fromtimestamp(stall.started, UTC).isoformat(timespec="milliseconds"),
         "duration_ms": stall.duration_ms,
@@ -34,11 +34,12 @@ def _described(stall: StallReport) -> dict[str, Any]:
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
 
-    @router.api_route("/health", methods=["GET", "HEAD"])
+    @router.head("/health")
+    @router.get("/health")
     @router.get("/v1/health")
     async def health() -> dict[str, str]:
         if problem := gateway.problem():
-            raise ApiError(503, problem, "unavailable")
+            raise unavailable(problem)
         return {"status": "ok"}
 
     @router.get("/slots")
@@ -47,25 +48,25 @@ def routes(gateway: Gateway) -> APIRouter:
             {
                 "engine": report.engine,
                 "model": report.model,
-                **slot_for(current().client, slot),
+                **slot_for(request_context().client, slot),
                 "is_processing": slot.state != "idle",
             }
-            for report in await gateway.reports.gather(gateway.catalog.engines)
+            for report in await gateway.reports.gather(gateway.fleet.engines)
             for slot in report.slots
         ]
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        reports = await gateway.reports.gather(gateway.catalog.engines)
+        reports = await gateway.reports.gather(gateway.fleet.engines)
         own = families(gateway.metrics.registry, {"gateway": gateway.id})
-        own += families(gateway.llama_metrics.registry, {})
-        own += gateway.ledger.metrics(current().client)
-        text = exposition([*own, *(f for r in reports for f in (*r.metrics, *renamed(r)))])
+        own += families(gateway.metrics.llama_registry, {})
+        own += gateway.ledger.metrics(request_context().client)
+        text = exposition([*own, *(f for r in reports for f in (*r.metrics, *llama_families(r)))])
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     @router.get("/experts")
     async def experts() -> dict[str, Any]:
-        reports = await gateway.reports.gather(gateway.catalog.engines, with_experts=True)
+        reports = await gateway.reports.gather(gateway.fleet.engines, with_experts=True)
         return {
             "experts": [
                 {"engine": r.engine, "model": r.model, **msgspec.to_builtins(r.experts)}
@@ -76,15 +77,15 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.get("/stalls")
     async def stalls() -> dict[str, Any]:
-        sees = current().client.sees
-        return {"stalls": [_described(s) for s in gateway.reports.stalls() if sees(s.tenant)]}
+        sees = request_context().client.sees
+        return {"stalls": [_stall_entry(s) for s in gateway.reports.stalls() if sees(s.tenant)]}
 
     @router.get("/usage")
     async def usage() -> dict[str, Any]:
         return {
             "usage": [
                 {"key": used.name, **{count: getattr(used, count) for count in COUNTS}}
-                for used in gateway.ledger.of_fleet(current().client)
+                for used in gateway.ledger.of_fleet(request_context().client)
             ]
         }
 

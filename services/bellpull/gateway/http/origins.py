@@ -10,7 +10,7 @@ from bellpull.gateway.errors import ApiError, quoted
 
 
 def host_name(authority: str) -> str:
-    """Of a Host header, or of what somebody typed for one."""
+    """From a Host header, or from a value of --allow-host."""
     try:
         name = urlsplit(authority if "://" in authority else f"//{authority}").hostname
     except ValueError:
@@ -19,7 +19,7 @@ def host_name(authority: str) -> str:
 
 
 def _cannot_be_rebound(name: str) -> bool:
-    """A site can point its own name at this machine, and is then its own origin here."""
+    """In DNS rebinding, a site points its own name at this machine to pass as the same origin."""
     try:
         ipaddress.ip_address(name)
     except ValueError:

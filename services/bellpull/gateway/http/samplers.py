@@ -10,11 +10,11 @@ from typing import Annotated, Any, get_args
 
 from pydantic import AliasChoices, Field, field_validator
 
-from bellpull.gateway.catalog import Language, Model
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.http.body import Fields, Items, validated
 from bellpull.gateway.limits.offload import SMALL, offload
 from bellpull.gateway.prompt.breakers import breakers_for
+from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.text import json_text
 from bellpull_schemas.messages import Breakers, SamplerName, Sampling
 
@@ -22,7 +22,7 @@ MAX_BIASES = 4096
 MAX_BIASED_CHARACTERS = 64
 MAX_BREAKERS = 64
 MAX_BREAKER_CHARACTERS = 40
-MAX_SAMPLER_NAMES = 64  # as they are given, with those that mean nothing here
+MAX_SAMPLER_NAMES = 64  # in `samplers`, the unsupported ones included
 BANNED = -1e9
 
 log = logging.getLogger(__name__)
@@ -33,21 +33,27 @@ _OTHER_NAMES = {
     **dict.fromkeys(("typ_p", "typ", "typical"), "typical_p"),
     **{"temp": "temperature", "nucleus": "top_p", "top_nsigma": "top_n_sigma"},
 }
-# Front ends list these whether or not they are on. Turning one on is refused by its own field.
+# Unsupported samplers, which front ends list in `samplers` even when they are off.
 _ABSENT = ("tfs_z", "tfs", "adaptive_p", "infill")
+# The fields that go into `Sampling` as they are.
+_PASSED_ON = (
+    *("temperature", "top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"),
+    *("repeat_penalty", "frequency_penalty", "presence_penalty", "ignore_eos"),
+    *("dry_multiplier", "dry_allowed_length"),
+)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Breaker = Annotated[str, Field(max_length=MAX_BREAKER_CHARACTERS)]
 
 
-def named(*names: str, **limits: Any) -> Any:
+def aliased(*names: str, **limits: Any) -> Any:
     """A field with several names, of which the first one given counts."""
     return Field(validation_alias=AliasChoices(*names), **limits)
 
 
-class Samplers(Fields):
-    max_tokens: int = named(
+class SamplerFields(Fields):
+    max_tokens: int = aliased(
         *("max_completion_tokens", "max_output_tokens", "max_tokens", "n_predict"),
         "max_new_tokens",
         default=-1,
@@ -58,11 +64,11 @@ class Samplers(Fields):
     top_k: int = Field(0, ge=-1)
     top_p: Share = 1.0
     min_p: Share = 0.0
-    typical_p: Share = named("typical_p", "typical", "typ_p", default=1.0)
+    typical_p: Share = aliased("typical_p", "typical", "typ_p", default=1.0)
     top_n_sigma: float = Field(0.0, le=100)
     xtc_probability: Share = 0.0
     xtc_threshold: Share = 0.1
-    repeat_penalty: float = named(
+    repeat_penalty: float = aliased(
         "repeat_penalty", "repetition_penalty", "rep_pen", default=1.0, ge=0.01, le=100
     )
     repeat_last_n: int = Field(64, ge=-1)
@@ -110,17 +116,17 @@ class Samplers(Fields):
     def is_seeded(self) -> bool:
         return self.seed not in (-1, 2**32 - 1)  # the second is llama-server's -1
 
-    def _biased_tokens(self, model: Model, key: Any) -> list[int]:
-        vocabulary = model.language.vocabulary
+    def _biased_tokens(self, model: ServedModel, key: Any) -> list[int]:
+        vocabulary = model.card.vocabulary
         if isinstance(key, str | int) and len(text := str(key)) <= MAX_BIASED_CHARACTERS:
             if isinstance(key, str) and isinstance(self.logit_bias, list):
-                return model.language.tokenizer.encode(key, with_bos=False)
+                return model.card.tokenizer.encode(key, with_bos=False)
             if text.strip().isdecimal() and int(text) < vocabulary:
                 return [int(text)]
         message = f"`logit_bias` has the key {quoted(key)}; use ids from 0 to {vocabulary - 1}"
         raise bad_request(message, "logit_bias")
 
-    def _biases(self, model: Model) -> list[tuple[int, float]]:
+    def _biases(self, model: ServedModel) -> list[tuple[int, float]]:
         """As {"id": bias}, or as llama-server's [[id or text, bias]], where `false` bans."""
         given = self.logit_bias
         too_many = f"`logit_bias` must map at most {MAX_BIASES} token ids to numbers"
@@ -139,49 +145,38 @@ class Samplers(Fields):
             raise bad_request(too_many, "logit_bias")
         return list(biases.items())
 
-    async def sampling(self, model: Model, logprobs: int | None, grammar: str) -> Sampling:
+    async def sampling(self, model: ServedModel, logprobs: int | None, grammar: str) -> Sampling:
         def last(count: int) -> int:
             return model.longest if count < 0 else min(count, model.longest)
 
-        language = model.language
+        card = model.card
         breakers: list[Breakers] = []
         if self.dry_multiplier:
-            given = (language.tokenizer, language.vocabulary, self.dry_sequence_breakers)
+            given = (card.tokenizer, card.vocabulary, self.dry_sequence_breakers)
             breakers = await offload(SMALL, lambda: breakers_for(*given))
         return Sampling(
+            **{name: getattr(self, name) for name in _PASSED_ON},
             seed=self.seed % 2**63 if self.is_seeded else secrets.randbits(63),
-            temperature=self.temperature,
-            top_k=self.top_k if 0 < self.top_k < language.vocabulary else 0,
-            top_p=self.top_p,
-            min_p=self.min_p,
-            typical_p=self.typical_p,
+            top_k=self.top_k if 0 < self.top_k < card.vocabulary else 0,
             top_n_sigma=max(0.0, self.top_n_sigma),
-            xtc_probability=self.xtc_probability,
-            xtc_threshold=self.xtc_threshold,
-            repeat_penalty=self.repeat_penalty,
             repeat_last_n=last(self.repeat_last_n),
-            frequency_penalty=self.frequency_penalty,
-            presence_penalty=self.presence_penalty,
-            dry_multiplier=self.dry_multiplier,
             dry_base=self.dry_base if self.dry_base >= 1 else 1.75,  # as llama-server takes it
-            dry_allowed_length=self.dry_allowed_length,
             dry_last_n=last(self.dry_penalty_last_n),
             dry_breakers=breakers,
             order=self.samplers or None,
             logit_bias=await offload(SMALL * bool(self.logit_bias), lambda: self._biases(model)),
             logprobs=logprobs,
-            ignore_eos=self.ignore_eos,
             grammar=grammar,
         )
 
 
 @lru_cache(64)
-def models_own(language: Language) -> dict[str, Any]:
-    """The sampling settings that came with a model, as far as a request could have them."""
+def model_defaults(card: ParsedCard) -> dict[str, Any]:
+    """Those of the model's own sampling settings that are valid as a request's fields."""
     usable = {}
-    for name, value in language.sampling.items():
+    for name, value in card.sampling.items():
         try:
-            usable[name] = getattr(validated({name: value}, Samplers), name)
+            usable[name] = getattr(validated({name: value}, SamplerFields), name)
         except ApiError as error:
             log.warning("a sampling setting of the model is left out: %s", error.message)
     return usable

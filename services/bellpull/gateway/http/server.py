@@ -11,7 +11,7 @@ from typing import Any
 import uvicorn
 
 from bellpull.errors import SetupError
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import unavailable
 from bellpull.gateway.http.app import make_app
 from bellpull.gateway.http.connections import KEEP_ALIVE_S, UNSENT_BYTES, Connection, Connections
 from bellpull.gateway.service import Gateway
@@ -38,13 +38,13 @@ def listen(host: str, port: int) -> socket.socket:
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # the command handles them, for all of its services
+        yield  # the command handles signals, for all of its services
 
 
 class HttpServer:
     def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
         self._gateway = gateway
-        connections = Connections(gateway.settings.most_connections, gateway.tracer)
+        connections = Connections(gateway.settings.max_connections, gateway.tracer)
         protocol: Any = partial(Connection, connections)
         config = uvicorn.Config(
             make_app(gateway),
@@ -65,8 +65,7 @@ class HttpServer:
 
     async def drain(self, timeout_s: float) -> None:
         """Fails /health until a proxy has noticed, and then waits for the requests in progress."""
-        self._gateway.draining = True
-        self._gateway.spares.stop()
+        self._gateway.begin_drain()
         delay_s = min(self._gateway.settings.drain_delay_s, timeout_s)
         await asyncio.sleep(delay_s)
         await self._stop_listening(timeout_s - delay_s)
@@ -77,9 +76,9 @@ class HttpServer:
 
     async def close(self) -> None:
         message = "the gateway shut down before the reply was complete; retry"
-        self._gateway.draining = self._gateway.is_closing = True
-        self._gateway.spares.stop()
-        self._gateway.dispatcher.fail_all(ApiError(503, message, "unavailable"))
+        self._gateway.begin_drain()
+        self._gateway.is_closing = True
+        self._gateway.requests.fail_all(unavailable(message))
         await self._stop_listening(1.0)
         self._server.force_exit = True
         await asyncio.wait([self._task], timeout=1.0)

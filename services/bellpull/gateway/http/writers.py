@@ -1,18 +1,55 @@
 """What the dialects' replies have in common."""
 
-import secrets
+import time
+from abc import ABC, abstractmethod
 from typing import Any
 
 import msgspec
 
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.http.errors import openai_error
 from bellpull.gateway.observability.totals import Totals
-from bellpull.gateway.text.tokenizer import Tokenizer
+from bellpull.gateway.output.processor import Delta
+from bellpull.gateway.request import RequestState
+from bellpull_schemas.messages import Logprob
 
 Json = dict[str, Any]
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+class ReplyWriter(ABC):
+    """Writes one request's deltas in a dialect."""
+
+    def __init__(self, state: RequestState) -> None:
+        self._state = state
+        self._generation = state.generation
+        self._bytes_of = state.generation.output.tokenizer.bytes_of
+        self._created = int(time.time())
+
+    @abstractmethod
+    def whole(self, deltas: list[Delta]) -> Json | list[Json]:
+        """The body of a reply that is not streamed, from one delta for each choice."""
+
+    @abstractmethod
+    def events(self, deltas: list[Delta], is_last: bool) -> bytes:
+        """Server-sent events."""
+
+    def error_event(self, error: ApiError) -> bytes:
+        return data_event({"error": openai_error(error)})
+
+    def _token_text(self, token: int) -> str:
+        """A token that is only part of a character is spelt out, so that no two look alike."""
+        try:
+            return self._bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self._bytes_of(token))
+
+    def _token_entry(self, token: int, logprob: float) -> Json:
+        data = list(self._bytes_of(token))
+        return {"token": self._token_text(token), "logprob": logprob, "bytes": data}
+
+    def _logprob_entry(self, token: int, logprob: Logprob) -> msgspec.Raw:
+        top = [self._token_entry(*other) for other in logprob.top]
+        return encoded({**self._token_entry(token, logprob.value), "top_logprobs": top})
 
 
 def data_event(body: Json) -> bytes:
@@ -23,22 +60,8 @@ def named_event(kind: str, **fields: Any) -> bytes:
     return f"event: {kind}\n".encode() + data_event({"type": kind, **fields})
 
 
-def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """A token that is only part of a character is spelt out, so that no two look alike."""
-    data = tokenizer.bytes_of(token)
-    try:
-        return data.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-
-def token_entry(tokenizer: Tokenizer, token: int, logprob: float) -> Json:
-    data = list(tokenizer.bytes_of(token))
-    return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": data}
-
-
 def encoded(entry: object) -> msgspec.Raw:
-    """For what is repeated or plentiful. As Python objects it would take ten times the memory."""
+    """JSON that is written now, since as Python objects it would take ten times the memory."""
     return msgspec.Raw(msgspec.json.encode(entry))
 
 

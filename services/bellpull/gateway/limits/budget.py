@@ -32,13 +32,11 @@ class Charge:
 class Budget:
     """No charge is larger than one owner's part, so whatever waits is served in the end."""
 
-    def __init__(
-        self, each: int, total: int, purpose: str, most_waiting: int | None = None
-    ) -> None:
+    def __init__(self, each: int, total: int, purpose: str, max_waiting: int | None = None) -> None:
         self._each = each
         self._left = total
         self._purpose = purpose
-        self._most_waiting = most_waiting  # for each owner
+        self._max_waiting = max_waiting  # for each owner
         self._held: Counter[str] = Counter()
         self._waiting: OrderedDict[str, deque[tuple[Charge, int, asyncio.Future[None]]]]
         self._waiting = OrderedDict()  # the next in turn first
@@ -66,15 +64,15 @@ class Budget:
             pass
 
     def _serve(self, owner: str) -> bool:
-        line = self._waiting[owner]
-        charge, amount, granted = line[0]
+        waiters = self._waiting[owner]
+        charge, amount, granted = waiters[0]
         if not granted.cancelled():
             if not self._grow(charge, amount):
                 return False
             granted.set_result(None)
-        line.popleft()
+        waiters.popleft()
         self._waiting.move_to_end(owner)
-        if not line:
+        if not waiters:
             del self._waiting[owner]
         return True
 
@@ -82,8 +80,8 @@ class Budget:
         charge = Charge(self, owner)
         if owner not in self._waiting and self._grow(charge, amount):
             return charge
-        if len(self._waiting.get(owner, ())) == self._most_waiting:
-            message = f"{self._most_waiting} requests are waiting {self._purpose}; retry shortly"
+        if len(self._waiting.get(owner, ())) == self._max_waiting:
+            message = f"{self._max_waiting} requests are waiting {self._purpose}; retry shortly"
             raise ApiError(429, message, "queue_full")
         granted = asyncio.get_running_loop().create_future()
         self._waiting.setdefault(owner, deque()).append((charge, amount, granted))
@@ -99,7 +97,7 @@ class Budget:
 class MemoryBudget:
     """Small charges have a part of their own, so that they never wait behind large ones."""
 
-    OWNERS_AT_ONCE = 4  # so many can use all of their parts
+    OWNERS_AT_ONCE = 4  # that can each use the whole of their part
     LARGE_BYTES = 1 << 20
 
     def __init__(self, small: int, large: int, purpose: str) -> None:
@@ -111,12 +109,12 @@ class MemoryBudget:
 
 
 class Budgets:
-    """A gateway's. A request takes them in this order, so no two can wait for each other."""
+    """A request takes these in this order, so no two requests can wait for each other."""
 
     def __init__(self, size: int, connections: int) -> None:
         """`size` is in bytes, for each owner."""
         self.requests = Budget(connections * 3 // 4, connections, "for a connection")
-        self.door = Budget(2, 16, "to be let in")  # in one turn of the event loop
+        self.arrivals = Budget(2, 16, "to be let in")  # in one turn of the event loop
         self.uploads = MemoryBudget(size // 4, size // 2, "to be uploaded")
         self.reading = MemoryBudget(size // 4, size // 2, "to be read")
         self.images = Budget(size, MemoryBudget.OWNERS_AT_ONCE * size, "for image memory", 64)

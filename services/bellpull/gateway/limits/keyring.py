@@ -1,6 +1,7 @@
 """The API keys, with their names and limits. The key file is read again when it changes."""
 
 import asyncio
+import contextlib
 import hashlib
 import logging
 import re
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from bellpull.errors import SetupError
 from bellpull.files import read_text
-from bellpull.gateway.limits.visit import Client
+from bellpull.gateway.limits.context import Client
 from bellpull.gateway.settings import GatewaySettings
 
 LOOK_EVERY_S = 0.5
@@ -16,7 +17,7 @@ LOOK_EVERY_S = 0.5
 _FIRST_SETTING = re.compile(r"\s+(?=[A-Za-z][\w-]*\s*=\s*[^=\s])")
 _SETTING = re.compile(r"""([\w-]+)\s*=\s*("[^"]*"|'[^']*'|[^\s,]+)[\s,]*(?:#.*)?""")
 _NAME = re.compile(r"[\w .@+'-]{1,64}")
-_COUNTS = {"sequences": "most_sequences", "tokens-per-minute": "tokens_per_minute"}
+_COUNTS = {"sequences": "max_sequences", "tokens-per-minute": "tokens_per_minute"}
 _ADVICE = "write KEY name=ann sequences=4 tokens-per-minute=10000 admin=true, or only some of these"
 
 log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def _settings(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _with_settings(client: Client, text: str) -> Client:
-    """Its errors never quote the line, which holds a key."""
+    """No error may quote `text`, which could be part of a key."""
     for setting, value in _settings(text):
         if setting == "name":
             if not _NAME.fullmatch(value):
@@ -78,7 +79,7 @@ class Keyring:
 
     def _client(self, key: str) -> Client:
         if (digest := _digest(key.encode())) not in self._tenants:
-            # It travels on the bus, so it is slow to turn back into the key.
+            # The tenant travels on the bus, so it must be slow to turn back into the key.
             slow = hashlib.pbkdf2_hmac("sha256", key.encode(), b"bellpull tenant", 20_000, 12)
             self._tenants[digest] = slow.hex()
         tenant = self._tenants[digest]
@@ -99,7 +100,7 @@ class Keyring:
         return found
 
     def find(self, key: bytes) -> Client | None:
-        """By its digest, so that the time taken tells nothing of any key."""
+        """Looks its digest up, so that the time taken tells nothing of any key."""
         return self._clients.get(_digest(key))
 
     def __len__(self) -> int:
@@ -112,17 +113,20 @@ class Keyring:
         self._told_to_reload.set()
 
     async def follow_file(self) -> None:
-        """The text is compared, which works through symlinks, mounts and every kind of editor."""
+        """Polls the text, which works through symlinks, mounts and every kind of editor."""
         seen, problem = self._text, ""
         while self._file:
-            is_told = await _is_set_within(self._told_to_reload, LOOK_EVERY_S)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._told_to_reload.wait(), LOOK_EVERY_S)
+            is_told = self._told_to_reload.is_set()
+            self._told_to_reload.clear()
             try:
                 text = await asyncio.to_thread(read_text, self._file, "--api-key-file")
             except SetupError as error:
                 if str(error) != problem:
                     log.error("%s; the keys stay as they were", problem := str(error))
                 continue
-            # Twice the same, because a file that is being saved may be only half there.
+            # Only a text that was read twice counts, since a file being saved may be half there.
             if is_told or text == seen != self._text:
                 await asyncio.to_thread(self._reload, text)
             seen, problem = text, ""
@@ -136,12 +140,3 @@ class Keyring:
 
 def _refuse(problem: str) -> None:
     raise SetupError(problem) from None
-
-
-async def _is_set_within(event: asyncio.Event, seconds: float) -> bool:
-    try:
-        await asyncio.wait_for(event.wait(), seconds)
-    except TimeoutError:
-        return False
-    event.clear()
-    return True

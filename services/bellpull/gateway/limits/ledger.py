@@ -8,11 +8,8 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from bellpull.bus.base import Bus
 from bellpull.gateway.errors import ApiError, loggable_bad_request
-from bellpull.gateway.limits.visit import Client
-from bellpull.gateway.observability.totals import Totals
-from bellpull_schemas import subjects
+from bellpull.gateway.limits.context import Client
 from bellpull_schemas.messages import KeyUsage, MetricFamily, Usage
 
 # Replies that have used a key's tokens up go on when it has this many seconds' worth again.
@@ -25,10 +22,12 @@ COUNTS = {
     "generated_tokens": "Tokens generated.",
 }
 
+_Table = dict[tuple[str, str], KeyUsage]  # by tenant and name
+
 
 @dataclass
 class _Bucket:
-    """It holds a minute's tokens, and fills evenly."""
+    """A token bucket, which holds a minute's tokens."""
 
     limit: int
     at: float
@@ -44,15 +43,15 @@ class _Bucket:
         return self.limit - self.used
 
 
-def _add(table: dict[tuple[str, str], KeyUsage], more: KeyUsage) -> None:
+def _add(table: _Table, more: KeyUsage) -> None:
     known = table.setdefault((more.tenant, more.name), KeyUsage(more.tenant, more.name))
     for count in COUNTS:
         setattr(known, count, getattr(known, count) + getattr(more, count))
 
 
-def _by_name(table: dict[tuple[str, str], KeyUsage], viewer: Client) -> list[KeyUsage]:
+def _by_name(table: _Table, viewer: Client) -> list[KeyUsage]:
     """Several keys may have one name, as while a key is being replaced."""
-    merged: dict[tuple[str, str], KeyUsage] = {}
+    merged: _Table = {}
     for usage in table.values():
         if viewer.sees(usage.tenant):
             _add(merged, replace(usage, tenant=""))
@@ -60,17 +59,16 @@ def _by_name(table: dict[tuple[str, str], KeyUsage], viewer: Client) -> list[Key
 
 
 class Ledger:
-    def __init__(self, bus: Bus, gateway: str, limit_of: Callable[[str], int]) -> None:
+    def __init__(self, gateway: str, limit_of: Callable[[str], int]) -> None:
         """`limit_of` gives a tenant's tokens a minute, or 0."""
-        self._bus = bus
         self._gateway = gateway
         self._limit_of = limit_of
         self._now = asyncio.get_running_loop().time
         self._buckets: dict[str, _Bucket] = {}  # by tenant
-        self._own: dict[tuple[str, str], KeyUsage] = {}
-        self._fleet: dict[tuple[str, str], KeyUsage] = {}
-        self._untold: dict[tuple[str, str], KeyUsage] = {}
-        self._untold_tokens: Counter[str] = Counter()
+        self._own: _Table = {}
+        self._fleet: _Table = {}
+        self._unpublished: _Table = {}
+        self._unpublished_tokens: Counter[str] = Counter()
 
     def _bucket(self, tenant: str) -> _Bucket | None:
         if not (limit := self._limit_of(tenant)):
@@ -90,7 +88,7 @@ class Ledger:
                 "minute; shorten it, or raise the key's tokens-per-minute"
             )
             raise loggable_bad_request(message, "prompt", "rate_limit_exceeded")
-        # Or new prompts would take what the paused replies are waiting for.
+        # New prompts must leave the tokens that paused replies are waiting for.
         kept = bucket.enough_to_resume if self.is_overdrawn(client.tenant) else 0
         if (lacking := max(prompt_tokens, kept) - bucket.left(self._now())) > 0:
             wait_s = math.ceil(lacking * 60 / bucket.limit)
@@ -103,7 +101,7 @@ class Ledger:
     def spend(self, tenant: str, tokens: int) -> None:
         if bucket := self._bucket(tenant):
             bucket.used += tokens
-            self._untold_tokens[tenant] += tokens
+            self._unpublished_tokens[tenant] += tokens
 
     def is_overdrawn(self, tenant: str) -> bool:
         if (bucket := self._bucket(tenant)) is None:
@@ -112,18 +110,16 @@ class Ledger:
         bucket.is_overdrawn = bucket.left(self._now()) < least
         return bucket.is_overdrawn
 
-    def end(self, client: Client, totals: Totals | None, has_failed: bool) -> None:
-        tokens = (totals.prompt_tokens, totals.cached_tokens, totals.tokens) if totals else ()
-        usage = KeyUsage(client.tenant, client.name, 1, int(has_failed), *tokens)
-        for table in (self._own, self._fleet, self._untold):
+    def add_request(self, usage: KeyUsage) -> None:
+        for table in (self._own, self._fleet, self._unpublished):
             _add(table, usage)
 
-    def tick(self) -> None:
-        if self._untold or self._untold_tokens:
-            news = Usage(self._gateway, dict(self._untold_tokens), list(self._untold.values()))
-            self._bus.publish(subjects.USAGE, news)
-            self._untold.clear()
-            self._untold_tokens.clear()
+    def take_news(self) -> Usage | None:
+        """What the other gateways have not been told yet."""
+        spent, ended = dict(self._unpublished_tokens), list(self._unpublished.values())
+        self._unpublished.clear()
+        self._unpublished_tokens.clear()
+        return Usage(self._gateway, spent, ended) if spent or ended else None
 
     def on_usage(self, news: Usage) -> None:
         if news.gateway == self._gateway:

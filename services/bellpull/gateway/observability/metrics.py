@@ -1,32 +1,68 @@
-"""A gateway's own Prometheus metrics."""
+"""A gateway's Prometheus metrics: its own, and those that llama-server's dashboards look for."""
+
+from collections.abc import Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from bellpull.gateway.observability.totals import Totals
 from bellpull.telemetry.metrics import SECONDS
+from bellpull_schemas.messages import MetricFamily, Report
 
 
 class GatewayMetrics:
     def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        self.queue = Histogram(
-            "bellpull_queue_seconds",
-            "From submission to a slot.",
-            registry=registry,
-            buckets=SECONDS,
+        self.registry = own = CollectorRegistry()
+        seconds = partial(Histogram, registry=own, buckets=SECONDS)
+        counter = partial(Counter, registry=own)
+        self.queue = seconds("bellpull_queue_seconds", "From submission to a slot.")
+        self.first_token = seconds(
+            "bellpull_first_token_seconds", "From a request's arrival to its first token."
         )
-        self.first_token = Histogram(
-            "bellpull_first_token_seconds",
-            "From a request's arrival to its first token.",
-            registry=registry,
-            buckets=SECONDS,
+        self.requests = counter("bellpull_requests", "Requests by outcome.", ["status"])
+        self.recoveries = counter("bellpull_recoveries", "Sequences resubmitted.")
+        self.yields = counter("bellpull_yields", "Times that a sequence gave its slot up.")
+        self.sequences = Gauge("bellpull_sequences", "Sequences in progress.", registry=own)
+
+        # These get no labels, since scripts for llama-server expect none.
+        self.llama_registry = CollectorRegistry()
+        counter = partial(Counter, registry=self.llama_registry)
+        gauge = partial(Gauge, registry=self.llama_registry)
+        self._prompt_tokens = counter("llamacpp:prompt_tokens", "Prompt tokens computed.")
+        self._prompt_s = counter("llamacpp:prompt_seconds", "Requests' time on their prompts.")
+        self._tokens = counter("llamacpp:tokens_predicted", "Tokens generated.")
+        self._predicted_s = counter(
+            "llamacpp:tokens_predicted_seconds", "Requests' time on their replies."
         )
-        self.requests = Counter(
-            "bellpull_requests", "Requests by outcome.", ["status"], registry=registry
+        self._prompt_speed = gauge(
+            "llamacpp:prompt_tokens_seconds", "The last prompt's tokens per second."
         )
-        self.recoveries = Counter(
-            "bellpull_recoveries", "Sequences resubmitted.", registry=registry
+        self._speed = gauge(
+            "llamacpp:predicted_tokens_seconds", "The last reply's tokens per second."
         )
-        self.yields = Counter(
-            "bellpull_yields", "Times that a sequence gave its slot up.", registry=registry
-        )
-        self.sequences = Gauge("bellpull_sequences", "Sequences in progress.", registry=registry)
+        self.processing = gauge("llamacpp:requests_processing", "Sequences that have a slot.")
+        self.deferred = gauge("llamacpp:requests_deferred", "Sequences that wait for a slot.")
+
+    def add_reply(self, totals: Totals) -> None:
+        self._tokens.inc(totals.tokens)
+        self._predicted_s.inc(totals.predicted_ms / 1e3)
+        if totals.prompt_ms:
+            self._prompt_tokens.inc(totals.prompt_tokens - totals.cached_tokens)
+            self._prompt_s.inc(totals.prompt_ms / 1e3)
+            self._prompt_speed.set(totals.prompt_per_second)
+        if totals.predicted_ms:
+            self._speed.set(totals.predicted_per_second)
+
+
+def llama_families(report: Report) -> Iterator[MetricFamily]:
+    """An engine's metrics under llama-server's names, with the engine's labels."""
+    for family in report.metrics:
+        if family.name.startswith("bellpull_moe_cache_") and family.type == "counter":
+            name = family.name.replace("bellpull_", "llamacpp:")
+            text, suffix = family.help, "_total"
+        elif family.name == "bellpull_window_rows":
+            name, text, suffix = "llamacpp:n_decode", "Windows computed.", "_count"
+        else:
+            continue
+        found = [(f"{name}_total", s[1], s[2]) for s in family.samples if s[0].endswith(suffix)]
+        yield MetricFamily(name, "counter", text, found)

@@ -1,22 +1,8 @@
-"""What a reply cost."""
+"""The token counts and times of a reply."""
 
 from typing import NamedTuple
 
-from bellpull_schemas.messages import Lookups, Record
-
-
-def added_up(earlier: Record | None, later: Record) -> Record:
-    """Of a sequence's attempts, but for their lookups. It was the first that read the prompt."""
-    if earlier is None:
-        return later
-    return Record(
-        finish=later.finish,
-        cached_tokens=earlier.cached_tokens,
-        prompt_ms=earlier.prompt_ms,
-        predicted_ms=earlier.predicted_ms + later.prompt_ms + later.predicted_ms,
-        drafted=earlier.drafted + later.drafted,
-        accepted=earlier.accepted + later.accepted,
-    )
+from bellpull_schemas.messages import Lookups
 
 
 class Totals(NamedTuple):
@@ -28,7 +14,7 @@ class Totals(NamedTuple):
     predicted_ms: float
     lookups: Lookups | None
     reasoning_tokens: int
-    drafted: int  # tokens that were guessed ahead
+    drafted: int  # by speculative decoding
     accepted: int
 
     @property

@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Sequence
 
 
-class TextStream:
+class Detokenizer:
     """Holds back half a character, and whatever may yet turn out to be a stop string."""
 
     def __init__(self, stops: Sequence[str] = (), strip_first_space: bool = False) -> None:
@@ -31,13 +31,15 @@ class TextStream:
             end, start = min(found)
             self.stopped = text[start:end]
             return text[:start]
-        safe = len(text) if is_last else min(open_from(text, stop) for stop in self._stops)
+        safe = (
+            len(text) if is_last else min(partial_match_start(text, stop) for stop in self._stops)
+        )
         self._held = text[safe:]
         return text[:safe]
 
 
-def open_from(text: str, stop: str, start: int = 0) -> int:
-    """Where the longest end of `text[start:]` that begins `stop` starts."""
+def partial_match_start(text: str, stop: str, start: int = 0) -> int:
+    """The first place from `start` at which the rest of `text` is a beginning of `stop`."""
     at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)

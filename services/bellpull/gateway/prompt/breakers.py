@@ -30,9 +30,9 @@ _spellings = lru_cache(8)(_Spellings)
 
 
 def breakers_for(tokenizer: Tokenizer, vocabulary: int, strings: Iterable[str]) -> list[Breakers]:
-    """Each token that holds a string, and each that ends with its beginning, with the rest.
+    """A string is inside one token, or begins at one token's end and goes on in the next ones.
 
-    It takes passes over the vocabulary, so call it off the event loop.
+    This goes through the whole vocabulary, so call it off the event loop.
     """
     spellings, whole = _spellings(tokenizer, vocabulary), set[int]()
     rests: defaultdict[str, set[str]] = defaultdict(set)  # by the beginning

@@ -9,31 +9,33 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 
-from bellpull.gateway.catalog import Language, Model
 from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.limits.budget import Budget
 from bellpull.gateway.limits.offload import SMALL, on_body
-from bellpull.gateway.output.markup.base import Begins, Expected, Message, Tool
-from bellpull.gateway.output.markup.lark import MOST_CHARACTERS, Lark, too_large
+from bellpull.gateway.output.markup.base import ExpectedReply, Message, ReplyStart, Tool
+from bellpull.gateway.output.markup.lark import MAX_CHARACTERS, Lark, too_large
 from bellpull.gateway.prompt.grammars.compile import (
     CHECKER,
-    Wanted,
+    GrammarSource,
     compiled,
     enforceable,
+    problem_with,
     serialized,
 )
-from bellpull.gateway.prompt.history import fitted, strictly_alternating
-from bellpull.gateway.prompt.images.sources import Picture
+from bellpull.gateway.prompt.history import fit_to_template, strictly_alternating
+from bellpull.gateway.prompt.images.sources import ImageSource
+from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.prompt.tokens import encode
+from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.messages import Tile, Vision
 
 if TYPE_CHECKING:
-    from bellpull.gateway.prompt.images.tiles import Tiled
-    from bellpull.gateway.service import Gateway
+    from bellpull.gateway.prompt.images.tiles import TiledImage
 
 T = TypeVar("T")
 
 
-class Choice(NamedTuple):
+class ToolChoice(NamedTuple):
     """Whether the model calls a tool, and among which it chooses."""
 
     mode: Literal["auto", "none", "required"] = "auto"
@@ -46,15 +48,17 @@ class Conversation:
 
     messages: list[Message]
     tools: tuple[Tool, ...] = ()
-    choice: Choice = field(default_factory=Choice)
+    choice: ToolChoice = field(default_factory=ToolChoice)
     is_parallel: bool = True
-    answer: Wanted | None = None
+    answer: GrammarSource | None = None
     variables: dict[str, Any] = field(default_factory=dict)
     continues: bool = False  # whether a last turn of the assistant's is to be carried on
     inlines_reasoning: bool = False
 
-    def pictures(self) -> list[Picture]:
-        return [p for message in self.messages for p in message["content"] if type(p) is Picture]
+    def pictures(self) -> list[ImageSource]:
+        return [
+            p for message in self.messages for p in message["content"] if type(p) is ImageSource
+        ]
 
     def callable_tools(self) -> tuple[Tool, ...]:
         mode, names = self.choice
@@ -66,11 +70,11 @@ class Conversation:
         return tuple(t for t in self.tools if mode != "none" and (t.name in names or not names))
 
 
-class Prompt(NamedTuple):
+class ChatPrompt(NamedTuple):
     tokens: list[int]
     tiles: list[Tile]
     pixels: dict[bytes, bytes]  # by digest
-    expected: Expected
+    expected: ExpectedReply
     grammar: str
 
 
@@ -82,7 +86,7 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     return change(value) if isinstance(value, str) else value
 
 
-def _joined(parts: list[str | Picture], image: str) -> str:
+def _joined(parts: list[str | ImageSource], image: str) -> str:
     pairs = zip([None, *parts], parts, strict=False)
     return "".join(
         "\n" * isinstance(last, str) + part if isinstance(part, str) else image
@@ -97,71 +101,75 @@ def _as_parts(text: str, image: str) -> list[dict[str, str]]:
     return parts[1:] or [{"type": "text", "text": ""}]
 
 
-def _rendered(language: Language, messages: list[Message], variables: dict[str, Any]) -> str:
-    image = language.image_marker
+def _rendered(card: ParsedCard, messages: list[Message], variables: dict[str, Any]) -> str:
+    image = card.image_marker
 
     def attempt(turns: list[Message], **defaults: Any) -> str:
         turns = [
             {**turn, "content": _as_parts(turn["content"], image)}
-            if language.habits.needs_parts or (image and image in turn["content"])
+            if card.caps.needs_parts or (image and image in turn["content"])
             else turn
             for turn in turns
         ]
-        return language.template.render(turns, defaults | variables)
+        return card.template.render(turns, defaults | variables)
 
     try:
         return attempt(messages)
     except ApiError:
         with contextlib.suppress(ApiError):
             return attempt(strictly_alternating(messages))
-        with contextlib.suppress(ApiError):  # some loop over the tools without looking
+        with contextlib.suppress(ApiError):  # some templates loop over `tools` even if it is None
             return attempt(messages, tools=[])
         raise
 
 
-def render(language: Language, chat: Conversation) -> tuple[str, Begins]:
-    """Only the template's own markers are control tokens. The user's are hidden, to stay text."""
-    habits, image = language.habits, language.image_marker
-    hide = partial(_map_strings, change=language.tokenizer.hide_markers)
+def render(card: ParsedCard, chat: Conversation) -> tuple[str, ReplyStart]:
+    """Only the template may write special tokens. The client's are escaped, and stay text."""
+    markup, image = card.markup, card.image_marker
+    escape = partial(_map_strings, change=card.tokenizer.escape_special)
     shown = () if chat.choice.mode == "none" else chat.tools
-    tools = tuple(Tool(t.name, hide(t.description), hide(t.parameters)) for t in shown)
-    messages = [{**m, "content": _joined(m["content"], image)} for m in hide(chat.messages)]
+    tools = tuple(Tool(t.name, escape(t.description), escape(t.parameters)) for t in shown)
+    messages = [{**m, "content": _joined(m["content"], image)} for m in escape(chat.messages)]
     prefill, last = "", messages[-1]
     if chat.continues and messages[1:] and last["role"] == "assistant" and "tool_calls" not in last:
         prefill = messages.pop()["content"]
-    variables = hide(chat.variables)
-    if tools and habits.markup.is_in_template:
-        variables["tools"] = [habits.markup.declared(tool) for tool in tools]
-    text = _rendered(language, fitted(messages, tools, habits), variables)
-    return habits.markup.hand_over(text, prefill)
+    variables = escape(chat.variables)
+    if tools and markup.is_in_template:
+        variables["tools"] = [markup.declared(tool) for tool in tools]
+    text = _rendered(card, fit_to_template(messages, tools, markup, card.caps), variables)
+    return markup.finish_prompt(text, prefill)
 
 
 def _constrained(
-    language: Language, expected: Expected, answer: Wanted | None
-) -> tuple[Expected, str]:
+    card: ParsedCard, expected: ExpectedReply, answer: GrammarSource | None
+) -> tuple[ExpectedReply, str]:
     if answer and not expected.must_call:
         expected = replace(expected, answer=compiled(answer))
-    return expected, _grammar(language, expected)
+    return expected, _grammar(card, expected)
 
 
-def _grammar(language: Language, expected: Expected) -> str:
-    markup, tools = language.habits.markup, expected.tools
-    if len(msgspec.json.encode([tool.parameters for tool in tools])) > MOST_CHARACTERS:
+def _grammar(card: ParsedCard, expected: ExpectedReply) -> str:
+    markup, tools = card.markup, expected.tools
+    if len(msgspec.json.encode([tool.parameters for tool in tools])) > MAX_CHARACTERS:
         raise too_large()
     if expected.answer and not markup.markers(expected):
         return serialized(expected.answer)
     tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
-    lark = Lark(language.tokenizer.whole_tokens(markup.markers(expected)))
+    lark = Lark(card.tokenizer.whole_tokens(markup.markers(expected)))
     try:
-        return lark.finish(markup.grammar(lark, replace(expected, tools=tuple(tight))))
+        grammars = lark.finish(markup.grammar(lark, replace(expected, tools=tuple(tight))))
+        if problem := problem_with(*grammars):
+            message = f"the tools' schemas cannot be enforced: {problem}; simplify them"
+            raise bad_request(message, "tools", "invalid_grammar")
+        return serialized(*grammars)
     except RecursionError:
         raise bad_request("the tools' schemas are nested too deeply", "tools") from None
 
 
-def _with_images(model: Model, text: str, images: "list[Tiled]") -> str:
-    if not images or (vision := model.language.vision) is None:
+def _with_images(model: ServedModel, text: str, images: "list[TiledImage]") -> str:
+    if not images or (vision := model.card.vision) is None:
         return text
-    marker = model.language.image_marker
+    marker = model.card.image_marker
     first, *rest = text.split(marker)
     if len(rest) != len(images):
         message = "this model's chat template leaves an image out; put images in user messages"
@@ -171,7 +179,7 @@ def _with_images(model: Model, text: str, images: "list[Tiled]") -> str:
 
 
 def _tiles(
-    vision: Vision | None, tokens: list[int], images: "list[Tiled]"
+    vision: Vision | None, tokens: list[int], images: "list[TiledImage]"
 ) -> tuple[list[Tile], dict[bytes, bytes]]:
     if vision is None:
         return [], {}
@@ -181,51 +189,57 @@ def _tiles(
     return tiles, dict(pixels)
 
 
-async def _images(gateway: "Gateway", model: Model, chat: Conversation) -> "list[Tiled]":
+async def _images(
+    model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
+) -> "list[TiledImage]":
     if not (pictures := chat.pictures()):
         return []
-    if (vision := model.language.vision) is None:
+    if (vision := model.card.vision) is None:
         message = f"{model.name!r} takes no images; leave them out, or serve a model that does"
         raise bad_request(message, "messages", "invalid_image", message)
     from bellpull.gateway.prompt.images.loading import load  # Pillow is slow to import
 
-    return await load(pictures, vision, gateway.settings, gateway.budgets.images)
+    return await load(pictures, vision, settings, budget)
 
 
 async def with_template(work: Callable[[], T]) -> T:
-    """Never on the event loop, because the template itself may be slow."""
+    """Runs `work` on a thread even for a small body, because a template may be slow."""
     return await on_body(work, least=SMALL)
 
 
-async def prepare(gateway: "Gateway", model: Model, chat: Conversation) -> Prompt:
+async def build_prompt(
+    model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
+) -> ChatPrompt:
     tools = chat.callable_tools()
-    images = await _images(gateway, model, chat)
+    images = await _images(model, chat, settings, budget)
 
-    def work() -> tuple[list[int], list[Tile], dict[bytes, bytes], Begins]:
-        text, begins = render(model.language, chat)
-        tokens = encode(model, _with_images(model, text, images))
-        return tokens, *_tiles(model.language.vision, tokens, images), begins
+    def work() -> tuple[list[int], list[Tile], dict[bytes, bytes], ReplyStart]:
+        text, begins = render(model.card, chat)
+        tokens = encode(model, [_with_images(model, text, images)])
+        return tokens, *_tiles(model.card.vision, tokens, images), begins
 
     tokens, tiles, pixels, begins = await with_template(work)
     must_call = chat.choice.mode == "required"
-    is_trained = model.language.habits.markup.is_in_template
+    is_trained = model.card.markup.is_in_template
     # A named tool is called once. A model that never learnt to call would not know when to stop.
     is_single = must_call and (len(chat.choice.names) == 1 or not is_trained)
     is_parallel = chat.is_parallel and not is_single
-    expected = Expected(tools, must_call, is_parallel, None, begins, chat.inlines_reasoning)
-    # A model that is free to call or not is left to its training, if it has had any.
+    expected = ExpectedReply(tools, must_call, is_parallel, None, begins, chat.inlines_reasoning)
+    # An optional call needs no grammar, unless a tool is strict or the model never learnt to call.
     if chat.answer or must_call or any(tool.is_strict or not is_trained for tool in tools):
-        constrain = partial(_constrained, model.language, expected, chat.answer)
-        return Prompt(tokens, tiles, pixels, *await CHECKER.run(constrain))
-    return Prompt(tokens, tiles, pixels, expected, "")
+        constrain = partial(_constrained, model.card, expected, chat.answer)
+        return ChatPrompt(tokens, tiles, pixels, *await CHECKER.run(constrain))
+    return ChatPrompt(tokens, tiles, pixels, expected, "")
 
 
-async def count_tokens(gateway: "Gateway", model: Model, chat: Conversation) -> int:
-    """Also of a prompt that would not fit."""
-    language, images = model.language, await _images(gateway, model, chat)
+async def count_tokens(
+    model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
+) -> int:
+    """Counts even a prompt that is too long for the model."""
+    card, images = model.card, await _images(model, chat, settings, budget)
 
     def work() -> int:
-        text, _ = render(language, chat)
-        return sum(map(len, language.tokenizer.pieces(_with_images(model, text, images))))
+        text, _ = render(card, chat)
+        return sum(map(len, card.tokenizer.chunks(_with_images(model, text, images))))
 
     return await with_template(work)

@@ -16,16 +16,16 @@ from bellpull.gateway.output.markup.json_calls import (
     Mistral,
     MistralList,
 )
-from bellpull.gateway.output.markup.tagged import Thinking
+from bellpull.gateway.output.markup.tagged import ThinkingTags
 from bellpull.gateway.output.markup.xml_calls import Xml
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 
 _TAGGED = (Gemma4, Xml, Hermes, Mistral, MistralList, Llama3)
 _THINKING = (
-    Thinking("<|channel>", "<channel|>", "thought\n", recurs=True),
-    Thinking("[THINK]", "[/THINK]", recurs=True),
-    Thinking("<think>", "</think>"),
+    ThinkingTags("<|channel>", "<channel|>", "thought\n", recurs=True),
+    ThinkingTags("[THINK]", "[/THINK]", recurs=True),
+    ThinkingTags("<think>", "</think>"),
 )
 _WRAPPERS = ("<response>", "</response>")  # Granite 3.3
 
@@ -44,12 +44,13 @@ _CALLED: list[dict[str, Any]] = [
 
 
 @dataclass(frozen=True)
-class Habits:
-    markup: Markup
+class TemplateCaps:
+    """Which conversations a chat template shows in full."""
+
     takes_system: bool
     takes_later_system: bool
     takes_repeated_roles: bool
-    needs_parts: bool  # it shows a list of parts, and not a string
+    needs_parts: bool  # `content` must be a list of parts, and not a string
 
 
 def _rendered(template: ChatTemplate, messages: list[dict[str, Any]], **variables: Any) -> str:
@@ -59,7 +60,7 @@ def _rendered(template: ChatTemplate, messages: list[dict[str, Any]], **variable
         return ""
 
 
-def _markup(template: ChatTemplate, tokenizer: Tokenizer) -> Markup:
+def detect_markup(template: ChatTemplate, tokenizer: Tokenizer) -> Markup:
     source = template.source
     thinking = next(
         (t for t in _THINKING if t.closer in source or t.closer in tokenizer.added), None
@@ -78,7 +79,7 @@ def _markup(template: ChatTemplate, tokenizer: Tokenizer) -> Markup:
     return Generic(thinking)
 
 
-def habits_of(template: ChatTemplate, tokenizer: Tokenizer) -> Habits:
+def detect_caps(template: ChatTemplate) -> TemplateCaps:
     def shows(content: Any, *roles: str, at: int = 0) -> bool:
         messages = [{"role": role, "content": "a"} for role in roles]
         messages[at]["content"] = content
@@ -87,8 +88,7 @@ def habits_of(template: ChatTemplate, tokenizer: Tokenizer) -> Habits:
     as_parts = [{"type": "text", "text": _PROBE}]
     needs_parts = not shows(_PROBE, "user") and shows(as_parts, "user")
     probe = as_parts if needs_parts else _PROBE
-    return Habits(
-        markup=_markup(template, tokenizer),
+    return TemplateCaps(
         takes_system=shows(probe, "system", "user"),
         takes_later_system=shows(probe, "system", "user", "assistant", "system", "user", at=3),
         takes_repeated_roles=shows(probe, "user", "user"),

@@ -1,24 +1,24 @@
 """Fits a conversation to a chat template that would refuse it, or leave parts of it out."""
 
-from bellpull.gateway.output.markup.base import Message, Tool
-from bellpull.gateway.prompt.detect import Habits
+from bellpull.gateway.output.markup.base import Markup, Message, Tool
+from bellpull.gateway.prompt.detect import TemplateCaps
 
 _OPENING: Message = {"role": "user", "content": "Begin."}
 
 
 def _with_names(messages: list[Message]) -> list[Message]:
-    """A result names its call, and some templates want the tool."""
-    names, named = {}, []
+    """Adds the tool's name to each result, which names only its call. Some templates want it."""
+    names, aliased = {}, []
     for message in messages:
         for call in message.get("tool_calls", ()):
             names[call["id"]] = call["function"]["name"]
         name = names.get(message.get("tool_call_id"))
-        named.append({"name": name, **message} if name else message)
-    return named
+        aliased.append({"name": name, **message} if name else message)
+    return aliased
 
 
 def _one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Each call is followed by its own result."""
+    """Splits parallel calls into turns, each followed by its result."""
     fitted: list[Message] = []
     waiting: list[Message] = []  # turns with one call each
     for message in messages:
@@ -38,17 +38,17 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return fitted + waiting
 
 
-def _merged(messages: list[Message], habits: Habits) -> list[Message]:
-    """A system turn that cannot stand where it is keeps its place as the user's words."""
+def _merged(messages: list[Message], caps: TemplateCaps) -> list[Message]:
+    """Joins turns that the template cannot take apart. A misplaced system turn is the user's."""
     fitted: list[Message] = []
     for message in messages:
         role, last = message["role"], fitted[-1]["role"] if fitted else None
         is_stray = role == "system" and not (
-            habits.takes_later_system if fitted else habits.takes_system
+            caps.takes_later_system if fitted else caps.takes_system
         )
         is_repeat = role == last and role in ("user", "assistant")
         if (is_stray and last in ("system", "user", "tool")) or (
-            is_repeat and not habits.takes_repeated_roles and "tool_calls" not in fitted[-1]
+            is_repeat and not caps.takes_repeated_roles and "tool_calls" not in fitted[-1]
         ):
             content = f"{fitted[-1]['content']}\n\n{message['content']}"
             fitted[-1] = {**message, **fitted[-1], "content": content}
@@ -57,15 +57,17 @@ def _merged(messages: list[Message], habits: Habits) -> list[Message]:
     return fitted
 
 
-def fitted(messages: list[Message], tools: tuple[Tool, ...], habits: Habits) -> list[Message]:
-    markup, messages = habits.markup, _with_names(messages)
+def fit_to_template(
+    messages: list[Message], tools: tuple[Tool, ...], markup: Markup, caps: TemplateCaps
+) -> list[Message]:
+    messages = _with_names(messages)
     if not markup.is_parallel:
         messages = _one_call_a_turn(messages)
-    return _merged(markup.fit_history(messages, tools), habits)
+    return _merged(markup.fit_history(messages, tools), caps)
 
 
 def strictly_alternating(messages: list[Message]) -> list[Message]:
-    """For a template that has refused them: the user begins, and never follows a tool's result."""
+    """For the strictest templates: the user begins, and never follows a tool's result."""
     mended: list[Message] = []
     for message in messages:
         role, last = message["role"], mended[-1] if mended else {"role": "system"}

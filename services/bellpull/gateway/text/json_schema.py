@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 Schema = dict[str, Any]
+Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
 
 _TYPES: dict[type, str] = {
     str: "string",
@@ -19,7 +20,9 @@ _TYPES: dict[type, str] = {
 }
 _COMBINERS = ("anyOf", "oneOf", "allOf")
 _LONGEST_LITERAL = 10_000
-_MOST_HOPS = 64
+_MAX_HOPS = 64
+# The white space in constrained JSON: enough to indent, and too little for a model to be stuck in.
+_BLANKS = r"[ ]|\n[ \t]{0,32}"
 
 
 class Member(NamedTuple):
@@ -58,7 +61,7 @@ def _target(reference: str, root: Schema) -> Any:
 def _alternatives(schema: Any, root: Schema, seen: set[str]) -> Iterator[Schema]:
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(reference := schema.get("$ref"), str):
-        if reference not in seen and len(seen) < _MOST_HOPS:
+        if reference not in seen and len(seen) < _MAX_HOPS:
             seen.add(reference)
             yield from _alternatives(_target(reference, root), root, seen)
     elif values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
@@ -110,5 +113,11 @@ def _closed(schema: Any) -> Any:
 
 
 def closed(schema: Any) -> Any:
-    """With no keys but the listed ones, unless it asks for them: a model would make keys up."""
+    """Forbids keys that the schema neither lists nor asks for, as a model would make them up."""
     return schema if '"allOf"' in json.dumps(schema) else _closed(schema)
+
+
+def from_schema(schema: Any, is_lenient: bool = False) -> Grammar:
+    """A lenient grammar leaves out the keywords that cannot be enforced."""
+    options = {"whitespace_pattern": _BLANKS, "lenient": is_lenient, "coerce_one_of": is_lenient}
+    return {"json_schema": {**schema, "x-guidance": options}}

@@ -10,13 +10,13 @@ import re
 from typing import Any
 
 from bellpull.gateway.errors import ApiError, loggable_bad_request
-from bellpull.gateway.limits.visit import current
+from bellpull.gateway.limits.context import request_context
 
 MAX_DEPTH = 32
-MOST = {"objects and lists": 1 << 16, "strings": 1 << 18, "values": 1 << 21}
-# These are slow to write out again, which the libraries do with the GIL held.
-MOST["numbers with a fraction"] = 1 << 17
-MOST_DIGITS = 320  # the largest double has 309
+MAX_COUNTS = {"objects and lists": 1 << 16, "strings": 1 << 18, "values": 1 << 21}
+# Floats are slow to write out again, which the libraries do with the GIL held.
+MAX_COUNTS["numbers with a fraction"] = 1 << 17
+MAX_DIGITS = 320  # the largest double has 309
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -25,9 +25,11 @@ def _too_deep() -> ApiError:
 
 
 def _count(kind: str, count: int) -> None:
-    parsed = current().parsed
-    if parsed[kind] + count > MOST[kind]:
-        message = f"the request's JSON has over {MOST[kind]} {kind}; send it in several requests"
+    parsed = request_context().parsed
+    if parsed[kind] + count > MAX_COUNTS[kind]:
+        message = (
+            f"the request's JSON has over {MAX_COUNTS[kind]} {kind}; send it in several requests"
+        )
         raise loggable_bad_request(message, code="body_too_large")
     parsed[kind] += count
 
@@ -41,7 +43,7 @@ def _count_values(text: str) -> None:
 
 
 def _mended(value: Any, depth: int = 0) -> Any:
-    """Mends half a surrogate pair, which a client's cut can leave."""
+    """Mends half a surrogate pair, as is left where a client cut a string."""
     if isinstance(value, str):
         if value.isascii() or not _SURROGATE.search(value):
             return value
@@ -55,11 +57,11 @@ def _mended(value: Any, depth: int = 0) -> Any:
     return value
 
 
-# Calls of Python functions are where the parser lets other threads run.
+# The parser lets other threads run only while it calls Python functions, such as these two.
 def _integer(digits: str) -> int:
-    if len(digits) > MOST_DIGITS:
+    if len(digits) > MAX_DIGITS:
         raise loggable_bad_request(
-            f"the JSON has a number of over {MOST_DIGITS} digits; send it as a string"
+            f"the JSON has a number of over {MAX_DIGITS} digits; send it as a string"
         )
     return int(digits)
 

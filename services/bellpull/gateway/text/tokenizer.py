@@ -1,4 +1,4 @@
-"""A model's tokenizer, with control markers parsed only where they are meant."""
+"""A model's tokenizer, which can take a special token's text as ordinary text."""
 
 import re
 import secrets
@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 import msgspec
 import tokenizers
 
-from bellpull.gateway.text.markers import Markers
-from bellpull.gateway.text.pieces import in_pieces
+from bellpull.gateway.text.chunks import encode_in_chunks
+from bellpull.gateway.text.special_tokens import SpecialTokenFinder
 from bellpull_schemas.messages import ModelCard
 
 # Byte-level vocabularies write each byte as a printable character.
@@ -23,9 +23,9 @@ class _Decoding(msgspec.Struct):
 
 
 class Tokenizer:
-    """The library parses either all markers in a text or none, and a chat needs some.
+    """The library parses either all special tokens in a text or none, and a chat needs some.
 
-    So it is told to parse none, and each marker gets a stand-in that no user can guess. A marker
+    So it is told to parse none, and each gets a stand-in that no user can guess. A special token
     is parsed by swapping it for its stand-in first.
     """
 
@@ -43,11 +43,11 @@ class Tokenizer:
         self._size = inner.get_vocab_size()
         self._added = inner.get_added_tokens_decoder()
         self.added: dict[str, int] = {t.content: index for index, t in self._added.items()}
-        markers = {index: token for index, token in self._added.items() if token.special}
-        self._marker_ids = {token.content: index for index, token in markers.items()}
-        self._markers = Markers(self._marker_ids)
+        specials = {index: token for index, token in self._added.items() if token.special}
+        self._special_ids = {token.content: index for index, token in specials.items()}
+        self._finder = SpecialTokenFinder(self._special_ids)
         self._secret = secrets.token_hex(8)
-        self._hidden = re.compile(f"\ue002{self._secret}(\\d+)\ue001")
+        self._escaped = re.compile(f"\ue002{self._secret}(\\d+)\ue001")
         # What the tokenizer puts around a text, found by encoding one.
         probe = inner.encode("a")
         start = probe.special_tokens_mask.index(0) if 0 in probe.special_tokens_mask else 0
@@ -58,42 +58,42 @@ class Tokenizer:
                 tokenizers.AddedToken(
                     self._stand_in(index), lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
                 )
-                for index, t in markers.items()
+                for index, t in specials.items()
             ]
         )
-        self._real_ids = {inner.token_to_id(self._stand_in(index)): index for index in markers}
+        self._real_ids = {inner.token_to_id(self._stand_in(index)): index for index in specials}
         self._bytes: dict[int, bytes] = {}
 
-    def _stand_in(self, marker: int, opening: str = "\ue000") -> str:
-        return f"{opening}{self._secret}{marker}\ue001"
+    def _stand_in(self, token: int, opening: str = "\ue000") -> str:
+        return f"{opening}{self._secret}{token}\ue001"
 
-    def hide_markers(self, text: str) -> str:
-        """Makes `encode` take this text's markers as ordinary text."""
-        return self._markers.replace(text, lambda m: self._stand_in(self._marker_ids[m], "\ue002"))
+    def escape_special(self, text: str) -> str:
+        """Makes `encode` take this text's special tokens as ordinary text."""
+        return self._finder.replace(text, lambda m: self._stand_in(self._special_ids[m], "\ue002"))
 
-    def show_markers(self, text: str) -> str:
-        return self._hidden.sub(lambda m: self._added[int(m[1])].content, text)
+    def unescape_special(self, text: str) -> str:
+        return self._escaped.sub(lambda m: self._added[int(m[1])].content, text)
 
     def whole_tokens(self, texts: Iterable[str]) -> dict[str, int]:
         """Those of the texts that were added to the vocabulary as one token."""
         return {text: self.added[text] for text in texts if text in self.added}
 
-    def pieces(self, text: str, with_bos: bool = True) -> Iterator[list[int]]:
-        """With exactly one BOS, if the model wants one, whether or not the text has its own."""
-        text = self._markers.replace(text, lambda m: self._stand_in(self._marker_ids[m]))
+    def chunks(self, text: str, with_bos: bool = True) -> Iterator[list[int]]:
+        """A model that wants a BOS gets exactly one, whether or not the text has its own."""
+        text = self._finder.replace(text, lambda m: self._stand_in(self._special_ids[m]))
         start = self._start if with_bos else []
-        for found in in_pieces(self._inner, self.show_markers(text)):
+        for found in encode_in_chunks(self._inner, self.unescape_special(text)):
             ids = [self._real_ids.get(token, token) for token in found]
             yield ids if ids[: len(start)] == start else start + ids
             start = []
 
     def encode(self, text: str, with_bos: bool = True) -> list[int]:
-        return [token for piece in self.pieces(text, with_bos) for token in piece]
+        return [token for chunk in self.chunks(text, with_bos) for token in chunk]
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
 
-    def is_marker(self, token: int) -> bool:
+    def is_special(self, token: int) -> bool:
         return token in self._added and bool(self._added[token].special)
 
     def bytes_of(self, token: int) -> bytes:

@@ -1,4 +1,4 @@
-"""Anthropic's Messages API."""
+"""The routes and the fields of /v1/messages."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -6,34 +6,34 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, Field
 
 from bellpull.gateway.errors import bad_request
-from bellpull.gateway.http.anthropic.writer import MessageShape
+from bellpull.gateway.http.anthropic.writer import MessagesWriter
 from bellpull.gateway.http.body import Fields, Items
-from bellpull.gateway.http.chat_fields import (
+from bellpull.gateway.http.chat_body import (
     MAX_MESSAGES,
     MAX_TOOLS,
-    Chatting,
+    ChatBody,
     Content,
     Function,
-    choice_of,
     tool_call,
+    tool_choice_of,
     turn,
     unknown_part,
 )
-from bellpull.gateway.http.exchange import Exchange, Translated
-from bellpull.gateway.http.generation import (
+from bellpull.gateway.http.generate import GenerationResponse, PreparedRequest
+from bellpull.gateway.http.generation_body import (
     UNSUPPORTED,
-    Neutral,
-    off,
+    NeutralValues,
+    grammar_of_format,
+    neutral_if_off,
     read_generation,
-    wanted_by_format,
 )
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import Choice, count_tokens
-from bellpull.gateway.prompt.grammars.compile import Wanted
-from bellpull.gateway.prompt.images.sources import Picture
+from bellpull.gateway.prompt.chat import ToolChoice
+from bellpull.gateway.prompt.grammars.compile import GrammarSource
+from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.service import Gateway
 
-# It changes with every request, so no prefix would ever be found in the cache.
+# A system block that starts so is dropped: it differs in each request, and would defeat the cache.
 _BILLING = "x-anthropic-billing-header"
 
 
@@ -65,12 +65,12 @@ class _Block(Fields):
     content: Blocks = Field(default=[])
     is_error: bool = False
 
-    def part(self) -> str | Picture:
+    def part(self) -> str | ImageSource:
         if self.type in ("text", "tool_reference"):
             return self.text or self.tool_name
         if isinstance(source := self.source, _Source):
             if self.type == "image":
-                return Picture(source.url or f"data:;base64,{source.data}")
+                return ImageSource(source.url or f"data:;base64,{source.data}")
             if self.type == "document" and source.type == "text":
                 return source.data
         raise unknown_part(self.type, "messages")
@@ -81,7 +81,7 @@ class _Block(Fields):
         return turn("tool", flagged, tool_call_id=self.tool_use_id)
 
 
-class _Message(Fields):
+class _AnthropicMessage(Fields):
     role: Literal["user", "assistant", "system"]
     content: Blocks = Field(default=[])
 
@@ -89,7 +89,7 @@ class _Message(Fields):
         def of(kind: str) -> list[_Block]:
             return [block for block in self.content if block.type == kind]
 
-        # With them go the blocks of Anthropic's own tools, from a session that began there.
+        # These endings also match the blocks of Anthropic's server-side tools, which are dropped.
         apart = ("thinking", "tool_use", "tool_result")
         content = [block.part() for block in self.content if not block.type.endswith(apart)]
         calls = [tool_call(block.id, block.name, block.input) for block in of("tool_use")]
@@ -99,17 +99,17 @@ class _Message(Fields):
         return [*results, own] if content or not results else results
 
 
-class _Tool(Function):
+class _AnthropicTool(Function):
     type: str = "custom"
 
 
-class _ToolChoice(Fields):
+class _AnthropicToolChoice(Fields):
     type: str = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
-class _Thinking(Fields):
+class _ThinkingConfig(Fields):
     type: str = ""
 
 
@@ -118,15 +118,18 @@ class _OutputConfig(Fields):
     format: dict[str, Any] = Field(default={})
 
 
-class Messages(Chatting):
-    unsupported: ClassVar[Neutral] = {**UNSUPPORTED, **off("mcp_servers", "container")}
+class MessagesBody(ChatBody):
+    unsupported: ClassVar[NeutralValues] = {
+        **UNSUPPORTED,
+        **neutral_if_off("mcp_servers", "container"),
+    }
 
     n: Literal[1] = 1
-    messages: Items[_Message] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[_AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Blocks = Field(default=[])
-    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking = _Thinking()
+    tools: Items[_AnthropicTool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: _AnthropicToolChoice = _AnthropicToolChoice()
+    thinking: _ThinkingConfig = _ThinkingConfig()
     output_config: _OutputConfig = _OutputConfig()
     output_format: dict[str, Any] = Field(default={})
 
@@ -135,9 +138,13 @@ class Messages(Chatting):
         opening = [turn("system", system)] if any(system) else []
         return opening + [turn for message in self.messages for turn in message.turns()]
 
-    def offered(self) -> tuple[list[Function], Choice, bool]:
+    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
         given = self.tool_choice
-        choice = choice_of("any", [given.name]) if given.type == "tool" else choice_of(given.type)
+        choice = (
+            tool_choice_of("any", [given.name])
+            if given.type == "tool"
+            else tool_choice_of(given.type)
+        )
         # Tools with a type are Anthropic's own, and come with no schema.
         functions: list[Function] = [tool for tool in self.tools if tool.type == "custom"]
         if self.tools and not functions:
@@ -153,14 +160,14 @@ class Messages(Chatting):
             return level if level in ("low", "medium", "high") else "on"
         return super().effort() or "none"
 
-    def own_format(self) -> Wanted | None:
+    def format_grammar(self) -> GrammarSource | None:
         given = self.output_config.format or self.output_format
-        return wanted_by_format(given, "output_config.format") or super().own_format()
+        return grammar_of_format(given, "output_config.format") or super().format_grammar()
 
 
-async def _messages(gateway: Gateway, request: Request) -> Translated:
-    body, model = await read_generation(gateway, request, Messages)
-    return Translated(await body.chat_ask(gateway, model), body.stream, MessageShape)
+async def _messages(gateway: Gateway, request: Request) -> PreparedRequest:
+    body, model = await read_generation(gateway, request, MessagesBody)
+    return PreparedRequest(await body.to_chat_request(gateway, model), body.stream, MessagesWriter)
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -168,11 +175,11 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/messages")
     async def messages() -> Response:
-        return Exchange(gateway, "chat", "msg_", _messages)
+        return GenerationResponse(gateway, "chat", "msg_", _messages)
 
     @router.post("/messages/count_tokens")
     async def count(request: Request) -> dict[str, int]:
-        body, model = await read_generation(gateway, request, Messages)
-        return {"input_tokens": await count_tokens(gateway, model, await body.read_conversation())}
+        body, model = await read_generation(gateway, request, MessagesBody)
+        return {"input_tokens": await body.count_tokens(gateway, model)}
 
     return router

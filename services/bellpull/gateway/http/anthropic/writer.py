@@ -1,14 +1,19 @@
-"""Replies in the shape of Anthropic's Messages API."""
+"""Replies for Anthropic's Messages API."""
 
 import contextlib
 
 from pydantic_core import from_json
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http.error_bodies import anthropic_error
-from bellpull.gateway.http.writers import Json, named_event, new_id
+from bellpull.gateway.http.errors import anthropic_error, new_id
+from bellpull.gateway.http.writers import (
+    Json,
+    ReplyWriter,
+    named_event,
+)
 from bellpull.gateway.output.markup.parts import Kind, Part
-from bellpull.gateway.request import Piece, Reply
+from bellpull.gateway.output.processor import Delta
+from bellpull.gateway.request import RequestState
 
 _DELTAS = {
     "content": ("text_delta", "text"),
@@ -25,21 +30,21 @@ def _block(kind: Kind, text: str) -> Json:
     return {"type": "text", "text": text}
 
 
-def _ending(piece: Piece) -> Json:
-    usual = {"length": "max_tokens", "tool_calls": "tool_use"}.get(str(piece.finish), "end_turn")
-    reason = "stop_sequence" if piece.stop else usual
-    return {"stop_reason": reason, "stop_sequence": piece.stop or None}
+def _ending(delta: Delta) -> Json:
+    usual = {"length": "max_tokens", "tool_calls": "tool_use"}.get(str(delta.finish), "end_turn")
+    reason = "stop_sequence" if delta.stop else usual
+    return {"stop_reason": reason, "stop_sequence": delta.stop or None}
 
 
-class MessageShape:
-    def __init__(self, reply: Reply) -> None:
-        self._reply = reply
+class MessagesWriter(ReplyWriter):
+    def __init__(self, state: RequestState) -> None:
+        super().__init__(state)
         self._has_begun = False
         self._index = -1  # of the block that is open
         self._kind: Kind | None = None
 
     def _usage(self) -> Json:
-        totals = self._reply.totals()
+        totals = self._state.totals()
         return {
             "input_tokens": totals.prompt_tokens - totals.cached_tokens,
             "cache_read_input_tokens": totals.cached_tokens,
@@ -49,26 +54,26 @@ class MessageShape:
 
     def _message(self, content: list[Json]) -> Json:
         return {
-            "id": self._reply.request,
+            "id": self._state.origin.id,
             "type": "message",
             "role": "assistant",
-            "model": self._reply.ask.model.name,
+            "model": self._generation.model,
             "content": content,
             "stop_reason": None,
             "stop_sequence": None,
             "usage": self._usage(),
         }
 
-    def whole(self, pieces: list[Piece]) -> Json:
+    def whole(self, deltas: list[Delta]) -> Json:
         blocks: list[Json] = []
-        for kind, text in pieces[0].chat_parts():
+        for kind, text in deltas[0].chat_parts():
             if kind != "arguments":
                 blocks.append(_block(kind, text))
                 continue
             with contextlib.suppress(ValueError):
                 given = from_json(text, allow_partial=True, allow_inf_nan=False)
                 blocks[-1]["input"] = given if isinstance(given, dict) else {}
-        return self._message(blocks) | _ending(pieces[0])
+        return self._message(blocks) | _ending(deltas[0])
 
     def _close(self) -> bytes:
         return named_event("content_block_stop", index=self._index) if self._kind else b""
@@ -82,18 +87,18 @@ class MessageShape:
             events += named_event("content_block_start", index=self._index, content_block=block)
         if part.kind != "call":
             kind, key = _DELTAS[part.kind]
-            delta = {"type": kind, key: part.text}
-            events += named_event("content_block_delta", index=self._index, delta=delta)
+            change = {"type": kind, key: part.text}
+            events += named_event("content_block_delta", index=self._index, delta=change)
         return events
 
-    def events(self, pieces: list[Piece], is_last: bool) -> bytes:
+    def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         events = []
         if not self._has_begun:
             self._has_begun = True
             events.append(named_event("message_start", message=self._message([])))
-        events += [self._add(part) for piece in pieces for part in piece.chat_parts()]
+        events += [self._add(part) for delta in deltas for part in delta.chat_parts()]
         if is_last:
-            ending = named_event("message_delta", delta=_ending(pieces[0]), usage=self._usage())
+            ending = named_event("message_delta", delta=_ending(deltas[0]), usage=self._usage())
             events += [self._close(), ending, named_event("message_stop")]
         return b"".join(events) or named_event("ping")
 

@@ -8,34 +8,34 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from bellpull.gateway.catalog import Model
 from bellpull.gateway.http.body import Items
-from bellpull.gateway.http.exchange import Exchange, Translated
-from bellpull.gateway.http.generation import (
+from bellpull.gateway.http.generate import GenerationResponse, PreparedRequest
+from bellpull.gateway.http.generation_body import (
     LLAMA_ONLY,
     MAX_TOP_LOGPROBS,
-    Generation,
-    Neutral,
-    off,
+    GenerationBody,
+    NeutralValues,
+    neutral_if_off,
     read_generation,
     with_defaults,
 )
-from bellpull.gateway.http.llama.tokenizing import Mixed, mixed
-from bellpull.gateway.http.llama.writer import LlamaShape
-from bellpull.gateway.http.openai.fields import Chat
-from bellpull.gateway.http.samplers import LLAMA_ORDER, Samplers, Share
+from bellpull.gateway.http.llama.tokenizing import MixedPrompt, mixed_prompt
+from bellpull.gateway.http.llama.writer import LlamaWriter
+from bellpull.gateway.http.openai.bodies import ChatCompletionBody
+from bellpull.gateway.http.samplers import LLAMA_ORDER, SamplerFields, Share
 from bellpull.gateway.http.writers import Json
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.prompt.chat import render, with_template
-from bellpull.gateway.prompt.tokens import encode_all
+from bellpull.gateway.prompt.model import ServedModel
+from bellpull.gateway.prompt.tokens import encode
 from bellpull.gateway.service import Gateway
 from bellpull_schemas.messages import SamplerName
 
 
-class Completion(Generation):
-    """With llama-server's defaults. What it would ignore is ignored here too."""
+class LlamaCompletionBody(GenerationBody):
+    """It has llama-server's defaults, and ignores the fields that llama-server ignores."""
 
-    unsupported: ClassVar[Neutral] = {**LLAMA_ONLY, **off("response_fields")}
+    unsupported: ClassVar[NeutralValues] = {**LLAMA_ONLY, **neutral_if_off("response_fields")}
 
     prompt: Any = ""
     temperature: float = Field(0.8, ge=0, le=100)
@@ -46,43 +46,43 @@ class Completion(Generation):
     n_probs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     return_tokens: bool = False
 
-    def prompts(self) -> list[Mixed]:
+    def prompts(self) -> list[MixedPrompt]:
         given = self.prompt
         is_batch = isinstance(given, list) and given and not any(type(p) is int for p in given)
         self.check_count(len(given) if is_batch else 1)
-        return [mixed(prompt, "prompt") for prompt in (given if is_batch else [given])]
+        return [mixed_prompt(prompt, "prompt") for prompt in (given if is_batch else [given])]
 
     def settings(self) -> Json:
-        settings = self.model_dump(include=set(Samplers.model_fields))
+        settings = self.model_dump(include=set(SamplerFields.model_fields))
         return {**settings, "n_predict": self.max_tokens, "n_probs": self.n_probs}
 
 
-async def _completion(gateway: Gateway, request: Request) -> Translated:
-    body, model = await read_generation(gateway, request, Completion)
-    prompts = await on_body(lambda: [encode_all(model, parts) for parts in body.prompts()])
-    ask = await body.ask(model, prompts, body.n_probs or None)
-    # As it was understood: every reply repeats it, and the client's own may be megabytes.
-    settings = body.settings() | {"logit_bias": ask.sampling.logit_bias}
+async def _completion(gateway: Gateway, request: Request) -> PreparedRequest:
+    body, model = await read_generation(gateway, request, LlamaCompletionBody)
+    prompts = await on_body(lambda: [encode(model, parts) for parts in body.prompts()])
+    generation = await body.to_request(model, prompts, body.n_probs or None)
+    # Every reply repeats the settings, and the client's own `logit_bias` may be megabytes.
+    settings = body.settings() | {"logit_bias": generation.sampling.logit_bias}
     lists_tokens = body.return_tokens or body.stream
-    shape = partial(LlamaShape, settings=settings, lists_tokens=lists_tokens)
-    return Translated(ask, body.stream, shape)
+    writer = partial(LlamaWriter, settings=settings, lists_tokens=lists_tokens)
+    return PreparedRequest(generation, body.stream, writer)
 
 
-def _props(gateway: Gateway, model: Model) -> Json:
-    language, template = model.language, model.language.template
-    engines = [s for s in gateway.catalog.engines.values() if s.model == model.name]
+def _props(gateway: Gateway, model: ServedModel) -> Json:
+    card, template = model.card, model.card.template
+    engines = [s for s in gateway.fleet.engines.values() if s.model == model.name]
     defaults = gateway.settings.defaults
-    params = with_defaults(Completion.model_validate({}), model, defaults).settings()
-    on_v1 = with_defaults(Generation.model_validate({}), model, defaults)
+    params = with_defaults(LlamaCompletionBody.model_validate({}), model, defaults).settings()
+    on_v1 = with_defaults(GenerationBody.model_validate({}), model, defaults)
     return {
         "default_generation_settings": {"n_ctx": model.longest, "params": params},
-        "v1_generation_settings": on_v1.model_dump(include=set(Samplers.model_fields)),
+        "v1_generation_settings": on_v1.model_dump(include=set(SamplerFields.model_fields)),
         "total_slots": sum(status.slots for status in engines if not status.draining),
         "model_alias": model.name,
         "model_path": model.name,
-        "modalities": {"vision": language.vision is not None, "audio": False},
+        "modalities": {"vision": card.vision is not None, "audio": False},
         "chat_template": template.source,
-        "chat_format": language.habits.markup.name,
+        "chat_format": card.markup.name,
         **template.tokens,
         "build_info": f"bellpull {version('bellpull')}",
     }
@@ -97,7 +97,7 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/completion")
     async def complete() -> Response:
-        return Exchange(gateway, "text_completion", "cmpl-", _completion)
+        return GenerationResponse(gateway, "text_completion", "cmpl-", _completion)
 
     @router.get("/props")
     async def props(model: str | None = None) -> Response:
@@ -105,9 +105,9 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/apply-template")
     async def apply_template(request: Request) -> Response:
-        body, model = await read_generation(gateway, request, Chat)
-        language, chat = model.language, await body.read_conversation()
-        show = language.tokenizer.show_markers
-        return await with_template(lambda: _json({"prompt": show(render(language, chat)[0])}))
+        body, model = await read_generation(gateway, request, ChatCompletionBody)
+        card, chat = model.card, await body.read_conversation()
+        show = card.tokenizer.unescape_special
+        return await with_template(lambda: _json({"prompt": show(render(card, chat)[0])}))
 
     return router

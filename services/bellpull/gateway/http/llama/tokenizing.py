@@ -9,12 +9,12 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.responses import StreamingResponse
 
-from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import bad_request, loggable_bad_request
 from bellpull.gateway.http.body import Fields, Items, read_body
-from bellpull.gateway.http.samplers import named
+from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.limits.offload import on_body
-from bellpull.gateway.output.detokenizer import TextStream
+from bellpull.gateway.output.detokenizer import Detokenizer
+from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.tokens import check_tokens
 from bellpull.gateway.service import Gateway
 
@@ -22,10 +22,10 @@ MAX_TOKENIZED_CHARACTERS = 2 << 20
 MAX_MIXED_TEXTS = 256
 PART_TOKENS = 8192
 
-Mixed = list[str | int]
+MixedPrompt = list[str | int]
 
 
-def mixed(given: Any, param: str) -> Mixed:
+def mixed_prompt(given: Any, param: str) -> MixedPrompt:
     """A string, or a list of strings and token ids."""
     if isinstance(given, dict) and not given.get("multimodal_data"):
         given = given.get("prompt_string")
@@ -49,14 +49,14 @@ def _piece(data: bytes) -> str | list[int]:
 
 class _Tokenize(Fields):
     model: str | None = None
-    content: Any = named("content", "prompt", default="")
-    add_special: bool = named("add_special", "add_special_tokens", default=False)
+    content: Any = aliased("content", "prompt", default="")
+    add_special: bool = aliased("add_special", "add_special_tokens", default=False)
     parse_special: bool = True
     with_pieces: bool = False
 
-    def tokens(self, model: Model) -> "array[int]":
-        tokenizer, tokens = model.language.tokenizer, array("I")
-        parts = mixed(self.content, "content")
+    def tokens(self, model: ServedModel) -> "array[int]":
+        tokenizer, tokens = model.card.tokenizer, array("I")
+        parts = mixed_prompt(self.content, "content")
         size = sum(len(part) if isinstance(part, str) else 1 for part in parts)
         if size > MAX_TOKENIZED_CHARACTERS:
             limit = f"the limit is {MAX_TOKENIZED_CHARACTERS}; send it in parts"
@@ -66,13 +66,13 @@ class _Tokenize(Fields):
             if isinstance(part, int):
                 tokens.append(part)
                 continue
-            text = part if self.parse_special else tokenizer.hide_markers(part)
-            for piece in tokenizer.pieces(text, with_bos=self.add_special and at == 0):
+            text = part if self.parse_special else tokenizer.escape_special(part)
+            for piece in tokenizer.chunks(text, with_bos=self.add_special and at == 0):
                 tokens.extend(piece)
         return tokens
 
-    def answer(self, model: Model, tokens: "array[int]") -> Iterator[bytes]:
-        bytes_of = model.language.tokenizer.bytes_of
+    def answer(self, model: ServedModel, tokens: "array[int]") -> Iterator[bytes]:
+        bytes_of = model.card.tokenizer.bytes_of
         yield b'{"tokens":['
         for start in range(0, len(tokens), PART_TOKENS):
             part: list[Any] = tokens[start : start + PART_TOKENS].tolist()
@@ -86,8 +86,8 @@ class _Detokenize(Fields):
     model: str | None = None
     tokens: Items[int] = Field(default=[])
 
-    def answer(self, model: Model) -> Iterator[bytes]:
-        text, bytes_of = TextStream(), model.language.tokenizer.bytes_of
+    def answer(self, model: ServedModel) -> Iterator[bytes]:
+        text, bytes_of = Detokenizer(), model.card.tokenizer.bytes_of
         yield b'{"content":"'
         for start in range(0, len(self.tokens), PART_TOKENS):
             end = start + PART_TOKENS

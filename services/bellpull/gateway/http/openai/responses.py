@@ -8,45 +8,45 @@ from pydantic import BeforeValidator, Field
 
 from bellpull.gateway.errors import bad_request, quoted
 from bellpull.gateway.http.body import Fields, Items
-from bellpull.gateway.http.chat_fields import (
+from bellpull.gateway.http.chat_body import (
     MAX_MESSAGES,
     MAX_TOOLS,
     ROLE,
-    Chatting,
+    ChatBody,
     Function,
-    openai_choice,
+    openai_tool_choice,
     tool_call,
     turn,
 )
-from bellpull.gateway.http.exchange import Exchange, Translated
-from bellpull.gateway.http.generation import (
+from bellpull.gateway.http.generate import GenerationResponse, PreparedRequest
+from bellpull.gateway.http.generation_body import (
     UNSUPPORTED,
-    Neutral,
-    off,
+    NeutralValues,
+    grammar_of_format,
+    neutral_if_off,
     read_generation,
-    wanted_by_format,
 )
-from bellpull.gateway.http.openai.fields import content_of
-from bellpull.gateway.http.openai.responses_writer import ResponseShape
-from bellpull.gateway.http.samplers import named
+from bellpull.gateway.http.openai.bodies import content_of
+from bellpull.gateway.http.openai.responses_writer import ResponsesWriter
+from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.http.writers import encoded
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import Choice, count_tokens
-from bellpull.gateway.prompt.grammars.compile import Wanted
+from bellpull.gateway.prompt.chat import ToolChoice
+from bellpull.gateway.prompt.grammars.compile import GrammarSource
 from bellpull.gateway.service import Gateway
 
 _ECHOED = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "top_p"}
 
 
-class _Item(Fields):
+class _InputItem(Fields):
     type: str = "message"
     role: str = Field("user", pattern=ROLE)
     content: Any = ""
     summary: Any = ""
     call_id: str = ""
     name: str = ""
-    arguments: Any = named("arguments", "input", default="")
+    arguments: Any = aliased("arguments", "input", default="")
     output: Any = ""
 
     def reasoning(self) -> str:
@@ -64,7 +64,7 @@ class _Item(Fields):
             case "function_call" | "custom_tool_call":
                 call = tool_call(self.call_id, self.name, self.arguments)
                 return turn("assistant", [], tool_calls=[call])
-            case "web_search_call":  # OpenAI ran it, in a session that began there
+            case "web_search_call":  # from a conversation that began on OpenAI's servers
                 return turn("assistant", [])
             case "function_call_output" | "custom_tool_call_output":
                 return turn("tool", content_of(self.output, "input"), tool_call_id=self.call_id)
@@ -72,15 +72,15 @@ class _Item(Fields):
         raise bad_request(f"`input` has an item of type {quoted(self.type)}; {advice}", "input")
 
 
-class _Tool(Function):
+class _ResponsesTool(Function):
     type: str = "function"
 
 
-class _Text(Fields):
+class _TextConfig(Fields):
     format: dict[str, Any] = Field(default={})
 
 
-class _Reasoning(Fields):
+class _ReasoningConfig(Fields):
     effort: str = ""
 
 
@@ -88,19 +88,22 @@ def _as_items(given: Any) -> Any:
     return [{"content": given}] if isinstance(given, str) else given
 
 
-class Responses(Chatting):
-    unsupported: ClassVar[Neutral] = {**UNSUPPORTED, **off("background", "prompt", "top_logprobs")}
+class ResponsesBody(ChatBody):
+    unsupported: ClassVar[NeutralValues] = {
+        **UNSUPPORTED,
+        **neutral_if_off("background", "prompt", "top_logprobs"),
+    }
 
     n: Literal[1] = 1
-    input: Annotated[Items[_Item], BeforeValidator(_as_items)] = Field(
+    input: Annotated[Items[_InputItem], BeforeValidator(_as_items)] = Field(
         min_length=1, max_length=MAX_MESSAGES
     )
     instructions: str | None = None
-    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[_ResponsesTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
-    text: _Text = _Text()
-    reasoning: _Reasoning = _Reasoning()
+    text: _TextConfig = _TextConfig()
+    reasoning: _ReasoningConfig = _ReasoningConfig()
     metadata: dict[str, Any] = Field(default={})
     continue_final_message: bool = False
 
@@ -112,9 +115,9 @@ class Responses(Chatting):
                 raise bad_request(message, name, "unsupported_parameter")
 
     def turns(self) -> list[Message]:
-        """The assistant's items in a row are one turn."""
+        """Consecutive items of the assistant's make one turn."""
         turns = [turn("system", [self.instructions])] if self.instructions else []
-        for new in map(_Item.as_turn, self.input):
+        for new in map(_InputItem.as_turn, self.input):
             if not turns or not turns[-1]["role"] == new["role"] == "assistant":
                 turns.append(new)
                 continue
@@ -122,33 +125,35 @@ class Responses(Chatting):
                 turns[-1][key] = turns[-1][key] + new[key] if key in turns[-1] else new[key]
         return turns
 
-    def offered(self) -> tuple[list[Function], Choice, bool]:
+    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
         functions: list[Function] = [tool for tool in self.tools if tool.type == "function"]
         if self.tools and not functions:
             raise bad_request('none of the `tools` has the type "function"; use that', "tools")
-        return functions, openai_choice(self.tool_choice), self.parallel_tool_calls
+        return functions, openai_tool_choice(self.tool_choice), self.parallel_tool_calls
 
     def effort(self) -> str:
         return self.reasoning.effort or super().effort()
 
-    def own_format(self) -> Wanted | None:
-        return wanted_by_format(self.text.format, "text.format") or super().own_format()
+    def format_grammar(self) -> GrammarSource | None:
+        return grammar_of_format(self.text.format, "text.format") or super().format_grammar()
 
     def echoed(self) -> dict[str, Any]:
-        """Encoded once, since several events repeat them."""
+        """The fields that the reply repeats, encoded once for all its events."""
         fields = {
             **self.model_dump(include=_ECHOED),
             "max_output_tokens": self.limit(),
             "text": {"format": self.text.format or {"type": "text"}},
-            "tools": [function.model_dump() for function in self.offered()[0]],
+            "tools": [function.model_dump() for function in self.offered_tools()[0]],
         }
         return {name: encoded(value) for name, value in fields.items()}
 
 
-async def _respond(gateway: Gateway, request: Request) -> Translated:
-    body, model = await read_generation(gateway, request, Responses)
-    ask = await body.chat_ask(gateway, model)
-    return Translated(ask, body.stream, partial(ResponseShape, echoed=await on_body(body.echoed)))
+async def _respond(gateway: Gateway, request: Request) -> PreparedRequest:
+    body, model = await read_generation(gateway, request, ResponsesBody)
+    generation = await body.to_chat_request(gateway, model)
+    return PreparedRequest(
+        generation, body.stream, partial(ResponsesWriter, echoed=await on_body(body.echoed))
+    )
 
 
 def routes(gateway: Gateway) -> APIRouter:
@@ -156,12 +161,12 @@ def routes(gateway: Gateway) -> APIRouter:
 
     @router.post("/responses")
     async def respond() -> Response:
-        return Exchange(gateway, "chat", "resp_", _respond)
+        return GenerationResponse(gateway, "chat", "resp_", _respond)
 
     @router.post("/responses/input_tokens")
     async def count(request: Request) -> dict[str, Any]:
-        body, model = await read_generation(gateway, request, Responses)
-        tokens = await count_tokens(gateway, model, await body.read_conversation())
+        body, model = await read_generation(gateway, request, ResponsesBody)
+        tokens = await body.count_tokens(gateway, model)
         return {"object": "response.input_tokens", "input_tokens": tokens}
 
     return router

@@ -1,16 +1,17 @@
-"""Replies in the shape of OpenAI's Responses API."""
+"""Replies for OpenAI's Responses API."""
 
-import time
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http.writers import Json, named_event, new_id
+from bellpull.gateway.http.errors import new_id
+from bellpull.gateway.http.writers import Json, ReplyWriter, named_event
 from bellpull.gateway.output.markup.parts import Kind, Part
-from bellpull.gateway.request import Piece, Reply
+from bellpull.gateway.output.processor import Delta
+from bellpull.gateway.request import RequestState
 
-# An item's id starts with the first, and its text's events with the second.
+# For each kind of item: the prefix of its id, and the name of its text's events.
 _NAMES = {
     "content": ("msg_", "output_text"),
     "reasoning": ("rs_", "reasoning_text"),
@@ -19,7 +20,7 @@ _NAMES = {
 
 
 @dataclass
-class _Item:
+class _OutputItem:
     kind: Kind
     id: str
     name: str  # of the tool
@@ -30,7 +31,7 @@ class _Item:
         part = {"type": _NAMES[self.kind][1], "text": "".join(self.texts)}
         return {**part, "annotations": [], "logprobs": []} if self.kind == "content" else part
 
-    def shown(self) -> Json:
+    def as_json(self) -> Json:
         item = {"id": self.id, "status": self.status}
         if self.kind == "call":
             call = {"call_id": self.id.replace("fc_", "call_"), "name": self.name}
@@ -41,18 +42,17 @@ class _Item:
         return {**item, "type": "message", "role": "assistant", "content": content}
 
 
-class ResponseShape:
-    def __init__(self, reply: Reply, echoed: Json) -> None:
-        self._reply = reply
+class ResponsesWriter(ReplyWriter):
+    def __init__(self, state: RequestState, echoed: Json) -> None:
+        super().__init__(state)
         self._echoed = echoed
-        self._created = int(time.time())
-        self._items: list[_Item] = []
+        self._items: list[_OutputItem] = []
         self._numbers = count()
         self._events: list[bytes] = []
         self._has_begun = False
 
     def _response(self, status: str) -> Json:
-        totals = self._reply.totals()
+        totals, cut = self._state.totals(), {"reason": "max_output_tokens"}
         usage = {
             "input_tokens": totals.prompt_tokens,
             "input_tokens_details": {
@@ -65,31 +65,29 @@ class ResponseShape:
         }
         return {
             **self._echoed,
-            "id": self._reply.request,
+            "id": self._state.origin.id,
             "object": "response",
             "created_at": self._created,
-            "model": self._reply.ask.model.name,
+            "model": self._generation.model,
             "status": status,
             "error": None,
-            "incomplete_details": {"reason": "max_output_tokens"}
-            if status == "incomplete"
-            else None,
-            "output": [item.shown() for item in self._items],
+            "incomplete_details": cut if status == "incomplete" else None,
+            "output": [item.as_json() for item in self._items],
             "store": False,
             "usage": None if status == "in_progress" else usage,
         }
 
-    def _tell(self, kind: str, **fields: Any) -> None:
+    def _emit(self, kind: str, **fields: Any) -> None:
         number = next(self._numbers)
         self._events.append(named_event(f"response.{kind}", sequence_number=number, **fields))
 
-    def _tell_of_item(self, kind: str, **fields: Any) -> None:
+    def _emit_for_item(self, kind: str, **fields: Any) -> None:
         item = self._items[-1]
         if item.kind != "call":
             fields["content_index"] = 0
         if kind.startswith("output_text"):
             fields["logprobs"] = []
-        self._tell(kind, item_id=item.id, output_index=len(self._items) - 1, **fields)
+        self._emit(kind, item_id=item.id, output_index=len(self._items) - 1, **fields)
 
     def _close(self, status: str = "completed") -> None:
         if not self._items:
@@ -97,35 +95,37 @@ class ResponseShape:
         item = self._items[-1]
         item.status, text = status, "".join(item.texts)
         if item.kind == "call":
-            self._tell_of_item("function_call_arguments.done", name=item.name, arguments=text)
+            self._emit_for_item("function_call_arguments.done", name=item.name, arguments=text)
         else:
-            self._tell_of_item(f"{_NAMES[item.kind][1]}.done", text=text)
-            self._tell_of_item("content_part.done", part=item.part())
-        self._tell("output_item.done", output_index=len(self._items) - 1, item=item.shown())
+            self._emit_for_item(f"{_NAMES[item.kind][1]}.done", text=text)
+            self._emit_for_item("content_part.done", part=item.part())
+        self._emit("output_item.done", output_index=len(self._items) - 1, item=item.as_json())
 
     def _add(self, part: Part) -> None:
         open_kind = self._items[-1].kind if self._items else None
         if part.kind == "call" or part.kind not in (open_kind, "arguments"):
             self._close()
-            self._items.append(item := _Item(part.kind, new_id(_NAMES[part.kind][0]), part.text))
-            self._tell("output_item.added", output_index=len(self._items) - 1, item=item.shown())
+            self._items.append(
+                item := _OutputItem(part.kind, new_id(_NAMES[part.kind][0]), part.text)
+            )
+            self._emit("output_item.added", output_index=len(self._items) - 1, item=item.as_json())
             if part.kind == "call":
                 return
-            self._tell_of_item("content_part.added", part=item.part())
+            self._emit_for_item("content_part.added", part=item.part())
         self._items[-1].texts.append(part.text)
-        self._tell_of_item(f"{_NAMES[self._items[-1].kind][1]}.delta", delta=part.text)
+        self._emit_for_item(f"{_NAMES[self._items[-1].kind][1]}.delta", delta=part.text)
 
-    def _take(self, pieces: list[Piece]) -> str:
+    def _take(self, deltas: list[Delta]) -> str:
         """Returns the response's status."""
         if not self._has_begun:
             self._has_begun = True
             for kind in ("created", "in_progress"):
-                self._tell(kind, response=self._response("in_progress"))
-        for part in (part for piece in pieces for part in piece.chat_parts()):
+                self._emit(kind, response=self._response("in_progress"))
+        for part in (part for delta in deltas for part in delta.chat_parts()):
             self._add(part)
-        if not pieces or not pieces[0].finish:
+        if not deltas or not deltas[0].finish:
             return "in_progress"
-        status = "incomplete" if pieces[0].finish == "length" else "completed"
+        status = "incomplete" if deltas[0].finish == "length" else "completed"
         self._close(status)
         return status
 
@@ -133,18 +133,18 @@ class ResponseShape:
         events, self._events = self._events, []
         return b"".join(events)
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        return self._response(self._take(pieces))
+    def whole(self, deltas: list[Delta]) -> Json:
+        return self._response(self._take(deltas))
 
-    def events(self, pieces: list[Piece], is_last: bool) -> bytes:
-        status = self._take(pieces)
+    def events(self, deltas: list[Delta], is_last: bool) -> bytes:
+        status = self._take(deltas)
         if is_last:
-            self._tell(status, response=self._response(status))
+            self._emit(status, response=self._response(status))
         return self._written()
 
     def error_event(self, error: ApiError) -> bytes:
         self._take([])
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failure = {"error": {"code": code, "message": error.message}}
-        self._tell("failed", response=self._response("failed") | failure)
+        self._emit("failed", response=self._response("failed") | failure)
         return self._written()

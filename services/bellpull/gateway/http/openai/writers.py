@@ -1,26 +1,17 @@
-"""Replies in the shapes of OpenAI's chats and completions."""
+"""Replies for OpenAI's chats and completions."""
 
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 
 import msgspec
 
-from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http.error_bodies import error_body
-from bellpull.gateway.http.writers import (
-    Json,
-    data_event,
-    encoded,
-    new_id,
-    timings,
-    token_entry,
-    token_text,
-)
+from bellpull.gateway.http.errors import new_id
+from bellpull.gateway.http.writers import Json, ReplyWriter, data_event, encoded, timings
 from bellpull.gateway.observability.totals import Totals
 from bellpull.gateway.output.markup.parts import Part
-from bellpull.gateway.request import Piece, Reply, Scored
+from bellpull.gateway.output.processor import Delta, ScoredToken
+from bellpull.gateway.request import RequestState
 
 
 def _usage(totals: Totals) -> Json:
@@ -33,89 +24,74 @@ def _usage(totals: Totals) -> Json:
     }
 
 
-class OpenAiShape(ABC):
+class OpenAiWriter(ReplyWriter):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, reply: Reply, include_usage: bool) -> None:
-        self._reply = reply
-        self._tokenizer = reply.ask.model.language.tokenizer
+    def __init__(self, state: RequestState, include_usage: bool) -> None:
+        super().__init__(state)
         self._include_usage = include_usage
-        self._created = int(time.time())
         self._begun: set[int] = set()
 
     @abstractmethod
-    def _whole_choice(self, piece: Piece) -> Json: ...
+    def _whole_choice(self, delta: Delta) -> Json: ...
 
     @abstractmethod
-    def _chunk_choices(self, piece: Piece, is_first: bool) -> Iterator[Json]: ...
+    def _chunk_choices(self, delta: Delta, is_first: bool) -> Iterator[Json]: ...
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        reply = self._reply
         return {
-            "id": reply.request,
+            "id": self._state.origin.id,
             "object": kind,
             "created": self._created,
-            "model": reply.ask.model.name,
-            "system_fingerprint": "+".join(reply.fingerprints) or None,
+            "model": self._generation.model,
+            "system_fingerprint": "+".join(self._state.fingerprints) or None,
             "choices": choices,
         }
 
-    def whole(self, pieces: list[Piece]) -> Json:
-        totals = self._reply.totals()
-        body = self._envelope(self.whole_object, [self._whole_choice(piece) for piece in pieces])
+    def whole(self, deltas: list[Delta]) -> Json:
+        totals = self._state.totals()
+        body = self._envelope(self.whole_object, [self._whole_choice(delta) for delta in deltas])
         return {**body, "usage": _usage(totals), "timings": timings(totals)}
 
-    def events(self, pieces: list[Piece], is_last: bool) -> bytes:
+    def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         chunks = []
-        for piece in pieces:
-            for choice in self._chunk_choices(piece, piece.index not in self._begun):
+        for delta in deltas:
+            for choice in self._chunk_choices(delta, delta.index not in self._begun):
                 chunks.append(self._envelope(self.chunk_object, [choice]))
-            self._begun.add(piece.index)
+            self._begun.add(delta.index)
         if not is_last:
             return b"".join(map(data_event, chunks))
-        totals = self._reply.totals()
+        totals = self._state.totals()
         if self._include_usage:
             chunks.append({**self._envelope(self.chunk_object, []), "usage": _usage(totals)})
         chunks[-1]["timings"] = timings(totals)
         return b"".join(map(data_event, chunks)) + b"data: [DONE]\n\n"
-
-    def error_event(self, error: ApiError) -> bytes:
-        return data_event(error_body(error))
 
 
 def _call(name: str) -> Json:
     return {"id": new_id("call_"), "type": "function", "function": {"name": name, "arguments": ""}}
 
 
-class ChatShape(OpenAiShape):
+class ChatWriter(OpenAiWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, reply: Reply, include_usage: bool) -> None:
-        super().__init__(reply, include_usage)
+    def __init__(self, state: RequestState, include_usage: bool) -> None:
+        super().__init__(state, include_usage)
         self._calls: Counter[int] = Counter()  # so far, by choice
 
-    def _logprobs(self, scored: list[Scored]) -> Json | None:
-        if self._reply.ask.sampling.logprobs is None:
+    def _logprobs(self, scored: list[ScoredToken]) -> Json | None:
+        if self._generation.sampling.logprobs is None:
             return None
-        content = [
-            encoded(
-                {
-                    **token_entry(self._tokenizer, entry.token, entry.logprob.value),
-                    "top_logprobs": [
-                        token_entry(self._tokenizer, *other) for other in entry.logprob.top
-                    ],
-                }
-            )
-            for entry in scored
-            if entry.logprob and not entry.is_end
+        listed = [
+            self._logprob_entry(s.token, s.logprob) for s in scored if s.logprob and not s.is_end
         ]
-        return {"content": content}
+        return {"content": listed}
 
-    def _whole_choice(self, piece: Piece) -> Json:
+    def _whole_choice(self, delta: Delta) -> Json:
         texts, calls = {"content": "", "reasoning": ""}, []
-        for kind, text in piece.chat_parts():
+        for kind, text in delta.chat_parts():
             if kind == "call":
                 calls.append(_call(text))
             elif kind == "arguments":
@@ -128,13 +104,13 @@ class ChatShape(OpenAiShape):
         if calls:
             message |= {"content": texts["content"] or None, "tool_calls": calls}
         return {
-            "index": piece.index,
+            "index": delta.index,
             "message": message,
-            "logprobs": self._logprobs(piece.scored),
-            "finish_reason": piece.finish,
+            "logprobs": self._logprobs(delta.scored),
+            "finish_reason": delta.finish,
         }
 
-    def _delta(self, index: int, part: Part) -> Json:
+    def _message_delta(self, index: int, part: Part) -> Json:
         kind, text = part
         if kind == "content":
             return {"content": text}
@@ -144,57 +120,57 @@ class ChatShape(OpenAiShape):
         call = _call(text) if kind == "call" else {"function": {"arguments": text}}
         return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
-    def _chunk_choices(self, piece: Piece, is_first: bool) -> Iterator[Json]:
-        plain = {"index": piece.index, "delta": {}, "logprobs": None, "finish_reason": None}
+    def _chunk_choices(self, delta: Delta, is_first: bool) -> Iterator[Json]:
+        plain = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if is_first:
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
-        logprobs = self._logprobs(piece.scored)
-        for part in piece.chat_parts() or [Part("content", "")] * bool(piece.scored):
-            yield {**plain, "delta": self._delta(piece.index, part), "logprobs": logprobs}
+        logprobs = self._logprobs(delta.scored)
+        for part in delta.chat_parts() or [Part("content", "")] * bool(delta.scored):
+            yield {**plain, "delta": self._message_delta(delta.index, part), "logprobs": logprobs}
             logprobs = None
-        if piece.finish:
-            last = {**plain, "finish_reason": piece.finish}
-            if self._reply.ask.choices > 1:
-                last["timings"] = timings(self._reply.totals(piece.index))
+        if delta.finish:
+            last = {**plain, "finish_reason": delta.finish}
+            if self._generation.choices > 1:
+                last["timings"] = timings(self._state.totals(delta.index))
             yield last
 
 
-class CompletionShape(OpenAiShape):
+class CompletionWriter(OpenAiWriter):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, reply: Reply, include_usage: bool, echoes: list[str]) -> None:
-        super().__init__(reply, include_usage)
+    def __init__(self, state: RequestState, include_usage: bool, echoes: list[str]) -> None:
+        super().__init__(state, include_usage)
         self._echoes = echoes  # by prompt
 
-    def _alternatives(self, entry: Scored) -> msgspec.Raw | None:
+    def _alternatives(self, entry: ScoredToken) -> msgspec.Raw | None:
         if entry.logprob is None:
             return None
         listed: dict[str, float] = {}
         for token, value in [*entry.logprob.top, (entry.token, entry.logprob.value)]:
-            listed.setdefault(token_text(self._tokenizer, token), value)
+            listed.setdefault(self._token_text(token), value)
         return encoded(listed)
 
-    def _choice(self, piece: Piece, is_first: bool) -> Json:
-        echo = self._echoes[piece.index // self._reply.ask.choices]
+    def _choice(self, delta: Delta, is_first: bool) -> Json:
+        echo = self._echoes[delta.index // self._generation.choices]
         logprobs = None
-        if self._reply.ask.sampling.logprobs is not None:
-            scored = piece.scored
+        if self._generation.sampling.logprobs is not None:
+            scored = delta.scored
             logprobs = {
-                "tokens": [token_text(self._tokenizer, entry.token) for entry in scored],
+                "tokens": [self._token_text(entry.token) for entry in scored],
                 "token_logprobs": [entry.logprob and entry.logprob.value for entry in scored],
                 "top_logprobs": [self._alternatives(entry) for entry in scored],
                 "text_offset": [e.offset + (0 if e.in_prompt else len(echo)) for e in scored],
             }
-        text = echo + piece.text if is_first else piece.text
+        text = echo + delta.text if is_first else delta.text
         return {
-            "index": piece.index,
+            "index": delta.index,
             "text": text,
             "logprobs": logprobs,
-            "finish_reason": piece.finish,
+            "finish_reason": delta.finish,
         }
 
-    def _whole_choice(self, piece: Piece) -> Json:
-        return self._choice(piece, is_first=True)
+    def _whole_choice(self, delta: Delta) -> Json:
+        return self._choice(delta, is_first=True)
 
-    def _chunk_choices(self, piece: Piece, is_first: bool) -> Iterator[Json]:
-        yield self._choice(piece, is_first)
+    def _chunk_choices(self, delta: Delta, is_first: bool) -> Iterator[Json]:
+        yield self._choice(delta, is_first)

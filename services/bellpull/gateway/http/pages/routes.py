@@ -10,16 +10,16 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
-from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.errors import bad_request, quoted, unavailable
 from bellpull.gateway.http.body import Items, read_body
 from bellpull.gateway.http.pages.state import fleet_state
-from bellpull.gateway.limits.visit import current
+from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.worker import WorkerPool
 
-MOST_TEXTS = 32
-MOST_CHARACTERS = 200_000
-MOST_WAITING = 32
+MAX_TEXTS = 32
+MAX_CHARACTERS = 200_000
+MAX_WAITING = 32
 LONGEST_SPAN_S = 60
 
 _STATIC = Path(__file__).parent / "static"
@@ -53,10 +53,10 @@ class _File(NamedTuple):
 
 
 class _Texts(BaseModel):
-    texts: Items[Annotated[str, Field(max_length=MOST_CHARACTERS)]] = Field(max_length=MOST_TEXTS)
+    texts: Items[Annotated[str, Field(max_length=MAX_CHARACTERS)]] = Field(max_length=MAX_TEXTS)
 
 
-def is_open(path: str) -> bool:
+def is_public(path: str) -> bool:
     """The files need no key, so that a page can ask for one."""
     return path in _PAGES or path.startswith(_ASSETS)
 
@@ -81,7 +81,7 @@ def _span_s(given: str) -> float:
 def routes(gateway: Gateway) -> APIRouter:
     router = APIRouter()
     static = _read_files()
-    renderer = WorkerPool("bellpull.gateway.http.pages.markdown", "to be rendered", MOST_WAITING)
+    renderer = WorkerPool("bellpull.gateway.http.pages.markdown", "to be rendered", MAX_WAITING)
 
     async def serve_file(request: Request) -> Response:
         name = request.path_params.get("name", _PAGES.get(request.scope["path"], ""))
@@ -93,13 +93,13 @@ def routes(gateway: Gateway) -> APIRouter:
         return Response(file.data, 200, headers, file.media_type)
 
     for path in (*_PAGES, _ASSETS + "{name:path}"):
-        router.add_api_route(path, serve_file, methods=["GET", "HEAD"])
+        router.add_api_route(path, serve_file, methods=["GET", "HEAD"], include_in_schema=False)
 
     @router.post("/pages/render")
     async def render(request: Request) -> Response:
         texts = (await read_body(gateway.budgets, request, _Texts)).texts
         if (answer := await renderer.run(lambda: renderer.ask(msgspec.json.encode(texts)))) is None:
-            raise ApiError(503, "the Markdown worker ended; retry", "unavailable")
+            raise unavailable("the Markdown worker ended; retry")
         return Response(answer, media_type="application/json")
 
     @router.get("/pages/config")
@@ -109,7 +109,7 @@ def routes(gateway: Gateway) -> APIRouter:
     @router.get("/pages/state")
     async def state(request: Request) -> Response:
         windows_s = _span_s(request.query_params.get("seconds", "1"))
-        body = msgspec.json.encode(await fleet_state(gateway, current().client, windows_s))
+        body = msgspec.json.encode(await fleet_state(gateway, request_context().client, windows_s))
         return Response(body, media_type="application/json")
 
     return router

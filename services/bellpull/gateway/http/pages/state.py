@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from bellpull.gateway.limits.visit import Client
+from bellpull.gateway.limits.context import Client
 from bellpull.gateway.service import Gateway
 from bellpull_schemas.messages import EngineStatus, Report, SlotReport
 
@@ -19,7 +19,7 @@ _COUNTERS = {
 
 
 def slot_for(viewer: Client, slot: SlotReport) -> dict[str, Any]:
-    """Of another key's slot, only its state."""
+    """A viewer sees only the state of another key's slot."""
     if not viewer.sees(slot.tenant):
         slot = SlotReport(slot.id, slot.group, slot.state, spare=slot.spare)
     return {name: value for name, value in msgspec.structs.asdict(slot).items() if name != "tenant"}
@@ -48,17 +48,17 @@ def _engine(viewer: Client, status: EngineStatus, report: Report | None) -> dict
 
 
 def _problem(gateway: Gateway) -> str | None:
-    problem, startups = gateway.problem(), gateway.catalog.startups
-    if problem and startups.failure and not startups.is_loading and not gateway.catalog.engines:
-        return f"{problem}: {startups.failure}"
+    problem, fleet = gateway.problem(), gateway.fleet
+    if problem and fleet.load_error and not fleet.is_loading and not fleet.engines:
+        return f"{problem}: {fleet.load_error}"
     return problem
 
 
 async def fleet_state(gateway: Gateway, viewer: Client, windows_s: float) -> dict[str, Any]:
-    # Windows show how long everybody's prompts are.
+    # Windows would show the lengths of other keys' prompts.
     has_windows = viewer.sees_all or len(gateway.keys) == 1
     windows_s *= has_windows
-    statuses = dict(gateway.catalog.engines)
+    statuses = dict(gateway.fleet.engines)
     reports = {r.engine: r for r in await gateway.reports.gather(statuses, windows_s=windows_s)}
     return {
         "time_s": time.monotonic(),

@@ -1,4 +1,4 @@
-"""What a format of reasoning and tool calls must provide."""
+"""The interface of a markup: one model family's way to write reasoning and tool calls."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -6,9 +6,9 @@ from enum import Enum, auto
 from typing import Any
 
 from bellpull.gateway.output.markup.lark import Lark
-from bellpull.gateway.output.markup.parts import Output, Part
+from bellpull.gateway.output.markup.parts import Part, PartCollector
 from bellpull.gateway.output.markup.scanner import Reading, Scanner
-from bellpull.gateway.prompt.grammars.compile import Grammar
+from bellpull.gateway.text.json_schema import Grammar
 
 NAME = r"\w.:/-"  # the characters of a tool's name
 
@@ -28,8 +28,8 @@ class Tool:
         return {"type": "function", "function": function}
 
 
-class Begins(Enum):
-    """Where the prompt leaves the model."""
+class ReplyStart(Enum):
+    """Where the prompt ends: before any markup, inside the reasoning, or inside the answer."""
 
     FREELY = auto()
     IN_REASONING = auto()
@@ -37,23 +37,23 @@ class Begins(Enum):
 
 
 @dataclass(frozen=True)
-class Expected:
+class ExpectedReply:
     """What one reply may hold."""
 
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     is_parallel: bool = True
     answer: Grammar | None = None
-    begins: Begins = Begins.FREELY
+    begins: ReplyStart = ReplyStart.FREELY
     inlines_reasoning: bool = False  # whether it stays in the content, between <think> tags
 
 
 class Reader(Scanner):
-    def __init__(self, expected: Expected) -> None:
+    def __init__(self, expected: ExpectedReply) -> None:
         super().__init__()
         self.expected = expected
         self.tools = {tool.name: tool for tool in expected.tools}
-        self.out = Output(None if expected.is_parallel else 1, expected.inlines_reasoning)
+        self.out = PartCollector(None if expected.is_parallel else 1, expected.inlines_reasoning)
 
 
 class Markup(ABC):
@@ -64,19 +64,19 @@ class Markup(ABC):
     is_in_template = True  # whether the template tells the model of the tools
 
     @abstractmethod
-    def markers(self, expected: Expected) -> tuple[str, ...]:
-        """What the reader must see, though it may be a control token. Plain text has none."""
+    def markers(self, expected: ExpectedReply) -> tuple[str, ...]:
+        """The tags that `read` must see, even if they are special tokens. Plain text has none."""
 
     @abstractmethod
-    def hand_over(self, prompt: str, prefill: str) -> tuple[str, Begins]:
-        """The prompt with the start of the answer, if the client wrote one."""
+    def finish_prompt(self, prompt: str, prefill: str) -> tuple[str, ReplyStart]:
+        """Appends `prefill`, which is the start of the answer if the client wrote one."""
 
     @abstractmethod
     def read(self, reader: Reader) -> Reading[None]:
-        """It returns when the turn is over."""
+        """Reads the reply into `reader.out`, and returns when the turn is over."""
 
     @abstractmethod
-    def grammar(self, lark: Lark, expected: Expected) -> str: ...
+    def grammar(self, lark: Lark, expected: ExpectedReply) -> str: ...
 
     def declared(self, tool: Tool) -> dict[str, Any]:
         """A tool, as this format's templates want it."""
@@ -87,10 +87,10 @@ class Markup(ABC):
         return messages
 
 
-class Parser:
+class MarkupParser:
     """Takes one reply apart as it arrives."""
 
-    def __init__(self, markup: Markup, expected: Expected) -> None:
+    def __init__(self, markup: Markup, expected: ExpectedReply) -> None:
         self._reader = Reader(expected)
         self._reading = markup.read(self._reader)
         self.out = self._reader.out

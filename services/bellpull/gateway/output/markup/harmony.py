@@ -6,11 +6,11 @@ from typing import Any
 
 from bellpull.gateway.output.markup.base import (
     NAME,
-    Begins,
-    Expected,
+    ExpectedReply,
     Markup,
     Message,
     Reader,
+    ReplyStart,
     Tool,
 )
 from bellpull.gateway.output.markup.lark import Lark
@@ -24,7 +24,7 @@ _RECIPIENT = re.compile(rf"\bto=(?:functions\.)?([{NAME}]+)")
 
 
 def _with_text_defaults(value: Any) -> Any:
-    """Its template adds the default of an `enum` or a `oneOf` to a string."""
+    """The template fails unless the default of an `enum` or a `oneOf` is a string."""
     if isinstance(value, list):
         return [_with_text_defaults(item) for item in value]
     if not isinstance(value, dict):
@@ -42,17 +42,17 @@ class Harmony(Markup):
     signature = r"to=functions\.\w+<\|channel\|>"
     is_parallel = False
 
-    def markers(self, expected: Expected) -> tuple[str, ...]:
+    def markers(self, expected: ExpectedReply) -> tuple[str, ...]:
         return (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END, *_TURN_ENDS)
 
-    def hand_over(self, prompt: str, prefill: str) -> tuple[str, Begins]:
+    def finish_prompt(self, prompt: str, prefill: str) -> tuple[str, ReplyStart]:
         if not prefill:
-            return prompt, Begins.FREELY
-        return f"{prompt}{_CHANNEL}final{_MESSAGE}{prefill}", Begins.IN_ANSWER
+            return prompt, ReplyStart.FREELY
+        return f"{prompt}{_CHANNEL}final{_MESSAGE}{prefill}", ReplyStart.IN_ANSWER
 
     def read(self, reader: Reader) -> Reading[None]:
         found = _END
-        if reader.expected.begins is Begins.IN_ANSWER:
+        if reader.expected.begins is ReplyStart.IN_ANSWER:
             found = yield from self._read_message(reader, "")
         while found in (_END, _START, _CHANNEL):
             reader.out.markup()
@@ -61,7 +61,7 @@ class Harmony(Markup):
             found = yield from self._read_message(reader, found + header)
 
     def _read_header(self, reader: Reader) -> Reading[str]:
-        """Nothing, if the reply ends first."""
+        """Returns "" if the reply ends first."""
         before: list[str] = []
         found = yield from reader.until((_MESSAGE, *_TURN_ENDS), before.append)
         text = "".join(before)
@@ -99,15 +99,15 @@ class Harmony(Markup):
     def _body(self, lark: Lark) -> str:
         return f'(" " ({lark.literal(_CONSTRAIN)})? "json")? {lark.literal(_MESSAGE)}'
 
-    def grammar(self, lark: Lark, expected: Expected) -> str:
+    def grammar(self, lark: Lark, expected: ExpectedReply) -> str:
         answer = lark.include(expected.answer) if expected.answer else lark.text(_END)
-        if expected.begins is Begins.IN_ANSWER and not expected.must_call:
+        if expected.begins is ReplyStart.IN_ANSWER and not expected.must_call:
             return answer
         options = [self._call_grammar(lark, tool) for tool in expected.tools]
         if not expected.must_call:
             options.append(f"{lark.literal(_CHANNEL, 'final')} {self._body(lark)} {answer}")
         again = lark.literal(_START, "assistant")
-        if expected.begins is Begins.IN_ANSWER:
+        if expected.begins is ReplyStart.IN_ANSWER:
             return f"{lark.literal(_END)} {again} {lark.any_of(options)}"
         reasoning = f"{lark.literal(_CHANNEL, 'analysis', _MESSAGE)} {lark.text_then(_END)}"
         return f"({reasoning} {again})? {lark.any_of(options)}"
@@ -116,7 +116,7 @@ class Harmony(Markup):
         return dict(_with_text_defaults(tool.for_template()))
 
     def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-        """Its template calls reasoning `thinking`, and refuses it beside content and a call."""
+        """The template calls reasoning `thinking`, and refuses a call with both it and content."""
         return [
             {**message, "thinking": message["reasoning_content"], "content": ""}
             if "tool_calls" in message and message.get("reasoning_content")

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 
-from bellpull.gateway.output.markup.base import NAME, Expected, Message, Reader, Tool
+from bellpull.gateway.output.markup.base import NAME, ExpectedReply, Message, Reader, Tool
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.scanner import Reading, Sink, discard
 from bellpull.gateway.output.markup.tagged import Tagged
@@ -21,7 +21,7 @@ Its result comes back inside <tool_response> tags. If you need no tool, answer a
 
 
 def _read_string(reader: Reader, sink: Sink) -> Reading[None]:
-    """From after its opening quote."""
+    """Reads from after the opening quote."""
     while (found := (yield from reader.until(('"', "\\"), sink))) == "\\":
         sink(found + (yield from reader.character()))
     sink(found)
@@ -45,7 +45,7 @@ def _read_value(reader: Reader, sink: Sink, closers: tuple[str, ...] = ()) -> Re
 
 
 def _read_text(reader: Reader) -> Reading[str]:
-    """What the next value says, if it is a string."""
+    """The next value, decoded, or "" if it is no string."""
     written: list[str] = []
     yield from _read_value(reader, written.append)
     if written[:2] == ["", '"']:
@@ -118,7 +118,7 @@ def _written(call: Message) -> str:
 
 
 def _calls_as_content(message: Message, write: Callable[[list[str]], str]) -> Message:
-    """For a template that leaves them out."""
+    """For a template that leaves earlier calls out."""
     if "tool_calls" not in message:
         return message
     calls = write([_written(call) for call in message["tool_calls"]])
@@ -275,7 +275,7 @@ class Llama3(Tagged):
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
         return _object_grammar(lark, tool, "parameters")
 
-    def turn_grammar(self, lark: Lark, expected: Expected) -> str:
+    def turn_grammar(self, lark: Lark, expected: ExpectedReply) -> str:
         options = [lark.include(expected.answer)] if expected.answer else []
         if expected.tools:
             calls = self.calls_grammar(lark, expected.tools, is_parallel=False)

@@ -6,14 +6,13 @@ from collections.abc import Iterable, Mapping
 from itertools import count
 
 from bellpull.gateway.errors import ApiError, bad_request
-from bellpull.gateway.prompt.grammars.compile import Grammar, from_schema, problem_with, serialized
-from bellpull.gateway.text.json_schema import Schema
+from bellpull.gateway.text.json_schema import Grammar, Schema, from_schema
 
-MOST_CHARACTERS = 1 << 20
+MAX_CHARACTERS = 1 << 20
 
 
 def too_large() -> ApiError:
-    message = f"the tools' grammar is over {MOST_CHARACTERS} characters; offer fewer tools"
+    message = f"the tools' grammar is over {MAX_CHARACTERS} characters; offer fewer tools"
     return bad_request(message, "tools", "invalid_grammar")
 
 
@@ -22,7 +21,7 @@ def _quoted(text: str) -> str:
 
 
 class Lark:
-    """Its methods return expressions."""
+    """Collects rules. Its methods return Lark expressions, to be put together by the caller."""
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
         """`tokens` are the markers that the model writes as one token."""
@@ -37,7 +36,7 @@ class Lark:
 
     def _grow(self, size: int) -> None:
         self._size += size
-        if self._size > MOST_CHARACTERS:
+        if self._size > MAX_CHARACTERS:
             raise too_large()
 
     def define(self, name: str, expression: str) -> str:
@@ -61,7 +60,7 @@ class Lark:
         return self.define(self.new_name().upper(), self._without(without, {}))
 
     def text_then(self, end: str, lengths: Schema | None = None, without: str = "") -> str:
-        """Any text, and `end`. The text holds neither that nor `without`, a part of it."""
+        """Any text and then `end`. The text may not hold `without`, which is `end` by default."""
         text = self._without(without or end, lengths or {})
         if end in self._tokens:
             return f"{self.define(self.new_name().upper(), text)} {self.literal(end)}"
@@ -79,9 +78,5 @@ class Lark:
             schema = {key: root[key] for key in ("$defs", "definitions") if key in root} | schema
         return self.include(from_schema(schema, is_lenient=True))
 
-    def finish(self, start: str) -> str:
-        grammars = [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._included]
-        if problem := problem_with(*grammars):
-            message = f"the tools' schemas cannot be enforced: {problem}; simplify them"
-            raise bad_request(message, "tools", "invalid_grammar")
-        return serialized(*grammars)
+    def finish(self, start: str) -> list[Grammar]:
+        return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._included]

@@ -1,4 +1,4 @@
-"""A chat reply, taken apart."""
+"""The parts of a chat reply: content, reasoning, and tool calls with their arguments."""
 
 import json
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ Kind = Literal["content", "reasoning", "call", "arguments"]
 
 class Part(NamedTuple):
     kind: Kind
-    text: str  # a call's is its tool's name; the JSON of its arguments follows it
+    text: str  # for a call, the tool's name; its JSON follows as "arguments"
 
 
 def extend(parts: list[Part], more: Iterable[Part]) -> None:
@@ -39,15 +39,13 @@ class _Prose:
         return ready
 
 
-class Output:
-    """Collects what a reader finds."""
-
-    def __init__(self, most_calls: int | None, inlines_reasoning: bool) -> None:
+class PartCollector:
+    def __init__(self, max_calls: int | None, inlines_reasoning: bool) -> None:
         self.parts: list[Part] = []
         self.calls = 0
         self.is_full = False  # a call too many has begun, and the reply is over
         self.is_reasoning = False
-        self._most_calls = most_calls
+        self._max_calls = max_calls
         self._inlines_reasoning = inlines_reasoning
         self._is_in_tags = False
         self._content = _Prose()
@@ -76,7 +74,7 @@ class Output:
 
     def call(self, name: str) -> None:
         self.markup()
-        self.is_full = self.is_full or self.calls == self._most_calls
+        self.is_full = self.is_full or self.calls == self._max_calls
         self.calls += not self.is_full
         self._add("call", name)
 

@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from bellpull.gateway.output.detokenizer import open_from
+from bellpull.gateway.output.detokenizer import partial_match_start
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -48,7 +48,7 @@ class Scanner:
         self._mark = None
 
     def rewind(self) -> None:
-        """To the mark, if there still is one."""
+        """Goes back to the mark, if there still is one."""
         if self._mark is not None:
             self._at, self._mark = self._mark, None
 
@@ -64,7 +64,7 @@ class Scanner:
         return found
 
     def take(self, *markers: str) -> Reading[str]:
-        """The marker that comes next, or nothing."""
+        """Consumes the marker that comes next, or returns ""."""
         while not (match := _any_of(markers).match(self._text, self._at)):
             rest = self._text[self._at :]
             if self._is_complete or not any(marker.startswith(rest) for marker in markers):
@@ -74,7 +74,7 @@ class Scanner:
         return match[0]
 
     def skip_cut(self, *markers: str) -> Reading[None]:
-        """Where a marker is due, the start of one at the very end is no text."""
+        """Drops the start of a marker if the reply was cut off inside it."""
         while any(m.startswith(rest := self._text[self._at :]) and m != rest for m in markers):
             if self._is_complete:
                 self._at = len(self._text)
@@ -82,7 +82,7 @@ class Scanner:
             yield
 
     def span(self, characters: str = r"\s") -> Reading[str]:
-        """The longest run of a class of characters."""
+        """Consumes the longest run of a class of characters."""
         pattern, found = re.compile(f"[{characters}]+"), ""
         while (yield from self.peek()) and (match := pattern.match(self._text, self._at)):
             found, self._at = found + match[0], match.end()
@@ -94,7 +94,9 @@ class Scanner:
             match = _any_of(markers).search(self._text, self._at)
             safe = len(self._text)
             if not self._is_complete:
-                safe = min((open_from(self._text, m, self._at) for m in markers), default=safe)
+                safe = min(
+                    (partial_match_start(self._text, m, self._at) for m in markers), default=safe
+                )
             if match and match.start() <= safe:
                 sink(self._text[self._at : match.start()])
                 self._at = match.end()

@@ -4,16 +4,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bellpull.gateway.output.markup.base import Begins, Expected, Markup, Reader, Tool
+from bellpull.gateway.output.markup.base import ExpectedReply, Markup, Reader, ReplyStart, Tool
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.scanner import Reading
 
 
-class Thinking(NamedTuple):
+class ThinkingTags(NamedTuple):
     opener: str
     closer: str
     label: str = ""  # follows the opener
-    recurs: bool = False  # whether the opener counts in mid-answer, where `<think>` is only a word
+    recurs: bool = False  # whether reasoning can start again in mid-answer
     wrappers: tuple[str, ...] = ()  # around the answer
 
 
@@ -22,29 +22,29 @@ class Tagged(Markup):
     inner: tuple[str, ...] = ()  # other markers of a call
     ends: tuple[str, ...] = ()  # of the turn, which a model's files may not list as such
     separator = ""  # between calls
-    call_ends_reasoning = False  # others only talk about the tag there
+    call_ends_reasoning = False  # if not, a call's tag inside reasoning is only text
 
-    def __init__(self, thinking: Thinking | None = None) -> None:
+    def __init__(self, thinking: ThinkingTags | None = None) -> None:
         self.thinking = thinking
 
     @abstractmethod
     def read_call(self, reader: Reader, opener: str) -> Reading[None]:
-        """From after the opener. What it leaves unread is prose."""
+        """Reads from after the opener. What is left unread is content."""
 
     @abstractmethod
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        """From after the opener."""
+        """Of one call, without its opener."""
 
-    def markers(self, expected: Expected) -> tuple[str, ...]:
+    def markers(self, expected: ExpectedReply) -> tuple[str, ...]:
         thinking = self.thinking
         found = (thinking.opener, thinking.closer, *thinking.wrappers) if thinking else ()
         if expected.tools:
             found += (*self.openers, *self.closers, *self.inner, *self.ends)
         return found
 
-    def hand_over(self, prompt: str, prefill: str) -> tuple[str, Begins]:
+    def finish_prompt(self, prompt: str, prefill: str) -> tuple[str, ReplyStart]:
         if (thinking := self.thinking) is None:
-            return prompt + prefill, Begins.IN_ANSWER if prefill else Begins.FREELY
+            return prompt + prefill, ReplyStart.IN_ANSWER if prefill else ReplyStart.FREELY
         is_open = prompt.rstrip().endswith(thinking.opener + thinking.label)
         if prefill.lstrip().startswith(thinking.opener):
             prompt = prompt[: prompt.rindex(thinking.opener)] if is_open else prompt
@@ -52,13 +52,13 @@ class Tagged(Markup):
         elif prefill and is_open:
             prompt, is_open = f"{prompt}\n{thinking.closer}\n\n", False
         if is_open:
-            return prompt + prefill, Begins.IN_REASONING
+            return prompt + prefill, ReplyStart.IN_REASONING
         is_closed = prefill or prompt.rstrip().endswith(thinking.closer)
-        return prompt + prefill, Begins.IN_ANSWER if is_closed else Begins.FREELY
+        return prompt + prefill, ReplyStart.IN_ANSWER if is_closed else ReplyStart.FREELY
 
     def read(self, reader: Reader) -> Reading[None]:
         expected, thinking, out = reader.expected, self.thinking, reader.out
-        if thinking and expected.begins is Begins.IN_REASONING:
+        if thinking and expected.begins is ReplyStart.IN_REASONING:
             yield from self._read_reasoning(reader, thinking)
         elif thinking:
             out.content((yield from reader.span()))
@@ -95,7 +95,7 @@ class Tagged(Markup):
         reader.out.content((yield from reader.span()))
         yield from reader.skip_cut(*self.openers, *self.closers)
 
-    def _read_reasoning(self, reader: Reader, thinking: Thinking) -> Reading[None]:
+    def _read_reasoning(self, reader: Reader, thinking: ThinkingTags) -> Reading[None]:
         if thinking.label:
             yield from reader.take(thinking.label)
         call = self.openers[:1] if self.call_ends_reasoning and reader.tools else ()
@@ -105,13 +105,13 @@ class Tagged(Markup):
             yield from self._read_whole_call(reader, found)
 
     def calls_grammar(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
-        """From after the first opener."""
+        """Of a run of calls, without the first opener."""
         call = lark.any_of(self.call_grammar(lark, tool) for tool in tools)
         another = f"({lark.literal(self.separator, self.openers[0])} {call})*"
         return f"{call} {another}" if is_parallel else call
 
-    def turn_grammar(self, lark: Lark, expected: Expected) -> str:
-        """All that follows the reasoning."""
+    def turn_grammar(self, lark: Lark, expected: ExpectedReply) -> str:
+        """Of all that follows the reasoning."""
         options = [lark.include(expected.answer)] if expected.answer else []
         if expected.tools:
             opener = self.openers[0]
@@ -123,11 +123,11 @@ class Tagged(Markup):
                 options.append(f"({lark.text_then(opener)} {calls}){times} {lark.text(opener)}")
         return lark.any_of(options)
 
-    def grammar(self, lark: Lark, expected: Expected) -> str:
+    def grammar(self, lark: Lark, expected: ExpectedReply) -> str:
         turn = self.turn_grammar(lark, expected)
-        if (thinking := self.thinking) is None or expected.begins is Begins.IN_ANSWER:
+        if (thinking := self.thinking) is None or expected.begins is ReplyStart.IN_ANSWER:
             return turn
         reasoning = f"{lark.text_then(thinking.closer)} /\\n{{1,2}}/?"
-        if expected.begins is Begins.IN_REASONING:
+        if expected.begins is ReplyStart.IN_REASONING:
             return f"{reasoning} {turn}"
         return f"({lark.literal(thinking.opener, thinking.label)} {reasoning})? {turn}"

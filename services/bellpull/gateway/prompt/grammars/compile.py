@@ -1,6 +1,6 @@
-"""From what clients send to a grammar that is known to be sound.
+"""Turns a client's schema, GBNF or regex into a grammar that llguidance is known to accept.
 
-Whatever checks a grammar must run inside `CHECKER.run`.
+`problem_with`, `compiled` and `enforceable` block, and must run inside `CHECKER.run`.
 """
 
 import functools
@@ -12,21 +12,18 @@ from llguidance import regex_to_lark
 
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request
 from bellpull.gateway.text import json_text
-from bellpull.gateway.text.json_schema import Schema, closed
+from bellpull.gateway.text.json_schema import Grammar, Schema, closed, from_schema
 from bellpull.gateway.worker import WorkerPool
 
-MOST_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
-# Enough to indent, and too little for a model to be stuck in.
-_BLANKS = r"[ ]|\n[ \t]{0,32}"
+MAX_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
 
 CHECKER = WorkerPool("bellpull.gateway.prompt.grammars.checker", "for their grammars to be checked")
 
 Kind = Literal["schema", "GBNF grammar", "regex"]
-Grammar = dict[str, Any]  # one entry of llguidance's list of grammars
 
 
-class Wanted(NamedTuple):
-    """The form that a client asked for."""
+class GrammarSource(NamedTuple):
+    """As a client sent it, in the field `param`."""
 
     kind: Kind
     source: Any
@@ -34,12 +31,12 @@ class Wanted(NamedTuple):
 
 
 def serialized(*grammars: Grammar) -> str:
-    """The first is the main one."""
+    """The first grammar may refer to the others by name."""
     return json.dumps({"grammars": grammars})
 
 
 def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
-    """A result, and a problem in one line."""
+    """Returns the checker's result, and what it found wrong, in one line."""
     if (answer := CHECKER.ask(json.dumps([task, text]).encode())) is None:
         message = "the grammar or schema takes too much time or memory to compile; simplify it"
         raise loggable_bad_request(message, code="invalid_grammar")
@@ -50,12 +47,6 @@ def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
 
 def problem_with(*grammars: Grammar) -> str:
     return _ask("check", serialized(*grammars))[1]
-
-
-def from_schema(schema: Any, is_lenient: bool = False) -> Grammar:
-    """A lenient one leaves out the keywords that cannot be enforced."""
-    options = {"whitespace_pattern": _BLANKS, "lenient": is_lenient, "coerce_one_of": is_lenient}
-    return {"json_schema": {**schema, "x-guidance": options}}
 
 
 def _unusable(kind: Kind, param: str, problem: object) -> ApiError:
@@ -81,8 +72,8 @@ def _compiled(kind: Kind, text: str, param: str) -> Grammar:
     return grammar
 
 
-def compiled(wanted: Wanted) -> Grammar:
-    kind, source, param = wanted
+def compiled(given: GrammarSource) -> Grammar:
+    kind, source, param = given
     if kind == "schema" and isinstance(source, str):  # as vLLM's clients send it
         try:
             source = json_text.loads(source)
@@ -92,7 +83,7 @@ def compiled(wanted: Wanted) -> Grammar:
         raise _unusable(kind, param, f"it is not {'an object' if kind == 'schema' else 'a string'}")
     # json.dumps would hold the GIL for long, and take many times the memory.
     size = len(msgspec.json.encode(source) if kind == "schema" else source)
-    if size > (limit := MOST_CHARACTERS[kind]):
+    if size > (limit := MAX_CHARACTERS[kind]):
         raise _unusable(kind, param, f"it has {size} characters, and the limit is {limit}")
     try:
         return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
@@ -106,8 +97,8 @@ def enforceable(parameters: Schema, is_strict: bool, param: str) -> Schema:
     if schema.get("properties", None if parameters else {}) == {}:
         schema.setdefault("additionalProperties", False)
     if is_strict:
-        return dict(compiled(Wanted("schema", schema, param))["json_schema"])
-    is_small = len(json.dumps(schema)) <= MOST_CHARACTERS["schema"]
+        return dict(compiled(GrammarSource("schema", schema, param))["json_schema"])
+    is_small = len(json.dumps(schema)) <= MAX_CHARACTERS["schema"]
     if is_small and not problem_with(from_schema(tight := closed(schema), is_lenient=True)):
         return dict(tight)
     return {"type": "object"}

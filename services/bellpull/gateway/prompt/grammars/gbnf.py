@@ -1,6 +1,6 @@
 """From llama.cpp's GBNF to llguidance's Lark syntax.
 
-llguidance's converter parses it. What that writes is wrong for `([0-9]+)?`, for `\\u00e9` and for
+llguidance's converter does the parsing. Its output is wrong for `([0-9]+)?`, for `\\u00e9` and for
 a dot, so the writing is done here.
 """
 
@@ -14,7 +14,7 @@ _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 
 
 def _escaped(character: str) -> str:
-    """As both a string and a regex take it."""
+    """In a form that is valid in both a string and a regex."""
     return f"\\u{ord(character):04x}" if character.isascii() else character
 
 

@@ -5,46 +5,46 @@ from functools import partial
 import msgspec
 
 from bellpull.gateway.limits.budget import Budget
+from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.offload import LARGE, SMALL, offload
-from bellpull.gateway.limits.visit import current
-from bellpull.gateway.prompt.images.sources import MOST_REMOTE_BYTES, Picture, bad_image, file_of
-from bellpull.gateway.prompt.images.tiles import Tiled, count_tiles, decoded, tiled
+from bellpull.gateway.prompt.images.sources import MAX_REMOTE_BYTES, ImageSource, bad_image, file_of
+from bellpull.gateway.prompt.images.tiles import TiledImage, count_tiles, decoded, tiled
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.messages import Vision
 
-MOST_TILE_BYTES = 56 << 20
-MOST_FILE_BYTES = 64 << 20  # of all of a request's images together
+MAX_TILE_BYTES = 56 << 20
+MAX_FILE_BYTES = 64 << 20  # of all of a request's images together
 
 
-def _cut(number: int, data: bytes, vision: Vision, is_coarse: bool) -> Tiled:
+def _cut(number: int, data: bytes, vision: Vision, is_coarse: bool) -> TiledImage:
     return tiled(decoded(number, data, vision.longest_edge), vision, is_coarse)
 
 
 async def load(
-    pictures: list[Picture], vision: Vision, settings: GatewaySettings, budget: Budget
-) -> list[Tiled]:
+    pictures: list[ImageSource], vision: Vision, settings: GatewaySettings, budget: Budget
+) -> list[TiledImage]:
     edge = min(vision.longest_edge, settings.image_edge or vision.longest_edge)
     vision = msgspec.structs.replace(vision, longest_edge=max(edge, vision.tile_edge))
-    tile_bytes, visit = 3 * vision.tile_edge**2, current()
+    tile_bytes, ctx = 3 * vision.tile_edge**2, request_context()
     if any(picture.is_remote for picture in pictures) and settings.allow_remote_images:
         # Their sizes are not known until they are here.
-        most = MOST_TILE_BYTES + min(MOST_FILE_BYTES, len(pictures) * MOST_REMOTE_BYTES)
-        visit.charges["images"] = await budget.take(visit.client.owner, most)
+        most = MAX_TILE_BYTES + min(MAX_FILE_BYTES, len(pictures) * MAX_REMOTE_BYTES)
+        ctx.charges["images"] = await budget.take(ctx.client.owner, most)
     files, tiles = [], 0
     for number, picture in enumerate(pictures, 1):
         files.append(data := await file_of(number, picture, settings.allow_remote_images))
         counting = partial(count_tiles, number, data, vision, picture.is_coarse)
         tiles += await offload(SMALL + len(data), counting)
-        if tiles > (most_tiles := MOST_TILE_BYTES // tile_bytes):
+        if tiles > (most_tiles := MAX_TILE_BYTES // tile_bytes):
             advice = 'send fewer images, or some with "detail": "low"'
             raise bad_image(number, f"takes the request over {most_tiles} tiles; {advice}")
-        if sum(map(len, files)) > MOST_FILE_BYTES:
-            raise bad_image(number, f"takes the request's files over {MOST_FILE_BYTES >> 20} MiB")
-    if "images" not in visit.charges:
-        visit.charges["images"] = await budget.take(visit.client.owner, tiles * tile_bytes)
+        if sum(map(len, files)) > MAX_FILE_BYTES:
+            raise bad_image(number, f"takes the request's files over {MAX_FILE_BYTES >> 20} MiB")
+    if "images" not in ctx.charges:
+        ctx.charges["images"] = await budget.take(ctx.client.owner, tiles * tile_bytes)
     images = [
         await offload(LARGE, partial(_cut, number, data, vision, picture.is_coarse))
         for number, (data, picture) in enumerate(zip(files, pictures, strict=True), 1)
     ]
-    visit.charges["images"].try_resize(tiles * tile_bytes)
+    ctx.charges["images"].try_resize(tiles * tile_bytes)
     return images

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.limits.offload import offload
 
-MOST_REMOTE_BYTES = 20 << 20
+MAX_REMOTE_BYTES = 20 << 20
 REMOTE_WAIT_S = 10.0
-MOST_REDIRECTS = 3
+MAX_REDIRECTS = 3
 
 _DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
 # Splitting at these, as `unquote` and `str.split` do, could make millions of strings.
@@ -19,9 +19,7 @@ _ESCAPES = {form % ord(c): c for c in "+/= \t\r\n" for form in ("%%%02X", "%%%02
 
 
 @dataclass(frozen=True)
-class Picture:
-    """An image in a message."""
-
+class ImageSource:
     url: str
     is_coarse: bool = False  # one tile will do
 
@@ -35,7 +33,7 @@ def bad_image(number: int, problem: str) -> ApiError:
 
 
 def _decoded(number: int, text: str) -> bytes:
-    """Either alphabet, with line breaks, and with or without padding."""
+    """Takes base64 in either alphabet, with line breaks, and with or without padding."""
     for escape, digit in _ESCAPES.items():
         text = text.replace(escape, digit)
     digits = text.translate(_BLANKS).rstrip("=")
@@ -54,7 +52,7 @@ async def _download(number: int, url: str) -> bytes:
         async with await asyncio.to_thread(httpx.AsyncClient, headers=headers) as client:
             request = client.build_request("GET", url, timeout=None)
             # Left to follow redirects, httpx would read their bodies without a bound.
-            for _ in range(1 + MOST_REDIRECTS):
+            for _ in range(1 + MAX_REDIRECTS):
                 response = await client.send(request, stream=True)
                 if response.next_request is None:
                     break
@@ -65,15 +63,15 @@ async def _download(number: int, url: str) -> bytes:
             data = bytearray()
             async for chunk in response.aiter_raw():
                 data += chunk
-                if len(data) > MOST_REMOTE_BYTES:
-                    raise bad_image(number, f"is over {MOST_REMOTE_BYTES >> 20} MiB; shrink it")
+                if len(data) > MAX_REMOTE_BYTES:
+                    raise bad_image(number, f"is over {MAX_REMOTE_BYTES >> 20} MiB; shrink it")
             return bytes(data)
     except (httpx.HTTPError, httpx.InvalidURL, ValueError, OverflowError) as error:
         problem = f"could not be fetched ({type(error).__name__}); check its URL"
         raise bad_image(number, problem) from None
 
 
-async def file_of(number: int, picture: Picture, allow_remote: bool) -> bytes:
+async def file_of(number: int, picture: ImageSource, allow_remote: bool) -> bytes:
     url = picture.url
     if start := _DATA_URL.match(url):
         return await offload(len(url), lambda: _decoded(number, url[start.end() :]))

@@ -11,22 +11,22 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from bellpull.gateway.prompt.images.sources import bad_image
 from bellpull_schemas.messages import Vision
 
-MOST_PIXELS = 64_000_000
-MOST_WEBP_PIXELS = 17_000_000  # its decoder holds four copies, and the GIL
+MAX_PIXELS = 64_000_000
+MAX_WEBP_PIXELS = 17_000_000  # its decoder holds four copies, and the GIL
 LONGEST_SIDE = 65_535  # as in JPEG; each row has a cost of its own
 STRIP_PIXELS = 1 << 20
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
-Image.MAX_IMAGE_PIXELS = None  # ours is lower, and is checked before decoding
+Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is lower, and is checked before decoding
 
 
-class Tiled(NamedTuple):
+class TiledImage(NamedTuple):
     rows: int  # 0 if the only tile is the whole image
     columns: int
     tiles: list[bytes]  # row by row, and then the whole image
 
     def text(self, tile: str) -> str:
-        """What stands for it in the prompt."""
+        """The image's place in the prompt, with `tile` for each tile."""
         rows = [
             "".join(f"{_BORDER}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(self.columns))
             for r in range(self.rows)
@@ -48,7 +48,7 @@ def _rgb(image: Image.Image) -> Image.Image:
 def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
     try:
         image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
-        most = MOST_WEBP_PIXELS if image.format == "WEBP" else MOST_PIXELS
+        most = MAX_WEBP_PIXELS if image.format == "WEBP" else MAX_PIXELS
         if image.width * image.height <= most and max(image.size) <= LONGEST_SIDE:
             yield image
             return
@@ -61,7 +61,7 @@ def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
 
 
 def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    """The shorter side, rounded as the reference does it, since a tile may depend on that."""
+    """Rounds the shorter side as transformers does, since the number of tiles depends on that."""
     ratio = size[0] / size[1]
     return (longest, int(longest / ratio)) if ratio >= 1 else (int(longest * ratio), longest)
 
@@ -72,7 +72,7 @@ def _first_size(size: tuple[int, int], longest: int) -> tuple[int, int]:
 
 
 def _grid(size: tuple[int, int], vision: Vision) -> tuple[int, int]:
-    """Columns and rows, for an image of its first size."""
+    """Columns and rows, for an image that has been scaled to `_first_size`."""
     edge = vision.tile_edge
     sides = _scaled(size, math.ceil(vision.longest_edge / edge) * edge)
     columns, rows = (max(1, math.ceil(side / edge)) for side in sides)
@@ -101,16 +101,16 @@ def decoded(number: int, data: bytes, longest: int) -> Image.Image:
         return image.resize(_first_size(image.size, longest), Image.Resampling.LANCZOS)
 
 
-def tiled(image: Image.Image, vision: Vision, is_coarse: bool = False) -> Tiled:
-    """Of a `decoded` image."""
+def tiled(image: Image.Image, vision: Vision, is_coarse: bool = False) -> TiledImage:
+    """Cuts up an image from `decoded`."""
     edge, (columns, rows) = vision.tile_edge, _grid(image.size, vision)
 
     def resized(width: int, height: int) -> Image.Image:
         return image.resize((width, height), Image.Resampling.LANCZOS)
 
     if is_coarse or rows == columns == 1:
-        return Tiled(0, 0, [resized(edge, edge).tobytes()])
+        return TiledImage(0, 0, [resized(edge, edge).tobytes()])
     image = resized(columns * edge, rows * edge)
     corners = [(column * edge, row * edge) for row in range(rows) for column in range(columns)]
     squares = (image.crop((x, y, x + edge, y + edge)).tobytes() for x, y in corners)
-    return Tiled(rows, columns, [*squares, resized(edge, edge).tobytes()])
+    return TiledImage(rows, columns, [*squares, resized(edge, edge).tobytes()])

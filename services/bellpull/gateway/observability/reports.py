@@ -8,7 +8,7 @@ from itertools import count
 
 from bellpull.bus.base import Bus
 from bellpull.gateway.limits.budget import Budget
-from bellpull.gateway.limits.visit import current
+from bellpull.gateway.limits.context import request_context
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Report, ReportRequest, StallReport
 
@@ -30,8 +30,8 @@ class Reports:
     async def gather(
         self, engines: Collection[str], with_experts: bool = False, windows_s: float = 0.0
     ) -> list[Report]:
-        """Engines answer between windows, without waiting for one. A silent one is left out."""
-        with await self._turns.take(current().client.owner):
+        """An engine that does not answer in time is left out."""
+        with await self._turns.take(request_context().client.owner):
             return await self._gather(engines, with_experts, windows_s)
 
     async def _gather(
@@ -62,7 +62,7 @@ class Reports:
         self._kept[stall.tenant] += self._stalls.pop(stall.id, None) is None
         self._stalls[stall.id] = stall
         if len(self._stalls) > KEPT_STALLS:
-            # Or one key's flood would push everybody else's out.
+            # From the key with the most, so that one key's flood pushes no other's out.
             tenant = max(self._kept, key=self._kept.__getitem__)
             del self._stalls[next(s.id for s in self._stalls.values() if s.tenant == tenant)]
             self._kept[tenant] -= 1

@@ -1,4 +1,4 @@
-"""Finds a vocabulary's markers in a text, without holding the GIL for long."""
+"""Finds a vocabulary's special tokens in a text, without holding the GIL for long."""
 
 import os
 import re
@@ -17,7 +17,7 @@ def _trie(words: list[str]) -> str:
     return re.escape(shared) + options
 
 
-class Markers:
+class SpecialTokenFinder:
     def __init__(self, texts: Iterable[str]) -> None:
         words = sorted(filter(None, texts))
         self._pattern = re.compile(_trie(words) if words else "(?!)")

@@ -1,4 +1,4 @@
-"""What every request for text has, in any dialect, and how it becomes an `Ask`."""
+"""The fields that every request for text has, in any dialect."""
 
 import re
 from collections.abc import Callable
@@ -7,7 +7,6 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import Field
 from starlette.requests import Request
 
-from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import bad_request, loggable_bad_request, quoted
 from bellpull.gateway.http.body import (
     MAX_BODY_BYTES,
@@ -16,16 +15,18 @@ from bellpull.gateway.http.body import (
     Items,
     read_body,
 )
-from bellpull.gateway.http.samplers import Samplers, models_own, named
+from bellpull.gateway.http.samplers import SamplerFields, aliased, model_defaults
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.prompt.grammars.compile import (
     CHECKER,
-    MOST_CHARACTERS,
-    Wanted,
+    MAX_CHARACTERS,
+    GrammarSource,
     compiled,
     serialized,
 )
-from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.prompt.model import ServedModel
+from bellpull.gateway.prompt.tokens import make_request
+from bellpull.gateway.request import GenerationRequest
 from bellpull.gateway.service import Gateway
 
 MAX_SEQUENCES = 128
@@ -34,77 +35,89 @@ MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 4096
 
-Neutral = dict[str, Callable[[Any], bool]]
+NeutralValues = dict[str, Callable[[Any], bool]]
 
 
-def off(*names: str) -> Neutral:
+def neutral_if_off(*names: str) -> NeutralValues:
     return dict.fromkeys(names, lambda value: not value)
 
 
-def at(neutral: Any, *names: str) -> Neutral:
+def neutral_at(neutral: Any, *names: str) -> NeutralValues:
     return dict.fromkeys(names, lambda value: value == neutral)
 
 
 # Fields that would change the reply and are not supported, and the values at which they do not.
-LLAMA_ONLY: Neutral = {
-    **off("mirostat", "dynatemp_range", "lora", "n_indent", "post_sampling_probs"),
+LLAMA_ONLY: NeutralValues = {
+    **neutral_if_off("mirostat", "dynatemp_range", "lora", "n_indent", "post_sampling_probs"),
     "min_keep": lambda value: value in (0, 1),
     **dict.fromkeys(
         ("adaptive_target", "t_max_predict_ms"), lambda v: isinstance(v, int | float) and v <= 0
     ),
 }
-UNSUPPORTED: Neutral = {
+UNSUPPORTED: NeutralValues = {
     **LLAMA_ONLY,
-    **at(1, "tfs_z", "tfs", "length_penalty", "guidance_scale", "encoder_repetition_penalty"),
-    **off("mirostat_mode", "top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff"),
-    **off("no_repeat_ngram_size", "min_tokens", "use_beam_search", "n_probs", "stop_token_ids"),
-    **off("allowed_token_ids", "bad_words", "banned_strings", "include_stop_str_in_output"),
-    **off("prompt_logprobs", "truncate_prompt_tokens", "chat_template", "suffix", "functions"),
-    **off("audio", "tools", "documents", "return_token_ids", "return_tokens_as_token_ids"),
-    **off("echo", "prompt_embeds", "mm_processor_kwargs", "logits_processors", "lora_path"),
-    **at(True, "skip_special_tokens"),
+    **neutral_at(
+        1, "tfs_z", "tfs", "length_penalty", "guidance_scale", "encoder_repetition_penalty"
+    ),
+    **neutral_if_off("mirostat_mode", "top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff"),
+    **neutral_if_off(
+        "no_repeat_ngram_size", "min_tokens", "use_beam_search", "n_probs", "stop_token_ids"
+    ),
+    **neutral_if_off(
+        "allowed_token_ids", "bad_words", "banned_strings", "include_stop_str_in_output"
+    ),
+    **neutral_if_off(
+        "prompt_logprobs", "truncate_prompt_tokens", "chat_template", "suffix", "functions"
+    ),
+    **neutral_if_off(
+        "audio", "tools", "documents", "return_token_ids", "return_tokens_as_token_ids"
+    ),
+    **neutral_if_off(
+        "echo", "prompt_embeds", "mm_processor_kwargs", "logits_processors", "lora_path"
+    ),
+    **neutral_at(True, "skip_special_tokens"),
     "web_search_options": lambda value: False,
     "function_call": lambda value: value in ("none", "auto"),
     "modalities": lambda value: value in ([], ["text"]),
 }
 
 
-def wanted_by_format(given: dict[str, Any], param: str) -> Wanted | None:
+def grammar_of_format(given: dict[str, Any], param: str) -> GrammarSource | None:
     """OpenAI's format object, with its schema nested as in chats or beside the type."""
     kind, inner = given.get("type") or "text", given.get("json_schema")
     schema = (inner if isinstance(inner, dict) else given).get("schema")
     if kind == "text":
         return None
     if kind == "json_object":
-        return Wanted("schema", schema or {"type": "object"}, param)
+        return GrammarSource("schema", schema or {"type": "object"}, param)
     if kind == "json_schema" and schema is not None:
-        return Wanted("schema", schema, param)
+        return GrammarSource("schema", schema, param)
     problem = "has no `schema`" if kind == "json_schema" else f"has the type {quoted(kind)}"
     advice = 'send {"type": "json_object"}, or a schema with the type "json_schema"'
     raise bad_request(f"`{param}` {problem}; {advice}", param)
 
 
 class StructuredOutputs(Fields):
-    """vLLM's way to ask."""
+    """vLLM's fields for a constrained reply."""
 
-    json_schema: Any = named("json", default=None)
+    json_schema: Any = aliased("json", default=None)
     json_object: bool = False
     regex: str = ""
     choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
     grammar: str = ""
 
 
-class Generation(Samplers):
-    unsupported: ClassVar[Neutral] = UNSUPPORTED
+class GenerationBody(SamplerFields):
+    unsupported: ClassVar[NeutralValues] = UNSUPPORTED
 
     model: str | None = None
     stream: bool = False
-    n: int = named("n", "n_cmpl", default=1, ge=1, le=MAX_SEQUENCES)
-    stop: Any = named("stop", "stop_sequences", default=())
+    n: int = aliased("n", "n_cmpl", default=1, ge=1, le=MAX_SEQUENCES)
+    stop: Any = aliased("stop", "stop_sequences", default=())
     response_format: dict[str, Any] = Field(default={})
-    json_schema: Any = named("json_schema", "guided_json", default=None)
-    grammar: str = named("grammar", "guided_grammar", default="")
-    regex: str = named("regex", "guided_regex", default="")
+    json_schema: Any = aliased("json_schema", "guided_json", default=None)
+    grammar: str = aliased("grammar", "guided_grammar", default="")
+    regex: str = aliased("regex", "guided_regex", default="")
     guided_choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
     structured_outputs: StructuredOutputs = StructuredOutputs()
 
@@ -126,11 +139,11 @@ class Generation(Samplers):
             )
         return tuple(stop for stop in stops if stop)
 
-    def own_format(self) -> Wanted | None:
-        return wanted_by_format(self.response_format, "response_format")
+    def format_grammar(self) -> GrammarSource | None:
+        return grammar_of_format(self.response_format, "response_format")
 
-    def answer(self) -> Wanted | None:
-        """The form that the reply must have."""
+    def answer_grammar(self) -> GrammarSource | None:
+        """The one grammar that the reply must match, among the many fields that can give one."""
         more = self.structured_outputs
         schemas = (
             self.json_schema,
@@ -141,23 +154,20 @@ class Generation(Samplers):
         # SillyTavern sends both fields empty, and an empty schema would mean any JSON.
         is_unset = schema is None or (schema == {} and "grammar" in self.model_fields_set)
         words = self.guided_choice or more.choice
-        if sum(map(len, words)) > (most := MOST_CHARACTERS["regex"]):
+        if sum(map(len, words)) > (most := MAX_CHARACTERS["regex"]):
             message = f"the choices have over {most} characters; send fewer or shorter ones"
             raise loggable_bad_request(message, "guided_choice", "invalid_grammar")
         choice = "|".join(re.sub(r"([\\.+*?()|\[\]{}^$])", r"\\\1", word) for word in words)
-        given = [
-            self.own_format(),
-            None if is_unset else Wanted("schema", schema, "json_schema"),
-            *(
-                wanted
-                for wanted in (
-                    Wanted("GBNF grammar", (self.grammar or more.grammar).strip(), "grammar"),
-                    Wanted("regex", self.regex or more.regex, "regex"),
-                    Wanted("regex", choice, "guided_choice"),
-                )
-                if wanted.source
-            ),
-        ]
+        patterns = (
+            GrammarSource("GBNF grammar", (self.grammar or more.grammar).strip(), "grammar"),
+            GrammarSource("regex", self.regex or more.regex, "regex"),
+            GrammarSource("regex", choice, "guided_choice"),
+        )
+        given = (
+            self.format_grammar(),
+            None if is_unset else GrammarSource("schema", schema, "json_schema"),
+            *(pattern for pattern in patterns if pattern.source),
+        )
         first, second, *_ = *filter(None, given), None, None
         if first and second:
             message = f"`{first.param}` and `{second.param}` both shape the reply; send only one"
@@ -172,32 +182,28 @@ class Generation(Samplers):
                 "prompt",
             )
 
-    async def ask(
+    async def to_request(
         self,
-        model: Model,
+        model: ServedModel,
         prompts: list[list[int]],
         logprobs: int | None,
         grammar: str | None = None,
         **more: Any,
-    ) -> Ask:
-        """Without a `grammar`, the whole reply has the form of the answer."""
-        if grammar is None and (wanted := self.answer()):
-            grammar = await CHECKER.run(lambda: serialized(compiled(wanted)))
+    ) -> GenerationRequest:
+        """A chat passes its `grammar`, which has room for reasoning and calls beside the answer."""
+        if grammar is None and (source := self.answer_grammar()):
+            grammar = await CHECKER.run(lambda: serialized(compiled(source)))
         sampling = await self.sampling(model, logprobs, grammar or "")
-
-        def checked() -> Ask:
-            limits = (self.n, self.limit(), self.stops())
-            return Ask(model, prompts, sampling, *limits, is_seeded=self.is_seeded, **more)
-
-        return await on_body(checked)
+        more |= {"choices": self.n, "max_tokens": self.limit(), "is_seeded": self.is_seeded}
+        return await on_body(lambda: make_request(model, prompts, sampling, self.stops(), **more))
 
 
-Body = TypeVar("Body", bound=Generation)
+Body = TypeVar("Body", bound=GenerationBody)
 
 
-def with_defaults(body: Body, model: Model, operators: dict[str, Any]) -> Body:
+def with_defaults(body: Body, model: ServedModel, flags: dict[str, Any]) -> Body:
     """The request wins over the operator's --default, and that over the model's own settings."""
-    defaults = models_own(model.language) | operators
+    defaults = model_defaults(model.card) | flags
     for name in defaults.keys() & type(body).model_fields.keys():
         if name == "chat_template_kwargs":
             setattr(body, name, defaults[name] | getattr(body, name))
@@ -208,8 +214,8 @@ def with_defaults(body: Body, model: Model, operators: dict[str, Any]) -> Body:
 
 async def read_generation(
     gateway: Gateway, request: Request, kind: type[Body]
-) -> tuple[Body, Model]:
-    takes_images = any(model.language.vision for model in gateway.catalog.served())
+) -> tuple[Body, ServedModel]:
+    takes_images = any(model.card.vision for model in gateway.catalog.served())
     limit = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
     body = await read_body(gateway.budgets, request, kind, limit)
     await on_body(body.refuse_unsupported)

@@ -1,4 +1,4 @@
-"""Who is asking, and what their request is charged with, for whatever code works on it."""
+"""Who sent the current HTTP request, and what it has been charged with."""
 
 from collections import Counter
 from contextvars import ContextVar
@@ -10,11 +10,11 @@ from bellpull.gateway.limits.budget import Charge
 
 
 class Client(NamedTuple):
-    tenant: str = ""  # stands for its key; it has cached pages of its own
-    owner: str = ""  # gets a fair share: the tenant, or without keys its address
+    tenant: str = ""  # a digest of the API key; cached pages are shared only within one
+    owner: str = ""  # who gets a fair share: the tenant, or without keys the client's address
     name: str = ""
     sees_all: bool = True  # other tenants' requests
-    most_sequences: int = 0  # these two are 0 for no limit
+    max_sequences: int = 0  # these two are 0 for no limit
     tokens_per_minute: int = 0
 
     def sees(self, tenant: str) -> bool:
@@ -22,9 +22,7 @@ class Client(NamedTuple):
 
 
 @dataclass
-class Visit:
-    """One HTTP request."""
-
+class RequestContext:
     client: Client = field(default_factory=Client)
     id: str = ""
     trace_id: str = ""
@@ -33,15 +31,18 @@ class Visit:
     parsed: Counter[str] = field(default_factory=Counter)  # JSON values, by their kind
     charges: dict[str, Charge] = field(default_factory=dict)  # by purpose
 
+    def id_headers(self) -> dict[str, str]:
+        return {"x-trace-id": self.trace_id, "x-request-id": self.id}
+
     def release(self, *purposes: str) -> None:
         for purpose in purposes:
             if charge := self.charges.pop(purpose, None):
                 charge.release()
 
 
-CURRENT: ContextVar[Visit] = ContextVar("visit")
+CURRENT: ContextVar[RequestContext] = ContextVar("request")
 
 
-def current() -> Visit:
+def request_context() -> RequestContext:
     """Outside a request, as at start-up, a new one."""
-    return CURRENT.get(None) or Visit()
+    return CURRENT.get(None) or RequestContext()

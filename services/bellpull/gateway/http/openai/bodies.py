@@ -6,30 +6,30 @@ from pydantic import Field, field_validator
 
 from bellpull.gateway.errors import bad_request, quoted
 from bellpull.gateway.http.body import Fields, Items
-from bellpull.gateway.http.chat_fields import (
+from bellpull.gateway.http.chat_body import (
     MAX_MESSAGES,
     MAX_TOOLS,
     ROLE,
-    Chatting,
+    ChatBody,
     Content,
     Function,
-    openai_choice,
+    openai_tool_choice,
     tool_call,
     turn,
     unknown_part,
 )
-from bellpull.gateway.http.generation import MAX_TOP_LOGPROBS, Generation
-from bellpull.gateway.http.samplers import named
+from bellpull.gateway.http.generation_body import MAX_TOP_LOGPROBS, GenerationBody
+from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import Choice, Conversation
-from bellpull.gateway.prompt.images.sources import Picture
+from bellpull.gateway.prompt.chat import Conversation, ToolChoice
+from bellpull.gateway.prompt.images.sources import ImageSource
 
 
 class StreamOptions(Fields):
     include_usage: bool = False
 
 
-class _OpenAi(Generation):
+class _OpenAiBody(GenerationBody):
     stream_options: StreamOptions = StreamOptions()
 
     def refuse_unsupported(self) -> None:
@@ -39,7 +39,7 @@ class _OpenAi(Generation):
             raise bad_request(message, "best_of", "unsupported_parameter")
 
 
-class Completion(_OpenAi):
+class CompletionBody(_OpenAiBody):
     prompt: Any
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
@@ -47,7 +47,7 @@ class Completion(_OpenAi):
     @field_validator("logprobs", mode="before")
     @classmethod
     def _false_is_none(cls, value: Any) -> Any:
-        """As a count it would be 0, which asks for the chosen tokens' log-probabilities."""
+        """As a number, false would be 0, which asks for the chosen tokens' log-probabilities."""
         return None if value is False else value
 
     def prompts(self) -> list[str | list[int]]:
@@ -63,7 +63,7 @@ class Completion(_OpenAi):
         return prompts
 
 
-def _part(part: Any, param: str) -> str | Picture:
+def _part(part: Any, param: str) -> str | ImageSource:
     if isinstance(part, str):
         return part
     kind = (part.get("type") or "text") if isinstance(part, dict) else None
@@ -72,7 +72,7 @@ def _part(part: Any, param: str) -> str | Picture:
         image = image if isinstance(image, dict) else {**part, "url": image}
         if not isinstance(url := image.get("url"), str):
             raise bad_request("an image has no `image_url`; send it as a data URL", param)
-        return Picture(url, image.get("detail") == "low")
+        return ImageSource(url, image.get("detail") == "low")
     if kind not in (None, "text", "refusal", "input_text", "output_text"):
         raise unknown_part(kind, param)
     if kind and isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
@@ -81,24 +81,24 @@ def _part(part: Any, param: str) -> str | Picture:
 
 
 def content_of(given: Any, param: str) -> Content:
-    """The parts of chats and of responses differ only in their types' names."""
+    """For chat completions and the Responses API, whose parts differ only in type names."""
     return [_part(part, param) for part in (given if isinstance(given, list) else [given])]
 
 
-class _Called(Fields):
+class _FunctionCall(Fields):
     name: str
     arguments: Any = ""
 
 
 class _ToolCall(Fields):
     id: str = ""
-    function: _Called
+    function: _FunctionCall
 
 
 class ChatMessage(Fields):
     role: str = Field(pattern=ROLE)
     content: Any = ""
-    reasoning_content: Any = named("reasoning_content", "reasoning", default="")
+    reasoning_content: Any = aliased("reasoning_content", "reasoning", default="")
     tool_calls: Items[_ToolCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
 
@@ -110,13 +110,13 @@ class ChatMessage(Fields):
         return turn(self.role, content_of(self.content, "messages"), **more)
 
 
-class _Tool(Fields):
+class _ChatTool(Fields):
     function: Function
 
 
-class Chat(_OpenAi, Chatting):
+class ChatCompletionBody(_OpenAiBody, ChatBody):
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Items[_Tool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[_ChatTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
@@ -126,18 +126,18 @@ class Chat(_OpenAi, Chatting):
     def turns(self) -> list[Message]:
         return [message.as_turn() for message in self.messages]
 
-    def offered(self) -> tuple[list[Function], Choice, bool]:
+    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
         functions = [tool.function for tool in self.tools]
-        return functions, openai_choice(self.tool_choice), self.parallel_tool_calls
+        return functions, openai_tool_choice(self.tool_choice), self.parallel_tool_calls
 
     def conversation(self) -> Conversation:
-        # vLLM's clients turn it off beside `continue_final_message`, only because vLLM insists.
+        # With `continue_final_message`, vLLM demands `add_generation_prompt: false`. Ignore that.
         if not self.add_generation_prompt and "continue_final_message" not in self.model_fields_set:
             self.chat_template_kwargs = {"add_generation_prompt": False} | self.chat_template_kwargs
             self.continue_final_message = False
         return super().conversation()
 
-    def alternatives(self) -> int | None:
+    def logprobs_count(self) -> int | None:
         """How many log-probabilities to list beside the chosen token's, if any at all."""
         if not self.logprobs and not self.top_logprobs:
             return None

@@ -7,16 +7,16 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bellpull.gateway.catalog import Model
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.http.body import Fields, validated
-from bellpull.gateway.http.generation import Generation
-from bellpull.gateway.http.samplers import BANNED, Samplers, named
+from bellpull.gateway.http.generation_body import GenerationBody
+from bellpull.gateway.http.samplers import BANNED, SamplerFields, aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import NAME, Message, Tool
-from bellpull.gateway.prompt.chat import Choice, Conversation, prepare
-from bellpull.gateway.prompt.images.sources import Picture
-from bellpull.gateway.prompt.tokens import Ask
+from bellpull.gateway.prompt.chat import Conversation, ToolChoice, build_prompt, count_tokens
+from bellpull.gateway.prompt.images.sources import ImageSource
+from bellpull.gateway.prompt.model import ServedModel
+from bellpull.gateway.request import GenerationRequest
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.text import json_text
 
@@ -24,13 +24,13 @@ MAX_MESSAGES = 4096
 MAX_TOOLS = 512
 ROLE = r"^[A-Za-z][\w-]{0,31}$"
 
-Content = list[str | Picture]
+Content = list[str | ImageSource]
 
 
 class Function(Fields):
     name: str = ""
     description: str = ""
-    parameters: dict[str, Any] = named("parameters", "input_schema", default={})
+    parameters: dict[str, Any] = aliased("parameters", "input_schema", default={})
     strict: bool = False
 
     def tool(self) -> Tool:
@@ -45,7 +45,7 @@ def tool_call(call_id: str, name: str, arguments: Any) -> Message:
     if isinstance(arguments, str):
         try:
             arguments = json_text.loads(arguments.strip() or "{}")
-        except ValueError:  # as a cut reply leaves them
+        except ValueError:  # as from a reply that was cut off
             arguments = {"input": arguments}
     if not isinstance(arguments, dict):
         arguments = {"input": arguments}
@@ -63,34 +63,36 @@ def unknown_part(kind: object, param: str) -> ApiError:
     return bad_request(message, param)
 
 
-def choice_of(mode: object, names: Iterable[object] = ()) -> Choice:
+def tool_choice_of(mode: object, names: Iterable[object] = ()) -> ToolChoice:
     modes: dict[str, Literal["auto", "none", "required"]]
     modes = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
     if not isinstance(mode, str) or mode not in modes:
         advice = 'use "auto", "none", "required" or a function by its name'
         raise bad_request(f"`tool_choice` is {quoted(mode)}; {advice}", "tool_choice")
-    return Choice(modes[mode], tuple(n if isinstance(n, str) else quoted(n) for n in names))
+    return ToolChoice(modes[mode], tuple(n if isinstance(n, str) else quoted(n) for n in names))
 
 
-def openai_choice(given: Any) -> Choice:
-    """Chats nest a function's name, and responses do not."""
+def openai_tool_choice(given: Any) -> ToolChoice:
+    """Chat completions nest a function's name, and the Responses API does not."""
 
     def inside(value: Any, key: str) -> dict[str, Any]:
         outer = value if isinstance(value, dict) else {}
         return inner if isinstance(inner := outer.get(key), dict) else outer
 
     if not isinstance(given, dict):
-        return choice_of(given)
+        return tool_choice_of(given)
     if name := inside(given, "function").get("name"):
-        return choice_of("required", [name])
+        return tool_choice_of("required", [name])
     allowed = inside(given, "allowed_tools")
     if isinstance(tools := allowed.get("tools"), list) and tools:
         if len(tools) > MAX_TOOLS:
             raise loggable_bad_request(
                 f"`tool_choice` lists over {MAX_TOOLS} tools; list fewer", "tool_choice"
             )
-        return choice_of(allowed.get("mode"), (inside(t, "function").get("name") for t in tools))
-    return choice_of(given.get("type"))
+        return tool_choice_of(
+            allowed.get("mode"), (inside(t, "function").get("name") for t in tools)
+        )
+    return tool_choice_of(given.get("type"))
 
 
 class ChatOptions(Fields):
@@ -100,7 +102,7 @@ class ChatOptions(Fields):
     continue_final_message: bool = True
 
 
-class _Defaults(Samplers, ChatOptions):
+class _Defaults(SamplerFields, ChatOptions):
     """The fields that --default can set."""
 
 
@@ -113,22 +115,22 @@ def checked_defaults(given: dict[str, Any]) -> dict[str, Any]:
     return defaults.model_dump(exclude_unset=True)
 
 
-class Chatting(Generation, ChatOptions):
+class ChatBody(GenerationBody, ChatOptions):
     """A dialect says what its messages and tools are."""
 
     @abstractmethod
     def turns(self) -> list[Message]: ...
 
     @abstractmethod
-    def offered(self) -> tuple[list[Function], Choice, bool]:
+    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
         """The tools, the choice among them, and whether several may be called at once."""
 
     def effort(self) -> str:
-        """Of reasoning: "none", "on", a level, or nothing to leave it to the template."""
+        """The reasoning effort: "none", "on", a level, or "" for the template's default."""
         return self.reasoning_effort
 
     def conversation(self) -> Conversation:
-        functions, choice, is_parallel = self.offered()
+        functions, choice, is_parallel = self.offered_tools()
         variables: dict[str, Any] = {}
         if effort := self.effort():
             variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
@@ -140,7 +142,7 @@ class Chatting(Generation, ChatOptions):
             tools=tuple({f.name: f.tool() for f in functions}.values()),
             choice=choice,
             is_parallel=is_parallel,
-            answer=self.answer(),
+            answer=self.answer_grammar(),
             variables=variables,
             continues=self.continue_final_message,
             inlines_reasoning=self.reasoning_format in ("none", "deepseek-legacy"),
@@ -150,15 +152,21 @@ class Chatting(Generation, ChatOptions):
         """Off the loop, since earlier calls' arguments may be megabytes of JSON."""
         return await on_body(self.conversation)
 
-    async def chat_ask(self, gateway: Gateway, model: Model, logprobs: int | None = None) -> Ask:
+    async def to_chat_request(
+        self, gateway: Gateway, model: ServedModel, logprobs: int | None = None
+    ) -> GenerationRequest:
         chat = await self.read_conversation()
-        tokens, tiles, pixels, expected, grammar = await prepare(gateway, model, chat)
-        ask = await self.ask(
+        prompt = await build_prompt(model, chat, gateway.settings, gateway.budgets.images)
+        tokens, tiles, pixels, expected, grammar = prompt
+        generation = await self.to_request(
             model, [tokens], logprobs, grammar, expected=expected, tiles=tiles, pixels=pixels
         )
-        if chat.tools and not expected.tools:  # earlier calls would tempt it
-            language = model.language
-            openers = language.tokenizer.whole_tokens(language.habits.markup.openers).values()
-            banned = dict(ask.sampling.logit_bias) | dict.fromkeys(openers, BANNED)
-            ask.sampling.logit_bias = list(banned.items())
-        return ask
+        if chat.tools and not expected.tools:  # earlier calls would tempt the model to make one
+            openers = model.card.tokenizer.whole_tokens(model.card.markup.openers).values()
+            banned = dict(generation.sampling.logit_bias) | dict.fromkeys(openers, BANNED)
+            generation.sampling.logit_bias = list(banned.items())
+        return generation
+
+    async def count_tokens(self, gateway: Gateway, model: ServedModel) -> int:
+        chat = await self.read_conversation()
+        return await count_tokens(model, chat, gateway.settings, gateway.budgets.images)

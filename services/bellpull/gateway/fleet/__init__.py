@@ -1,1 +1,0 @@
-"""What a gateway knows of the other services."""

@@ -1,0 +1,217 @@
+"""Serves one request for text, in any dialect: its trace, its admission and its response."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+from opentelemetry.trace import SpanKind, StatusCode
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from bellpull.gateway.errors import ApiError, client_left, unavailable
+from bellpull.gateway.http.errors import error_response, new_id
+from bellpull.gateway.http.writers import ReplyWriter
+from bellpull.gateway.limits.context import RequestContext, request_context
+from bellpull.gateway.limits.offload import LARGE, offload
+from bellpull.gateway.request import GenerationRequest, Origin, RequestState, check_logprob_count
+from bellpull.gateway.service import Gateway
+from bellpull.telemetry import names, tracing
+from bellpull.telemetry.stalls import Cause, Losses
+from bellpull_schemas.messages import TICK_S, KeyUsage
+
+KEEP_ALIVE_S = 10.0
+FINGERPRINT = "x-system-fingerprint"
+# A write that takes longer than this was waiting for the client.
+BLOCKED_S = 0.005
+# What a request keeps until it ends, in bytes: for each sequence, for each token of its prompts,
+# and for each object of its body, such as a tool's.
+SEQUENCE_BYTES = 2000
+TOKEN_BYTES = 40
+OBJECT_BYTES = 250
+BIAS_BYTES = 30  # /completion repeats `logit_bias` in each reply
+
+log = logging.getLogger(__name__)
+
+
+class PreparedRequest(NamedTuple):
+    generation: GenerationRequest
+    stream: bool
+    make_writer: Callable[[RequestState], ReplyWriter]
+
+
+def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
+    sampling = generation.sampling  # the allocator holds a copy of it for each prompt
+    each_choice = SEQUENCE_BYTES + BIAS_BYTES * len(sampling.logit_bias)
+    each_prompt = len(msgspec.msgpack.encode(sampling)) + each_choice * generation.choices
+    body = ctx.body_bytes + OBJECT_BYTES * ctx.parsed["objects and lists"]
+    return each_prompt * len(generation.prompts) + TOKEN_BYTES * generation.prompt_tokens + body
+
+
+class GenerationResponse(Response):
+    """It reads the request too, so that a refusal has a trace and a trace id like any reply."""
+
+    def __init__(
+        self,
+        gateway: Gateway,
+        operation: str,
+        id_prefix: str,
+        prepare: Callable[[Gateway, Request], Awaitable[PreparedRequest]],
+    ) -> None:
+        super().__init__()
+        self._gateway = gateway
+        self._operation = operation
+        self._prepare = prepare
+        self._ctx = request_context()
+        self._ctx.id = new_id(id_prefix)
+        self._loop = asyncio.get_running_loop()
+        self._writing_since: float | None = None
+        self._usage = KeyUsage(self._ctx.client.tenant, self._ctx.client.name, requests=1)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request, gateway, ctx = Request(scope, receive), self._gateway, self._ctx
+        self._accounted = arrived = self._loop.time()
+        self._span = span = gateway.tracer.start_span(
+            f"{request.method} {request.url.path}",
+            tracing.context_from(request.headers),
+            SpanKind.SERVER,
+            {names.OPERATION: self._operation, names.RESPONSE_ID: ctx.id},
+        )
+        origin = Origin(ctx.id, ctx.client, tracing.inside(span), arrived)
+        ctx.trace_id = tracing.trace_id(origin.trace)
+        self._stalls = gateway.failover.stall_detector(ctx.id, origin.trace, ctx.client.tenant)
+        status = 500
+        try:
+            await self._serve(request, origin, send)
+            status = ctx.error.status if ctx.error else 200
+        except ApiError as error:
+            status = error.status
+            await error_response(gateway.tracer, ctx, scope, error)(scope, receive, send)
+        finally:
+            self._stalls.close()
+            gateway.metrics.requests.labels(status).inc()
+            self._usage.failed = int(status != 200)
+            gateway.ledger.add_request(self._usage)
+            span.set_attribute(names.HTTP_STATUS, status)
+            if status >= 500:
+                span.set_status(StatusCode.ERROR)
+            span.end()
+
+    async def _serve(self, request: Request, origin: Origin, send: Send) -> None:
+        generation, stream, make_writer = await self._prepare(self._gateway, request)
+        await self._admit(generation, stream)
+        state = (self._gateway.spares or self._gateway.requests).start(generation, origin)
+        watcher = asyncio.create_task(self._watch_client(request.receive, state))
+        try:
+            await state.accepted()
+            if stream:
+                await self._stream(state, make_writer(state), send)
+            else:
+                response = await self._whole(state, make_writer(state))
+                await response(request.scope, request.receive, send)
+        finally:
+            watcher.cancel()
+            self._record_usage(state)
+            self._gateway.requests.close(state)
+
+    async def _admit(self, generation: GenerationRequest, stream: bool) -> None:
+        gateway, ctx, tokens = self._gateway, self._ctx, generation.prompt_tokens
+        if not stream:
+            check_logprob_count(generation.min_logprobs())
+        await offload(tokens, partial(generation.page_hashes, ctx.client.tenant))
+        kept = _kept_bytes(generation, ctx)
+        ctx.charges["prompts"] = await gateway.budgets.prompts.take(ctx.client.owner, kept)
+        ctx.release("reading")
+        if gateway.is_closing:
+            raise unavailable("this gateway is shutting down; retry")
+        gateway.ledger.admit(ctx.client, tokens)
+
+    async def _watch_client(self, receive: Receive, state: RequestState) -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+        self._gateway.requests.fail(state, client_left())
+
+    def _record_usage(self, state: RequestState) -> None:
+        totals, (request_id, client, _, arrived) = state.totals(), state.origin
+        self._gateway.metrics.add_reply(totals)
+        if state.accepted_prompts:
+            self._usage.prompt_tokens = totals.prompt_tokens
+            self._usage.cached_tokens = totals.cached_tokens
+            self._usage.generated_tokens = totals.tokens
+        else:  # a refused request gets its prompt's tokens back
+            self._gateway.ledger.spend(client.tenant, -totals.prompt_tokens)
+        self._span.set_attributes(
+            {
+                names.MODEL: state.generation.model,
+                names.CHOICES: state.generation.choices,
+                names.INPUT_TOKENS: totals.prompt_tokens,
+                names.OUTPUT_TOKENS: totals.tokens,
+            }
+        )
+        if state.is_done or not state.error:  # a failure has a log line of its own
+            whose, seconds = client.name and f", for {client.name}", self._loop.time() - arrived
+            log.info("%s: %s, in %.2f s%s", request_id, totals, seconds, whose)
+
+    async def _whole(self, state: RequestState, writer: ReplyWriter) -> Response:
+        await state.finished()
+        deltas = sorted(await state.deltas(), key=lambda delta: delta.index)
+        # Some dialects repeat the prompt or the settings in each choice.
+        size = state.taken_bytes + self._ctx.body_bytes * len(deltas)
+        body = await offload(size, lambda: msgspec.json.encode(writer.whole(deltas)))
+        headers = {**self._ctx.id_headers(), FINGERPRINT: "+".join(state.fingerprints)}
+        return Response(body, 200, headers, "application/json")
+
+    async def _stream(self, state: RequestState, writer: ReplyWriter, send: Send) -> None:
+        headers = {
+            **self._ctx.id_headers(),
+            "content-type": "text/event-stream; charset=utf-8",
+            "cache-control": "no-cache",
+            "x-accel-buffering": "no",  # or nginx would hold the tokens back
+        }
+        raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+        self._written = self._loop.time()
+        self._timer = self._loop.call_later(TICK_S, self._check_stream, state)
+        try:
+            is_done, fingerprints = False, 1
+            while not is_done:
+                deltas = await state.deltas()
+                size, is_done = state.taken_bytes, state.is_done
+                if size < LARGE:
+                    events = writer.events(deltas, is_done)
+                else:  # the backlog of a slow reader
+                    events = await offload(size, partial(writer.events, deltas, is_done))
+                if len(state.fingerprints) > fingerprints:  # not every dialect has a field for it
+                    fingerprints = len(state.fingerprints)
+                    events = f": {FINGERPRINT} {'+'.join(state.fingerprints)}\n\n".encode() + events
+                await self._write(send, events or b":\n\n")
+        except ApiError as error:
+            self._ctx.error = error
+            await self._write(send, writer.error_event(error))
+        finally:
+            self._timer.cancel()
+        await send({"type": "http.response.body"})
+
+    async def _write(self, send: Send, data: bytes) -> None:
+        self._writing_since = since = self._loop.time()
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+        self._written, self._writing_since = self._loop.time(), None
+        self._count_blocked_time(since, self._written)
+
+    def _count_blocked_time(self, since: float, now: float) -> None:
+        blocked_s = now - max(since, self._accounted)
+        losses: Losses = {(Cause.SLOW_READER, None): blocked_s} if blocked_s > BLOCKED_S else {}
+        self._stalls.add(now - self._accounted, losses)
+        self._accounted = now
+
+    def _check_stream(self, state: RequestState) -> None:
+        """Reports a write that is still blocked, or has an idle stream send a keep-alive."""
+        now = self._loop.time()
+        self._timer = self._loop.call_later(4 * TICK_S, self._check_stream, state)
+        if self._writing_since is not None:
+            self._count_blocked_time(self._writing_since, now)
+        elif now - self._written > KEEP_ALIVE_S:
+            state.wake()

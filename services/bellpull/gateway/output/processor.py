@@ -1,0 +1,92 @@
+"""Turns the tokens of one choice into text, or into reasoning, content and tool calls."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from bellpull.gateway.output.detokenizer import Detokenizer
+from bellpull.gateway.output.markup.base import ExpectedReply, Markup, MarkupParser, ReplyStart
+from bellpull.gateway.output.markup.parts import Part, extend
+from bellpull.gateway.text.tokenizer import Tokenizer
+from bellpull_schemas.messages import Logprob
+
+
+class OutputOptions(NamedTuple):
+    tokenizer: Tokenizer
+    markup: Markup
+    stops: tuple[str, ...]
+    expected: ExpectedReply | None  # only a chat has markup
+
+
+class ScoredToken(NamedTuple):
+    token: int
+    logprob: Logprob | None  # None for a prompt's first token
+    offset: int  # in the reply's text, or in the prompt's
+    in_prompt: bool = False
+    is_end: bool = False  # the end-of-text token, which has no text
+
+
+@dataclass(slots=True)
+class Delta:
+    """What is new in one choice since its last delta was taken."""
+
+    index: int
+    text: str = ""
+    parts: list[Part] = field(default_factory=list)  # instead of `text`, if there can be markup
+    scored: list[ScoredToken] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    finish: Literal["stop", "length", "tool_calls"] | None = None
+    stop: str = ""  # the stop string that ended it
+
+    def chat_parts(self) -> list[Part]:
+        return [Part("content", self.text)] if self.text else self.parts
+
+
+class OutputProcessor:
+    def __init__(self, index: int, options: OutputOptions) -> None:
+        tokenizer, markup, stops, expected = options
+        self.delta = Delta(index)
+        self.tokens = self.reasoning_tokens = 0
+        self.is_stopped = False  # by a stop string, or by markup that ends the turn
+        self._tokenizer = tokenizer
+        starts_text = expected is not None and expected.begins is ReplyStart.FREELY
+        self._text = Detokenizer(stops, starts_text and tokenizer.pads_first_word)
+        self._prompt_text = Detokenizer()
+        markers = markup.markers(expected) if expected else ()
+        self._parser = MarkupParser(markup, expected) if expected and markers else None
+        self._markers = set(tokenizer.whole_tokens(markers).values())
+
+    def take_delta(self) -> Delta:
+        delta, self.delta = self.delta, Delta(self.delta.index)
+        return delta
+
+    def score_prompt(self, token: int, logprob: Logprob | None) -> None:
+        self.delta.scored.append(ScoredToken(token, logprob, self._prompt_text.length, True))
+        self._prompt_text.add(self._tokenizer.bytes_of(token))
+
+    def add(self, token: int, logprob: Logprob | None, is_end: bool) -> None:
+        self.tokens += 1
+        self.delta.tokens.append(token)
+        if logprob:
+            self.delta.scored.append(ScoredToken(token, logprob, self._text.length, is_end=is_end))
+        # A special token has no text, unless the parser must see it.
+        if is_end or (self._tokenizer.is_special(token) and token not in self._markers):
+            return
+        text, parser = self._text.add(self._tokenizer.bytes_of(token)), self._parser
+        if parser:
+            extend(self.delta.parts, parser.add(text))
+            self.reasoning_tokens += parser.out.is_reasoning
+        else:
+            self.delta.text += text
+        self.is_stopped = bool(self._text.stopped or (parser and parser.is_done))
+
+    def finish(self, at_end_of_text: bool) -> None:
+        delta, parser, text = self.delta, self._parser, self._text.add(b"", is_last=True)
+        delta.stop = self._text.stopped
+        is_complete = at_end_of_text or (parser is not None and parser.is_done)
+        delta.finish = "stop" if is_complete or delta.stop else "length"
+        if parser is None:
+            delta.text += text
+        else:
+            extend(delta.parts, parser.add(text, is_last=True))
+            if is_complete and parser.out.calls and not delta.stop:
+                delta.finish = "tool_calls"

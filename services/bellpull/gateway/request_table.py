@@ -1,0 +1,123 @@
+"""The requests in progress. It hands their prompts to the failover, and its events to them."""
+
+import asyncio
+
+from bellpull.gateway.attempts.state import Accepted, Finished, Submission, Tokens
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.failover import Failover
+from bellpull.gateway.fleet import Fleet
+from bellpull.gateway.limits.budget import Budget, Charge
+from bellpull.gateway.limits.ledger import Ledger
+from bellpull.gateway.observability.metrics import GatewayMetrics
+from bellpull.gateway.request import GenerationRequest, Origin, RequestState
+from bellpull_schemas.messages import Submit, weights_of
+
+
+class RequestTable:
+    def __init__(
+        self,
+        failover: Failover,
+        fleet: Fleet,
+        ledger: Ledger,
+        budget: Budget,
+        metrics: GatewayMetrics,
+    ) -> None:
+        self._failover = failover
+        self._fleet = fleet
+        self._ledger = ledger
+        self._budget = budget
+        self._metrics = metrics
+        self._now = asyncio.get_running_loop().time
+        self._states: dict[Submission, RequestState] = {}
+
+    def start(self, generation: GenerationRequest, origin: Origin, spare: int = 0) -> RequestState:
+        """A spare reply is given a number from 1, so that the same seed gives it another text."""
+        client = origin.client
+        state = RequestState(generation, origin, Charge(self._budget, client.owner))
+        state.has_token = spare > 0  # a spare's first token is not timed
+        weights = self._choose_weights(generation) if state.unfinished > 1 else ""
+        for index, prompt in enumerate(generation.prompts):
+            submit = Submit(
+                gateway=self._failover.id,
+                request=origin.id,
+                model=generation.model,
+                token_ids=generation.token_ids,
+                tenant=client.tenant,
+                prompt=prompt,
+                page_hashes=generation.page_hashes(client.tenant)[index],
+                max_tokens=generation.token_limit(prompt),
+                sampling=generation.sampling,
+                attempts=[],
+                admitted=index > 0,  # a batch is accepted or refused with its first prompt
+                spare=spare > 0,
+                images=generation.tiles,
+                prompt_index=index,
+                owner=client.owner,
+                most_slots=client.max_sequences,
+                weights=weights,
+            )
+            is_open_ended = len(prompt) + submit.max_tokens == generation.longest
+            submission = Submission(submit, origin.trace, is_open_ended, generation.pixels)
+            state.submissions.append(submission)
+            self._states[submission] = state
+            position = 1 if generation.scores_prompt else len(prompt)
+            self._failover.start(submission, range(spare, spare + generation.choices), position)
+        return state
+
+    def _choose_weights(self, generation: GenerationRequest) -> str:
+        """One set for all the sequences of a request, which may go to several engines."""
+        room = max(len(prompt) + generation.token_limit(prompt) for prompt in generation.prompts)
+        engines = self._fleet.serving(generation.model, generation.token_ids)
+        found = sorted(weights_of(s.fingerprint) for s in engines if s.longest >= room)
+        return found[sum(generation.prompts[0][:64]) % len(found)] if found else ""
+
+    def deliver_events(self) -> None:
+        events, now = self._failover.events, self._now()
+        while events:
+            event = events.popleft()
+            if (state := self._states.get(event.submission)) is None:
+                continue
+            if isinstance(event, Tokens):
+                self._deliver_tokens(state, event, now)
+            elif isinstance(event, Accepted):
+                state.accepted_prompts += 1
+                state.wake()
+            elif isinstance(event, Finished):
+                state.on_finished(event)
+                if not state.unfinished:
+                    self._remove(state)
+            else:
+                self.fail(state, event.error)
+
+    def _deliver_tokens(self, state: RequestState, event: Tokens, now: float) -> None:
+        try:
+            if state.on_tokens(event, now):
+                self._failover.stop(event.sequence)
+        except ApiError as error:
+            self.fail(state, error)
+            return
+        generated, client = len(event.tokens) - event.in_prompt, state.origin.client
+        if generated > 0 and client.tokens_per_minute:
+            self._ledger.spend(client.tenant, generated)
+        if generated > 0 and not state.has_token:
+            state.has_token = True
+            self._metrics.first_token.observe(now - state.origin.arrived)
+
+    def _remove(self, state: RequestState) -> None:
+        for submission in state.submissions:
+            self._failover.abandon(submission)
+            self._states.pop(submission, None)
+
+    def fail(self, state: RequestState, error: ApiError) -> None:
+        self._remove(state)
+        state.error = state.error or error
+        state.wake()
+
+    def fail_all(self, error: ApiError) -> None:
+        for state in list(self._states.values()):
+            self.fail(state, error)
+
+    def close(self, state: RequestState) -> None:
+        self._remove(state)
+        state.charge.release()
+        state.error = None  # its traceback holds the state, and so the prompt, in a cycle
