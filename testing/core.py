@@ -5,7 +5,6 @@ import select
 
 import numpy as np
 
-from bellpull import _core
 from bellpull.engine.kv_cache.pools import Pools
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import choose_cpu, parse
@@ -14,8 +13,47 @@ from bellpull.engine.loading.stages import lay_out
 from bellpull.engine.loading.weights.folder import read_folder
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.models import describe
+from bellpull_schemas.messages import Sampling
+from bellpull_schemas.window import NewSequence, Output, Pool, Span, TableEdit, Window
 
 POOLS = Pools(pages=512, sliding_pages=512, states=8)
+GREEDY = Sampling(temperature=0)
+
+
+def new_window(**fields):
+    """An empty window, for `add_span` and `add_output` to fill."""
+    return Window(0, **fields)
+
+
+def add_sequence(window, tokens=(), sampling=GREEDY, prompt_length=0, choice=0):
+    """It replaces any sequence that an earlier window added under the same id, which is returned."""
+    sequence = len(window.added)
+    window.removed.append(sequence)
+    window.added.append(NewSequence(sequence, list(tokens), prompt_length, sampling, choice))
+    return sequence
+
+
+def add_span(window, tokens, position, pages, sliding_pages=(), state=-1):
+    """Rows of a new sequence, whose earlier keys and values are already in these pages."""
+    sequence = add_sequence(window, [0] * position)
+    for pool, entries in zip(Pool, (pages, sliding_pages, [state]), strict=True):
+        window.edits.append(TableEdit(sequence, pool, 0, list(entries)))
+    window.spans.append(Span(sequence, position, len(tokens)))
+    window.tokens += tokens
+    return window
+
+
+def add_output(window, row, position, sampling=GREEDY, history=(), scored=-1, **more):
+    """For a new sequence, whose tokens are `history`."""
+    sequence = add_sequence(window, history, sampling, **more)
+    window.outputs.append(Output(sequence, row, position, scored))
+    return window
+
+
+def floats_of(results):
+    """The vectors of windows that must not have failed, one for each row."""
+    assert [result.error for result in results] == [None] * len(results)
+    return np.array([np.frombuffer(v, np.float32) for result in results for v in result.vectors])
 
 
 class Core:
@@ -57,25 +95,16 @@ class Core:
         pages = pages or list(range(len(tokens) // 16 + 1))
         windows = []
         for rows in chunks or [len(tokens) - start]:
-            window = _core.Window()
-            window.keep_logits = True
+            window = new_window(keep_logits=True)
             if beside:
                 beside(window)
-            first = window.rows
-            window.add_span(tokens[start : start + rows], start, pages, pages, state)
+            first = len(window.tokens)
+            add_span(window, tokens[start : start + rows], start, pages, pages, state)
             for row in range(rows):
-                window.add_draw(first + row, start + row + 1, _core.Sampling())
-            windows.append((window, rows))
+                add_output(window, first + row, start + row + 1)
+            windows.append(window)
             start += rows
-        finished = self.run(*(window for window, _ in windows))
-        assert not "".join(window.error for window in finished)
-        return np.array(
-            [
-                np.frombuffer(window.logits(row), np.float32)
-                for window, (_, rows) in zip(finished, windows, strict=True)
-                for row in range(rows)
-            ]
-        )
+        return floats_of(self.run(*windows))
 
 
 def log_softmax(logits):

@@ -34,7 +34,7 @@ def paced_card() -> ModelCard:
 def paced_model(
     shape: Shape, paces: list[_core.Pace], name: str = "paced", kv_tokens: int | None = None
 ) -> Served:
-    pipeline = _core.Pipeline([_core.StagePlan.paced(pace, WORDS) for pace in paces])
+    pipeline = _core.Pipeline([_core.StageSpec.paced(pace, WORDS) for pace in paces])
     return Served(
         name=name,
         card=paced_card(),

@@ -24,9 +24,13 @@ inline std::vector<float> to_vector(const FloatArray& array) {
   return {array.data(), array.data() + array.size()};
 }
 
+template <class Element>
+nb::bytes to_bytes(const std::vector<Element>& all) {
+  return nb::bytes(all.data(), all.size() * sizeof(Element));
+}
+
 void bind_tensor(nb::module_& m);
 void bind_spec(nb::module_& m);
-void bind_window(nb::module_& m);
 void bind_pipeline(nb::module_& m);
 
 }  // namespace bellpull

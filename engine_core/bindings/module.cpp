@@ -9,7 +9,6 @@ NB_MODULE(_core, m) {
   m.attr("PAGE_TOKENS") = bellpull::kPageTokens;
   m.attr("KERNEL_VERSION") = kKernelVersion;
   bellpull::bind_tensor(m);
-  bellpull::bind_window(m);
   bellpull::bind_spec(m);
   bellpull::bind_pipeline(m);
 }

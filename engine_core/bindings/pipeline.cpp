@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bindings/devices.h"
+#include "bindings/window.h"
 #include "model/decoder.h"
 #include "runtime/expert_policy.h"
 #include "runtime/paced.h"
@@ -22,11 +23,17 @@ struct Loading {
   std::shared_ptr<State> state = std::make_shared<State>();
 };
 
+struct PythonPipeline : Pipeline {
+  using Pipeline::Pipeline;
+
+  WindowConverter converter;
+};
+
 struct PaceHandle {
   std::shared_ptr<Pace> pace = std::make_shared<Pace>();
 };
 
-StagePlan decoder_stage(const BackendMaker& backend, const ModelSpec& spec, int first, int end,
+StageSpec decoder_stage(const BackendMaker& backend, const ModelSpec& spec, int first, int end,
                         const Pools& pools, int expert_slots, std::vector<int> cpus,
                         const Loading& loading) {
   auto on_loaded = [state = loading.state](const TensorSource& source) {
@@ -58,30 +65,43 @@ void bind_pipeline(nb::module_& m) {
             self.pace->handoff_ns = handoff_ns;
           },
           "window_ns"_a, "row_ns"_a = 0, "handoff_ns"_a = 0);
-  nb::class_<StagePlan>(m, "StagePlan")
+  nb::class_<StageSpec>(m, "StageSpec")
       .def_static("decoder", decoder_stage, "backend"_a, "spec"_a, "first"_a, "end"_a, "pools"_a,
                   "expert_slots"_a, "cpus"_a, "loading"_a)
       .def_static(
           "paced",
           [](const PaceHandle& handle, int vocabulary) {
-            return StagePlan{[pace = handle.pace, vocabulary] {
+            return StageSpec{[pace = handle.pace, vocabulary] {
                                return std::make_unique<PacedStage>(pace, vocabulary);
                              },
                              {}};
           },
           "pace"_a, "vocabulary"_a);
-  nb::class_<Pipeline>(m, "Pipeline")
-      .def(nb::init<std::vector<StagePlan>>(), "stages"_a)
+  nb::class_<PythonPipeline>(m, "Pipeline")
+      .def(nb::init<std::vector<StageSpec>>(), "stages"_a)
       .def_prop_ro("fd", &Pipeline::fd)
       .def("wait_ready", &Pipeline::wait_ready, "timeout_s"_a, Unlocked())
-      // The window's contents move into the pipeline, and come back as a new object.
       .def(
           "submit",
-          [](Pipeline& self, Window& window) {
-            self.submit(std::make_shared<Window>(std::exchange(window, {})));
+          [](PythonPipeline& self, nb::handle window) {
+            self.submit(self.converter.read_window(window));
           },
-          "window"_a)
-      .def("collect", &Pipeline::collect)
+          "window"_a, nb::sig("def submit(self, window: bellpull_schemas.window.Window) -> None"))
+      .def(
+          "send_masks",
+          [](PythonPipeline& self, nb::handle masks) {
+            self.send_masks(WindowConverter::read_masks(masks));
+          },
+          "masks"_a, nb::sig("def send_masks(self, masks: bellpull_schemas.window.Masks) -> None"))
+      .def(
+          "collect",
+          [](PythonPipeline& self) {
+            nb::list results;
+            for (const WindowPtr& window : self.collect())
+              results.append(self.converter.write_result(*window));
+            return results;
+          },
+          nb::sig("def collect(self) -> list[bellpull_schemas.window.WindowResult]"))
       .def("take_progress", &Pipeline::take_progress)
       .def("close", &Pipeline::close, Unlocked());
   m.def(

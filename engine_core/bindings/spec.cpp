@@ -5,7 +5,6 @@
 #include <optional>
 
 #include "bindings/bindings.h"
-#include "model/window.h"
 
 namespace bellpull {
 namespace {
@@ -76,13 +75,6 @@ void bind_spec(nb::module_& m) {
                     int, bool>(),
            "widths"_a, "carried"_a, "caches"_a, "entry"_a, "layers"_a, "exit"_a, "output"_a,
            "is_encoder"_a);
-  m.def(
-      "encoder_output",
-      [](const Window& window) {
-        const Floats& floats = window.encoded.at(0).floats;
-        return nb::bytes(floats.data(), floats.size() * sizeof(float));
-      },
-      "window"_a);
 }
 
 }  // namespace bellpull

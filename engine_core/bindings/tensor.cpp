@@ -16,10 +16,6 @@ struct FileHandle {
   std::shared_ptr<const formats::File> file;
 };
 
-nb::bytes to_bytes(const std::vector<float>& floats) {
-  return nb::bytes(floats.data(), floats.size() * sizeof(float));
-}
-
 void bind_bare_products(nb::module_& m) {
   using cpu::BareProducts;
   nb::class_<BareProducts>(m, "BareProducts")

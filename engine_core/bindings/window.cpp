@@ -1,167 +1,218 @@
-#include "model/window.h"
+#include "bindings/window.h"
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
 #include <utility>
-
-#include "bindings/bindings.h"
 
 namespace bellpull {
 namespace {
 
-// Python's end of a mask. A stage holds only the future, so it never needs the GIL.
-class MaskPromise {
- public:
-  MaskPromise() = default;
-  MaskPromise(const MaskPromise&) = delete;
-  MaskPromise& operator=(const MaskPromise&) = delete;
-  ~MaskPromise() { set({}); }
+constexpr float kLowestLogprob = -9999;  // strict JSON has no infinities
 
-  void set(Mask mask) {
-    if (!std::exchange(is_set_, true)) promise_.set_value(std::move(mask));
-  }
-  [[nodiscard]] const std::shared_future<Mask>& future() const { return future_; }
-
- private:
-  std::promise<Mask> promise_;
-  std::shared_future<Mask> future_ = promise_.get_future().share();
-  bool is_set_ = false;
+template <size_t kSize>
+struct FieldName {
+  // NOLINTNEXTLINE(*-explicit-*, *-avoid-c-arrays): so that a literal can be a template's argument
+  constexpr FieldName(const char (&name)[kSize]) { std::copy_n(name, kSize, text.begin()); }
+  std::array<char, kSize> text{};
 };
 
-using Breakers = std::pair<std::vector<int>, std::vector<std::vector<int>>>;  // heads and tails
+// Each name becomes a Python string only once, since a window has thousands of fields.
+template <FieldName kName>
+nb::object field(nb::handle from) {
+  static const nb::handle name = PyUnicode_InternFromString(kName.text.data());
+  return nb::getattr(from, name);
+}
 
-void set_dry(Sampling& sampling, float multiplier, float base, int allowed_length,
-             std::vector<Breakers> groups) {
-  Dry dry{multiplier, base, allowed_length, {}, {}};
-  for (auto& [heads, tails] : groups) {
-    for (const int head : heads) dry.heads.emplace_back(head, static_cast<int>(dry.tails.size()));
-    dry.tails.push_back(std::move(tails));
+// A number that does not fit becomes the nearest that does, which the window's checks then refuse.
+template <class Integer = int>
+Integer to_int(nb::handle from) {
+  using Range = std::numeric_limits<Integer>;
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(from.ptr(), &overflow);
+  if (value == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  if (overflow != 0) return overflow > 0 ? Range::max() : Range::min();
+  return static_cast<Integer>(std::clamp<int64_t>(value, Range::min(), Range::max()));
+}
+
+template <class Convert>
+auto to_list(nb::handle from, Convert convert) {
+  const nb::list items(from);
+  std::vector<decltype(convert(from))> all;
+  all.reserve(items.size());
+  for (const nb::handle item : items) all.push_back(convert(item));
+  return all;
+}
+
+std::vector<int> to_ints(nb::handle from) { return to_list(from, to_int<int>); }
+
+template <FieldName kName, class Integer = int>
+Integer int_field(nb::handle from) {
+  return to_int<Integer>(field<kName>(from));
+}
+
+template <FieldName kName>
+float float_field(nb::handle from) {
+  return static_cast<float>(nb::cast<double>(field<kName>(from)));
+}
+
+SequenceId sequence_field(nb::handle from) { return int_field<"sequence", SequenceId>(from); }
+Pool pool_field(nb::handle from) { return Pool{int_field<"pool">(from)}; }
+
+// The last element is padded with zeros.
+template <class Element>
+std::vector<Element> from_bytes(const nb::bytes& bytes) {
+  std::vector<Element> all((bytes.size() + sizeof(Element) - 1) / sizeof(Element));
+  if (!all.empty()) std::memcpy(all.data(), bytes.data(), bytes.size());
+  return all;
+}
+
+std::shared_ptr<const DryBreakers> read_breakers(nb::handle groups) {
+  auto breakers = std::make_shared<DryBreakers>();
+  for (const nb::handle group : groups) {
+    for (const int head : to_ints(field<"heads">(group))) {
+      breakers->heads.emplace_back(head, static_cast<int>(breakers->tails.size()));
+    }
+    breakers->tails.push_back(to_list(field<"tails">(group), to_ints));
   }
-  std::ranges::sort(dry.heads);
-  sampling.dry = std::make_shared<Dry>(std::move(dry));
+  std::ranges::sort(breakers->heads);
+  return breakers;
 }
 
-void bind_sampling(nb::module_& m) {
-  nb::enum_<SamplerName>(m, "SamplerName")
-      .value("penalties", SamplerName::kPenalties)
-      .value("dry", SamplerName::kDry)
-      .value("temperature", SamplerName::kTemperature)
-      .value("top_n_sigma", SamplerName::kTopNSigma)
-      .value("top_k", SamplerName::kTopK)
-      .value("typical_p", SamplerName::kTypical)
-      .value("top_p", SamplerName::kTopP)
-      .value("min_p", SamplerName::kMinP)
-      .value("xtc", SamplerName::kXtc);
-  nb::class_<Sampling>(m, "Sampling")
-      .def(nb::init<uint64_t, int, float, int, float, float, float, float, float, float, float,
-                    float, float, std::vector<std::pair<int, float>>, int>(),
-           "seed"_a = 0, "choice"_a = 0, "temperature"_a = 0.0F, "top_k"_a = 0, "top_p"_a = 1.0F,
-           "min_p"_a = 0.0F, "typical_p"_a = 1.0F, "top_n_sigma"_a = 0.0F,
-           "xtc_probability"_a = 0.0F, "xtc_threshold"_a = 0.0F, "repeat_penalty"_a = 1.0F,
-           "frequency_penalty"_a = 0.0F, "presence_penalty"_a = 0.0F, "logit_bias"_a = nb::tuple(),
-           "logprobs"_a = -1)
-      // A copy shares the breakers, which may be large.
-      .def("for_choice",
-           [](Sampling copy, int choice) {
-             copy.choice = choice;
-             return copy;
-           })
-      .def_rw("order", &Sampling::order)
-      .def("set_dry", set_dry, "multiplier"_a, "base"_a, "allowed_length"_a, "breakers"_a);
-  nb::class_<MaskPromise>(m, "Mask")
-      .def(nb::init<>())
-      .def(
-          "set",
-          [](MaskPromise& self, const nb::bytes& bits) {
-            Mask words(bits.size() / sizeof(uint32_t));
-            if (!words.empty()) std::memcpy(words.data(), bits.data(), words.size() * 4);
-            self.set(std::move(words));
-          },
-          "bits"_a);
+float finite(float logprob) {
+  return std::isfinite(logprob) ? std::max(logprob, kLowestLogprob) : kLowestLogprob;
 }
+
+double seconds(int64_t ns) { return static_cast<double>(ns) / 1e9; }
 
 }  // namespace
 
-void bind_window(nb::module_& m) {
-  bind_sampling(m);
-  nb::class_<Fetch>(m, "Fetch")
-      .def_ro("experts", &Fetch::experts)
-      .def_ro("rung", &Fetch::rung)
-      .def_ro("answered", &Fetch::answered)
-      .def_ro("finished", &Fetch::finished);
-  nb::class_<Stamps>(m, "Stamps")
-      .def_ro("rung", &Stamps::rung)
-      .def_ro("free", &Stamps::free)
-      .def_ro("answered", &Stamps::answered)
-      .def_ro("received", &Stamps::received)
-      .def_ro("finished", &Stamps::finished)
-      .def_ro("cpu", &Stamps::cpu)
-      .def_prop_ro("fetches", [](const Stamps& s) { return s.fetches; });
-  nb::class_<Window>(m, "Window")
-      .def(nb::init<>())
-      .def_rw("keep_logits", &Window::keep_logits)
-      .def_rw("page_copies", &Window::page_copies)
-      .def_rw("sliding_copies", &Window::sliding_copies)
-      .def_rw("state_copies", &Window::state_copies)
-      .def_ro("error", &Window::error)
-      .def_prop_ro("rows", &Window::rows)
-      .def_prop_ro("stamps", [](const Window& w) { return w.stamps; })
-      .def(
-          "add_span",
-          [](Window& w, const std::vector<int>& tokens, int position, std::vector<int> pages,
-             std::vector<int> sliding_pages, int state) {
-            w.spans.push_back({w.rows(), static_cast<int>(tokens.size()), position,
-                               std::move(pages), std::move(sliding_pages), state});
-            w.tokens.insert(w.tokens.end(), tokens.begin(), tokens.end());
-          },
-          "tokens"_a, "position"_a, "pages"_a, "sliding_pages"_a = nb::tuple(), "state"_a = -1)
-      .def(
-          "add_encoded",
-          [](Window& w, int first_row, const FloatArray& rows) {
-            w.encoded.push_back({first_row, to_vector(rows)});
-          },
-          "first_row"_a, "rows"_a)
-      .def(
-          "add_draw",
-          [](Window& w, int row, int position, const Sampling& sampling, int given,
-             std::vector<int> recent, std::vector<int> generated, std::vector<int> context,
-             const MaskPromise* mask) {
-            Draw& draw = w.draws.emplace_back();
-            draw.row = row;
-            draw.position = position;
-            draw.sampling = sampling;
-            draw.given = given;
-            draw.recent = std::move(recent);
-            draw.generated = std::move(generated);
-            draw.context = std::move(context);
-            if (mask != nullptr) draw.mask = mask->future();
-          },
-          "row"_a, "position"_a, "sampling"_a, "given"_a = -1, "recent"_a = nb::tuple(),
-          "generated"_a = nb::tuple(), "context"_a = nb::tuple(), "mask"_a.none() = nb::none())
-      .def_prop_ro("mask_wait_ns",
-                   [](const Window& w) {
-                     int64_t total = 0;
-                     for (const Draw& draw : w.draws) total += draw.waited_ns;
-                     return total;
-                   })
-      .def_prop_ro("demands",
-                   [](const Window& w) {
-                     return nb::bytes(w.demands.data(), w.demands.size() * sizeof(int16_t));
-                   })
-      .def("lookups",
-           [](const Window& w, size_t span) {
-             const Lookups& l = w.spans.at(span).lookups;
-             return std::tuple(l.hits, l.misses, l.loaded_bytes);
-           })
-      // -1 if the draw is void.
-      .def("token", [](const Window& w,
-                       size_t draw) { return w.draws.at(draw).is_void ? -1 : w.draws[draw].token; })
-      .def("logprob", [](const Window& w, size_t draw) { return w.draws.at(draw).logprob; })
-      .def("top", [](const Window& w, size_t draw) { return w.draws.at(draw).top; })
-      .def("logits", [](const Window& w, size_t draw) {
-        const std::vector<float>& logits = w.draws.at(draw).logits;
-        return nb::bytes(logits.data(), logits.size() * sizeof(float));
-      });
+std::shared_ptr<const Sampling> WindowConverter::read_sampling(nb::handle from) {
+  auto s = std::make_shared<Sampling>();
+  s->seed = PyLong_AsUnsignedLongLongMask(field<"seed">(from).ptr());
+  if (PyErr_Occurred() != nullptr) throw nb::python_error();
+  s->temperature = float_field<"temperature">(from);
+  s->top_k = int_field<"top_k">(from);
+  s->top_p = float_field<"top_p">(from);
+  s->min_p = float_field<"min_p">(from);
+  s->typical_p = float_field<"typical_p">(from);
+  s->top_n_sigma = float_field<"top_n_sigma">(from);
+  s->xtc_probability = float_field<"xtc_probability">(from);
+  s->xtc_threshold = float_field<"xtc_threshold">(from);
+  s->repeat_penalty = float_field<"repeat_penalty">(from);
+  s->repeat_last_n = int_field<"repeat_last_n">(from);
+  s->frequency_penalty = float_field<"frequency_penalty">(from);
+  s->presence_penalty = float_field<"presence_penalty">(from);
+  s->dry_multiplier = float_field<"dry_multiplier">(from);
+  s->dry_base = float_field<"dry_base">(from);
+  s->dry_allowed_length = int_field<"dry_allowed_length">(from);
+  s->dry_last_n = int_field<"dry_last_n">(from);
+  s->logit_bias = to_list(field<"logit_bias">(from), [](nb::handle pair) {
+    return std::pair(to_int(pair[0]), static_cast<float>(nb::cast<double>(pair[1])));
+  });
+  s->has_grammar = nb::len(field<"grammar">(from)) > 0;
+  if (const nb::object count = field<"logprobs">(from); !count.is_none())
+    s->logprobs = to_int(count);
+  if (const nb::object names = field<"order">(from); !names.is_none()) {
+    s->order = sampler_order(nb::cast<std::vector<std::string>>(names));
+  }
+  if (s->dry_multiplier != 0) {
+    if (nb::object groups = field<"dry_breakers">(from); !groups.is(last_breakers_list_)) {
+      last_breakers_ = read_breakers(groups);
+      last_breakers_list_ = std::move(groups);
+    }
+    s->dry_breakers = last_breakers_;
+  }
+  return s;
+}
+
+WindowPtr WindowConverter::read_window(nb::handle from) {
+  auto w = std::make_shared<Window>();
+  w->id = int_field<"id", int64_t>(from);
+  w->removed = to_list(field<"removed">(from), to_int<SequenceId>);
+  w->added = to_list(field<"added">(from), [&](nb::handle s) {
+    return NewSequence{int_field<"id", SequenceId>(s), to_ints(field<"tokens">(s)),
+                       int_field<"prompt_length">(s), read_sampling(field<"sampling">(s)),
+                       int_field<"choice">(s)};
+  });
+  w->edits = to_list(field<"edits">(from), [](nb::handle e) {
+    return TableEdit{sequence_field(e), pool_field(e), int_field<"first">(e),
+                     to_ints(field<"entries">(e))};
+  });
+  w->copies = to_list(field<"copies">(from), [](nb::handle c) {
+    return Copy{pool_field(c), int_field<"source">(c), int_field<"target">(c)};
+  });
+  w->tokens = to_ints(field<"tokens">(from));
+  w->embeddings = to_list(field<"embeddings">(from), [&](nb::handle e) {
+    const nb::bytes floats(field<"floats">(e));
+    if (floats.size() % sizeof(float) != 0) w->error = "embeddings are not whole floats";
+    return Embeddings{int_field<"first_row">(e), from_bytes<float>(floats)};
+  });
+  w->spans = to_list(field<"spans">(from), [](nb::handle s) {
+    return Span{sequence_field(s), int_field<"position">(s), int_field<"rows">(s)};
+  });
+  w->outputs = to_list(field<"outputs">(from), [](nb::handle o) {
+    return Output{sequence_field(o), int_field<"row">(o), int_field<"position">(o),
+                  int_field<"scored">(o)};
+  });
+  w->keep_logits = nb::cast<bool>(field<"keep_logits">(from));
+  return w;
+}
+
+Masks WindowConverter::read_masks(nb::handle from) {
+  return {sequence_field(from), int_field<"position">(from),
+          to_list(field<"bits">(from), [](nb::handle item) {
+            const nb::bytes bits(item);
+            return Mask{from_bytes<uint32_t>(bits), bits.size() * 8};
+          })};
+}
+
+nb::object WindowConverter::write_logprob(const Output& output) const {
+  auto top = output.top;  // its pairs lie in memory as Logprob.alternatives packs them
+  for (auto& [token, logprob] : top) logprob = finite(logprob);
+  return field<"Logprob">(messages_)(finite(output.logprob), to_bytes(top));
+}
+
+nb::object WindowConverter::write_timing(const StageTiming& t) const {
+  nb::list fetches;
+  for (const ExpertFetch& f : t.fetches) {
+    fetches.append(field<"ExpertFetch">(contract_)(f.experts, seconds(f.rung), seconds(f.answered),
+                                                   seconds(f.finished)));
+  }
+  return field<"StageTiming">(contract_)(seconds(t.rung), seconds(t.free), seconds(t.answered),
+                                         seconds(t.received), seconds(t.finished), seconds(t.cpu),
+                                         nb::tuple(fetches));
+}
+
+nb::object WindowConverter::write_result(const Window& window) const {
+  const std::vector<int> tokens = window.output_tokens();
+  nb::dict logprobs;
+  nb::list vectors;
+  for (size_t index = 0; index < tokens.size() && window.error.empty(); ++index) {
+    const Output& output = window.outputs[index];
+    if (output.sampler.settings->logprobs >= 0 && tokens[index] != kNoToken) {
+      logprobs[nb::int_(index)] = write_logprob(output);
+    }
+    if (window.keep_logits) vectors.append(to_bytes(output.logits));
+  }
+  if (!window.encoder_rows.empty()) vectors.append(to_bytes(window.encoder_rows));
+  nb::list timings;
+  for (const StageTiming& timing : window.timings) timings.append(write_timing(timing));
+  nb::list lookups;
+  for (size_t index = 0; index < window.spans.size() && !window.expert_demand.empty(); ++index) {
+    const auto [hits, misses, loaded_bytes] = window.spans[index].lookups;
+    lookups.append(field<"Lookups">(messages_)(hits, misses, loaded_bytes));
+  }
+  nb::object error = nb::none();
+  if (!window.error.empty()) {
+    // The text may quote a path, which need not be UTF-8.
+    const nb::bytes text(window.error.data(), window.error.size());
+    error = field<"Failure">(messages_)("window_failed", text.attr("decode")("utf-8", "replace"));
+  }
+  return field<"WindowResult">(contract_)(window.id, tokens, logprobs, vectors, timings,
+                                          seconds(window.mask_wait_ns), lookups,
+                                          to_bytes(window.expert_demand), error);
 }
 
 }  // namespace bellpull

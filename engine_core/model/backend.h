@@ -108,13 +108,13 @@ class Backend : public Resource {
   virtual void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
                      Rows& out) = 0;
   // Row i of `logits` belongs to window row `rows[i]`.
-  virtual void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
+  virtual void sample(const Rows& logits, std::span<const int> rows, std::span<Output> outputs,
                       bool keep_logits) = 0;
 
   // Does all the work that was put off.
   virtual void settle() {}
-  // The same, at the end of a window, and corrects its stamps by the device's clock.
-  virtual void finish(Stamps& /*stamps*/) {}
+  // The same, at the end of a window, and corrects its timing by the device's clock.
+  virtual void finish(StageTiming& /*timing*/) {}
   // Processor time used so far, per thread, or how long the device has worked.
   [[nodiscard]] virtual int64_t cpu_ns() const = 0;
 };

@@ -1,9 +1,11 @@
 #include "model/decoder.h"
 
 #include <algorithm>
+#include <limits>
 #include <numeric>
 #include <set>
 
+#include "model/masks.h"
 #include "model/require.h"
 #include "runtime/progress.h"
 
@@ -13,10 +15,30 @@ namespace {
 // Bounds the logits held at once when a whole prompt is scored.
 constexpr size_t kLogitRows = 32;
 
-std::vector<int> drawn_rows(const Window& window) {
+WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
+  int inputs = std::numeric_limits<int>::max();
+  for (const AnyStep& step : spec.entry) {
+    if (const auto* embed = std::get_if<step::Embed>(&step))
+      inputs = std::min(inputs, embed->table.rows);
+  }
+  int sliding_window = 0;
+  for (const KvShape& kv : spec.caches) sliding_window = std::max(sliding_window, kv.window);
+  bool is_recurrent = false;
+  for (const Steps& layer : spec.layers) {
+    for (const AnyStep& step : layer) is_recurrent |= std::holds_alternative<step::Recur>(step);
+  }
+  require(!is_recurrent || pools.states > 0, "a model with recurrent layers needs states");
+  return {
+      {pools.pages, sliding_window > 0 ? pools.sliding_pages : 0, is_recurrent ? pools.states : 0},
+      inputs,
+      spec.widths.at(spec.output),
+      sliding_window};
+}
+
+std::vector<int> output_rows(const Window& window) {
   std::vector<int> rows;
-  for (const Draw& draw : window.draws) {
-    if (rows.empty() || rows.back() != draw.row) rows.push_back(draw.row);
+  for (const Output& output : window.outputs) {
+    if (rows.empty() || rows.back() != output.row) rows.push_back(output.row);
   }
   return rows;
 }
@@ -33,17 +55,15 @@ void run_all(const Program::Ops& ops, Window& window) {
 Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
                  const Pools& pools, int expert_slots, const OnLoaded& on_loaded)
     : backend_(std::move(backend)),
-      limits_(spec, pools),
+      limits_(limits_of(spec, pools)),
       program_(*backend_, spec, on_loaded),
-      is_first_(first == 0),
       is_last_(end == std::ssize(spec.layers)),
       is_encoder_(spec.is_encoder),
       carried_(spec.carried),
-      output_(spec.output),
-      vocabulary_(spec.widths.at(spec.output)) {
+      output_(spec.output) {
   require(0 <= first && first < end && end <= std::ssize(spec.layers), "a stage has no layers");
   require(0 < carried_ && carried_ <= std::ssize(spec.widths), "no register is carried");
-  if (is_first_) {
+  if (first == 0) {
     program_.compile(spec.entry, 0, body_);
     for (int index = 0; index < carried_; ++index) {
       require(program_.is_written(index), "the entry leaves a carried register empty");
@@ -74,18 +94,19 @@ void Decoder::find_tail(const ModelSpec& spec) {
 }
 
 void Decoder::receive(Window& window) {
-  if (is_first_) {
-    limits_.check(window);
-    return;
-  }
-  for (int index = 0; index < carried_; ++index) {
+  for (int index = 0; index < std::ssize(window.handoffs); ++index) {
     backend_->receive(window.handoffs[index], *program_.rows(index));
   }
   window.handoffs.clear();
 }
 
 void Decoder::run(Window& window) {
-  program_.begin(window);
+  program_.copy(window.copies);
+  if (window.rows() == 0) {
+    backend_->finish(window.timings.back());
+    return;
+  }
+  backend_->begin(window);
   run_all(body_, window);
   if (!is_last_) {
     for (int index = 0; index < carried_; ++index) {
@@ -93,16 +114,15 @@ void Decoder::run(Window& window) {
     }
   } else if (is_encoder_) {
     run_all(exit_, window);
-    window.encoded.assign(1, {});
-    backend_->download(*program_.rows(output_), window.encoded[0].floats);
-  } else if (!window.draws.empty()) {
-    draw(window);
+    backend_->download(*program_.rows(output_), window.encoder_rows);
+  } else if (!window.outputs.empty()) {
+    sample(window);
   }
   program_.finish(window);
 }
 
-void Decoder::draw(Window& window) {
-  const std::vector<int> rows = drawn_rows(window);
+void Decoder::sample(Window& window) {
+  const std::vector<int> rows = output_rows(window);
   if (std::ssize(rows) < window.rows()) {
     for (auto& [index, spare] : narrowed_) {
       backend_->select(*program_.rows(index), rows, *spare);
@@ -114,7 +134,7 @@ void Decoder::draw(Window& window) {
   const bool in_batches = rows.size() > kLogitRows;
   std::unique_ptr<Rows>& all = narrowed_[0].second;
   if (in_batches) std::swap(program_.rows(0), all);
-  auto next = window.draws.begin();
+  auto next = window.outputs.begin();
   for (size_t start = 0; start < rows.size(); start += kLogitRows) {
     const auto batch = std::span(rows).subspan(start, std::min(kLogitRows, rows.size() - start));
     if (in_batches) {
@@ -123,10 +143,12 @@ void Decoder::draw(Window& window) {
       backend_->select(*all, indices, *program_.rows(0));
     }
     run_all(exit_, window);
-    const auto end =
-        std::find_if(next, window.draws.end(), [&](const Draw& d) { return d.row > batch.back(); });
-    if (std::any_of(next, end, [](const Draw& d) { return d.mask.valid(); })) backend_->settle();
-    await_masks({next, end}, vocabulary_);
+    const auto end = std::find_if(next, window.outputs.end(),
+                                  [&](const Output& o) { return o.row > batch.back(); });
+    // A device puts its work off, and should do it now, while the masks are being made.
+    if (std::any_of(next, end, [](const Output& o) { return o.mask_slot != nullptr; }))
+      backend_->settle();
+    await_masks(window, {next, end}, limits_.output_vocabulary);
     backend_->sample(*program_.rows(output_), batch, {next, end}, window.keep_logits);
     next = end;
   }

@@ -8,12 +8,12 @@ namespace bellpull {
 namespace {
 
 // The length of the longest breaker that `tokens` begin with, or 0.
-int breaker_length(const Dry& dry, std::span<const int> tokens) {
+int breaker_length(const DryBreakers& breakers, std::span<const int> tokens) {
   size_t longest = 0;
   const std::span<const int> rest = tokens.subspan(1);
   for (const auto& head :
-       std::ranges::equal_range(dry.heads, tokens.front(), {}, &std::pair<int, int>::first)) {
-    for (const std::vector<int>& tail : dry.tails[head.second]) {
+       std::ranges::equal_range(breakers.heads, tokens.front(), {}, &std::pair<int, int>::first)) {
+    for (const std::vector<int>& tail : breakers.tails[head.second]) {
       if (tail.size() <= rest.size() && std::equal(tail.begin(), tail.end(), rest.begin())) {
         longest = std::max(longest, 1 + tail.size());
       }
@@ -22,10 +22,10 @@ int breaker_length(const Dry& dry, std::span<const int> tokens) {
   return static_cast<int>(longest);
 }
 
-int tokens_since_breaker(const Dry& dry, std::span<const int> context) {
+int tokens_since_breaker(const DryBreakers& breakers, std::span<const int> context) {
   const auto size = static_cast<int>(context.size());
   for (int tail = 1; tail <= size; ++tail) {
-    if (const int length = breaker_length(dry, context.last(tail))) return tail - length;
+    if (const int length = breaker_length(breakers, context.last(tail))) return tail - length;
   }
   return size;
 }
@@ -51,20 +51,23 @@ std::vector<int> repetitions(std::span<const int> context) {
 
 }  // namespace
 
-std::vector<Adjustment> dry_penalties(const Dry& dry, std::span<const int> context) {
-  const int most = tokens_since_breaker(dry, context);
-  if (most < dry.allowed_length) return {};
+std::vector<Adjustment> dry_penalties(const Sampling& s, std::span<const int> context) {
+  if (context.empty()) return {};
+  const DryBreakers& breakers = *s.dry_breakers;
+  const int most = tokens_since_breaker(breakers, context);
+  if (most < s.dry_allowed_length) return {};
   const std::vector<int> lengths = repetitions(context);
   std::map<int, int> longest;  // by the token that followed
   for (size_t shift = 1; shift < context.size(); ++shift) {
-    if (lengths[shift] < dry.allowed_length) continue;
+    if (lengths[shift] < s.dry_allowed_length) continue;
     int& known = longest[context[context.size() - shift]];
     known = std::max(known, std::min(lengths[shift], most));
   }
   std::vector<Adjustment> adjustments;
   for (const auto& [token, length] : longest) {
-    if (breaker_length(dry, {&token, 1}) > 0) continue;
-    const double penalty = dry.multiplier * std::pow(double{dry.base}, length - dry.allowed_length);
+    if (breaker_length(breakers, {&token, 1}) > 0) continue;
+    const double penalty =
+        s.dry_multiplier * std::pow(double{s.dry_base}, length - s.dry_allowed_length);
     adjustments.push_back(
         {token, 1, -static_cast<float>(std::min<double>(penalty, kLargestLogit))});
   }

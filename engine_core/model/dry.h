@@ -8,7 +8,7 @@
 namespace bellpull {
 
 // For each token that would carry on a repetition of n tokens, a penalty of
-// multiplier * base ^ (n - allowed_length). By token. The time is linear in the context.
-std::vector<Adjustment> dry_penalties(const Dry& dry, std::span<const int> context);
+// dry_multiplier * dry_base ^ (n - dry_allowed_length). Sorted by token. It takes linear time.
+std::vector<Adjustment> dry_penalties(const Sampling& s, std::span<const int> context);
 
 }  // namespace bellpull

@@ -57,13 +57,13 @@ void Mixture::serve(int layer, Window& window) {
     router_->multiply();
     backend_.settle();  // the next turn may load into these slots
   };
-  cache_.serve(layer, note_demand(chosen, window), use, window.stamps.back().fetches);
+  cache_.serve(layer, note_demand(chosen, window), use, window.timings.back().fetches);
   count_lookups(chosen, loaded, window);
 }
 
 Demand Mixture::note_demand(std::span<const int> chosen, Window& window) const {
-  window.demands.resize(window.demands.size() + experts_);
-  const std::span<int16_t> demands = std::span(window.demands).last(experts_);
+  window.expert_demand.resize(window.expert_demand.size() + experts_);
+  const std::span<int16_t> demands = std::span(window.expert_demand).last(experts_);
   for (const Span& span : window.spans) {
     for (const int expert : chosen_by(span, chosen, used_)) {
       int16_t& demand = demands[expert];

@@ -53,18 +53,19 @@ void Program::allocate(const Pools& pools, int expert_slots) {
   if (!recurrences_.empty()) states_ = backend_.make_states(recurrences_, pools.states);
 }
 
-void Program::begin(const Window& window) {
-  for (auto [from, to] : window.page_copies) backend_.copy_page(*cache_, false, from, to);
-  for (auto [from, to] : window.sliding_copies) backend_.copy_page(*cache_, true, from, to);
-  if (states_) {
-    for (auto [from, to] : window.state_copies) backend_.copy_state(*states_, from, to);
+void Program::copy(std::span<const Copy> copies) {
+  for (const auto [pool, source, target] : copies) {
+    if (pool != Pool::kStates) {
+      backend_.copy_page(*cache_, pool == Pool::kSlidingPages, source, target);
+    } else if (states_) {
+      backend_.copy_state(*states_, source, target);
+    }
   }
-  backend_.begin(window);
 }
 
 void Program::finish(Window& window) {
   if (mixture_) mixture_->finish(window);
-  backend_.finish(window.stamps.back());
+  backend_.finish(window.timings.back());
 }
 
 int Program::reads(int index) {
@@ -113,13 +114,13 @@ Program::Run Program::make(const step::Inject& s) {
   const bool is_partial = written_.contains(s.out);
   const size_t width = writes(s.out, is_partial);
   return [this, s, is_partial, width](Window& window) {
-    require(is_partial || (window.encoded.size() == 1 && window.encoded[0].first_row == 0 &&
-                           window.encoded[0].floats.size() == width * window.rows()),
+    require(is_partial || (window.embeddings.size() == 1 && window.embeddings[0].first_row == 0 &&
+                           window.embeddings[0].floats.size() == width * window.rows()),
             "an encoder needs a row of input for each token");
-    for (const auto& [first_row, floats] : window.encoded) {
+    for (const auto& [first_row, floats] : window.embeddings) {
       require(floats.size() % width == 0 && first_row >= 0 &&
                   first_row + (floats.size() / width) <= window.tokens.size(),
-              "encoded rows do not fit the window");
+              "embeddings do not fit the window");
       if (is_partial) {
         backend_.write_rows(floats, first_row, at(s.out));
       } else {

@@ -35,8 +35,7 @@ class Program {
   // Call once, after the last steps are compiled.
   void allocate(const Pools& pools, int expert_slots);
 
-  // Makes the window's copies, and announces it.
-  void begin(const Window& window);
+  void copy(std::span<const Copy> copies);
   void finish(Window& window);
   [[nodiscard]] std::unique_ptr<Rows>& rows(int index) { return registers_[index]; }
   [[nodiscard]] bool is_written(int index) const { return written_.contains(index); }

@@ -9,21 +9,16 @@
 
 namespace bellpull {
 
-// The SplitMix64 output function.
-constexpr uint64_t mix(uint64_t x) {
+constexpr uint64_t splitmix64(uint64_t x) {
   x += 0x9E3779B97F4A7C15ULL;
   x = (x ^ (x >> 30U)) * 0xBF58476D1CE4E5B9ULL;
   x = (x ^ (x >> 27U)) * 0x94D049BB133111EBULL;
   return x ^ (x >> 31U);
 }
 
-constexpr uint64_t draw_key(uint64_t seed, int choice, int position) {
-  return mix(mix(mix(seed) + static_cast<uint64_t>(choice)) + static_cast<uint64_t>(position));
-}
-
 // In [0, 1).
 constexpr double uniform(uint64_t key, int lane) {
-  const uint64_t bits = mix(key + (static_cast<uint64_t>(lane) * 0x9E3779B97F4A7C15ULL));
+  const uint64_t bits = splitmix64(key + (static_cast<uint64_t>(lane) * 0x9E3779B97F4A7C15ULL));
   return static_cast<double>(static_cast<int64_t>(bits >> 11U)) * 0x1p-53;
 }
 

@@ -1,14 +1,20 @@
 #include "model/sampling.h"
 
-#include <chrono>
+#include <array>
+#include <numeric>
+#include <optional>
+#include <string_view>
 
 #include "model/dry.h"
 #include "model/random.h"
+#include "model/require.h"
 
 namespace bellpull {
 namespace {
 
-constexpr auto kMaskPatience = std::chrono::milliseconds(10);
+using enum SamplerOp::Kind;
+using MaybeOp = std::optional<SamplerOp>;
+
 constexpr float kGreedyBelow = 1e-6F;  // a temperature
 constexpr int kXtcCoin = -1;           // a lane of `uniform` that no token has
 
@@ -34,12 +40,11 @@ std::vector<Adjustment> biases(const Sampling& s) {
   return merged(std::move(all));
 }
 
-std::vector<Adjustment> penalties(const Draw& draw) {
-  const Sampling& s = draw.sampling;
+std::vector<Adjustment> penalties(const Sampling& s, const SamplerInput& in) {
   std::vector<Adjustment> all;
-  all.reserve(draw.recent.size() + draw.generated.size());
-  for (const int token : draw.recent) all.push_back({token, s.repeat_penalty, 0});
-  for (const int token : draw.generated) all.push_back({token, 1, 1});
+  all.reserve(in.recent.size() + in.generated.size());
+  for (const int token : in.recent) all.push_back({token, s.repeat_penalty, 0});
+  for (const int token : in.generated) all.push_back({token, 1, 1});
   all = merged(std::move(all));
   for (Adjustment& a : all) {
     const float times = a.add;
@@ -48,68 +53,95 @@ std::vector<Adjustment> penalties(const Draw& draw) {
   return all;
 }
 
-bool tosses_xtc(const Draw& draw) {
-  const Sampling& s = draw.sampling;
-  return uniform(draw_key(s.seed, s.choice, draw.position), kXtcCoin) < s.xtc_probability;
+MaybeOp op_if(bool acts, SamplerOp op) { return acts ? MaybeOp(std::move(op)) : std::nullopt; }
+
+MaybeOp adjust(std::vector<Adjustment> all) {
+  const bool acts = !all.empty();
+  return op_if(acts, {.kind = kAdjust, .adjustments = std::move(all)});
 }
+
+struct NamedSampler {
+  std::string_view name;  // as in SamplerName, in bellpull_schemas/messages.py
+  MaybeOp (*op)(const Sampling&, const SamplerInput&);
+};
+
+// In the default order.
+constexpr auto kSamplers = std::to_array<NamedSampler>({
+    {"penalties", [](auto& s, auto& in) { return adjust(penalties(s, in)); }},
+    {"dry", [](auto& s, auto& in) { return adjust(dry_penalties(s, in.dry_context)); }},
+    {"temperature",
+     [](auto& s, auto&) {
+       if (s.temperature < kGreedyBelow) return MaybeOp({.kind = kTopK, .count = 1});
+       return op_if(s.temperature != 1, {kTemperature, s.temperature});
+     }},
+    {"top_n_sigma",
+     [](auto& s, auto&) { return op_if(s.top_n_sigma > 0, {kTopNSigma, s.top_n_sigma}); }},
+    {"top_k", [](auto& s, auto&) { return op_if(s.top_k > 0, {.kind = kTopK, .count = s.top_k}); }},
+    {"typical_p", [](auto& s, auto&) { return op_if(s.typical_p < 1, {kTypical, s.typical_p}); }},
+    {"top_p", [](auto& s, auto&) { return op_if(s.top_p < 1, {kTopP, s.top_p}); }},
+    {"min_p", [](auto& s, auto&) { return op_if(s.min_p > 0, {kMinP, s.min_p}); }},
+    {"xtc",
+     [](auto& s, auto& in) {
+       const bool wins_toss = uniform(in.random_key(), kXtcCoin) < s.xtc_probability;
+       return op_if(wins_toss && s.xtc_threshold <= 0.5F, {kXtc, s.xtc_threshold});
+     }},
+});
 
 }  // namespace
 
-bool Draw::is_within(int vocabulary) const {
+std::vector<int> sampler_order(std::span<const std::string> names) {
+  std::vector<int> order;
+  for (const std::string_view name : names) {
+    const auto* found = std::ranges::find(kSamplers, name, &NamedSampler::name);
+    require(found != kSamplers.end(), "the order names an unknown sampler");
+    const auto index = static_cast<int>(found - kSamplers.begin());
+    if (std::ranges::count(order, index) == 0) order.push_back(index);
+  }
+  return order;
+}
+
+std::vector<int> default_sampler_order() {
+  std::vector<int> order(kSamplers.size());
+  std::iota(order.begin(), order.end(), 0);
+  return order;
+}
+
+void SamplerInput::take_history(std::span<const int> history, int prompt_length) {
+  auto last = [&](int64_t count) {
+    require(position <= std::ssize(history), "an output is beyond its sequence's tokens");
+    return history.first(position).last(std::clamp<int64_t>(count, 0, position));
+  };
+  const Sampling& s = *settings;
+  if (s.repeat_penalty != 1) recent = last(s.repeat_last_n);
+  if (s.frequency_penalty != 0 || s.presence_penalty != 0) {
+    generated = last(int64_t{position} - prompt_length);
+  }
+  if (s.dry_breakers) dry_context = last(s.dry_last_n);
+}
+
+bool SamplerInput::is_within(int vocabulary) const {
   auto is_token = [&](int id) { return 0 <= id && id < vocabulary; };
-  return given < vocabulary && std::ranges::all_of(recent, is_token) &&
-         std::ranges::all_of(generated, is_token) && std::ranges::all_of(context, is_token) &&
-         std::ranges::all_of(sampling.logit_bias, is_token, &std::pair<int, float>::first);
+  return std::ranges::all_of(recent, is_token) && std::ranges::all_of(generated, is_token) &&
+         std::ranges::all_of(dry_context, is_token) &&
+         std::ranges::all_of(settings->logit_bias, is_token, &std::pair<int, float>::first);
 }
 
-void await_masks(std::span<Draw> draws, int vocabulary) {
-  using Clock = std::chrono::steady_clock;
-  const auto deadline = Clock::now() + kMaskPatience;
-  for (Draw& draw : draws) {
-    if (!draw.mask.valid()) continue;
-    const auto began = Clock::now();
-    const bool has_come = draw.mask.wait_until(deadline) == std::future_status::ready;
-    draw.waited_ns = std::chrono::nanoseconds(Clock::now() - began).count();
-    draw.is_void = !has_come || std::ssize(draw.mask.get()) * 32 < vocabulary;
-    if (!draw.is_void) draw.allowed = draw.mask.get();
-  }
+uint64_t SamplerInput::random_key() const {
+  const uint64_t of_reply = splitmix64(splitmix64(settings->seed) + static_cast<uint64_t>(choice));
+  return splitmix64(of_reply + static_cast<uint64_t>(position));
 }
 
-std::vector<Step> steps_of(const Draw& draw) {
-  using enum Step::Kind;
-  const Sampling& s = draw.sampling;
-  std::vector<Step> steps;
-  auto adjust = [&](std::vector<Adjustment> adjustments) {
-    if (!adjustments.empty()) steps.push_back({kAdjust, 0, 0, std::move(adjustments)});
-  };
-  auto add_if = [&](bool acts, Step::Kind kind, float value, int count = 0) {
-    if (acts) steps.push_back({kind, value, count, {}});
-  };
-  adjust(biases(s));
-  for (const SamplerName name : s.order) {
-    switch (name) {
-      case SamplerName::kPenalties: adjust(penalties(draw)); break;
-      case SamplerName::kDry:
-        if (s.dry) adjust(dry_penalties(*s.dry, draw.context));
-        break;
-      case SamplerName::kTemperature:
-        if (s.temperature < kGreedyBelow) {
-          steps.push_back({kTopK, 0, 1, {}});
-          return steps;
-        }
-        add_if(s.temperature != 1, kTemperature, s.temperature);
-        break;
-      case SamplerName::kTopNSigma: add_if(s.top_n_sigma > 0, kTopNSigma, s.top_n_sigma); break;
-      case SamplerName::kTopK: add_if(s.top_k > 0, kTopK, 0, s.top_k); break;
-      case SamplerName::kTypical: add_if(s.typical_p < 1, kTypical, s.typical_p); break;
-      case SamplerName::kTopP: add_if(s.top_p < 1, kTopP, s.top_p); break;
-      case SamplerName::kMinP: add_if(s.min_p > 0, kMinP, s.min_p); break;
-      case SamplerName::kXtc:
-        add_if(s.xtc_threshold <= 0.5F && tosses_xtc(draw), kXtc, s.xtc_threshold);
-        break;
-    }
+std::vector<SamplerOp> sampler_ops(const SamplerInput& input) {
+  const Sampling& s = *input.settings;
+  std::vector<SamplerOp> ops;
+  if (MaybeOp op = adjust(biases(s))) ops.push_back(std::move(*op));
+  for (const int index : s.order) {
+    MaybeOp op = kSamplers[index].op(s, input);
+    if (!op) continue;
+    ops.push_back(std::move(*op));
+    if (ops.back().kind == kTopK && ops.back().count == 1) break;  // one token is left
   }
-  return steps;
+  return ops;
 }
 
 }  // namespace bellpull

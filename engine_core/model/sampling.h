@@ -1,43 +1,36 @@
-// How a token is drawn, and all of that work that needs no logits. Back ends do the rest.
+// How a token is sampled, and all of that work that needs no logits. Back ends do the rest.
+//
+// To add a sampler: give `Sampling` its settings, here and in bellpull_schemas/messages.py; read
+// them in bindings/window.cpp; and add a line to `kSamplers` in sampling.cpp. If no SamplerOp does
+// what it needs, add a kind to that, in backends/cpu/sampler.cpp and
+// backends/cuda/kernels/sample.cu.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <future>
 #include <memory>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
 namespace bellpull {
 
-enum class SamplerName : uint8_t {
-  kPenalties,
-  kDry,
-  kTemperature,
-  kTopNSigma,
-  kTopK,
-  kTypical,
-  kTopP,
-  kMinP,
-  kXtc,
-};
-
-// Penalises a token that would carry on a repetition of `allowed_length` tokens or more.
-struct Dry {
-  float multiplier = 0;
-  float base = 1;
-  int allowed_length = 0;
-  // No repetition crosses a breaker: a token of `heads`, then one of the tails of its group.
-  // Thousands of tokens end like the start of one string, so the breakers are never listed.
-  std::vector<std::pair<int, int>> heads;            // with the index of the group; sorted
+// The runs of tokens that no repetition crosses: a token of `heads`, then one of its group's tails.
+// Thousands of tokens end like the start of one string, so listing every run would take too much.
+struct DryBreakers {
+  std::vector<std::pair<int, int>> heads;            // a token and its group's index; sorted
   std::vector<std::vector<std::vector<int>>> tails;  // by group
 };
 
+// Samplers' indices in `kSamplers`. A repeated name counts once, and an unknown one throws.
+std::vector<int> sampler_order(std::span<const std::string> names);
+std::vector<int> default_sampler_order();
+
+// See Sampling in schemas/bellpull_schemas/messages.py.
 struct Sampling {
   uint64_t seed = 0;
-  int choice = 0;
-  float temperature = 0;
+  float temperature = 1;
   int top_k = 0;
   float top_p = 1;
   float min_p = 0;
@@ -46,50 +39,37 @@ struct Sampling {
   float xtc_probability = 0;
   float xtc_threshold = 0;
   float repeat_penalty = 1;
+  int repeat_last_n = 0;
   float frequency_penalty = 0;
   float presence_penalty = 0;
+  float dry_multiplier = 0;
+  float dry_base = 1;
+  int dry_allowed_length = 0;
+  int dry_last_n = 0;
+  std::shared_ptr<const DryBreakers> dry_breakers;  // null if DRY is off
   std::vector<std::pair<int, float>> logit_bias;
   int logprobs = -1;  // how many alternatives to report; -1 for no log-probabilities at all
-  std::shared_ptr<const Dry> dry = nullptr;
-  std::vector<SamplerName> order{
-      SamplerName::kPenalties, SamplerName::kDry,  SamplerName::kTemperature,
-      SamplerName::kTopNSigma, SamplerName::kTopK, SamplerName::kTypical,
-      SamplerName::kTopP,      SamplerName::kMinP, SamplerName::kXtc,
-  };
+  bool has_grammar = false;
+  std::vector<int> order = default_sampler_order();
 };
 
-// Token t may be drawn if bit t % 32 of word t / 32 is set. No words at all means that the mask
-// could not be made.
-using Mask = std::vector<uint32_t>;
+// All that decides one token, but for its logits and its grammar's mask.
+struct SamplerInput {
+  std::shared_ptr<const Sampling> settings;
+  int choice = 0;
+  int position = 0;  // of the token to sample
+  // The tokens just before `position`. Each is empty if its penalty is off.
+  std::span<const int> recent{};     // for the repeat penalty
+  std::span<const int> generated{};  // for the frequency and presence penalties
+  std::span<const int> dry_context{};
 
-// One token to take from a row's logits. Several draws may share a row.
-struct Draw {
-  int row = 0;
-  int position = 0;  // of the token being drawn
-  Sampling sampling;
-  int given = -1;                 // score this token instead of sampling one
-  std::vector<int> recent;        // for the repeat penalty
-  std::vector<int> generated;     // for the frequency and presence penalties
-  std::vector<int> context;       // for DRY
-  std::shared_future<Mask> mask;  // made while the window runs
-
-  // Set by `await_masks`.
-  std::span<const uint32_t> allowed;  // covers the vocabulary; empty if every token is allowed
-  bool is_void = false;               // its mask did not come, so its token means nothing
-  int64_t waited_ns = 0;
-
-  int token = 0;
-  float logprob = 0;
-  std::vector<std::pair<int, float>> top;
-  std::vector<float> logits;  // only with Window::keep_logits
-
+  // Sets those three from the sequence's tokens. Throws if they do not reach `position`.
+  void take_history(std::span<const int> history, int prompt_length);
   // Whether all the tokens that it names are below `vocabulary`.
   [[nodiscard]] bool is_within(int vocabulary) const;
+  // What `uniform` in random.h makes this token's random numbers from.
+  [[nodiscard]] uint64_t random_key() const;
 };
-
-// Call it once the logits are under way. It waits for some milliseconds at most, for all the draws
-// together, because a slow grammar must not hold up the other rows.
-void await_masks(std::span<Draw> draws, int vocabulary);
 
 struct Adjustment {
   int token = 0;
@@ -108,9 +88,9 @@ constexpr float adjusted(float logit, const Adjustment& a) {
   return std::clamp(moved, -limit, limit);
 }
 
-// A step works on the tokens that are left, with their probabilities renormalised, and leaves at
-// least one. Ties go to the lower token id.
-struct Step {
+// What a back end does for one sampler. It works on the tokens that are left, with their
+// probabilities renormalised, and leaves at least one. Ties go to the lower token id.
+struct SamplerOp {
   enum class Kind : uint8_t {
     kAdjust,       // applies `adjustments`
     kTemperature,  // divides the logits by `value`
@@ -126,11 +106,11 @@ struct Step {
   Kind kind = Kind::kAdjust;
   float value = 0;
   int count = 0;
-  std::vector<Adjustment> adjustments;  // by token, each once
+  std::vector<Adjustment> adjustments{};  // by token, each once
 };
 
-// The steps that change anything, in order. They follow the mask, and random.h picks among the
-// tokens that they leave.
-std::vector<Step> steps_of(const Draw& draw);
+// The ops that change anything, in order. A back end applies the grammar's mask, then these, and
+// then picks among the tokens that are left, as random.h describes.
+std::vector<SamplerOp> sampler_ops(const SamplerInput& input);
 
 }  // namespace bellpull

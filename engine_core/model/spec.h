@@ -187,7 +187,7 @@ struct ModelSpec {
   std::vector<Steps> layers;
   Steps exit;  // reads register 0
   int output = 0;
-  // An encoder's output replaces the window's encoded rows. Any other output is logits.
+  // An encoder's output is returned whole. Any other output is logits.
   bool is_encoder = false;
 };
 

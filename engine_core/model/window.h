@@ -1,10 +1,14 @@
 // One forward pass: what goes in, what travels between stages and what comes out.
+//
+// schemas/bellpull_schemas/window.py defines what the fields mean. The comments here are on those
+// that only the core has.
 #pragma once
 
 #include <cstdint>
+#include <future>
 #include <memory>
+#include <span>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "model/handoff.h"
@@ -13,67 +17,139 @@
 
 namespace bellpull {
 
-// A lookup is one (row, layer, chosen expert).
+using SequenceId = int64_t;
+
+inline constexpr int kSampled = -1;
+inline constexpr int kNoToken = -1;
+
+// NOLINTNEXTLINE(performance-enum-size): it holds any number that Python sent, until the checks
+enum class Pool : int { kPages, kSlidingPages, kStates };
+inline constexpr int kPools = 3;
+
+class MaskSlot;
+
+struct NewSequence {
+  SequenceId id = 0;
+  std::vector<int> tokens;
+  int prompt_length = 0;
+  std::shared_ptr<const Sampling> sampling;
+  int choice = 0;
+  std::shared_ptr<MaskSlot> masks{};  // set by the pipeline, if the sequence has a grammar
+};
+
+struct TableEdit {
+  SequenceId sequence = 0;
+  Pool pool = Pool::kPages;
+  int first = 0;
+  std::vector<int> entries;
+};
+
+struct Copy {
+  Pool pool = Pool::kPages;
+  int source = 0;
+  int target = 0;
+};
+
 struct Lookups {
   int64_t hits = 0;
   int64_t misses = 0;
   int64_t loaded_bytes = 0;
 };
 
-// Consecutive tokens of one sequence.
 struct Span {
-  int first_row = 0;
-  int rows = 0;
+  SequenceId sequence = 0;
   int position = 0;
-  std::vector<int> pages;  // the sequence's pages, from position 0
-  // The same for sliding layers, which have a pool of their own. A page that no row of the span
-  // sees may be -1.
-  std::vector<int> sliding_pages;
-  // The recurrent layers' state, which the span advances. At position 0 it starts from nothing.
-  int state = -1;
+  int rows = 0;
+
+  // Each stage's SequenceTable sets these, for as long as the window is at that stage.
+  int first_row = 0;
+  std::span<const int> pages{}, sliding_pages{};  // from position 0
+  int state = -1;  // the span advances it, from nothing if the span is at position 0
+
   Lookups lookups{};
 };
 
-// Rows that an encoder made, which stand in for their tokens' embeddings.
-struct Encoded {
+struct Output {
+  SequenceId sequence = 0;
+  int row = 0;
+  int position = 0;
+  int scored = -1;
+
+  // The last stage's SequenceTable sets these.
+  SamplerInput sampler{};
+  MaskSlot* mask_slot = nullptr;  // if the sequence has a grammar
+  int masks_position = 0;         // of the Masks to wait for
+
+  // `await_masks` sets these.
+  std::shared_ptr<const std::vector<uint32_t>> allowed{};  // null if every token is allowed
+  bool lacks_mask = false;  // the back end samples all the same, and the token is thrown away
+
+  // The back end sets these.
+  int token = 0;
+  float logprob = 0;
+  std::vector<std::pair<int, float>> top{};
+  std::vector<float> logits{};  // only with Window::keep_logits
+};
+
+struct Embeddings {
   int first_row = 0;
   std::vector<float> floats;
 };
 
-// Experts that a stage asked its loader for at one time.
-struct Fetch {
+// In these two, times are nanoseconds of the monotonic clock.
+struct ExpertFetch {
   int experts = 0;
   int64_t rung = 0;
   int64_t answered = 0;
   int64_t finished = 0;
 };
 
-// A window's passage through one stage, in nanoseconds of the monotonic clock.
-struct Stamps {
-  int64_t rung = 0;      // the doorbell of this stage was rung
-  int64_t free = 0;      // the stage had finished the window before
-  int64_t answered = 0;  // the stage took the window
-  int64_t received = 0;  // the hand-off was complete
+struct StageTiming {
+  int64_t rung = 0;
+  int64_t free = 0;
+  int64_t answered = 0;
+  int64_t received = 0;
   int64_t finished = 0;
-  int64_t cpu = 0;  // processor time between `received` and `finished`, per thread
-  std::vector<Fetch> fetches;
+  int64_t cpu = 0;
+  std::vector<ExpertFetch> fetches;
+};
+
+// What the last stage tells the first about a window, for later windows' kSampled tokens.
+struct SampledTokens {
+  std::vector<int> tokens;  // by output
+  int64_t finished = 0;
 };
 
 struct Window {
-  std::vector<int> tokens;  // one per row
+  int64_t id = 0;
+  std::vector<SequenceId> removed;
+  std::vector<NewSequence> added;
+  std::vector<TableEdit> edits;
+  std::vector<Copy> copies;
+  std::vector<int> tokens;
+  std::vector<Embeddings> embeddings;
   std::vector<Span> spans;
-  std::vector<Encoded> encoded;
-  std::vector<Draw> draws;  // in row order
-  // Each is (from, to). They are made in order, before any row is written.
-  std::vector<std::pair<int, int>> page_copies, sliding_copies, state_copies;
+  std::vector<Output> outputs;
   bool keep_logits = false;
 
   std::vector<std::shared_ptr<Handoff>> handoffs;  // one for each register that is carried
-  std::vector<Stamps> stamps;
-  std::vector<int16_t> demands;  // [layer][expert]; see Demand
+  std::promise<SampledTokens> sampled;             // broken if the pipeline closes first
+
+  std::vector<float> encoder_rows;
+  std::vector<StageTiming> timings;  // the last is that of the stage that has the window
+  int64_t mask_wait_ns = 0;
+  std::vector<int16_t> expert_demand;
   std::string error;
 
   [[nodiscard]] int rows() const { return static_cast<int>(tokens.size()); }
+  // As WindowResult.tokens has them.
+  [[nodiscard]] std::vector<int> output_tokens() const {
+    std::vector<int> all;
+    all.reserve(outputs.size());
+    for (const Output& o : outputs)
+      all.push_back(!error.empty() || o.lacks_mask ? kNoToken : o.token);
+    return all;
+  }
 };
 
 using WindowPtr = std::shared_ptr<Window>;

@@ -22,7 +22,7 @@ class Doorbell {
   void ring(std::shared_ptr<Work> work) {
     {
       const std::scoped_lock lock(mutex_);
-      waiting_.push_back(std::move(work));
+      if (!closed_) waiting_.push_back(std::move(work));
     }
     rung_.notify_one();
   }
@@ -37,8 +37,10 @@ class Doorbell {
     return work;
   }
 
+  // Drops the work that waits, which breaks any promise in it and so frees those who wait for that.
   void close() {
     const std::scoped_lock lock(mutex_);
+    waiting_.clear();
     closed_ = true;
     rung_.notify_all();
   }

@@ -48,27 +48,28 @@ ExpertCache::~ExpertCache() {
 void ExpertCache::load_forever() {
   Team team(backend_.loader_threads());
   while (const std::shared_ptr<Order> order = doorbell_.answer()) {
-    order->stamps.answered = now_ns();
+    order->timing.answered = now_ns();
     try {
       team.run(static_cast<int>(order->loads.size() * kMlpParts), [&](int task, int) {
         const auto [expert, slot] = order->loads[task / kMlpParts];
         const size_t part = task % kMlpParts;
         backend_.fill(*slots_[slot][part], sources_[order->layer][expert][part]);
       });
-      order->stamps.finished = now_ns();
-      order->done.set_value(order->stamps);
+      order->timing.finished = now_ns();
+      order->done.set_value(order->timing);
     } catch (...) {
       order->done.set_exception(std::current_exception());
     }
   }
 }
 
-std::future<Fetch> ExpertCache::order(int layer, const std::vector<ExpertPolicy::Held>& loads) {
+std::future<ExpertFetch> ExpertCache::order(int layer,
+                                            const std::vector<ExpertPolicy::Held>& loads) {
   auto order = std::make_shared<Order>();
   order->layer = layer;
   order->loads = loads;
-  order->stamps = {.experts = static_cast<int>(loads.size()), .rung = now_ns()};
-  std::future<Fetch> done = order->done.get_future();
+  order->timing = {.experts = static_cast<int>(loads.size()), .rung = now_ns()};
+  std::future<ExpertFetch> done = order->done.get_future();
   doorbell_.ring(std::move(order));
   return done;
 }
@@ -95,7 +96,8 @@ std::vector<const Expert*> ExpertCache::all_of(int layer) const {
   return all;
 }
 
-void ExpertCache::serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches) {
+void ExpertCache::serve(int layer, Demand demand, const Use& use,
+                        std::vector<ExpertFetch>& fetches) {
   if (!policy_) throw std::logic_error("a cache that holds all has nothing to serve");
   ExpertPolicy::Plan plan = policy_->plan(layer, demand);
   auto use_hits = [&] {
@@ -107,7 +109,7 @@ void ExpertCache::serve(int layer, Demand demand, const Use& use, std::vector<Fe
       use_hits();
       continue;
     }
-    std::future<Fetch> loaded = order(layer, turn);
+    std::future<ExpertFetch> loaded = order(layer, turn);
     use_hits();
     fetches.push_back(loaded.get());
     use(ready(layer, turn, true));

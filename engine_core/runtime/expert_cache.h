@@ -37,17 +37,17 @@ class ExpertCache {
   [[nodiscard]] std::vector<const Expert*> all_of(int layer) const;
   // Only if it does not. Hands every expert in demand to `use` once: the hits while the first
   // misses load, then the misses in turns. Each turn is noted in `fetches`.
-  void serve(int layer, Demand demand, const Use& use, std::vector<Fetch>& fetches);
+  void serve(int layer, Demand demand, const Use& use, std::vector<ExpertFetch>& fetches);
 
  private:
   struct Order {
     int layer = 0;
     std::vector<ExpertPolicy::Held> loads;
-    Fetch stamps;
-    std::promise<Fetch> done;
+    ExpertFetch timing;
+    std::promise<ExpertFetch> done;
   };
 
-  std::future<Fetch> order(int layer, const std::vector<ExpertPolicy::Held>& loads);
+  std::future<ExpertFetch> order(int layer, const std::vector<ExpertPolicy::Held>& loads);
   [[nodiscard]] std::vector<Ready> ready(int layer, const std::vector<ExpertPolicy::Held>& held,
                                          bool were_loaded) const;
   void load_forever();

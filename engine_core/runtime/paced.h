@@ -3,10 +3,12 @@
 #include <atomic>
 #include <chrono>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <thread>
 #include <utility>
 
+#include "model/masks.h"
 #include "model/random.h"
 #include "runtime/stage.h"
 
@@ -26,14 +28,18 @@ class PacedStage final : public Stage {
   PacedStage(std::shared_ptr<const Pace> pace, int vocabulary)
       : pace_(std::move(pace)), vocabulary_(vocabulary) {}
 
+  [[nodiscard]] WindowLimits limits() const override {
+    return {{std::numeric_limits<int>::max(), 0, 0}, vocabulary_, vocabulary_};
+  }
+
   void receive(Window& /*window*/) override { spend(pace_->handoff_ns); }
 
   void run(Window& window) override {
     spend(pace_->window_ns + (pace_->row_ns * window.rows()));
-    for (Draw& draw : window.draws) {
-      const Sampling& s = draw.sampling;
-      const double share = uniform(draw_key(s.seed, s.choice, draw.position), 0);
-      draw.token = draw.given >= 0 ? draw.given : static_cast<int>(share * vocabulary_);
+    await_masks(window, window.outputs, vocabulary_);
+    for (Output& output : window.outputs) {
+      // Only the last stage's outputs have a sampler.
+      if (output.sampler.settings) output.token = output.scored >= 0 ? output.scored : pick(output);
     }
   }
 
@@ -41,6 +47,17 @@ class PacedStage final : public Stage {
   [[nodiscard]] int64_t cpu_ns() const override { return spent_ns_; }
 
  private:
+  // A random token, or the next after it that the grammar allows.
+  [[nodiscard]] int pick(const Output& output) const {
+    const auto first = static_cast<int>(uniform(output.sampler.random_key(), 0) * vocabulary_);
+    for (int offset = 0; output.allowed && offset < vocabulary_; ++offset) {
+      const unsigned token = (first + offset) % vocabulary_;
+      if ((((*output.allowed)[token / 32] >> (token % 32)) & 1U) != 0)
+        return static_cast<int>(token);
+    }
+    return first;
+  }
+
   void spend(int64_t ns) {
     std::this_thread::sleep_for(std::chrono::nanoseconds(ns));
     spent_ns_ += ns;

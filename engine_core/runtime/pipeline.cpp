@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "runtime/clock.h"
+#include "runtime/sequence_table.h"
 
 namespace bellpull {
 namespace {
@@ -22,32 +23,34 @@ void pin(const std::vector<int>& cpus) {
   if (error != 0) throw std::system_error(error, std::generic_category(), "cannot pin a stage");
 }
 
-void pass(Stage& stage, Window& window, Stamps& stamps) {
-  stamps.answered = stamps.received = now_ns();
+void run_window(Stage& stage, SequenceTable& sequences, Window& window, StageTiming& timing) {
+  timing.answered = timing.received = now_ns();
   try {
+    sequences.apply_changes(window);
     if (window.error.empty()) {
+      sequences.bind(window);
       stage.receive(window);
-      stamps.received = now_ns();
+      timing.received = now_ns();
       const int64_t cpu_before = stage.cpu_ns();
       stage.run(window);
-      stamps.cpu = stage.cpu_ns() - cpu_before;
+      timing.cpu = stage.cpu_ns() - cpu_before;
     }
   } catch (const std::exception& error) {
     window.error = error.what();
   }
-  stamps.finished = now_ns();
+  timing.finished = now_ns();
   Progress::note();
 }
 
 }  // namespace
 
-Pipeline::Pipeline(std::vector<StagePlan> plans) : doorbells_(plans.size()) {
-  if (plans.empty()) throw std::invalid_argument("a pipeline needs a stage");
-  for (size_t index = 0; index < plans.size(); ++index) {
+Pipeline::Pipeline(std::vector<StageSpec> specs) : doorbells_(specs.size()) {
+  if (specs.empty()) throw std::invalid_argument("a pipeline needs a stage");
+  for (size_t index = 0; index < specs.size(); ++index) {
     std::promise<void> ready;
     ready_.push_back(ready.get_future().share());
-    threads_.emplace_back([this, index, plan = std::move(plans[index]),
-                           ready = std::move(ready)]() mutable { serve(index, plan, ready); });
+    threads_.emplace_back([this, index, spec = std::move(specs[index]),
+                           ready = std::move(ready)]() mutable { serve(index, spec, ready); });
   }
 }
 
@@ -61,6 +64,29 @@ bool Pipeline::wait_ready(double timeout_s) {
   return true;
 }
 
+const std::shared_ptr<MaskSlot>& Pipeline::mask_slot(SequenceId sequence) {
+  std::shared_ptr<MaskSlot>& slot = mask_slots_[sequence];
+  if (!slot) slot = std::make_shared<MaskSlot>();
+  return slot;
+}
+
+// Slots change hands here and not at the last stage, so that masks that are sent after this call
+// reach the new holder of a reused id, while windows in flight keep the old holder's.
+void Pipeline::submit(WindowPtr window) {
+  for (const SequenceId sequence : window->removed) {
+    if (const auto removed = mask_slots_.extract(sequence)) removed.mapped()->close();
+  }
+  for (NewSequence& added : window->added) {
+    if (added.sampling->has_grammar) added.masks = mask_slot(added.id);
+  }
+  ring(0, std::move(window));
+}
+
+void Pipeline::send_masks(Masks masks) {
+  MaskSlot& slot = *mask_slot(masks.sequence);
+  slot.put(std::move(masks));
+}
+
 void Pipeline::close() {
   for (auto& doorbell : doorbells_) doorbell.close();
   for (std::thread& thread : threads_) thread.join();
@@ -72,29 +98,33 @@ void Pipeline::ring(size_t index, WindowPtr window) {
     finished_.ring(std::move(window));
     return;
   }
-  window->stamps.emplace_back().rung = now_ns();
+  window->timings.emplace_back().rung = now_ns();
   doorbells_[index].ring(std::move(window));
 }
 
-void Pipeline::serve(size_t index, const StagePlan& plan, std::promise<void>& ready) {
+void Pipeline::serve(size_t index, const StageSpec& spec, std::promise<void>& ready) {
   // The stage's team inherits the name and the pinning.
   pthread_setname_np(pthread_self(), ("stage-" + std::to_string(index)).c_str());
   Progress::of_this_thread() = &progress_;
   std::unique_ptr<Stage> stage;
   try {
-    pin(plan.cpus);
-    stage = plan.make();
+    pin(spec.cpus);
+    stage = spec.make();
   } catch (...) {
     ready.set_exception(std::current_exception());
     return;
   }
+  const bool is_last = index + 1 == doorbells_.size();
+  SequenceTable sequences(stage->limits(), is_last);
   int64_t free = now_ns();
   ready.set_value();
   while (WindowPtr window = doorbells_[index].answer()) {
-    Stamps& stamps = window->stamps.back();
-    stamps.free = free;
-    pass(*stage, *window, stamps);
-    free = stamps.finished;
+    StageTiming& timing = window->timings.back();
+    timing.free = free;
+    run_window(*stage, sequences, *window, timing);
+    if (index == 0) sequences.expect_samples(*window);
+    if (is_last) window->sampled.set_value({window->output_tokens(), timing.finished});
+    free = timing.finished;
     ring(index + 1, std::move(window));
   }
 }

@@ -4,8 +4,10 @@
 #include <future>
 #include <memory>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
+#include "model/masks.h"
 #include "model/window.h"
 #include "runtime/doorbell.h"
 #include "runtime/progress.h"
@@ -13,7 +15,7 @@
 
 namespace bellpull {
 
-struct StagePlan {
+struct StageSpec {
   // Called on the stage's thread once it is pinned, so that its memory is local to its CPUs.
   std::function<std::unique_ptr<Stage>()> make;
   std::vector<int> cpus;  // empty for no pinning
@@ -25,14 +27,16 @@ struct StagePlan {
 // window may read a page that an earlier one writes, or overwrite a page that it reads.
 class Pipeline {
  public:
-  explicit Pipeline(std::vector<StagePlan> plans);
+  explicit Pipeline(std::vector<StageSpec> specs);
   Pipeline(const Pipeline&) = delete;
   Pipeline& operator=(const Pipeline&) = delete;
   ~Pipeline() { close(); }
 
   // Whether every stage is ready within the time. Throws what a stage threw while loading.
   bool wait_ready(double timeout_s);
-  void submit(WindowPtr window) { ring(0, std::move(window)); }
+  // These two must not be called at the same time.
+  void submit(WindowPtr window);
+  void send_masks(Masks masks);
   // Readable while there are windows to collect.
   [[nodiscard]] int fd() const { return finished_.fd(); }
   std::vector<WindowPtr> collect() { return finished_.answer(); }
@@ -41,9 +45,11 @@ class Pipeline {
   void close();
 
  private:
-  void serve(size_t index, const StagePlan& plan, std::promise<void>& ready);
+  void serve(size_t index, const StageSpec& spec, std::promise<void>& ready);
   void ring(size_t index, WindowPtr window);
+  const std::shared_ptr<MaskSlot>& mask_slot(SequenceId sequence);
 
+  std::unordered_map<SequenceId, std::shared_ptr<MaskSlot>> mask_slots_;
   Progress progress_;
   std::vector<Doorbell<Window>> doorbells_;
   LoopDoorbell finished_;

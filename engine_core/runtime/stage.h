@@ -1,10 +1,19 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "model/window.h"
 
 namespace bellpull {
+
+// What a window must keep to, so that no stage reads or writes outside its memory.
+struct WindowLimits {
+  std::array<int, kPools> pool_sizes{};  // by Pool; 0 for one that the model does not use
+  int input_vocabulary = 0;
+  int output_vocabulary = 0;
+  int sliding_window = 0;  // the widest of any layer
+};
 
 // The work of one stage. It is made, used and destroyed on that stage's own thread.
 class Stage {
@@ -14,6 +23,7 @@ class Stage {
   Stage& operator=(const Stage&) = delete;
   virtual ~Stage() = default;
 
+  [[nodiscard]] virtual WindowLimits limits() const = 0;
   // Takes over the activations that the stage before left in the window.
   virtual void receive(Window& window) = 0;
   virtual void run(Window& window) = 0;

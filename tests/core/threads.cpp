@@ -93,7 +93,7 @@ WindowPtr window_at(int position, int rows) {
     span.sliding_pages = span.pages;
     span.state = sequence;
     window->spans.push_back(span);
-    Draw& draw = window->draws.emplace_back();
+    Output& draw = window->outputs.emplace_back();
     draw.row = window->rows() - 1;
     draw.position = position;
     draw.sampling.temperature = 1;
@@ -103,7 +103,7 @@ WindowPtr window_at(int position, int rows) {
 
 std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int threads,
                      int expert_slots) {
-  std::vector<StagePlan> plans;
+  std::vector<StageSpec> plans;
   for (size_t stage = 1; stage < bounds.size(); ++stage) {
     auto make = [&spec, threads, expert_slots, first = bounds[stage - 1], end = bounds[stage]] {
       return std::make_unique<Decoder>(cpu::make_backend(cpu::instruction_sets()[0], threads), spec,
@@ -125,11 +125,11 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
     poll(&readable, 1, -1);
     Team::use_share(static_cast<float>(3 - (tokens.size() / 8 % 3)) / 3);
     for (const WindowPtr& window : pipeline.collect()) {
-      if (!window->error.empty() || window->stamps.back().finished == 0) return {};
+      if (!window->error.empty() || window->timings.back().finished == 0) return {};
       for (const Span& span : window->spans) {
         if (span.lookups.hits + span.lookups.misses != 3L * kExpertsUsed * span.rows) return {};
       }
-      for (const Draw& draw : window->draws) tokens.push_back(draw.token);
+      for (const Output& draw : window->outputs) tokens.push_back(draw.token);
     }
   }
   pipeline.submit(window_at(0, kChunkRows));  // closing with a window in flight

@@ -69,7 +69,7 @@ void Attention::plan() {
   }
 }
 
-const std::vector<int>& Attention::pages(const Span& span) const {
+std::span<const int> Attention::pages(const Span& span) const {
   return kv_.window > 0 ? span.sliding_pages : span.pages;
 }
 

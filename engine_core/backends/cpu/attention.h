@@ -51,7 +51,7 @@ class Attention {
   void find_turns();
   void plan();
   void store(const Layer& layer, HostRows* keys, const HostRows* values);
-  [[nodiscard]] const std::vector<int>& pages(const Span& span) const;
+  [[nodiscard]] std::span<const int> pages(const Span& span) const;
   [[nodiscard]] Positions seen(const Bundle& bundle, int query) const;
   [[nodiscard]] int head(const Bundle& bundle, int query) const;
   [[nodiscard]] float* place(HostRows& rows, const Bundle& bundle, int query) const;

@@ -157,15 +157,15 @@ class CpuBackend final : public Backend {
     static_cast<HostStates&>(states).advance(*window_, layer, own(in), own(a), own(b), own(out));
   }
 
-  void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
+  void sample(const Rows& logits, std::span<const int> rows, std::span<Output> outputs,
               bool keep_logits) override {
-    team_.run(static_cast<int>(draws.size()), [&](int index, int member) {
-      Draw& draw = draws[index];
-      const auto row = std::lower_bound(rows.begin(), rows.end(), draw.row) - rows.begin();
+    team_.run(static_cast<int>(outputs.size()), [&](int index, int member) {
+      Output& output = outputs[index];
+      const auto row = std::lower_bound(rows.begin(), rows.end(), output.row) - rows.begin();
       const std::span<const float> values(own(logits).row(static_cast<int>(row)),
                                           own(logits).width());
-      if (keep_logits) draw.logits.assign(values.begin(), values.end());
-      samplers_[member].draw(kernels_, values, draw);
+      if (keep_logits) output.logits.assign(values.begin(), values.end());
+      samplers_[member].run(kernels_, values, output);
     });
   }
 

@@ -240,10 +240,10 @@ int Sampler::pick(uint64_t key) {
   return race.winner();
 }
 
-int Sampler::sample(const Draw& draw) {
-  using enum Step::Kind;
-  if (!draw.allowed.empty()) mask(draw.allowed);
-  const std::vector<Step> steps = steps_of(draw);
+int Sampler::sample(const Output& output) {
+  using enum SamplerOp::Kind;
+  if (output.allowed) mask(*output.allowed);
+  const std::vector<SamplerOp> steps = sampler_ops(output.sampler);
   for (auto step = steps.begin(); step != steps.end(); ++step) {
     const auto next = step + 1;
     switch (step->kind) {
@@ -264,10 +264,10 @@ int Sampler::sample(const Draw& draw) {
       case kXtc: drop_top_choices(step->value); break;
     }
   }
-  return pick(draw_key(draw.sampling.seed, draw.sampling.choice, draw.position));
+  return pick(output.sampler.random_key());
 }
 
-void Sampler::draw(const Kernels& kernels, std::span<const float> logits, Draw& draw) {
+void Sampler::run(const Kernels& kernels, std::span<const float> logits, Output& output) {
   kernels_ = &kernels;
   count_ = round_up(static_cast<int>(logits.size()), kTile);
   factor_ = 1;
@@ -276,15 +276,15 @@ void Sampler::draw(const Kernels& kernels, std::span<const float> logits, Draw& 
   weights_.reserve(count_);
   std::fill(std::copy(logits.begin(), logits.end(), copy), copy + count_, kOut);
   float log_total = 0;
-  if (draw.sampling.logprobs >= 0) {
+  if (output.sampler.settings->logprobs >= 0) {
     log_total = kernels.largest(copy, count_) + std::log(static_cast<float>(weigh_row()));
-    keep_best(draw.sampling.logprobs);
+    keep_best(output.sampler.settings->logprobs);
     std::sort(kept_.begin(), kept_.end(), likelier);
-    for (const Candidate& c : kept_) draw.top.emplace_back(c.token, c.logit - log_total);
+    for (const Candidate& c : kept_) output.top.emplace_back(c.token, c.logit - log_total);
     is_listed_ = false;
   }
-  draw.token = draw.given >= 0 ? draw.given : sample(draw);
-  draw.logprob = logits[draw.token] - log_total;
+  output.token = output.scored >= 0 ? output.scored : sample(output);
+  output.logprob = logits[output.token] - log_total;
 }
 
 }  // namespace bellpull::cpu

@@ -6,7 +6,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
-#include "model/sampling.h"
+#include "model/window.h"
 
 namespace bellpull::cpu {
 
@@ -17,7 +17,7 @@ namespace bellpull::cpu {
 // the mask and all steps.
 class Sampler {
  public:
-  void draw(const Kernels& kernels, std::span<const float> logits, Draw& draw);
+  void run(const Kernels& kernels, std::span<const float> logits, Output& output);
 
   struct Candidate {
     float logit;
@@ -27,7 +27,7 @@ class Sampler {
   };
 
  private:
-  int sample(const Draw& draw);
+  int sample(const Output& output);
   void mask(std::span<const uint32_t> allowed);
   void adjust(std::span<const Adjustment> adjustments);
   void keep_best(int count);

@@ -91,9 +91,9 @@ class CudaBackend final : public Backend {
     }
   }
   void settle() override { queue_.wait(); }
-  void finish(Stamps& stamps) override {
+  void finish(StageTiming& timing) override {
     queue_.end_window();
-    stamps.received = std::min(stamps.received + handoffs_.finish(), now_ns());
+    timing.received = std::min(timing.received + handoffs_.finish(), now_ns());
   }
 
   void embed(const Matrix& table, std::span<const int> tokens, float scale, Rows& out) override {
@@ -166,9 +166,9 @@ class CudaBackend final : public Backend {
     static_cast<DeviceStates&>(states).advance(spans_, layer, own(in), own(a), own(b), own(out));
   }
 
-  void sample(const Rows& logits, std::span<const int> rows, std::span<Draw> draws,
+  void sample(const Rows& logits, std::span<const int> rows, std::span<Output> outputs,
               bool keep_logits) override {
-    sampler_.draw(own(logits), rows, draws, keep_logits);
+    sampler_.run(own(logits), rows, outputs, keep_logits);
   }
 
   [[nodiscard]] int64_t cpu_ns() const override { return queue_.busy_ns(); }

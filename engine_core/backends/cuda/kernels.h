@@ -266,7 +266,7 @@ extern const Kernel<RecurArgs> kConvolve, kRecur;
 
 // --- kernels/sample.cu
 
-struct StepView {
+struct SamplerOpView {
   int kind;
   float value;
   int count;  // of a top-k, or of the adjustments
@@ -278,7 +278,7 @@ struct AdjustmentView {
   float shrink, add;
 };
 
-struct DrawView {
+struct OutputView {
   uint64_t key;
   int row;
   int given;
@@ -299,8 +299,8 @@ struct Scored {
 struct SampleArgs {
   RowsView logits;
   float* scratch;  // a row for each draw
-  const DrawView* draws;
-  const StepView* steps;
+  const OutputView* outputs;
+  const SamplerOpView* steps;
   const AdjustmentView* adjustments;
   const uint32_t* words;
   Scored* scored;

@@ -26,7 +26,7 @@ struct Result {
 
 // A stage's work for its GPU. Launches are only noted, and run when the host needs a result.
 //
-// Whatever differs between two decode windows (tokens, positions, pages, draws) is staged and not
+// Whatever differs between two decode windows (tokens, positions, pages, outputs) is staged and not
 // an argument. Their lists of launches are therefore equal, and are replayed as one graph.
 class Queue {
  public:

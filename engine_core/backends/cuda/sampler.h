@@ -12,11 +12,11 @@ class Sampler {
   explicit Sampler(Queue& queue) : queue_(queue) {}
 
   // As Backend::sample. Only tokens and log-probabilities come back, unless the logits are wanted.
-  void draw(const DeviceRows& logits, std::span<const int> rows, std::span<Draw> draws,
-            bool keep_logits);
+  void run(const DeviceRows& logits, std::span<const int> rows, std::span<Output> outputs,
+           bool keep_logits);
 
  private:
-  void draw_batch(const DeviceRows& logits, std::span<const int> rows, std::span<Draw> draws);
+  void run_batch(const DeviceRows& logits, std::span<const int> rows, std::span<Output> outputs);
 
   Queue& queue_;
   Buffer scratch_;

@@ -1,5 +1,5 @@
-// Draws tokens, as model/sampling.h describes. A block takes one draw through its steps, each a few
-// passes over the row. Nothing is sorted.
+// Draws tokens, as model/sampling.h describes. A block takes one output through its steps, each a
+// few passes over the row. Nothing is sorted.
 #include "backends/cuda/kernels/common.cuh"
 #include "model/random.h"
 #include "model/sampling.h"
@@ -44,16 +44,17 @@ class Sampler {
     keep([&](int token, float) { return ((words[token / 32] >> (token % 32)) & 1U) != 0; });
   }
 
-  __device__ __forceinline__ void apply(const StepView& step, const AdjustmentView* adjustments) {
-    switch (static_cast<Step::Kind>(step.kind)) {
-      case Step::Kind::kAdjust: return adjust(adjustments + step.first_adjustment, step.count);
-      case Step::Kind::kTemperature: factor_ /= step.value; return;
-      case Step::Kind::kMinP: return keep_near_peak(-logf(step.value) / factor_);
-      case Step::Kind::kTopNSigma: return keep_near_peak(step.value * deviation());
-      case Step::Kind::kXtc: return drop_top_choices(step.value);
-      case Step::Kind::kTopK:
-      case Step::Kind::kTopP:
-      case Step::Kind::kTypical: return keep_first(step);
+  __device__ __forceinline__ void apply(const SamplerOpView& step,
+                                        const AdjustmentView* adjustments) {
+    switch (static_cast<SamplerOp::Kind>(step.kind)) {
+      case SamplerOp::Kind::kAdjust: return adjust(adjustments + step.first_adjustment, step.count);
+      case SamplerOp::Kind::kTemperature: factor_ /= step.value; return;
+      case SamplerOp::Kind::kMinP: return keep_near_peak(-logf(step.value) / factor_);
+      case SamplerOp::Kind::kTopNSigma: return keep_near_peak(step.value * deviation());
+      case SamplerOp::Kind::kXtc: return drop_top_choices(step.value);
+      case SamplerOp::Kind::kTopK:
+      case SamplerOp::Kind::kTopP:
+      case SamplerOp::Kind::kTypical: return keep_first(step);
     }
   }
 
@@ -101,7 +102,7 @@ class Sampler {
     return over_block<Sum>(own, shared_.sums);
   }
 
-  // Other draws may share the logits, so the first change goes to a copy.
+  // Other outputs may share the logits, so the first change goes to a copy.
   __device__ __forceinline__ void own_logits() {
     if (logits_ == scratch_) return;
     for (int token = thread_index(); token < count_; token += block_threads()) {
@@ -185,10 +186,10 @@ class Sampler {
 
   // Keeps the fewest tokens, by rank, whose amounts are enough. Histograms find the last of them,
   // some bits at a time, until it is alone in its bin.
-  __device__ __forceinline__ void keep_first(const StepView& step) {
-    const auto kind = static_cast<Step::Kind>(step.kind);
-    const bool by_count = kind == Step::Kind::kTopK;
-    const bool is_typical = kind == Step::Kind::kTypical;
+  __device__ __forceinline__ void keep_first(const SamplerOpView& step) {
+    const auto kind = static_cast<SamplerOp::Kind>(step.kind);
+    const bool by_count = kind == SamplerOp::Kind::kTopK;
+    const bool is_typical = kind == SamplerOp::Kind::kTypical;
     const float total = by_count ? 1 : weigh();
     // A surprisal differs from the entropy as the logit differs from the mean logit.
     const float mean =
@@ -235,41 +236,41 @@ class Sampler {
 };
 
 // The rank of the token, or 0 if every logit is NaN.
-__device__ __forceinline__ uint64_t pick(const SampleArgs& a, const DrawView& draw,
+__device__ __forceinline__ uint64_t pick(const SampleArgs& a, const OutputView& output,
                                          Sampler& sampler) {
-  if (draw.first_word >= 0) sampler.mask(a.words + draw.first_word);
-  for (int index = 0; index < draw.steps; ++index) {
-    const StepView step = a.steps[draw.first_step + index];
-    if (step.kind == static_cast<int>(Step::Kind::kTopK) && step.count == 1) {
+  if (output.first_word >= 0) sampler.mask(a.words + output.first_word);
+  for (int index = 0; index < output.steps; ++index) {
+    const SamplerOpView step = a.steps[output.first_step + index];
+    if (step.kind == static_cast<int>(SamplerOp::Kind::kTopK) && step.count == 1) {
       return sampler.best();
     }
     sampler.apply(step, a.adjustments);
   }
-  return sampler.race(draw.key);
+  return sampler.race(output.key);
 }
 
 __device__ __forceinline__ int token_of(uint64_t rank) { return rank == 0 ? 0 : index_of(rank); }
 
 __global__ void __launch_bounds__(kMostThreads) sample(const __grid_constant__ SampleArgs a) {
   __shared__ Shared shared;
-  const DrawView& draw = a.draws[block_x()];
-  const float* logits = a.logits.floats + offset_of(a.logits, draw.row, 0);
+  const OutputView& output = a.outputs[block_x()];
+  const float* logits = a.logits.floats + offset_of(a.logits, output.row, 0);
   Sampler sampler(logits, a.scratch + offset_of(a.logits, block_x(), 0), width_of(a.logits),
                   shared);
   float log_total = 0;
   auto report = [&](int index, int token) {
     if (thread_index() == 0)
-      a.scored[draw.first_scored + index] = {token, logits[token] - log_total};
+      a.scored[output.first_scored + index] = {token, logits[token] - log_total};
   };
-  if (draw.logprobs >= 0) {
+  if (output.logprobs >= 0) {
     log_total = value_of(sampler.best()) + logf(sampler.weigh());
     uint64_t rank = ~uint64_t{0};
-    for (int index = 1; index <= draw.logprobs; ++index) {
+    for (int index = 1; index <= output.logprobs; ++index) {
       rank = sampler.best(rank);
       report(index, token_of(rank));
     }
   }
-  report(0, draw.given >= 0 ? draw.given : token_of(pick(a, draw, sampler)));
+  report(0, output.given >= 0 ? output.given : token_of(pick(a, output, sampler)));
 }
 
 }  // namespace
