@@ -19,7 +19,7 @@ from bellpull.gateway.catalog import Language
 from benchmarks.harness import GRANITE, row, started
 from benchmarks.servers import PLAIN, Peer, launch_peer
 from testing.api import Api, H, user
-from testing.core import Core
+from testing.core import Core, add_output, add_span, new_window
 
 # The policy's constants were chosen on other questions than these.
 QUESTIONS = [
@@ -41,12 +41,10 @@ def routing(model: Path, questions: list[str]) -> Trace:
             0,
         )
         for _ in range(TOKENS + 1):
-            window = _core.Window()
-            window.add_span(tokens, position, range(64))
-            window.add_draw(len(tokens) - 1, 0, _core.Sampling())
-            (window,) = core.run(window)
-            demands += [window.demands] if position else []
-            tokens, position = [window.token(0)], position + len(tokens)
+            window = add_span(new_window(), tokens, position, range(64))
+            (result,) = core.run(add_output(window, len(tokens) - 1, 0))
+            demands += [result.expert_demand] if position else []
+            tokens, position = result.tokens, position + len(tokens)
     shape = (-1, core.experts.layers, core.experts.per_layer)
     return np.frombuffer(b"".join(demands), np.int16).reshape(shape).copy()
 

@@ -19,8 +19,13 @@ import transformers
 
 from bellpull import _core
 from bellpull.engine.loading.devices import find_gpus
+from bellpull_schemas.window import (
+    Output,
+    Span,
+    Window,
+)
 from benchmarks.harness import row
-from testing.core import Core
+from testing.core import Core, add_span, new_window
 
 SEQUENCES = (1, 8, 32)
 UNTIMED_STEPS = 3  # in which graphs are made
@@ -88,17 +93,21 @@ def usual_step_s(times: list[float]) -> float:
 def bellpull_step_s(core: Any, s: Shape, sequences: int) -> float:
     pages = -(-(s.prompt + s.steps) // _core.PAGE_TOKENS)
     tokens = np.random.default_rng(0).integers(0, s.vocabulary, (sequences, s.prompt)).tolist()
-    position, times = 0, []
-    for _ in range(s.steps):
-        window = _core.Window()
-        for index, own in enumerate(tokens):
-            window.add_span(own, position, range(index * pages, (index + 1) * pages))
-            window.add_draw(window.rows - 1, position + len(own), _core.Sampling())
-        (finished,) = core.run(window)
-        if finished.error:
-            raise RuntimeError(finished.error)
-        position += len(tokens[0])
-        tokens = [[finished.token(index)] for index in range(sequences)]
+    window = new_window()
+    for index, prompt in enumerate(tokens):
+        add_span(window, prompt, 0, range(index * pages, (index + 1) * pages))
+        window.outputs.append(Output(index, len(window.tokens) - 1, s.prompt))
+    times = []
+    for position in range(s.prompt, s.prompt + s.steps):
+        (result,) = core.run(window)
+        if result.error:
+            raise RuntimeError(result.error.message)
+        window = Window(
+            position,
+            tokens=result.tokens,
+            spans=[Span(index, position, 1) for index in range(sequences)],
+            outputs=[Output(index, index, position + 1) for index in range(sequences)],
+        )
         times.append(time.perf_counter())
     return usual_step_s(times)
 

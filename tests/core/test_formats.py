@@ -91,13 +91,3 @@ def test_quantising_at_load_to_q4_0_keeps_the_head_at_q8_0(tiny, tmp_path):
 def test_a_stage_loads_only_its_own_layers(tiny):
     stored = sum(w.numel() for w in reference(tiny).parameters() if w.ndim == 2)
     assert Core(tiny, cuts=[1, 3]).loading.weights == stored
-
-
-@pytest.mark.parametrize(
-    ("tokens", "position", "pages", "fault"),
-    [([300], 0, [0], "vocabulary"), ([1], 16, [0], "too few pages"), ([1], 0, [9999], "pool")],
-)
-def test_a_bad_window_comes_back_with_an_error(tiny, tokens, position, pages, fault):
-    window = _core.Window()
-    window.add_span(tokens, position, pages)
-    assert fault in Core(tiny, cuts=[2]).run(window)[0].error

@@ -6,7 +6,11 @@ import numpy as np
 import pytest
 
 from bellpull import _core
-from testing.core import Core
+from bellpull_schemas.window import (
+    Copy,
+    Pool,
+)
+from testing.core import Core, add_span, new_window
 from tests.support.models import convert
 
 LENGTH = 560  # past the first attention segment
@@ -48,7 +52,7 @@ def test_any_chunks_neighbours_pages_threads_and_split(mixed, kernels, alone, th
 
     def neighbours(window):
         for page in range(400, 400 + rng.randrange(4)):
-            window.add_span(rng.choices(range(300), k=rng.randint(1, 9)), 0, [page])
+            add_span(window, rng.choices(range(300), k=rng.randint(1, 9)), 0, [page])
 
     core = Core(mixed, kernels, threads, cuts)
     found = core.logits(TOKENS, random_chunks(LENGTH, rng), pages, beside=neighbours)
@@ -58,17 +62,14 @@ def test_any_chunks_neighbours_pages_threads_and_split(mixed, kernels, alone, th
 def test_shared_and_copied_pages(mixed, kernels, alone):
     core = Core(mixed, kernels, cuts=[2])
     core.logits([*TOKENS[:200], 7, 7, 7])  # its page 12 goes on with other tokens
-    copy = _core.Window()
-    copy.page_copies = [(12, 100)]
-    copy.add_span([0], 0, [99])
-    core.run(copy)
+    core.run(new_window(copies=[Copy(Pool.PAGES, 12, 100)]))
     pages = [*range(12), *range(100, 130)]
     assert np.array_equal(core.logits(TOKENS, pages=pages, start=200), alone[200:])
 
 
 def test_a_page_written_in_the_same_window_can_be_read(mixed, kernels, alone):
     def writer(window):
-        window.add_span(TOKENS[:32], 0, [0, 1])
+        add_span(window, TOKENS[:32], 0, [0, 1])
 
     found = Core(mixed, kernels).logits(TOKENS[:40], pages=[0, 1, 5], start=32, beside=writer)
     assert np.array_equal(found, alone[32:40])

@@ -9,7 +9,8 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from bellpull import _core
-from testing.core import Core, log_softmax
+from bellpull_schemas.messages import Breakers, Sampling
+from testing.core import Core, add_output, add_span, log_softmax, new_window
 from tests.support.samplers import LLAMA_ORDER, USUAL_ORDER, dry_penalties, probabilities, softmax
 
 PROMPT = [5, 6, 7]
@@ -27,30 +28,30 @@ def logits(core):
 
 
 def draw(core, draws):
-    """Each of `draws` is (position, sampling, other arguments)."""
-    window = _core.Window()
-    window.add_span(PROMPT, 0, [0])
+    """Each of `draws` is (position, sampling, other arguments of `add_output`)."""
+    window = add_span(new_window(), PROMPT, 0, [0])
     for position, sampling, more in draws:
-        window.add_draw(2, position, sampling, **more)
+        add_output(window, 2, position, sampling, **more)
     (finished,) = core.run(window)
     assert not finished.error
     return finished
 
 
 def tokens_of(core, draws):
-    finished = draw(core, draws)
-    return [finished.token(index) for index in range(len(draws))]
+    return draw(core, draws).tokens
 
 
 def sampling_of(settings, **more):
-    plain = {name: value for name, value in settings.items() if name not in ("order", "dry")}
-    sampling = _core.Sampling(**{"seed": 9, "temperature": 1.0} | plain | more)
-    if "order" in settings:
-        sampling.order = [_core.SamplerName[name] for name in settings["order"]]
+    settings = {"seed": 9} | settings | more
     if "dry" in settings:
-        *numbers, runs = settings["dry"]
-        sampling.set_dry(*numbers, [(run[:1], [run[1:]]) for run in runs])
-    return sampling
+        multiplier, base, allowed_length, runs = settings.pop("dry")
+        settings |= {
+            "dry_multiplier": multiplier,
+            "dry_base": base,
+            "dry_allowed_length": allowed_length,
+            "dry_breakers": [Breakers(run[:1], [run[1:]]) for run in runs],
+        }
+    return Sampling(**settings)
 
 
 def repetitive(logits):
@@ -59,10 +60,9 @@ def repetitive(logits):
     return [e, e, a, b, c, d, a, b, a, e, a, b, d, e, e, a, b]
 
 
-def assert_follows(core, expected, sampling, **more):
-    counts = np.bincount(
-        tokens_of(core, [(p, sampling, more) for p in range(DRAWS)]), minlength=300
-    )
+def assert_follows(core, expected, sampling, history=()):
+    draws = [(len(history), sampling, {"history": history, "choice": n}) for n in range(DRAWS)]
+    counts = np.bincount(tokens_of(core, draws), minlength=300)
     expected = DRAWS * expected
     assert not counts[expected == 0].any()
     assert counts[expected > 20].all()
@@ -106,7 +106,7 @@ SETTINGS = [
 def test_draws_follow_the_reference_distribution(core, logits, settings):
     context = repetitive(logits)
     expected = probabilities(logits, settings, context)
-    assert_follows(core, expected, sampling_of(settings), recent=context, context=context)
+    assert_follows(core, expected, sampling_of(settings), context)
 
 
 def llama_cpp_probabilities(library, logits, settings, context):
@@ -161,7 +161,7 @@ def test_llama_servers_order_gives_llama_cpps_distribution(core, logits, peers, 
     settings = EVERYTHING | {"order": LLAMA_ORDER, "repeat_penalty": 1.0} | changes
     context = repetitive(logits)
     expected = llama_cpp_probabilities(library, logits, settings, context)
-    assert_follows(core, expected, sampling_of(settings), context=context)
+    assert_follows(core, expected, sampling_of(settings), context)
 
 
 def test_dry_penalises_repetitions_up_to_a_breaker(core, logits):
@@ -176,9 +176,27 @@ def test_dry_penalises_repetitions_up_to_a_breaker(core, logits):
         for token, penalty in dry_penalties(context, *dry).items():
             scores[token] -= penalty
         expected.append(scores.argmax())
-        draws.append((3, sampling_of({"dry": dry}, temperature=0), {"context": context}))
+        draws.append((len(context), sampling_of({"dry": dry}, temperature=0), {"history": context}))
     assert len(set(expected)) > 4
     assert tokens_of(core, draws) == expected
+
+
+def test_dry_looks_back_as_far_as_its_last_n(core, logits):
+    best, second = np.argsort(-logits)[:2].tolist()
+    history = [1, 2, best, 1, 2]
+    draws = [
+        (5, Sampling(temperature=0, dry_multiplier=1e3, dry_last_n=n), {"history": history})
+        for n in (0, 4, 5)
+    ]
+    assert tokens_of(core, draws) == [best, best, second]
+
+
+def test_a_sampler_that_the_order_names_twice_runs_once(core):
+    def run(order):
+        sampling = Sampling(temperature=0.3, order=order)
+        return tokens_of(core, [(position, sampling, {}) for position in range(100)])
+
+    assert run(["temperature", "temperature"]) == run(["temperature"]) != run([])
 
 
 def test_a_banned_token_does_not_widen_top_n_sigma(core, logits):
@@ -191,7 +209,7 @@ def test_a_banned_token_does_not_widen_top_n_sigma(core, logits):
 
 @pytest.mark.parametrize("temperature", [0.0, 1e-42, 1e-30, 1e-6])
 def test_no_temperature_takes_the_largest_logit(core, logits, temperature):
-    sampling = _core.Sampling(temperature=temperature)
+    sampling = Sampling(temperature=temperature)
     assert tokens_of(core, [(3, sampling, {})]) == [logits.argmax()]
 
 
@@ -200,7 +218,9 @@ def test_penalties_and_bias(core, logits):
     best = np.argsort(-logits)[:12]
     draws, expected = [], []
     for _ in range(200):
-        recent, generated = rng.choice(best, 4).tolist(), rng.choice(best, 8).tolist()
+        history = rng.choice(best, 14).tolist()  # the last two come after the position
+        last_n, prompt_length = rng.integers(1, 15), rng.integers(12)
+        recent, generated = history[:12][-last_n:], history[prompt_length:12]
         biased, bias = int(rng.choice(best)), rng.uniform(-1, 1)
         scores = logits.copy()
         scores[biased] += bias
@@ -208,31 +228,36 @@ def test_penalties_and_bias(core, logits):
         scores = repeat(torch.tensor([recent]), torch.from_numpy(scores)[None])[0].numpy()
         times = np.bincount(generated, minlength=300)
         expected.append((scores - 0.15 * times - 0.1 * (times > 0)).argmax())  # OpenAI's formula
-        sampling = _core.Sampling(
+        sampling = Sampling(
+            temperature=0,
             repeat_penalty=1.3,
+            repeat_last_n=last_n,
             frequency_penalty=0.15,
             presence_penalty=0.1,
             logit_bias=[(biased, bias)],
         )
-        draws.append((3, sampling, {"recent": recent, "generated": generated}))
+        draws.append((12, sampling, {"history": history, "prompt_length": prompt_length}))
     assert len(set(expected)) > 3
     assert tokens_of(core, draws) == expected
 
 
 def test_logprobs_are_the_models_own(core, logits):
-    sampling = _core.Sampling(temperature=0.01, top_p=0.2, logit_bias=[(9, 50.0)], logprobs=5)
-    finished = draw(core, [(3, sampling, {}), (3, sampling, {"given": 11})])
+    sampling = Sampling(temperature=0.01, top_p=0.2, logit_bias=[(9, 50.0)], logprobs=5)
+    finished = draw(core, [(3, sampling, {}), (3, sampling, {"scored": 11})])
     expected = log_softmax(logits)
-    assert [finished.token(0), finished.token(1)] == [9, 11]
-    assert [finished.logprob(0), finished.logprob(1)] == pytest.approx(expected[[9, 11]], abs=1e-5)
+    assert finished.tokens == [9, 11]
+    assert [finished.logprobs[n].value for n in (0, 1)] == pytest.approx(
+        expected[[9, 11]], abs=1e-5
+    )
     best = np.argsort(-expected)[:5]
-    assert finished.top(0) == [(t, pytest.approx(expected[t], abs=1e-5)) for t in best]
+    assert finished.logprobs[0].top == [(t, pytest.approx(expected[t], abs=1e-5)) for t in best]
 
 
 def test_a_draw_depends_on_seed_choice_and_position_alone(core):
     def run(seed, choice, positions):
-        sampling = _core.Sampling(seed=seed, choice=choice, temperature=1)
-        return tokens_of(core, [(position, sampling, {}) for position in positions])
+        return tokens_of(
+            core, [(position, Sampling(seed), {"choice": choice}) for position in positions]
+        )
 
     first = run(1, 0, range(40))
     assert run(1, 0, range(39, 19, -1)) == first[:19:-1]

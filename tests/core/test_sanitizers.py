@@ -13,4 +13,4 @@ def test_the_core_is_clean_under(sanitizer, tmp_path):
     # Older sanitizers cannot start under the address randomisation of newer kernels.
     command = ["setarch", "-R", build / "threads", tmp_path / "weights"]
     result = subprocess.run(command, capture_output=True, text=True)
-    assert (result.stderr, result.stdout, result.returncode) == ("", "148 tokens agree\n", 0)
+    assert (result.stderr, result.stdout, result.returncode) == ("", "74 tokens agree\n", 0)

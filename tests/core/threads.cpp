@@ -1,9 +1,10 @@
-// Keeps three stages and their expert caches busy, for ThreadSanitizer to watch. Usage: threads
-// SCRATCH_FILE
+// Keeps three stages, their expert caches, sampled tokens and masks busy, for ThreadSanitizer.
+// Usage: threads SCRATCH_FILE
 #include <poll.h>
 
 #include <fstream>
 #include <iostream>
+#include <numeric>
 #include <string>
 #include <vector>
 
@@ -83,36 +84,54 @@ ModelSpec seeded_model(const std::string& path) {
   return spec;
 }
 
+// Sequence 0 has a repeat penalty, and decodes its own tokens. Sequence 1 has a grammar.
+void add_sequences(Window& window) {
+  for (int id = 0; id < 2; ++id) {
+    auto sampling = std::make_shared<Sampling>();
+    sampling->repeat_penalty = 1.5F;
+    sampling->repeat_last_n = 64;
+    sampling->has_grammar = id == 1;
+    std::vector<int> pages(kPages);
+    std::iota(pages.begin(), pages.end(), id * kPages);
+    window.removed.push_back(id);
+    window.added.push_back({id, {}, 0, sampling});
+    window.edits.push_back({id, Pool::kPages, 0, pages});
+    window.edits.push_back({id, Pool::kSlidingPages, 0, pages});
+    window.edits.push_back({id, Pool::kStates, 0, {id}});
+  }
+}
+
 WindowPtr window_at(int position, int rows) {
   auto window = std::make_shared<Window>();
-  for (int sequence = 0; sequence < 2; ++sequence) {
-    Span span{window->rows(), rows, position, {}};
-    for (int page = 0; page < kPages; ++page) span.pages.push_back((sequence * kPages) + page);
-    for (int row = 0; row < rows; ++row)
-      window->tokens.push_back((position + row + sequence) % kVocabulary);
-    span.sliding_pages = span.pages;
-    span.state = sequence;
-    window->spans.push_back(span);
-    Output& draw = window->outputs.emplace_back();
-    draw.row = window->rows() - 1;
-    draw.position = position;
-    draw.sampling.temperature = 1;
+  if (position == 0) add_sequences(*window);
+  for (int id = 0; id < 2; ++id) {
+    window->spans.push_back({id, position, rows});
+    for (int row = 0; row < rows; ++row) {
+      window->tokens.push_back(rows == 1 && id == 0 ? kSampled
+                                                    : (position + row + id) % kVocabulary);
+    }
+    window->outputs.push_back({id, window->rows() - 1, position + rows});
   }
   return window;
 }
 
+// They allow token 0 alone.
+Masks masks_for(const Window& window) {
+  return {1, window.outputs[1].position + 1, {{{1, 0, 0, 0}, kVocabulary}}};
+}
+
 std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int threads,
                      int expert_slots) {
-  std::vector<StageSpec> plans;
+  std::vector<StageSpec> stages;
   for (size_t stage = 1; stage < bounds.size(); ++stage) {
     auto make = [&spec, threads, expert_slots, first = bounds[stage - 1], end = bounds[stage]] {
       return std::make_unique<Decoder>(cpu::make_backend(cpu::instruction_sets()[0], threads), spec,
                                        first, end, Pools{2 * kPages, 2 * kPages, 2}, expert_slots,
                                        [](const TensorSource&) {});
     };
-    plans.push_back({make, {}});
+    stages.push_back({make, {}});
   }
-  Pipeline pipeline(plans);
+  Pipeline pipeline(stages);
   while (!pipeline.wait_ready(1)) {
   }
   for (int chunk = 0; chunk < kPromptChunks; ++chunk)
@@ -120,19 +139,26 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   for (int step = 0; step < kDecodeSteps; ++step)
     pipeline.submit(window_at((kPromptChunks * kChunkRows) + step, 1));
   std::vector<int> tokens;
-  while (std::ssize(tokens) < 2L * (kPromptChunks + kDecodeSteps)) {
+  while (std::ssize(tokens) < kPromptChunks + kDecodeSteps) {
     pollfd readable{pipeline.fd(), POLLIN, 0};
     poll(&readable, 1, -1);
-    Team::use_share(static_cast<float>(3 - (tokens.size() / 8 % 3)) / 3);
+    Team::use_share(static_cast<float>(3 - (tokens.size() / 4 % 3)) / 3);
     for (const WindowPtr& window : pipeline.collect()) {
       if (!window->error.empty() || window->timings.back().finished == 0) return {};
       for (const Span& span : window->spans) {
         if (span.lookups.hits + span.lookups.misses != 3L * kExpertsUsed * span.rows) return {};
       }
-      for (const Output& draw : window->outputs) tokens.push_back(draw.token);
+      // Masks race with their windows, so only sequence 0's tokens are the same in every run.
+      const std::vector<int> own = window->output_tokens();
+      if (own[1] != kNoToken && own[1] != 0) return {};
+      tokens.push_back(own[0]);
+      pipeline.send_masks(masks_for(*window));
     }
   }
-  pipeline.submit(window_at(0, kChunkRows));  // closing with a window in flight
+  // The pipeline closes with windows in flight, and perhaps with the first stage waiting for a
+  // token.
+  pipeline.submit(window_at(0, kChunkRows));
+  pipeline.submit(window_at(kChunkRows, 1));
   return tokens;
 }
 

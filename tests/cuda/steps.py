@@ -7,7 +7,10 @@ import numpy as np
 from bellpull import _core
 from bellpull.engine.loading import devices
 from bellpull.engine.loading.weights.sources import core_source
-from testing.core import Core
+from bellpull_schemas.window import (
+    Embeddings,
+)
+from testing.core import Core, add_span, new_window
 from tests.support.blocks import write_matrix
 
 CPU = devices.choose_cpu()
@@ -24,24 +27,23 @@ class Steps(Core):
         layer, exit_ = (steps, []) if samples else ([], steps)
         spec = _core.ModelSpec(widths, 1, caches, entry, [layer], exit_, last, not samples)
         pools = _core.Pools(PAGES, PAGES, 2, _core.CacheType[cache_type])
-        plan = _core.StagePlan.decoder(
+        stage = _core.StageSpec.decoder(
             device.backend(2), spec, 0, 1, pools, slots, [], _core.Loading()
         )
-        self.pipeline, self._width = _core.Pipeline([plan]), widths[-1]
+        self.pipeline, self._width = _core.Pipeline([stage]), widths[-1]
         assert self.pipeline.wait_ready(120)
 
     def window(self, rows, position=0, tokens=None):
-        window, pages = _core.Window(), list(reversed(range(PAGES)))
-        window.add_span(tokens or [0] * len(rows), position, pages, pages, 0)
-        window.add_encoded(0, np.ascontiguousarray(rows, np.float32))
-        return window
+        window = new_window(embeddings=[Embeddings(0, rows.astype(np.float32).tobytes())])
+        pages = list(reversed(range(PAGES)))
+        return add_span(window, tokens or [0] * len(rows), position, pages, pages, 0)
 
     def __call__(self, rows, chunks=None, tokens=None):
         starts = np.cumsum([0, *(chunks or [len(rows)])]).tolist()
         windows = [self.window(rows[a:b], a, tokens) for a, b in pairwise(starts)]
         finished = self.run(*windows)
-        assert [window.error for window in finished] == [""] * len(windows)
-        floats = b"".join(map(_core.encoder_output, finished))
+        assert [window.error for window in finished] == [None] * len(windows)
+        floats = b"".join(window.vectors[0] for window in finished)
         return np.frombuffer(floats, np.float32).reshape(-1, self._width)
 
 

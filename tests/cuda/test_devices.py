@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 import benchmarks.gpu
-from bellpull import _core
 from bellpull.engine.loading import devices
 from bellpull.engine.loading.loader import load, plan
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
+from bellpull_schemas.messages import Sampling
 from testing.api import Api, C, text_of
-from testing.core import Core
+from testing.core import Core, add_output, add_span, new_window
 from tests.cuda.steps import CPU
 from tests.support.families import TOKENS, write_family
 
@@ -118,10 +118,10 @@ def test_cpu_moe_alone_sizes_the_cache_and_pins_the_experts(shim, tiny_moe, capl
 
 
 def decode(core, position, sequences=2):
-    window = _core.Window()
+    window = new_window()
     for row in range(sequences):
-        window.add_span([TOKENS[position + row]], position, [2 * row, 2 * row + 1])
-        window.add_draw(row, position + 1, _core.Sampling(seed=row, temperature=1, top_k=9))
+        add_span(window, [TOKENS[position + row]], position, [2 * row, 2 * row + 1])
+        add_output(window, row, position + 1, Sampling(seed=row, top_k=9))
     (finished,) = core.run(window)
     assert not finished.error
     return finished
@@ -147,7 +147,7 @@ def test_handoffs_are_peer_copies_where_those_work_and_are_stamped(shim, tmp_pat
     found = core.logits(TOKENS[:12], [1, 1, 1, 1, 7, 1])
     assert shim.counts().peer_copies == copies
     assert np.array_equal(found, Core(folder, device="cuda").logits(TOKENS[:12]))
-    for s in decode(core, 0).stamps:
+    for s in decode(core, 0).timings:
         assert s.rung <= s.answered <= s.received <= s.finished
         assert 0 < s.cpu < s.finished - s.answered
 

@@ -8,7 +8,10 @@ import torch
 
 from bellpull import _core
 from bellpull.engine.loading.weights.sources import core_source
-from testing.core import relative_error
+from bellpull_schemas.window import (
+    Embeddings,
+)
+from testing.core import add_span, floats_of, new_window, relative_error
 from tests.cuda.steps import CPU, Steps, linear, normal
 from tests.support.blocks import ALL_TYPES, encode, write_matrix, write_tensor
 
@@ -102,10 +105,8 @@ def test_an_encoders_rows_are_folded_and_take_the_place_of_tokens(gpu, tmp_path)
     matrix, weights = linear(tmp_path / "w", "F16", 5, 32)
     entry = [_core.Embed(core_source(tensor, "F16"), 1.0, 0), _core.Inject(0)]
     steps = Steps(gpu, [32, 5], [_core.Multiply(0, [matrix], [1], False)], entry=entry)
-    window = _core.Window()
-    window.add_span([7, 6, 5, 4], 0, [0])
-    window.add_encoded(1, rows[:2])
-    found = np.frombuffer(_core.encoder_output(steps.run(window)[0]), np.float32).reshape(4, 5)
+    window = new_window(embeddings=[Embeddings(1, rows[:2].tobytes())])
+    found = floats_of(steps.run(add_span(window, [7, 6, 5, 4], 0, [0]))).reshape(4, 5)
     assert relative_error(found, np.vstack([table[7], rows[:2], table[4]]) @ weights.T) < ROUNDING
 
 

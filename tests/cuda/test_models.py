@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import astuple
 
-from bellpull import _core
-from testing.core import Core, relative_error
+from bellpull_schemas.window import (
+    Copy,
+    Pool,
+)
+from testing.core import Core, add_output, add_span, new_window, relative_error
 from tests.support.families import FAMILIES, TOKENS, WINDOW, write_family
 from tests.support.models import convert, reference, reference_logits
 
@@ -19,8 +23,8 @@ def assert_close(found, expected, tolerance=0.01):
 
 
 def add_neighbours(window):
-    window.add_span([7], 0, [100], [100], 1)
-    window.add_span([8, 9, 10], 0, [101], [101], 2)
+    add_span(window, [7], 0, [100], [100], 1)
+    add_span(window, [8, 9, 10], 0, [101], [101], 2)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -56,13 +60,13 @@ def test_a_mixture_of_types_with_the_8_bit_cache(gpu, tiny, tmp_path):
 
 
 def test_copied_pages_and_states_carry_a_sequence_on(gpu, tmp_path):
-    for name in ("qwen3_5", "gemma3"):
+    for name, pool in (("qwen3_5", Pool.STATES), ("gemma3", Pool.SLIDING_PAGES)):
         core = Core(write_family(tmp_path / name, name), device="cuda")
         expected = core.logits(PROMPT[:12])
         core.logits(PROMPT[:10])
 
-        def copy(window):
-            window.page_copies = window.sliding_copies = window.state_copies = [(0, 5)]
+        def copy(window, pool=pool):
+            window.copies = [Copy(Pool.PAGES, 0, 5), Copy(pool, 0, 5)]
 
         found = core.logits(PROMPT[:12], pages=[5], start=10, beside=copy, state=5)
         assert np.array_equal(found, expected[10:])
@@ -70,15 +74,14 @@ def test_copied_pages_and_states_carry_a_sequence_on(gpu, tmp_path):
 
 def test_only_the_rows_that_are_drawn_from_reach_the_head(gpu, tiny):
     core = Core(tiny, device="cuda")
-    window = _core.Window()
-    window.keep_logits = True
-    window.add_span(PROMPT[:8], 0, [0])
-    window.add_draw(5, 6, _core.Sampling())
-    undrawn = _core.Window()
-    undrawn.add_span(PROMPT[:3], 0, [1])
+    window = new_window(keep_logits=True)
+    add_span(window, PROMPT[:8], 0, [0])
+    add_output(window, 5, 6)
+    undrawn = new_window()
+    add_span(undrawn, PROMPT[:3], 0, [1])
     finished = core.run(undrawn, window)
     assert not finished[0].error
-    assert finished[1].logits(0) == core.logits(PROMPT[:6])[5].tobytes()
+    assert finished[1].vectors[0] == core.logits(PROMPT[:6])[5].tobytes()
 
 
 @pytest.mark.parametrize("cpu_moe", [False, True])
@@ -89,14 +92,14 @@ def test_an_expert_cache_gives_the_same_bits_and_counts_its_uploads(gpu, tmp_pat
     assert np.array_equal(cached.logits(PROMPT[:9], [6, 1, 1, 1]), resident.logits(PROMPT[:9]))
 
     def window_of(core):
-        window = _core.Window()
-        window.add_span([5], 0, [0], [0])
+        window = new_window()
+        add_span(window, [5], 0, [0], [0])
         return core.run(window)[0]
 
     own, other = window_of(cached), window_of(resident)
-    hits, misses, uploaded = own.lookups(0)
-    assert (hits + misses, own.demands) == (other.lookups(0)[0], other.demands)
-    assert misses == sum(fetch.experts for fetch in own.stamps[0].fetches) > 0
+    hits, misses, uploaded = astuple(own.lookups[0])
+    assert (hits + misses, own.expert_demand) == (other.lookups[0].hits, other.expert_demand)
+    assert misses == sum(fetch.experts for fetch in own.timings[0].fetches) > 0
     assert uploaded == pytest.approx(misses * cached.experts.slot_bytes, rel=0.05)  # with biases
 
 

@@ -3,29 +3,37 @@
 import numpy as np
 import pytest
 
-from bellpull import _core
-from testing.core import log_softmax
+from bellpull_schemas.messages import Sampling
+from bellpull_schemas.window import (
+    Masks,
+)
+from testing.core import add_output, log_softmax
 from tests.core.test_sampling import SETTINGS, repetitive, sampling_of
 from tests.cuda.steps import CPU, Steps, normal
 from tests.support.samplers import probabilities
 
 LOGITS = normal(1001) * 2
+ALLOWED = np.random.default_rng(0).random(1024) < 0.02  # by any grammar
 
 
 def drawn(device, logits, draws):
-    """Each of `draws` is (sampling, other arguments), and has a position of its own."""
+    """Each of `draws` is (sampling, other arguments), and has random numbers of its own."""
     steps = Steps(device, [len(logits)], [], samples=True)
     window = steps.window(logits[None])
-    for position, (sampling, more) in enumerate(draws):
-        window.add_draw(0, position, sampling, **more)
+    for choice, (sampling, more) in enumerate(draws):
+        position = len(more.get("history", ()))
+        add_output(window, 0, position, sampling, choice=choice, **more)
+        if sampling.grammar:
+            bits = np.packbits(ALLOWED, bitorder="little").tobytes()
+            steps.pipeline.send_masks(Masks(window.outputs[-1].sequence, position, [bits]))
+    window.removed.clear()  # or the masks would go too
     (finished,) = steps.run(window)
     assert not finished.error
     return finished
 
 
 def tokens(device, logits, draws):
-    finished = drawn(device, logits, draws)
-    return np.array([finished.token(index) for index in range(len(draws))])
+    return np.array(drawn(device, logits, draws).tokens)
 
 
 def assert_picks_as_the_cpu(gpu, logits, draws):
@@ -38,7 +46,7 @@ def assert_picks_as_the_cpu(gpu, logits, draws):
 @pytest.mark.parametrize("settings", SETTINGS)
 def test_every_sampler_in_any_order(gpu, settings):
     context = repetitive(LOGITS)
-    draw = (sampling_of(settings), {"recent": context, "context": context})
+    draw = (sampling_of(settings), {"history": context})
     found = assert_picks_as_the_cpu(gpu, LOGITS, [draw] * 100)
     assert probabilities(LOGITS, settings, context)[found].all()
 
@@ -59,27 +67,28 @@ def test_ties_go_to_the_lower_tokens(gpu, settings, kept):
 
 
 def test_biases_penalties_and_masks(gpu):
-    allowed = np.random.default_rng(0).random(1024) < 0.02
-    mask = _core.Mask()
-    mask.set(np.packbits(allowed, bitorder="little").tobytes())
     best = np.argsort(-LOGITS)[:9].tolist()
     settings = {"logit_bias": [(best[0], -1e9), (7, 6.0)], "frequency_penalty": 0.7, "top_k": 500}
-    draws = [(sampling_of(settings), {"generated": best * 2, "mask": m}) for m in (None, mask)]
+    draws = [(sampling_of(settings, grammar=g), {"history": best * 2}) for g in ("", "any")]
     found = assert_picks_as_the_cpu(gpu, LOGITS, draws * 50)
-    assert allowed[found[1::2]].all()
+    assert ALLOWED[found[1::2]].all()
     assert best[0] not in found
     assert 7 in found
 
 
 def test_logprobs_are_the_models_own(gpu):
     sampling = sampling_of({"logprobs": 5, "temperature": 0.3})
-    finished = drawn(gpu, LOGITS, [(sampling, {"given": 17}), (sampling, {})])
+    finished = drawn(gpu, LOGITS, [(sampling, {"scored": 17}), (sampling, {})])
     expected = log_softmax(LOGITS)
-    assert finished.token(0) == 17
+    assert finished.tokens[0] == 17
     for index in range(2):
-        assert finished.logprob(index) == pytest.approx(expected[finished.token(index)], abs=1e-5)
+        assert finished.logprobs[index].value == pytest.approx(
+            expected[finished.tokens[index]], abs=1e-5
+        )
         best = np.argsort(-expected)[:5]
-        np.testing.assert_allclose(finished.top(index), np.c_[best, expected[best]], atol=1e-5)
+        np.testing.assert_allclose(
+            finished.logprobs[index].top, np.c_[best, expected[best]], atol=1e-5
+        )
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf])
@@ -87,3 +96,14 @@ def test_broken_logits_still_give_a_token(gpu, value):
     draws = [(sampling_of(settings, logprobs=2), {}) for settings in SETTINGS]
     found = tokens(gpu, np.full(100, value, np.float32), draws)
     assert ((found >= 0) & (found < 100)).all()
+
+
+@pytest.mark.parametrize("value", [np.nan, -1e30])
+def test_a_logprob_that_json_cannot_hold_is_minus_9999(gpu, value):
+    logits = np.array([0, value], np.float32)
+    for device in (CPU, gpu):
+        (logprob,) = drawn(
+            device, logits, [(Sampling(logprobs=2), {"scored": 1})]
+        ).logprobs.values()
+        assert logprob.value == -9999
+        assert all(-9999 <= alternative <= 0 for _, alternative in logprob.top)

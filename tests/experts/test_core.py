@@ -5,9 +5,11 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from msgspec.structs import astuple
 
 from bellpull import _core
-from testing.core import Core, relative_error
+from bellpull_schemas.messages import Lookups
+from testing.core import Core, add_span, new_window, relative_error
 from tests.support.models import GRANITE_MOE, reference, reference_logits, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 90).tolist()
@@ -54,9 +56,9 @@ def test_logits_have_the_same_bits_at_every_cache_size(tiny_moe, quantize):
 
 
 def run_spans(core, *spans):
-    window = _core.Window()
+    window = new_window()
     for number, tokens in enumerate(spans):
-        window.add_span(tokens, 0, list(range(10 * number, 10 * number + 10)))
+        add_span(window, tokens, 0, list(range(10 * number, 10 * number + 10)))
     (finished,) = core.run(window)
     return finished
 
@@ -81,23 +83,23 @@ def test_lookups_belong_to_their_rows_and_a_load_is_charged_once(tiny_moe):
     core = Core(tiny_moe, expert_slots=LAYERS * EXPERTS - 1)
     cold = run_spans(core, first, second)
     only_second = sum(len(b - a) for a, b in zip(*theirs, strict=True))
-    assert cold.lookups(0) == (0, 2 * LAYERS * USED, sum(map(len, theirs[0])) * EXPERT_BYTES)
-    assert cold.lookups(1) == (0, LAYERS * USED, only_second * EXPERT_BYTES)
-    loaded = sum(fetch.experts for fetch in cold.stamps[0].fetches)
+    assert cold.lookups[0] == Lookups(0, 2 * LAYERS * USED, sum(map(len, theirs[0])) * EXPERT_BYTES)
+    assert cold.lookups[1] == Lookups(0, LAYERS * USED, only_second * EXPERT_BYTES)
+    loaded = sum(fetch.experts for fetch in cold.timings[0].fetches)
     assert loaded == sum(map(len, theirs[0])) + only_second
     warm = run_spans(core, second, first)
-    assert (warm.lookups(0), warm.stamps[0].fetches) == ((LAYERS * USED, 0, 0), [])
+    assert (warm.lookups[0], warm.timings[0].fetches) == (Lookups(LAYERS * USED, 0, 0), ())
 
 
 def test_a_cache_that_holds_everything_never_misses(tiny_moe):
-    assert run_spans(Core(tiny_moe), TOKENS).lookups(0) == (90 * LAYERS * USED, 0, 0)
+    assert run_spans(Core(tiny_moe), TOKENS).lookups[0] == Lookups(90 * LAYERS * USED, 0, 0)
 
 
 def test_a_replay_gives_the_real_caches_hit_rate(tiny_moe):
     core = Core(tiny_moe, expert_slots=15)
     windows = [run_spans(core, [token], [token // 2]) for token in TOKENS]
-    hits, misses, _ = np.sum([w.lookups(span) for w in windows for span in (0, 1)], axis=0)
-    trace = np.frombuffer(b"".join(w.demands for w in windows), np.int16).reshape(
+    hits, misses, _ = astuple(sum((own for w in windows for own in w.lookups), Lookups()))
+    trace = np.frombuffer(b"".join(w.expert_demand for w in windows), np.int16).reshape(
         -1, LAYERS, EXPERTS
     )
     assert 0.1 < _core.replay(trace.copy(), 15, USED, 0) == hits / (hits + misses)
@@ -118,4 +120,4 @@ def test_a_model_file_that_is_cut_short_is_an_error_and_no_crash(tiny_moe, tmp_p
     folder = shutil.copytree(tiny_moe, tmp_path / "model")
     core = Core(folder, expert_slots=2)
     (folder / "model.safetensors").write_bytes(b"")
-    assert "model.safetensors" in run_spans(core, [1]).error
+    assert "model.safetensors" in run_spans(core, [1]).error.message

@@ -4,7 +4,11 @@ import numpy as np
 import pytest
 
 from bellpull import _core
-from testing.core import Core, relative_error
+from bellpull_schemas.window import (
+    Copy,
+    Pool,
+)
+from testing.core import Core, add_output, add_span, new_window, relative_error
 from tests.support.families import WINDOW
 
 TOKENS = np.random.default_rng(2).integers(2, 259, 600).tolist()  # into a second segment
@@ -17,7 +21,7 @@ NAMES = ["gemma4", "gpt_oss", "qwen3_5"]
 @pytest.mark.parametrize("name", NAMES)
 def test_chunks_neighbours_threads_and_stages_change_nothing(family, name, kernels, cache_type):
     def beside(window):
-        window.add_span(TOKENS[:3], 0, [100], [100], 1)
+        add_span(window, TOKENS[:3], 0, [100], [100], 1)
 
     expected = Core(family(name), kernels, threads=1, cache_type=cache_type).logits(TOKENS)
     core = Core(family(name), kernels, threads=4, cuts=[2], cache_type=cache_type)
@@ -25,15 +29,12 @@ def test_chunks_neighbours_threads_and_stages_change_nothing(family, name, kerne
     assert np.array_equal(core.logits(TOKENS, chunks, beside=beside), expected)
 
 
-def last_row(core, start, pages, sliding_pages, state=0, **copies):
-    window = _core.Window()
-    window.keep_logits = True
-    for kind, pairs in copies.items():
-        setattr(window, kind, pairs)
-    window.add_span(TOKENS[start:], start, pages, sliding_pages, state)
-    window.add_draw(len(TOKENS) - start - 1, len(TOKENS), _core.Sampling())
+def last_row(core, start, pages, sliding_pages, state=0, copies=()):
+    window = new_window(keep_logits=True, copies=list(copies))
+    add_span(window, TOKENS[start:], start, pages, sliding_pages, state)
+    add_output(window, len(TOKENS) - start - 1, len(TOKENS))
     (window,) = core.run(window)
-    return window.error or np.frombuffer(window.logits(0), np.float32)
+    return window.error.message if window.error else np.frombuffer(window.vectors[0], np.float32)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -43,15 +44,21 @@ def test_copies_stand_in_and_pages_out_of_sight_are_not_needed(family, name):
     core.logits(TOKENS[:start])
     first_seen = (start + 1 - WINDOW) // 16
     sliding = [-1] * first_seen + [page + 200 for page in PAGES[first_seen:]]
-    copies = [(page, page + 200) for page in PAGES[first_seen:]]
-    found = last_row(core, start, PAGES, sliding, 5, sliding_copies=copies, state_copies=[(0, 5)])
+    copies = [Copy(Pool.SLIDING_PAGES, page, page + 200) for page in PAGES[first_seen:]]
+    if name == "qwen3_5":
+        copies = [Copy(Pool.STATES, 0, 5)]
+    found = last_row(core, start, PAGES, sliding, 5, copies)
     assert np.array_equal(found, expected)
 
 
 def test_a_window_that_would_stray_is_refused(family):
     too_few = [-1] * 34 + PAGES[34:]
     assert "sliding page" in last_row(Core(family("gemma4")), 570, PAGES, too_few)
-    assert "state" in last_row(Core(family("qwen3_5")), 570, PAGES, [], state=8)
+    recurrent = Core(family("qwen3_5"))
+    assert "outside its pool" in last_row(recurrent, 570, PAGES, [], state=8)
+    assert "state" in last_row(recurrent, 570, PAGES, [], state=-1)
+    sharing = add_span(add_span(new_window(), [1], 0, [0], state=3), [1], 0, [1], state=3)
+    assert "state of its own" in recurrent.run(sharing)[0].error.message
 
 
 @pytest.mark.parametrize("kernels", _core.instruction_sets())
