@@ -26,7 +26,7 @@ def new_window(**fields):
 
 
 def add_sequence(window, tokens=(), sampling=GREEDY, prompt_length=0, choice=0):
-    """It replaces any sequence that an earlier window added under the same id, which is returned."""
+    """Returns its id. It replaces any sequence that an earlier window added under that id."""
     sequence = len(window.added)
     window.removed.append(sequence)
     window.added.append(NewSequence(sequence, list(tokens), prompt_length, sampling, choice))
