@@ -5,7 +5,7 @@ import select
 
 import numpy as np
 
-from bellpull.engine.kv_cache.pools import Pools
+from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import choose_cpu, parse
 from bellpull.engine.loading.loader import Starter
@@ -16,7 +16,7 @@ from bellpull.engine.models import describe
 from bellpull_schemas.messages import Sampling
 from bellpull_schemas.window import NewSequence, Output, Pool, Span, TableEdit, Window
 
-POOLS = Pools(pages=512, sliding_pages=512, states=8)
+POOLS = PoolSizes(pages=512, sliding_pages=512, states=8)
 GREEDY = Sampling(temperature=0)
 
 

@@ -8,7 +8,9 @@ import json
 
 from bellpull import _core
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.executor.local import CoreRunner, warm_up
+from bellpull.engine.executor.local import LocalExecutor
+from bellpull.engine.kv_cache.pages import pages_for
+from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
@@ -32,17 +34,20 @@ def paced_card() -> ModelCard:
 
 
 def paced_model(
-    shape: Shape, paces: list[_core.Pace], name: str = "paced", kv_tokens: int | None = None
-) -> Served:
-    pipeline = _core.Pipeline([_core.StageSpec.paced(pace, WORDS) for pace in paces])
-    return Served(
+    config: SchedulerConfig,
+    paces: list[_core.Pace],
+    name: str = "paced",
+    kv_tokens: int | None = None,
+) -> LoadedModel:
+    executor = LocalExecutor(_core.Pipeline([_core.StageSpec.paced(pace, WORDS) for pace in paces]))
+    return LoadedModel(
         name=name,
         card=paced_card(),
         fingerprint="paced",
         eos_tokens=frozenset(),
         context=CONTEXT,
-        kv_tokens=kv_tokens or config.slots * CONTEXT,
+        pools=PoolSizes(pages_for(kv_tokens or config.slots * CONTEXT)),
         config=config,
-        runner=CoreRunner(pipeline),
-        warm_up=warm_up(pipeline, WORDS),
+        executor=executor,
+        warm_up=executor.warm_up(WORDS),
     )

@@ -7,12 +7,11 @@ from itertools import product
 import pytest
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.sequence import PromptTile
-from tests.support.rig import Rig
+from bellpull_schemas.messages import Tile
+from tests.support.rig import TILE_TOKENS, Rig
 from tests.support.toy import encode, solo, words
 
 LAYOUTS = [(1, 1, 1), (4, 1, 1), (4, 2, 2), (6, 3, 2), (8, 4, 4), (4, 1, 3), (4, 2, 1)]
-TILE_TOKENS = 12
 
 
 class Load:
@@ -21,26 +20,34 @@ class Load:
     def __init__(self, seed, window, recurrent):
         self.rng = rng = random.Random(seed)
         config = SchedulerConfig(*rng.choice(LAYOUTS), window_tokens=rng.choice([1, 7, 16, 64]))
-        guesser = self if not recurrent and rng.random() < 0.5 else None
-        self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, guesser)
+        drafter = self if not recurrent and rng.random() < 0.5 else None
+        self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, drafter)
         self.rig.is_late = self.is_late
+        window_s = rng.choice([0.001, 1.0])  # quick windows are planned ahead
+        self.rig.seconds = lambda batch: window_s
         self.expected = {}
         self.histories = [[]]
 
-    def guess(self, decoders, room):
-        if self.rig.flying and self.rng.random() < 0.1:
+    def forget(self, sequence):
+        pass
+
+    def is_hopeful(self, sequences):
+        return self.rng.random() < 0.3
+
+    def propose(self, sequences, rows, reserve):
+        if self.rig.results and self.rng.random() < 0.1:
             return None
         drafts = {}
-        for s in decoders:
+        for s in sequences:
             truth = self.expected[s][len(self.rig.reported[s]) :] + [1] * 20
-            guesses = truth[: room(s, self.rng.choice([0, 1, 3, 20]))]
+            guesses = truth[: reserve(s, self.rng.choice([0, 1, 3, 20]))]
             drafts[s] = tuple(token if self.rng.random() < 0.9 else 7 for token in guesses)
         return drafts
 
-    def is_late(self, draw):
-        sequence = draw.sequence
-        may_be = sequence.sampling.grammar and not draw.is_scored
-        return may_be and draw.position > sequence.mask_at and self.rng.random() < 0.2
+    def is_late(self, sequence, output):
+        may_be = sequence.submit.sampling.grammar and output.scored < 0
+        has_come = output.position <= self.rig.mask_at.get(sequence, -1)
+        return may_be and not has_come and self.rng.random() < 0.2
 
     def arrive(self, request):
         rng, rig = self.rng, self.rig
@@ -51,17 +58,17 @@ class Load:
         seen, tiles = list(prompt), []
         for at in (3, 30) if len(prompt) > 42 and rng.random() < 0.3 else ():
             pixels = bytes([rng.randrange(2)])
-            tiles.append(PromptTile(at, at + TILE_TOKENS, ("", pixels)))
+            tiles.append(Tile(at, pixels))
             seen[at : at + TILE_TOKENS] = encode(pixels, TILE_TOKENS)[:, 0].astype(int).tolist()
         tokens, position = rng.randint(1, 48), rng.choice([1, *[len(prompt)] * 4])
         options = {"position": position, "eos": True, "grammar": rng.choice(["", "", "g"])}
         options["owner"] = rng.choice("aab")
         for choice in range(rng.choice([1, 1, 3])):
             spare = rng.random() < 0.2
-            slots = enumerate(rig.scheduler.slots)
+            slots = enumerate(rig.scheduler.slots.all)
             if free := [n for n, slot in slots if not slot.busy or (slot.spare and not spare)]:
                 placed = (prompt, tokens, rng.choice(free), request, choice)
-                sequence = rig.add(*placed, spare=spare, tiles=tuple(tiles), **options)
+                sequence = rig.add(*placed, spare=spare, images=tiles, **options)
                 reply = solo(seen, tokens, 0, choice, eos=True)
                 self.expected[sequence] = prompt[position:] + reply
                 self.histories.append(prompt + reply)
@@ -69,13 +76,13 @@ class Load:
     def step(self):
         rng, rig = self.rng, self.rig
         for sequence in rig.scheduler.sequences:
-            if sequence.waits_for_mask and rng.random() < 0.5:
-                sequence.mask_at = len(sequence.tokens)
-            for tile in sequence.tiles:
+            if rig.mask_waits.is_waiting(sequence) and rng.random() < 0.5:
+                rig.give_mask(sequence)
+            for tile in sequence.submit.images:
                 if rng.random() < 0.3:
-                    rig.encoded[tile.key] = encode(tile.key[1], TILE_TOKENS)
+                    rig.images.rows["", tile.digest] = encode(tile.digest, TILE_TOKENS)
         if rng.random() < 0.1:
-            rig.encoded.clear()
+            rig.images.rows.clear()
         rig.step()
 
     def run(self):
@@ -96,13 +103,16 @@ class Load:
             assert got == (
                 tokens[: len(got)] if sequence.finish in ("cancelled", "yielded") else tokens
             )
+        rig.complete([1], 1)  # its window tells the model of the last that ended
+        assert len(rig.model.sequences) == 1
         most = rig.scheduler.config.window_tokens
-        assert all(plan.prompt_rows + plan.draft_rows <= most for plan in rig.plans)
+        assert all(batch.prefill_rows + batch.draft_rows <= most for batch in rig.batches)
         return Counter(
-            preempted=rig.memory.preemptions,
-            cached=sum(s.cached_tokens for s in self.expected),
-            accepted=sum(s.accepted for s in self.expected),
-            late=sum(s.late_masks for s in self.expected),
+            preempted=rig.kv_cache.preemptions,
+            cached=sum(s.kv.cached_tokens for s in self.expected),
+            accepted=rig.accepted,
+            late=rig.late_masks,
+            ahead=sum(batch.is_ahead for batch in rig.batches),
         )
 
 
@@ -112,4 +122,6 @@ def test_every_sequence_gets_its_solo_tokens_under_any_load(request, window, rec
     seen = Counter()
     for seed in range(first, max(end, first + 20)):
         seen += Load(seed, window, recurrent).run()
-    assert set(seen) == {"preempted", "cached", "late"} | (set() if recurrent else {"accepted"})
+    assert set(seen) == {"preempted", "cached", "late", "ahead"} | (
+        set() if recurrent else {"accepted"}
+    )

@@ -11,21 +11,22 @@ def windows_beside_a_chat(step_s, row_s, even_position):
     """The seconds and the prompt rows of each window, while 4,000 tokens are read."""
     rig, windows = Rig(SchedulerConfig(2)), []
 
+    def seconds(batch):
+        rows = [s.position + row for s in batch.window.spans for row in range(s.rows)]
+        return step_s + sum(row_s * (1 + at / even_position) for at in rows)
+
     def step():
         rig.step()
-        plan = rig.plans[-1]
-        rows = [at for span in plan.spans for at in range(span.start, span.start + span.rows)]
-        seconds = step_s + sum(row_s * (1 + at / even_position) for at in rows)
-        rig.scheduler.chunks.learn(plan, seconds)
-        return seconds, plan.prompt_rows
+        return seconds(rig.batches[-1]), rig.batches[-1].prefill_rows
 
+    rig.seconds = seconds
     rig.add(words(30), 2000)
     for _ in range(5):
         step()
     long = rig.add(words(4000, 1), 1)
     while not long.finish:
         windows.append(step())
-    return windows[:-1]  # the last has only what is left
+    return [w for w in windows[:-1] if w[1]]  # the last has only what is left
 
 
 @pytest.mark.parametrize("even_position", [600, 2700, 10**6])

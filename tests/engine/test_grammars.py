@@ -79,7 +79,7 @@ def test_the_text_survives_preemption_a_split_several_replies_and_failover(tiny,
         async with serving(tiny, kv_tokens=256, slots=6, layer_split="2") as caller:
             resumed = caller.ask(PROMPT, 200, generated=alone[0].tokens[:17], **options)
             together = await asyncio.gather(resumed, *caller.ask_for(4, PROMPT, 200, **options))
-            assert caller.scheduler.memory.preemptions
+            assert caller.scheduler.kv_cache.preemptions
         return [a.tokens for a in alone], [a.tokens for a in together]
 
     alone, together = asyncio.run(main())

@@ -8,11 +8,11 @@ from msgspec import structs
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.images import queue as images
-from bellpull.engine.images.encoder import Encoder
+from bellpull.engine.images.encoder import VisionEncoder
 from bellpull_schemas.messages import Failure, Tile, Vision
 from tests.support.caller import Caller
 from tests.support.simulation import World, shared_card, simulate, simulated
-from tests.support.toy import encode, solo, words
+from tests.support.toy import encode, encoder, solo, words
 
 VISION = Vision(tile_edge=1, tile_tokens=20, longest_edge=4, token=50)
 ENCODING_S = 2.0
@@ -30,7 +30,7 @@ class Scene:
 
     def add_engine(self, vision=VISION):
         card = structs.replace(shared_card(), vision=vision)
-        self.world.engine(SchedulerConfig(4, 2, 2), card=card, encode=self.encode)
+        self.world.engine(SchedulerConfig(4, 2, 2), card=card, encoder=encoder(self.encode))
 
     async def slowly(self, function, *arguments):
         await asyncio.sleep(ENCODING_S)
@@ -166,6 +166,6 @@ async def test_pixels_that_were_lost_are_asked_for_again():
 
 
 def test_pixels_of_the_wrong_size_never_reach_the_core():
-    encoder = Encoder(SimpleNamespace(tile_edge=1, patch_edge=1, merged_edge=1), pipeline=None)
+    real = VisionEncoder(SimpleNamespace(tile_edge=1, patch_edge=1, merged_edge=1), executor=None)
     with pytest.raises(ValueError, match="not 1 RGB pixels square"):
-        encoder.encode(b"rg")
+        real.encode(b"rg")

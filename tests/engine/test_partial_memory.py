@@ -15,7 +15,7 @@ both_kinds = pytest.mark.parametrize("layers", [{"window": 64}, {"recurrent": Tr
 def reread(rig, prompt):
     sequence = rig.complete(prompt, 3)
     assert rig.reported[sequence] == solo(prompt, 3)
-    return len(prompt) - sequence.cached_tokens
+    return len(prompt) - sequence.kv.cached_tokens
 
 
 def test_a_sliding_layer_frees_the_pages_that_it_no_longer_sees():
@@ -23,7 +23,7 @@ def test_a_sliding_layer_frees_the_pages_that_it_no_longer_sees():
     sequence, held = rig.add(words(1000), 200), []
     while not sequence.finish:
         rig.step()
-        held.append(rig.memory.sliding.pool.held)
+        held.append(rig.kv_cache.sliding.pool.held)
     assert (max(held), held[-2]) == (6, 5)
     assert rig.reported[sequence] == solo(words(1000), 200)
 

@@ -4,7 +4,6 @@ import pytest
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.pages import PagePool
-from bellpull.engine.sequence import State
 from tests.support.rig import Rig
 from tests.support.toy import solo, words
 
@@ -13,7 +12,7 @@ def test_full_pool_preempts_and_every_request_finishes():
     rig = Rig(SchedulerConfig(4), pages=32)
     sequences = [rig.add(words(100, n), 200) for n in range(4)]
     rig.finish()
-    assert rig.scheduler.memory.preemptions > 0
+    assert rig.kv_cache.preemptions > 0
     assert [rig.reported[s] for s in sequences] == [solo(words(100, n), 200) for n in range(4)]
 
 
@@ -41,7 +40,7 @@ def test_a_prefix_is_reused_within_a_tenant_only():
     for tenant in ("a", "a", "b"):
         sequence = rig.add(words(100), 1, tenant=tenant)
         rig.finish()
-        cached.append(sequence.cached_tokens)
+        cached.append(sequence.kv.cached_tokens)
     assert cached == [0, 96, 0]
 
 
@@ -60,7 +59,7 @@ def test_the_oldest_cached_prefix_is_evicted_first_and_from_its_end():
         rig.finish()
     first = rig.add(words(64, 1), 1)
     rig.finish()
-    assert first.cached_tokens == 32
+    assert first.kv.cached_tokens == 32
 
 
 @pytest.mark.parametrize("slots", [[1], [0, 3], [1, 3]])
@@ -78,14 +77,14 @@ def test_chunks_follow_each_other_while_another_group_decodes():
     rig.step()
     long = rig.add(words(1000, 1), 1, slot=2)
     most_in_flight = steps = 0
-    while long.state is not State.DONE:
+    while not long.finish:
         rig.launch()
-        most_in_flight = max(most_in_flight, sum(p.group == 1 for p, _ in rig.flying))
+        most_in_flight = max(most_in_flight, sum(p.group == 1 for p in rig.scheduler.in_flight))
         rig.step()
         steps += 1
     assert most_in_flight >= 2
     assert len(rig.reported[chat]) >= steps // 4
-    assert max(plan.rows for plan in rig.plans) == 16
+    assert max(batch.rows for batch in rig.batches) == 16
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():
@@ -103,7 +102,7 @@ def test_a_departure_moves_a_sequence_to_the_idle_group(regroup, groups):
     rig.add(words(5), 3, slot=2)
     for _ in range(12):
         rig.step()
-    assert {rig.scheduler.group_of(s.slot) for s in stayers} == groups
+    assert {rig.scheduler.slots.group_of(s.slot) for s in stayers} == groups
     rig.finish()
     assert [rig.reported[s] for s in stayers] == [solo(words(5, slot), 50) for slot in (0, 1)]
 
@@ -133,14 +132,14 @@ def test_an_older_spare_is_preempted_before_a_real_request():
     spare, real = rig.add(words(10), 140, spare=True), rig.add(words(10, 1), 140)
     for _ in range(140):
         rig.step()
-    assert (real.finish, spare.preempted) == ("length", True)
+    assert (real.finish, spare.kv.preempted) == ("length", True)
 
 
 def test_a_spare_reads_its_prompt_only_when_no_real_one_waits():
     rig = Rig(SchedulerConfig(2, window_tokens=64))
     spare, real = rig.add(words(100), 1, spare=True), rig.add(words(200, 1), 1)
     rig.finish()
-    assert [span.sequence for plan in rig.plans for span in plan.spans] == [real] * 4 + [spare] * 2
+    assert [s for batch in rig.batches for s in batch.sequences] == [real] * 4 + [spare] * 2
 
 
 def test_a_grammar_that_is_still_compiling_holds_up_only_its_last_chunk():
@@ -149,16 +148,16 @@ def test_a_grammar_that_is_still_compiling_holds_up_only_its_last_chunk():
     for _ in range(20):
         rig.step()
     assert (other.finish, rig.reported[slow]) == ("length", [])
-    assert (slow.computed > 64, rig.scheduler.waits_for(slow)) == (True, "mask")
+    assert (slow.kv.computed > 64, rig.scheduler.planner.waits_for(slow)) == (True, "mask")
 
 
 def test_a_grammar_that_is_always_late_soon_stops_making_others_wait():
     rig = Rig(SchedulerConfig(1))
     slow = rig.add(words(5, 3), 40, grammar="g")
-    rig.is_late = lambda draw: draw.position > slow.mask_at
+    rig.is_late = lambda _, output: output.position > rig.mask_at[slow]
     while not slow.finish:
-        if slow.waits_for_mask:
-            slow.mask_at = len(slow.tokens)
+        if rig.mask_waits.is_waiting(slow):
+            rig.give_mask(slow)
         rig.step()
     assert rig.reported[slow] == solo(words(5, 3), 40)
-    assert slow.late_masks == 3  # after 1, 9 and 25 tokens
+    assert rig.late_masks == 3  # after 1, 9 and 25 tokens

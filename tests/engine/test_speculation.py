@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
-from bellpull.engine.scheduler.speculation.lookup import Lookup
+from bellpull.engine.scheduler.speculation.lookup import PromptLookup
 from tests.support.caller import Caller, serving
 from tests.support.families import write_family
 from tests.support.models import write_tiny
@@ -79,20 +79,20 @@ def test_sliding_layers_take_drafts_too(tmp_path):
 
 
 def test_a_lookup_copies_what_followed_the_longest_latest_match():
-    lookup = Lookup()
+    lookup = PromptLookup()
     lookup.follow([1, 2, 3, 4, 10, 11, 12, 1, 2, 3, 4, 20, 21, 22, 3, 4, 30, 31, 1, 2, 3, 4])
     assert lookup.guess(3, 0.01) == (20, 21, 22)
     assert lookup.guess(3, 0.4) == (20,)
 
 
 def test_a_lookup_runs_on_through_a_loop():
-    lookup = Lookup()
+    lookup = PromptLookup()
     lookup.follow([9, *[70_000, 0xD800] * 6])
     assert lookup.guess(5, 0.1) == (70_000, 0xD800, 70_000, 0xD800, 70_000)
 
 
 def test_a_lookup_stops_guessing_where_matches_mislead():
-    lookup, tokens, guessed = Lookup(), [], []
+    lookup, tokens, guessed = PromptLookup(), [], []
     for fresh in range(100, 140):
         tokens += [fresh, 1, 2, 3, 4]
         lookup.follow(tokens)
@@ -101,8 +101,8 @@ def test_a_lookup_stops_guessing_where_matches_mislead():
 
 
 class Stranger(ToyModel):
-    def run(self, plan):
-        return [token + 1 for token in super().run(plan)]
+    def sample(self, *arguments):
+        return super().sample(*arguments) + 1
 
 
 def timed(draft, clients=1, tokens=400, prompt=40, n=1, **engine):

@@ -37,7 +37,7 @@ async def test_a_request_with_every_slot_gives_one_up_and_keeps_its_texts(other)
     assert short.first_token_s < 0.1
     assert (world.metric("yields_total"), world.metric("recoveries_total")) == (1, 0)
     # The one that yielded read no more than its last page again.
-    assert node.service.scheduler.rows <= (100 + 4 * 299) + (20 + 7) + 16
+    assert node.service.instance.scheduler.rows <= (100 + 4 * 299) + (20 + 7) + 16
     assert hog.state.totals().cached_tokens == 0
 
 
@@ -99,7 +99,7 @@ async def test_long_requests_take_turns_while_the_pool_can_keep_their_pages(has_
     requests = [world.request(words(300, n), 370) for n in range(8)]
     await all_whole(*requests)
     assert (max(r.times[0] for r in requests) < min(r.times[-1] for r in requests)) == has_room
-    assert node.service.scheduler.rows < (1.05 if has_room else 1.2) * 8 * (300 + 369)
+    assert node.service.instance.scheduler.rows < (1.05 if has_room else 1.2) * 8 * (300 + 369)
 
 
 @simulated
@@ -236,7 +236,7 @@ async def test_a_batch_of_long_prompts_is_not_read_twice(kv_tokens):
     """All of them together would fit neither pool."""
     world, (node,) = await fleet({**FOUR_SLOTS, "kv_tokens": kv_tokens})
     await all_whole(*(world.request(words(1000, n), 300, tenant=str(n % 7)) for n in range(16)))
-    assert node.service.scheduler.rows < 1.05 * 16 * 1299
+    assert node.service.instance.scheduler.rows < 1.05 * 16 * 1299
 
 
 @pytest.mark.parametrize("seed", range(24))

@@ -7,19 +7,19 @@ import pytest
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
 from tests.support.simulation import fleet, running, simulated, toy_draft
-from tests.support.toy import words
+from tests.support.toy import encoder, words
 
 
 @pytest.mark.parametrize("part", ["stage", "draft", "encoder"])
 @simulated
 async def test_the_streams_of_a_hung_engine_move_on(part, caplog):
     draft, stuck = toy_draft(), []
-    more = {"speculation": Speculation(3, draft), "is_encoder_stuck": lambda: bool(stuck)}
+    more = {"speculation": Speculation(3, draft), "encoder": encoder(is_stuck=lambda: bool(stuck))}
     world, (hung,) = await fleet(more)
     request = world.request(words(5), 2000)
     await asyncio.sleep(0.5)
     other = world.engine()
-    {"stage": hung.stages.hang, "draft": draft.runner.hang}.get(part, lambda: stuck.append(1))()
+    {"stage": hung.stages.hang, "draft": draft.executor.hang}.get(part, lambda: stuck.append(1))()
     await asyncio.sleep(5)
     assert (running(hung), running(other)) == ([], [request.name])
     assert (hung.service.is_hung, world.first_gateway.problem()) == (True, None)

@@ -110,4 +110,4 @@ async def test_replies_that_pause_together_go_on_each_with_its_own_arithmetic():
     ledger.spend("", 6100)
     (await request).check()
     assert request.longest_gap_s > 5
-    assert all(300 < node.service.scheduler.rows < 340 for node in nodes)
+    assert all(300 < node.service.instance.scheduler.rows < 340 for node in nodes)

@@ -11,6 +11,7 @@ from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.engine.service import Engine
 from bellpull.gateway.service import Gateway
+from tests.support.rig import check_pools
 from tests.support.simulation import World, simulate, toy_draft
 from tests.support.toy import words
 
@@ -143,16 +144,16 @@ class Scenario:
         for request in self.requests:
             request.check()
             assert not request.error or request.error.status in self.may_fail, request.error
-        schedulers = [node.service.scheduler for node in world.nodes(Engine)]
+        schedulers = [node.service.instance.scheduler for node in world.nodes(Engine)]
         for _ in range(40):
             if any(scheduler.sequences for scheduler in schedulers):
                 await asyncio.sleep(0.25)
         for scheduler in schedulers:
-            assert not any(slot.busy for slot in scheduler.slots)
-            scheduler.memory.check()
+            assert not any(slot.busy for slot in scheduler.slots.all)
+            check_pools(scheduler)
         seen = Counter(r.error.status if r.error else 200 for r in self.requests)
         seen["hangs"] = self.hangs
-        seen["preemptions"] = sum(scheduler.memory.preemptions for scheduler in schedulers)
+        seen["preemptions"] = sum(scheduler.kv_cache.preemptions for scheduler in schedulers)
         for node in world.nodes(Gateway):
             value = node.service.metrics.registry.get_sample_value
             assert value("bellpull_sequences") == 0

@@ -16,7 +16,7 @@ from bellpull_schemas import subjects
 from bellpull_schemas.messages import Tile, Vision
 from tests.support.caller import Caller, serving
 from tests.support.simulation import World, shared_card, simulate, toy_draft
-from tests.support.toy import encode, words
+from tests.support.toy import encode, encoder, words
 
 
 async def stack(**engine):
@@ -64,7 +64,9 @@ def test_only_waiting_for_anothers_image_is_a_stall():
 
     async def main():
         card = structs.replace(shared_card(), vision=Vision(1, 4, 4, 50))
-        caller, gateway, _ = await stack(card=card, encode=lambda pixels: encode(pixels, 4))
+        caller, gateway, _ = await stack(
+            card=card, encoder=encoder(lambda pixels: encode(pixels, 4))
+        )
         loop = asyncio.get_running_loop()
         loop.run_in_executor = lambda _, *call: loop.create_task(slowly(*call))
         asked = [caller.ask([7, *[50] * 4, 7], 5, images=[Tile(1, bytes([n] * 3))]) for n in (1, 2)]

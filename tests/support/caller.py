@@ -12,7 +12,7 @@ from bellpull.bus.base import Ticker
 from bellpull.bus.memory import MemoryBus
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.settings import EngineSettings
-from bellpull.engine.scheduler.speculation import Draft, Speculation
+from bellpull.engine.scheduler.speculation import LoadedDraft, Speculation
 from bellpull.engine.service import Engine
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
@@ -124,14 +124,14 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, **setting
     served, draft = loaded(folder, **settings), None
     if draft_folder:
         small = loaded(draft_folder)
-        draft = Draft(small.runner, warmed_up(1, (0.001, 0.00002)), small.card.vocabulary)
+        draft = LoadedDraft(small.executor, warmed_up(1, (0.001, 0.00002)), small.card.vocabulary)
     warm_up = warmed_up(served.config.stages, (0.1, 0.002))
     bus = MemoryBus()
     allocator = Allocator(bus, shared_tracing(), SlotPolicy.SPREAD, 256)
     engine = Engine(bus, shared_tracing())
     engine.serve(replace(served, warm_up=warm_up, speculation=Speculation(drafts, draft)))
     caller = Caller(bus, served.name, served.card.token_ids)
-    caller.scheduler = engine.scheduler
+    caller.scheduler = engine.instance.scheduler
     try:
         async with asyncio.timeout(300):
             yield caller

@@ -20,9 +20,9 @@ from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogL
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.sequence import Drawn
 from bellpull_schemas.messages import Vision
 from testing.paced_model import paced_model
+from tests.support.toy import encoder
 
 END = 256
 CONTEXT = 60_000
@@ -44,34 +44,37 @@ def _card(vision):
 
 
 class Parrot:
-    """Wraps the paced runner, and replaces what it draws."""
+    """Wraps the paced executor, and replaces the tokens that it samples."""
 
-    def __init__(self, runner):
-        self._runner = runner
+    def __init__(self, executor):
+        self._executor = executor
         self._scripts = {}
+        self._tokens = {}  # by window
 
     def __getattr__(self, name):
-        return getattr(self._runner, name)
+        return getattr(self._executor, name)
 
-    def start(self, on_finished):
-        def recite(outcome):
-            return outcome._replace(results=[self._draw(draw) for draw in outcome.plan.draws])
-
-        self._runner.start(lambda outcomes: on_finished([recite(o) for o in outcomes]))
-
-    def _draw(self, draw):
-        sequence = draw.sequence
-        if sequence.key not in self._scripts:
-            prompt = sequence.tokens[: sequence.prompt_length]
+    def submit(self, window):
+        for new in window.added:
+            prompt = new.tokens[: new.prompt_length]
             *_, start, end = [0, *(at + 1 for at, token in enumerate(prompt) if token == END)]
             message = bytes(token for token in prompt[start:end] if token < END)
-            script = message.replace(b"{n}", b"%d" % (sequence.choice + 1))
-            self._scripts[sequence.key] = (script, end)
-        script, begins = self._scripts[sequence.key]
-        at = draw.position - begins
+            self._scripts[new.id] = (message.replace(b"{n}", b"%d" % (new.choice + 1)), end)
+        self._tokens[window.id] = [self._recite(output) for output in window.outputs]
+        self._executor.submit(window)
+
+    def start(self, on_results):
+        def replaced(result):
+            return structs.replace(result, tokens=self._tokens.pop(result.id))
+
+        self._executor.start(lambda results: on_results([replaced(r) for r in results]))
+
+    def _recite(self, output):
+        script, begins = self._scripts[output.sequence]
+        at = output.position - begins
         if at < len(script):
-            return Drawn(script[at], None)
-        return Drawn(b" la"[(at - len(script)) % 3] if script.endswith(b"...") else END, None)
+            return script[at]
+        return b" la"[(at - len(script)) % 3] if script.endswith(b"...") else END
 
 
 def main():
@@ -89,8 +92,8 @@ def main():
         card=_card(args.vision),
         eos_tokens=frozenset([END]),
         context=CONTEXT,
-        runner=Parrot(paced.runner),
-        encode=lambda _: np.zeros((VISION.tile_tokens, 1), np.float32),
+        executor=Parrot(paced.executor),
+        encoder=encoder(lambda _: np.zeros((VISION.tile_tokens, 1), np.float32)),
     )
     model = Future()
     model.set_result(parrot)

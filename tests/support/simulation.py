@@ -15,11 +15,9 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Bus
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.executor.local import Outcome, Passage
 from bellpull.engine.kv_cache.pools import size_pools
 from bellpull.engine.loading.loaded_model import LoadedModel
-from bellpull.engine.scheduler.speculation import Draft
-from bellpull.engine.sequence import Drawn
+from bellpull.engine.scheduler.speculation import LoadedDraft
 from bellpull.engine.service import Engine
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.limits.context import Client
@@ -27,7 +25,8 @@ from bellpull.gateway.prompt.tokens import make_request
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway, GatewaySettings
 from bellpull.telemetry import tracing
-from bellpull_schemas.messages import Logprob, Sampling
+from bellpull_schemas.messages import Sampling
+from bellpull_schemas.window import SAMPLED, StageTiming
 from testing.paced_model import paced_card
 from tests.support.toy import EOS, ToyModel, solo
 
@@ -127,12 +126,14 @@ class Node(Bus):
 
 
 class SimulatedStages:
-    """Works out when a window would pass each stage. `delays` adds seconds by (kind, stage)."""
+    """An executor on the simulated clock. `delays` adds seconds by (kind, stage)."""
 
     def __init__(self, stages, window_s, row_s, delays=(), model=None):
         self.delays = dict(delays)
         self._costs = (window_s, row_s)
-        self._model = model or ToyModel()
+        self.model = model or ToyModel()
+        self.planned_ahead = 0
+        self._sampled_at = {}
         self._free = [0.0] * stages
         self._last = 0.0
         self._held = None  # what it would have finished, while it hangs
@@ -140,37 +141,39 @@ class SimulatedStages:
         self._loop = asyncio.get_running_loop()
         self.now = self._loop.time
 
-    def start(self, on_finished):
-        self._on_finished = on_finished
+    def start(self, on_results):
+        self._on_results = on_results
 
-    def passages(self, rows):
-        passages, at = [], self.now() + self.delays.get(("scheduler", None), 0)
+    def timings(self, rows):
+        timings, at = [], self.now() + self.delays.get(("scheduler", None), 0)
         for stage, free in enumerate(self._free):
             answered = max(at, free) + 5e-5 + self.delays.get(("doorbell", stage), 0)
             received = answered + self.delays.get(("handoff", stage), 0)
             cpu = self._costs[0] + self._costs[1] * rows + self.delays.get(("work", stage), 0)
             finished = received + cpu + self.delays.get(("descheduled", stage), 0)
-            passages.append(Passage(at, free, answered, received, finished, cpu))
+            timings.append(StageTiming(at, free, answered, received, finished, cpu))
             at = self._free[stage] = finished
-        return passages
+        return timings
 
-    def submit(self, plan):
-        passages = self.passages(plan.rows)
-        results = [
-            Drawn(token, None if draw.sequence.sampling.logprobs is None else Logprob(-token))
-            for draw, token in zip(plan.draws, self._model.run(plan), strict=True)
-        ]
-        collected = passages[-1].finished + self.delays.get(("doorbell", None), 0)
+    def submit(self, window):
+        result = self.model.run(window)
+        if SAMPLED in window.tokens:
+            known = max(self._sampled_at[span.sequence] for span in window.spans)
+            self._free[0] = max(self._free[0], known)
+            self.planned_ahead += 1
+        result.timings = self.timings(len(window.tokens))
+        for output in window.outputs:
+            self._sampled_at[output.sequence] = result.timings[-1].finished
+        collected = result.timings[-1].finished + self.delays.get(("doorbell", None), 0)
         self._last = max(collected, self._last + 1e-7)
-        outcome = Outcome(plan, results, passages, self._last)
-        self._timers.append(self._loop.call_at(self._last, self._finish, outcome))
+        self._timers.append(self._loop.call_at(self._last, self._finish, result))
 
-    def _finish(self, outcome):
+    def _finish(self, result):
         self._timers.popleft()
         if self._held is None:
-            self._on_finished([outcome])
+            self._on_results([result])
         else:
-            self._held.append(outcome)
+            self._held.append(result)
 
     def hang(self):
         self._held = self._held or []
@@ -178,7 +181,7 @@ class SimulatedStages:
     def go_on(self):
         held, self._held = self._held, None
         if held:
-            self._on_finished(held)
+            self._on_results(held)
 
     def is_stuck(self):
         """However slow a window is, it makes progress."""
@@ -190,13 +193,13 @@ class SimulatedStages:
 
 
 def warmed_up(stages, costs, extra=()):
-    return [(n, SimulatedStages(stages, *costs, extra).passages(n)) for n in (1, 8, 32)]
+    return [(n, SimulatedStages(stages, *costs, extra).timings(n)) for n in (1, 8, 32)]
 
 
 def toy_draft(model=None, costs=(0.002, 0.0001)):
     """A draft model, which is always right unless its cache or `model` is wrong."""
     stages = SimulatedStages(1, *costs, model=model)
-    return Draft(stages, warmed_up(1, costs), shared_card().vocabulary)
+    return LoadedDraft(stages, warmed_up(1, costs), shared_card().vocabulary)
 
 
 class World:
@@ -231,13 +234,10 @@ class World:
         node.stages = SimulatedStages(config.stages, *costs, extra, ToyModel(*layers))
         node.service = Engine(node, shared_tracing(), self._name("engine"))
         card = card or shared_card()
-        facts = (model, card, fingerprint, frozenset([EOS]), context, kv_tokens, config)
+        facts = (model, card, fingerprint, frozenset([EOS]), context, config)
         pools = size_pools(config, kv_tokens, *layers)
-        more |= {
-            name: getattr(pools, name) for name in ("sliding_window", "sliding_pages", "states")
-        }
         node.service.serve(
-            LoadedModel(*facts, node.stages, warmed_up(config.stages, costs, extra), **more)
+            LoadedModel(*facts, pools, node.stages, warmed_up(config.stages, costs, extra), **more)
         )
         return node
 
@@ -280,7 +280,7 @@ async def fleet(*engines, **allocator):
 
 
 def running(node):
-    return [sequence.request for sequence in node.service.scheduler.sequences]
+    return [sequence.submit.request for sequence in node.service.instance.scheduler.sequences]
 
 
 def simulated(test):

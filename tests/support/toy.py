@@ -3,13 +3,17 @@ wrong page, state or image shows as wrong text."""
 
 import random
 from collections import defaultdict
+from types import SimpleNamespace
 
 import numpy as np
 
+from bellpull_schemas.messages import Logprob
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.window import SAMPLED, Pool, WindowResult
 
 EOS = 0
 VOCABULARY = 97
+FIRST_IMAGE_VALUE = 1000
 
 
 def _next_token(context, seed, choice):
@@ -28,16 +32,21 @@ def solo(prompt, count, seed=0, choice=0, eos=False):
 
 def encode(pixels, rows):
     """A tile's rows, of one float each. They go where tokens would."""
-    return np.array([[1000 + 100 * sum(pixels) + row] for row in range(rows)], np.float32)
+    return np.array(
+        [[FIRST_IMAGE_VALUE + 100 * sum(pixels) + row] for row in range(rows)], np.float32
+    )
+
+
+def encoder(encode=None, is_stuck=lambda: False):
+    return SimpleNamespace(encode=encode, is_stuck=is_stuck)
 
 
 class _Cache:
     def __init__(self):
         self._pages = defaultdict(lambda: [-1] * PAGE_TOKENS)
 
-    def copy(self, copies):
-        for source, target in copies:
-            self._pages[target] = list(self._pages[source])
+    def copy(self, source, target):
+        self._pages[target] = list(self._pages[source])
 
     def write(self, pages, at, value):
         assert pages[at // PAGE_TOKENS] >= 0
@@ -49,41 +58,84 @@ class _Cache:
         return cells[start % PAGE_TOKENS :][: end - start]
 
 
-class ToyModel:
-    """Does what the core does, in the same order: copies, then stores, then reads.
+class _Sequence:
+    """All that the windows have said of one."""
 
-    Sliding and recurrent layers hold digests of the whole past. Where those agree with the full
-    pages they leave the text alone, so that `solo` stands for every kind of model.
+    def __init__(self, new):
+        self.history, self.sampling, self.choice = list(new.tokens), new.sampling, new.choice
+        self.tables = {pool: [] for pool in Pool}
+        self.pages, self.sliding_pages, self.states = self.tables.values()
+        self.sampled = {}  # by position; only the latest
+
+
+class ToyModel:
+    """Does what the core does, in the same order: changes, then stores, then reads.
+
+    Sliding and recurrent layers hold digests of the whole past. Where those, and the history kept
+    for the penalties, agree with the full pages they leave the text alone, so that `solo` stands
+    for every kind of model.
     """
 
     def __init__(self, sliding_window=0, is_recurrent=False):
         self._window, self._is_recurrent = sliding_window, is_recurrent
         self._full, self._sliding, self._states = _Cache(), _Cache(), {}
+        self.sequences = {}
 
-    def run(self, plan):
-        self._full.copy(plan.page_copies)
-        self._sliding.copy(plan.sliding_copies)
-        for source, target in plan.state_copies:
-            self._states[target] = self._states.get(source)
-        inputs = [token for span in plan.spans for token in span.tokens]
-        for first, rows in plan.encoded:
-            inputs[first : first + len(rows)] = rows[:, 0].astype(int).tolist()
-        rows = [(s.sequence, at) for s in plan.spans for at in range(s.start, s.start + s.rows)]
+    def _apply_changes(self, window):
+        for removed in window.removed:
+            self.sequences.pop(removed, None)
+        for new in window.added:
+            assert new.id not in self.sequences
+            self.sequences[new.id] = _Sequence(new)
+        for edit in window.edits:
+            table = self.sequences[edit.sequence].tables[edit.pool]
+            assert edit.first <= len(table)
+            table[edit.first : edit.first + len(edit.entries)] = edit.entries
+        for copy in window.copies:
+            if copy.pool is Pool.STATES:
+                self._states[copy.target] = self._states.get(copy.source)
+            else:
+                cache = self._full if copy.pool is Pool.PAGES else self._sliding
+                cache.copy(copy.source, copy.target)
+
+    def run(self, window):
+        self._apply_changes(window)
+        rows = [
+            (self.sequences[span.sequence], at)
+            for span in window.spans
+            for at in range(span.position, span.position + span.rows)
+        ]
+        inputs = []
+        for (owner, at), token in zip(rows, window.tokens, strict=True):
+            inputs.append(owner.sampled[at] if token == SAMPLED else token)
+            assert at <= len(owner.history)
+            owner.history[at : at + 1] = inputs[-1:]
+        for embeddings in window.embeddings:
+            values = np.frombuffer(embeddings.floats, np.float32).astype(int).tolist()
+            inputs[embeddings.first_row : embeddings.first_row + len(values)] = values
         for (owner, at), value in zip(rows, inputs, strict=True):
             self._full.write(owner.pages, at, value)
         faults = self._partial_faults(rows, inputs) if self._window or self._is_recurrent else []
         for (owner, at), fault in zip(rows, faults, strict=False):
             if fault:
                 self._full.write(owner.pages, at, -2)
-        results = []
-        for draw in plan.draws:
-            owner, at = rows[draw.row]
-            context, sequence = self._full.read(owner.pages, 0, at + 1), draw.sequence
-            drawn = _next_token(context, sequence.sampling.seed, sequence.choice)
-            if draw.is_scored:
-                drawn = sequence.tokens[draw.position] + (min(context) < 0)
-            results.append(drawn)
-        return results
+        result = WindowResult(window.id)
+        for index, output in enumerate(window.outputs):
+            (owner, at), sequence = rows[output.row], self.sequences[output.sequence]
+            token = self.sample(sequence, self._full.read(owner.pages, 0, at + 1), output)
+            sequence.sampled = {output.position: token}
+            result.tokens.append(token)
+            if sequence.sampling.logprobs is not None:
+                result.logprobs[index] = Logprob(-token)
+        return result
+
+    def sample(self, sequence, context, output):
+        if context != (history := sequence.history[: output.position]):
+            pairs = zip(context, history, strict=True)
+            context = [c if c == h or c >= FIRST_IMAGE_VALUE else -3 for c, h in pairs]
+        if output.scored >= 0:
+            return output.scored + (min(context) < 0)
+        return _next_token(context, sequence.sampling.seed, sequence.choice)
 
     def _partial_faults(self, rows, inputs):
         digests = {}
@@ -101,8 +153,8 @@ class ToyModel:
                 seen = self._sliding.read(owner.sliding_pages, start, at + 1)
                 is_right = seen == digests[owner][start + 1 : at + 2]
             if self._is_recurrent:
-                before = self._states.get(owner.recurrent_state) if at else 0
-                self._states[owner.recurrent_state] = after = hash((before, value))
+                before = self._states.get(owner.states[0]) if at else 0
+                self._states[owner.states[0]] = after = hash((before, value))
                 is_right = is_right and after == digests[owner][at + 1]
             faults.append(not is_right)
         return faults

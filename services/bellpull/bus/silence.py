@@ -33,6 +33,10 @@ class Silence(Generic[Peer]):
             del self._expires[peer]
         return silent
 
+    def ticks(self, peer: Peer) -> int:
+        """Since it was last heard, less any `extra_ticks`."""
+        return self._now + self._limit_ticks - self._expires[peer]
+
     def __contains__(self, peer: Peer) -> bool:
         return peer in self._expires
 

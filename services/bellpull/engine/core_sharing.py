@@ -4,26 +4,16 @@ Engines that each ran a thread on every core would spend their time waiting for 
 system has put aside. Each one hears the others' claims and makes the same division.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 from msgspec.structs import replace
 
 from bellpull.bus.base import Bus, Headers
+from bellpull.bus.silence import Silence
 from bellpull.engine.loading import machine
+from bellpull.engine.loading.loaded_model import Threads
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import CoreClaim, Message
 
 SILENCE_TICKS = 4
-
-
-class Threads(NamedTuple):
-    """An engine's compute threads on the CPU."""
-
-    most: int
-    cores: list[int]
-    is_fixed: bool
-    use_share: Callable[[float], None]  # of them, from now on
 
 
 def divide(claims: list[CoreClaim]) -> dict[str, int]:
@@ -33,7 +23,7 @@ def divide(claims: list[CoreClaim]) -> dict[str, int]:
     for claim in claims:
         for core in claim.cores:
             takers.setdefault(core, []).append(claim)
-    # A core that few may use goes first, so that the rest can even things out.
+    # A core that few engines may use is dealt first, so that the other cores can even things out.
     for core in sorted(takers, key=lambda core: (len(takers[core]), core)):
         if wanting := [claim for claim in takers[core] if dealt[claim.engine] < claim.threads]:
             taker = min(wanting, key=lambda c: (not c.is_fixed, dealt[c.engine], c.engine))
@@ -48,7 +38,7 @@ class CoreSharing:
         self._threads: Threads | None = None
         self._own = CoreClaim(engine, [], 0)
         self._others: dict[str, CoreClaim] = {}
-        self._silence: dict[str, int] = {}
+        self._silence = Silence[str](SILENCE_TICKS)
         bus.subscribe(self._subject, self._receive)
 
     def start(self, threads: Threads) -> None:
@@ -64,15 +54,13 @@ class CoreSharing:
     def tick(self) -> None:
         if self._own.threads:
             self._bus.publish(self._subject, self._own)
-        for engine in list(self._others):
-            self._silence[engine] += 1
-            if self._silence[engine] > SILENCE_TICKS:
-                del self._others[engine], self._silence[engine]
-                self._divide()
+        for engine in self._silence.tick():
+            del self._others[engine]
+            self._divide()
 
     def _receive(self, claim: Message, headers: Headers) -> None:
         if self._threads and isinstance(claim, CoreClaim) and claim.engine != self._own.engine:
-            self._silence[claim.engine] = 0
+            self._silence.heard(claim.engine)
             if self._others.get(claim.engine) != claim:
                 self._others[claim.engine] = claim
                 self._divide()

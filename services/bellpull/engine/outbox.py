@@ -1,13 +1,15 @@
-"""Gathers tokens into frames, one frame for each gateway."""
+"""Gathers new tokens into frames, one frame for each gateway."""
 
 import asyncio
 
 from bellpull.bus.base import Bus
-from bellpull.engine.sequence import AttemptKey
+from bellpull.engine.scheduler.batch import FinishedBatch
+from bellpull.engine.sequence import Sequence
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import Frame, Update
+from bellpull_schemas.messages import Frame, Record, Update
 
-# Work per message saturates Python long before it saturates the bus.
+# The work for each message saturates Python long before it saturates the bus. First and last
+# tokens do not wait for the interval.
 FRAME_INTERVAL_S = 0.015
 
 
@@ -17,21 +19,34 @@ class Outbox:
         self._engine = engine
         self._fingerprint = fingerprint
         self._loop = asyncio.get_running_loop()
-        self._updates: dict[str, dict[int, Update]] = {}
+        self._updates: dict[Sequence, Update] = {}
         self._sent_at = float("-inf")
         self._timer: asyncio.TimerHandle | None = None
 
-    def update(self, key: AttemptKey, position: int) -> Update:
-        """The attempt's entry in the next frame. A new one starts at `position`."""
-        gateway, attempt = key
-        updates = self._updates.setdefault(gateway, {})
-        if attempt not in updates:
-            updates[attempt] = Update(attempt, position)
-        return updates[attempt]
+    def _update(self, sequence: Sequence, position: int) -> Update:
+        """The sequence's entry in the next frame. A new one starts at `position`."""
+        if (update := self._updates.get(sequence)) is None:
+            update = self._updates[sequence] = Update(sequence.attempt.id, position)
+        return update
 
-    def flush_soon(self) -> None:
+    def mention(self, sequence: Sequence) -> Update:
+        """Puts it into the next frame, which shows its gateway that the attempt is alive."""
+        return self._update(sequence, sequence.position)
+
+    def send(self, finished: list[FinishedBatch], records: list[tuple[Sequence, Record]]) -> None:
+        is_urgent = bool(records)
+        for batch, result, _, kept, _ in finished:
+            for index in kept:
+                sequence, position = batch.recipients[index], batch.window.outputs[index].position
+                update = self._update(sequence, position)
+                update.tokens.append(result.tokens[index])
+                if index in result.logprobs:
+                    update.logprobs.append(result.logprobs[index])
+                is_urgent |= position == sequence.prompt_length
+        for sequence, record in records:
+            self.mention(sequence).record = record
         wait_s = self._sent_at + FRAME_INTERVAL_S - self._loop.time()
-        if wait_s <= 0:
+        if is_urgent or wait_s <= 0:
             self.flush()
         elif self._timer is None and self._updates:
             self._timer = self._loop.call_later(wait_s, self.flush)
@@ -40,10 +55,11 @@ class Outbox:
         if self._timer:
             self._timer.cancel()
             self._timer = None
-        if not self._updates:
-            return
-        self._sent_at = self._loop.time()
-        for gateway, updates in self._updates.items():
-            frame = Frame(self._engine, self._fingerprint, self._sent_at, list(updates.values()))
+        by_gateway: dict[str, list[Update]] = {}
+        for sequence, update in self._updates.items():
+            by_gateway.setdefault(sequence.submit.gateway, []).append(update)
+        self._updates = {}
+        for gateway, updates in by_gateway.items():
+            self._sent_at = self._loop.time()
+            frame = Frame(self._engine, self._fingerprint, self._sent_at, updates)
             self._bus.publish(subjects.gateway(gateway), frame)
-        self._updates.clear()

@@ -1,154 +1,91 @@
-"""A sequence on an engine, and a window as the scheduler plans it."""
+"""One reply in the making, as an engine holds it."""
 
 from dataclasses import dataclass, field
-from enum import Enum, auto
-from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+from bellpull_schemas.messages import Attempt, Failure, Finish, Submit
 
-from bellpull import _core
-from bellpull_schemas.messages import Failure, Finish, Logprob, Sampling
-from bellpull_schemas.pages import extend_chain
-
-AttemptKey = tuple[str, int]  # gateway and attempt
-TileKey = tuple[str, bytes]  # tenant, and the digest of the pixels
-Rows = NDArray[np.float32]
-Copies = list[tuple[int, int]]  # (from, to)
+AttemptKey = tuple[str, int]  # the ids of the gateway and of its attempt
 
 
-class State(Enum):
-    WAITING = auto()  # has a slot, but no pages
-    RUNNING = auto()
-    DONE = auto()
+@dataclass(slots=True)
+class KVState:
+    """A sequence's share of the KV cache. Only the KVCacheManager changes it."""
 
-
-class PromptTile(NamedTuple):
-    """A square of an image, whose encoded rows stand in for the tokens from `start` to `end`."""
-
-    start: int
-    end: int
-    key: TileKey
-
-
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Sequence:
-    key: AttemptKey
-    request: str
-    choice: int
-    tenant: str
-    sampling: Sampling
-    tokens: list[int]  # the prompt and all that was generated
-    prompt_length: int
-    limit: int  # the length at which it ends
-    position: int  # of the next token to report
-    slot: int
-    spare: bool = False
-    tiles: tuple[PromptTile, ...] = ()
-    owner: str = ""
-    prompt_index: int = 0
-    resumed: bool = False  # it has had a slot before
-    is_capped: bool = False  # `limit` is this engine's, and the request allows more
-    first_length: int = 0  # of `tokens`, when it came here
-
-    state: State = State.WAITING
-    finish: Finish | None = None
-    error: Failure | None = None
-    next_draw: int = 0  # `position`, plus the draws that are in flight
+    pages: list[int] = field(default_factory=list)  # empty while it waits to be admitted
+    hashes: list[bytes] = field(default_factory=list)  # of its full pages
     computed: int = 0  # tokens whose keys and values are stored, or will be by windows in flight
-    pages: list[int] = field(default_factory=list)
-    sliding_pages: list[int] = field(default_factory=list)  # -1 for those that it no longer sees
-    recurrent_state: int = -1
-    hashes: list[bytes] = field(default_factory=list)
-    matched: int = 0  # tokens that it shared with an earlier sequence when it was admitted
-    cached_tokens: int = 0
-    preempted: bool = False  # and has not drawn since
-    mask_at: int = -1  # the latest position whose mask has come
-    masks_first_until: int = 0  # before this position, a row does not start without its mask
-    late_masks: int = 0
-    drafted: int = 0
-    accepted: int = 0
+    matched: int = 0  # tokens whose pages were in the prefix cache when it was last admitted
+    cached_tokens: int = 0  # tokens that the prefix cache has saved it from computing
+    preempted: bool = False  # it lost its pages, and has not yet caught up again
 
-    def __post_init__(self) -> None:
-        self.next_draw, self.first_length = self.position, len(self.tokens)
-        if self.sampling.grammar:
-            self.masks_first_until = len(self.tokens) + 1  # compiling may take long
+
+class Sequence:
+    """Speculation, grammars, images, and sliding and recurrent layers keep their own state."""
+
+    def __init__(self, id: int, submit: Submit, attempt: Attempt, slot: int, longest: int) -> None:
+        # These never change.
+        self.id = id  # its name in windows
+        self.submit = submit
+        self.attempt = attempt
+        self.prompt_length = len(submit.prompt)
+        self.limit = min(self.prompt_length + submit.max_tokens, longest)  # the length at its end
+
+        self.slot = slot  # only Slots changes it
+        self.kv = KVState()
+
+        # Only the methods below change these.
+        self.tokens = submit.prompt + attempt.generated
+        self.position = attempt.position  # of the next token to report
+        self.next_output = attempt.position  # `position`, plus the outputs of windows in flight
+        self.finish: Finish | None = None
+        self.error: Failure | None = None
+
+    def expect_output(self) -> None:
+        self.next_output += 1
+
+    def cancel_output(self) -> None:
+        self.next_output -= 1
+
+    def take_token(self, token: int) -> None:
+        """The token at `position`. It is known already if that lies in a prompt being scored."""
+        if self.position == len(self.tokens):
+            self.tokens.append(token)
+        self.position += 1
+
+    def end(self, finish: Finish, error: Failure | None) -> None:
+        is_cut_short = self.limit < self.prompt_length + self.submit.max_tokens
+        # An engine with a longer context may be able to carry it on.
+        self.finish = "yielded" if finish == "length" and is_cut_short else finish
+        self.error = error
+
+    @property
+    def key(self) -> AttemptKey:
+        return self.submit.gateway, self.attempt.id
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it has been admitted to the KV cache. Otherwise it waits, or has ended."""
+        return bool(self.kv.pages)
 
     @property
     def rows_left(self) -> int:
-        return len(self.tokens) - self.computed
+        return len(self.tokens) - self.kv.computed
 
     @property
-    def decoding(self) -> bool:
-        """Whether it is past its prompt, and needs one row for each token."""
-        return (
-            self.state is State.RUNNING
-            and self.rows_left <= 1
-            and self.computed >= self.prompt_length
-        )
+    def is_decoding(self) -> bool:
+        """Whether its prefill is over, so that it needs one row for each new token."""
+        computed = self.kv.computed
+        return computed >= self.prompt_length and len(self.tokens) - computed <= 1
 
     @property
-    def before_first_draw(self) -> bool:
-        return self.next_draw == self.prompt_length == len(self.tokens) == self.position
+    def is_prefilling(self) -> bool:
+        return self.is_running and not self.is_decoding
 
     @property
-    def waits_for_mask(self) -> bool:
-        return self.mask_at < len(self.tokens) < self.masks_first_until
+    def is_before_first_output(self) -> bool:
+        return self.next_output == self.prompt_length == len(self.tokens) == self.position
 
     def is_sibling_of(self, other: "Sequence") -> bool:
-        return self.request == other.request and self.prompt_index == other.prompt_index
-
-    def extend_hashes(self) -> None:
-        marks = [(tile.start, tile.key[1]) for tile in self.tiles]
-        extend_chain(self.hashes, self.tenant, self.tokens, marks)
-
-
-class Span(NamedTuple):
-    sequence: Sequence
-    start: int
-    rows: int
-    is_decode: bool
-    drafts: tuple[int, ...] = ()  # the tokens of its last rows, which are only guesses
-
-    @property
-    def tokens(self) -> list[int]:
-        end = self.start + self.rows - len(self.drafts)
-        return [*self.sequence.tokens[self.start : end], *self.drafts]
-
-
-class Draw(NamedTuple):
-    sequence: Sequence
-    row: int
-    position: int
-    is_scored: bool  # the token is given, and only its log-probability is wanted
-    drafts: tuple[int, ...] = ()  # it counts only if these turn out to be the tokens before it
-
-
-class Drawn(NamedTuple):
-    token: int  # VOID if its mask came too late
-    logprob: Logprob | None
-
-
-VOID = -1
-
-
-@dataclass(eq=False, slots=True)
-class Plan:
-    id: int
-    group: int
-    rows: int = 0
-    decode_rows: int = 0  # one for each decoding sequence; their spans come first
-    draft_rows: int = 0
-    spans: list[Span] = field(default_factory=list)
-    draws: list[Draw] = field(default_factory=list)
-    page_copies: Copies = field(default_factory=list)
-    sliding_copies: Copies = field(default_factory=list)
-    state_copies: Copies = field(default_factory=list)
-    encoded: list[tuple[int, Rows]] = field(default_factory=list)  # with the first row of each
-    masks: dict[int, _core.Mask] = field(default_factory=dict)  # by the draw's index
-    fair_rows: int = 0  # the decode rows that it would have with even groups
-    kept: list[tuple[Draw, Drawn]] = field(default_factory=list)  # set when it is committed
-
-    @property
-    def prompt_rows(self) -> int:
-        return self.rows - self.decode_rows - self.draft_rows
+        """Whether the two are replies to the same prompt of one request."""
+        ours, theirs = self.submit, other.submit
+        return ours.request == theirs.request and ours.prompt_index == theirs.prompt_index

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
+from bellpull.bus.silence import Silence
 from bellpull_schemas.messages import TICK_S
 
 # Progress is a strip of a matrix or a few MiB from disk, so even the slowest window shows some.
@@ -12,14 +13,18 @@ FATAL_TICKS = round(60 / TICK_S)
 
 class Watchdog:
     def __init__(self, parts: Mapping[str, Callable[[], bool]]) -> None:
-        """Each part says whether it has been stuck since it was last asked."""
+        """Each part, by name, says whether it has been stuck since it was last asked."""
         self._parts = parts
-        self._stuck = dict.fromkeys(parts, 0)  # ticks in a row
+        self._silence = Silence[str](FATAL_TICKS)
+        for name in parts:
+            self._silence.heard(name)
 
     def tick(self) -> None:
+        self._silence.tick()
         for name, is_stuck in self._parts.items():
-            self._stuck[name] = self._stuck[name] + 1 if is_stuck() else 0
+            if not is_stuck():
+                self._silence.heard(name)
 
     def stuck_for(self, ticks: int) -> str | None:
         """The name of a part that has been stuck for at least so long."""
-        return next((name for name, stuck in self._stuck.items() if stuck >= ticks), None)
+        return next((name for name in self._silence if self._silence.ticks(name) >= ticks), None)

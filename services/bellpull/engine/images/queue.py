@@ -1,109 +1,122 @@
-"""Fetches the tiles of images and has them encoded, one at a time, and caches the results."""
+"""Gets the tiles that sequences are about to prefill fetched and encoded, one at a time."""
 
 import asyncio
-from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
+from typing import Protocol
 
-from bellpull.engine.sequence import PromptTile, Rows, Sequence, State, TileKey
+from bellpull.bus.silence import Silence
+from bellpull.engine.scheduler.image_cache import ImageCache, TileKey, TileRows
+from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Failure
 
 CACHE_BYTES = 128 << 20
-# So that a large image does not push its own tiles out of the cache before they are read.
+# So that a large image does not push its own tiles out of the cache before they are prefilled.
 TILES_AHEAD = 4
-# A gateway is asked again after this long, and each time after twice as long.
+# A gateway is asked for pixels again after this long, and then after twice as long each time.
 FETCH_TICKS = 4
 
-Encode = Callable[[bytes], Rows]
+WantedTile = tuple[Sequence, bytes]  # its gateway has the pixels with this digest
 
 
-class Images:
+class TileEncoder(Protocol):
+    def encode(self, pixels: bytes) -> TileRows: ...
+
+    def is_stuck(self) -> bool: ...
+
+
+class EncoderQueue:
     def __init__(
         self,
-        encode: Encode,
-        fetch: Callable[[Sequence, bytes], None],  # asks its gateway for a digest's pixels
-        on_news: Callable[[], None],
-        on_error: Callable[[Sequence, Failure], None],
+        encoder: TileEncoder,
+        cache: ImageCache,
+        sequences: list[Sequence],  # the scheduler's, oldest first
+        fail: Callable[[Sequence, Failure], None],
+        wake: Callable[[], None],
     ) -> None:
-        self.encoded: OrderedDict[TileKey, Rows] = OrderedDict()  # least recently used first
-        self._encode = encode
-        self._fetch = fetch
-        self._on_news = on_news
-        self._on_error = on_error
+        self._encoder = encoder
+        self._cache = cache
+        self._sequences = sequences
+        self._fail = fail
+        self._wake = wake
         self._thread = ThreadPoolExecutor(1, "encoder")
-        self._job: asyncio.Future[Rows] | None = None
+        self._job: asyncio.Future[TileRows] | None = None
         self._encoding: TileKey | None = None
-        # Of each owner's next tile only, so an engine never holds a whole image.
-        self._pixels: dict[bytes, bytes] = {}  # by digest
-        self._asked: dict[bytes, int] = {}  # the ticks since, by digest
         self._last_owner = ""
+        # By digest, and only for each owner's next tile, so an engine never holds a whole image.
+        self._pixels: dict[bytes, bytes] = {}
+        self._patience_ticks: dict[bytes, int] = {}
+        self._asked = Silence[bytes](0)
 
-    def feed(self, sequences: list[Sequence]) -> None:
-        """Owners take turns at the encoder, and each one's oldest sequence goes first."""
-        wanted: dict[str, tuple[Sequence, TileKey]] = {}  # by owner
-        for sequence in sequences:
-            for tile in _tiles_ahead(sequence):
-                if tile.key in self.encoded:
-                    self.encoded.move_to_end(tile.key)
-                elif tile.key != self._encoding:
-                    wanted.setdefault(sequence.owner, (sequence, tile.key))
-        digests = {key[1]: sequence for sequence, key in wanted.values()}
-        self._pixels = {d: pixels for d, pixels in self._pixels.items() if d in digests}
-        self._asked = {d: ticks for d, ticks in self._asked.items() if d in digests}
-        for digest, sequence in digests.items():
-            if digest not in self._pixels and digest not in self._asked:
-                self._asked[digest] = 0
-                self._fetch(sequence, digest)
+    def feed(self) -> list[WantedTile]:
+        """Starts on the next tile if it can, and returns the tiles whose pixels to ask for."""
+        wanted = self._next_tiles()
         ready = [owner for owner, (_, key) in wanted.items() if key[1] in self._pixels]
         if ready and self._job is None:
+            # Owners take turns, in the order of their names.
             self._last_owner = min(ready, key=lambda owner: (owner <= self._last_owner, owner))
-            self._start(wanted[self._last_owner][1], sequences)
-            self.feed(sequences)  # so that the next tile comes while this one is encoded
+            self._start(wanted[self._last_owner][1])
+            wanted = self._next_tiles()  # so that the next tile comes while this one is encoded
+        digests = {key[1]: sequence for sequence, key in wanted.values()}
+        self._pixels = {d: pixels for d, pixels in self._pixels.items() if d in digests}
+        self._patience_ticks = {d: n for d, n in self._patience_ticks.items() if d in digests}
+        asking = []
+        for digest, sequence in digests.items():
+            waited = self._patience_ticks.get(digest, 0)
+            if digest not in self._pixels and not (waited and digest in self._asked):
+                self._patience_ticks[digest] = 2 * waited or FETCH_TICKS
+                self._asked.heard(digest, self._patience_ticks[digest])
+                asking.append((sequence, digest))
+        return asking
 
-    def take(self, digest: bytes, pixels: bytes) -> None:
-        if self._asked.pop(digest, None) is not None:
+    def _next_tiles(self) -> dict[str, tuple[Sequence, TileKey]]:
+        """By owner, the first tile that its oldest sequence lacks."""
+        wanted: dict[str, tuple[Sequence, TileKey]] = {}
+        for sequence in self._sequences:
+            for key in self._keys_ahead(sequence):
+                if key in self._cache.rows:
+                    self._cache.rows.move_to_end(key)
+                elif key != self._encoding:
+                    wanted.setdefault(sequence.submit.owner, (sequence, key))
+        return wanted
+
+    def _keys_ahead(self, sequence: Sequence) -> list[TileKey]:
+        # Until it is admitted, nobody knows which of its tiles lie in a cached prefix.
+        if not sequence.submit.images or not sequence.is_running:
+            return []
+        return [key for _, key in islice(self._cache.tiles_ahead(sequence), TILES_AHEAD)]
+
+    def take_pixels(self, digest: bytes, pixels: bytes) -> None:
+        if self._patience_ticks.pop(digest, None):
+            self._asked.forget(digest)
             self._pixels[digest] = pixels
-            self._on_news()
+            self._wake()
 
-    def tick(self, sequences: list[Sequence]) -> None:
-        for digest, ticks in self._asked.items():
-            self._asked[digest] = ticks = ticks + 1
-            if ticks >= FETCH_TICKS and ticks.bit_count() == 1:
-                for sequence in _needing(sequences, digest)[:1]:
-                    self._fetch(sequence, digest)
+    def tick(self) -> None:
+        if self._asked.tick():
+            self._wake()
 
-    def _start(self, key: TileKey, sequences: list[Sequence]) -> None:
+    def _start(self, key: TileKey) -> None:
         loop, self._encoding = asyncio.get_running_loop(), key
-        self._job = loop.run_in_executor(self._thread, self._encode, self._pixels[key[1]])
-        self._job.add_done_callback(partial(self._finish, key, sequences))
+        self._job = loop.run_in_executor(self._thread, self._encoder.encode, self._pixels[key[1]])
+        self._job.add_done_callback(partial(self._finish, key))
 
-    def _finish(self, key: TileKey, sequences: list[Sequence], job: asyncio.Future[Rows]) -> None:
+    def _finish(self, key: TileKey, job: asyncio.Future[TileRows]) -> None:
         if job.cancelled():
             return
         self._job = self._encoding = None
         if error := job.exception():
-            for sequence in _needing(sequences, key[1]):
-                self._on_error(sequence, Failure("image_failed", str(error)))
+            for sequence in [s for s in self._sequences if key in self._keys_ahead(s)]:
+                self._fail(sequence, Failure("image_failed", str(error)))
         else:
-            self.encoded[key] = rows = job.result()
-            while len(self.encoded) > max(TILES_AHEAD, CACHE_BYTES // rows.nbytes):
-                self.encoded.popitem(last=False)
-        self._on_news()
+            self._cache.rows[key] = rows = job.result()
+            while len(self._cache.rows) > max(TILES_AHEAD, CACHE_BYTES // rows.nbytes):
+                self._cache.rows.popitem(last=False)
+        self._wake()
 
     def close(self) -> None:
         if self._job:
             self._job.cancel()
         self._thread.shutdown(wait=False)
-
-
-def _needing(sequences: list[Sequence], digest: bytes) -> list[Sequence]:
-    return [s for s in sequences if any(tile.key[1] == digest for tile in _tiles_ahead(s))]
-
-
-def _tiles_ahead(sequence: Sequence) -> list[PromptTile]:
-    """Only admission tells which of them lie in a cached prefix."""
-    if sequence.state is not State.RUNNING:
-        return []
-    return list(islice((t for t in sequence.tiles if t.end > sequence.computed), TILES_AHEAD))

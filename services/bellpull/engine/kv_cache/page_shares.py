@@ -3,38 +3,44 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from bellpull.engine.kv_cache.pages import PagePool, pages_for
-from bellpull.engine.sequence import Sequence, State
+from bellpull.engine.kv_cache.pages import pages_for
+from bellpull.engine.sequence import Sequence
 
 
 class PageShares:
-    """At one moment. They count only when the pool is full."""
+    """The shares at one moment. They matter only when the pool is full."""
 
-    def __init__(self, by_rank: list[Sequence], pool: PagePool) -> None:
-        self._sequences = [sequence for sequence in by_rank if not sequence.spare]
-        self._pool = pool
+    def __init__(self, by_rank: list[Sequence], pool_size: int) -> None:
+        self._sequences = [sequence for sequence in by_rank if not sequence.submit.spare]
+        self._pool_size = pool_size
         self._held: Counter[str] = Counter()  # by request; a shared page counts for each holder
         self._requests: defaultdict[str, set[str]] = defaultdict(set)  # by owner
         for sequence in self._sequences:
-            self._held[sequence.request] += len(sequence.pages)
-            self._requests[sequence.owner].add(sequence.request)
+            self._held[sequence.submit.request] += len(sequence.kv.pages)
+            self._requests[sequence.submit.owner].add(sequence.submit.request)
 
     def _share(self, sequence: Sequence) -> float:
-        return self._pool.size / len(self._requests) / len(self._requests[sequence.owner])
+        return self._pool_size / len(self._requests) / len(self._requests[sequence.submit.owner])
 
-    def is_modest(self, waiting: Sequence) -> bool:
-        """Half a share leaves it room to grow, so that it is not the next to be preempted."""
-        wanted = self._held[waiting.request] + pages_for(len(waiting.tokens))
+    def has_claim(self, waiting: Sequence) -> bool:
+        """Whether a waiting sequence may take pages from requests that are over their share.
+
+        It may want half of its own share at most, or it would soon be preempted in its turn.
+        """
+        if waiting.submit.spare:
+            return False
+        wanted = self._held[waiting.submit.request] + pages_for(len(waiting.tokens))
         return wanted <= self._share(waiting) / 2
 
     def over_share(self, oldest: Sequence | None = None) -> Iterator[Sequence]:
-        """Those that must go for every request to be within its share, the youngest first.
+        """The sequences to preempt for every request to be within its share, youngest first.
 
-        It looks back as far as `oldest`, but never to the oldest of all, which so always finishes.
+        None is older than `oldest`. The oldest of all is never among them, so it always finishes.
         """
         held = self._held.copy()
         first = max(1, self._sequences.index(oldest) if oldest else 0)
         for sequence in reversed(self._sequences[first:]):
-            if sequence.state is State.RUNNING and held[sequence.request] > self._share(sequence):
-                held[sequence.request] -= len(sequence.pages)
+            request = sequence.submit.request
+            if sequence.is_running and held[request] > self._share(sequence):
+                held[request] -= len(sequence.kv.pages)
                 yield sequence

@@ -18,7 +18,7 @@ class PagePool:
         self, size: int, is_memory_short: Callable[[], bool], lists_changes: bool = False
     ) -> None:
         self.size = size
-        self._lists_changes = lists_changes
+        self._lists_changes = lists_changes  # to the prefix cache, for the allocator
         self._is_memory_short = is_memory_short
         self._touched = 0  # pages from here on were never used, so they take no memory yet
         self._free: list[int] = []
@@ -47,7 +47,7 @@ class PagePool:
         return self._by_hash.get(page_hash)
 
     def take(self) -> int:
-        """Needs `available` to be at least 1."""
+        """A page with one holder, evicting an idle one if it must. `available` must not be 0."""
         if self._free:
             page = self._free.pop()
         elif self._touched < self.size and not (self._idle and self._is_memory_short()):
@@ -66,7 +66,7 @@ class PagePool:
             self._holders[page] = self.holders(page) + 1
 
     def unshare(self, pages: list[int], index: int) -> tuple[int, int]:
-        """Puts a page of its own in the list, and returns the copy that must fill it."""
+        """Copy on write: replaces a shared page in a table, and returns (source, target)."""
         shared, pages[index] = pages[index], self.take()
         self.release([shared])
         return shared, pages[index]
@@ -85,7 +85,7 @@ class PagePool:
                     self._free.append(page)
 
     def publish(self, page: int, page_hash: bytes) -> None:
-        """Makes a full page findable, unless a twin of it already is."""
+        """Makes a full page findable, unless another with the same hash already is."""
         if page_hash not in self._by_hash:
             self._by_hash[page_hash] = page
             self._hash_of[page] = page_hash
@@ -113,13 +113,3 @@ class PagePool:
 
     def restart_changes(self) -> None:
         self._changes = dict.fromkeys(self._by_hash, True)
-
-    def check(self, holdings: Iterable[list[int]]) -> None:
-        """Raises unless the pool agrees with the page lists of all live sequences."""
-        counted: dict[int, int] = {}
-        for pages in holdings:
-            for page in pages:
-                counted[page] = counted.get(page, 0) + 1
-        everywhere = sorted([*self._free, *self._holders, *self._idle])
-        if counted != self._holders or everywhere != list(range(self._touched)):
-            raise AssertionError("a page has leaked, or is in two places")

@@ -1,34 +1,42 @@
-"""What sliding and recurrent layers have in common: they keep only a part of the past.
+"""What sliding-window and recurrent layers have in common: they keep only a part of the past.
 
-A cached prefix is of use only up to a place where that part was kept too.
+So for a model that has them, a cached prefix can be used only up to a position at which that part
+was kept too.
 """
 
 from typing import Protocol
 
 from bellpull.engine.kv_cache.pages import PagePool
-from bellpull.engine.sequence import Plan, Sequence
+from bellpull.engine.sequence import Sequence
+from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.window import Window
 
-# A template may write the end of a prompt differently once a reply follows it.
+# A chat template may write the end of a prompt differently once a reply follows it.
 REWRITTEN_TOKENS = 8
 
 
-class PartialMemory(Protocol):
+def next_turn_start(sequence: Sequence) -> int:
+    """The page boundary from which the conversation's next prompt may differ from this one."""
+    return (sequence.prompt_length - REWRITTEN_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
+
+
+class PartialCache(Protocol):
     pool: PagePool
 
     def can_resume(self, sequence: Sequence, pages: int) -> bool:
-        """Whether it has what the row after the sequence's first `pages` pages needs."""
+        """Whether this cache holds what the row after the sequence's first `pages` pages needs."""
 
     def resume(self, sequence: Sequence, pages: int) -> None:
-        """Replaces whatever the sequence has with that."""
+        """Gives the sequence those entries, in place of any that it has."""
 
-    def advance(self, sequence: Sequence, start: int, rows: int) -> None:
-        """Provides for a span of the window that is being planned."""
+    def provide(self, sequence: Sequence, start: int, rows: int) -> None:
+        """Makes room for a span of the window that is being planned."""
 
     def fork(self, leader: Sequence, follower: Sequence) -> None: ...
 
     def release(self, sequence: Sequence) -> None: ...
 
-    def seal(self, plan: Plan) -> None:
-        """Gives a finished plan the copies that must precede its rows."""
+    def seal(self, window: Window) -> None:
+        """Gives a fully planned window the edits and copies that must precede its rows."""
 
-    def holdings(self, sequence: Sequence) -> list[int]: ...
+    def held_by(self, sequence: Sequence) -> list[int]: ...

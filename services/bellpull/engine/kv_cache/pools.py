@@ -1,11 +1,11 @@
-"""How many slots an engine has, and how large its pools of memory are."""
+"""How large an engine's pools of pages and of recurrent states are."""
 
 from dataclasses import dataclass
 
 from bellpull.engine.config import MOST_DRAFTS, SchedulerConfig
 from bellpull.engine.kv_cache.pages import pages_for
 
-# A live state, and snapshots of the prompt, of the reply and of an earlier conversation.
+# One live state, and snapshots of the prompt, of the reply and of an earlier conversation.
 STATES_PER_SLOT = 4
 TOKENS_PER_STATE = 1024
 
@@ -19,7 +19,7 @@ class PoolSizes:
 
 
 def most_sliding_pages(config: SchedulerConfig, sliding_window: int) -> int:
-    """That one sequence holds: those its next row sees, and those of its rows in one window."""
+    """For one sequence: the pages that its next row attends to, and those of a window's rows."""
     return pages_for(sliding_window + max(config.window_tokens, MOST_DRAFTS + 1)) + 1
 
 
@@ -32,7 +32,7 @@ def size_pools(
 ) -> PoolSizes:
     """No pool shrinks when `kv_tokens` grows, so the largest size that fits can be bisected."""
     pages = pages_for(kv_tokens)
-    # A context that was asked for comes before the caches, which only save time.
+    # Memory goes first to a context that was asked for, and only then to keeping old prefixes.
     beyond = max(0, kv_tokens - context)
     sliding_pages = states = 0
     if sliding_window:

@@ -1,70 +1,87 @@
-"""The pages of sliding-window layers. A sequence holds only those that its next rows see."""
+"""The pages of sliding-window layers. A sequence holds only those that its next rows attend to."""
 
 from collections.abc import Iterable
 
+from bellpull.engine.kv_cache.changes import PoolChanges
 from bellpull.engine.kv_cache.pages import PagePool, pages_for
-from bellpull.engine.kv_cache.partial import REWRITTEN_TOKENS
-from bellpull.engine.sequence import Copies, Plan, Sequence
+from bellpull.engine.kv_cache.partial import next_turn_start
+from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.window import Pool, Window
 
-UNSEEN = -1
+UNSEEN = -1  # in a page table: the sliding window has moved past this page
 
 
 class SlidingPages:
-    def __init__(self, pool: PagePool, window: int, most_each: int) -> None:
+    """A PartialCache."""
+
+    def __init__(self, pool: PagePool, sliding_window: int, most_pages_each: int) -> None:
         self.pool = pool
-        self._window = window
-        self._most_each = most_each
-        self._copies: Copies = []
+        self._sliding_window = sliding_window
+        self._most_pages_each = most_pages_each
+        self._tables: dict[Sequence, list[int]] = {}
+        self._changes = PoolChanges(Pool.SLIDING_PAGES)
 
     def has_room_for(self, page_counts: Iterable[int]) -> bool:
-        """For sequences of these lengths. While that holds, none of them ever lacks a page."""
-        return sum(min(count, self._most_each) for count in page_counts) <= self.pool.size
+        """For sequences that are so many pages long. While true, none of them lacks a page."""
+        return sum(min(count, self._most_pages_each) for count in page_counts) <= self.pool.size
 
     def _first_seen(self, position: int) -> int:
-        return max(0, position - self._window + 1) // PAGE_TOKENS
+        """The index of the first page that the row at `position` attends to."""
+        return max(0, position - self._sliding_window + 1) // PAGE_TOKENS
 
     def _cached(self, sequence: Sequence, pages: int) -> Iterable[int | None]:
-        return map(self.pool.find, sequence.hashes[self._first_seen(pages * PAGE_TOKENS) : pages])
+        first = self._first_seen(pages * PAGE_TOKENS)
+        return map(self.pool.find, sequence.kv.hashes[first:pages])
 
     def can_resume(self, sequence: Sequence, pages: int) -> bool:
         return None not in self._cached(sequence, pages)
 
     def resume(self, sequence: Sequence, pages: int) -> None:
         hits = [page for page in self._cached(sequence, pages) if page is not None]
-        self.pool.share(hits)
-        self.release(sequence)
-        sequence.sliding_pages = [UNSEEN] * (pages - len(hits)) + hits
-
-    def advance(self, sequence: Sequence, start: int, rows: int) -> None:
-        # Pages go only now, a window late, so that the last rows can still be taken back.
-        pages = sequence.sliding_pages
-        index = self._first_seen(start) - 1
-        while index >= 0 and pages[index] != UNSEEN:
-            self.pool.release([pages[index]], self._is_worth_keeping(sequence, index))
-            pages[index] = UNSEEN
-            index -= 1
-        index = start // PAGE_TOKENS
-        if index < len(pages) and self.pool.holders(pages[index]) > 1:
-            self._copies.append(self.pool.unshare(pages, index))
-        pages += [self.pool.take() for _ in range(len(pages), pages_for(start + rows))]
-
-    def _is_worth_keeping(self, sequence: Sequence, index: int) -> bool:
-        """The rest of a long prompt or reply must not push other conversations' ends out."""
-        turn = (sequence.prompt_length - REWRITTEN_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
-        ends_prompt = self._first_seen(turn) <= index < sequence.prompt_length // PAGE_TOKENS
-        return ends_prompt or index < sequence.matched // PAGE_TOKENS
+        self._replace_table(sequence, [UNSEEN] * (pages - len(hits)) + hits)
 
     def fork(self, leader: Sequence, follower: Sequence) -> None:
-        self.pool.share(self.holdings(leader))
-        follower.sliding_pages = list(leader.sliding_pages)
+        self._replace_table(follower, list(self._tables[leader]))
+
+    def _replace_table(self, sequence: Sequence, table: list[int]) -> None:
+        self.pool.share(page for page in table if page != UNSEEN)
+        self.release(sequence)
+        self._tables[sequence] = table
+        self._changes.edit(sequence.id, table, 0)
+
+    def provide(self, sequence: Sequence, start: int, rows: int) -> None:
+        # Pages are released only now, a window late, so that the last rows could still be redone.
+        table = self._tables[sequence]
+        index = self._first_seen(start) - 1
+        while index >= 0 and table[index] != UNSEEN:
+            self.pool.release([table[index]], self._is_worth_keeping(sequence, index))
+            table[index] = UNSEEN
+            index -= 1
+        index = start // PAGE_TOKENS
+        if index < len(table) and self.pool.holders(table[index]) > 1:
+            self._changes.copy(*self.pool.unshare(table, index))
+            self._changes.edit(sequence.id, table, index)
+        while len(table) < pages_for(start + rows):
+            self._changes.edit(sequence.id, table, len(table))
+            table.append(self.pool.take())
+
+    def _is_worth_keeping(self, sequence: Sequence, index: int) -> bool:
+        """The middle of a long prompt or reply must not evict the ends of other conversations."""
+        first = self._first_seen(next_turn_start(sequence))
+        ends_prompt = first <= index < sequence.prompt_length // PAGE_TOKENS
+        return ends_prompt or index < sequence.kv.matched // PAGE_TOKENS
+
+    def publish(self, sequence: Sequence, index: int) -> None:
+        self.pool.publish(self._tables[sequence][index], sequence.kv.hashes[index])
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(self.holdings(sequence))
-        sequence.sliding_pages = []
+        self.pool.release(self.held_by(sequence))
+        self._tables.pop(sequence, None)
+        self._changes.forget(sequence.id)
 
-    def seal(self, plan: Plan) -> None:
-        plan.sliding_copies, self._copies = self._copies, []
+    def seal(self, window: Window) -> None:
+        self._changes.move_into(window)
 
-    def holdings(self, sequence: Sequence) -> list[int]:
-        return [page for page in sequence.sliding_pages if page != UNSEEN]
+    def held_by(self, sequence: Sequence) -> list[int]:
+        return [page for page in self._tables.get(sequence, ()) if page != UNSEEN]

@@ -1,98 +1,116 @@
 """The states of recurrent layers: one for each running sequence, and snapshots in the rest.
 
 A snapshot is an idle entry of the pool, found by the hash of the page that it follows. The pool is
-larger than the number of slots, so there is always an entry to take.
+larger than the number of slots, so there is always an entry to take. Every copy runs at the start
+of the next window, whichever group that window is for.
 """
 
 from dataclasses import dataclass
 
+from bellpull.engine.kv_cache.changes import PoolChanges
 from bellpull.engine.kv_cache.pages import PagePool
-from bellpull.engine.kv_cache.partial import REWRITTEN_TOKENS
-from bellpull.engine.sequence import Copies, Plan, Sequence
+from bellpull.engine.kv_cache.partial import next_turn_start
+from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.window import Pool, Window
 
-# A snapshot costs a copy and may cut a chunk short, which fewer tokens would not repay.
+# A snapshot costs a copy and may cut a chunk short, which saving fewer tokens would not repay.
 LEAST_TOKENS = 2 * PAGE_TOKENS
-# For prompts that turn out to share a long beginning.
+# Prefill also takes one at this interval, for prompts that turn out to share a long beginning.
 SPARSE_TOKENS = 1024
 
 
 @dataclass(slots=True)
-class _Trail:
-    saved: int  # the position of its latest snapshot
-    stops: dict[int, bool]  # where it will take others while reading, and whether each matters
-    rolling: bytes | None = None  # the reply's snapshot, which the next one replaces
+class _LiveState:
+    entry: int  # in the pool
+    saved_at: int  # the position of the sequence's latest snapshot
+    stops: dict[int, bool]  # where prefill takes snapshots, and whether each is worth keeping
+    reply_snapshot: bytes | None = None  # the hash of the one that decoding replaces as it goes
 
 
-class States:
+class RecurrentStates:
+    """A PartialCache."""
+
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
-        self._trails: dict[Sequence, _Trail] = {}
-        # A copy runs at the start of the next window, whichever group that is for.
-        self._copies: Copies = []
-        self._forks: Copies = []  # these must wait for the rows that are being planned
+        self._live: dict[Sequence, _LiveState] = {}
+        self._changes = PoolChanges(Pool.STATES)
+        # These two are about the window being planned, and can be acted on only after its rows.
+        self._span_ends: dict[Sequence, int] = {}
+        self._forks: list[tuple[int, int]] = []
 
     def can_resume(self, sequence: Sequence, pages: int) -> bool:
-        return self.pool.find(sequence.hashes[pages - 1]) is not None
+        return self.pool.find(sequence.kv.hashes[pages - 1]) is not None
 
     def resume(self, sequence: Sequence, pages: int) -> None:
-        snapshot = self.pool.find(sequence.hashes[pages - 1]) if pages else None
+        snapshot = self.pool.find(sequence.kv.hashes[pages - 1]) if pages else None
         held = [] if snapshot is None else [snapshot]
-        self.pool.share(held)
-        if sequence.recurrent_state < 0:
-            sequence.recurrent_state = self.pool.take()
-        self._copies += [(source, sequence.recurrent_state) for source in held]
+        self.pool.share(held)  # or taking an entry might evict it
+        entry = self._start(sequence, pages * PAGE_TOKENS, _stops(sequence, pages * PAGE_TOKENS))
+        for source in held:
+            self._changes.copy(source, entry)
         self.pool.release(held)
-        self._trails[sequence] = _Trail(pages * PAGE_TOKENS, _stops(sequence, pages * PAGE_TOKENS))
-
-    def next_stop(self, sequence: Sequence) -> int:
-        """Where its chunk must end at the latest."""
-        return min(self._trails[sequence].stops, default=sequence.limit)
-
-    def advance(self, sequence: Sequence, start: int, rows: int) -> None:
-        """A state is updated in place."""
 
     def fork(self, leader: Sequence, follower: Sequence) -> None:
-        follower.recurrent_state = self.pool.take()
-        self._forks.append((leader.recurrent_state, follower.recurrent_state))
-        self._trails[follower] = _Trail(self._trails[leader].saved, {})
+        source = self._live[leader]
+        self._forks.append((source.entry, self._start(follower, source.saved_at, {})))
+
+    def _start(self, sequence: Sequence, saved_at: int, stops: dict[int, bool]) -> int:
+        entry = self._live[sequence].entry if sequence in self._live else self.pool.take()
+        self._live[sequence] = _LiveState(entry, saved_at, stops)
+        self._changes.edit(sequence.id, [entry], 0)
+        return entry
+
+    def next_stop(self, sequence: Sequence) -> int:
+        return min(self._live[sequence].stops, default=sequence.limit)
+
+    def provide(self, sequence: Sequence, start: int, rows: int) -> None:
+        self._span_ends[sequence] = start + rows
 
     def release(self, sequence: Sequence) -> None:
-        self.pool.release(self.holdings(sequence))
-        self._trails.pop(sequence, None)
-        sequence.recurrent_state = -1
+        self.pool.release(self.held_by(sequence))
+        self._live.pop(sequence, None)
+        self._changes.forget(sequence.id)
 
-    def seal(self, plan: Plan) -> None:
-        plan.state_copies, self._copies, self._forks = self._copies, self._forks, []
-        for span in plan.spans:
-            sequence, at = span.sequence, span.sequence.computed
-            trail = self._trails[sequence]
-            if at in trail.stops:
-                self._snapshot(sequence, trail.stops.pop(at))
-            elif span.is_decode and at % PAGE_TOKENS == 0 and at - trail.saved >= LEAST_TOKENS:
-                if trail.rolling:
-                    self.pool.forget(trail.rolling)
-                trail.rolling = self._snapshot(sequence, matters=True)
+    def seal(self, window: Window) -> None:
+        self._changes.move_into(window)
+        for source, target in self._forks:
+            self._changes.copy(source, target)
+        for sequence, end in self._span_ends.items():
+            if sequence.kv.computed == end:  # otherwise the token of its row is not yet known
+                self.snapshot_if_due(sequence)
+        self._span_ends, self._forks = {}, []
 
-    def _snapshot(self, sequence: Sequence, matters: bool) -> bytes | None:
-        """Returns its hash, unless there was such a snapshot already."""
-        self._trails[sequence].saved = sequence.computed
-        page_hash = sequence.hashes[sequence.computed // PAGE_TOKENS - 1]
+    def snapshot_if_due(self, sequence: Sequence) -> None:
+        """Call it when the windows submitted so far leave the state at `kv.computed`."""
+        live, at = self._live[sequence], sequence.kv.computed
+        is_reply_page_end = at > sequence.prompt_length and at % PAGE_TOKENS == 0
+        if at in live.stops:
+            self._snapshot(sequence, live.stops.pop(at))
+        elif is_reply_page_end and at - live.saved_at >= LEAST_TOKENS:
+            if live.reply_snapshot:
+                self.pool.forget(live.reply_snapshot)
+            live.reply_snapshot = self._snapshot(sequence, is_worth_keeping=True)
+
+    def _snapshot(self, sequence: Sequence, is_worth_keeping: bool) -> bytes | None:
+        """Returns the snapshot's hash, or None if there already was one for this prefix."""
+        live, kv = self._live[sequence], sequence.kv
+        live.saved_at = kv.computed
+        page_hash = kv.hashes[kv.computed // PAGE_TOKENS - 1]
         if self.pool.find(page_hash) is not None:
             return None
         snapshot = self.pool.take()
-        self._copies.append((sequence.recurrent_state, snapshot))
+        self._changes.copy(live.entry, snapshot)
         self.pool.publish(snapshot, page_hash)
-        self.pool.release([snapshot], matters)
+        self.pool.release([snapshot], is_worth_keeping)
         return page_hash
 
-    def holdings(self, sequence: Sequence) -> list[int]:
-        return [sequence.recurrent_state] if sequence.recurrent_state >= 0 else []
+    def held_by(self, sequence: Sequence) -> list[int]:
+        return [self._live[sequence].entry] if sequence in self._live else []
 
 
 def _stops(sequence: Sequence, start: int) -> dict[int, bool]:
-    """Where it parts from an earlier prompt, and where the next turn may part from it."""
-    turn = (sequence.prompt_length - REWRITTEN_TOKENS) // PAGE_TOKENS * PAGE_TOKENS
+    """Worth keeping: where the prompt parts from an earlier one, and where the next turn will."""
     stops = dict.fromkeys(range(SPARSE_TOKENS, len(sequence.tokens), SPARSE_TOKENS), False)
-    stops |= {sequence.matched: True, turn: True}
-    return {at: matters for at, matters in stops.items() if at - start >= LEAST_TOKENS}
+    stops |= {sequence.kv.matched: True, next_turn_start(sequence): True}
+    return {at: keep for at, keep in stops.items() if at - start >= LEAST_TOKENS}

@@ -2,14 +2,24 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.core_sharing import Threads
-from bellpull.engine.executor.local import Runner, WarmUp
-from bellpull.engine.images.queue import Encode
+from bellpull.engine.executor.base import Executor, WarmUp
+from bellpull.engine.images.queue import TileEncoder
+from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull_schemas.messages import ModelCard
+
+
+class Threads(NamedTuple):
+    """An engine's compute threads on the CPU."""
+
+    most: int
+    cores: list[int]  # on which they may run
+    is_fixed: bool  # by --threads
+    use_share: Callable[[float], None]  # lets only this share of the threads work from now on
 
 
 @dataclass
@@ -19,16 +29,12 @@ class LoadedModel:
     fingerprint: str
     eos_tokens: frozenset[int]
     context: int
-    kv_tokens: int
     config: SchedulerConfig
-    runner: Runner
+    pools: PoolSizes
+    executor: Executor
     warm_up: WarmUp
     experts: Experts | None = None
-    is_memory_short: Callable[[], bool] = lambda: False
-    sliding_window: int = 0
-    sliding_pages: int = 0
-    states: int = 0
-    encode: Encode | None = None
-    is_encoder_stuck: Callable[[], bool] | None = None
+    is_memory_short: Callable[[], bool] = lambda: False  # the machine's, where the pages lie in it
+    encoder: TileEncoder | None = None  # for a model whose card has `vision`
     speculation: Speculation | None = None
-    threads: Threads | None = None
+    threads: Threads | None = None  # if any stage is on the CPU

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from bellpull import _core
-from bellpull.engine.core_sharing import Threads
-from bellpull.engine.executor.local import CoreRunner, slowest_row_s, warm_up
-from bellpull.engine.images.encoder import Encoder
+from bellpull.engine.executor.local import LocalExecutor
+from bellpull.engine.images.encoder import VisionEncoder
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading import machine
@@ -18,7 +17,7 @@ from bellpull.engine.loading.card import have_same_tokens, make_card
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import Cpu, numerics
 from bellpull.engine.loading.experts import MIB, Experts
-from bellpull.engine.loading.loaded_model import LoadedModel
+from bellpull.engine.loading.loaded_model import LoadedModel, Threads
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
@@ -28,7 +27,7 @@ from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.engine.loading.weights.locate import locate
 from bellpull.engine.models import describe
-from bellpull.engine.scheduler.speculation import Draft, Speculation
+from bellpull.engine.scheduler.speculation import LoadedDraft, Speculation
 from bellpull.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -101,7 +100,7 @@ class Starter:
         sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
         expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
         plans = [
-            _core.StagePlan.decoder(
+            _core.StageSpec.decoder(
                 s.device.backend(s.threads),
                 spec,
                 s.first,
@@ -179,7 +178,8 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
         if planned.encoder and model.vision:
             pools = PoolSizes(pages_for(planned.encoder.model.context))
             stage = whole(planned.encoder, c.stages[0])
-            encoder = Encoder(model.vision, starter.start(planned.encoder, [stage], pools))
+            encoding = LocalExecutor(starter.start(planned.encoder, [stage], pools))
+            encoder = VisionEncoder(model.vision, encoding)
         if draft:
             pools = PoolSizes(c.pools.pages, sliding_pages=c.pools.pages)
             drafting = starter.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
@@ -206,28 +206,24 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
     if settings.most_drafts and not model.is_recurrent:
         drafter = None
         if draft and drafting:
-            size = draft.weights.model.vocabulary
-            drafter = Draft(CoreRunner(drafting), warm_up(drafting, size), size)
+            size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)
+            drafter = LoadedDraft(small, small.warm_up(size), size)
         speculation = Speculation(settings.most_drafts, drafter)
-    timed = warm_up(pipeline, card.vocabulary)
     has_gpu = not all(isinstance(stage.device, Cpu) for stage in c.stages)
+    executor = LocalExecutor(pipeline, has_gpu)
     return LoadedModel(
         name=name,
         card=card,
         fingerprint=f"{digest}-{arithmetic}-{settings.cache_type}-k{_core.KERNEL_VERSION}",
         eos_tokens=vocabulary.eos_tokens,
         context=c.context,
-        kv_tokens=c.kv_tokens,
         config=c.config,
-        runner=CoreRunner(pipeline, slowest_row_s(timed) if has_gpu else 0.0),
-        warm_up=timed,
+        pools=c.pools,
+        executor=executor,
+        warm_up=executor.warm_up(card.vocabulary),
         experts=c.experts,
         is_memory_short=machine.is_memory_short if has_pages_in_host else lambda: False,
-        sliding_window=c.pools.sliding_window,
-        sliding_pages=c.pools.sliding_pages,
-        states=c.pools.states,
-        encode=encoder.encode if encoder else None,
-        is_encoder_stuck=encoder.is_stuck if encoder else None,
+        encoder=encoder,
         speculation=speculation,
         threads=_threads(settings, c.stages),
     )

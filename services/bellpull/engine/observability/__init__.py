@@ -1,1 +1,1 @@
-"""The flight recorder: what each window cost, what was lost, and why."""
+"""What each window cost, what was lost and why: as records, metrics, spans and stalls."""

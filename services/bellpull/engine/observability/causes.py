@@ -1,123 +1,126 @@
-"""Names the causes of a window's lost time, from its recorded times and its shape alone."""
+"""Names the causes of a window's lost time, from its timings and its size alone."""
 
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from bellpull.engine.executor.local import Outcome, Passage
-from bellpull.engine.observability.costs import SLOW_FACTOR, CostModel, Load
-from bellpull.engine.sequence import Plan
+from bellpull.engine.observability.costs import SLOW_FACTOR, CostModel, WindowSize
+from bellpull.engine.scheduler.batch import Batch, FinishedBatch
 from bellpull.telemetry.stalls import Blame, Cause
+from bellpull_schemas.window import StageTiming
 
-# A wake-up, a hand-off or a turn of the scheduler that is quicker than this is in order.
-PROMPT_ENOUGH_S = 0.001
-# A stage that takes this many times the average holds the others up.
+# A wake-up, a hand-off or a turn of the scheduler that is quicker than this is no loss.
+NEGLIGIBLE_S = 0.001
+# A stage that takes this many times the stages' average holds the others up.
 LOPSIDED = 1.25
 REMEMBERED_VISITS = 64
 
-Tally = defaultdict[Blame, float]
+Tally = defaultdict[Blame, float]  # lost seconds
 
 
 @dataclass
-class Visit:
-    """A stretch of one stage's time, and how much of it was lost to what."""
+class StageVisit:
+    """The time that one window spent at one stage, and how much of it was lost to what."""
 
     start: float
     end: float
     losses: dict[Blame, float]
-    prompt_s: float  # spent on prompt rows, which is a loss only to other requests
-    prompt_rows: dict[str, int]  # by request
+    prefill_s: float  # spent on prefill rows, which is a loss only to other requests
+    prefill_rows: dict[str, int]  # by request
 
-    def charge(self, tally: Tally, request: str | None, share: float = 1.0) -> None:
+    def charge(self, tally: Tally, request: str | None) -> None:
         for blame, lost_s in self.losses.items():
-            tally[blame] += lost_s * share
-        if self.prompt_s:
-            own = self.prompt_rows.get(request or "", 0) / sum(self.prompt_rows.values())
+            tally[blame] += lost_s
+        if self.prefill_s:
+            own = self.prefill_rows.get(request or "", 0) / sum(self.prefill_rows.values())
             if own < 1:
-                tally[Cause.PROMPT, None] += self.prompt_s * (1 - own) * share
+                tally[Cause.PROMPT, None] += self.prefill_s * (1 - own)
 
 
 @dataclass
-class Verdict:
-    outcome: Outcome
-    group_free: float
-    visits: list[Visit]
-    usual_s: list[float]  # by stage
-    drafting_s: float = 0.0  # how long its drafts may have taken without being a loss
+class WindowAnalysis:
+    finished: FinishedBatch
+    group_free: float  # when its group's previous window came back, or this one began if earlier
+    visits: list[StageVisit]
+    usual_s: list[float]  # by stage, for a window of this size
+    drafting_s: float = 0.0  # how long making its drafts may have taken without being a loss
 
 
-class Analyst:
+class CauseFinder:
     def __init__(self, stages: int, groups: int) -> None:
         self._groups = groups
         self._costs = [CostModel() for _ in range(stages)]
-        self._history = [deque[Visit](maxlen=REMEMBERED_VISITS) for _ in range(stages)]
-        self._collected: dict[int, float] = {}  # by group
+        self._visits = [deque[StageVisit](maxlen=REMEMBERED_VISITS) for _ in range(stages)]
+        self._collected: dict[int, float] = {}  # each group's latest window
 
-    def learn_warm_up(self, rows: int, passages: list[Passage]) -> None:
-        for costs, passage in zip(self._costs, passages, strict=True):
-            costs.learn_warm_up(rows, _cost_s(passage))
+    def learn_warm_up(self, rows: int, timings: list[StageTiming]) -> None:
+        for costs, timing in zip(self._costs, timings, strict=True):
+            costs.learn_warm_up(rows, _cost_s(timing))
 
-    def examine(self, outcome: Outcome) -> Verdict:
+    def analyse(self, finished: FinishedBatch) -> WindowAnalysis:
         """Call it once for each window, in order."""
-        plan = outcome.plan
-        load = Load.of(plan.spans, len(plan.draws))
-        prompt_rows: defaultdict[str, int] = defaultdict(int)
-        for span in plan.spans[plan.decode_rows :]:
-            prompt_rows[span.sequence.request] += span.rows
-        group_free = min(self._collected.get(plan.group, 0.0), outcome.passages[0].rung)
-        self._collected[plan.group] = outcome.collected
-        verdict = Verdict(outcome, group_free, [], [])
-        for stage, passage in enumerate(outcome.passages):
-            costs = self._costs[stage]
-            cost_s = _cost_s(passage)
-            usual_s = costs.judge(load, cost_s)
-            mask_wait_s = outcome.mask_wait_s if passage is outcome.passages[-1] else 0.0
-            losses = _measured_losses(stage, passage, cost_s, mask_wait_s)
+        batch, timings = finished.batch, finished.result.timings
+        spans, first = batch.window.spans, batch.decode_rows
+        size = WindowSize.of(spans, len(batch.window.outputs))
+        prefill_rows: defaultdict[str, int] = defaultdict(int)
+        for sequence, span in zip(batch.sequences[first:], spans[first:], strict=True):
+            prefill_rows[sequence.submit.request] += span.rows
+        group_free = min(self._collected.get(batch.group, 0.0), timings[0].rung)
+        self._collected[batch.group] = finished.collected
+        analysis = WindowAnalysis(finished, group_free, [], [])
+        for stage, timing in enumerate(timings):
+            costs, cost_s = self._costs[stage], _cost_s(timing)
+            usual_s = costs.judge(size, cost_s)
+            mask_wait_s = finished.result.mask_wait_s if timing is timings[-1] else 0.0
+            losses = _measured_losses(stage, timing, cost_s, mask_wait_s)
             if cost_s > SLOW_FACTOR * usual_s:
                 losses[Cause.SLOW_STAGE, stage] = cost_s - usual_s
                 cost_s = usual_s
             decode_s = cost_s
-            if prompt_rows:
-                decode_s = min(cost_s, _decode_cost(costs, plan, plan.decode_rows))
-            if plan.fair_rows < plan.decode_rows:
-                fair_s = min(decode_s, _decode_cost(costs, plan, plan.fair_rows))
+            if prefill_rows:
+                decode_s = min(cost_s, _decode_cost_s(costs, batch, batch.decode_rows))
+            if batch.fair_rows < batch.decode_rows:
+                fair_s = min(decode_s, _decode_cost_s(costs, batch, batch.fair_rows))
                 losses[Cause.UNEVEN_GROUPS, None] = decode_s - fair_s
-            start = max(passage.rung, passage.free)
-            visit = Visit(start, passage.finished, losses, cost_s - decode_s, prompt_rows)
-            self._history[stage].append(visit)
-            verdict.visits.append(visit)
-            verdict.usual_s.append(usual_s)
-        if plan.draft_rows:
-            verdict.drafting_s = sum(verdict.usual_s) * max(len(s.drafts) for s in plan.spans)
-        return verdict
+            start = max(timing.rung, timing.free)
+            visit = StageVisit(start, timing.finished, losses, cost_s - decode_s, prefill_rows)
+            self._visits[stage].append(visit)
+            analysis.visits.append(visit)
+            analysis.usual_s.append(usual_s)
+        if batch.draft_rows:
+            analysis.drafting_s = sum(analysis.usual_s) * max(map(len, batch.drafts.values()))
+        return analysis
 
-    def losses(self, verdict: Verdict, since: float, request: str | None) -> dict[Blame, float]:
+    def losses(self, analysis: WindowAnalysis, since: float, request: str | None) -> Tally:
         """What a sequence lost between `since` and the end of this window.
 
-        `request` is None for a decoding sequence, to which every prompt is a loss.
+        `request` is None for a decoding sequence, to which every prefill row is a loss.
         """
         tally: Tally = defaultdict(float)
-        passages = verdict.outcome.passages
-        # Until its group's last window came back, it had a reason to wait. After that it had none.
-        if verdict.group_free - since > PROMPT_ENOUGH_S:
-            self._charge_wait(tally, range(len(passages)), since, verdict.group_free, request)
-        wait_s = passages[0].rung - max(since, verdict.group_free) - verdict.drafting_s
-        if wait_s > PROMPT_ENOUGH_S:
+        batch, result, collected, *_ = analysis.finished
+        timings = result.timings
+        # It had to wait for its group's previous window. For any wait after that, nothing accounts.
+        if analysis.group_free - since > NEGLIGIBLE_S:
+            self._charge_wait(tally, range(len(timings)), since, analysis.group_free, request)
+        wait_s = timings[0].rung - max(since, analysis.group_free) - analysis.drafting_s
+        if wait_s > NEGLIGIBLE_S:
             tally[Cause.UNEXPLAINED, None] += wait_s
-        for stage, (passage, visit) in enumerate(zip(passages, verdict.visits, strict=True)):
-            if passage.free - passage.rung > PROMPT_ENOUGH_S:
+        for stage, (timing, visit) in enumerate(zip(timings, analysis.visits, strict=True)):
+            # A window planned ahead first waits for the sequence's own, which is charged already.
+            queued = max(timing.rung, since) if batch.is_ahead else timing.rung
+            if timing.free - queued > NEGLIGIBLE_S:
                 stages = range(stage, stage + 1)
-                shared_s = self._charge_wait(tally, stages, passage.rung, passage.free, request)
-                if request is None and (blame := self._why_groups_wait(verdict)):
+                shared_s = self._charge_wait(tally, stages, queued, timing.free, request)
+                if request is None and (blame := self._why_groups_wait(analysis)):
                     tally[blame] += shared_s
             visit.charge(tally, request)
-        if (late_s := verdict.outcome.collected - passages[-1].finished) > PROMPT_ENOUGH_S:
+        if (late_s := collected - timings[-1].finished) > NEGLIGIBLE_S:
             tally[Cause.LATE_DOORBELL, None] += late_s
         # A prompt's chunks overlap in the pipeline, and no second may be lost twice.
-        return _scaled_down(tally, verdict.outcome.collected - since)
+        return _scaled_down(tally, collected - since)
 
-    def _why_groups_wait(self, verdict: Verdict) -> Blame | None:
+    def _why_groups_wait(self, analysis: WindowAnalysis) -> Blame | None:
         """With even stages and a stage for each group, no group would wait for another."""
-        usual_s = verdict.usual_s
+        usual_s = analysis.usual_s
         if max(usual_s) * len(usual_s) > LOPSIDED * sum(usual_s):
             return Cause.SLOW_STAGE, usual_s.index(max(usual_s))
         return (Cause.UNEVEN_GROUPS, None) if self._groups > len(usual_s) else None
@@ -125,11 +128,11 @@ class Analyst:
     def _charge_wait(
         self, tally: Tally, stages: range, start: float, end: float, request: str | None
     ) -> float:
-        """Waiting behind a window that lost time has that window's causes. Returns the rest."""
+        """Charges a wait behind other windows with what those lost. Returns their useful time."""
         found: Tally = defaultdict(float)
         busy_s = 0.0
         for stage in stages:
-            for visit in reversed(self._history[stage]):
+            for visit in reversed(self._visits[stage]):
                 if visit.end <= start:
                     break
                 overlap_s = min(end, visit.end) - max(start, visit.start)
@@ -142,20 +145,20 @@ class Analyst:
         return max(0.0, busy_s - sum(found.values()))
 
 
-def _cost_s(passage: Passage) -> float:
+def _cost_s(timing: StageTiming) -> float:
     """Processor time, so that a starved stage does not teach a wrong standard."""
-    return max(min(passage.cpu, passage.finished - passage.received), 1e-6)
+    return max(min(timing.cpu, timing.finished - timing.received), 1e-6)
 
 
 def _measured_losses(
-    stage: int, passage: Passage, cost_s: float, mask_wait_s: float
+    stage: int, timing: StageTiming, cost_s: float, mask_wait_s: float
 ) -> dict[Blame, float]:
-    idle_s = passage.finished - passage.received - cost_s
-    loading_s = min(idle_s, sum(fetch.finished - fetch.rung for fetch in passage.fetches))
+    idle_s = timing.finished - timing.received - cost_s
+    loading_s = min(idle_s, sum(fetch.finished - fetch.rung for fetch in timing.fetches))
     masks_s = min(idle_s - loading_s, mask_wait_s)
     measured = {
-        Cause.LATE_DOORBELL: passage.answered - max(passage.rung, passage.free),
-        Cause.HANDOFF: passage.received - passage.answered,
+        Cause.LATE_DOORBELL: timing.answered - max(timing.rung, timing.free),
+        Cause.HANDOFF: timing.received - timing.answered,
         Cause.EXPERT_MISSES: loading_s,
         Cause.GRAMMAR: masks_s,
         Cause.STARVED_CPU: idle_s - loading_s - masks_s,
@@ -163,20 +166,20 @@ def _measured_losses(
     return {
         (cause, None if cause is Cause.GRAMMAR else stage): lost_s
         for cause, lost_s in measured.items()
-        if lost_s > PROMPT_ENOUGH_S
+        if lost_s > NEGLIGIBLE_S
     }
 
 
-def _decode_cost(costs: CostModel, plan: Plan, rows: int) -> float:
-    """What the window would have cost with only its first `rows` decoding sequences."""
-    if rows == 0:
+def _decode_cost_s(costs: CostModel, batch: Batch, sequences: int) -> float:
+    """What the window would have cost with only so many of its decoding sequences."""
+    if sequences == 0:
         return 0.0
-    spans = plan.spans[:rows]
-    return costs.usual_s(Load.of(spans, sum(span.rows for span in spans)))
+    spans = batch.window.spans[:sequences]
+    return costs.usual_s(WindowSize.of(spans, sum(span.rows for span in spans)))
 
 
-def _scaled_down(tally: Tally, most_s: float) -> dict[Blame, float]:
+def _scaled_down(tally: Tally, most_s: float) -> Tally:
     total_s = sum(tally.values())
     if total_s <= most_s or total_s == 0:
         return tally
-    return {blame: lost_s * max(most_s, 0) / total_s for blame, lost_s in tally.items()}
+    return defaultdict(float, {blame: s * max(most_s, 0) / total_s for blame, s in tally.items()})

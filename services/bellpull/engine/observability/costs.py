@@ -1,4 +1,4 @@
-"""What windows of each shape usually cost one stage."""
+"""What windows of each size usually cost one stage."""
 
 import math
 import statistics
@@ -9,86 +9,89 @@ from typing import NamedTuple
 
 import numpy as np
 
-from bellpull.engine.sequence import Span
+from bellpull_schemas.window import Span
 
-# Windows of one bucket differ by a fifth, and memory speed drifts.
+# A window is slow from this many times the usual cost. Those of one bucket of sizes differ by a
+# fifth, and memory speed drifts.
 SLOW_FACTOR = 1.5
-SPELL_WINDOWS = 4  # so many slow ones in a row are no accident
-FIRST_SAMPLES = 5
-FIRST_SPREAD = 1.25  # how far their median may lie above the quickest of them
-# Per second spent in windows of the shape. A slowdown has to last about a minute to become usual,
-# so a request that is slow from its first token does not set its own standard.
+STREAK_WINDOWS = 4  # so many slow ones in a row are no accident
+FIRST_SAMPLES = 5  # their median is a bucket's first standard
+FIRST_SPREAD = 1.25  # how far that median may lie above the quickest of them
+# How fast a standard moves, per second spent in windows of its size. A slowdown must last about a
+# minute to become usual, so a request that is slow from the start does not set its own standard.
 RISE = 0.005
 FALL = 0.02
 # Attention over fewer tokens than this costs less than the weights do.
 CONTEXT_FLOOR = 1024
 
 
-class Load(NamedTuple):
-    """A window's shape, in the terms that its cost grows with."""
+class WindowSize(NamedTuple):
+    """The three counts that a window's cost grows with."""
 
     rows: int
-    draws: int
+    outputs: int
     context: int  # summed over the sequences
 
     @classmethod
-    def of(cls, spans: Iterable[Span], draws: int) -> "Load":
+    def of(cls, spans: Iterable[Span], outputs: int) -> "WindowSize":
         rows, context = 0, CONTEXT_FLOOR
         for span in spans:
             rows += span.rows
-            context += span.start + span.rows // 2
-        return cls(rows, max(draws, 1), context)
+            context += span.position + span.rows // 2
+        return cls(rows, max(outputs, 1), context)
 
     def bucket(self) -> tuple[int, ...]:
-        """Steps of a quarter of an octave."""
-        return tuple(int(4 * math.log2(size)) for size in self)
+        """Sizes within a quarter of an octave of each other share a bucket."""
+        return tuple(int(4 * math.log2(count)) for count in self)
 
 
 @dataclass
-class _Usual:
-    load: Load
+class _Standard:
+    """What the windows of one bucket usually cost."""
+
+    size: WindowSize
     cost_s: float
-    cap_s: float
+    cap_s: float  # on `cost_s`, while the first samples come in
     samples: list[float] = field(default_factory=list)
 
 
 class CostModel:
     def __init__(self) -> None:
-        self._known: dict[tuple[int, ...], _Usual] = {}
+        self._known: dict[tuple[int, ...], _Standard] = {}
         self._warm_up: dict[int, float] = {}  # by rows
-        self._slowness = deque([1.0], SPELL_WINDOWS)  # of the last windows; 1 if in order
+        self._slowness = deque([1.0], STREAK_WINDOWS)  # of the last windows; 1 if in order
 
     def learn_warm_up(self, rows: int, cost_s: float) -> None:
-        """Of windows with no context and a draw from every row, in order of size."""
+        """Of windows with no context and an output from every row, in order of size."""
         self._warm_up[rows] = min(cost_s, self._warm_up.get(rows, math.inf))
 
-    def usual_s(self, load: Load) -> float:
-        if known := self._known.get(load.bucket()):
+    def usual_s(self, size: WindowSize) -> float:
+        if known := self._known.get(size.bucket()):
             return known.cost_s
-        return self._bound_s(load)
+        return self._bound_s(size)
 
-    def _bound_s(self, load: Load) -> float:
-        """k times the work never costs over k times as much, and cost is convex in rows."""
+    def _bound_s(self, size: WindowSize) -> float:
+        """An upper bound: k times the work never costs over k times as much."""
         bounds = [
             k.cost_s
-            * max(1, load[0] / k.load[0], load[1] / k.load[1])
-            * max(1, load[2] / k.load[2])
+            * max(1, size[0] / k.size[0], size[1] / k.size[1])
+            * max(1, size[2] / k.size[2])
             for k in self._known.values()
         ]
         if self._warm_up:
             rows, costs = list(self._warm_up), list(self._warm_up.values())
-            no_context_s = float(np.interp(load.rows, rows, costs)) * max(1, load.rows / rows[-1])
-            bounds.append(no_context_s * load.context / CONTEXT_FLOOR)
+            no_context_s = float(np.interp(size.rows, rows, costs)) * max(1, size.rows / rows[-1])
+            bounds.append(no_context_s * size.context / CONTEXT_FLOOR)
         return min(bounds, default=math.inf)
 
-    def judge(self, load: Load, cost_s: float) -> float:
+    def judge(self, size: WindowSize, cost_s: float) -> float:
         """Learns from a window, and returns what it should have cost."""
-        bucket = load.bucket()
+        bucket = size.bucket()
         if (known := self._known.get(bucket)) is None:
             # A context grows into new buckets, and a stall must not set their standards.
-            expected_s = min(self._bound_s(load), cost_s / min(self._slowness))
+            expected_s = min(self._bound_s(size), cost_s / min(self._slowness))
             is_slow = cost_s > SLOW_FACTOR * expected_s
-            known = _Usual(load, expected_s, expected_s if is_slow else math.inf)
+            known = _Standard(size, expected_s, expected_s if is_slow else math.inf)
             self._known[bucket] = known
         usual_s = known.cost_s
         self._slowness.append(cost_s / usual_s if cost_s > SLOW_FACTOR * usual_s else 1.0)

@@ -2,9 +2,8 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from bellpull.engine.executor.local import Outcome
+from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.sequence import Plan
 from bellpull.telemetry.metrics import SECONDS, families
 from bellpull_schemas.messages import Lookups, MetricFamily
 from bellpull_schemas.pages import PAGE_TOKENS
@@ -12,10 +11,6 @@ from bellpull_schemas.pages import PAGE_TOKENS
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 WAKE_SECONDS = (1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, *SECONDS[:10])
 BUSY_SHARE_S = 1.0
-
-
-def accepted_drafts(plan: Plan) -> int:
-    return sum(bool(draw.drafts) for draw, _ in plan.kept) if plan.draft_rows else 0
 
 
 class EngineMetrics:
@@ -35,8 +30,8 @@ class EngineMetrics:
 
         self.token_gap = histogram("token_gap_seconds", "Between a sequence's tokens.", SECONDS)
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the cache.")
-        self.generated = counter("generated_tokens", "Tokens drawn.")
-        self._prompt_rows = counter("prompt_tokens", "Prompt tokens computed, or computed again.")
+        self.generated = counter("generated_tokens", "Tokens sampled.")
+        self._prefill_rows = counter("prompt_tokens", "Prompt tokens computed, or computed again.")
         self._drafted = counter("drafted_tokens", "Tokens that were guessed ahead.")
         self._accepted = counter("accepted_tokens", "Guessed tokens that were right.")
         self._rows = histogram("window_rows", "Rows in a window.", ROWS)
@@ -52,26 +47,26 @@ class EngineMetrics:
         self._recent_busy_s = [0.0 for _ in stages]
         self._recent_since: float | None = None
 
-        pool = scheduler.memory.pool
+        pool = scheduler.kv_cache.pool
         kv = gauge("kv_tokens", "The KV pool, by what its pages are doing.", "state")
         kv.labels("used").set_function(lambda: pool.held * PAGE_TOKENS)
         kv.labels("cached").set_function(lambda: pool.idle * PAGE_TOKENS)
         kv.labels("free").set_function(lambda: (pool.available - pool.idle) * PAGE_TOKENS)
         gauge("slots_busy", "Slots with a sequence.").set_function(lambda: len(scheduler.sequences))
 
-    def window(self, outcome: Outcome) -> None:
-        plan = outcome.plan
-        self._rows.observe(plan.rows)
-        if plan.prompt_rows:
-            self._prompt_rows.inc(plan.prompt_rows)
-        if plan.draft_rows:
-            self._drafted.inc(plan.draft_rows)
-            self._accepted.inc(accepted_drafts(plan))
-        for stage, passage in enumerate(outcome.passages):
-            self._doorbells[stage].observe(passage.answered - max(passage.rung, passage.free))
-            self._busy[stage].inc(passage.finished - passage.answered)
-            self._recent_busy_s[stage] += passage.finished - passage.answered
-        self._last_doorbell.observe(outcome.collected - outcome.passages[-1].finished)
+    def observe(self, finished: FinishedBatch) -> None:
+        batch, timings = finished.batch, finished.result.timings
+        self._rows.observe(batch.rows)
+        if batch.prefill_rows:
+            self._prefill_rows.inc(batch.prefill_rows)
+        if batch.draft_rows:
+            self._drafted.inc(batch.draft_rows)
+            self._accepted.inc(len(finished.accepted))
+        for stage, timing in enumerate(timings):
+            self._doorbells[stage].observe(timing.answered - max(timing.rung, timing.free))
+            self._busy[stage].inc(timing.finished - timing.answered)
+            self._recent_busy_s[stage] += timing.finished - timing.answered
+        self._last_doorbell.observe(finished.collected - timings[-1].finished)
 
     def tick(self, now: float) -> None:
         if self._recent_since is None:
@@ -86,9 +81,9 @@ class EngineMetrics:
         totals = {
             "preemptions": (
                 "Sequences that gave up their pages.",
-                self._scheduler.memory.preemptions,
+                self._scheduler.kv_cache.preemptions,
             ),
-            "regroups": ("Sequences moved to a quieter group.", self._scheduler.regroups),
+            "regroups": ("Sequences moved to a quieter group.", self._scheduler.slots.regroups),
         }
         if lookups:
             totals["moe_cache_hits"] = ("Lookups of an expert that was held.", lookups.hits)

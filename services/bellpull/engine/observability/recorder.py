@@ -1,54 +1,61 @@
-"""Follows each sequence through its windows: timings, spans, metrics and stalls."""
+"""Follows each sequence through its windows, for its record, its spans and its stalls."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Literal
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
-from bellpull.bus.base import Bus, Headers
-from bellpull.engine.executor.local import Outcome, WarmUp
+from bellpull.bus.base import Headers
+from bellpull.engine.executor.base import WarmUp
 from bellpull.engine.loading.experts import Experts
-from bellpull.engine.observability.causes import Analyst, Verdict
+from bellpull.engine.observability.causes import CauseFinder, WindowAnalysis
+from bellpull.engine.observability.forecast import Forecast
 from bellpull.engine.observability.metrics import EngineMetrics
-from bellpull.engine.observability.outlook import Outlook
-from bellpull.engine.observability.spans import SpanWriter
+from bellpull.engine.observability.spans import Attributes, SpanWriter
 from bellpull.engine.observability.timeline import Timeline
+from bellpull.engine.scheduler.batch import Batch, FinishedBatch
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.sequence import Plan, Sequence, State
+from bellpull.engine.sequence import Sequence
 from bellpull.telemetry import names, tracing
 from bellpull.telemetry.stalls import Cause, Losses, StallDetector
 from bellpull_schemas import messages as m
-from bellpull_schemas import subjects
 
-# Of prefill, and again of decode.
+# So many windows at the start of prefill, and again of decoding, are traced even if not slow.
 FIRST_WINDOWS = 2
-# A window is slow for a sequence that lost this share of its wait for it, and this long.
+# A window is slow for a sequence that lost both this share of its wait for it and this long.
 SLOW_SHARE = 0.3
 SLOW_S = 0.01
 
 
 @dataclass(slots=True)
-class _Track:
+class _History:
+    """What is known of one sequence's time on this engine."""
+
     request: Context
     stalls: StallDetector
     span: Span  # prefill, then decode
     placed: float
-    accounted: float  # all time before this has gone to `stalls`
+    accounted: float  # all time before this has been given to `stalls`
     first_token: float | None = None
     last_token: float | None = None
     windows_in_span: int = 0
     lookups: m.Lookups = field(default_factory=m.Lookups)
-    held_up_by: Cause | None = None  # lack of pages, until `resumes_in`
-    resumes_in: int | None = None  # a window's id
-    is_held_back: bool = False  # for an image or a mask, with no rows in flight
-    held_back_by: Cause | None = None  # None for its own image, which is work like its own prompt
+    drafted: int = 0
+    accepted: int = 0
+    page_wait: Cause | None = None  # why it lacks pages, or is recomputing those that it lost
+    recomputed_in: int | None = None  # the id of the window that ends that
+    awaits_input: bool = False  # an image or a mask, with no rows in flight
+    input_wait: Cause | None = None  # None for its own image, which is work like its own prompt
 
+    def account(self, now: float, losses: Losses) -> None:
+        self.stalls.add(now - self.accounted, losses)
+        self.accounted = now
 
-def _ignore(_: m.StallReport) -> None:
-    pass
+    def lose_until(self, now: float, cause: Cause | None) -> None:
+        self.account(now, {(cause, None): now - self.accounted} if cause else {})
 
 
 class Recorder:
@@ -57,204 +64,210 @@ class Recorder:
         status: m.EngineStatus,
         scheduler: Scheduler,
         traces: tracing.Tracing,
-        bus: Bus,
+        publish_stall: Callable[[m.StallReport], object],
         experts: Experts | None,
     ) -> None:
+        self.forecast = Forecast()
         self._status = status
         self._scheduler = scheduler
         self._exports = traces.exports
         self._writer = SpanWriter(traces.inner_tracer, status.engine)
         self._stall_writer = SpanWriter(traces.stall_tracer, status.engine)
-        self._publish = partial(bus.publish, subjects.STALLS)
-        self._analyst = Analyst(status.stages, status.groups)
+        self._publish_stall = publish_stall
+        self._causes = CauseFinder(status.stages, status.groups)
         self._metrics = EngineMetrics(scheduler)
-        self.outlook = Outlook()
-        self.timeline = Timeline()
+        self._timeline = Timeline()
         self._experts = experts
         self._lookups = m.Lookups()
-        self._tracks: dict[Sequence, _Track] = {}
+        self._histories: dict[Sequence, _History] = {}
 
     def learn(self, warm_up: WarmUp) -> None:
-        for rows, passages in warm_up:
-            self._analyst.learn_warm_up(rows, passages)
+        for rows, timings in warm_up:
+            self._causes.learn_warm_up(rows, timings)
 
     def begin(self, sequence: Sequence, headers: Headers, now: float) -> None:
-        request = tracing.context_from(headers)
-        engine = self._status.engine
-        publish = _ignore if sequence.spare else self._publish  # nobody waits for a spare
+        request, submit = tracing.context_from(headers), sequence.submit
+        publish = (lambda _: None) if submit.spare else self._publish_stall  # nobody waits for it
         trace_id = tracing.trace_id(request)
-        stalls = StallDetector(engine, sequence.request, trace_id, sequence.tenant, publish)
+        stalls = StallDetector(
+            self._status.engine, submit.request, trace_id, submit.tenant, publish
+        )
         span = self._start_span("prefill", sequence, request, now)
-        self._tracks[sequence] = _Track(request, stalls, span, now, now)
+        self._histories[sequence] = _History(request, stalls, span, now, now)
 
     def _start_span(self, name: str, sequence: Sequence, request: Context, at: float) -> Span:
-        attributes: dict[str, str | int | float] = {
+        attributes: Attributes = {
             names.ENGINE: self._status.engine,
             names.FINGERPRINT: self._status.fingerprint,
-            names.CHOICE: sequence.choice,
+            names.CHOICE: sequence.attempt.choice,
             names.SLOT: sequence.slot,
         }
         return self._writer.start(name, request, at, attributes)
 
-    def planned(self, started: list[Plan], now: float) -> None:
-        """Notes who is held up for pages, and which window ends that."""
-        for sequence, track in self._tracks.items():
-            if sequence.tiles or sequence.sampling.grammar:
-                self._note_holding_back(sequence, track, now)
-            if sequence.preempted:
-                track.held_up_by, track.resumes_in = Cause.PREEMPTION, None
-            elif sequence.state is State.WAITING:
-                if self._scheduler.follows_a_sibling(sequence):
-                    track.accounted = now  # the sibling accounts for this time
+    def scheduled(self, started: list[Batch], now: float) -> None:
+        """Notes which sequences have been left waiting, and for what."""
+        for sequence in self._scheduler.sequences:
+            history = self._histories[sequence]
+            if sequence.submit.images or sequence.submit.sampling.grammar:
+                self._note_input_wait(sequence, history, now)
+            if sequence.kv.preempted:
+                history.page_wait, history.recomputed_in = Cause.PREEMPTION, None
+            elif not sequence.is_running:
+                if self._scheduler.admission.follows_a_sibling(sequence):
+                    history.accounted = now  # the sibling accounts for this time
                 else:
-                    track.held_up_by = Cause.FULL_POOL
-            elif track.held_up_by is Cause.FULL_POOL:
-                self._account(track, now, {(Cause.FULL_POOL, None): now - track.accounted})
-                track.held_up_by = None
-            elif track.held_up_by and track.resumes_in is None and started:
-                track.resumes_in = started[-1].id
+                    history.page_wait = Cause.FULL_POOL
+            elif history.page_wait is None:
+                continue
+            elif history.page_wait is Cause.FULL_POOL:
+                history.lose_until(now, Cause.FULL_POOL)
+                history.page_wait = None
+            elif history.recomputed_in is None and started:
+                history.recomputed_in = started[-1].window.id
 
-    def _note_holding_back(self, sequence: Sequence, track: _Track, now: float) -> None:
-        if track.is_held_back:
-            cause = track.held_back_by
-            self._account(track, now, {(cause, None): now - track.accounted} if cause else {})
-        scheduler = self._scheduler
-        awaited = None if track.held_up_by else scheduler.waits_for(sequence)
-        track.is_held_back = awaited is not None and sequence not in scheduler.flying()
+    def _note_input_wait(self, sequence: Sequence, history: _History, now: float) -> None:
+        if history.awaits_input:
+            history.lose_until(now, history.input_wait)
+        scheduler, waits_for = self._scheduler, self._scheduler.planner.waits_for
+        awaited = None if history.page_wait else waits_for(sequence)
+        history.awaits_input = bool(awaited) and sequence not in scheduler.sequences_in_flight()
         if awaited == "image":
             # The encoder serves each owner's oldest first.
-            first = next(s for s in scheduler.sequences if scheduler.waits_for(s) == "image")
-            track.held_back_by = None if first.is_sibling_of(sequence) else Cause.IMAGE
+            first = next(s for s in scheduler.sequences if waits_for(s) == "image")
+            history.input_wait = None if first.is_sibling_of(sequence) else Cause.IMAGE
         else:
-            track.held_back_by = Cause.GRAMMAR
+            history.input_wait = Cause.GRAMMAR
 
-    def _account(self, track: _Track, now: float, losses: Losses) -> None:
-        track.stalls.add(now - track.accounted, losses)
-        track.accounted = now
-
-    def window(self, outcome: Outcome) -> None:
-        self._metrics.window(outcome)
-        self.outlook.window(outcome)
-        self.timeline.window(outcome)
-        self._count_lookups(outcome)
-        verdict = self._analyst.examine(outcome)
-        plan, now = outcome.plan, outcome.collected
-        # Sequences that decode in step have lost the same.
-        known: dict[tuple[float, str | None], Losses] = {}
-        for span in plan.spans:
-            if (track := self._tracks.get(span.sequence)) is None:
-                continue
-            key = (track.accounted, None if span.is_decode else span.sequence.request)
-            if track.held_up_by and not span.is_decode:
-                losses: Losses = {(track.held_up_by, None): now - track.accounted}
-            else:
-                losses = known[key] = (
-                    known[key] if key in known else self._analyst.losses(verdict, *key)
-                )
-            if track.resumes_in is not None and plan.id >= track.resumes_in:
-                track.held_up_by = track.resumes_in = None
-            if self._exports:
-                self._trace(track, verdict, {} if span.sequence.spare else losses)
-            self._account(track, now, losses)
-        if plan.prompt_rows:
-            self._charge_passed_over(plan, now)
-        generated = 0
-        for draw, _ in plan.kept:
-            if not draw.is_scored and (track := self._tracks.get(draw.sequence)):
-                self._count_token(draw.sequence, track, now)
-                generated += 1
-        self._metrics.generated.inc(generated)
-
-    def _count_lookups(self, outcome: Outcome) -> None:
-        """The totals and the sequences' counts move together, so they always agree."""
+    def finished(self, finished: FinishedBatch) -> None:
+        batch, result, now, kept, accepted = finished
+        self._metrics.observe(finished)
+        self.forecast.observe(finished)
+        self._timeline.add(finished)
         if self._experts:
-            self._experts.demands.append(outcome.demands)
-            for span, lookups in zip(outcome.plan.spans, outcome.lookups, strict=True):
-                self._tracks[span.sequence].lookups += lookups
+            # The total and the sequences' counts move together, so they always agree.
+            self._experts.demands.append(result.expert_demand)
+            for sequence, lookups in zip(batch.sequences, result.lookups, strict=True):
+                self._histories[sequence].lookups += lookups
                 self._lookups += lookups
+        self._account_for_window(self._causes.analyse(finished))
+        if batch.prefill_rows:
+            self._charge_passed_over(batch, now)
+        for sequence, drafts in batch.drafts.items():
+            if history := self._histories.get(sequence):
+                history.drafted += len(drafts)
+        for sequence in accepted:
+            self._histories[sequence].accepted += 1
+        sampled = [batch.recipients[n] for n in kept if batch.window.outputs[n].scored < 0]
+        self._metrics.generated.inc(len(sampled))
+        for sequence in sampled:
+            self._note_token(sequence, now)
 
-    def _charge_passed_over(self, plan: Plan, now: float) -> None:
-        """A prompt with no rows in this window or in flight is waiting for the others."""
-        served = self._scheduler.flying() | {span.sequence for span in plan.spans}
-        for sequence, track in self._tracks.items():
-            is_held = track.held_up_by or track.is_held_back
-            is_ready = sequence.state is State.RUNNING and not is_held
-            if is_ready and not sequence.decoding and sequence not in served:
-                self._account(track, now, {(Cause.PROMPT, None): now - track.accounted})
+    def _account_for_window(self, analysis: WindowAnalysis) -> None:
+        batch, now = analysis.finished.batch, analysis.finished.collected
+        # Sequences that decode in step have lost the same, so that is worked out once.
+        known: dict[tuple[float, str | None], Losses] = {}
+        for index, sequence in enumerate(batch.sequences):
+            if (history := self._histories.get(sequence)) is None:
+                continue
+            is_decode = index < batch.decode_rows
+            key = (history.accounted, None if is_decode else sequence.submit.request)
+            losses: Losses | None
+            if history.page_wait and not is_decode:
+                losses = {(history.page_wait, None): now - history.accounted}
+            elif (losses := known.get(key)) is None:
+                losses = known[key] = self._causes.losses(analysis, *key)
+            if history.recomputed_in is not None and batch.window.id >= history.recomputed_in:
+                history.page_wait = history.recomputed_in = None
+            if self._exports:
+                self._trace(history, analysis, {} if sequence.submit.spare else losses)
+            history.account(now, losses)
 
-    def _trace(self, track: _Track, verdict: Verdict, losses: Losses) -> None:
-        track.windows_in_span += 1
-        waited_s = verdict.outcome.collected - track.accounted
+    def _charge_passed_over(self, batch: Batch, now: float) -> None:
+        """A prompt that has no rows in this window or in flight is waiting for other prompts."""
+        served = self._scheduler.sequences_in_flight().union(batch.sequences)
+        for sequence, history in self._histories.items():
+            is_ready = not history.page_wait and not history.awaits_input
+            if is_ready and sequence not in served and sequence.is_prefilling:
+                history.lose_until(now, Cause.PROMPT)
+
+    def _trace(self, history: _History, analysis: WindowAnalysis, losses: Losses) -> None:
+        history.windows_in_span += 1
+        waited_s = analysis.finished.collected - history.accounted
         if sum(losses.values()) > max(SLOW_S, SLOW_SHARE * waited_s):
-            self._stall_writer.window(tracing.inside(track.span), verdict, losses)
-        elif track.windows_in_span <= FIRST_WINDOWS and track.span.is_recording():
-            self._writer.window(tracing.inside(track.span), verdict, {})
+            self._stall_writer.window(tracing.inside(history.span), analysis, losses)
+        elif history.windows_in_span <= FIRST_WINDOWS and history.span.is_recording():
+            self._writer.window(tracing.inside(history.span), analysis, {})
 
-    def _count_token(self, sequence: Sequence, track: _Track, now: float) -> None:
-        if track.last_token is None:
-            track.first_token = track.accounted = now
-            self._metrics.prefix_hits.inc(sequence.cached_tokens)
-            track.span.set_attribute(names.CACHED_TOKENS, sequence.cached_tokens)
-            self._writer.end(track.span, now)
-            track.span = self._start_span("decode", sequence, track.request, now)
-            track.windows_in_span = 0
+    def _note_token(self, sequence: Sequence, now: float) -> None:
+        history = self._histories[sequence]
+        if history.last_token is None:
+            history.first_token = history.accounted = now
+            self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
+            history.span.set_attribute(names.CACHED_TOKENS, sequence.kv.cached_tokens)
+            self._writer.end(history.span, now)
+            history.span = self._start_span("decode", sequence, history.request, now)
+            history.windows_in_span = 0
         else:
-            self._metrics.token_gap.observe(now - track.last_token)
-        track.last_token = now
+            self._metrics.token_gap.observe(now - history.last_token)
+        history.last_token = now
 
     def end(self, sequence: Sequence, now: float) -> m.Record:
-        track = self._tracks.pop(sequence)
-        self.outlook.end(sequence)
-        if track.held_up_by:
-            self._account(track, now, {(track.held_up_by, None): now - track.accounted})
-        track.stalls.close()
-        self._writer.end(track.span, now)
-        first = now if track.first_token is None else track.first_token
-        last = now if track.last_token is None else track.last_token
+        history = self._histories.pop(sequence)
+        self.forecast.learn_length(sequence)
+        if history.page_wait:
+            history.lose_until(now, history.page_wait)
+        history.stalls.close()
+        self._writer.end(history.span, now)
+        first = now if history.first_token is None else history.first_token
+        last = now if history.last_token is None else history.last_token
         assert sequence.finish is not None
         return m.Record(
             finish=sequence.finish,
-            cached_tokens=min(sequence.cached_tokens, sequence.prompt_length),
-            prompt_ms=(first - track.placed) * 1e3,
+            cached_tokens=min(sequence.kv.cached_tokens, sequence.prompt_length),
+            prompt_ms=(first - history.placed) * 1e3,
             predicted_ms=(last - first) * 1e3,
-            lookups=track.lookups if self._experts else None,
+            error=sequence.error,
+            lookups=history.lookups if self._experts else None,
+            drafted=history.drafted,
+            accepted=history.accepted,
         )
 
     def tick(self, now: float) -> None:
         self._metrics.tick(now)
-        for sequence, track in self._tracks.items():
-            # Somebody may be asking why right now, before the wait is over.
-            if track.is_held_back:
-                self._note_holding_back(sequence, track, now)
-            elif track.held_up_by and sequence.state is State.WAITING:
-                self._account(track, now, {(track.held_up_by, None): now - track.accounted})
+        # Somebody may be asking why right now, so a wait is reported before it is over.
+        for sequence in self._scheduler.sequences:
+            history = self._histories[sequence]
+            if history.awaits_input:
+                self._note_input_wait(sequence, history, now)
+            elif history.page_wait and not sequence.is_running:
+                history.lose_until(now, history.page_wait)
 
-    def report(self, report_id: int) -> m.Report:
-        scheduler, status = self._scheduler, self._status
-        slots = [m.SlotReport(n, scheduler.group_of(n), "idle") for n in range(status.slots)]
-        for s in scheduler.sequences:
-            state: Literal["waiting", "prefill", "decode"] = "decode" if s.decoding else "prefill"
+    async def report(self, request: m.ReportRequest, now: float) -> m.Report:
+        status, experts, lookups = self._status, self._experts, self._lookups
+        labels = {"engine": status.engine, "model": status.model}
+        metrics = self._metrics.snapshot(labels, lookups if experts else None)
+        report = m.Report(request.id, status.engine, status.model, self._slot_reports(), metrics)
+        report.windows = self._timeline.recent(request.windows_s, now)
+        if request.with_experts and experts:
+            sizes = await asyncio.to_thread(experts.what_if, list(experts.demands))
+            hits, misses = lookups.hits, lookups.misses
+            report.experts = m.ExpertReport(experts.count, experts.slots, hits, misses, sizes)
+        return report
+
+    def _slot_reports(self) -> list[m.SlotReport]:
+        group_of = self._scheduler.slots.group_of
+        slots = [m.SlotReport(n, group_of(n), "idle") for n in range(self._status.slots)]
+        for s in self._scheduler.sequences:
+            phase: Literal["prefill", "decode"] = "decode" if s.is_decoding else "prefill"
             slots[s.slot] = m.SlotReport(
                 id=s.slot,
-                group=scheduler.group_of(s.slot),
-                state="waiting" if s.state is State.WAITING else state,
-                request=s.request,
+                group=group_of(s.slot),
+                state=phase if s.is_running else "waiting",
+                request=s.submit.request,
                 prompt_tokens=s.prompt_length,
                 generated_tokens=len(s.tokens) - s.prompt_length,
-                pages=len(s.pages),
-                spare=s.spare,
-                tenant=s.tenant,
+                pages=len(s.kv.pages),
+                spare=s.submit.spare,
+                tenant=s.submit.tenant,
             )
-        metrics = self._metrics.snapshot(
-            {"engine": status.engine, "model": status.model},
-            self._lookups if self._experts else None,
-        )
-        return m.Report(report_id, status.engine, status.model, slots, metrics)
-
-    async def expert_report(self) -> m.ExpertReport | None:
-        if (experts := self._experts) is None:
-            return None
-        sizes = await asyncio.to_thread(experts.what_if, list(experts.demands))
-        return m.ExpertReport(
-            experts.count, experts.slots, self._lookups.hits, self._lookups.misses, sizes
-        )
+        return slots

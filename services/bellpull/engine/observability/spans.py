@@ -1,11 +1,11 @@
-"""Turns a window's recorded times into spans, after the fact."""
+"""Turns a window's timings into spans, after the fact."""
 
 import time
 
 from opentelemetry.context import Context
 from opentelemetry.trace import Span, Tracer
 
-from bellpull.engine.observability.causes import Verdict
+from bellpull.engine.observability.causes import WindowAnalysis
 from bellpull.telemetry import names
 from bellpull.telemetry.stalls import Losses
 from bellpull.telemetry.tracing import inside
@@ -22,7 +22,7 @@ class SpanWriter:
         self._offset_ns = time.time_ns() - time.monotonic_ns()
 
     def _follow_clock(self) -> None:
-        """Only when the wall clock was set: two readings may lie a thread switch apart."""
+        """Follows only steps of the wall clock: a thread switch may part the two readings."""
         offset_ns = time.time_ns() - time.monotonic_ns()
         if abs(offset_ns - self._offset_ns) > CLOCK_STEP_NS:
             self._offset_ns = offset_ns
@@ -38,14 +38,15 @@ class SpanWriter:
     def end(self, span: Span, at: float) -> None:
         span.end(self._wall_ns(at))
 
-    def window(self, parent: Context, verdict: Verdict, losses: Losses) -> None:
+    def window(self, parent: Context, analysis: WindowAnalysis, losses: Losses) -> None:
         """`losses` is empty for a window that was not slow."""
         self._follow_clock()
-        plan, _, passages, collected, *_ = verdict.outcome
+        batch, result, collected, *_ = analysis.finished
+        timings = result.timings
         attributes: Attributes = {
-            names.WINDOW: f"{self._engine}/{plan.id}",
-            names.GROUP: plan.group,
-            names.ROWS: plan.rows,
+            names.WINDOW: f"{self._engine}/{batch.window.id}",
+            names.GROUP: batch.group,
+            names.ROWS: batch.rows,
         }
         if losses:
             cause, stage = max(losses, key=losses.__getitem__)
@@ -53,26 +54,26 @@ class SpanWriter:
             attributes[names.LOST_MS] = round(sum(losses.values()) * 1e3, 1)
             if stage is not None:
                 attributes[names.STAGE] = stage
-        window = self.start("window", parent, passages[0].rung, attributes)
+        window = self.start("window", parent, timings[0].rung, attributes)
         context = inside(window)
 
         def child(name: str, start: float, end: float, attributes: Attributes) -> None:
             self.end(self.start(name, context, start, attributes), end)
 
-        for stage, p in enumerate(passages):
-            busy_ms = round(max(0.0, p.free - p.rung) * 1e3, 2)
+        for stage, t in enumerate(timings):
+            busy_ms = round(max(0.0, t.free - t.rung) * 1e3, 2)
             child(
-                "doorbell", p.rung, p.answered, {names.TO: f"stage {stage}", names.BUSY_MS: busy_ms}
+                "doorbell", t.rung, t.answered, {names.TO: f"stage {stage}", names.BUSY_MS: busy_ms}
             )
             if stage > 0:
-                child("handoff", p.answered, p.received, {names.STAGE: stage})
+                child("handoff", t.answered, t.received, {names.STAGE: stage})
             costs: Attributes = {
                 names.STAGE: stage,
-                names.CPU_MS: round(p.cpu * 1e3, 2),
-                names.USUAL_MS: round(verdict.usual_s[stage] * 1e3, 2),
+                names.CPU_MS: round(t.cpu * 1e3, 2),
+                names.USUAL_MS: round(analysis.usual_s[stage] * 1e3, 2),
             }
-            child("stage", p.received, p.finished, costs)
-            for fetch in p.fetches:
+            child("stage", t.received, t.finished, costs)
+            for fetch in t.fetches:
                 child("doorbell", fetch.rung, fetch.answered, {names.TO: f"stage {stage}'s loader"})
                 child(
                     "expert_load",
@@ -80,5 +81,5 @@ class SpanWriter:
                     fetch.finished,
                     {names.STAGE: stage, names.EXPERTS: fetch.experts},
                 )
-        child("doorbell", passages[-1].finished, collected, {names.TO: "scheduler"})
+        child("doorbell", timings[-1].finished, collected, {names.TO: "scheduler"})
         self.end(window, collected)

@@ -1,25 +1,28 @@
-"""The last windows' passages through the stages, for the monitor."""
+"""The last windows' timings at the stages, for the monitor."""
 
 from collections import deque
 
-from bellpull.engine.executor.local import Outcome, Passage
+from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull_schemas.messages import WindowReport
+from bellpull_schemas.window import StageTiming
 
 KEPT_WINDOWS = 512
 
 
 class Timeline:
     def __init__(self) -> None:
-        # Not the outcomes, whose plans would keep ended sequences in memory.
-        self._windows: deque[tuple[int, int, int, int, list[Passage]]] = deque(maxlen=KEPT_WINDOWS)
+        # Not the batches, which would keep ended sequences in memory.
+        self._windows: deque[tuple[int, int, int, int, list[StageTiming]]] = deque(
+            maxlen=KEPT_WINDOWS
+        )
 
-    def window(self, outcome: Outcome) -> None:
-        plan = outcome.plan
-        rows = (plan.decode_rows + plan.draft_rows, plan.prompt_rows)
-        self._windows.append((plan.id, plan.group, *rows, outcome.passages))
+    def add(self, finished: FinishedBatch) -> None:
+        batch = finished.batch
+        rows = (batch.decode_rows + batch.draft_rows, batch.prefill_rows)
+        self._windows.append((batch.window.id, batch.group, *rows, finished.result.timings))
 
     def recent(self, span_s: float, now: float) -> list[WindowReport]:
-        """The span ends with the newest window, so an idle engine shows what it did last."""
+        """The `span_s` end with the newest window, so an idle engine shows what it did last."""
         if not span_s or not self._windows:
             return []
 
@@ -30,8 +33,8 @@ class Timeline:
         return [
             WindowReport(
                 *(number, group, decode_rows, prompt_rows),
-                [(ago_ms(p.rung), ago_ms(p.answered), ago_ms(p.finished)) for p in passages],
+                [(ago_ms(t.rung), ago_ms(t.answered), ago_ms(t.finished)) for t in timings],
             )
-            for number, group, decode_rows, prompt_rows, passages in self._windows
-            if passages[-1].finished >= since
+            for number, group, decode_rows, prompt_rows, timings in self._windows
+            if timings[-1].finished >= since
         ]

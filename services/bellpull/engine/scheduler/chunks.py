@@ -1,42 +1,45 @@
-"""How many prompt rows a window may take while somebody waits for a next token."""
+"""How many prefill rows a window may take while somebody waits for a next token."""
 
-from bellpull.engine.sequence import Plan
+from bellpull.engine.scheduler.batch import Batch
 
-SHARE_OF_WINDOW = 4  # never more than this fraction of its rows
+SHARE_OF_WINDOW = 4  # a chunk takes at most one in so many of a window's rows
 FEWEST_ROWS = 8  # so that a prompt always moves
+# The gap between two tokens of a running stream that chunks aim for. For a model whose decode
+# windows are slow already, it is so many of those instead.
 GAP_S = 0.09
-GAP_STEPS = 3  # for a model whose plain steps are slow already
-# Attention over so many tokens is taken to cost as much as the rest of a row. Being wrong does
-# little harm, since each chunk is timed and the next lies just behind it.
+GAP_WINDOWS = 3
+# At this position, a row's attention is taken to cost as much as the rest of the row. An error
+# does little harm, since each chunk is timed and the next lies just behind it.
 EVEN_POSITION = 2048
-NEW_WEIGHT = 0.5
+NEW_WEIGHT = 0.5  # of the latest window, in the moving averages
 
 
 def _row_work(position: float) -> float:
+    """In units of a row at position 0."""
     return 1 + position / EVEN_POSITION
 
 
-def _work(plan: Plan) -> float:
-    return sum(span.rows * _row_work(span.start + span.rows / 2) for span in plan.spans)
+def _work(batch: Batch) -> float:
+    return sum(span.rows * _row_work(span.position + span.rows / 2) for span in batch.window.spans)
 
 
 class ChunkSizer:
     def __init__(self, window_tokens: int) -> None:
+        self.decode_s = 0.0  # what a window without prefill rows has lately taken; 0 if unknown
         self._most = max(1, window_tokens // SHARE_OF_WINDOW)
-        self._step_s = 0.0  # a window with no prompt rows
-        self._work_s = 0.0  # a row at position 0, in a window with a chunk
+        self._work_s = 0.0  # what a unit of work has lately taken, in windows with a chunk
 
-    def learn(self, plan: Plan, seconds: float) -> None:
-        if not plan.prompt_rows:
-            self._step_s = _average(self._step_s, seconds)
-        elif plan.prompt_rows >= FEWEST_ROWS:
-            self._work_s = _average(self._work_s, seconds / _work(plan))
+    def learn(self, batch: Batch, seconds: float) -> None:
+        if not batch.prefill_rows:
+            self.decode_s = _average(self.decode_s, seconds)
+        elif batch.prefill_rows >= FEWEST_ROWS:
+            self._work_s = _average(self._work_s, seconds / _work(batch))
 
-    def rows(self, plan: Plan, position: int) -> int:
-        """For a prompt that has come to `position`, beside the rows that the plan has."""
+    def rows(self, batch: Batch, position: int) -> int:
+        """For a prompt that has come to `position`, beside the rows that the batch has."""
         if not self._work_s:
             return self._most
-        work = max(GAP_S, GAP_STEPS * self._step_s) / self._work_s - _work(plan)
+        work = max(GAP_S, GAP_WINDOWS * self.decode_s) / self._work_s - _work(batch)
         return min(self._most, max(FEWEST_ROWS, int(work / _row_work(position))))
 
 

@@ -1,40 +1,31 @@
-"""Decides what goes into each window. It does no I/O, and knows nothing of weights.
+"""Makes windows, and takes in their results. It does no I/O, and knows nothing of weights.
 
-There are no phases: each sequence's computed count chases its known count, under a budget of rows.
+There are no phases: each sequence's computed count chases the count of its known tokens, under a
+budget of rows. That one rule gives chunked prefill, prefix hits and recovery from preemption.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import count
-from typing import Literal, Protocol
+from collections import deque
+from collections.abc import Callable, Iterator
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.kv_cache.manager import Memory
+from bellpull.engine.kv_cache.manager import KVCacheManager
 from bellpull.engine.kv_cache.pools import PoolSizes
-from bellpull.engine.scheduler.chunks import ChunkSizer
+from bellpull.engine.scheduler.admission import Admission
+from bellpull.engine.scheduler.batch import Batch, FinishedBatch
+from bellpull.engine.scheduler.image_cache import ImageCache
+from bellpull.engine.scheduler.mask_waits import MaskWaits
+from bellpull.engine.scheduler.planner import Drafter, Planner
 from bellpull.engine.scheduler.slots import Slots
-from bellpull.engine.sequence import (
-    VOID,
-    Draw,
-    Drawn,
-    Plan,
-    Rows,
-    Sequence,
-    Span,
-    State,
-    TileKey,
-)
+from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Failure, Finish
+from bellpull_schemas.window import NO_TOKEN, NewSequence, Window, WindowResult
 
-# After a late mask, so many of a sequence's rows wait for theirs. It doubles every time.
-MASKS_FIRST = 8
-
-Drafts = dict[Sequence, tuple[int, ...]]
-Room = Callable[[Sequence, int], int]  # makes room for so many drafts, and says for how many it did
-
-
-class Guesser(Protocol):
-    def guess(self, decoders: list[Sequence], room: Room) -> Drafts | None:
-        """Drafts for a window of these sequences, or None if it should wait for them."""
+# About how long a stage idles between two decode windows: two wake-ups, and Python for each row.
+GAP_S = 100e-6
+GAP_PER_ROW_S = 4e-6
+# Planning ahead removes that gap, but a new prompt then waits for one more window. So it is done
+# only where the gap is at least this share of a window's time, as on a GPU.
+LEAST_GAP_SHARE = 0.02
 
 
 class Scheduler:
@@ -43,260 +34,169 @@ class Scheduler:
         config: SchedulerConfig,
         pools: PoolSizes,
         eos_tokens: frozenset[int],
-        encoded: Mapping[TileKey, Rows],
-        guesser: Guesser | None = None,
+        images: ImageCache,
+        drafter: Drafter | None = None,
         is_memory_short: Callable[[], bool] = lambda: False,
     ) -> None:
         self.config = config
-        self._slots = Slots(config)
-        self.slots = self._slots.all
-        self.group_of, self.honours = self._slots.group_of, self._slots.honours
-        self.measure = self._slots.measure
+        self.slots = Slots(config)
         self.sequences: list[Sequence] = []  # oldest first, and spares last
-        self.memory = Memory(config, pools, self.sequences, is_memory_short)
-        self.chunks = ChunkSizer(config.window_tokens)
-        self.in_flight: list[Plan] = []
-        self.regroups = 0
+        self.kv_cache = KVCacheManager(config, pools, self.sequences, is_memory_short)
+        self.admission = Admission(self.sequences, self.kv_cache, config.slots)
+        self.mask_waits = MaskWaits()
+        self.planner = Planner(
+            config, self.sequences, self.kv_cache, self.admission, self.mask_waits, images, drafter
+        )
+        self.in_flight: deque[Batch] = deque()
         self.rows = 0  # of all windows so far
         self._eos_tokens = eos_tokens
-        self._encoded = encoded
-        self._guesser = guesser
-        self._window_ids = count()
+        self._drafter = drafter
+        self._next_window = 0
         self._next_group = 0
-        self._prompt_turns = [0] * config.groups
-        self._overtakes = 0  # of the oldest sequence, while it waits for pages
-
-    def flying(self) -> set[Sequence]:
-        """The sequences that have rows in flight."""
-        return {span.sequence for plan in self.in_flight for span in plan.spans}
+        self._ended: list[Sequence] = []
+        # What the next window tells the core.
+        self._added: dict[Sequence, None] = {}
+        self._removed: list[int] = []
 
     def add(self, sequence: Sequence) -> None:
-        """A sequence that has its slot yields."""
-        if self.slots[sequence.slot].busy and not sequence.spare:
+        """If its slot is busy, the sequence that has it yields."""
+        if self.slots.all[sequence.slot].busy and not sequence.submit.spare:
             self.end(next(s for s in self.sequences if s.slot == sequence.slot), "yielded")
-        self._slots.occupy(sequence)
+        self.slots.occupy(sequence)
         self.sequences.append(sequence)
-        self.sequences.sort(key=lambda s: s.spare)
+        self.sequences.sort(key=lambda s: s.submit.spare)
+        self.mask_waits.add(sequence)
+        self._added[sequence] = None
 
     def end(self, sequence: Sequence, finish: Finish, error: Failure | None = None) -> None:
-        self.memory.release(sequence)
-        self._slots.vacate(sequence)
+        self.kv_cache.release(sequence)
+        self.slots.vacate(sequence)
         self.sequences.remove(sequence)
-        sequence.state, sequence.finish, sequence.error = State.DONE, finish, error
+        self.mask_waits.remove(sequence)
+        if self._drafter:
+            self._drafter.forget(sequence)
+        # The core may hold a grammar's masks for a sequence that no window has named.
+        if sequence not in self._added or sequence.submit.sampling.grammar:
+            self._removed.append(sequence.id)
+        self._added.pop(sequence, None)
+        sequence.end(finish, error)
+        self._ended.append(sequence)
 
-    def plans(self) -> Iterator[Plan]:
+    def take_ended(self) -> list[Sequence]:
+        ended, self._ended = self._ended, []
+        return ended
+
+    def sequences_in_flight(self) -> set[Sequence]:
+        return {sequence for batch in self.in_flight for sequence in batch.sequences}
+
+    def schedule(self) -> Iterator[Batch]:
         """Every window that can start now. Submit each before asking for the next."""
-        if self.config.regroup and self.config.groups > 1:
-            self.regroups += self._slots.regroup(self.sequences, self.flying)
+        if self.config.regroup and self.slots.is_uneven:
+            self.slots.regroup(self.sequences, self.sequences_in_flight())
         idle_groups = 0
         while idle_groups < self.config.groups:
-            preemptions = self.memory.preemptions
-            self._admit()
-            plan = self._plan(self._next_group)
+            preemptions = self.kv_cache.preemptions
+            self.admission.admit_waiting()
+            batch = self._plan(self._next_group)
             self._next_group = (self._next_group + 1) % self.config.groups
             # A preemption may have made room for a sequence of a group that was passed over.
-            idle_groups = 0 if plan or self.memory.preemptions > preemptions else idle_groups + 1
-            if plan:
-                self.in_flight.append(plan)
-                self.rows += plan.rows
-                yield plan
+            has_preempted = self.kv_cache.preemptions > preemptions
+            idle_groups = 0 if batch.rows or has_preempted else idle_groups + 1
+            if batch.rows:
+                self._seal(batch)
+                yield batch
 
-    def commit(self, plan: Plan, results: list[Drawn]) -> None:
-        """Takes in a finished window, and lists in `plan.kept` the draws that gave a token."""
-        self.in_flight.remove(plan)
-        for draw, drawn in zip(plan.draws, results, strict=True):
-            sequence = draw.sequence
-            if sequence.state is State.DONE or draw.position != sequence.position:
-                continue
-            if draw.drafts and draw.drafts[-1] != sequence.tokens[-1]:
-                continue
-            if drawn.token == VOID:
-                self._miss_mask(draw)
-                continue
-            if draw.drafts:
-                sequence.accepted += 1
-                sequence.next_draw += 1
-                if sequence.state is State.RUNNING:
-                    self.memory.confirm(sequence, 1)
-            plan.kept.append((draw, drawn))
-            self._take_token(draw, drawn.token)
-
-    def _take_token(self, draw: Draw, token: int) -> None:
-        sequence, sampling = draw.sequence, draw.sequence.sampling
-        sequence.position += 1
-        if not draw.is_scored:
-            sequence.tokens.append(token)
-            # A grammar allows nothing after the end.
-            if token in self._eos_tokens and (sampling.grammar or not sampling.ignore_eos):
-                self.end(sequence, "stop")
-                return
-        if sequence.position >= sequence.limit:
-            self.end(sequence, "length")
-
-    def _miss_mask(self, draw: Draw) -> None:
-        """The others have waited for it in vain, so for a while it waits by itself."""
-        sequence = draw.sequence
-        sequence.masks_first_until = draw.position + (MASKS_FIRST << sequence.late_masks)
-        sequence.late_masks += 1
-        if not draw.drafts:
-            sequence.next_draw -= 1
-            if sequence.state is State.RUNNING:
-                self.memory.take_back_row(sequence)
-
-    def _admit(self) -> None:
-        """In order, so that a large request is not starved by small ones.
-
-        One that is well within its share of the pages may overtake, but the oldest is overtaken
-        no more often than there are slots.
-        """
-        blocked = None
-        for sequence in self.sequences:
-            if sequence.state is not State.WAITING or self.follows_a_sibling(sequence):
-                continue
-            passes_oldest = blocked is self.sequences[0]
-            if passes_oldest and self._overtakes >= self.config.slots:
-                return
-            if blocked and not self.memory.has_claim(sequence):
-                continue
-            # One that was preempted with a draw in flight must first learn that token.
-            if sequence.next_draw > len(sequence.tokens) or not self.memory.admit(sequence):
-                blocked = blocked or sequence
-            elif passes_oldest:
-                self._overtakes += 1
-            elif sequence is self.sequences[0]:
-                self._overtakes = 0
-
-    def follows_a_sibling(self, sequence: Sequence) -> bool:
-        """Whether an older reply to the same prompt is about to read it for both."""
-        if not sequence.before_first_draw:
-            return False
-        first = next(s for s in self.sequences if s.before_first_draw and s.is_sibling_of(sequence))
-        return first is not sequence
-
-    def _followers(self, leader: Sequence) -> list[Sequence]:
-        if not leader.before_first_draw:
-            return []
-        waiting = (s for s in self.sequences if s.state is State.WAITING and s.before_first_draw)
-        return [s for s in waiting if s.is_sibling_of(leader)]
-
-    def waits_for(self, sequence: Sequence) -> Literal["image", "mask"] | None:
-        """What keeps a running sequence's next row back, of the things made beside the windows."""
-        if sequence.state is not State.RUNNING or not sequence.rows_left:
-            return None
-        if self._encoded_until(sequence) <= sequence.computed:
-            return "image"
-        return "mask" if sequence.waits_for_mask else None
-
-    def _encoded_until(self, sequence: Sequence) -> int:
-        ahead = (tile for tile in sequence.tiles if tile.end > sequence.computed)
-        return next((t.start for t in ahead if t.key not in self._encoded), len(sequence.tokens))
-
-    def _plan(self, group: int) -> Plan | None:
-        flying = [plan for plan in self.in_flight if plan.group == group]
-        members = [s for s in self.sequences if self.group_of(s.slot) == group and s.rows_left]
-        plan = Plan(-1, group)
-        # A group's decode rows travel together, because a second window would read the weights
+    def _plan(self, group: int) -> Batch:
+        batch = Batch(Window(self._next_window), group)
+        earlier = [other for other in self.in_flight if other.group == group]
+        # A group's decode rows travel together, because a second window would read all the weights
         # a second time.
-        if not any(other.decode_rows for other in flying):
-            self._add_decoders(plan, members)
-        # Prompt chunks follow each other, but only while that fills a stage that would idle.
-        if plan.rows or not flying or len(self.in_flight) < self.config.stages:
-            prompts = [s for s in members if s.state is State.RUNNING and not s.decoding]
-            self._add_prompts(plan, [s for s in prompts if not s.spare])
-            if not plan.prompt_rows:
-                self._add_prompts(plan, [s for s in prompts if s.spare])
-        if not plan.rows:
-            return None
-        self.memory.seal(plan)
-        plan.id = next(self._window_ids)
-        plan.fair_rows = min(plan.decode_rows, -(-len(self.sequences) // self.config.groups))
-        return plan
+        if not any(other.decode_rows for other in earlier):
+            self.planner.add_decode_rows(batch, self._members(group))
+        elif members := self._members_to_plan_ahead(earlier):
+            self.planner.add_decode_rows_ahead(batch, members)
+            return batch
+        # Prefill chunks follow each other, but only while that fills a stage that would idle.
+        has_room = batch.rows or not earlier or len(self.in_flight) < self.config.stages
+        if has_room and batch.decode_rows < len(self.sequences):
+            self.planner.add_prefill_rows(batch, self._members(group))
+        return batch
 
-    def _add_decoders(self, plan: Plan, members: list[Sequence]) -> None:
-        writable = self.memory.make_writable
-        decoders = [s for s in members if s.decoding and not s.waits_for_mask and writable(s)]
-        drafts: Drafts | None = {}
-        # Where a prompt is being read, no row is cheap enough to spend on a guess.
-        if self._guesser and decoders and not any(map(self._is_reading, members)):
-            drafts = self._guesser.guess(decoders, self.memory.room_for_drafts)
-        if drafts is None:
-            return
-        for sequence in decoders:
-            # Drafts share the prompts' budget, for which the stages' memory is sized.
-            rows_left = self.config.window_tokens - plan.draft_rows
-            self._add_span(plan, sequence, 1, True, drafts.get(sequence, ())[:rows_left])
-        plan.decode_rows = len(decoders)
+    def _members(self, group: int) -> list[Sequence]:
+        size = self.slots.group_size
+        return [sequence for sequence in self.sequences if sequence.slot // size == group]
 
-    def _is_reading(self, sequence: Sequence) -> bool:
-        is_prompt = sequence.state is State.RUNNING and not sequence.decoding
-        return is_prompt and not self.waits_for(sequence)
+    def _members_to_plan_ahead(self, earlier: list[Batch]) -> list[Sequence]:
+        """A group's sequences if their next window should not wait for the one in flight."""
+        previous, window_s = earlier[0], self.planner.chunks.decode_s
+        gap_s = GAP_S + GAP_PER_ROW_S * previous.rows
+        if len(earlier) > 1 or previous.draft_rows or not 0 < window_s <= gap_s / LEAST_GAP_SHARE:
+            return []
+        # Prefill and regrouping need the pause between two windows.
+        if self.config.regroup and self.slots.is_uneven:
+            return []
+        if not all(sequence.is_decoding for sequence in self.sequences):
+            return []
+        # Masks and drafts are made from the token that is still being sampled.
+        members = self._members(previous.group)
+        if any(s.next_output <= len(s.tokens) or s.submit.sampling.grammar for s in members):
+            return []
+        return [] if self._drafter and self._drafter.is_hopeful(members) else members
 
-    def _add_prompts(self, plan: Plan, prompts: list[Sequence]) -> None:
-        """The shortest go first, but half the budget is kept for each owner's oldest in turn."""
-        if not prompts:
-            return
-        budget = self.config.window_tokens - plan.draft_rows
-        replying = (s for s in self.sequences if s.decoding and len(s.tokens) > s.prompt_length)
-        if any(not s.spare for s in replying):
-            budget = min(budget, self.chunks.rows(plan, max(s.computed for s in prompts)))
-        owners = list(dict.fromkeys(s.owner for s in prompts))
-        self._prompt_turns[plan.group] += 1
-        owner = owners[self._prompt_turns[plan.group] % len(owners)]
-        oldest = next(s for s in prompts if s.owner == owner)
-        kept = self._ready_rows(oldest, (budget + 1) // 2)
-        for sequence in sorted(prompts, key=lambda s: s.rows_left):
-            if sequence is oldest:
-                kept = 0
-            if budget > kept:
-                self.memory.catch_up(sequence)
-                if rows := self._ready_rows(sequence, budget - kept):
-                    self._add_chunk(plan, sequence, rows)
-                    budget -= rows
+    def _seal(self, batch: Batch) -> None:
+        window = batch.window
+        window.removed, self._removed = self._removed, []
+        for s in self._added:
+            sampling, choice = s.submit.sampling, s.attempt.choice
+            window.added.append(
+                NewSequence(s.id, list(s.tokens), s.prompt_length, sampling, choice)
+            )
+        self._added.clear()
+        self.kv_cache.seal(window)
+        batch.fair_rows = min(batch.decode_rows, -(-len(self.sequences) // self.config.groups))
+        self.in_flight.append(batch)
+        self.rows += batch.rows
+        self._next_window += 1
 
-    def _ready_rows(self, sequence: Sequence, most: int) -> int:
-        end = min(self._encoded_until(sequence), self.memory.next_stop(sequence))
-        rows = max(0, min(most, end - sequence.computed))
-        if rows == sequence.rows_left and sequence.sampling.grammar:
-            drawers = [s for s in self._followers(sequence) if sequence.spare or not s.spare]
-            if any(s.waits_for_mask for s in (sequence, *drawers)):
-                return 0
-        return rows
+    def commit(self, result: WindowResult, collected: float) -> FinishedBatch:
+        """Gives the sequences the tokens of the oldest window in flight."""
+        batch = self.in_flight.popleft()
+        self.planner.chunks.learn(batch, sum(t.finished - t.answered for t in result.timings))
+        finished = FinishedBatch(batch, result, collected, [], [])
+        outputs = zip(batch.recipients, batch.window.outputs, result.tokens, strict=True)
+        for index, (sequence, output, token) in enumerate(outputs):
+            if sequence.finish or output.position != sequence.position:
+                continue
+            # An output that the sequence does not expect follows a draft, which may be wrong.
+            follows_draft = output.position == sequence.next_output
+            if follows_draft and batch.window.tokens[output.row] != sequence.tokens[-1]:
+                continue
+            if token == NO_TOKEN:
+                self._miss_mask(sequence, follows_draft)
+                continue
+            if follows_draft:
+                finished.accepted.append(sequence)
+                sequence.expect_output()
+                self.kv_cache.confirm_row(sequence)
+            finished.kept.append(index)
+            sequence.take_token(token)
+            if token in self._eos_tokens and output.scored < 0 and _stops_at_eos(sequence):
+                self.end(sequence, "stop")
+            elif sequence.position >= sequence.limit:
+                self.end(sequence, "length")
+            elif sequence.next_output > sequence.position and output.scored < 0:
+                self.kv_cache.confirm_row(sequence)  # which was planned ahead
+        return finished
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence, rows: int) -> None:
-        start, end = sequence.computed, sequence.computed + rows
-        for tile in sequence.tiles:
-            first, last = max(start, tile.start), min(end, tile.end)
-            if first < last:
-                part = self._encoded[tile.key][first - tile.start : last - tile.start]
-                plan.encoded.append((plan.rows + first - start, part))
-        followers = self._followers(sequence) if rows == sequence.rows_left else []
-        self._add_span(plan, sequence, rows, False)
-        for other in followers:
-            if not other.waits_for_mask and self.memory.fork(sequence, other):
-                plan.draws.append(Draw(other, plan.rows - 1, other.next_draw, False))
-                other.next_draw += 1
+    def _miss_mask(self, sequence: Sequence, follows_draft: bool) -> None:
+        self.mask_waits.came_late(sequence, sequence.position)
+        if not follows_draft:  # a draft's row was never counted as computed
+            sequence.cancel_output()
+            if sequence.is_running:
+                self.kv_cache.take_back_row(sequence)
 
-    def _add_span(
-        self,
-        plan: Plan,
-        sequence: Sequence,
-        rows: int,
-        is_decode: bool,
-        drafts: tuple[int, ...] = (),
-    ) -> None:
-        start = sequence.computed
-        plan.spans.append(Span(sequence, start, rows + len(drafts), is_decode, drafts))
-        self.memory.advance(sequence, rows, len(drafts))
-        while sequence.next_draw <= start + rows and sequence.next_draw < sequence.limit:
-            position = sequence.next_draw
-            row = plan.rows + position - 1 - start
-            plan.draws.append(Draw(sequence, row, position, position < len(sequence.tokens)))
-            sequence.next_draw += 1
-            sequence.preempted = False
-        plan.rows += rows
-        for guessed in range(1, len(drafts) + 1):
-            position = start + rows + guessed
-            plan.draws.append(Draw(sequence, plan.rows, position, False, drafts[:guessed]))
-            plan.rows += 1
-        plan.draft_rows += len(drafts)
-        sequence.drafted += len(drafts)
+
+def _stops_at_eos(sequence: Sequence) -> bool:
+    """Even with `ignore_eos`, a grammar allows nothing after its end."""
+    sampling = sequence.submit.sampling
+    return bool(sampling.grammar) or not sampling.ignore_eos

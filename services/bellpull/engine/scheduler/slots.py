@@ -1,6 +1,6 @@
-"""An engine's slots and their groups."""
+"""An engine's slots and their groups, in the form in which the allocator hears of them."""
 
-from collections.abc import Callable
+from collections.abc import Collection
 from itertools import count
 
 from bellpull.engine.config import SchedulerConfig
@@ -12,14 +12,17 @@ from bellpull_schemas.pages import short_id
 class Slots:
     def __init__(self, config: SchedulerConfig) -> None:
         self.all = [Slot() for _ in range(config.slots)]
-        self._groups = config.groups
-        self._group_size = config.slots // config.groups
+        self.group_size = config.slots // config.groups
+        self.changes = 0  # how often any slot has been occupied or vacated
+        self.regroups = 0
+        self._busy_by_group = [0] * config.groups
         self._clock = count(1)
 
     def group_of(self, slot: int) -> int:
-        return slot // self._group_size
+        return slot // self.group_size
 
     def honours(self, booking: Booking, is_for_spare: bool) -> bool:
+        """Whether the allocator made this booking from a view of the slot that still holds."""
         if booking.slot >= len(self.all):
             return False
         slot = self.all[booking.slot]
@@ -27,45 +30,45 @@ class Slots:
         return slot.uses == booking.uses and (not slot.busy or gives_way)
 
     def occupy(self, sequence: Sequence) -> None:
-        slot = self.all[sequence.slot]
+        slot, submit = self.all[sequence.slot], sequence.submit
         if slot.busy:
             raise AssertionError(f"slot {sequence.slot} is booked twice")
-        slot.busy, slot.spare = True, sequence.spare
+        slot.busy, slot.spare = True, submit.spare
         slot.uses += 1
-        if not sequence.spare:
-            slot.owner, slot.request = short_id(sequence.owner), short_id(sequence.request)
-        self.measure(sequence)
+        if not submit.spare:
+            slot.owner, slot.request = short_id(submit.owner), short_id(submit.request)
+        self.note_progress(sequence)
+        self._busy_by_group[self.group_of(sequence.slot)] += 1
+        self.changes += 1
 
-    def measure(self, sequence: Sequence) -> None:
-        """Notes in its slot what the allocator needs to give turns."""
-        slot, first = self.all[sequence.slot], sequence.first_length
+    def note_progress(self, sequence: Sequence) -> None:
+        """Writes into its slot the counts by which the allocator gives turns."""
+        slot = self.all[sequence.slot]
+        brought = sequence.prompt_length + len(sequence.attempt.generated)
         slot.left = sequence.limit - sequence.position
-        slot.served = len(sequence.tokens) - first
-        slot.repeated = max(0, first - sequence.cached_tokens) if sequence.resumed else -1
+        slot.served = len(sequence.tokens) - brought
+        recomputed = max(0, brought - sequence.kv.cached_tokens)
+        slot.repeated = recomputed if sequence.submit.resumed else -1
 
     def vacate(self, sequence: Sequence) -> None:
         slot = self.all[sequence.slot]
         slot.busy = slot.spare = False
         slot.owner = slot.request = slot.served = slot.left = 0
         slot.last_used = next(self._clock)
+        self._busy_by_group[self.group_of(sequence.slot)] -= 1
+        self.changes += 1
 
-    def regroup(self, sequences: list[Sequence], flying: Callable[[], set[Sequence]]) -> int:
-        """Evens the groups out, and counts the moves. Pages belong to the engine, so they stay."""
-        size, moves = self._group_size, 0
-        while True:
-            busy = [0] * self._groups
-            for sequence in sequences:
-                busy[self.group_of(sequence.slot)] += 1
-            quietest = busy.index(min(busy))
-            crowded = [s for s in sequences if busy[self.group_of(s.slot)] > min(busy) + 1]
-            if not crowded:
-                return moves
-            held = flying()
-            mover = next((s for s in reversed(crowded) if s not in held), None)
-            if mover is None:
-                return moves
-            self.vacate(mover)
-            slots = range(quietest * size, (quietest + 1) * size)
-            mover.slot = next(slot for slot in slots if not self.all[slot].busy)
-            self.occupy(mover)
-            moves += 1
+    @property
+    def is_uneven(self) -> bool:
+        return max(self._busy_by_group) > min(self._busy_by_group) + 1
+
+    def regroup(self, sequences: list[Sequence], in_flight: Collection[Sequence]) -> None:
+        """Evens the groups out. Pages belong to the engine, so a move changes only the slot."""
+        busy = self._busy_by_group
+        for sequence in reversed(sequences):
+            if busy[self.group_of(sequence.slot)] > min(busy) + 1 and sequence not in in_flight:
+                first = busy.index(min(busy)) * self.group_size
+                self.vacate(sequence)
+                sequence.slot = next(n for n in count(first) if not self.all[n].busy)
+                self.occupy(sequence)
+                self.regroups += 1

@@ -1,24 +1,24 @@
-"""What a window costs, from which follows which guesses are worth a row."""
+"""What a window costs, from which follows which drafts are worth a row."""
 
 from typing import NamedTuple
 
-from bellpull.engine.executor.local import WarmUp
+from bellpull.engine.executor.base import WarmUp
 
-# What a further row adds to a window of one. A warm-up is short, so it is trusted only this far.
+# Bounds on `row_share`. A warm-up is short, so it is trusted only this far.
 LEAST_ROW_SHARE = 0.02
 MOST_ROW_SHARE = 0.6
 USUAL_ROW_SHARE = 0.1
 
 
-class Cost(NamedTuple):
-    step_s: float  # a window of one row
-    row_share: float
+class WindowCost(NamedTuple):
+    step_s: float  # of a step, which here means a window of one row
+    row_share: float  # the share of a step that each further row adds
 
     @classmethod
-    def of(cls, warm_up: WarmUp) -> "Cost":
-        seconds: dict[int, float] = {}
-        for rows, passages in warm_up:
-            taken_s = sum(min(p.cpu, p.finished - p.received) for p in passages)
+    def of(cls, warm_up: WarmUp) -> "WindowCost":
+        seconds: dict[int, float] = {}  # the quickest, by rows
+        for rows, timings in warm_up:
+            taken_s = sum(min(t.cpu, t.finished - t.received) for t in timings)
             seconds[rows] = max(1e-6, min(taken_s, seconds.get(rows, taken_s)))
         step_s = seconds.pop(1)
         shares = [(taken_s / step_s - 1) / (rows - 1) for rows, taken_s in seconds.items()]
@@ -26,5 +26,4 @@ class Cost(NamedTuple):
         return cls(step_s, min(max(share, LEAST_ROW_SHARE), MOST_ROW_SHARE))
 
     def steps(self, rows: int) -> float:
-        """A window's cost, in windows of one row."""
         return 1 + self.row_share * (rows - 1)

@@ -1,19 +1,19 @@
-"""Guesses that a text goes on as it did the last time that it ended like this."""
+"""Prompt lookup: guesses that a text goes on as it did the last time that it ended like this."""
 
 MATCHES = (8, 4, 3, 2)  # the lengths that are searched for
 # How often the next token is right, by the length of the match, until the text shows otherwise.
 FIRST_CHANCES = (0.0, 0.0, 0.2, 0.35, 0.5, 0.55, 0.6, 0.7, 0.85)
 LEARNING_RATE = 0.1
-MOST_REPLAYED = 64
+MOST_REPLAYED = 64  # new tokens that are checked one by one; more are only appended
 
 
-class Lookup:
-    """It scores its guess at every token, used or not, so learning costs no rows."""
+class PromptLookup:
+    """It checks its guess at every token, drafted or not, so learning costs no rows."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, because strings are searched quickly
         self._source = 0  # where the guess is copied from; 0 if there is none
-        self._matched = 0
+        self._matched = 0  # how many tokens before the source are the same as the last ones
         self._chances = list(FIRST_CHANCES)
 
     def follow(self, tokens: list[int]) -> None:

@@ -1,18 +1,20 @@
-"""Chooses each window's drafts: from the text itself where that is likely, else by a model."""
+"""Chooses each window's drafts: by prompt lookup where that is likely, else by a draft model."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
 
 from bellpull.engine.config import MOST_DRAFTS
-from bellpull.engine.executor.local import WarmUp
-from bellpull.engine.scheduler.scheduler import Drafts, Room
-from bellpull.engine.scheduler.speculation.costs import Cost
-from bellpull.engine.scheduler.speculation.draft_model import Draft, DraftModel
-from bellpull.engine.scheduler.speculation.lookup import Lookup
+from bellpull.engine.executor.base import WarmUp
+from bellpull.engine.scheduler.batch import Drafts
+from bellpull.engine.scheduler.planner import ReserveDrafts
+from bellpull.engine.scheduler.speculation.costs import WindowCost
+from bellpull.engine.scheduler.speculation.draft_model import DraftModel, LoadedDraft
+from bellpull.engine.scheduler.speculation.lookup import PromptLookup
 from bellpull.engine.sequence import Sequence
 
-# A row must promise this many times what it costs, and this much besides: both are estimates.
+# A draft's chance of being right must be MARGIN times what its row costs, plus LEAST_CHANCE, since
+# both the chance and the cost are estimates.
 MARGIN = 1.25
 LEAST_CHANCE = 0.1
 
@@ -20,44 +22,57 @@ LEAST_CHANCE = 0.1
 @dataclass(frozen=True)
 class Speculation:
     most: int  # drafts for one sequence in one window
-    draft: Draft | None = None
+    draft: LoadedDraft | None = None
 
 
 class Speculator:
+    """The planner's Drafter."""
+
     def __init__(
-        self, settings: Speculation, warm_up: WarmUp, vocabulary: int, on_news: Callable[[], None]
+        self, settings: Speculation, warm_up: WarmUp, vocabulary: int, wake: Callable[[], None]
     ) -> None:
         self._most = min(settings.most, MOST_DRAFTS)
-        self._cost = Cost.of(warm_up)
-        self._lookups: WeakKeyDictionary[Sequence, Lookup] = WeakKeyDictionary()
+        self._cost = WindowCost.of(warm_up)
+        self._lookups: defaultdict[Sequence, PromptLookup] = defaultdict(PromptLookup)
         self._model = None
         if settings.draft:
-            self._model = DraftModel(settings.draft, self._cost, self._most, vocabulary, on_news)
+            self._model = DraftModel(settings.draft, self._cost, self._most, vocabulary, wake)
 
-    def guess(self, decoders: list[Sequence], room: Room) -> Drafts | None:
-        if self._model and self._model.is_drafting_for(decoders):
+    def _least_chance(self, rows: int) -> float:
+        """The fuller a window, the more a row costs beside the tokens that it gives anyway."""
+        return LEAST_CHANCE + MARGIN * self._cost.row_share * rows / self._cost.steps(rows)
+
+    def propose(
+        self, sequences: list[Sequence], rows: int, reserve: ReserveDrafts
+    ) -> Drafts | None:
+        if self._model and self._model.is_drafting_for(sequences):
             return None
-        # The fuller a window, the more a row costs beside the tokens that it gives anyway.
-        rows = len(decoders)
-        least_chance = LEAST_CHANCE + MARGIN * self._cost.row_share * rows / self._cost.steps(rows)
-        if least_chance >= 1:
+        if (least_chance := self._least_chance(rows)) >= 1:
             return {}
-        eager = [s for s in decoders if not s.spare and len(s.tokens) >= s.masks_first_until]
-        drafts = {s: found for s in eager if (found := self._look_up(s, least_chance))}
+        drafts = {s: found for s in sequences if (found := self._look_up(s, least_chance))}
         if self._model:
-            made = self._model.guess([s for s in eager if s not in drafts], rows, room)
+            made = self._model.propose([s for s in sequences if s not in drafts], rows, reserve)
             if made is None:
                 return None
             drafts |= made
-        return {s: tokens[: room(s, len(tokens))] for s, tokens in drafts.items()}
+        return {s: tokens[: reserve(s, len(tokens))] for s, tokens in drafts.items()}
+
+    def is_hopeful(self, sequences: list[Sequence]) -> bool:
+        if (least_chance := self._least_chance(len(sequences))) >= 1:
+            return False
+        return bool(self._model) or any(self._look_up(s, least_chance) for s in sequences)
 
     def _look_up(self, sequence: Sequence, least_chance: float) -> tuple[int, ...]:
-        if (lookup := self._lookups.get(sequence)) is None:
-            lookup = self._lookups[sequence] = Lookup()
+        lookup = self._lookups[sequence]
         lookup.follow(sequence.tokens)
         if self._model:
             least_chance = max(least_chance, self._model.chance_to_beat(sequence))
         return lookup.guess(self._most, least_chance)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._lookups.pop(sequence, None)
+        if self._model:
+            self._model.forget(sequence)
 
     def close(self) -> None:
         if self._model:

@@ -1,0 +1,181 @@
+"""Chooses the rows of one group's next window."""
+
+from collections.abc import Callable
+from typing import Literal, Protocol
+
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.kv_cache.manager import KVCacheManager
+from bellpull.engine.scheduler.admission import Admission
+from bellpull.engine.scheduler.batch import Batch, Drafts
+from bellpull.engine.scheduler.chunks import ChunkSizer
+from bellpull.engine.scheduler.image_cache import ImageCache
+from bellpull.engine.scheduler.mask_waits import MaskWaits
+from bellpull.engine.sequence import Sequence
+from bellpull_schemas.window import SAMPLED, Output, Span
+
+# Reserves pages for so many drafts of a sequence, and returns for how many it could.
+ReserveDrafts = Callable[[Sequence, int], int]
+
+
+class Drafter(Protocol):
+    def propose(
+        self, sequences: list[Sequence], rows: int, reserve: ReserveDrafts
+    ) -> Drafts | None:
+        """Drafts for some of a window's `rows` decoding sequences, or None if it should wait."""
+
+    def is_hopeful(self, sequences: list[Sequence]) -> bool:
+        """Whether it expects to have drafts for any of them once their next tokens are known."""
+
+    def forget(self, sequence: Sequence) -> None: ...
+
+
+class Planner:
+    def __init__(
+        self,
+        config: SchedulerConfig,
+        sequences: list[Sequence],
+        kv_cache: KVCacheManager,
+        admission: Admission,
+        mask_waits: MaskWaits,
+        images: ImageCache,
+        drafter: Drafter | None,
+    ) -> None:
+        self.chunks = ChunkSizer(config.window_tokens)
+        self._window_tokens = config.window_tokens
+        self._sequences = sequences
+        self._kv_cache = kv_cache
+        self._admission = admission
+        self._mask_waits = mask_waits
+        self._images = images
+        self._drafter = drafter
+        self._prefill_turns = [0] * config.groups
+
+    def waits_for(self, sequence: Sequence) -> Literal["image", "mask"] | None:
+        """Which of the things that are made beside the windows its next row is waiting for."""
+        if not sequence.is_running or not sequence.rows_left:
+            return None
+        if self._images.ready_until(sequence) <= sequence.kv.computed:
+            return "image"
+        return "mask" if self._mask_waits.is_waiting(sequence) else None
+
+    def add_decode_rows(self, batch: Batch, members: list[Sequence]) -> None:
+        decoding = [s for s in members if s.is_decoding and s.kv.computed < len(s.tokens)]
+        is_mixed = len(decoding) < len(members)
+        if self._mask_waits:
+            decoding = [s for s in decoding if not self._mask_waits.is_waiting(s)]
+        decoding = list(filter(self._kv_cache.make_writable, decoding))
+        drafts: Drafts | None = {}
+        # While a prompt is being prefilled, no row is cheap enough to spend on a guess.
+        if self._drafter and decoding and not (is_mixed and any(map(self._can_prefill, members))):
+            eager = [s for s in decoding if not s.submit.spare]
+            if self._mask_waits:
+                eager = [s for s in eager if not self._mask_waits.is_cautious(s)]
+            drafts = self._drafter.propose(eager, len(decoding), self._kv_cache.room_for_drafts)
+        if drafts is None:
+            return
+        for sequence in decoding:
+            _add_decode_row(batch, sequence, sequence.tokens[-1])
+            drafted = (
+                self._add_drafts(batch, sequence, drafts[sequence]) if sequence in drafts else 0
+            )
+            self._kv_cache.advance(sequence, 1, drafted)
+            sequence.expect_output()
+
+    def add_decode_rows_ahead(self, batch: Batch, members: list[Sequence]) -> None:
+        """For sequences whose next tokens are still being sampled by a window in flight."""
+        batch.is_ahead = True
+        going_on = [s for s in members if s.next_output < s.limit]
+        for sequence in list(filter(self._kv_cache.make_writable, going_on)):
+            _add_decode_row(batch, sequence, SAMPLED)
+            self._kv_cache.advance(sequence, 0, 1)
+            sequence.expect_output()
+
+    def _add_drafts(self, batch: Batch, sequence: Sequence, drafts: tuple[int, ...]) -> int:
+        """Appends them to the batch's last span, and returns how many it took."""
+        # Drafts share the budget of prefill rows, for which the stages' memory is sized.
+        batch.drafts[sequence] = drafts = drafts[: self._window_tokens - batch.draft_rows]
+        for position, token in enumerate(drafts, sequence.next_output + 1):
+            _add_output(batch, sequence, batch.rows, position)
+            batch.window.tokens.append(token)
+        batch.window.spans[-1].rows += len(drafts)
+        batch.draft_rows += len(drafts)
+        return len(drafts)
+
+    def _can_prefill(self, sequence: Sequence) -> bool:
+        return sequence.is_prefilling and not self.waits_for(sequence)
+
+    def add_prefill_rows(self, batch: Batch, members: list[Sequence]) -> None:
+        prefilling = [s for s in members if s.is_prefilling]
+        self._share_prefill_rows(batch, [s for s in prefilling if not s.submit.spare])
+        if not batch.prefill_rows:
+            self._share_prefill_rows(batch, [s for s in prefilling if s.submit.spare])
+
+    def _share_prefill_rows(self, batch: Batch, prefilling: list[Sequence]) -> None:
+        """The shortest go first, but half the budget is kept for each owner's oldest in turn."""
+        if not prefilling:
+            return
+        budget = self._window_tokens - batch.draft_rows
+        streaming = (
+            s for s in self._sequences if s.is_decoding and len(s.tokens) > s.prompt_length
+        )
+        if any(not s.submit.spare for s in streaming):
+            budget = min(budget, self.chunks.rows(batch, max(s.kv.computed for s in prefilling)))
+        owners = list(dict.fromkeys(s.submit.owner for s in prefilling))
+        self._prefill_turns[batch.group] += 1
+        owner = owners[self._prefill_turns[batch.group] % len(owners)]
+        oldest = next(s for s in prefilling if s.submit.owner == owner)
+        reserved = self._ready_rows(oldest, (budget + 1) // 2)
+        for sequence in sorted(prefilling, key=lambda s: s.rows_left):
+            if sequence is oldest:
+                reserved = 0
+            if budget > reserved:
+                self._kv_cache.catch_up(sequence)
+                if rows := self._ready_rows(sequence, budget - reserved):
+                    self._add_chunk(batch, sequence, rows)
+                    budget -= rows
+
+    def _ready_rows(self, sequence: Sequence, most: int) -> int:
+        end = min(self._images.ready_until(sequence), self._kv_cache.next_stop(sequence))
+        rows = max(0, min(most, end - sequence.kv.computed))
+        if rows == sequence.rows_left and sequence.submit.sampling.grammar:
+            # The last row is sampled for the followers too. A real one never waits for a spare.
+            followers = self._admission.followers_of(sequence)
+            awaited = [s for s in followers if sequence.submit.spare or not s.submit.spare]
+            if any(map(self._mask_waits.is_waiting, (sequence, *awaited))):
+                return 0
+        return rows
+
+    def _add_chunk(self, batch: Batch, sequence: Sequence, rows: int) -> None:
+        window, start, first_row = batch.window, sequence.kv.computed, batch.rows
+        followers = self._admission.followers_of(sequence) if rows == sequence.rows_left else []
+        window.embeddings += self._images.embeddings(sequence, rows, first_row)
+        window.tokens += sequence.tokens[start : start + rows]
+        window.spans.append(Span(sequence.id, start, rows))
+        batch.sequences.append(sequence)
+        self._kv_cache.advance(sequence, rows)
+        # Only the last row has an output, unless the prompt's own tokens are being scored.
+        for position in range(sequence.next_output, min(start + rows + 1, sequence.limit)):
+            scored = sequence.tokens[position] if position < len(sequence.tokens) else -1
+            _add_output(batch, sequence, first_row + position - 1 - start, position, scored)
+            sequence.expect_output()
+        for other in followers:
+            if not self._mask_waits.is_waiting(other) and self._kv_cache.fork(sequence, other):
+                _add_output(batch, other, batch.rows - 1, other.next_output)
+                other.expect_output()
+
+
+def _add_decode_row(batch: Batch, sequence: Sequence, token: int) -> None:
+    window, position = batch.window, sequence.next_output
+    window.outputs.append(Output(sequence.id, len(window.tokens), position))
+    window.spans.append(Span(sequence.id, position - 1, 1))
+    window.tokens.append(token)
+    batch.recipients.append(sequence)
+    batch.sequences.append(sequence)
+    batch.decode_rows += 1
+
+
+def _add_output(
+    batch: Batch, sequence: Sequence, row: int, position: int, scored: int = -1
+) -> None:
+    batch.window.outputs.append(Output(sequence.id, row, position, scored))
+    batch.recipients.append(sequence)
