@@ -22,8 +22,8 @@ def check_pools(scheduler):
     for partial in filter(None, (kv_cache.sliding, kv_cache.states)):
         holdings[partial.pool] = map(partial.held_by, sequences)
     for pool, tables in holdings.items():
-        assert Counter(page for table in tables for page in table) == pool._holders
-        assert sorted([*pool._free, *pool._holders, *pool._idle]) == list(range(pool._touched))
+        assert Counter(page for table in tables for page in table) == pool.holders
+        assert sorted([*pool._free, *pool.holders, *pool._idle]) == list(range(pool._touched))
     assert kv_cache.running == sum(s.is_running for s in sequences)
 
 

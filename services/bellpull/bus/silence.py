@@ -33,7 +33,7 @@ class Silence(Generic[Peer]):
             del self._expires[peer]
         return silent
 
-    def ticks(self, peer: Peer) -> int:
+    def ticks(self, peer: Peer) -> float:
         """Since it was last heard, less any `extra_ticks`."""
         return self._now + self._limit_ticks - self._expires[peer]
 

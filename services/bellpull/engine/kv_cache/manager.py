@@ -82,8 +82,8 @@ class KVCacheManager:
     def _has_room(self, pages: int, hits: list[int], without: Collection[Sequence] = ()) -> bool:
         """For a sequence of `pages` pages, if the running ones in `without` were preempted."""
         released = Counter(page for other in without for page in other.kv.pages)
-        freed = sum(self.pool.holders(page) == count for page, count in released.items())
-        idle_hits = sum(self.pool.holders(page) == released[page] for page in hits)
+        freed = sum(self.pool.holders[page] == count for page, count in released.items())
+        idle_hits = sum(self.pool.holders.get(page, 0) == released[page] for page in hits)
         # Without a page left for each of the others, it would be preempted straight away.
         others = self.running - len(without)
         if pages - len(hits) + idle_hits + others > self.pool.available + freed:
@@ -136,12 +136,17 @@ class KVCacheManager:
         """Where a prefill chunk must end at the latest, so that its state can be saved."""
         return self.states.next_stop(sequence) if self.states else sequence.limit
 
-    def make_writable(self, sequence: Sequence) -> bool:
-        """Finds a page of its own for its next row. False if it has been preempted instead."""
-        pages, index = sequence.kv.pages, sequence.kv.computed // PAGE_TOKENS
-        if not pages:
-            return False
-        while index == len(pages) or self.pool.holders(pages[index]) > 1:
+    def make_writable(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Gives each a page of its own for its next row, and returns those not preempted for it."""
+        for sequence in sequences:
+            pages, index = sequence.kv.pages, sequence.kv.computed // PAGE_TOKENS
+            if pages and (index == len(pages) or self.pool.holders[pages[index]] > 1):
+                self._find_page(sequence, index)
+        return [sequence for sequence in sequences if sequence.kv.pages]
+
+    def _find_page(self, sequence: Sequence, index: int) -> None:
+        pages = sequence.kv.pages
+        while index == len(pages) or self.pool.holders[pages[index]] > 1:
             if self.pool.available == 0 or not self._has_sliding_room(index + 1, [sequence]):
                 # The victim is never older than `sequence`: an older one's rows may be in this
                 # window already, and the oldest of all must finish.
@@ -150,14 +155,13 @@ class KVCacheManager:
                     victim = next(self.shares().over_share(sequence), victim)
                 self._preempt(victim)
                 if victim is sequence:
-                    return False
+                    return
                 continue
             if index == len(pages):
                 pages.append(self.pool.take())
             else:
                 self._changes.copy(*self.pool.unshare(pages, index))
             self._changes.edit(sequence.id, pages, index)
-        return True
 
     def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
         """How many drafts may follow its next row. Nobody is preempted for a guess."""

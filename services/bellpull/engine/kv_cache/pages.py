@@ -22,7 +22,7 @@ class PagePool:
         self._is_memory_short = is_memory_short
         self._touched = 0  # pages from here on were never used, so they take no memory yet
         self._free: list[int] = []
-        self._holders: dict[int, int] = {}
+        self.holders: dict[int, int] = {}  # the reference count of each page that is held
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
@@ -30,7 +30,7 @@ class PagePool:
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self.holders)
 
     @property
     def idle(self) -> int:
@@ -39,9 +39,6 @@ class PagePool:
     @property
     def available(self) -> int:
         return self.size - self.held
-
-    def holders(self, page: int) -> int:
-        return self._holders.get(page, 0)
 
     def find(self, page_hash: bytes) -> int | None:
         return self._by_hash.get(page_hash)
@@ -57,13 +54,13 @@ class PagePool:
         else:
             page, _ = self._idle.popitem(last=False)
             self._unpublish(page)
-        self._holders[page] = 1
+        self.holders[page] = 1
         return page
 
     def share(self, pages: Iterable[int]) -> None:
         for page in pages:
             self._idle.pop(page, None)
-            self._holders[page] = self.holders(page) + 1
+            self.holders[page] = self.holders.get(page, 0) + 1
 
     def unshare(self, pages: list[int], index: int) -> tuple[int, int]:
         """Copy on write: replaces a shared page in a table, and returns (source, target)."""
@@ -75,9 +72,9 @@ class PagePool:
         """Pages that are not worth keeping stay cached too, but are the first to be evicted."""
         # Last page first, so that a prefix outlives the pages that are useless without it.
         for page in reversed(pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
+            self.holders[page] -= 1
+            if self.holders[page] == 0:
+                del self.holders[page]
                 if page in self._hash_of:
                     self._idle[page] = None
                     self._idle.move_to_end(page, last=is_worth_keeping)

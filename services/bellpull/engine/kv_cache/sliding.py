@@ -59,7 +59,7 @@ class SlidingPages:
             table[index] = UNSEEN
             index -= 1
         index = start // PAGE_TOKENS
-        if index < len(table) and self.pool.holders(table[index]) > 1:
+        if index < len(table) and self.pool.holders[table[index]] > 1:
             self._changes.copy(*self.pool.unshare(table, index))
             self._changes.edit(sequence.id, table, index)
         while len(table) < pages_for(start + rows):

@@ -59,11 +59,11 @@ class Planner:
         return "mask" if self._mask_waits.is_waiting(sequence) else None
 
     def add_decode_rows(self, batch: Batch, members: list[Sequence]) -> None:
-        decoding = [s for s in members if s.is_decoding and s.kv.computed < len(s.tokens)]
+        decoding = [s for s in members if s.prompt_length <= s.kv.computed == len(s.tokens) - 1]
         is_mixed = len(decoding) < len(members)
         if self._mask_waits:
             decoding = [s for s in decoding if not self._mask_waits.is_waiting(s)]
-        decoding = list(filter(self._kv_cache.make_writable, decoding))
+        decoding = self._kv_cache.make_writable(decoding)
         drafts: Drafts | None = {}
         # While a prompt is being prefilled, no row is cheap enough to spend on a guess.
         if self._drafter and decoding and not (is_mixed and any(map(self._can_prefill, members))):
@@ -73,33 +73,43 @@ class Planner:
             drafts = self._drafter.propose(eager, len(decoding), self._kv_cache.room_for_drafts)
         if drafts is None:
             return
-        for sequence in decoding:
-            _add_decode_row(batch, sequence, sequence.tokens[-1])
-            drafted = (
-                self._add_drafts(batch, sequence, drafts[sequence]) if sequence in drafts else 0
+        plain = [s for s in decoding if s not in drafts] if drafts else decoding
+        self._add_single_rows(batch, plain, [s.tokens[-1] for s in plain])
+        for sequence, tokens in drafts.items():
+            # Drafts share the budget of prefill rows, for which the stages' memory is sized.
+            self._add_drafted_span(
+                batch, sequence, tokens[: self._window_tokens - batch.draft_rows]
             )
-            self._kv_cache.advance(sequence, 1, drafted)
-            sequence.expect_output()
+        batch.decode_rows = len(decoding)
 
     def add_decode_rows_ahead(self, batch: Batch, members: list[Sequence]) -> None:
         """For sequences whose next tokens are still being sampled by a window in flight."""
-        batch.is_ahead = True
-        going_on = [s for s in members if s.next_output < s.limit]
-        for sequence in list(filter(self._kv_cache.make_writable, going_on)):
-            _add_decode_row(batch, sequence, SAMPLED)
-            self._kv_cache.advance(sequence, 0, 1)
+        decoding = self._kv_cache.make_writable([s for s in members if s.next_output < s.limit])
+        batch.is_ahead, batch.decode_rows = True, len(decoding)
+        self._add_single_rows(batch, decoding, [SAMPLED] * len(decoding))
+
+    def _add_single_rows(self, batch: Batch, sequences: list[Sequence], tokens: list[int]) -> None:
+        """The first rows of a window. They are made in bulk, because the stages wait meanwhile."""
+        window = batch.window
+        window.tokens = tokens
+        window.spans = [Span(s.id, s.next_output - 1, 1) for s in sequences]
+        window.outputs = [Output(s.id, row, s.next_output) for row, s in enumerate(sequences)]
+        batch.sequences, batch.recipients = list(sequences), list(sequences)
+        advance, known = self._kv_cache.advance, 0 if batch.is_ahead else 1
+        for sequence in sequences:
+            advance(sequence, known, 1 - known)
             sequence.expect_output()
 
-    def _add_drafts(self, batch: Batch, sequence: Sequence, drafts: tuple[int, ...]) -> int:
-        """Appends them to the batch's last span, and returns how many it took."""
-        # Drafts share the budget of prefill rows, for which the stages' memory is sized.
-        batch.drafts[sequence] = drafts = drafts[: self._window_tokens - batch.draft_rows]
-        for position, token in enumerate(drafts, sequence.next_output + 1):
+    def _add_drafted_span(self, batch: Batch, sequence: Sequence, drafts: tuple[int, ...]) -> None:
+        batch.window.spans.append(Span(sequence.id, sequence.kv.computed, 1 + len(drafts)))
+        batch.sequences.append(sequence)
+        for position, token in enumerate((sequence.tokens[-1], *drafts), sequence.next_output):
             _add_output(batch, sequence, batch.rows, position)
             batch.window.tokens.append(token)
-        batch.window.spans[-1].rows += len(drafts)
+        batch.drafts[sequence] = drafts
         batch.draft_rows += len(drafts)
-        return len(drafts)
+        self._kv_cache.advance(sequence, 1, len(drafts))
+        sequence.expect_output()
 
     def _can_prefill(self, sequence: Sequence) -> bool:
         return sequence.is_prefilling and not self.waits_for(sequence)
@@ -162,16 +172,6 @@ class Planner:
             if not self._mask_waits.is_waiting(other) and self._kv_cache.fork(sequence, other):
                 _add_output(batch, other, batch.rows - 1, other.next_output)
                 other.expect_output()
-
-
-def _add_decode_row(batch: Batch, sequence: Sequence, token: int) -> None:
-    window, position = batch.window, sequence.next_output
-    window.outputs.append(Output(sequence.id, len(window.tokens), position))
-    window.spans.append(Span(sequence.id, position - 1, 1))
-    window.tokens.append(token)
-    batch.recipients.append(sequence)
-    batch.sequences.append(sequence)
-    batch.decode_rows += 1
 
 
 def _add_output(

@@ -123,6 +123,8 @@ class Scheduler:
         return batch
 
     def _members(self, group: int) -> list[Sequence]:
+        if self.config.groups == 1:
+            return list(self.sequences)
         size = self.slots.group_size
         return [sequence for sequence in self.sequences if sequence.slot // size == group]
 
