@@ -8,7 +8,7 @@ import numpy as np
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import choose_cpu, parse
-from bellpull.engine.loading.loader import Starter
+from bellpull.engine.loading.pipelines import PipelineLoader
 from bellpull.engine.loading.stages import lay_out
 from bellpull.engine.loading.weights.folder import read_folder
 from bellpull.engine.loading.weights.gguf import read_gguf
@@ -72,13 +72,13 @@ class Core:
         model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
         devices = parse(device, choose_cpu(kernels), cpu_moe)
         stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0), devices)
-        starter = Starter(cache_type)
-        self.loading = starter.loading
+        loader = PipelineLoader(cache_type)
+        self.loading = loader.loading
         weights = Weights(model, quantize)
         self.experts = weights.experts(stages, None)
         if expert_slots:
             self.experts.slots = expert_slots
-        self.pipeline = starter.start(weights, stages, POOLS, self.experts)
+        self.pipeline = loader.start(weights, stages, POOLS, self.experts)
         assert self.pipeline.wait_ready(120)
 
     def run(self, *windows):

@@ -8,7 +8,8 @@ import pytest
 
 import benchmarks.gpu
 from bellpull.engine.loading import devices
-from bellpull.engine.loading.loader import load, plan
+from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.plan import plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from bellpull_schemas.messages import Sampling
@@ -26,7 +27,7 @@ def settings_for(model, **settings):
 
 
 def placed(model, **settings):
-    capacity = plan(settings_for(model, **settings)).capacity
+    capacity = plan_loading(settings_for(model, **settings)).capacity
     return [stage.device.name for stage in capacity.stages]
 
 
@@ -100,7 +101,7 @@ def test_too_little_memory_is_found_before_anything_is_loaded(shim, tiny, settin
 
 def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
     settings = settings_for(tiny, device="cuda", kv_tokens=200_000, cache_type="q8_0")
-    capacity, gpu = plan(settings).capacity, devices.find_gpus()[0]
+    capacity, gpu = plan_loading(settings).capacity, devices.find_gpus()[0]
     planned = capacity.costs[0].weights + capacity.costs[0].cache_bytes(capacity.pools)
     before = gpu.free_bytes()
     served = load(settings, lambda _: None)

@@ -18,7 +18,7 @@ from llguidance import LLMatcher
 from tokenizers import Tokenizer
 
 from bellpull.engine.grammar import process
-from bellpull.engine.grammar.protocol import Job, Orders, Setup
+from bellpull.engine.grammar.protocol import GrammarSetup, MaskOrder, MaskOrders
 from bellpull.workers import parent
 from bellpull.workers.child import framed
 from bellpull_schemas.messages import Failure
@@ -159,7 +159,7 @@ import os
 from bellpull.engine.grammar import worker
 take = worker.MaskWorker.take
 def take_or_die(self, orders):
-    if any(job.grammar == "fatal" for job in orders.jobs):
+    if any(order.grammar == "fatal" for order in orders.new):
         os._exit(1)
     take(self, orders)
 worker.MaskWorker.take = take_or_die
@@ -182,12 +182,12 @@ def test_grammars_that_kill_the_process_take_no_other_along(tiny, decode, monkey
 
 def test_the_process_ends_with_an_engine_that_was_killed(tiny):
     """An answer that was never read makes that a reset of the socket, and not its plain end."""
-    setup = Setup((tiny / "tokenizer.json").read_text(), 300, [1])
+    setup = GrammarSetup((tiny / "tokenizer.json").read_text(), 300, [1])
     ours, theirs = socket.socketpair()
     with theirs:
         worker = subprocess.Popen(process.COMMAND, stdin=theirs, stdout=theirs)
     with ours:
-        for message in (setup, Orders([Job(0, LONG, [], ())], [])):
+        for message in (setup, MaskOrders([MaskOrder(0, LONG, [], ())], [])):
             ours.sendall(framed(msgspec.msgpack.encode(message)))
         assert ours.recv(1, socket.MSG_PEEK)
     assert worker.wait(300) == 0
@@ -213,7 +213,7 @@ import itertools, time
 from bellpull.engine.grammar import worker
 compile_anew = worker.MaskWorker._compile_anew
 worker.MaskWorker._compile_anew = lambda *a: {} if a[1] == "stuck" else compile_anew(*a)
-worker.STUCK_JOB_TICKS = 2
+worker.STUCK_ORDER_TICKS = 2
 worker.main()
 """
 

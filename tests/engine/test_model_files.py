@@ -9,7 +9,8 @@ import gguf
 import numpy as np
 import pytest
 
-from bellpull.engine.loading.loader import EngineSettings, load
+from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.weights.digest import digest_of
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.locate import choose_files, locate

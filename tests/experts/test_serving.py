@@ -6,7 +6,8 @@ from functools import partial
 
 import pytest
 
-from bellpull.engine.loading.loader import EngineSettings, load
+from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from testing.api import Api, C, together
 from testing.jaeger import Jaeger

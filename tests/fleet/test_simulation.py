@@ -2,12 +2,14 @@
 
 import asyncio
 from collections import Counter
+from unittest.mock import patch
 
 import pytest
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.scheduler import scheduler as scheduling
 from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.engine.service import Engine
 from bellpull.gateway.service import Gateway
@@ -153,6 +155,7 @@ class Scenario:
             check_pools(scheduler)
         seen = Counter(r.error.status if r.error else 200 for r in self.requests)
         seen["hangs"] = self.hangs
+        seen["ahead"] = sum(node.stages.planned_ahead for node in world.nodes(Engine))
         seen["preemptions"] = sum(scheduler.kv_cache.preemptions for scheduler in schedulers)
         for node in world.nodes(Gateway):
             value = node.service.metrics.registry.get_sample_value
@@ -165,7 +168,9 @@ class Scenario:
 
 async def play(seed):
     scenario = Scenario(seed)
-    return await scenario.run(), scenario.world.network.log
+    # These windows are slow, so that faults fall inside them. Some seeds plan them ahead anyway.
+    with patch.object(scheduling, "LEAST_GAP_SHARE", 1e-9 if seed % 4 == 2 else 1):
+        return await scenario.run(), scenario.world.network.log
 
 
 def test_every_request_ends_once_and_nothing_leaks(request):
@@ -180,7 +185,7 @@ def test_every_request_ends_once_and_nothing_leaks(request):
             raise
     print(f"{len(seeds)} seeds: {dict(seen)}")
     if len(seeds) >= 300:
-        kinds = (200, 429, 499, 503, "recoveries", "preemptions", "yields", "hangs")
+        kinds = (200, 429, 499, 503, "recoveries", "preemptions", "yields", "hangs", "ahead")
         assert all(seen[what] for what in kinds)
 
 

@@ -211,3 +211,21 @@ def test_sharing_the_stages_is_no_stall(clients):
         assert requests[0].gateway.reports.stalls() == []
 
     simulate(main())
+
+
+@pytest.mark.parametrize("config", [SchedulerConfig(4), TWO_STAGES], ids=str)
+@pytest.mark.parametrize(
+    ("delay", "blame"), [(("work", 0), ("slow_stage", 0)), (("descheduled", 0), ("starved_cpu", 0))]
+)
+def test_windows_that_are_planned_ahead_lose_their_time_once(config, delay, blame):
+    async def main():
+        world, node = await stack(config, costs=(0.0008, 0))
+        usual = world.request(words(1), 1000)
+        usual_s = await seconds(usual)
+        assert not usual.stalls()
+        node.stages.delays[delay] = 0.002
+        slow = world.request(words(1), 1000)
+        assert_named(slow, blame, await seconds(slow) - usual_s)
+        assert node.stages.planned_ahead > 1900
+
+    simulate(main())

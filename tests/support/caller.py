@@ -114,7 +114,7 @@ class Caller:
 
 
 @contextlib.asynccontextmanager
-async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, **settings):
+async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, wrap=None, **settings):
     """A real model in this process. Its costs are made up, so that it always finds drafts cheap."""
 
     def loaded(path, **more):
@@ -122,6 +122,8 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, **setting
         return load(settings, lambda share: None)
 
     served, draft = loaded(folder, **settings), None
+    if wrap:
+        served.executor = wrap(served.executor)
     if draft_folder:
         small = loaded(draft_folder)
         draft = LoadedDraft(small.executor, warmed_up(1, (0.001, 0.00002)), small.card.vocabulary)

@@ -14,7 +14,7 @@ from bellpull.cli.tables import print_table
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
-    from bellpull.engine.loading.loader import Plan
+    from bellpull.engine.loading.plan import LoadPlan
 
 
 @dataclass
@@ -29,7 +29,7 @@ class InspectFlags(EngineFlags):
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 
 
-def _types(planned: "Plan") -> list[dict[str, Any]]:
+def _types(planned: "LoadPlan") -> list[dict[str, Any]]:
     every, device = (planned.model.weights, planned.encoder), planned.capacity.stages[0].device
     found: dict[tuple[str, str], list[tuple[int, int, int]]] = defaultdict(list)
     for weights in filter(None, every):
@@ -47,7 +47,7 @@ def _types(planned: "Plan") -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -row["weights"])
 
 
-def report(planned: "Plan") -> dict[str, Any]:
+def report(planned: "LoadPlan") -> dict[str, Any]:
     found, capacity = planned.model, planned.capacity
     model, experts = found.weights.model, capacity.experts
     return {
@@ -145,11 +145,11 @@ def print_report(found: dict[str, Any]) -> None:
 def inspect(flags: InspectFlags) -> None:
     """Show a model's family, types and memory, and whether it fits, without loading it."""
     from bellpull.cli.loading import engine_settings
-    from bellpull.engine.loading.loader import plan
+    from bellpull.engine.loading.plan import plan_loading
 
     if not (model := flags.given or flags.model):
         raise SetupError("name a model: `bellpull inspect` takes a hub id, a folder or a GGUF file")
-    found = report(plan(engine_settings(replace(flags, model=model))))
+    found = report(plan_loading(engine_settings(replace(flags, model=model))))
     if flags.as_json:
         print(json.dumps(found, indent=2))
     else:

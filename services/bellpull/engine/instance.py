@@ -11,7 +11,7 @@ from typing import NamedTuple
 from bellpull.bus.base import Headers
 from bellpull.engine.executor.watchdog import Watchdog
 from bellpull.engine.grammar.masks import MaskMaker
-from bellpull.engine.grammar.protocol import Setup
+from bellpull.engine.grammar.protocol import GrammarSetup
 from bellpull.engine.images.queue import EncoderQueue, WantedTile
 from bellpull.engine.intake import problem_of
 from bellpull.engine.loading.loaded_model import LoadedModel
@@ -59,7 +59,7 @@ class Instance:
             *(model.config, model.pools, model.eos_tokens),
             *(images, self._speculator, model.is_memory_short),
         )
-        setup = Setup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
+        setup = GrammarSetup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
         self._masks = MaskMaker(setup, model.executor, scheduler.mask_waits, self._fail, wake)
         self.encoder_queue = model.encoder and EncoderQueue(
             model.encoder, images, scheduler.sequences, self._fail, wake

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from bellpull.engine.executor.base import Executor
 from bellpull.engine.grammar.process import GrammarProcess
-from bellpull.engine.grammar.protocol import Answer, Job, Orders, Setup
+from bellpull.engine.grammar.protocol import GrammarSetup, MaskAnswer, MaskOrder, MaskOrders
 from bellpull.engine.scheduler.batch import Batch
 from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.sequence import Sequence
@@ -34,7 +34,7 @@ class _Matcher:
 class MaskMaker:
     def __init__(
         self,
-        setup: Setup,
+        setup: GrammarSetup,
         executor: Executor,
         waits: MaskWaits,
         fail: Callable[[Sequence, Failure], None],
@@ -47,7 +47,7 @@ class MaskMaker:
         self._wake = wake
         self._process: GrammarProcess | None = None
         self._matchers: dict[int, _Matcher] = {}
-        self._orders = Orders([], [])
+        self._orders = MaskOrders([], [])
 
     def add(self, sequence: Sequence) -> None:
         if sequence.submit.sampling.grammar:
@@ -71,11 +71,11 @@ class MaskMaker:
         for matcher in suspects[:1] or self._matchers.values():
             if self._waits.is_waiting(matcher.sequence):
                 self._order(matcher, ())
-        if self._orders.jobs and self._process is None:
+        if self._orders.new and self._process is None:
             self._process = GrammarProcess(self._setup, self._take, self._start_over)
-        if self._process and (self._orders.jobs or self._orders.finished):
+        if self._process and (self._orders.new or self._orders.finished):
             self._process.send(self._orders)
-            self._orders = Orders([], [])
+            self._orders = MaskOrders([], [])
 
     def _order(self, matcher: _Matcher, drafts: tuple[int, ...]) -> None:
         sequence, ordered_at = matcher.sequence, matcher.ordered_at
@@ -83,14 +83,14 @@ class MaskMaker:
         if ordered_at == len(sequence.tokens):
             return
         tokens = sequence.tokens[ordered_at or sequence.prompt_length :]
-        job = Job(sequence.id, "", tokens, drafts)
+        order = MaskOrder(sequence.id, "", tokens, drafts)
         if not ordered_at:
-            job.grammar, job.owner = sequence.submit.sampling.grammar, sequence.submit.owner
-        self._orders.jobs.append(job)
+            order.grammar, order.owner = sequence.submit.sampling.grammar, sequence.submit.owner
+        self._orders.new.append(order)
         matcher.ordered_at = len(sequence.tokens)
         matcher.unanswered.append(matcher.ordered_at)
 
-    def _take(self, answer: Answer) -> None:
+    def _take(self, answer: MaskAnswer) -> None:
         matcher = self._matchers.get(answer.matcher)
         if matcher is None or matcher.sequence.finish:
             return
@@ -105,7 +105,7 @@ class MaskMaker:
             self._waits.arrived(sequence, position)
 
     def _start_over(self) -> None:
-        self._process, self._orders = None, Orders([], [])
+        self._process, self._orders = None, MaskOrders([], [])
         for matcher in self._matchers.values():
             matcher.crashes += bool(matcher.unanswered)
             matcher.unanswered.clear()

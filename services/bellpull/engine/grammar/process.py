@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import msgspec
 
-from bellpull.engine.grammar.protocol import Answer, Orders, Setup
+from bellpull.engine.grammar.protocol import GrammarSetup, MaskAnswer, MaskOrders
 from bellpull.workers.parent import WorkerProcess, command_for
 
 COMMAND = command_for("bellpull.engine.grammar.worker")
 
-_decoder = msgspec.msgpack.Decoder(Answer)
+_decoder = msgspec.msgpack.Decoder(MaskAnswer)
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,10 @@ class GrammarProcess:
     """`on_death` is called once, from the event loop or `tick`, if the worker ends or hangs."""
 
     def __init__(
-        self, setup: Setup, on_answer: Callable[[Answer], None], on_death: Callable[[], None]
+        self,
+        setup: GrammarSetup,
+        on_answer: Callable[[MaskAnswer], None],
+        on_death: Callable[[], None],
     ) -> None:
         self._on_answer = on_answer
         self._on_death = on_death
@@ -35,7 +38,7 @@ class GrammarProcess:
             self._loop.add_reader(self._worker.socket, self._read, self._worker)
             self.send(setup)
 
-    def send(self, message: Setup | Orders) -> None:
+    def send(self, message: GrammarSetup | MaskOrders) -> None:
         if worker := self._worker:
             worker.send(msgspec.msgpack.encode(message))
             if worker.unsent:

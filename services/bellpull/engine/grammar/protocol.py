@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Setup(Struct):
+class GrammarSetup(Struct):
     """The first message."""
 
     tokenizer: str
@@ -11,23 +11,23 @@ class Setup(Struct):
     eos_tokens: list[int]
 
 
-class Job(Struct, array_like=True):
+class MaskOrder(Struct, array_like=True):
     """Asks for the mask that follows `tokens`, and for one after each of the drafts."""
 
-    matcher: int
-    grammar: str  # only in a matcher's first job
-    tokens: list[int]  # those since its last job
+    matcher: int  # one sequence's place in its grammar
+    grammar: str  # only in a matcher's first order
+    tokens: list[int]  # those since its last order
     drafts: tuple[int, ...]
     owner: str = ""  # also only in the first
 
 
-class Orders(Struct, array_like=True):
-    jobs: list[Job]
-    finished: list[int]  # matchers
+class MaskOrders(Struct, array_like=True):
+    new: list[MaskOrder]
+    finished: list[int]  # matchers that are no longer needed
 
 
-class Answer(Struct, array_like=True):
-    """A matcher's answers come in the order of its jobs."""
+class MaskAnswer(Struct, array_like=True):
+    """A matcher's answers come in the order of its orders."""
 
     matcher: int
     masks: list[bytes]  # they stop at the first draft that the grammar forbids

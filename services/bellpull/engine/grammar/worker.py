@@ -15,7 +15,7 @@ from functools import lru_cache
 import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from bellpull.engine.grammar.protocol import Answer, Job, Orders, Setup
+from bellpull.engine.grammar.protocol import GrammarSetup, MaskAnswer, MaskOrder, MaskOrders
 from bellpull.workers import child
 from bellpull_schemas.messages import TICK_S
 
@@ -25,14 +25,14 @@ COMPILED_GRAMMARS = 8
 # More compiles at once would take the cores from the stages.
 COMPILES_PER_OWNER = 2
 # A gateway passes no grammar that takes a quarter of this to compile.
-STUCK_JOB_TICKS = round(8 / TICK_S)
+STUCK_ORDER_TICKS = round(8 / TICK_S)
 WATCHDOG_S = 3
 LONGEST_START_S = 60  # of processor time
 LONGEST_ERROR = 500
 
 
 class MaskWorker:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: GrammarSetup) -> None:
         self._tokenizer: LLTokenizer | str
         try:
             self._tokenizer = _tokenizer(setup)
@@ -40,54 +40,54 @@ class MaskWorker:
             self._tokenizer = f"llguidance cannot use this model's tokenizer: {error}"
         self._compile = lru_cache(COMPILED_GRAMMARS)(self._compile_anew)
         self._threads = ThreadPoolExecutor(MOST_THREADS)
-        self._latest: dict[int, Future[LLMatcher | None]] = {}  # each matcher's last job
+        self._latest: dict[int, Future[LLMatcher | None]] = {}  # each matcher's last order
         self._compilers: dict[str, tuple[ThreadPoolExecutor, list[Future[LLMatcher | None]]]] = {}
         self._ticks = 0
-        self._began: dict[int, int] = {}  # by matcher, the tick at which its running job began
+        self._began: dict[int, int] = {}  # by matcher, the tick at which its running order began
         threading.Thread(target=self._watchdog, daemon=True).start()
 
     def _watchdog(self) -> None:
-        """Puts off an alarm that ends the process, unless a job is stuck or keeps the GIL.
+        """Puts off an alarm that ends the process, unless an order is stuck or keeps the GIL.
 
         The engine then starts another process, and finds out whose grammar was at fault.
         """
         while True:
             oldest = min(self._began.copy().values(), default=self._ticks)
-            if self._ticks - oldest < STUCK_JOB_TICKS:
+            if self._ticks - oldest < STUCK_ORDER_TICKS:
                 signal.alarm(WATCHDOG_S)
             time.sleep(TICK_S)
             self._ticks += 1
 
     @contextmanager
-    def _running(self, job: Job) -> Iterator[None]:
-        self._began[job.matcher] = self._ticks
+    def _running(self, order: MaskOrder) -> Iterator[None]:
+        self._began[order.matcher] = self._ticks
         try:
             yield
         finally:
-            del self._began[job.matcher]
+            del self._began[order.matcher]
 
-    def take(self, orders: Orders) -> None:
-        for job in orders.jobs:
-            if before := self._latest.get(job.matcher):
-                self._latest[job.matcher] = self._threads.submit(self._run, job, before)
+    def take(self, orders: MaskOrders) -> None:
+        for order in orders.new:
+            if before := self._latest.get(order.matcher):
+                self._latest[order.matcher] = self._threads.submit(self._run, order, before)
             else:
-                self._latest[job.matcher] = self._start(job)
+                self._latest[order.matcher] = self._start(order)
         for matcher in orders.finished:
             if latest := self._latest.pop(matcher, None):
                 latest.cancel()
 
-    def _start(self, job: Job) -> Future[LLMatcher | None]:
-        """A first job compiles its grammar, on threads that serve only the job's owner."""
-        for owner, (threads, jobs) in list(self._compilers.items()):
-            jobs[:] = [future for future in jobs if not future.done()]
-            if not jobs and owner != job.owner:
+    def _start(self, order: MaskOrder) -> Future[LLMatcher | None]:
+        """A first order compiles its grammar, on threads that serve only the order's owner."""
+        for owner, (threads, futures) in list(self._compilers.items()):
+            futures[:] = [future for future in futures if not future.done()]
+            if not futures and owner != order.owner:
                 threads.shutdown(wait=False)
                 del self._compilers[owner]
-        if job.owner not in self._compilers:
-            self._compilers[job.owner] = (ThreadPoolExecutor(COMPILES_PER_OWNER), [])
-        threads, jobs = self._compilers[job.owner]
-        jobs.append(threads.submit(self._run, job, None))
-        return jobs[-1]
+        if order.owner not in self._compilers:
+            self._compilers[order.owner] = (ThreadPoolExecutor(COMPILES_PER_OWNER), [])
+        threads, futures = self._compilers[order.owner]
+        futures.append(threads.submit(self._run, order, None))
+        return futures[-1]
 
     def _compile_anew(self, grammar: str) -> LLMatcher:
         if isinstance(self._tokenizer, str):
@@ -95,23 +95,24 @@ class MaskWorker:
         limits = LLParserLimits(verbose_errors=False)
         return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)
 
-    def _run(self, job: Job, before: Future[LLMatcher | None] | None) -> LLMatcher | None:
+    def _run(self, order: MaskOrder, before: Future[LLMatcher | None] | None) -> LLMatcher | None:
         matcher = None
         try:
             if before is None:
-                with self._running(job):
-                    matcher = self._compile(job.grammar).deep_copy()
+                with self._running(order):
+                    matcher = self._compile(order.grammar).deep_copy()
             elif (matcher := before.result()) is None:
                 return None
-            with self._running(job):
-                answer = Answer(job.matcher, _masks(matcher, job))
+            with self._running(order):
+                answer = MaskAnswer(order.matcher, _masks(matcher, order))
         except BaseException as error:  # a panic in Rust is no Exception
-            answer, matcher = Answer(job.matcher, [], str(error)[:LONGEST_ERROR] or "unknown"), None
+            message = str(error)[:LONGEST_ERROR] or "unknown"
+            answer, matcher = MaskAnswer(order.matcher, [], message), None
         child.answer(msgspec.msgpack.encode(answer))
         return matcher
 
 
-def _tokenizer(setup: Setup) -> LLTokenizer:
+def _tokenizer(setup: GrammarSetup) -> LLTokenizer:
     try:
         return LLTokenizer(setup.tokenizer, setup.vocabulary, setup.eos_tokens)
     except ValueError:
@@ -119,14 +120,14 @@ def _tokenizer(setup: Setup) -> LLTokenizer:
         return LLTokenizer(setup.tokenizer, None, setup.eos_tokens)
 
 
-def _masks(matcher: LLMatcher, job: Job) -> list[bytes]:
-    matcher.consume_tokens(job.tokens)
+def _masks(matcher: LLMatcher, order: MaskOrder) -> list[bytes]:
+    matcher.consume_tokens(order.tokens)
     masks = [matcher.compute_bitmask()]
     if matcher.is_error():
         raise ValueError(matcher.get_error())
     # On a copy, because not every grammar can be rolled back.
-    ahead = matcher.deep_copy() if job.drafts else matcher
-    for token in job.drafts:
+    ahead = matcher.deep_copy() if order.drafts else matcher
+    for token in order.drafts:
         if not masks[-1][token // 8] >> token % 8 & 1 or not ahead.consume_token(token):
             break
         mask = ahead.compute_bitmask()
@@ -139,10 +140,10 @@ def _masks(matcher: LLMatcher, job: Job) -> list[bytes]:
 def main() -> None:
     requests = child.requests()
     signal.setitimer(signal.ITIMER_PROF, LONGEST_START_S)  # whose signal ends the process
-    worker = MaskWorker(msgspec.msgpack.decode(next(requests), type=Setup))
+    worker = MaskWorker(msgspec.msgpack.decode(next(requests), type=GrammarSetup))
     signal.setitimer(signal.ITIMER_PROF, 0)
     for request in requests:
-        worker.take(msgspec.msgpack.decode(request, type=Orders))
+        worker.take(msgspec.msgpack.decode(request, type=MaskOrders))
 
 
 if __name__ == "__main__":

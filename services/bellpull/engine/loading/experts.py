@@ -16,7 +16,7 @@ TRIED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8,
 
 
 def divide(slots: int, stages: list[StageLayout]) -> list[int]:
-    """One each, and the rest by their layers."""
+    """Each stage gets one slot of the cache, and a share of the rest by its number of layers."""
     spare, layers = slots - len(stages), stages[-1].end
     return [1 + spare * s.end // layers - spare * s.first // layers for s in stages]
 
@@ -28,7 +28,8 @@ class Experts:
     used: int  # by each row, in each layer
     slot_bytes: int  # of the largest expert
     stages: list[StageLayout]
-    slots: int = 0
+    slots: int = 0  # experts that the cache holds
+    # The `expert_demand` of the latest windows.
     demands: deque[bytes] = field(default_factory=lambda: deque(maxlen=REMEMBERED_WINDOWS))
 
     @property
@@ -47,11 +48,11 @@ class Experts:
             )
 
     def stage_slots(self, slots: int) -> list[int]:
-        """0 stands for all of a stage's experts."""
+        """By stage, for a cache of this size. 0 means that the stage holds all its experts."""
         return [0] * len(self.stages) if slots == self.count else divide(slots, self.stages)
 
     def what_if(self, demands: list[bytes]) -> list[CacheSize]:
-        """Replays these windows through the cache's own policy. A quarter only warm it up."""
+        """Replays these windows through caches of other sizes. The first quarter only fills them."""
         trace = np.frombuffer(b"".join(demands), np.int16).reshape(-1, self.layers, self.per_layer)
         if not (trace[len(trace) // 4 :] > 0).any():
             return []

@@ -2,9 +2,6 @@
 
 import logging
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from bellpull import _core
 from bellpull.engine.executor.local import LocalExecutor
@@ -12,122 +9,24 @@ from bellpull.engine.images.encoder import VisionEncoder
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading import machine
-from bellpull.engine.loading.capacity import Capacity, fit, whole
+from bellpull.engine.loading.capacity import whole
 from bellpull.engine.loading.card import have_same_tokens, make_card
-from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import Cpu, numerics
-from bellpull.engine.loading.experts import MIB, Experts
+from bellpull.engine.loading.experts import MIB
 from bellpull.engine.loading.loaded_model import LoadedModel, Threads
+from bellpull.engine.loading.pipelines import PipelineLoader, Progress
+from bellpull.engine.loading.plan import LoadPlan, ModelFiles, plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
-from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
+from bellpull.engine.loading.weights.checkpoint import Vocabulary
 from bellpull.engine.loading.weights.digest import digest_of
-from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
-from bellpull.engine.loading.weights.gguf import read_gguf
-from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
-from bellpull.engine.loading.weights.locate import locate
-from bellpull.engine.models import describe
 from bellpull.engine.scheduler.speculation import LoadedDraft, Speculation
 from bellpull.errors import SetupError
 
 log = logging.getLogger(__name__)
 
-Progress = Callable[[float], None]  # the share that is loaded; it may raise, to give up
 
-
-class Found(NamedTuple):
-    """A model whose headers have been read."""
-
-    name: str
-    checkpoint: Checkpoint
-    weights: Weights
-
-    def vocabulary(self) -> Vocabulary:
-        is_gguf = self.checkpoint.format == "gguf"
-        return (gguf_vocabulary if is_gguf else folder_vocabulary)(self.checkpoint)
-
-
-@dataclass(frozen=True)
-class Plan:
-    model: Found
-    encoder: Weights | None
-    draft: Found | None
-    capacity: Capacity
-
-
-def _find(model: str, quantize: str | None) -> Found:
-    located = locate(model)
-    checkpoint = (read_folder if located.path.is_dir() else read_gguf)(located.path)
-    return Found(
-        located.name, checkpoint, Weights(describe(checkpoint), quantize or located.quantize)
-    )
-
-
-def plan(settings: EngineSettings) -> Plan:
-    """Reads no weights."""
-    try:
-        found = _find(settings.model, settings.quantize)
-        draft = _find(settings.draft_model, None) if settings.draft_model else None
-    except OSError as error:
-        raise SetupError(f"cannot read the model: {error}") from None
-    model = found.weights.model
-    if draft and (model.is_recurrent or draft.weights.model.is_recurrent):
-        raise SetupError(
-            "a recurrent layer cannot take a wrong draft back; leave --model-draft out"
-        )
-    encoder = Weights(model.vision.encoder, found.weights.quantize) if model.vision else None
-    companions = [weights for weights in (encoder, draft and draft.weights) if weights]
-    return Plan(found, encoder, draft, fit(settings, found.weights, companions))
-
-
-class Starter:
-    """Starts pipelines, which load on their own threads."""
-
-    def __init__(self, cache_type: str) -> None:
-        self.loading = _core.Loading()
-        self._cache_type = _core.CacheType[cache_type.upper()]
-        self._pipelines: list[_core.Pipeline] = []
-        self._elements = 0
-
-    def start(
-        self,
-        weights: Weights,
-        stages: list[StageLayout],
-        pools: PoolSizes,
-        experts: Experts | None = None,
-    ) -> _core.Pipeline:
-        spec = weights.core_spec()
-        sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
-        expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
-        plans = [
-            _core.StageSpec.decoder(
-                s.device.backend(s.threads),
-                spec,
-                s.first,
-                s.end,
-                sizes,
-                slots,
-                s.cpus,
-                self.loading,
-            )
-            for s, slots in zip(stages, expert_slots, strict=True)
-        ]
-        self._pipelines.append(_core.Pipeline(plans))
-        self._elements += sum(linear.tensor.elements for linear in weights.matrices)
-        return self._pipelines[-1]
-
-    def wait(self, progress: Progress) -> None:
-        for pipeline in self._pipelines:
-            while not pipeline.wait_ready(0.1):
-                progress(min(1.0, self.loading.weights / self._elements))
-
-    def give_up(self) -> None:
-        self.loading.cancel()
-        for pipeline in self._pipelines:
-            pipeline.close()
-
-
-def _check_draft(draft: Found, vocabulary: Vocabulary) -> None:
+def _check_draft(draft: ModelFiles, vocabulary: Vocabulary) -> None:
     if not have_same_tokens(draft.vocabulary(), vocabulary):
         raise SetupError(
             f"{draft.name} has other tokens than the model that it is to draft for; "
@@ -135,8 +34,8 @@ def _check_draft(draft: Found, vocabulary: Vocabulary) -> None:
         )
 
 
-def _announce(name: str, settings: EngineSettings, planned: Plan) -> None:
-    c, trained = planned.capacity, planned.model.weights.model.context
+def _announce(name: str, settings: EngineSettings, plan: LoadPlan) -> None:
+    c, trained = plan.capacity, plan.model.weights.model.context
     if c.context > trained:
         log.warning("the model was trained on %d tokens; its text decays past that", trained)
     if c.kv_tokens < c.context:
@@ -167,39 +66,39 @@ def _threads(settings: EngineSettings, stages: list[StageLayout]) -> Threads | N
 
 
 def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
-    planned = plan(settings)
-    c, weights, draft = planned.capacity, planned.model.weights, planned.draft
+    plan = plan_loading(settings)
+    c, weights, draft = plan.capacity, plan.model.weights, plan.draft
     if c.problem:
         raise SetupError(c.problem)
-    model, starter = weights.model, Starter(settings.cache_type)
+    model, pipelines = weights.model, PipelineLoader(settings.cache_type)
     encoder = drafting = None
     try:
-        pipeline = starter.start(weights, c.stages, c.pools, c.experts)
-        if planned.encoder and model.vision:
-            pools = PoolSizes(pages_for(planned.encoder.model.context))
-            stage = whole(planned.encoder, c.stages[0])
-            encoding = LocalExecutor(starter.start(planned.encoder, [stage], pools))
+        pipeline = pipelines.start(weights, c.stages, c.pools, c.experts)
+        if plan.encoder and model.vision:
+            pools = PoolSizes(pages_for(plan.encoder.model.context))
+            stage = whole(plan.encoder, c.stages[0])
+            encoding = LocalExecutor(pipelines.start(plan.encoder, [stage], pools))
             encoder = VisionEncoder(model.vision, encoding)
         if draft:
             pools = PoolSizes(c.pools.pages, sliding_pages=c.pools.pages)
-            drafting = starter.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
-        vocabulary = planned.model.vocabulary()
+            drafting = pipelines.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
+        vocabulary = plan.model.vocabulary()
         card = make_card(vocabulary, model.vocabulary, model.vision)
         if draft:
             _check_draft(draft, vocabulary)
-        tensors = planned.model.checkpoint.tensors.values()
+        tensors = plan.model.checkpoint.tensors.values()
         digest = weights.digest(digest_of(tensors))
-        starter.wait(progress)
+        pipelines.wait(progress)
         for file in {tensor.file for tensor in tensors}:
             file.handle.check_unchanged()
     except BaseException as error:
-        starter.give_up()
+        pipelines.give_up()
         if isinstance(error, ValueError | RuntimeError | MemoryError | OSError):
-            raise SetupError(f"cannot load {planned.model.checkpoint.path}: {error}") from None
+            raise SetupError(f"cannot load {plan.model.checkpoint.path}: {error}") from None
         raise
 
-    name = settings.alias or planned.model.name
-    _announce(name, settings, planned)
+    name = settings.alias or plan.model.name
+    _announce(name, settings, plan)
     arithmetic = numerics([(stage.first, stage.device) for stage in c.stages])
     has_pages_in_host = any(isinstance(stage.device, Cpu) for stage in c.stages)
     speculation = None
