@@ -52,7 +52,7 @@ class Experts:
         return [0] * len(self.stages) if slots == self.count else divide(slots, self.stages)
 
     def what_if(self, demands: list[bytes]) -> list[CacheSize]:
-        """Replays these windows through caches of other sizes. The first quarter only fills them."""
+        """Replays these windows through caches of other sizes. A quarter only fill the cache."""
         trace = np.frombuffer(b"".join(demands), np.int16).reshape(-1, self.layers, self.per_layer)
         if not (trace[len(trace) // 4 :] > 0).any():
             return []
