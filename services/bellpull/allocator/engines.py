@@ -26,7 +26,6 @@ class EngineView:
         self._has_free_slot = False
         self._busy = self._spare = 0
         self.prompt_token_s = self.free_in_s = 0.0
-        self.silent_ticks = 0
         self.in_sync = False  # whether `pages` has missed no snapshot
         self._serial = -1
         self.pages: set[int] = set()
@@ -51,7 +50,7 @@ class EngineView:
         self._serial = snapshot.serial
         self.pages.difference_update(snapshot.removed)
         self.pages.update(snapshot.added)
-        self.status, self.slots, self.silent_ticks = snapshot.status, snapshot.slots, 0
+        self.status, self.slots = snapshot.status, snapshot.slots
         self.prompt_token_s, self.free_in_s = snapshot.prompt_token_s, snapshot.free_in_s
         self.turns = min(MOST_TURNS, self.turns + (snapshot.rows - self._rows) / ROWS_FOR_A_TURN)
         self._rows, self.free_tokens = snapshot.rows, snapshot.free_tokens

@@ -15,6 +15,7 @@ from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.allocator.shares import Holder
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.bus.gateways import GatewayWatch
+from bellpull.bus.silence import Silence
 from bellpull.telemetry import names
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
@@ -40,6 +41,7 @@ class Allocator:
         self._now = asyncio.get_running_loop().time
         self._max_queue = max_queue
         self._engines: dict[str, EngineView] = {}
+        self._silence = Silence[str](ENGINE_SILENCE_TICKS)
         self._fleets: defaultdict[ModelKey, Fleet] = defaultdict(Fleet)
         self._queues: defaultdict[QueueKey, FairQueue] = defaultdict(FairQueue)
         self._placer = Placer(policy, self._fleets.values())
@@ -111,6 +113,7 @@ class Allocator:
                 "%s serves %r: %d slots, %d groups, %d stages",
                 *(status.engine, status.model, status.slots, status.groups, status.stages),
             )
+        self._silence.heard(status.engine)
         was_draining, probe = view.status.draining, snapshot.probe
         view.apply(snapshot, probe.tick if probe and probe.allocator == self._id else 0)
         if view.status.draining != was_draining:
@@ -168,11 +171,9 @@ class Allocator:
     def _tick(self) -> None:
         self._placer.tick += 1
         self._bus.publish(subjects.STATUS, m.AllocatorStatus())
-        for engine, view in list(self._engines.items()):
-            view.silent_ticks += 1
-            if view.silent_ticks > ENGINE_SILENCE_TICKS:
-                self._forget(engine)
-                continue
+        for engine in self._silence.tick():
+            self._forget(engine)
+        for engine, view in self._engines.items():
             if not view.in_sync:
                 self._bus.publish(subjects.engine(engine), m.Resync())
             if view.has_overdue_booking(self._placer.tick):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 
 from bellpull.bus.base import Bus, Headers
+from bellpull.bus.silence import Silence
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Cancel, Heartbeat, Message
 
@@ -14,23 +15,21 @@ Drop = Callable[[str, Collection[int] | None], None]  # a gateway, and its attem
 class GatewayWatch:
     def __init__(self, bus: Bus, drop: Drop) -> None:
         self._drop = drop
-        self._silence: dict[str, int] = {}
+        self._silence = Silence[str](SILENCE_TICKS)
         bus.subscribe(subjects.FROM_GATEWAYS, self._receive)
 
     def expect(self, gateway: str) -> None:
-        """It may die before its first heartbeat arrives."""
-        self._silence.setdefault(gateway, 0)
+        """Watches a gateway from now on, since it may die before its first heartbeat arrives."""
+        if gateway not in self._silence:
+            self._silence.heard(gateway)
 
     def _receive(self, message: Message, headers: Headers) -> None:
         match message:
             case Cancel(gateway, attempts):
                 self._drop(gateway, set(attempts))
             case Heartbeat(gateway):
-                self._silence[gateway] = 0
+                self._silence.heard(gateway)
 
     def tick(self) -> None:
-        for gateway in list(self._silence):
-            self._silence[gateway] += 1
-            if self._silence[gateway] > SILENCE_TICKS:
-                del self._silence[gateway]
-                self._drop(gateway, None)
+        for gateway in self._silence.tick():
+            self._drop(gateway, None)
