@@ -21,9 +21,8 @@ class EngineView:
         self.status = snapshot.status
         self.slots: list[Slot] = []
         self.fingerprint = snapshot.status.fingerprint
-        self.load = 0.0
-        self._has_room = False  # a slot that is free, or that a spare sequence would give up
-        self._has_free_slot = False
+        self.load = 0.0  # the share of its slots that are busy, not counting spares
+        self.has_free_slot = False
         self._busy = self._spare = 0
         self.prompt_token_s = self.free_in_s = 0.0
         self.in_sync = False  # whether `pages` has missed no snapshot
@@ -77,9 +76,6 @@ class EngineView:
     def has_overdue_booking(self, tick: int) -> bool:
         return any(tick - booked.tick > BOOKING_TICKS for booked in self._bookings.values())
 
-    def takes(self, is_spare: bool) -> bool:
-        return self._has_free_slot if is_spare else self._has_room
-
     def evictable(self) -> list[int]:
         return [n for n, slot in enumerate(self.slots) if slot.request and n not in self._bookings]
 
@@ -111,8 +107,14 @@ class EngineView:
     def _sum_up(self) -> None:
         """These are read for every engine at every placement, so they are kept ready."""
         self.load = (self._busy - self._spare) / len(self.slots)
-        self._has_room = self.load < 1
-        self._has_free_slot = self._busy < len(self.slots)
+        self.has_free_slot = self._busy < len(self.slots)
+
+
+def with_room(engines: list[EngineView], is_spare: bool) -> list[EngineView]:
+    """A spare sequence needs a free slot. Any other may also take a spare's."""
+    if is_spare:
+        return [view for view in engines if view.has_free_slot]
+    return [view for view in engines if view.load < 1.0]
 
 
 class Fleet:

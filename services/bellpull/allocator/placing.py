@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from bellpull.allocator.engines import EngineView, Fleet
+from bellpull.allocator.engines import EngineView, Fleet, with_room
 from bellpull.allocator.policy import (
     MIN_HELD_TOKENS,
     SlotPolicy,
@@ -46,15 +46,14 @@ class Placer:
         return fleet.usable(waiting.submit, self._now() - waiting.since)
 
     def free_slots(self, fleet: Fleet, queue: FairQueue, is_spare: bool) -> Choice | None:
-        if not (with_room := [view for view in fleet.engines if view.takes(is_spare)]):
+        if not (all_roomy := with_room(fleet.engines, is_spare)):
             return None
         ahead: defaultdict[EngineView, int] = defaultdict(int)
         for waiting in queue.for_a_free_slot(fleet.shares):
             if self._is_at_limit(waiting):
                 continue
-            usable, roomy = self._usable(fleet, waiting), with_room
-            if usable is not fleet.engines:
-                roomy = [view for view in usable if view.takes(is_spare)]
+            usable = self._usable(fleet, waiting)
+            roomy = all_roomy if usable is fleet.engines else with_room(usable, is_spare)
             if roomy and not self._holds_out(waiting, usable, roomy, ahead):
                 return self._book_free(waiting, roomy)
         return None
@@ -72,7 +71,7 @@ class Placer:
         """
         hashes = waiting.submit.page_hashes
         held, holders = longest_prefix(usable, hashes, MIN_HELD_TOKENS)
-        if not holders or any(view.takes(waiting.submit.spare) for view in holders):
+        if not holders or with_room(holders, waiting.submit.spare):
             return False
         holder = min(holders, key=lambda view: (ahead[view] + 1) * view.free_in_s)
         gain = held - longest_prefix(roomy, hashes)[0]
@@ -87,7 +86,7 @@ class Placer:
         view, engine_rule = pick_engine(engines, submit.page_hashes, submit.fingerprint)
         choice = Choice(waiting, view.status, [])
         for _ in submit.attempts:
-            if not view.takes(submit.spare) or self._is_at_limit(waiting):
+            if not with_room([view], submit.spare) or self._is_at_limit(waiting):
                 break
             slot, slot_rule = pick_slot(view.slots, view.status.groups, self._policy)
             booking = view.book(slot, None if submit.spare else waiting.holder, self.tick)
@@ -110,7 +109,7 @@ class Placer:
             if not submit.attempts or likeness in refused:
                 continue
             usable = self._usable(fleet, waiting)
-            is_full = self._is_at_limit(waiting) or not any(view.takes(False) for view in usable)
+            is_full = self._is_at_limit(waiting) or not with_room(usable, is_spare=False)
             if is_full and (choice := self._book_busy(fleet, queue, waiting, usable)):
                 yield choice
             else:

@@ -80,7 +80,7 @@ class Allocator:
         waiting = Waiting(submit, holder, headers, span, self._now())
         queue.add(waiting, is_resumed)
         self._fill_free_slots(key)
-        if not submit.spare:
+        if submit.attempts and not submit.spare:
             self._share_out(key, [waiting])
         if not submit.attempts:
             return
