@@ -12,8 +12,8 @@ from typing import Any
 import httpx
 
 from bellpull import _core
-from bellpull.cli.bench import TOKEN_IDS, Timed, Workload, round_of, time_stream
-from bellpull.cli.client import Server
+from bellpull.cli.bench import TOKEN_IDS, StreamTiming, Workload, round_of, time_stream
+from bellpull.cli.client import ApiClient
 from bellpull.engine.loading.machine import default_threads
 from bellpull.errors import SetupError
 from benchmarks.ceiling import Ceiling
@@ -25,7 +25,7 @@ PROMPT_ROWS = 256  # of a window
 LONG_CONTEXT = 4000
 LONG_CLIENTS = 4
 LONG_TOKENS = 32
-PUNCTUATION = 30  # a token that is so in both models
+PUNCTUATION = 30  # a token that is punctuation in both models
 READ_S = 1200
 CACHED_S = 10  # a first token that takes longer has had its prompt read again
 
@@ -46,10 +46,10 @@ class Result:
 
 
 def _decode_rate(url: str, prompts: list[list[int]], tokens: int = LONG_TOKENS) -> float:
-    """Of prompts that are cached, each in the slot of its number; from the first tokens on."""
-    server, start = Server(url, None, CACHED_S), threading.Barrier(len(prompts))
+    """Tokens a second after the first token. Prompt N must be cached in slot N."""
+    server, start = ApiClient(url, None, CACHED_S), threading.Barrier(len(prompts))
 
-    def client(slot: int) -> Timed:
+    def client(slot: int) -> StreamTiming:
         own = {"prompt": prompts[slot], "id_slot": slot, "cache_prompt": True}
         return time_stream(server, Workload(None, 0, tokens, True, SAMPLING | NO_END | own), start)
 
@@ -68,7 +68,7 @@ def _read(url: str, prompt: list[int], slot: int) -> None:
     httpx.post(f"{url}/v1/completions", json=body, timeout=READ_S).raise_for_status()
 
 
-class Holder:
+class WarmPeer:
     """A peer that has read a long prompt."""
 
     def __init__(self, process: Any, url: str, prompt: list[int], filename: str) -> None:
@@ -83,7 +83,7 @@ class Holder:
     def decode_rate(self, clients: int, tokens: int = LONG_TOKENS) -> float:
         """Fills the slots anew, as ik_llama.cpp drops prompts and fragments its cache."""
         try:
-            # Its answer to "erase" is often lost, so a short prompt takes each slot's place.
+            # Its answer to "erase" is often lost, so a short prompt overwrites each slot.
             for slot in range(LONG_CLIENTS):
                 _read(self._url, [TOKEN_IDS.stop + slot], slot)
             for slot in range(clients):
@@ -160,7 +160,7 @@ class Contest:
         return result
 
     def long(self) -> dict[int, Result]:
-        """By clients. The servers stay up, because reading the prompts takes minutes.
+        """Results by the number of clients. The servers stay up, as the prompts take minutes.
 
         Our prompts differ, so that no page is shared. A peer reads one, and holds copies of it.
         """
@@ -173,21 +173,21 @@ class Contest:
             ours = start_bellpull(processes, self._model, self._avx2)
             for slot, prompt in enumerate(prompts):
                 _read(ours, prompt, slot)
-            holders: dict[Peer, Holder] = {}
+            warm_peers: dict[Peer, WarmPeer] = {}
             for peer in peers:
                 up = launch_peer(processes, self._peers, peer, self._model, LONG_CLIENTS, context)
-                holders[peer] = Holder(*up, prompts[0], f"slot{len(holders)}")
-            return {n: self._take_turns(ours, prompts[:n], holders) for n in (1, LONG_CLIENTS)}
+                warm_peers[peer] = WarmPeer(*up, prompts[0], f"slot{len(warm_peers)}")
+            return {n: self._take_turns(ours, prompts[:n], warm_peers) for n in (1, LONG_CLIENTS)}
 
     def _take_turns(
-        self, ours: str, prompts: list[list[int]], holders: dict[Peer, Holder]
+        self, ours: str, prompts: list[list[int]], warm_peers: dict[Peer, WarmPeer]
     ) -> Result:
         clients = len(prompts)
         cell = f"{Cell(clients)} at a long context"
-        peer = _best(holders, lambda p: holders[p].decode_rate(clients, TRIAL_TOKENS), cell)
+        peer = _best(warm_peers, lambda p: warm_peers[p].decode_rate(clients, TRIAL_TOKENS), cell)
         result = Result(str(peer))
         for _ in range(self._rounds):
             result.ours.append(_decode_rate(ours, prompts))
             result.ceiling.append(self._ceiling_at(clients, False))
-            result.theirs.append(holders[peer].decode_rate(clients))
+            result.theirs.append(warm_peers[peer].decode_rate(clients))
         return result

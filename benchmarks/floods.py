@@ -21,7 +21,7 @@ class Flood(NamedTuple):
     name: str
     connections: int  # at the usual size
     bytes_for: Callable[[int], bytes]  # what the connection with this number sends
-    is_varied: bool = False  # whether they differ
+    is_varied: bool = False  # whether each connection sends other bytes
     reads: bool = True
     has_images: bool = False
     most_files: int | None = None
@@ -111,8 +111,8 @@ FLOODS = [
 ]
 
 
-def run(flood: Flood, port: int, count: int, seconds: float, news: Any) -> None:
-    """In a process of its own. It begins at a word on `news`, and sends its answers there."""
+def run(flood: Flood, port: int, count: int, seconds: float, pipe: Any) -> None:
+    """Run as a process. It waits for a message on `pipe`, floods, and sends the answers back."""
     made = [flood.bytes_for(number) for number in range(count if flood.is_varied else 1)]
     answers = ["open"] * count
 
@@ -135,9 +135,9 @@ def run(flood: Flood, port: int, count: int, seconds: float, news: Any) -> None:
             answers[number] = "closed"
 
     async def send_all() -> None:
-        news.send("ready")
-        news.recv()
+        pipe.send("ready")
+        pipe.recv()
         await asyncio.wait([asyncio.create_task(send(n)) for n in range(count)], timeout=seconds)
-        news.send(dict(sorted(Counter(answers).items())))
+        pipe.send(dict(sorted(Counter(answers).items())))
 
     asyncio.run(send_all())

@@ -18,7 +18,7 @@ from testing.processes import BELLPULL
 MEASURED_S = 10
 
 
-class Client(asyncio.Protocol):
+class TokenCounter(asyncio.Protocol):
     def __init__(self) -> None:
         self.tokens = 0
         self.is_open = True
@@ -35,7 +35,7 @@ async def measure(url: str, streams: int, services: dict[str, Any]) -> None:
     idle_mib = resident_mib(services["gateway"])
     for number in range(streams):
         transport, client = await loop.create_connection(
-            Client, str(address.hostname), address.port or 80
+            TokenCounter, str(address.hostname), address.port or 80
         )
         transport.write(request_bytes(4, 4000))
         clients.append(client)

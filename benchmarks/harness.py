@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import psutil
 
 from bellpull.cli.bench import Round, Workload, run_round
-from bellpull.cli.client import Server
+from bellpull.cli.client import ApiClient
 from testing.processes import Processes
 
 SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 # Under `ignore_eos` the peers ban the end of text, and Bellpull samples it and sends no event. With
-# this, all do the same work. The tokens are granite's end and SmolLM2's.
+# this bias all do the same work. The tokens are granite's end and SmolLM2's.
 NO_END = {"logit_bias": {"0": -100, "2": -100}}
 MODEL = "gguf/SmolLM2-360M-Instruct-{}.gguf"  # in the peers' folder
 GRANITE = "gguf/granite-3.1-1b-a400m-instruct-{}.gguf"
@@ -50,7 +50,7 @@ def measure(url: str, cell: Cell) -> tuple[float, Round]:
     """Tokens a second, from the first request to the last byte: of the prompt, if there is no
     reply to speak of, and otherwise of the replies."""
     workload = Workload(None, cell.prompt_tokens, cell.tokens, True, SAMPLING | NO_END)
-    measured = run_round(Server(url, None), workload, cell.clients)
+    measured = run_round(ApiClient(url, None), workload, cell.clients)
     if measured.tokens != cell.clients * cell.tokens:
         raise RuntimeError(f"{cell} asked for {cell.tokens} tokens each, and got {measured.tokens}")
     counted = cell.prompt_tokens if cell.tokens == 1 else cell.tokens

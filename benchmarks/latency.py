@@ -68,7 +68,7 @@ def figures(peers: Path, rounds: int) -> list[Figure]:
             rates = {url: rate(url, Cell(8, 16, 64)) for url in urls}
             return 100 * rates[on_nats] / rates[api.url]
 
-        # The quick ones are the noisiest, and get more rounds.
+        # The quick measurements are the noisiest, and get more rounds.
         parts = [
             ("8 replies, times the latency of one", "1.5 at most", 2, eight_replies, 3),
             ("A step with 2 clients, times that with one", "1.1 at most", 2, second_client, 3),

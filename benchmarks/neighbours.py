@@ -33,7 +33,7 @@ KV_TOKEN_BYTES = 23_040  # of both models
 
 
 class Peak:
-    """Of the resident memory of a process and its helpers."""
+    """The peak resident memory of a process and its workers."""
 
     def __init__(self, pid: int) -> None:
         self._process = psutil.Process(pid)

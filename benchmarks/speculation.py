@@ -66,7 +66,7 @@ def run(url: str, task: Task, turn: int) -> tuple[float, list[str]]:
 
 
 def compare(task: Task, urls: list[str], rounds: int) -> None:
-    """The first server is the standard. A round before the others reads the prompt."""
+    """The first server is the baseline. An untimed round first gets the prompt cached."""
     rates: list[list[float]] = [[] for _ in urls]
     for turn in range(rounds + 1):
         texts = set()

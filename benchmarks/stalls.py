@@ -1,4 +1,4 @@
-"""How much of an injected delay gets its name, and the false alarms of an undisturbed server.
+"""How much of an injected delay gets the right cause, and an undisturbed server's false alarms.
 
 python -m benchmarks.stalls PEERS [--quiet-minutes 5]
 """

@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from bellpull.cli.bench import Workload, run_round
-from bellpull.cli.client import Server
+from bellpull.cli.client import ApiClient
 from benchmarks.harness import MODEL, SAMPLING, row, spread, started
 from benchmarks.servers import start_bellpull
 
@@ -21,7 +21,7 @@ PERSON = {
     },
     "required": ["name", "age", "role", "about"],
 }
-# More of them than fit, so that the token limit ends every reply.
+# More people than fit, so that the token limit ends every reply.
 PEOPLE = {"type": "array", "items": PERSON, "minItems": 1000}
 
 
@@ -38,7 +38,7 @@ def main() -> None:
     ]
     row("Clients", "Free, tokens/s", "Under a schema", "Ratio")
     with started() as processes:
-        server = Server(start_bellpull(processes, args.peers / MODEL.format("Q8_0")), None)
+        server = ApiClient(start_bellpull(processes, args.peers / MODEL.format("Q8_0")), None)
         run_round(server, workloads[1], 1)  # the first grammar starts llguidance
         for clients in args.clients:
             rounds = [

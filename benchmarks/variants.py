@@ -59,7 +59,7 @@ def main() -> None:
             medians = [f"{statistics.median(side):.0f}" for side in rates]
             row(cell, *medians, f"{statistics.geometric_mean(ratios):.3f} ± {error:.3f}")
             if args.variant == "tracing":
-                # Far less noisy than the rates, and all that tracing can take from them.
+                # Processor time is far less noisy than the rates, and bounds tracing's cost.
                 busy_s = sum(cell.clients * cell.tokens / r for r in rates[1]) * len(
                     os.sched_getaffinity(0)
                 )

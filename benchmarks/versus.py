@@ -36,7 +36,7 @@ class Results(msgspec.Struct):
 
 
 def measure(peers: Path, title: str, rounds: int, known: dict[str, Result]) -> Iterator[None]:
-    """Fills in what is not known, and yields after each cell."""
+    """Measures the cells that `known` lacks, and yields after each cell."""
     is_avx2 = title == AVX2
     cells = [cell for cell in (CELLS[::2] if is_avx2 else CELLS) if str(cell) not in known]
     needs_long = not is_avx2 and LONG[1] not in known

@@ -279,7 +279,7 @@ components:
       - attempts
     Sampling:
       title: Sampling
-      description: How tokens are drawn.
+      description: How tokens are sampled.
       type: object
       properties:
         seed:
@@ -418,7 +418,7 @@ components:
       required: []
     Breakers:
       title: Breakers
-      description: 'Runs of tokens that no repetition crosses: any of the heads, and
+      description: 'DRY''s sequence breakers as runs of tokens: any of the heads,
         then any of the tails.'
       type: array
       prefixItems:
@@ -608,8 +608,8 @@ components:
       minItems: 0
     Probe:
       title: Probe
-      description: Asks an engine for a snapshot. A placement before it that is missing
-        there was lost.
+      description: Asks an engine for a snapshot. An earlier placement that the snapshot
+        lacks was lost.
       type: object
       properties:
         type:
@@ -687,8 +687,7 @@ components:
       - gateway
     Cancel:
       title: Cancel
-      description: Gives attempts up. It is sent again for any that is still heard
-        of.
+      description: Gives attempts up. It is sent again for any that is still reported.
       type: object
       properties:
         type:
@@ -1116,7 +1115,7 @@ components:
       - message
     Lookups:
       title: Lookups
-      description: Of the expert cache. A lookup is one (row, layer, chosen expert).
+      description: Lookups in the expert cache. Each is one (row, layer, chosen expert).
       type: array
       prefixItems:
       - type: integer

@@ -11,7 +11,7 @@ from bellpull import _core
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
-from bellpull.cli.run import Process
+from bellpull.cli.run import ServiceHost
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.loaded_model import LoadedModel
 from testing.paced_model import paced_model
@@ -37,7 +37,7 @@ def main() -> None:
     model.set_result(paced_model(config, [pace] * args.stages, kv_tokens=args.kv_tokens))
     pace.set(int(args.window_ms * 1e6), int(args.row_ms * 1e6))
 
-    def add(process: Process) -> None:
+    def add(process: ServiceHost) -> None:
         process.add_loaded_engine("paced", model)
         if not args.nats:
             process.add_allocator(AllocatorFlags(args.slot_policy))

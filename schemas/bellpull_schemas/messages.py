@@ -6,9 +6,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
-# Services count silence in ticks of their own, not in seconds: one that was frozen itself must not
-# conclude that the others died.
-TICK_S = 0.25
+TICK_S = 0.25  # the beat of all heartbeats, and the unit in which silence is counted
 
 Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]  # safe as part of a subject
@@ -25,19 +23,19 @@ class Message(Struct, tag=True, omit_defaults=True):
 
 
 def weights_of(fingerprint: str) -> str:
-    """The digest that a fingerprint begins with. The rest is the arithmetic."""
+    """The weights' digest, with which a fingerprint begins. The rest names the arithmetic."""
     return fingerprint.partition("-")[0]
 
 
 class Breakers(Struct, array_like=True):
-    """Runs of tokens that no repetition crosses: any of the heads, and then any of the tails."""
+    """DRY's sequence breakers as runs of tokens: any of the heads, then any of the tails."""
 
     heads: list[Count]
     tails: list[list[Count]]
 
 
 class Sampling(Struct, omit_defaults=True):
-    """How tokens are drawn."""
+    """How tokens are sampled."""
 
     seed: Annotated[int, Meta(ge=0)] = 0
     temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
@@ -60,7 +58,7 @@ class Sampling(Struct, omit_defaults=True):
     dry_allowed_length: Count = 2
     dry_last_n: Count = 2**31 - 1
     dry_breakers: list[Breakers] = []
-    # Only these run, in this order. With None all do, and temperature comes before the cuts.
+    # Only these samplers run, in this order. With None all do, temperature before truncation.
     order: list[SamplerName] | None = None
     grammar: str = ""  # as llguidance takes it
 
@@ -68,7 +66,7 @@ class Sampling(Struct, omit_defaults=True):
 class Tile(Struct):
     """One square of an image. It stands for `Vision.tile_tokens` tokens of the prompt."""
 
-    position: Count  # of the first of them
+    position: Count  # of its first token
     digest: bytes  # of its pixels, which an engine asks for when it comes to encode them
 
 
@@ -109,17 +107,17 @@ class Submit(Message):
     max_tokens: Count
     sampling: Sampling
     attempts: list[Attempt]
-    admitted: bool = False  # its request is in already, so it is never refused for a full queue
-    spare: bool = False  # nobody waits for these, so they yield to all others
+    admitted: bool = False  # the request was accepted before, so a full queue cannot refuse it
+    spare: bool = False  # no client waits for the sequences, so they yield to all others
     images: list[Tile] = []
-    resumed: bool = False  # these have had a slot before
-    prompt_index: Count = 0  # in its request
+    resumed: bool = False  # the sequences have had a slot before
+    prompt_index: Count = 0  # among the request's prompts
     owner: str = ""  # who gets a fair share: the tenant, or without keys the client's address
     most_slots: Count = 0  # that its owner may hold; 0 for no limit
     room: Count = 0  # the shortest context that an engine may have
-    weights: str = ""  # if given, no others will do
-    fingerprint: str | None = None  # of the engine that began it
-    twin_wait_s: float | None = None  # for a busy engine with that fingerprint; None is for ever
+    weights: str = ""  # a digest; if given, only an engine with these weights will do
+    fingerprint: str | None = None  # of the engine on which the sequences began
+    twin_wait_s: float | None = None  # how long only that fingerprint will do; None is for ever
 
 
 class QueueNews(Message):
@@ -189,7 +187,7 @@ class Logprob(Struct, array_like=True, gc=False):
 
 
 class Lookups(Struct, array_like=True):
-    """Of the expert cache. A lookup is one (row, layer, chosen expert)."""
+    """Lookups in the expert cache. Each is one (row, layer, chosen expert)."""
 
     hits: int = 0
     misses: int = 0
@@ -228,7 +226,7 @@ class Record(Struct):
     error: Failure | None = None  # when `finish` is "error"
     lookups: Lookups | None = None  # for a model with experts
     drafted: int = 0  # tokens that were guessed ahead
-    accepted: int = 0  # those of them that were right
+    accepted: int = 0  # drafted tokens that were right
 
 
 class Update(Struct, omit_defaults=True):
@@ -257,7 +255,7 @@ class Heartbeat(Message):
 
 
 class Cancel(Message):
-    """Gives attempts up. It is sent again for any that is still heard of."""
+    """Gives attempts up. It is sent again for any that is still reported."""
 
     gateway: Id
     attempts: list[int]
@@ -333,11 +331,11 @@ class Slot(Struct, array_like=True, gc=False):
     uses: int = 0
     last_used: int = 0  # an order, not a time
     spare: bool = False  # it is busy with a sequence that gives it up to any other
-    owner: int = 0  # these two are the `short_id`s of its sequence's
+    owner: int = 0  # the `short_id`s of its sequence's owner and request
     request: int = 0
-    served: int = 0  # tokens that it has had in this slot
-    repeated: int = -1  # rows that it had to read again for it; -1 if this is its first slot
-    left: int = 0  # tokens until its limit
+    served: int = 0  # tokens that the sequence has generated in this slot
+    repeated: int = -1  # rows that the sequence recomputed to resume here; -1 in its first slot
+    left: int = 0  # tokens until the sequence's limit
 
 
 class Snapshot(Message):
@@ -351,13 +349,13 @@ class Snapshot(Message):
     reset: bool = False  # forget all earlier pages first
     prompt_token_s: float = 0.0  # what a prompt token has lately cost
     free_in_s: float = 0.0  # how soon a sequence is likely to end
-    rows: int = 0  # computed since its start
+    rows: int = 0  # computed since the engine started
     free_tokens: int = 0  # of the KV pool, which no sequence holds
-    probe: "Probe | None" = None  # the one that this answers
+    probe: "Probe | None" = None  # that this snapshot answers
 
 
 class Probe(Message):
-    """Asks an engine for a snapshot. A placement before it that is missing there was lost."""
+    """Asks an engine for a snapshot. An earlier placement that the snapshot lacks was lost."""
 
     allocator: Id
     tick: int
@@ -393,7 +391,7 @@ class ModelCard(Message):
     eos_token: str
     vocabulary: int
     vision: Vision | None = None
-    sampling: dict[str, float | str] = {}  # its own defaults, by the names of requests' fields
+    sampling: dict[str, float | str] = {}  # the model's defaults, by requests' field names
 
 
 class ReportRequest(Message):
@@ -453,7 +451,7 @@ class WindowReport(Struct, array_like=True):
     group: int
     decode_rows: int
     prompt_rows: int
-    stages: list[tuple[float, float, float]]  # when each was rung, began and finished
+    stages: list[tuple[float, float, float]]  # each stage's doorbell, start and end
 
 
 class Report(Message):

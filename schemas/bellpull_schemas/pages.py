@@ -1,31 +1,25 @@
 """Chained page hashes, by which a prompt is matched with what an engine holds."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from hashlib import blake2b
 
 from bellpull_schemas.messages import Tile
 
 PAGE_TOKENS = 16
 
-TileMark = tuple[int, bytes]  # a tile's position, and the digest of its pixels
-
-
-def tile_marks(tiles: Iterable[Tile]) -> list[TileMark]:
-    return [(tile.position, tile.digest) for tile in tiles]
-
 
 def extend_chain(
-    chain: list[bytes], tenant: str, tokens: Sequence[int], marks: Sequence[TileMark] = ()
+    chain: list[bytes], tenant: str, tokens: Sequence[int], images: Sequence[Tile] = ()
 ) -> None:
     """Appends a hash for each whole page of `tokens` that the chain does not cover yet."""
     for start in range(len(chain) * PAGE_TOKENS, len(tokens) - PAGE_TOKENS + 1, PAGE_TOKENS):
         before = chain[-1] if chain else blake2b(tenant.encode(), digest_size=16).digest()
         page = array("I", tokens[start : start + PAGE_TOKENS]).tobytes()
-        # All images have the same tokens.
-        for position, digest in marks:
-            if 0 <= position - start < PAGE_TOKENS:
-                page += bytes([position - start]) + digest
+        # All images have the same placeholder tokens, so their digests are hashed too.
+        for tile in images:
+            if 0 <= tile.position - start < PAGE_TOKENS:
+                page += bytes([tile.position - start]) + tile.digest
         chain.append(blake2b(before + page, digest_size=16).digest())
 
 
@@ -35,11 +29,11 @@ def short_hash(page_hash: bytes) -> int:
 
 
 def short_id(name: str) -> int:
-    """For an owner or a request in a snapshot. Such a collision would merge two shares."""
+    """Names an owner or a request in a snapshot. A collision would merge two fair shares."""
     return short_hash(blake2b(name.encode(), digest_size=8).digest())
 
 
-def short_chain(tenant: str, tokens: Sequence[int], images: Iterable[Tile] = ()) -> list[int]:
+def short_chain(tenant: str, tokens: Sequence[int], images: Sequence[Tile] = ()) -> list[int]:
     chain: list[bytes] = []
-    extend_chain(chain, tenant, tokens, tile_marks(images))
+    extend_chain(chain, tenant, tokens, images)
     return [short_hash(page_hash) for page_hash in chain]

@@ -3,16 +3,18 @@ import re
 
 import pytest
 
-from bellpull.cli.bench import Timed, round_of
+from bellpull.cli.bench import StreamTiming, round_of
 from bellpull.cli.bench_report import summary
 from testing.api import Api
 from testing.processes import free_port
 
 
 def test_the_figures_of_known_times():
-    quick = round_of([Timed(0, [1, 2, 3], 3, 9, 5, True), Timed(0, [2, 6], 6, 9, 13, True)])
+    quick = round_of(
+        [StreamTiming(0, [1, 2, 3], 3, 9, 5, True), StreamTiming(0, [2, 6], 6, 9, 13, True)]
+    )
     assert quick == (6, 18, 18, 3.0, (4 / 2 + 12 / 4) / 2, 1500, 4000, True)
-    slow = round_of([Timed(10, [14], 19, 9, 9, True)])
+    slow = round_of([StreamTiming(10, [14], 19, 9, 9, True)])
     result = summary(2, [quick, slow, quick])
     assert result["tokens_per_s"] == {"median": 3, "worst": 1}
     assert result["first_token_ms"] == {"median": 1500, "worst": 4000}

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from bellpull.cli.client import Server
+from bellpull.cli.client import ApiClient
 from bellpull.errors import SetupError
 from testing.api import Api
 from testing.processes import BELLPULL, wait_for
@@ -74,7 +74,7 @@ def test_bad_input_is_named(run, parrot, arguments, stdin, message):
 class Terminal:
     def __init__(self, *arguments):
         self._near, far = os.openpty()
-        # A test run in a shell's background would pass on that SIGINT is ignored.
+        # In a shell's background SIGINT is ignored, and the command would inherit that.
         command = ["env", "--default-signal=INT", *BELLPULL, *arguments]
         self.process = subprocess.Popen(command, stdin=far, stdout=far, stderr=far)
         self._far, self._unread = far, b""
@@ -126,6 +126,6 @@ def test_a_conversation_goes_on_after_ctrl_c_stops_a_reply(parrot, request):
 
 def test_a_server_that_stays_silent_is_given_up():
     with socket.create_server(("127.0.0.1", 0)) as mute:
-        server = Server(f"127.0.0.1:{mute.getsockname()[1]}", None, silence_s=0.05)
+        server = ApiClient(f"127.0.0.1:{mute.getsockname()[1]}", None, silence_s=0.05)
         with pytest.raises(SetupError, match="timed out"):
             list(server.stream("/v1/completions", {}))

@@ -30,7 +30,7 @@ EDITS = st.lists(
 )
 
 
-class Model:
+class ModelFile:
     def __init__(self, path, read):
         self.path, self._read, self.data = path, read, path.read_bytes()
 
@@ -54,7 +54,7 @@ def model(request, tmp_path_factory):
     if request.param == "safetensors":
         (folder / "config.json").write_text("{}")
         save_file(TENSORS, path, {"format": "pt"})
-        return Model(path, lambda: read_folder(folder))
+        return ModelFile(path, lambda: read_folder(folder))
     writer = gguf.GGUFWriter(path, "llama")
     writer.add_token_list(["a", "bc", "é"])
     writer.add_token_scores([0.0, 1.0, 2.0])
@@ -65,7 +65,7 @@ def model(request, tmp_path_factory):
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return Model(path, lambda: read_gguf(path))
+    return ModelFile(path, lambda: read_gguf(path))
 
 
 def test_the_whole_file_is_read(model):

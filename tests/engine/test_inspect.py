@@ -8,7 +8,7 @@ import gguf
 import pytest
 
 from bellpull import _core
-from bellpull.engine.loading.weights.pre_tokenizers import SPLITTINGS
+from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS
 from testing.processes import BELLPULL, ROOT
 from tests.support.blocks import ALL_TYPES
 from tests.support.models import convert
@@ -70,7 +70,7 @@ def test_the_manual_has_every_types_size_and_every_pre_tokenizer():
     for kind in ALL_TYPES:
         stored, held = bits(kind)
         assert f"| {kind} | {stored:.2f} | {held:.2f} | {held / stored:.2f} |" in MANUAL
-    assert [name for name in SPLITTINGS if f"`{name}`" not in MANUAL] == []
+    assert [name for name in PRE_TOKENIZERS if f"`{name}`" not in MANUAL] == []
 
 
 @pytest.mark.parametrize("kind", TUNED)

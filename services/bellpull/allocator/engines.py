@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from bellpull.allocator.policy import Kind, usable_kinds
+from bellpull.allocator.policy import EngineKind, usable_kinds
 from bellpull.allocator.shares import MOST_TURNS, ROWS_FOR_A_TURN, Holder, Shares
 from bellpull_schemas.messages import Booking, Slot, Snapshot, Submit
 
-# After this long without an answer, the engine is asked whether the placement was lost.
+# When no snapshot has shown a booking for this long, the engine is probed for it.
 BOOKING_TICKS = 3
 
 
@@ -30,14 +30,14 @@ class EngineView:
         self.pages: set[int] = set()
         self._bookings: dict[int, _Booked] = {}  # by slot
         self._shares = shares
-        self._holders: set[tuple[int, int, int]] = set()  # slot, owner and request, as in `shares`
+        self._holders: set[tuple[int, int, int]] = set()  # (slot, owner, request), for `shares`
         self.free_tokens = 0
         self._rows = snapshot.rows
-        self.turns = float(MOST_TURNS)  # that it can afford now
+        self.turns = float(MOST_TURNS)  # sequences that it can afford to pause now
 
     @property
-    def kind(self) -> Kind:
-        return Kind(self.fingerprint, self.status.longest, self.status.draining)
+    def kind(self) -> EngineKind:
+        return EngineKind(self.fingerprint, self.status.longest, self.status.draining)
 
     def apply(self, snapshot: Snapshot, probed_tick: int) -> None:
         """A booking from before `probed_tick` that the snapshot does not show was lost."""
@@ -60,18 +60,15 @@ class EngineView:
                 self._mark(slot, booked.holder)
         self._busy = [slot.busy for slot in self.slots].count(True)
         self._spare = [slot.spare for slot in self.slots].count(True)
-        self._hold({(n, s.owner, s.request) for n, s in enumerate(self.slots) if s.request})
+        self.set_holders({(n, s.owner, s.request) for n, s in enumerate(self.slots) if s.request})
         self._sum_up()
 
-    def _hold(self, holders: set[tuple[int, int, int]]) -> None:
+    def set_holders(self, holders: set[tuple[int, int, int]]) -> None:
         for _, owner, request in holders - self._holders:
             self._shares.add(owner, request, 1)
         for _, owner, request in self._holders - holders:
             self._shares.add(owner, request, -1)
         self._holders = holders
-
-    def leave(self) -> None:
-        self._hold(set())
 
     def has_overdue_booking(self, tick: int) -> bool:
         return any(tick - booked.tick > BOOKING_TICKS for booked in self._bookings.values())
@@ -85,7 +82,7 @@ class EngineView:
         slot.owner, slot.request = holder or (0, 0)
 
     def book(self, number: int, holder: Holder | None, tick: int) -> Booking:
-        """Even a spare's slot is not booked again before the engine has confirmed this."""
+        """The slot is not booked again until a snapshot confirms this, even if a spare has it."""
         slot = self.slots[number]
         if evicts := bool(slot.request):
             self._holders.remove((number, slot.owner, slot.request))
@@ -105,7 +102,7 @@ class EngineView:
         self._bookings.pop(booking.slot, None)
 
     def _sum_up(self) -> None:
-        """These are read for every engine at every placement, so they are kept ready."""
+        """Every placement reads these two of every engine, so they are not properties."""
         self.load = (self._busy - self._spare) / len(self.slots)
         self.has_free_slot = self._busy < len(self.slots)
 
@@ -117,24 +114,24 @@ def with_room(engines: list[EngineView], is_spare: bool) -> list[EngineView]:
     return [view for view in engines if view.load < 1.0]
 
 
-class Fleet:
-    """The engines of one model that can work."""
+class Replicas:
+    """The live engines of one model."""
 
     def __init__(self) -> None:
         self.engines: list[EngineView] = []
         self.shares = Shares()
-        self._kinds: set[Kind] = set()
+        self._kinds: set[EngineKind] = set()
 
     def add(self, view: EngineView) -> None:
         self.engines.append(view)
-        self.list_kinds()
+        self.update_kinds()
 
     def remove(self, view: EngineView) -> None:
-        view.leave()
+        view.set_holders(set())
         self.engines.remove(view)
-        self.list_kinds()
+        self.update_kinds()
 
-    def list_kinds(self) -> None:
+    def update_kinds(self) -> None:
         self._kinds = {view.kind for view in self.engines}
 
     def usable(self, submit: Submit, waited_s: float) -> list[EngineView]:

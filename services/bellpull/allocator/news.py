@@ -1,4 +1,4 @@
-"""Tells each gateway which of its attempts wait here, by the changes alone."""
+"""Tells each gateway when its attempts enter and leave the allocator's queue."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -10,16 +10,16 @@ from bellpull_schemas.messages import QueueNews
 
 
 @dataclass
-class _Line:
+class _GatewayLine:
     id: str = field(default_factory=lambda: subjects.new_id("line"))
     serial: int = 0
     waiting: dict[int, Waiting] = field(default_factory=dict)  # by attempt
 
 
-class News:
+class QueueAnnouncer:
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
-        self._lines: dict[str, _Line] = {}  # by gateway
+        self._lines: dict[str, _GatewayLine] = {}  # by gateway
 
     def has(self, gateway: str, attempt: int) -> bool:
         return gateway in self._lines and attempt in self._lines[gateway].waiting
@@ -31,17 +31,19 @@ class News:
 
     def queued(self, waiting: Waiting) -> None:
         gateway, attempts = waiting.submit.gateway, [a.id for a in waiting.submit.attempts]
-        self._lines.setdefault(gateway, _Line()).waiting.update(dict.fromkeys(attempts, waiting))
+        self._lines.setdefault(gateway, _GatewayLine()).waiting.update(
+            dict.fromkeys(attempts, waiting)
+        )
         self._send(gateway, queued=attempts)
 
     def placed(self, gateway: str, attempts: list[int]) -> None:
-        """Those that got a slot as they came were never said to wait."""
+        """Attempts that got a slot on arrival were never announced, and are left out."""
         if announced := [attempt for attempt in attempts if self.has(gateway, attempt)]:
             self.drop(gateway, announced)
             self._send(gateway, placed=announced)
 
     def drop(self, gateway: str, attempts: Collection[int] | None) -> list[Waiting]:
-        """Returns whatever held any of them. With None, the gateway's line falls silent."""
+        """Forgets these attempts, or with None all the gateway's. Returns their queue entries."""
         if (line := self._lines.get(gateway)) is None:
             return []
         if attempts is None:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
-from bellpull.allocator.engines import EngineView, Fleet, with_room
+from bellpull.allocator.engines import EngineView, Replicas, with_room
 from bellpull.allocator.policy import (
     MIN_HELD_TOKENS,
     SlotPolicy,
@@ -18,13 +18,13 @@ from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.allocator.shares import TURN_WAIT_S, due_to_yield, is_short, over_their_share
 from bellpull_schemas.messages import Booking, EngineStatus, Submit
 
-LIKELY_GROWTH = 512  # tokens, of a running sequence while another is paused
+LIKELY_GROWTH = 512  # tokens that a running sequence adds while another is paused
 
-Busy = list[tuple[EngineView, int]]  # slots, each with its engine
+BusySlots = list[tuple[EngineView, int]]  # slots, each with its engine
 
 
-class Choice(NamedTuple):
-    """Slots on one engine, where the attempts share their prompt."""
+class Assignment(NamedTuple):
+    """Slots for a Submit's attempts, on one engine so that they share the prompt's pages."""
 
     waiting: Waiting
     engine: EngineStatus
@@ -32,28 +32,31 @@ class Choice(NamedTuple):
 
 
 class Placer:
-    def __init__(self, policy: SlotPolicy, fleets: Collection[Fleet]) -> None:
+    def __init__(self, policy: SlotPolicy, all_replicas: Collection[Replicas]) -> None:
         self.tick = 1
         self._policy = policy
-        self._fleets = fleets
+        self._all_replicas = all_replicas
         self._now = asyncio.get_running_loop().time
 
     def _is_at_limit(self, waiting: Waiting) -> bool:
         most, owner = waiting.submit.most_slots, waiting.holder.owner
-        return most > 0 and sum(fleet.shares.by_owner[owner] for fleet in self._fleets) >= most
+        return (
+            most > 0
+            and sum(replicas.shares.by_owner[owner] for replicas in self._all_replicas) >= most
+        )
 
-    def _usable(self, fleet: Fleet, waiting: Waiting) -> list[EngineView]:
-        return fleet.usable(waiting.submit, self._now() - waiting.since)
+    def _usable(self, replicas: Replicas, waiting: Waiting) -> list[EngineView]:
+        return replicas.usable(waiting.submit, self._now() - waiting.since)
 
-    def free_slots(self, fleet: Fleet, queue: FairQueue, is_spare: bool) -> Choice | None:
-        if not (all_roomy := with_room(fleet.engines, is_spare)):
+    def free_slots(self, replicas: Replicas, queue: FairQueue, is_spare: bool) -> Assignment | None:
+        if not (all_roomy := with_room(replicas.engines, is_spare)):
             return None
         ahead: defaultdict[EngineView, int] = defaultdict(int)
-        for waiting in queue.for_a_free_slot(fleet.shares):
+        for waiting in queue.for_a_free_slot(replicas.shares):
             if self._is_at_limit(waiting):
                 continue
-            usable = self._usable(fleet, waiting)
-            roomy = all_roomy if usable is fleet.engines else with_room(usable, is_spare)
+            usable = self._usable(replicas, waiting)
+            roomy = all_roomy if usable is replicas.engines else with_room(usable, is_spare)
             if roomy and not self._holds_out(waiting, usable, roomy, ahead):
                 return self._book_free(waiting, roomy)
         return None
@@ -65,7 +68,7 @@ class Placer:
         roomy: list[EngineView],
         ahead: defaultdict[EngineView, int],
     ) -> bool:
-        """Whether it lets others pass, to wait for the full engine that has its prefix.
+        """Whether the request lets others pass, to wait for a full engine that has its prefix.
 
         The time already waited counts, so a wrong estimate costs no more than the prefix saves.
         """
@@ -81,37 +84,37 @@ class Placer:
         ahead[holder] += 1
         return True
 
-    def _book_free(self, waiting: Waiting, engines: list[EngineView]) -> Choice:
+    def _book_free(self, waiting: Waiting, engines: list[EngineView]) -> Assignment:
         submit = waiting.submit
         view, engine_rule = pick_engine(engines, submit.page_hashes, submit.fingerprint)
-        choice = Choice(waiting, view.status, [])
+        assignment = Assignment(waiting, view.status, [])
         for _ in submit.attempts:
             if not with_room([view], submit.spare) or self._is_at_limit(waiting):
                 break
             slot, slot_rule = pick_slot(view.slots, view.status.groups, self._policy)
             booking = view.book(slot, None if submit.spare else waiting.holder, self.tick)
-            choice.booked.append((booking, f"engine: {engine_rule}; slot: {slot_rule}"))
-        return choice
+            assignment.booked.append((booking, f"engine: {engine_rule}; slot: {slot_rule}"))
+        return assignment
 
     def busy_slots(
-        self, fleet: Fleet, queue: FairQueue, candidates: list[Waiting]
-    ) -> Iterator[Choice]:
-        """Place each choice before asking for the next."""
-        # Those that are alike get the same answer, and looking costs a pass over all the slots.
+        self, replicas: Replicas, queue: FairQueue, candidates: list[Waiting]
+    ) -> Iterator[Assignment]:
+        """Books slots whose sequences must yield. Place each assignment before taking the next."""
+        # Like candidates get the same answer, and each search is a pass over all the slots.
         refused: set[object] = set()
         for waiting in candidates:
             submit, (owner, request) = waiting.submit, waiting.holder
             likeness = (
-                *(owner, fleet.shares.by_request[request], self._has_waited(waiting)),
+                *(owner, replicas.shares.by_request[request], self._has_waited(waiting)),
                 *(submit.room, submit.weights, submit.fingerprint, submit.max_tokens),
                 submit.resumed,
             )
             if not submit.attempts or likeness in refused:
                 continue
-            usable = self._usable(fleet, waiting)
+            usable = self._usable(replicas, waiting)
             is_full = self._is_at_limit(waiting) or not with_room(usable, is_spare=False)
-            if is_full and (choice := self._book_busy(fleet, queue, waiting, usable)):
-                yield choice
+            if is_full and (assignment := self._book_busy(replicas, queue, waiting, usable)):
+                yield assignment
             else:
                 refused.add(likeness)
 
@@ -119,11 +122,11 @@ class Placer:
         return self._now() - waiting.since >= TURN_WAIT_S
 
     def _book_busy(
-        self, fleet: Fleet, queue: FairQueue, waiting: Waiting, usable: list[EngineView]
-    ) -> Choice | None:
-        choice = None
+        self, replicas: Replicas, queue: FairQueue, waiting: Waiting, usable: list[EngineView]
+    ) -> Assignment | None:
+        assignment = None
         for _ in waiting.submit.attempts:
-            victims, is_turn = self._victims(fleet, queue, waiting, usable)
+            victims, is_turn = self._victims(replicas, queue, waiting, usable)
             if not victims:
                 break
             engines = list(dict.fromkeys(view for view, _ in victims))
@@ -133,16 +136,16 @@ class Placer:
                 key=lambda victim: victim[0].slots[victim[1]].served,
             )
             view.turns -= is_turn
-            usable, choice = [view], choice or Choice(waiting, view.status, [])
+            usable, assignment = [view], assignment or Assignment(waiting, view.status, [])
             rule = "slot: its turn" if is_turn else "slot: from one over its share"
-            choice.booked.append((view.book(slot, waiting.holder, self.tick), rule))
-        return choice
+            assignment.booked.append((view.book(slot, waiting.holder, self.tick), rule))
+        return assignment
 
     def _victims(
-        self, fleet: Fleet, queue: FairQueue, waiting: Waiting, usable: list[EngineView]
-    ) -> tuple[Busy, bool]:
-        """And whether taking one would use up a turn."""
-        holder, shares = waiting.holder, fleet.shares
+        self, replicas: Replicas, queue: FairQueue, waiting: Waiting, usable: list[EngineView]
+    ) -> tuple[BusySlots, bool]:
+        """The busy slots that `waiting` may take, and whether taking one uses up a turn."""
+        holder, shares = waiting.holder, replicas.shares
         # Two allocators overlap in a rollout, and would undo each other's choices without a pause.
         if waiting.submit.resumed and not self._has_waited(waiting):
             return [], False
@@ -156,7 +159,7 @@ class Placer:
             return [], False
         least_turns = 1
         if not is_short(waiting.submit):
-            least_turns = 2  # the last one is kept for a short request
+            least_turns = 2  # an engine's last turn is kept for a short request
             if not _keeps_pages(usable, queue, waiting.submit):
                 return [], False
         found = due_to_yield(slots, shares, holder, waiting.submit)

@@ -18,11 +18,11 @@ class SlotPolicy(StrEnum):
     LRU = "lru"
 
 
-class Kind(NamedTuple):
+class EngineKind(NamedTuple):
     """What decides whether an engine may take a sequence at all."""
 
     fingerprint: str
-    longest: int
+    longest: int  # in tokens, for a prompt and its reply
     is_draining: bool
 
 
@@ -34,7 +34,7 @@ class EngineFacts(Protocol):
 
 T = TypeVar("T")
 E = TypeVar("E", bound=EngineFacts)
-# A name, and which of the candidates it favours. One that favours none leaves them all.
+# A name, and a filter for the candidates that the rule favours. If none passes, all stay.
 Rule = tuple[str, Callable[[list[T]], list[T]]]
 
 
@@ -55,7 +55,7 @@ def _lowest(candidates: list[T], keys: Sequence[float]) -> list[T]:
 
 
 def longest_prefix(engines: list[E], hashes: list[int], least: int = 1) -> tuple[int, list[E]]:
-    """The most tokens of the prompt that are held, and by whom; nobody, if under `least`."""
+    """The longest cached prefix in tokens, and the engines that have it; none under `least`."""
     first = (least - 1) // PAGE_TOKENS
     if first >= len(hashes) or not (engines := [e for e in engines if hashes[first] in e.pages]):
         return 0, []
@@ -68,8 +68,8 @@ def longest_prefix(engines: list[E], hashes: list[int], least: int = 1) -> tuple
     return pages * PAGE_TOKENS, [e for e in engines if hashes[pages - 1] in e.pages]
 
 
-def usable_kinds(kinds: Iterable[Kind], submit: Submit, waited_s: float) -> list[Kind]:
-    """Those that would neither cut the reply short nor change it."""
+def usable_kinds(kinds: Iterable[EngineKind], submit: Submit, waited_s: float) -> list[EngineKind]:
+    """The kinds of engine that would neither cut the reply short nor change it."""
     fitting = [
         kind
         for kind in kinds
@@ -78,15 +78,15 @@ def usable_kinds(kinds: Iterable[Kind], submit: Submit, waited_s: float) -> list
     if submit.twin_wait_s is None or waited_s < submit.twin_wait_s:
         fitting = [kind for kind in fitting if kind.fingerprint == submit.fingerprint] or fitting
     if not (steady := [kind for kind in fitting if not kind.is_draining]):
-        return fitting if submit.weights else []  # they finish what nobody else can
-    # A reply with no limit may begin on a smaller engine, if it can move on to a twin of that.
+        return fitting if submit.weights else []  # a draining engine finishes what no other can
+    # A reply with no limit may begin on a smaller engine, if a larger one has its fingerprint.
     whole = min(len(submit.prompt) + submit.max_tokens, max(kind.longest for kind in steady))
     able = {kind.fingerprint for kind in steady if kind.longest >= whole}
     return [kind for kind in steady if kind.fingerprint in able]
 
 
 def pick_engine(engines: list[E], hashes: list[int], fingerprint: str | None) -> tuple[E, str]:
-    """Among engines that have a free slot. A resumed sequence has a fingerprint."""
+    """Picks among engines that have room. Only a resumed sequence has a fingerprint."""
     rules: list[Rule[E]] = [
         ("same fingerprint", lambda left: [e for e in left if e.fingerprint == fingerprint]),
         ("held prefix", lambda left: longest_prefix(left, hashes, MIN_HELD_TOKENS)[1]),
@@ -97,7 +97,7 @@ def pick_engine(engines: list[E], hashes: list[int], fingerprint: str | None) ->
 
 
 def worth_waiting(held_tokens: int, prompt_token_s: float, wait_s: float) -> bool:
-    """For a full engine that holds `held_tokens` more of the prompt than any with a free slot."""
+    """Whether to wait for a full engine that has `held_tokens` more of the prompt cached."""
     return held_tokens >= MIN_HELD_TOKENS and wait_s < held_tokens * prompt_token_s
 
 

@@ -23,49 +23,49 @@ class Waiting:
     since: float
 
 
-Request = OrderedDict[Waiting, None]
-Requests = OrderedDict[int, Request]
+_RequestQueue = OrderedDict[Waiting, None]
+_Requests = OrderedDict[int, _RequestQueue]
 
 
 @dataclass
-class _Line:
+class _OwnerQueue:
     """One owner's requests, each kind in the order of arrival."""
 
-    resumed: Requests = field(default_factory=OrderedDict)
-    new: Requests = field(default_factory=OrderedDict)
-    short: Requests = field(default_factory=OrderedDict)  # some of the new ones
+    resumed: _Requests = field(default_factory=OrderedDict)
+    new: _Requests = field(default_factory=OrderedDict)
+    short: _Requests = field(default_factory=OrderedDict)  # also in `new`
     sequences: int = 0
 
 
-def _firsts(requests: Iterable[Request]) -> Iterator[Waiting]:
+def _firsts(requests: Iterable[_RequestQueue]) -> Iterator[Waiting]:
     return (next(iter(request)) for request in islice(requests, LOOK_AHEAD))
 
 
 class FairQueue:
     def __init__(self) -> None:
-        self._lines: OrderedDict[int, _Line] = OrderedDict()  # the next in turn first
-        self.paused = self.paused_tokens = 0  # of the sequences that have had a slot before
+        self._lines: OrderedDict[int, _OwnerQueue] = OrderedDict()  # by owner, in turn
+        self.paused = self.paused_tokens = 0  # of waiting sequences that have had a slot
 
     def __bool__(self) -> bool:
         return bool(self._lines)
 
     def size_of(self, owner: int) -> tuple[int, int]:
-        """Its new requests, and all of its sequences."""
+        """How many new requests the owner has waiting, and how many sequences in all."""
         line = self._lines.get(owner)
         return (len(line.new), line.sequences) if line else (0, 0)
 
-    def _poorest_first(self, shares: Shares) -> list[_Line]:
+    def _poorest_first(self, shares: Shares) -> list[_OwnerQueue]:
         owners = sorted(self._lines, key=shares.by_owner.__getitem__)
         return [self._lines[owner] for owner in owners]
 
     def for_a_free_slot(self, shares: Shares) -> Iterator[Waiting]:
-        """Whoever holds least comes first, and then what somebody is reading already."""
+        """Whoever holds fewest slots comes first, and among equals a reply that has begun."""
         for line in self._poorest_first(shares):
             firsts = chain(_firsts(line.resumed.values()), _firsts(line.new.values()))
             yield from sorted(firsts, key=lambda w: shares.by_request[w.holder.request])
 
     def for_a_busy_slot(self, shares: Shares) -> list[Waiting]:
-        """Those that have not begun come first, and of them the short ones."""
+        """Short new requests come first, then other new ones, then paused ones."""
         lines = self._poorest_first(shares)
         kinds = zip(*((line.short, line.new, line.resumed) for line in lines), strict=True)
         ordered = (w for kind in kinds for requests in kind for w in _firsts(requests.values()))
@@ -73,7 +73,7 @@ class FairQueue:
 
     def add(self, waiting: Waiting, is_resumed: bool) -> None:
         owner, key = waiting.holder
-        line = self._lines.setdefault(owner, _Line())
+        line = self._lines.setdefault(owner, _OwnerQueue())
         request = (line.resumed if is_resumed else line.new).setdefault(key, OrderedDict())
         if not is_resumed and not request and is_short(waiting.submit):
             line.short[key] = request
@@ -93,7 +93,7 @@ class FairQueue:
             self._lines.move_to_end(owner)
 
     def shrink(self, waiting: Waiting, left: list[Attempt]) -> None:
-        """It leaves the queue with its last attempt."""
+        """Keeps only the attempts in `left`. With none, the entry leaves the queue."""
         owner, key = waiting.holder
         line = self._lines[owner]
         self._count(waiting, -1)

@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from bellpull.allocator.engines import EngineView, Fleet
-from bellpull.allocator.news import News
-from bellpull.allocator.placing import Choice, Placer
+from bellpull.allocator.engines import EngineView, Replicas
+from bellpull.allocator.news import QueueAnnouncer
+from bellpull.allocator.placing import Assignment, Placer
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.allocator.shares import Holder
@@ -29,7 +29,7 @@ SEQUENCES_PER_REQUEST = 8
 
 log = logging.getLogger(__name__)
 
-ModelKey = tuple[str, str]  # its name, and what its token ids stand for
+ModelKey = tuple[str, str]  # a model's name, and the digest of its token ids
 QueueKey = tuple[ModelKey, bool]  # and whether the queue is the one for spare sequences
 
 
@@ -42,10 +42,10 @@ class Allocator:
         self._max_queue = max_queue
         self._engines: dict[str, EngineView] = {}
         self._silence = Silence[str](ENGINE_SILENCE_TICKS)
-        self._fleets: defaultdict[ModelKey, Fleet] = defaultdict(Fleet)
+        self._replicas: defaultdict[ModelKey, Replicas] = defaultdict(Replicas)
         self._queues: defaultdict[QueueKey, FairQueue] = defaultdict(FairQueue)
-        self._placer = Placer(policy, self._fleets.values())
-        self._news = News(bus)
+        self._placer = Placer(policy, self._replicas.values())
+        self._announcer = QueueAnnouncer(bus)
         self._gateways = GatewayWatch(bus, self._drop)
         bus.subscribe(subjects.ALLOCATOR, self._receive)
         self._ticker = Ticker(self._tick)
@@ -69,7 +69,9 @@ class Allocator:
         return self._queues[(submit.model, submit.token_ids), submit.spare]
 
     def _enqueue(self, submit: m.Submit, headers: Headers, is_resumed: bool) -> None:
-        submit.attempts = [a for a in submit.attempts if not self._news.has(submit.gateway, a.id)]
+        submit.attempts = [
+            a for a in submit.attempts if not self._announcer.has(submit.gateway, a.id)
+        ]
         if not (asked := [attempt.id for attempt in submit.attempts]):
             return
         key, queue = (submit.model, submit.token_ids), self._queue_of(submit)
@@ -94,7 +96,7 @@ class Allocator:
                 rejected = m.Rejected(asked, most_sequences, "sequences")
             self._bus.publish(subjects.gateway(submit.gateway), rejected)
         else:
-            self._news.queued(waiting)
+            self._announcer.queued(waiting)
 
     def _update(self, snapshot: m.Snapshot) -> None:
         status = snapshot.status
@@ -105,10 +107,10 @@ class Allocator:
             self._forget(status.engine)
             return
         key = (status.model, status.token_ids)
-        fleet = self._fleets[key]
+        replicas = self._replicas[key]
         if (view := self._engines.get(status.engine)) is None:
-            view = self._engines[status.engine] = EngineView(snapshot, fleet.shares)
-            fleet.add(view)
+            view = self._engines[status.engine] = EngineView(snapshot, replicas.shares)
+            replicas.add(view)
             log.info(
                 "%s serves %r: %d slots, %d groups, %d stages",
                 *(status.engine, status.model, status.slots, status.groups, status.stages),
@@ -117,35 +119,35 @@ class Allocator:
         was_draining, probe = view.status.draining, snapshot.probe
         view.apply(snapshot, probe.tick if probe and probe.allocator == self._id else 0)
         if view.status.draining != was_draining:
-            fleet.list_kinds()
+            replicas.update_kinds()
         self._fill_free_slots(key)
 
     def _forget(self, engine: str) -> None:
         if view := self._engines.pop(engine, None):
             log.info("%s is gone", engine)
-            self._fleets[view.status.model, view.status.token_ids].remove(view)
+            self._replicas[view.status.model, view.status.token_ids].remove(view)
 
     def _drop(self, gateway: str, attempts: Collection[int] | None) -> None:
-        for waiting in self._news.drop(gateway, attempts):
+        for waiting in self._announcer.drop(gateway, attempts):
             left = [a for a in waiting.submit.attempts if attempts and a.id not in attempts]
             self._queue_of(waiting.submit).shrink(waiting, left)
 
     def _fill_free_slots(self, key: ModelKey) -> None:
-        """Spare sequences get only those that nobody else takes."""
-        fleet = self._fleets[key]
+        """Spare sequences get only the slots that nobody else takes."""
+        replicas = self._replicas[key]
         for is_spare in (False, True):
             queue = self._queues.get((key, is_spare))
-            while queue and (choice := self._placer.free_slots(fleet, queue, is_spare)):
-                self._place(choice)
+            while queue and (assignment := self._placer.free_slots(replicas, queue, is_spare)):
+                self._place(assignment)
 
     def _share_out(self, key: ModelKey, candidates: list[Waiting]) -> None:
-        for choice in self._placer.busy_slots(
-            self._fleets[key], self._queues[key, False], candidates
+        for assignment in self._placer.busy_slots(
+            self._replicas[key], self._queues[key, False], candidates
         ):
-            self._place(choice)
+            self._place(assignment)
 
-    def _place(self, choice: Choice) -> None:
-        waiting, status, booked = choice
+    def _place(self, assignment: Assignment) -> None:
+        waiting, status, booked = assignment
         submit, to_engine = waiting.submit, subjects.engine(status.engine)
         for booking, rule in booked:
             slot, group = booking.slot, booking.slot * status.groups // status.slots
@@ -161,7 +163,7 @@ class Allocator:
             }
             self._tracing.start_under(waiting.headers, "placement", attributes).end()
         placed = replace(submit, attempts=submit.attempts[: len(booked)])
-        self._news.placed(submit.gateway, [attempt.id for attempt in placed.attempts])
+        self._announcer.placed(submit.gateway, [attempt.id for attempt in placed.attempts])
         placement = m.Placement(placed, [booking for booking, _ in booked])
         self._bus.publish(to_engine, placement, waiting.headers)
         queue = self._queue_of(submit)
@@ -183,5 +185,5 @@ class Allocator:
             if not queue:
                 del self._queues[key, is_spare]
             elif not is_spare:
-                self._share_out(key, queue.for_a_busy_slot(self._fleets[key].shares))
-        self._news.tick()
+                self._share_out(key, queue.for_a_busy_slot(self._replicas[key].shares))
+        self._announcer.tick()

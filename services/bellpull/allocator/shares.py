@@ -10,14 +10,14 @@ from typing import NamedTuple
 from bellpull_schemas.messages import Slot, Submit
 from bellpull_schemas.pages import PAGE_TOKENS
 
-# A sequence that has yielded reads its last page again, 8 rows on average. One turn for this many
-# rows keeps that to 3% of an engine's work.
+# A sequence that has yielded reads its last page again, 8 rows on average. Allowing one yield,
+# or turn, for this many rows keeps that to 3% of an engine's work.
 ROWS_FOR_A_TURN = 256
 MOST_TURNS = 4
 SHORT_TOKENS = 512  # in a prompt and its reply together
 # A slot often comes free within this time, which is cheaper than a turn.
 TURN_WAIT_S = 0.5
-# So that every turn is of some use, however much had to be read for it.
+# A sequence generates this many before it yields, so that every turn is of some use.
 LEAST_SERVED_TOKENS = 16
 # Among sequences that have all begun, one that had to read more than its last page again keeps its
 # slot for this many tokens for each further row.
@@ -42,7 +42,7 @@ class Shares:
 
 
 def over_their_share(slots: Sequence[Slot], shares: Shares, waiter: Holder) -> list[int]:
-    """The slots of the request that holds most, if it would hold no fewer than the waiter after."""
+    """The slots of the request that holds most, if it or its owner has 2 more than the waiter."""
     held, own = shares.by_owner, shares.by_owner[waiter.owner]
     least = shares.by_request[waiter.request] + 2
 
@@ -66,7 +66,7 @@ def _has_had_its_turn(slot: Slot, waiter: Submit) -> bool:
     if slot.left <= min(waiter.max_tokens, ROWS_FOR_A_TURN):
         return False  # it will soon end, and sooner than the waiter would
     if slot.repeated < 0 and is_short(waiter):
-        return True  # even within its prompt, but that only once
+        return True  # a short request may interrupt a sequence once, even in its prompt
     owed = TOKENS_PER_REPEATED_ROW * max(0, slot.repeated - PAGE_TOKENS) if waiter.resumed else 0
     return slot.served >= LEAST_SERVED_TOKENS + owed
 
@@ -74,7 +74,7 @@ def _has_had_its_turn(slot: Slot, waiter: Submit) -> bool:
 def due_to_yield(
     slots: Sequence[Slot], shares: Shares, holder: Holder, waiter: Submit
 ) -> list[int]:
-    """With more requests than slots, they take turns. An owner that has any does so with itself."""
+    """The slots that have had their turn. An owner that holds a slot takes only its own."""
     has_any = shares.by_owner[holder.owner] > 0
     return [
         index

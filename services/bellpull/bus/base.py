@@ -28,7 +28,7 @@ class Bus(ABC):
         self._handlers.setdefault(subject, []).append(handler)
 
     def publish(self, subject: str, message: Message, headers: Headers | None = None) -> int:
-        """Returns its size in bytes."""
+        """Returns the message's size in bytes."""
         data = codec.encode(message)
         self._send(subject, data, headers or {})
         return len(data)

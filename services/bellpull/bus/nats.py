@@ -35,16 +35,7 @@ def tls_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SSL
     return context
 
 
-def read_login(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig").strip()
-    except (OSError, UnicodeError) as error:
-        raise SetupError(
-            f"cannot read --nats-login, a UTF-8 file of USER:PASSWORD: {error}"
-        ) from None
-
-
-class Server:
+class NatsServer:
     """One entry of --nats. Its `address` has no credentials, so it may be logged."""
 
     def __init__(self, url: str, login: str = "") -> None:
@@ -67,20 +58,17 @@ class Server:
 
 
 class NatsBus(Bus):
-    """Goes round the servers for as long as it takes.
+    """Tries each server in turn, for ever, whenever it has no connection.
 
     What is published while there is no connection is dropped, not sent late: by then it would be
     stale, and the services recover from a loss anyway.
     """
 
     def __init__(
-        self,
-        urls: Sequence[str],
-        tls: ssl.SSLContext | None = None,
-        login: str = "",
+        self, urls: Sequence[str], tls: ssl.SSLContext | None = None, login: str = ""
     ) -> None:
         super().__init__()
-        self._servers = [Server(url, login) for url in urls]
+        self._servers = [NatsServer(url, login) for url in urls]
         random.shuffle(self._servers)
         self._tls = tls
         self._client: Client | None = None
@@ -124,7 +112,7 @@ class NatsBus(Bus):
             self._problems.add(problem)
             log.warning("%s", problem)
 
-    def _report_error(self, server: Server, error: Exception) -> None:
+    def _report_error(self, server: NatsServer, error: Exception) -> None:
         cause = str(error) or type(error).__name__
         self._report(f"NATS at {server.address}: {cause}; still trying")
 
@@ -146,7 +134,7 @@ class NatsBus(Bus):
                         await asyncio.wait_for(client.close(), 0.5)
             await asyncio.sleep(RETRY_S)
 
-    async def _serve(self, client: Client, server: Server) -> None:
+    async def _serve(self, client: Client, server: NatsServer) -> None:
         lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
         async def on_error(error: Exception) -> None:

@@ -9,7 +9,7 @@ from itertools import pairwise
 from statistics import median
 from typing import NamedTuple
 
-from bellpull.cli.client import Json, Server, choice_in
+from bellpull.cli.client import ApiClient, Json, choice_in
 from bellpull.errors import SetupError
 
 # Each is one token in the usual vocabularies.
@@ -35,7 +35,7 @@ class Workload:
         return "/v1/completions" if self.token_ids else "/v1/chat/completions"
 
     def body(self) -> Json:
-        """Its prompt is random, so that no cache has seen it."""
+        """The prompt is random, so that no cache has seen it."""
         body: Json = {"model": self.model, "max_tokens": self.tokens}
         if self.token_ids:
             body["prompt"] = random.choices(TOKEN_IDS, k=self.prompt_tokens)
@@ -45,7 +45,7 @@ class Workload:
         return body | {"temperature": 0.7, "ignore_eos": True} | self.extra
 
 
-class Timed(NamedTuple):
+class StreamTiming(NamedTuple):
     sent: float
     arrivals: list[float]  # of the events with text
     ended: float
@@ -72,7 +72,7 @@ def _has_text(event: Json) -> bool:
     return bool(choice.get("text")) or any(delta.get(part) for part in parts)
 
 
-def time_stream(server: Server, workload: Workload, start: threading.Barrier) -> Timed:
+def time_stream(server: ApiClient, workload: Workload, start: threading.Barrier) -> StreamTiming:
     body, arrivals = workload.body(), []
     usage: Json = {}
     start.wait()
@@ -88,12 +88,12 @@ def time_stream(server: Server, workload: Workload, start: threading.Barrier) ->
     tokens = len(arrivals) if counted is None else counted
     if not tokens:
         raise SetupError(f"{server.base} sent an empty reply; check --model and --extra")
-    return Timed(
+    return StreamTiming(
         sent, arrivals or [ended], ended, usage.get("prompt_tokens"), tokens, bool(counted)
     )
 
 
-def round_of(streams: list[Timed]) -> Round:
+def round_of(streams: list[StreamTiming]) -> Round:
     seconds = max(s.ended for s in streams) - min(s.sent for s in streams)
     tokens = sum(s.tokens for s in streams)
     rates = [(s.tokens - 1) / (s.arrivals[-1] - s.arrivals[0]) for s in streams if s.arrivals[1:]]
@@ -110,7 +110,7 @@ def round_of(streams: list[Timed]) -> Round:
     )
 
 
-def run_round(server: Server, workload: Workload, clients: int) -> Round:
+def run_round(server: ApiClient, workload: Workload, clients: int) -> Round:
     """Blocking reads on threads cost less per event than the asynchronous HTTP clients do."""
     start, pool = threading.Barrier(clients), ThreadPoolExecutor(clients)
     try:

@@ -8,10 +8,10 @@ from dataclasses import asdict, replace
 from statistics import median
 
 from rich.console import Console
-from rich.table import Table
 
 from bellpull.cli.bench import Round, Workload, run_round
-from bellpull.cli.client import Json, Server, harmless
+from bellpull.cli.client import ApiClient, Json, harmless
+from bellpull.cli.tables import print_table
 from bellpull.errors import SetupError
 
 JSON_VERSION = 1
@@ -60,7 +60,12 @@ def _cell(figure: Json | None) -> str:
     return f"{figure['median']:,.{digits}f} ({figure['worst']:,.{digits}f})"
 
 
-def _print_table(workload: Workload, results: list[Json]) -> None:
+def _row(result: Json) -> dict[str, str]:
+    figures = {heading: _cell(result[name]) for name, (heading, _) in _FIGURES.items()}
+    return {"Clients": str(result["clients"]), **figures}
+
+
+def _print_results(workload: Workload, results: list[Json]) -> None:
     first = results[0]["rounds"][0]
     prompt = round((first["prompt_tokens"] or 0) / results[0]["clients"]) or workload.prompt_tokens
     rounds = len(results[0]["rounds"])
@@ -68,12 +73,7 @@ def _print_table(workload: Workload, results: list[Json]) -> None:
         f"{harmless(str(workload.model))}: {prompt:,} tokens in, {workload.tokens:,} out. "
         f"The median of {rounds} round{'s' * (rounds > 1)} (the worst round)."
     )
-    table = Table(box=None, pad_edge=False)
-    for heading in ("Clients", *(heading for heading, _ in _FIGURES.values())):
-        table.add_column(heading, justify="right", overflow="fold")
-    for result in results:
-        table.add_row(str(result["clients"]), *(_cell(result[name]) for name in _FIGURES))
-    Console().print(table)
+    print_table([_row(result) for result in results])
 
 
 def _warn(workload: Workload, results: list[Json]) -> None:
@@ -85,7 +85,7 @@ def _warn(workload: Workload, results: list[Json]) -> None:
 
 
 def bench(
-    server: Server, workload: Workload, concurrencies: list[int], rounds: int, as_json: bool
+    server: ApiClient, workload: Workload, concurrencies: list[int], rounds: int, as_json: bool
 ) -> None:
     """What was measured before a failure or Ctrl-C is still printed."""
     results: list[Json] = []
@@ -103,5 +103,5 @@ def bench(
             about = {"version": JSON_VERSION, "url": server.base, **asdict(workload)}
             print(json.dumps(about | {"results": results}, indent=2))
         elif results:
-            _print_table(workload, results)
+            _print_results(workload, results)
         _warn(workload, results)

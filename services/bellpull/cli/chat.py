@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from rich.console import Console
 
-from bellpull.cli.client import Json, Server, choice_in, harmless
+from bellpull.cli.client import ApiClient, Json, choice_in, harmless
 from bellpull.errors import SetupError
 
 MOST_INPUT_BYTES = 8 << 20
@@ -36,7 +36,7 @@ def describe(timings: Json) -> str:
 
 
 @dataclass
-class _Reply:
+class _ReplyPrinter:
     """Prints a reply as it comes."""
 
     content: str = ""
@@ -71,8 +71,8 @@ class _Reply:
             _aside.print(f"[{line}]", style="dim")
 
 
-class Chat:
-    def __init__(self, server: Server, fields: Json, system: str | None) -> None:
+class ChatSession:
+    def __init__(self, server: ApiClient, fields: Json, system: str | None) -> None:
         self._server = server
         self._fields = fields
         self._system = [{"role": "system", "content": system}] if system else []
@@ -84,7 +84,7 @@ class Chat:
 
     def _ask(self, turns: list[Json]) -> None:
         """What came before a stop or a failure stays in the conversation."""
-        self._last, reply = turns, _Reply()
+        self._last, reply = turns, _ReplyPrinter()
         body = {**self._fields, "messages": [*self._system, *turns]}
         try:
             with contextlib.closing(self._server.stream("/v1/chat/completions", body)) as events:
@@ -158,14 +158,16 @@ def piped_text() -> str:
         raise SetupError("the input is not UTF-8 text; convert it, as iconv does") from None
 
 
-def chat(server: Server, fields: Json, system: str | None, prompt: str | None) -> None:
+def chat(server: ApiClient, fields: Json, system: str | None, prompt: str | None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # its encoding may lack the model's characters
     piped = "" if sys.stdin.isatty() else piped_text()
     question = "\n\n".join(part for part in (prompt, piped) if part and part.strip())
     if not question and not sys.stdin.isatty():
         raise SetupError("there is nothing to ask; pipe some text in, or give --prompt")
-    conversation = Chat(server, {**fields, "model": fields["model"] or server.only_model()}, system)
+    conversation = ChatSession(
+        server, {**fields, "model": fields["model"] or server.only_model()}, system
+    )
     if question:
         conversation.say(question)
     else:

@@ -22,7 +22,7 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202d\u202e]")
 
 
 def harmless(text: str) -> str:
-    """A server's text for a terminal, which would obey the control characters in it."""
+    """Escapes the control characters in a server's text, which a terminal would obey."""
     return _UNSAFE.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
 
 
@@ -32,7 +32,7 @@ def _message_in(body: Any) -> str:
     return harmless(str(message)[:500])
 
 
-class Server:
+class ApiClient:
     def __init__(self, url: str, key: str | None, silence_s: float = STREAM_SILENCE_S) -> None:
         url = url.strip() if "://" in url else f"http://{url.strip()}"
         if not re.match(r"(?i)https?://[^/]", url):
@@ -86,7 +86,7 @@ class Server:
         return names[0]
 
     def stream(self, path: str, body: Json) -> Generator[Json, None, None]:
-        """The events of a reply. A refusal, an error event and a cut all raise SetupError."""
+        """The events of a reply. A refusal, an error event and an early end raise SetupError."""
         body = {"stream": True, "stream_options": {"include_usage": True}, **body}
         body = {name: value for name, value in body.items() if value is not None}
         has_finished = False  # some servers send no [DONE]

@@ -22,7 +22,7 @@ FILE_FLAGS = (
 
 
 def _options_by_key(context: typer.Context) -> dict[str, TyperOption]:
-    """Those of `serve`, which has them all: one file may be given to every service."""
+    """The options of `serve`, which has them all: one file may be given to every service."""
     root = context.find_root().command
     assert isinstance(root, TyperGroup)
     return {

@@ -54,7 +54,7 @@ _SWITCHES = {
     **{flag: ["--log-level", "debug"] for flag in ("-v", "--verbose", "--log-verbose")},
     "--log-disable": ["--log-level", "error"],
 }
-# Why each changes nothing. A flag that takes a value ends in =, and one that may take one in ?.
+# Flags that change nothing, and why. One that takes a value ends in =, and one that may in ?.
 _IDLE = _by_flag(
     {
         "-fa? --flash-attn?": "attention never builds its whole matrix",

@@ -1,10 +1,11 @@
-"""Loads a model beside the event loop, and shows how far that is."""
+"""Loads a model on a thread, and shows the progress."""
 
 import logging
 import sys
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import closing
 
 from rich.console import Console
 from rich.progress import Progress
@@ -71,15 +72,12 @@ def start_loading(flags: EngineFlags) -> Future[LoadedModel]:
     loaded.set_running_or_notify_cancel()
 
     def work() -> None:
-        display = _Display()
         try:
-            served = load(settings, display.show)
+            with closing(_Display()) as display:
+                model = load(settings, display.show)
+            loaded.set_result(model)
         except BaseException as error:
-            display.close()
             loaded.set_exception(error)
-        else:
-            display.close()
-            loaded.set_result(served)
 
     # A daemon, so that Ctrl-C need not wait for a download.
     threading.Thread(target=work, daemon=True).start()

@@ -28,8 +28,8 @@ from bellpull.cli.options import (
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
-    from bellpull.cli.client import Server
-    from bellpull.cli.run import Process
+    from bellpull.cli.client import ApiClient
+    from bellpull.cli.run import ServiceHost
 
 app = typer.Typer(
     help="A self-hosted LLM server for many users at once.",
@@ -45,24 +45,24 @@ def allow_many_streams() -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
 
-def run_services(common: CommonFlags, add: "Callable[[Process], None]") -> None:
+def run_services(common: CommonFlags, add: "Callable[[ServiceHost], None]") -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%FT%T%z")
     logging.getLogger("bellpull").setLevel(common.log_level.upper())
-    # Threads of theirs would only compete with the stages.
+    # These libraries' threads would only compete with the engine's.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     allow_many_streams()
-    # With the default of 700, every frame for many streams sets off a collection.
+    # With the default of 700, each message that serves many streams sets off a collection.
     gc.set_threshold(50_000, 2, 2)
     # The trace exporter's thread may keep the scheduler from the GIL for this long.
     sys.setswitchinterval(0.0005)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
-    from bellpull.cli.run import Process
+    from bellpull.cli.run import ServiceHost
 
     async def run() -> None:
-        process = Process(common)
-        add(process)
-        await process.run()
+        host = ServiceHost(common)
+        add(host)
+        await host.run()
 
     uvloop.run(run())
 
@@ -98,10 +98,10 @@ def serve(
 ) -> None:
     """Run the gateway, the allocator and an engine in one process."""
 
-    def add(process: "Process") -> None:
-        process.add_engine(engine)
-        process.add_allocator(allocator)
-        process.add_gateway(gateway, is_alone=not listed(common.nats))
+    def add(host: "ServiceHost") -> None:
+        host.add_engine(engine)
+        host.add_allocator(allocator)
+        host.add_gateway(gateway, is_alone=not listed(common.nats))
 
     run_services(common, add)
 
@@ -110,21 +110,21 @@ def serve(
 @with_flag_groups
 def gateway(flags: GatewayFlags, common: CommonFlags) -> None:
     """Run a gateway: the HTTP API."""
-    run_services(_on_nats(common), lambda process: process.add_gateway(flags, is_alone=False))
+    run_services(_on_nats(common), lambda host: host.add_gateway(flags, is_alone=False))
 
 
 @app.command()
 @with_flag_groups
 def allocator(flags: AllocatorFlags, common: CommonFlags) -> None:
     """Run the allocator: the queue, and the choice of engine and slot."""
-    run_services(_on_nats(common), lambda process: process.add_allocator(flags))
+    run_services(_on_nats(common), lambda host: host.add_allocator(flags))
 
 
 @app.command()
 @with_flag_groups
 def engine(flags: EngineFlags, common: CommonFlags) -> None:
     """Run an engine: one model."""
-    run_services(_on_nats(common), lambda process: process.add_engine(flags))
+    run_services(_on_nats(common), lambda host: host.add_engine(flags))
 
 
 app.command()(with_flag_groups(inspect))
@@ -138,10 +138,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 LOCAL_URL = "http://127.0.0.1:8080"
 
 
-def _server(url: str, keys: list[str] | None) -> "Server":
-    from bellpull.cli.client import Server
+def _server(url: str, keys: list[str] | None) -> "ApiClient":
+    from bellpull.cli.client import ApiClient
 
-    return Server(url, next(iter(listed(keys)), None))
+    return ApiClient(url, next(iter(listed(keys)), None))
 
 
 @app.command()

@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any
 from bellpull.bus.base import Bus
 from bellpull.cli.options import AllocatorFlags, CommonFlags, EngineFlags, GatewayFlags, listed
 from bellpull.errors import SetupError
+from bellpull.files import read_text
 from bellpull.telemetry.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -37,10 +38,10 @@ def make_bus(flags: CommonFlags) -> Bus:
         from bellpull.bus.memory import MemoryBus
 
         return MemoryBus()
-    from bellpull.bus.nats import NatsBus, read_login, tls_context
+    from bellpull.bus.nats import NatsBus, tls_context
 
     files = (flags.nats_ca, flags.nats_cert, flags.nats_key)
-    login = read_login(flags.nats_login) if flags.nats_login else ""
+    login = read_text(flags.nats_login, "--nats-login").strip() if flags.nats_login else ""
     return NatsBus(urls, tls_context(*files) if any(files) else None, login)
 
 
@@ -55,7 +56,7 @@ def welcome(url: str, model: str, settings: "GatewaySettings") -> str:
     )
 
 
-class Process:
+class ServiceHost:
     def __init__(self, flags: CommonFlags) -> None:
         self._flags = flags
         self._bus = make_bus(flags)
@@ -69,7 +70,7 @@ class Process:
             self._watch(self._show_health(flags.health_file))
 
     async def _show_health(self, path: Path) -> None:
-        """A check that removes the file fails as soon as this loop stops making it."""
+        """A health check removes the file, and so fails once this loop stops making it anew."""
         while True:
             await asyncio.sleep(1)
             try:
@@ -84,7 +85,7 @@ class Process:
         return tracing
 
     def _watch(self, work: Coroutine[Any, Any, None]) -> None:
-        """If it raises, the process ends."""
+        """Runs `work` as a task. If it raises, the process ends."""
         self._tasks.append(asyncio.create_task(work))
 
     def add_engine(self, flags: EngineFlags) -> None:
@@ -130,7 +131,7 @@ class Process:
         server = HttpServer(gateway, listener)
         self._closing.callback(gateway.close)
         self._closing.push_async_callback(server.close)
-        # Before the engine, which must still take what this gateway has queued.
+        # The gateway drains before the engine, which must still take what it has queued.
         self._drains.insert(0, server.drain)
 
         async def announce() -> None:

@@ -7,7 +7,7 @@ from bellpull.cli.tables import print_table
 
 
 def _causes(stall: dict[str, Any]) -> str:
-    """Those with at least a tenth of the loss."""
+    """The causes of at least a tenth of the loss."""
     return "\n".join(
         f"{loss['cause']}{'' if loss['stage'] is None else ', stage ' + str(loss['stage'])}"
         f" ({loss['lost_ms'] / stall['lost_ms']:.0%})"

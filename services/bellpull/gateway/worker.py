@@ -5,6 +5,7 @@ import logging
 import queue
 import select
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from bellpull.gateway.limits.offload import FairThreadPool
@@ -38,15 +39,13 @@ class WorkerPool:
 
     def __init__(self, module: str, purpose: str, max_waiting: int = MAX_WAITING) -> None:
         self._module = module
+        self._new = partial(WorkerProcess, command_for(module))
         self._threads = FairThreadPool(2, purpose, max_waiting)
         self._idle: queue.LifoQueue[WorkerProcess] = queue.LifoQueue()
 
     async def run(self, work: Callable[[], T]) -> T:
         """Runs `work` on a thread, in its owner's turn. Only such work may call `ask`."""
         return await self._threads.run(work)
-
-    def _new(self) -> WorkerProcess:
-        return WorkerProcess(command_for(self._module))
 
     def _idle_or_new(self) -> WorkerProcess:
         with contextlib.suppress(queue.Empty):

@@ -1,4 +1,4 @@
-"""Prometheus metrics as bus messages, so that any gateway can show every engine's."""
+"""Prometheus metrics as bus messages, so that any gateway can show every engine's metrics."""
 
 from collections.abc import Iterable
 from typing import Any, cast

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping
 from enum import StrEnum
+from functools import partial
 
 from bellpull_schemas.messages import Loss, StallReport
 
@@ -58,9 +59,9 @@ class StallDetector:
         publish: Callable[[StallReport], object],
     ) -> None:
         self._source = source
-        self._request = request
-        self._trace_id = trace_id
-        self._tenant = tenant
+        self._report = partial(
+            StallReport, source=source, request=request, trace_id=trace_id, tenant=tenant
+        )
         self._publish = publish
         self._reset()
 
@@ -108,19 +109,12 @@ class StallDetector:
             return
         self._sent_at_s = self._length_s
         ranked = sorted(self._worst_losses.items(), key=lambda item: -item[1])
+        losses = [
+            Loss(cause.value, stage, round(lost_s * 1e3, 1))
+            for (cause, stage), lost_s in ranked
+            if lost_s >= min(1e-3, ranked[0][1])
+        ]
+        duration_ms = round(self._worst_at_s * 1e3, 1)
         self._publish(
-            StallReport(
-                id=self._id,
-                source=self._source,
-                request=self._request,
-                trace_id=self._trace_id,
-                started=self._started,
-                duration_ms=round(self._worst_at_s * 1e3, 1),
-                losses=[
-                    Loss(cause.value, stage, round(lost_s * 1e3, 1))
-                    for (cause, stage), lost_s in ranked
-                    if lost_s >= min(1e-3, ranked[0][1])
-                ],
-                tenant=self._tenant,
-            )
+            self._report(id=self._id, started=self._started, duration_ms=duration_ms, losses=losses)
         )

@@ -67,7 +67,7 @@ class Tracing:
         self.stall_tracer = always.get_tracer("bellpull")
         self.exports = bool(names)
         self.tracer = self._provider.get_tracer("bellpull")
-        # For spans whose ids nobody else needs, and which are waste unless they are exported.
+        # For spans whose ids no other service needs, so that they cost nothing unless exported.
         self.inner_tracer = self.tracer if names else trace.NoOpTracer()
 
     def start_under(self, headers: object, name: str, attributes: Attributes) -> trace.Span:

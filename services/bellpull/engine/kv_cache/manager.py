@@ -16,7 +16,7 @@ from bellpull.engine.kv_cache.pools import PoolSizes, most_sliding_pages
 from bellpull.engine.kv_cache.sliding import SlidingPages
 from bellpull.engine.kv_cache.states import RecurrentStates
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.pages import PAGE_TOKENS, extend_chain, tile_marks
+from bellpull_schemas.pages import PAGE_TOKENS, extend_chain
 from bellpull_schemas.window import Pool, Window
 
 
@@ -253,4 +253,4 @@ class KVCacheManager:
 
 def _hash_full_pages(sequence: Sequence) -> None:
     submit = sequence.submit
-    extend_chain(sequence.kv.hashes, submit.tenant, sequence.tokens, tile_marks(submit.images))
+    extend_chain(sequence.kv.hashes, submit.tenant, sequence.tokens, submit.images)

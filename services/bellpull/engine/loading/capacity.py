@@ -29,16 +29,16 @@ EXPERT_SHARE = 0.6  # of what the other weights leave of a GPU, with --cpu-moe a
 log = logging.getLogger(__name__)
 
 
-class Cost(NamedTuple):
-    """What a stage holds, in bytes."""
+class StageBytes(NamedTuple):
+    """A stage's weights, and its cache for one token or one recurrent state."""
 
     weights: int = 0
     token: int = 0
     sliding_token: int = 0
     state: int = 0
 
-    def plus(self, other: "Cost") -> "Cost":
-        return Cost(*map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "StageBytes") -> "StageBytes":
+        return StageBytes(*map(sum, zip(self, other, strict=True)))
 
     def cache_bytes(self, pools: PoolSizes) -> int:
         tokens = self.token * pools.pages + self.sliding_token * pools.sliding_pages
@@ -48,7 +48,7 @@ class Cost(NamedTuple):
 @dataclass(frozen=True)
 class Capacity:
     stages: list[StageLayout]
-    costs: list[Cost]  # by stage
+    costs: list[StageBytes]  # by stage
     config: SchedulerConfig
     experts: Experts | None
     context: int
@@ -65,9 +65,9 @@ def _token_bytes(heads: Heads, cache_type: str) -> int:
     return 2 * heads.keys * head
 
 
-def _cost(weights: int, layers: list[Block], cache_type: str) -> Cost:
+def _stage_bytes(weights: int, layers: list[Block], cache_type: str) -> StageBytes:
     own = [b.cache.heads for b in layers if b.cache and b.cache.layer == b.layer]
-    return Cost(
+    return StageBytes(
         weights,
         sum(_token_bytes(heads, cache_type) for heads in own if not heads.window),
         sum(_token_bytes(heads, cache_type) for heads in own if heads.window),
@@ -80,12 +80,12 @@ def whole(weights: Weights, beside: StageLayout) -> StageLayout:
     return beside._replace(first=0, end=len(weights.model.layers))
 
 
-def _companion_cost(weights: Weights, beside: StageLayout, cache_type: str) -> Cost:
+def _companion_bytes(weights: Weights, beside: StageLayout, cache_type: str) -> StageBytes:
     (held,) = weights.stage_bytes([whole(weights, beside)], None)
-    cost = _cost(held, weights.model.layers, cache_type)
+    cost = _stage_bytes(held, weights.model.layers, cache_type)
     if weights.model.is_encoder:
-        return Cost(held + cost.token * weights.model.context)
-    return Cost(held, cost.token + cost.sliding_token)  # it uses the served model's page numbers
+        return StageBytes(held + cost.token * weights.model.context)
+    return StageBytes(held, cost.token + cost.sliding_token)  # it shares the main model's page ids
 
 
 def choose_config(settings: EngineSettings, stages: int) -> SchedulerConfig:
@@ -127,12 +127,12 @@ def choose_stages(
     return lay_out(cuts, len(layer_bytes), threads, allowed, devices)
 
 
-class Budget(NamedTuple):
+class DeviceMemory(NamedTuple):
     """One device's memory, and what all of its stages need of it."""
 
     device: Device
     free: int
-    cost: Cost
+    cost: StageBytes
 
     def most_tokens(self, share: float, pools_for: Callable[[int], PoolSizes]) -> int:
         sizes = range(PAGE_TOKENS, 1 << 30, PAGE_TOKENS)
@@ -143,31 +143,35 @@ class Budget(NamedTuple):
 
 
 def _row_activations(model: Model) -> int:
-    """Beside the logits, of which a window holds few rows at a time."""
+    """Activations for each row of a window, not counting the logits, which few rows have."""
     count = sum(model.program.widths) - model.output.width
     if mixture := model.layers[0].mixture:
         count += mixture.used * sum(mixture.experts[0][0].tensor.shape[-2:])
     return count
 
 
-def _budgets(stages: list[StageLayout], costs: list[Cost], activations: int) -> list[Budget]:
-    budgets = []
+def _device_memories(
+    stages: list[StageLayout], costs: list[StageBytes], activations: int
+) -> list[DeviceMemory]:
+    memories = []
     for device in dict.fromkeys(stage.device for stage in stages):
         own = [cost for stage, cost in zip(stages, costs, strict=True) if stage.device == device]
         free = max(0, device.free_bytes() - len(own) * device.reserved_bytes(activations))
-        budgets.append(Budget(device, free, reduce(Cost.plus, own)))
-    return budgets
+        memories.append(DeviceMemory(device, free, reduce(StageBytes.plus, own)))
+    return memories
 
 
 def _size_expert_cache(
     weights: Weights, stages: list[StageLayout], experts: Experts, activations: int
 ) -> None:
-    """Slots are divided by layers, so the GPU with the least room for each layer decides."""
+    """Expert slots are divided by layers, so the GPU with the least room for each layer decides."""
     others = [
         held - weights.expert_bytes(s)
         for held, s in zip(weights.stage_bytes(stages, None), stages, strict=True)
     ]
-    for device, free, cost in _budgets(stages, [Cost(held) for held in others], activations):
+    for device, free, cost in _device_memories(
+        stages, [StageBytes(held) for held in others], activations
+    ):
         if isinstance(device, Gpu):
             layers = sum(s.end - s.first for s in stages if s.device == device)
             room = (free - cost.weights) * EXPERT_SHARE * experts.layers / layers
@@ -187,8 +191,8 @@ def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Exper
     return None
 
 
-def _shortage(budget: Budget, is_split: bool, pools: PoolSizes, has_experts: bool) -> str:
-    device, free, cost = budget
+def _shortage(memory: DeviceMemory, is_split: bool, pools: PoolSizes, has_experts: bool) -> str:
+    device, free, cost = memory
     advice = ["--moe-cache-mib" if has_experts else "--quantize"]
     advice += ["--cpu-moe"] * (
         has_experts and isinstance(device, Gpu) and not device.experts_in_host
@@ -216,27 +220,27 @@ def _fit_on(
     if experts and settings.cpu_moe and settings.moe_cache_mib is None:
         _size_expert_cache(weights, stages, experts, activations)
     costs = [
-        _cost(held, model.layers[stage.first : stage.end], settings.cache_type)
+        _stage_bytes(held, model.layers[stage.first : stage.end], settings.cache_type)
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
     ]
     is_recurrent = any(cost.state for cost in costs)
     for companion in companions:
-        costs[0] = costs[0].plus(_companion_cost(companion, stages[0], settings.cache_type))
-    budgets = _budgets(stages, costs, activations)
+        costs[0] = costs[0].plus(_companion_bytes(companion, stages[0], settings.cache_type))
+    memories = _device_memories(stages, costs, activations)
 
     def pools_for(tokens: int) -> PoolSizes:
         return size_pools(config, tokens, model.sliding_window, is_recurrent, settings.context or 0)
 
     def most_tokens(share: float) -> int:
-        return min(budget.most_tokens(share, pools_for) for budget in budgets)
+        return min(memory.most_tokens(share, pools_for) for memory in memories)
 
     context, room = settings.context or model.context, most_tokens(1)
     usual = max(most_tokens(POOL_SHARE), min(context, most_tokens(LARGEST_POOL_SHARE)))
     pools = pools_for(settings.kv_tokens or min(config.slots * context, max(usual, SMALLEST_POOL)))
-    tightest = min(budgets, key=lambda budget: budget.most_tokens(1, pools_for))
+    tightest = min(memories, key=lambda memory: memory.most_tokens(1, pools_for))
     problem = _pinning_problem(weights, stages, experts) if experts else None
     if room < min(SMALLEST_POOL, pools.pages * PAGE_TOKENS):
-        problem = _shortage(tightest, len(budgets) > 1, pools, experts is not None)
+        problem = _shortage(tightest, len(memories) > 1, pools, experts is not None)
     elif room < pools.pages * PAGE_TOKENS:
         device, free, cost = tightest
         problem = (
@@ -248,7 +252,10 @@ def _fit_on(
 
 
 def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:
-    """On the first devices that have room, or else the last. Companions join the first stage."""
+    """Takes the first choice of devices that has room, or else the last.
+
+    The companions, an image encoder and a draft model, share the first stage's device.
+    """
     for devices in choices(settings.device, settings.kernels, settings.cpu_moe):
         is_last = not is_auto(settings.device) or not isinstance(devices[0], Gpu)
         try:

@@ -13,18 +13,18 @@ from bellpull_schemas import messages as m
 _PADDING = re.compile(r"\[PAD\d+\]")  # what GGUF calls the ids that have no token
 
 
-class _Added(msgspec.Struct):
+class _AddedTokenJson(msgspec.Struct):
     id: int
     content: str
 
 
-class _Model(msgspec.Struct):
+class _TokenizerModel(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
 
 
-class _Tokenizer(msgspec.Struct):
-    model: _Model
-    added_tokens: list[_Added] = []
+class _TokenizerJson(msgspec.Struct):
+    model: _TokenizerModel
+    added_tokens: list[_AddedTokenJson] = []
 
 
 def _digest(value: object) -> str:
@@ -32,9 +32,9 @@ def _digest(value: object) -> str:
 
 
 def _tokens(tokenizer: str) -> list[str]:
-    """By id. They are the same for a model's folder and its GGUF files."""
+    """The tokens in order of id, which are the same for a model's folder and its GGUF files."""
     try:
-        parsed = msgspec.json.decode(tokenizer, type=_Tokenizer)
+        parsed = msgspec.json.decode(tokenizer, type=_TokenizerJson)
     except msgspec.DecodeError as error:
         raise SetupError(f"the model's tokenizer is corrupt: {error}; download it again") from None
     vocab = parsed.model.vocab

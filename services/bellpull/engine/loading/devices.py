@@ -12,7 +12,6 @@ from pathlib import Path
 from bellpull import _core
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.weights.checkpoint import Tensor
-from bellpull.engine.loading.weights.sources import held_bytes
 from bellpull.errors import SetupError
 
 MIB = 1 << 20
@@ -21,7 +20,7 @@ OLDEST_CAPABILITY = 75
 RESERVED_BYTES = 384 * MIB
 ACTIVATION_BYTES = 9  # a float and a half, in a buffer that may be half as large again
 LIBRARY_VARIABLE = "BELLPULL_CUDA_LIBRARY"
-DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is that of Windows
+DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +49,7 @@ class Cpu:
         return 0
 
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
-        return held_bytes(tensor, held_as)
+        return _core.held_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
 
     def backend(self, threads: int) -> _core.Backend:
         return _core.Backend.cpu(self.kernels, threads)
@@ -88,7 +87,7 @@ class Gpu:
             raise UnusableError(f"{self}: {error}") from None
 
     def reserved_bytes(self, activations: int) -> int:
-        """For a stage whose largest window has that many."""
+        """For a stage whose largest window has this many activations."""
         return RESERVED_BYTES + activations * ACTIVATION_BYTES
 
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
@@ -116,14 +115,14 @@ def _open(library: Path) -> _core.Cuda:
 
 
 def find_gpus(experts_in_host: bool = False) -> list[Gpu]:
-    """At least one, or it raises with the reason."""
+    """Raises UnusableError, with the reason, if there is none."""
     built = Path(_core.__file__).with_name("libbellpull_cuda.so")
     named = os.environ.get(LIBRARY_VARIABLE)
     if not named and not built.exists():
         raise UnusableError(
             "Bellpull was built without CUDA; put nvcc 12 or newer on PATH and install from source"
         )
-    # The numbers of nvidia-smi. CUDA's own order is by its guess at their speed.
+    # Numbers GPUs as nvidia-smi does. CUDA's own order is by its guess at their speed.
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     try:
         cuda = _open(Path(named or built))
@@ -197,6 +196,6 @@ def choices(text: str, kernels: str | None, experts_in_host: bool) -> Iterator[l
 
 
 def numerics(stages: list[tuple[int, Device]]) -> str:
-    """The fingerprint's part, from each stage's first layer and device."""
+    """The part of a fingerprint that names the arithmetic, by first layers and devices."""
     runs = [next(run) for _, run in groupby(stages, key=lambda stage: stage[1].numerics)]
     return "-".join(f"{device.numerics}{f'@{first}' if first else ''}" for first, device in runs)

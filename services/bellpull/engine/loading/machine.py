@@ -101,5 +101,5 @@ def _is_memory_short(second: int) -> bool:
 
 
 def is_memory_short() -> bool:
-    """It is asked for every new page, and looks once a second."""
+    """Called for every new KV page, so the answer is kept for a second."""
     return _is_memory_short(int(time.monotonic()))

@@ -1,4 +1,4 @@
-"""What an engine is asked to be."""
+"""An engine's settings, as its flags give them."""
 
 from dataclasses import dataclass
 

@@ -60,10 +60,10 @@ def stage_cpus(stages: int, allowed: set[int], root: Path = machine.ROOT) -> lis
         ]
     result = []
     for index, node in enumerate(nodes):
-        cores, tenants = machine.cores(node, root), len(_share(stages, len(nodes), index))
-        for tenant in range(tenants):
+        cores, sharers = machine.cores(node, root), len(_share(stages, len(nodes), index))
+        for sharer in range(sharers):
             own = (
-                _share(len(cores), tenants, tenant) if len(cores) >= tenants else range(len(cores))
+                _share(len(cores), sharers, sharer) if len(cores) >= sharers else range(len(cores))
             )
             result.append(sorted(cpu for core in own for cpu in cores[core]))
     return result
@@ -80,7 +80,7 @@ def share_threads(threads: int, cpu_counts: list[int]) -> list[int]:
 def lay_out(
     cuts: list[int], layers: int, threads: int, allowed: set[int], devices: list[Device]
 ) -> list[StageLayout]:
-    """The CPU's stages share the threads out. A GPU's has them all, to load with."""
+    """CPU stages divide the threads. A GPU stage gets them all, to load its weights."""
     if len(devices) not in (1, len(cuts) + 1):
         raise SetupError(
             f"--device names {len(devices)} devices, but --layer-split makes {len(cuts) + 1} "

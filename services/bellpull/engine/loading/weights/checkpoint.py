@@ -19,7 +19,7 @@ FLOAT_TYPES = ("F32", "F16", "BF16")
 
 
 class WeightsFile:
-    """Opened once. Its header and its tensors are that file's, whatever takes its name later."""
+    """Opened once, so that header and tensors agree even if the file is replaced meanwhile."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -30,7 +30,7 @@ class WeightsFile:
         self.status = os.fstat(self.handle.fd)
 
     def reader(self, offset: int = 0) -> BinaryIO:
-        """One at a time, since they share a position."""
+        """Use one reader at a time, since all share the file's position."""
         file = os.fdopen(self.handle.fd, "rb", closefd=False)
         file.seek(offset)
         return file
@@ -50,7 +50,7 @@ class Tensor:
     size: int  # the bytes of its own elements
     type: str  # as GGUF and safetensors both spell it: F16, BF16, Q8_0...
     shape: tuple[int, ...]  # rows first
-    # As in the core's TensorSource.
+    # How many stored rows, and elements, lie between two of this view's rows, and columns.
     row_step: int = 1
     column_step: int = 1
     scales: "Tensor | None" = None
@@ -100,7 +100,7 @@ class Tensor:
         )
 
     def _stored(self) -> NDArray[np.uint8]:
-        """Its bytes, a row to a row."""
+        """The stored bytes, with one row of the array for each row of the tensor."""
         rows = self.row_count
         row_bytes = self.size // rows
         unit = row_bytes if self.column_step == 1 else self.size // self.elements
@@ -126,7 +126,7 @@ class Tensor:
 
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
-    """As safetensors files have it: 16 bytes for each 32 weights, and their scales apart."""
+    """MXFP4 as safetensors stores it: 16 bytes for each 32 weights, and their scales apart."""
     if (blocks.type, scales.type) != ("U8", "U8") or blocks.shape != (*scales.shape, 16):
         raise SetupError(
             f"{blocks.path}: {blocks.name!r} and {scales.name!r} are not MXFP4 blocks and their "
@@ -179,6 +179,10 @@ def explain_foreign_file(path: Path, start: bytes, expected: str) -> SetupError:
     )
 
 
+def corrupt(path: Path, fault: object) -> SetupError:
+    return SetupError(f"{path} is corrupt: {fault}; download it again")
+
+
 def cut_short(path: Path, needed: int) -> SetupError:
     return SetupError(
         f"{path} is cut short or corrupt: it has {path.stat().st_size} bytes, "
@@ -187,13 +191,11 @@ def cut_short(path: Path, needed: int) -> SetupError:
 
 
 def check_places(file: WeightsFile, tensors: Iterable[Tensor]) -> None:
-    """Of all the tensors in one file."""
+    """Checks that a file's tensors neither overlap nor pass its end."""
     path, end = file.path, 0
     for tensor in sorted(tensors, key=lambda t: (t.offset, t.size)):
         if tensor.offset < end:
-            raise SetupError(
-                f"{path} is corrupt: {tensor.name!r} overlaps another tensor; download it again"
-            )
+            raise corrupt(path, f"{tensor.name!r} overlaps another tensor")
         end = tensor.offset + tensor.size
     if end > file.status.st_size:
         raise cut_short(path, end)

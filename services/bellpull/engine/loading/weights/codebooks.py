@@ -1,22 +1,20 @@
 """The tables of types whose codes are not evenly spaced, taken from the gguf package."""
 
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
 import numpy as np
 from gguf import quants
 
-
-class Codebook(NamedTuple):
-    """In the terms of engine_core/formats/grid_blocks.h."""
-
-    levels: list[int]
-    grid: bytes = b""
+from bellpull import _core
 
 
-def codebook_of(kind: str) -> Codebook | None:
+@cache
+def codebook_of(kind: str) -> _core.Codebook | None:
+    """Levels and a grid, as engine_core/formats/grid_blocks.h describes them."""
     reference: Any = getattr(quants, "IQ4_NL" if kind == "IQ4_XS" else kind, None)
     if hasattr(reference, "kvalues"):
-        return Codebook(list(reference.kvalues))
+        return _core.Codebook(list(reference.kvalues), b"")
     if reference is None or reference.grid_hex is None:
         return None
     reference.init_grid()
@@ -26,4 +24,4 @@ def codebook_of(kind: str) -> Codebook | None:
         levels = np.concatenate([values + shift, values - shift]) / shift
     else:
         levels = np.concatenate([values, -values])
-    return Codebook(levels.astype(int).tolist(), codes.tobytes())
+    return _core.Codebook(levels.astype(int).tolist(), codes.tobytes())

@@ -17,6 +17,7 @@ from bellpull.engine.loading.weights.checkpoint import (
     Vocabulary,
     WeightsFile,
     check_places,
+    corrupt,
     cut_short,
     explain_foreign_file,
 )
@@ -49,7 +50,7 @@ class _AddedToken(_Token):
     id: int
 
 
-class _Tokenizer(msgspec.Struct):
+class _AddedTokens(msgspec.Struct):
     added_tokens: list[_AddedToken] = []
 
 
@@ -64,9 +65,9 @@ class _TokenizerConfig(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-class _Generation(msgspec.Struct):
+class _EosIds(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
-    text_config: "_Generation | None" = None
+    text_config: "_EosIds | None" = None
 
 
 def _read_bytes(path: Path) -> bytes:
@@ -102,13 +103,13 @@ def _read_tensors(path: Path) -> dict[str, Tensor]:
             header.pop("__metadata__", None)
             entries = msgspec.convert(header, dict[str, _Entry])
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise SetupError(f"{path} is corrupt: {error}; download it again") from None
+            raise corrupt(path, error) from None
     tensors = {}
     for name, entry in entries.items():
         begin, end = entry.data_offsets
         width = _ELEMENT_BYTES.get(entry.dtype)
         if end < begin or (width and end - begin != width * math.prod(entry.shape)):
-            raise SetupError(f"{path} is corrupt: {name!r} has the wrong size; download it again")
+            raise corrupt(path, f"{name!r} has the wrong size")
         kind = entry.dtype if width else f"{entry.dtype!r} in safetensors"
         tensors[name] = Tensor(name, opened, base + begin, end - begin, kind, entry.shape)
     check_places(opened, tensors.values())
@@ -150,7 +151,7 @@ def _chat_template(folder: Path, config: _TokenizerConfig) -> str | None:
     return template
 
 
-def _listed_ends(config: _Generation | None) -> list[int]:
+def _listed_ends(config: _EosIds | None) -> list[int]:
     if config is None:
         return []
     own = config.eos_token_id
@@ -159,15 +160,18 @@ def _listed_ends(config: _Generation | None) -> list[int]:
 
 def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     folder = checkpoint.path
-    added = _read_json(folder / "tokenizer.json", _Tokenizer).added_tokens
+    added = _read_json(folder / "tokenizer.json", _AddedTokens).added_tokens
     config = _read_json(folder / "tokenizer_config.json", _TokenizerConfig, optional=True)
     template = _chat_template(folder, config)
     eos = _text_of(config.eos_token)
     ends = {token.id for token in added if token.content == eos}
     ends |= turn_ends({token.content: token.id for token in added})
-    for name in ("config.json", "generation_config.json"):
-        ends.update(_listed_ends(_read_json(folder / name, _Generation, optional=True)))
-    tokenizer = _read_bytes(folder / "tokenizer.json").decode("utf-8-sig", errors="replace")
     generation = _read_json(folder / "generation_config.json", dict[str, Any], optional=True)
+    for name, given in (("config.json", checkpoint.config), ("generation_config.json", generation)):
+        try:
+            ends.update(_listed_ends(msgspec.convert(given, _EosIds)))
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{folder / name} is not valid: {error}; mend it") from None
+    tokenizer = _read_bytes(folder / "tokenizer.json").decode("utf-8-sig", errors="replace")
     bos, sampling = _text_of(config.bos_token), folder_sampling(generation)
     return Vocabulary(tokenizer, template, bos, eos, frozenset(ends), sampling)

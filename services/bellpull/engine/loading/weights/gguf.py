@@ -14,6 +14,7 @@ from bellpull.engine.loading.weights.checkpoint import (
     Tensor,
     WeightsFile,
     check_places,
+    corrupt,
     cut_short,
     explain_foreign_file,
 )
@@ -46,13 +47,10 @@ class _Header:
         self._data = data
         self.at = 4
 
-    def corrupt(self, what: str) -> SetupError:
-        return SetupError(f"{self._path} is corrupt: {what}; download it again")
-
     def _skip(self, size: int) -> int:
         start, self.at = self.at, self.at + size
         if self.at > MAX_HEADER_BYTES:
-            raise self.corrupt(f"its header would be over {MAX_HEADER_BYTES >> 20} MiB")
+            raise corrupt(self._path, f"its header would be over {MAX_HEADER_BYTES >> 20} MiB")
         if self.at > len(self._data):
             raise cut_short(self._path, self.at)
         return start
@@ -64,11 +62,11 @@ class _Header:
     def integer(self, code: str, most: int, what: str) -> int:
         value: int = self.numbers(code, 1)[0]
         if value > most:
-            raise self.corrupt(f"{what} is {value}")
+            raise corrupt(self._path, f"{what} is {value}")
         return value
 
     def strings(self, count: int) -> list[str]:
-        """One loop with no calls of ours, because a vocabulary has up to a million."""
+        """One tight loop, because a vocabulary has up to a million strings."""
         data, end, found = self._data, self.at, []
         limit = min(len(data), MAX_HEADER_BYTES)
         for _ in range(count):
@@ -92,7 +90,7 @@ class _Header:
         if kind != GGUFValueType.ARRAY:
             return self.numbers(_CODES[kind], 1)[0]
         if depth == MAX_DEPTH:
-            raise self.corrupt("its arrays are nested too deeply")
+            raise corrupt(self._path, "its arrays are nested too deeply")
         kind, count = self.kind(), self.integer("Q", MAX_ITEMS, "an array's length")
         if kind in _CODES:
             return list(self.numbers(_CODES[kind], count))
@@ -121,7 +119,7 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             entries = [header.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment <= 0:
-        raise header.corrupt("its alignment is not a positive number")
+        raise corrupt(path, "its alignment is not a positive number")
     base = -(-header.at // alignment) * alignment
     tensors = {}
     for name, shape, type_id, offset in entries:
@@ -130,11 +128,11 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         kind = GGMLQuantizationType(type_id)
         block, block_bytes = GGML_QUANT_SIZES[kind]
         if shape and shape[-1] % block:
-            raise header.corrupt(f"the rows of {name!r} are not whole blocks")
+            raise corrupt(path, f"the rows of {name!r} are not whole blocks")
         size = math.prod(shape) // block * block_bytes
         tensors[name] = Tensor(name, opened, base + offset, size, kind.name, shape)
     if len(tensors) != len(entries) or any(offset % alignment for *_, offset in entries):
-        raise header.corrupt("a tensor's name or place is wrong")
+        raise corrupt(path, "a tensor's name or place is wrong")
     check_places(opened, tensors.values())
     return metadata, tensors
 

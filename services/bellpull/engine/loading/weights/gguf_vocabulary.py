@@ -6,7 +6,7 @@ import msgspec
 from gguf.constants import TokenType
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
-from bellpull.engine.loading.weights.pre_tokenizers import SPLITTINGS, byte_level
+from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS, byte_level
 from bellpull.engine.loading.weights.sampling import gguf_sampling
 from bellpull.engine.loading.weights.sentence_pieces import merges_by_score, space_handling
 from bellpull.engine.loading.weights.turn_ends import turn_ends
@@ -17,7 +17,7 @@ _ADVICE = "load the model from its safetensors folder or hub id instead"
 _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
 
 
-class _Keys(msgspec.Struct):
+class _TokenizerKeys(msgspec.Struct):
     model: str
     tokens: list[str]
     token_type: list[int]
@@ -47,18 +47,18 @@ def _corrupt(checkpoint: Checkpoint, fault: object) -> SetupError:
     return SetupError(f"{checkpoint.path} has a corrupt vocabulary: {fault}; download it again")
 
 
-def _keys_of(checkpoint: Checkpoint) -> _Keys:
+def _keys_of(checkpoint: Checkpoint) -> _TokenizerKeys:
     path, config = checkpoint.path, checkpoint.config
     found = {k.removeprefix(_PREFIX): v for k, v in config.items() if k.startswith(_PREFIX)}
     if (kind := found.get("model")) not in ("gpt2", "llama", "gemma4"):
         raise SetupError(f"{path} has a {kind!r} tokenizer, which is not read from GGUF; {_ADVICE}")
-    if kind == "gpt2" and (pre := str(found.get("pre"))) not in SPLITTINGS:
-        known = ", ".join(SPLITTINGS)
+    if kind == "gpt2" and (pre := str(found.get("pre"))) not in PRE_TOKENIZERS:
+        known = ", ".join(PRE_TOKENIZERS)
         raise SetupError(
             f"{path} has the unknown pre-tokenizer {pre!r} (known: {known}); {_ADVICE}"
         )
     try:
-        keys = msgspec.convert(found, _Keys)
+        keys = msgspec.convert(found, _TokenizerKeys)
     except msgspec.ValidationError as error:
         raise _corrupt(checkpoint, error) from None
     named = (keys.bos_token_id, keys.eos_token_id, keys.eot_token_id, keys.eom_token_id)
@@ -72,8 +72,8 @@ def _keys_of(checkpoint: Checkpoint) -> _Keys:
     return keys
 
 
-def _check_tokens(checkpoint: Checkpoint, keys: _Keys, ids: dict[str, int]) -> None:
-    """Or a gateway would be the one to find out."""
+def _check_tokens(checkpoint: Checkpoint, keys: _TokenizerKeys, ids: dict[str, int]) -> None:
+    """A bad vocabulary must fail the engine's start, and not later a gateway."""
     if len(ids) != len(keys.tokens):
         raise _corrupt(checkpoint, "a token appears twice")
     if keys.model == "llama":
@@ -86,22 +86,22 @@ def _check_tokens(checkpoint: Checkpoint, keys: _Keys, ids: dict[str, int]) -> N
             raise _corrupt(checkpoint, f"the merge {merge[:40]!r} is not of its tokens")
 
 
-def _byte_level_parts(keys: _Keys) -> tuple[dict[str, Any], bool]:
-    splitting = SPLITTINGS[str(keys.pre)]
+def _byte_level_parts(keys: _TokenizerKeys) -> tuple[dict[str, Any], bool]:
+    pre = PRE_TOKENIZERS[str(keys.pre)]
     parts = {
-        "normalizer": {"type": "NFC"} if splitting.composes else None,
-        "pre_tokenizer": splitting.pre_tokenizer(),
+        "normalizer": {"type": "NFC"} if pre.composes else None,
+        "pre_tokenizer": pre.as_json(),
         "decoder": byte_level(True),
-        "model": {"ignore_merges": splitting.whole_words, "merges": keys.merges},
+        "model": {"ignore_merges": pre.whole_words, "merges": keys.merges},
     }
-    return parts, splitting.adds_bos if keys.add_bos_token is None else keys.add_bos_token
+    return parts, pre.adds_bos if keys.add_bos_token is None else keys.add_bos_token
 
 
-def _sentence_piece_parts(keys: _Keys) -> tuple[dict[str, Any], bool]:
+def _sentence_piece_parts(keys: _TokenizerKeys) -> tuple[dict[str, Any], bool]:
     unknown = None if keys.unknown_token_id is None else keys.tokens[keys.unknown_token_id]
     model = {"byte_fallback": True, "fuse_unk": True, "unk_token": unknown, "merges": keys.merges}
     if keys.model == "gemma4":
-        # Some of its files wrongly say that it has no BOS.
+        # Some Gemma 4 files wrongly say that no BOS is added.
         return {**space_handling(bool(keys.add_space_prefix)), "model": model}, True
     listed = zip(keys.tokens, keys.scores, keys.token_type, strict=True)
     normal = TokenType.NORMAL

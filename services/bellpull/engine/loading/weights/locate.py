@@ -12,7 +12,7 @@ from bellpull.errors import SetupError
 
 LOAD_TIME_TYPES = ("q8_0", "q4_0")
 PREFERRED_TYPES = ("Q4_K_M", "Q8_0")
-HUB_WAIT_S = 2.0  # for news of a model that is cached
+HUB_WAIT_S = 2.0  # for the hub's answer, before a cached model is used without it
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w-]+))?", re.ASCII)
 _TEXT_FILES = {
     "config.json",

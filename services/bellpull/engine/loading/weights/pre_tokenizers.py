@@ -22,14 +22,14 @@ def _cased_words(digits: str, ending: str = "") -> str:
     return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
 
 
-class Splitting(NamedTuple):
+class PreTokenizer(NamedTuple):
     patterns: tuple[str, ...] = ()  # each cuts what the one before has left
     then_gpt2: bool = False
     whole_words: bool = False  # a word that is a token is taken without merging
     composes: bool = False  # the text is first brought to NFC
     adds_bos: bool = False  # unless the file says
 
-    def pre_tokenizer(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, Any]:
         splits = [
             {"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False}
             for p in self.patterns
@@ -43,22 +43,22 @@ def byte_level(use_regex: bool) -> dict[str, Any]:
 
 
 _KINDS = {
-    ("gpt-2", "phi-2", "granite-docling"): Splitting(then_gpt2=True),
-    ("mpt", "olmo"): Splitting(then_gpt2=True, composes=True),
-    ("smollm", "refact", "starcoder", "minerva-7b"): Splitting((_ONE_DIGIT,), then_gpt2=True),
-    ("command-r",): Splitting((_ONE_DIGIT,), then_gpt2=True, composes=True),
-    ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"): Splitting(
+    ("gpt-2", "phi-2", "granite-docling"): PreTokenizer(then_gpt2=True),
+    ("mpt", "olmo"): PreTokenizer(then_gpt2=True, composes=True),
+    ("smollm", "refact", "starcoder", "minerva-7b"): PreTokenizer((_ONE_DIGIT,), then_gpt2=True),
+    ("command-r",): PreTokenizer((_ONE_DIGIT,), then_gpt2=True, composes=True),
+    ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"): PreTokenizer(
         (_words(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe"): Splitting((_words(_THREE_DIGITS),)),
-    ("qwen2", "deepseek-r1-qwen"): Splitting((_words(_ONE_DIGIT),), composes=True),
-    ("qwen35",): Splitting((_words(_ONE_DIGIT, r"\p{L}\p{M}"),), composes=True),
-    ("tekken",): Splitting((_cased_words(_ONE_DIGIT),), whole_words=True, adds_bos=True),
-    ("gpt-4o", "llama4"): Splitting(
+    ("dbrx", "smaug-bpe"): PreTokenizer((_words(_THREE_DIGITS),)),
+    ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(_ONE_DIGIT),), composes=True),
+    ("qwen35",): PreTokenizer((_words(_ONE_DIGIT, r"\p{L}\p{M}"),), composes=True),
+    ("tekken",): PreTokenizer((_cased_words(_ONE_DIGIT),), whole_words=True, adds_bos=True),
+    ("gpt-4o", "llama4"): PreTokenizer(
         (_cased_words(_THREE_DIGITS, f"{_CONTRACTION}?"),), whole_words=True
     ),
-    ("deepseek-coder",): Splitting(
+    ("deepseek-coder",): PreTokenizer(
         (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", _ONE_DIGIT)
     ),
 }
-SPLITTINGS = {name: splitting for names, splitting in _KINDS.items() for name in names}
+PRE_TOKENIZERS = {name: pre for names, pre in _KINDS.items() for name in names}

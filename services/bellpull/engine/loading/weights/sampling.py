@@ -43,9 +43,4 @@ def folder_sampling(generation_config: Mapping[str, Any]) -> dict[str, float | s
 def gguf_sampling(metadata: Mapping[str, Any]) -> dict[str, float | str]:
     if metadata.get(f"{_GGUF_PREFIX}mirostat"):
         log.warning("the model asks for Mirostat, which is not supported; its other settings apply")
-    given = {
-        key.removeprefix(_GGUF_PREFIX): value
-        for key, value in metadata.items()
-        if key.startswith(_GGUF_PREFIX)
-    }
-    return _renamed(given, _IN_GGUF)
+    return _renamed(metadata, {_GGUF_PREFIX + key: name for key, name in _IN_GGUF.items()})

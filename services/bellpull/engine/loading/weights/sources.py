@@ -1,6 +1,4 @@
-"""How a matrix reaches the core, and what it weighs there."""
-
-from functools import cache
+"""How a matrix reaches the core."""
 
 from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES as FLOAT_TYPES
@@ -11,16 +9,6 @@ from bellpull.engine.loading.weights.codebooks import codebook_of
 def check_type(tensor: Tensor) -> None:
     if tensor.type not in _core.TensorType.__members__:
         raise unsupported_type(tensor)
-
-
-def held_bytes(tensor: Tensor, held_as: str) -> int:
-    return _core.held_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
-
-
-@cache
-def _codebook(kind: str) -> _core.Codebook | None:
-    book = codebook_of(kind)
-    return _core.Codebook(*book) if book else None
 
 
 def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.TensorSource:
@@ -36,5 +24,5 @@ def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.Ten
         tensor.column_step,
         tensor.scales.file.handle if tensor.scales else None,
         tensor.scales.offset if tensor.scales else 0,
-        _codebook(tensor.type),
+        codebook_of(tensor.type),
     )

@@ -12,7 +12,7 @@ _ENDS = (
 
 
 def turn_ends(markers: Mapping[str, int]) -> set[int]:
-    """Of a vocabulary's added tokens."""
+    """The ids of those added tokens that end a turn."""
     # In gpt-oss <|end|> ends only a message, and more follow in the same turn.
     ends = _ENDS if "<|return|>" in markers else (*_ENDS, "<|end|>")
     return {markers[end] for end in ends if end in markers}
