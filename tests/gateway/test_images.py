@@ -21,7 +21,7 @@ from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.body import validated
-from bellpull.gateway.http.openai.bodies import ChatCompletionBody
+from bellpull.gateway.http.openai.routes import ChatCompletionBody
 from bellpull.gateway.limits.budget import Budgets
 from bellpull.gateway.limits.context import CURRENT, Client, RequestContext
 from bellpull.gateway.prompt.chat import build_prompt

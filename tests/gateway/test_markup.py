@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec import structs
 
 from bellpull.gateway.http.body import validated
-from bellpull.gateway.http.openai.bodies import ChatCompletionBody
+from bellpull.gateway.http.openai.routes import ChatCompletionBody
 from bellpull.gateway.output.markup.base import ExpectedReply, MarkupParser, ReplyStart, Tool
 from bellpull.gateway.output.markup.parts import extend
 from bellpull.gateway.prompt.chat import render

@@ -16,7 +16,8 @@ from bellpull.gateway.http.app import make_app
 from bellpull.gateway.http.body import MEMORY_PER_BYTE, MEMORY_PER_SIGN
 from bellpull.gateway.http.llama import routes as llama
 from bellpull.gateway.http.llama import tokenizing
-from bellpull.gateway.http.openai import bodies, responses
+from bellpull.gateway.http.openai import responses
+from bellpull.gateway.http.openai import routes as openai
 from bellpull.gateway.http.pages import routes as pages
 from bellpull.gateway.prompt.grammars.compile import MAX_CHARACTERS
 from bellpull.gateway.text import json_text
@@ -112,8 +113,8 @@ def lists_in(schema):
     "kind",
     [
         *(
-            bodies.ChatCompletionBody,
-            bodies.CompletionBody,
+            openai.ChatCompletionBody,
+            openai.CompletionBody,
             anthropic.MessagesBody,
             responses.ResponsesBody,
         ),

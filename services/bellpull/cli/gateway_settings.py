@@ -10,8 +10,8 @@ from bellpull.cli.options import GatewayFlags, listed
 from bellpull.errors import SetupError
 from bellpull.files import read_text
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.http.auth import host_name
 from bellpull.gateway.http.chat_body import checked_defaults
-from bellpull.gateway.http.origins import host_name
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.settings import GatewaySettings
 

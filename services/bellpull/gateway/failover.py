@@ -103,7 +103,8 @@ class Failover:
 
     def start(self, submission: Submission, choices: range, position: int) -> None:
         """Asks for a sequence for each choice, and for their tokens from `position` on."""
-        submission.sequences = [TrackedSequence(submission, n, position) for n in choices]
+        for index, choice in enumerate(choices, submission.submit.prompt_index * len(choices)):
+            submission.sequences.append(TrackedSequence(submission, index, choice, position))
         self._submissions[submission] = None
         self.restart(submission)
 

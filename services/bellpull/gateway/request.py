@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opentelemetry.context import Context
 
-from bellpull.gateway.attempts.state import Finished, Submission, Tokens, TrackedSequence
+from bellpull.gateway.attempts.state import Finished, Submission, Tokens
 from bellpull.gateway.errors import ApiError, loggable_bad_request, unavailable
 from bellpull.gateway.limits.budget import Charge
 from bellpull.gateway.limits.context import Client
@@ -146,15 +146,9 @@ class RequestState:
     def wake(self) -> None:
         self._changed.set()
 
-    def _choice_of(self, sequence: TrackedSequence) -> _ChoiceState:
-        count = self.generation.choices  # the numbers of a prompt's choices need not start at 0
-        return self._choices[
-            sequence.submission.submit.prompt_index * count + sequence.choice % count
-        ]
-
     def on_tokens(self, event: Tokens, now: float) -> bool:
         """Returns whether they complete the text. Raises ApiError if the request cannot go on."""
-        tokens, logprobs, choice = event.tokens, event.logprobs, self._choice_of(event.sequence)
+        tokens, logprobs, choice = event.tokens, event.logprobs, self._choices[event.sequence.index]
         if (output := choice.output).is_stopped:
             return False
         if (fingerprint := event.sequence.fingerprint) and fingerprint not in self.fingerprints:
@@ -192,7 +186,7 @@ class RequestState:
             log.warning("%s: goes on with other arithmetic: %s", self.origin.id, self.fingerprints)
 
     def on_finished(self, event: Finished) -> None:
-        choice, was_resumed = self._choice_of(event.sequence), event.sequence.recoveries > 0
+        choice, was_resumed = self._choices[event.sequence.index], event.sequence.recoveries > 0
         output, choice.record, record = choice.output, event.record, event.record
         # The engine has timed only the last attempt, or also tokens from after the stop.
         if output.tokens and (was_resumed or output.is_stopped):

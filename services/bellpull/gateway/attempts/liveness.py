@@ -13,7 +13,7 @@ from bellpull_schemas.messages import QueueNews
 
 SILENCE_TICKS = 5
 MAX_DELAY_TICKS = 20
-REMEMBERED_ATTEMPTS = 256
+REMEMBERED_TICKS = 256
 
 
 @dataclass
@@ -30,17 +30,15 @@ class Liveness:
         self._queues: dict[str, _AllocatorQueue] = {}
         self._ticks = 0
         self._delay_ticks = 0.0  # how long the first answer to an attempt has lately taken
-        self._sent_ticks: dict[int, int] = {}  # of the unanswered attempts
-        self._given_up: OrderedDict[int, int] = OrderedDict()  # the same, after they timed out
+        self._sent_ticks: OrderedDict[int, int] = OrderedDict()  # of the unanswered attempts
 
     def sent(self, sequence: TrackedSequence) -> None:
         self._sent_ticks[sequence.attempt] = self._ticks
         self._in_transit.heard(sequence)
 
     def answered(self, attempt: int) -> None:
-        """Measures the bus's delay. Even an answer that came too late shows that it is alive."""
-        sent_tick = self._sent_ticks.pop(attempt, self._given_up.pop(attempt, None))
-        if sent_tick is not None:
+        """Measures the bus's delay, even by an attempt that has been given up."""
+        if (sent_tick := self._sent_ticks.pop(attempt, None)) is not None:
             ticks = min(MAX_DELAY_TICKS, max(0, self._ticks - sent_tick - 1))
             self._delay_ticks = max(ticks, (self._delay_ticks + ticks) / 2)  # it falls only slowly
 
@@ -56,7 +54,6 @@ class Liveness:
     def forget(self, sequence: TrackedSequence) -> None:
         self.running.forget(sequence)
         self._in_transit.forget(sequence)
-        self._sent_ticks.pop(sequence.attempt, None)
         if queue := self._queues.get(sequence.queue or ""):
             queue.sequences.pop(sequence, None)
         sequence.queue = None
@@ -75,10 +72,8 @@ class Liveness:
         """Returns the sequences whose attempts have fallen silent."""
         self._ticks += 1
         silent = self._in_transit.tick(extra_ticks=int(2 * self._delay_ticks))
-        if unanswered := [s.attempt for s in silent if s.attempt in self._sent_ticks]:
-            self._given_up[unanswered[0]] = self._sent_ticks[unanswered[0]]
-            if len(self._given_up) > REMEMBERED_ATTEMPTS:
-                self._given_up.popitem(last=False)
+        while next(iter(self._sent_ticks.values()), self._ticks) < self._ticks - REMEMBERED_TICKS:
+            self._sent_ticks.popitem(last=False)
         for name in self._live_queues.tick():
             silent += self._queues.pop(name).sequences
         return sorted(silent + self.running.tick(), key=lambda sequence: sequence.attempt)

@@ -28,7 +28,8 @@ class Submission:
 @dataclass(eq=False, slots=True)
 class TrackedSequence:
     submission: Submission
-    choice: int
+    index: int  # among all the sequences of its request
+    choice: int  # sequences with one seed differ by this
     position: int  # of the next token that is wanted
     stalls: SequenceStalls | None = None  # None while no client waits for it
     generated: list[int] = field(default_factory=list)

@@ -3,16 +3,15 @@
 from functools import partial
 from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from bellpull.gateway.errors import ApiError, quoted
 from bellpull.gateway.http import operations
 from bellpull.gateway.http.anthropic import routes as anthropic
 from bellpull.gateway.http.auth import AuthMiddleware
-from bellpull.gateway.http.errors import HEALTH_PATHS, error_response
+from bellpull.gateway.http.errors import error_response
 from bellpull.gateway.http.llama import routes as llama
 from bellpull.gateway.http.llama import tokenizing
 from bellpull.gateway.http.middleware import ContextMiddleware
@@ -38,35 +37,22 @@ async def _on_error(gateway: Gateway, request: Request, error: Exception) -> Res
     return response
 
 
-class _UntilFleetIsKnown:
-    """A proxy may send requests to a gateway that has just started, and has heard of no model."""
-
-    def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
-        self._app = app
-        self._knows_fleet = gateway.knows_fleet
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] not in HEALTH_PATHS:
-            await self._knows_fleet.wait()
-        await self._app(scope, receive, send)
-
-
 def make_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, and would not know the bodies.
     # FastAPI's telemetry would repeat the request's span, and cost time for every token.
     off: Any = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off)
+    versioned = APIRouter()
+    for module in (openai, responses, anthropic):
+        module.add_routes(versioned, gateway)
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
-        for dialect in (openai, responses, anthropic):
-            app.include_router(dialect.routes(gateway), prefix=prefix)
-    app.include_router(llama.routes(gateway))
-    app.include_router(tokenizing.routes(gateway))
-    app.include_router(operations.routes(gateway))
+        app.include_router(versioned, prefix=prefix)
+    for module in (llama, tokenizing, operations):
+        module.add_routes(app.router, gateway)
     if gateway.settings.has_pages:
-        app.include_router(pages.routes(gateway))
+        pages.add_routes(app.router, gateway)
     for kind in (ApiError, HTTPException):
         app.add_exception_handler(kind, partial(_on_error, gateway))
-    app.add_middleware(_UntilFleetIsKnown, gateway=gateway)
     app.add_middleware(AuthMiddleware, gateway=gateway)
     if origins := gateway.settings.allowed_origins:
         # Middleware that is added later runs earlier, and a CORS preflight has no key.

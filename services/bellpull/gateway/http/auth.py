@@ -1,16 +1,57 @@
-"""Finds out who is asking, and refuses whoever has no key or too many requests open."""
+"""Refuses web pages of other sites, and clients without a key or with too many requests open."""
 
 import asyncio
+import ipaddress
+from collections.abc import Collection
+from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import ApiError, quoted
 from bellpull.gateway.http.errors import HEALTH_PATHS, error_response
 from bellpull.gateway.http.pages import routes as pages
 from bellpull.gateway.limits.budget import Charge
 from bellpull.gateway.limits.context import Client, RequestContext, request_context
 from bellpull.gateway.service import Gateway
+
+
+def host_name(authority: str) -> str:
+    """From a Host header, or from a value of --allow-host."""
+    try:
+        name = urlsplit(authority if "://" in authority else f"//{authority}").hostname
+    except ValueError:
+        name = None
+    return (name or authority).rstrip(".")
+
+
+def _cannot_be_rebound(name: str) -> bool:
+    """In DNS rebinding, a site points its own name at this machine to pass as the same origin."""
+    try:
+        ipaddress.ip_address(name)
+    except ValueError:
+        return name in ("", "localhost") or name.endswith(".localhost")
+    return True
+
+
+def check_origin(headers: Headers, hosts: Collection[str], origins: Collection[str]) -> None:
+    host = headers.get("host", "")
+    if not ("*" in hosts or (name := host_name(host)) in hosts or _cannot_be_rebound(name)):
+        message = (
+            f"this server does not answer to the name {quoted(name)}; "
+            "use localhost, or start it with --allow-host NAME"
+        )
+        raise ApiError(403, message, "host_not_allowed")
+    if (origin := headers.get("origin")) is None or "*" in origins or origin.lower() in origins:
+        return
+    # A proxy may have changed the Host, and then only the browser knows.
+    is_own = headers.get("sec-fetch-site") == "same-origin"
+    if not is_own and origin.lower().partition("://")[2] != (host.lower() or None):
+        message = (
+            f"pages of {quoted(origin)} may not use this server; "
+            "start it with --allow-origin ORIGIN"
+        )
+        raise ApiError(403, message, "origin_not_allowed")
 
 
 class AuthMiddleware:
@@ -49,4 +90,7 @@ class AuthMiddleware:
         turn = await self._gateway.budgets.arrivals.take(owner)
         asyncio.get_running_loop().call_soon(turn.release)
         app = error_response(self._gateway.tracer, ctx, scope, error) if error else self._app
+        # A proxy may send requests to a gateway that has just started, and has heard of no model.
+        if not error and scope["path"] not in HEALTH_PATHS:
+            await self._gateway.knows_fleet.wait()
         await app(scope, receive, send)

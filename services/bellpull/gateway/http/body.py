@@ -77,7 +77,7 @@ async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearr
     ctx, length = request_context(), request.headers.get("content-length", "")
     if (expected := int(length) if length.isdecimal() else budget.LARGE_BYTES - 1) > limit:
         raise _too_large(limit)
-    ctx.charges["upload"] = await budget.take(ctx.client.owner, expected)
+    await ctx.charge("upload", budget, expected)
     data, now = bytearray(), asyncio.get_running_loop().time
     try:
         async with asyncio.timeout(UPLOAD_S) as timeout:
@@ -88,9 +88,7 @@ async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearr
                 left_s = (timeout.when() or 0) - now() + len(chunk) / UPLOAD_RATE
                 if len(data) > expected:  # it came with no length, and is a large one
                     timeout.reschedule(None)
-                    large, expected = await budget.take(ctx.client.owner, limit), limit
-                    ctx.release("upload")
-                    ctx.charges["upload"] = large
+                    await ctx.charge("upload", budget, expected := limit)
                 timeout.reschedule(now() + min(UPLOAD_S, left_s))
     except ClientDisconnect:
         raise client_left() from None
@@ -114,6 +112,6 @@ async def read_body(
         return MEMORY_PER_BYTE * len(data) + signs
 
     size = await offload(len(data) // 16, memory_needed)
-    ctx.charges["reading"] = await budgets.reading.take(ctx.client.owner, size)
+    await ctx.charge("reading", budgets.reading, size)
     ctx.release("upload")
     return await offload(len(data), lambda: parse(data, kind))

@@ -116,7 +116,7 @@ def checked_defaults(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class ChatBody(GenerationBody, ChatOptions):
-    """A dialect says what its messages and tools are."""
+    operation = "chat"
 
     @abstractmethod
     def turns(self) -> list[Message]: ...

@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import NamedTuple
 
 import msgspec
 from opentelemetry.trace import SpanKind, StatusCode
@@ -13,7 +12,8 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bellpull.gateway.errors import ApiError, client_left, unavailable
-from bellpull.gateway.http.errors import error_response, new_id
+from bellpull.gateway.http.errors import new_id
+from bellpull.gateway.http.generation_body import GenerationBody, read_generation
 from bellpull.gateway.http.writers import ReplyWriter
 from bellpull.gateway.limits.context import RequestContext, request_context
 from bellpull.gateway.limits.offload import LARGE, offload
@@ -37,12 +37,6 @@ BIAS_BYTES = 30  # /completion repeats `logit_bias` in each reply
 log = logging.getLogger(__name__)
 
 
-class PreparedRequest(NamedTuple):
-    generation: GenerationRequest
-    stream: bool
-    make_writer: Callable[[RequestState], ReplyWriter]
-
-
 def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
     sampling = generation.sampling  # the allocator holds a copy of it for each prompt
     each_choice = SEQUENCE_BYTES + BIAS_BYTES * len(sampling.logit_bias)
@@ -51,22 +45,24 @@ def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
     return each_prompt * len(generation.prompts) + TOKEN_BYTES * generation.prompt_tokens + body
 
 
+def generation_endpoint(
+    gateway: Gateway, kind: type[GenerationBody]
+) -> Callable[[], Awaitable[Response]]:
+    async def generate() -> Response:
+        return GenerationResponse(gateway, kind)
+
+    return generate
+
+
 class GenerationResponse(Response):
     """It reads the request too, so that a refusal has a trace and a trace id like any reply."""
 
-    def __init__(
-        self,
-        gateway: Gateway,
-        operation: str,
-        id_prefix: str,
-        prepare: Callable[[Gateway, Request], Awaitable[PreparedRequest]],
-    ) -> None:
+    def __init__(self, gateway: Gateway, kind: type[GenerationBody]) -> None:
         super().__init__()
         self._gateway = gateway
-        self._operation = operation
-        self._prepare = prepare
+        self._kind = kind
         self._ctx = request_context()
-        self._ctx.id = new_id(id_prefix)
+        self._ctx.id = new_id(kind.id_prefix)
         self._loop = asyncio.get_running_loop()
         self._writing_since: float | None = None
         self._usage = KeyUsage(self._ctx.client.tenant, self._ctx.client.name, requests=1)
@@ -78,7 +74,7 @@ class GenerationResponse(Response):
             f"{request.method} {request.url.path}",
             tracing.context_from(request.headers),
             SpanKind.SERVER,
-            {names.OPERATION: self._operation, names.RESPONSE_ID: ctx.id},
+            {names.OPERATION: self._kind.operation, names.RESPONSE_ID: ctx.id},
         )
         origin = Origin(ctx.id, ctx.client, tracing.inside(span), arrived)
         ctx.trace_id = tracing.trace_id(origin.trace)
@@ -89,7 +85,7 @@ class GenerationResponse(Response):
             status = ctx.error.status if ctx.error else 200
         except ApiError as error:
             status = error.status
-            await error_response(gateway.tracer, ctx, scope, error)(scope, receive, send)
+            raise
         finally:
             self._stalls.close()
             gateway.metrics.requests.labels(status).inc()
@@ -101,7 +97,9 @@ class GenerationResponse(Response):
             span.end()
 
     async def _serve(self, request: Request, origin: Origin, send: Send) -> None:
-        generation, stream, make_writer = await self._prepare(self._gateway, request)
+        body, model = await read_generation(self._gateway, request, self._kind)
+        stream, (generation, make_writer) = body.stream, await body.prepare(self._gateway, model)
+        del body  # it may be megabytes, and the reply may take minutes
         await self._admit(generation, stream)
         state = (self._gateway.spares or self._gateway.requests).start(generation, origin)
         watcher = asyncio.create_task(self._watch_client(request.receive, state))
@@ -122,8 +120,7 @@ class GenerationResponse(Response):
         if not stream:
             check_logprob_count(generation.min_logprobs())
         await offload(tokens, partial(generation.page_hashes, ctx.client.tenant))
-        kept = _kept_bytes(generation, ctx)
-        ctx.charges["prompts"] = await gateway.budgets.prompts.take(ctx.client.owner, kept)
+        await ctx.charge("prompts", gateway.budgets.prompts, _kept_bytes(generation, ctx))
         ctx.release("reading")
         if gateway.is_closing:
             raise unavailable("this gateway is shutting down; retry")

@@ -1,6 +1,8 @@
 """The fields that every request for text has, in any dialect."""
 
+import operator
 import re
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -15,7 +17,8 @@ from bellpull.gateway.http.body import (
     Items,
     read_body,
 )
-from bellpull.gateway.http.samplers import SamplerFields, aliased, model_defaults
+from bellpull.gateway.http.samplers import SamplerFields, aliased
+from bellpull.gateway.http.writers import ReplyWriter
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.prompt.grammars.compile import (
     CHECKER,
@@ -26,7 +29,7 @@ from bellpull.gateway.prompt.grammars.compile import (
 )
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.tokens import make_request
-from bellpull.gateway.request import GenerationRequest
+from bellpull.gateway.request import GenerationRequest, RequestState
 from bellpull.gateway.service import Gateway
 
 MAX_SEQUENCES = 128
@@ -35,47 +38,33 @@ MAX_STOP_CHARACTERS = 256
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 4096
 
+Prepared = tuple[GenerationRequest, Callable[[RequestState], ReplyWriter]]
 NeutralValues = dict[str, Callable[[Any], bool]]
 
 
-def neutral_if_off(*names: str) -> NeutralValues:
-    return dict.fromkeys(names, lambda value: not value)
-
-
-def neutral_at(neutral: Any, *names: str) -> NeutralValues:
-    return dict.fromkeys(names, lambda value: value == neutral)
+def neutral(names: str, is_neutral: Callable[[Any], bool] = operator.not_) -> NeutralValues:
+    return dict.fromkeys(names.split(), is_neutral)
 
 
 # Fields that would change the reply and are not supported, and the values at which they do not.
-LLAMA_ONLY: NeutralValues = {
-    **neutral_if_off("mirostat", "dynatemp_range", "lora", "n_indent", "post_sampling_probs"),
-    "min_keep": lambda value: value in (0, 1),
-    **dict.fromkeys(
-        ("adaptive_target", "t_max_predict_ms"), lambda v: isinstance(v, int | float) and v <= 0
-    ),
+LLAMA_ONLY = {
+    **neutral("mirostat dynatemp_range lora n_indent post_sampling_probs"),
+    **neutral("min_keep", lambda value: value in (0, 1)),
+    **neutral("adaptive_target t_max_predict_ms", lambda v: isinstance(v, int | float) and v <= 0),
 }
-UNSUPPORTED: NeutralValues = {
+UNSUPPORTED = {
     **LLAMA_ONLY,
-    **neutral_at(
-        1, "tfs_z", "tfs", "length_penalty", "guidance_scale", "encoder_repetition_penalty"
+    **neutral(
+        """mirostat_mode top_a smoothing_factor epsilon_cutoff eta_cutoff no_repeat_ngram_size
+        min_tokens use_beam_search n_probs stop_token_ids allowed_token_ids bad_words banned_strings
+        include_stop_str_in_output prompt_logprobs truncate_prompt_tokens chat_template suffix
+        functions audio tools documents return_token_ids return_tokens_as_token_ids echo
+        prompt_embeds mm_processor_kwargs logits_processors lora_path"""
     ),
-    **neutral_if_off("mirostat_mode", "top_a", "smoothing_factor", "epsilon_cutoff", "eta_cutoff"),
-    **neutral_if_off(
-        "no_repeat_ngram_size", "min_tokens", "use_beam_search", "n_probs", "stop_token_ids"
+    **neutral(
+        "tfs_z tfs length_penalty guidance_scale encoder_repetition_penalty skip_special_tokens",
+        lambda value: value == 1,
     ),
-    **neutral_if_off(
-        "allowed_token_ids", "bad_words", "banned_strings", "include_stop_str_in_output"
-    ),
-    **neutral_if_off(
-        "prompt_logprobs", "truncate_prompt_tokens", "chat_template", "suffix", "functions"
-    ),
-    **neutral_if_off(
-        "audio", "tools", "documents", "return_token_ids", "return_tokens_as_token_ids"
-    ),
-    **neutral_if_off(
-        "echo", "prompt_embeds", "mm_processor_kwargs", "logits_processors", "lora_path"
-    ),
-    **neutral_at(True, "skip_special_tokens"),
     "web_search_options": lambda value: False,
     "function_call": lambda value: value in ("none", "auto"),
     "modalities": lambda value: value in ([], ["text"]),
@@ -108,6 +97,8 @@ class StructuredOutputs(Fields):
 
 
 class GenerationBody(SamplerFields):
+    operation: ClassVar[str] = "text_completion"  # for the trace
+    id_prefix: ClassVar[str] = "cmpl-"
     unsupported: ClassVar[NeutralValues] = UNSUPPORTED
 
     model: str | None = None
@@ -119,7 +110,11 @@ class GenerationBody(SamplerFields):
     grammar: str = aliased("grammar", "guided_grammar", default="")
     regex: str = aliased("regex", "guided_regex", default="")
     guided_choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
-    structured_outputs: StructuredOutputs = StructuredOutputs()
+    structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
+
+    @abstractmethod
+    async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
+        """The request, and how to write its reply. Neither may keep the body, which is large."""
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():
@@ -150,7 +145,7 @@ class GenerationBody(SamplerFields):
             more.json_schema,
             {"type": "object"} if more.json_object else "",
         )
-        schema = next((schema for schema in schemas if schema not in (None, "")), None)
+        schema = next((s for s in schemas if s not in (None, "")), None)
         # SillyTavern sends both fields empty, and an empty schema would mean any JSON.
         is_unset = schema is None or (schema == {} and "grammar" in self.model_fields_set)
         words = self.guided_choice or more.choice
@@ -201,17 +196,6 @@ class GenerationBody(SamplerFields):
 Body = TypeVar("Body", bound=GenerationBody)
 
 
-def with_defaults(body: Body, model: ServedModel, flags: dict[str, Any]) -> Body:
-    """The request wins over the operator's --default, and that over the model's own settings."""
-    defaults = model_defaults(model.card) | flags
-    for name in defaults.keys() & type(body).model_fields.keys():
-        if name == "chat_template_kwargs":
-            setattr(body, name, defaults[name] | getattr(body, name))
-        elif name not in body.model_fields_set:
-            setattr(body, name, defaults[name])
-    return body
-
-
 async def read_generation(
     gateway: Gateway, request: Request, kind: type[Body]
 ) -> tuple[Body, ServedModel]:
@@ -220,4 +204,4 @@ async def read_generation(
     body = await read_body(gateway.budgets, request, kind, limit)
     await on_body(body.refuse_unsupported)
     model = gateway.catalog.find(body.model)
-    return with_defaults(body, model, gateway.settings.defaults), model
+    return body.with_defaults(model, gateway.settings.defaults), model

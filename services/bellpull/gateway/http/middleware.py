@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http import origins
+from bellpull.gateway.http.auth import check_origin
 from bellpull.gateway.http.errors import error_response, log_failure
 from bellpull.gateway.limits.context import CURRENT, RequestContext
 from bellpull.gateway.service import Gateway
@@ -18,37 +18,31 @@ PART_BYTES = 64 << 10
 log = logging.getLogger(__name__)
 
 
-class _Sender:
-    def __init__(self, send: Send) -> None:
-        self._send = send
-        self.has_started = False
-
-    async def __call__(self, message: Message) -> None:
-        self.has_started = True
-        if len(body := message.get("body", b"")) > PART_BYTES:
-            for start in range(0, len(body), PART_BYTES):
-                part = body[start : start + PART_BYTES]
-                await self._send({**message, "body": part, "more_body": True})
-            message = {**message, "body": b""}
-        await self._send(message)
-
-
 class ContextMiddleware:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
-        self._settings = gateway.settings
-        self._tracer = gateway.tracer
+        self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ctx, sender, settings = RequestContext(), _Sender(send), self._settings
+        ctx, settings, has_started = RequestContext(), self._gateway.settings, False
+
+        async def send_in_parts(message: Message) -> None:
+            nonlocal has_started
+            has_started = True
+            if len(body := message.get("body", b"")) > PART_BYTES:
+                for at in range(0, len(body), PART_BYTES):
+                    await send({**message, "body": body[at : at + PART_BYTES], "more_body": True})
+                message = {**message, "body": b""}
+            await send(message)
+
         outer = CURRENT.set(ctx)
         try:
-            origins.check(Headers(scope=scope), settings.allowed_hosts, settings.allowed_origins)
-            await self._app(scope, receive, sender)
+            check_origin(Headers(scope=scope), settings.allowed_hosts, settings.allowed_origins)
+            await self._app(scope, receive, send_in_parts)
         except Exception as raised:
             error = raised if isinstance(raised, ApiError) else _crash(raised)
-            response = error_response(self._tracer, ctx, scope, error)
-            if not sender.has_started:
+            response = error_response(self._gateway.tracer, ctx, scope, error)
+            if not has_started:
                 await response(scope, receive, send)
         finally:
             ctx.release(*ctx.charges)

@@ -31,9 +31,7 @@ def _stall_entry(stall: StallReport) -> dict[str, Any]:
     }
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
+def add_routes(router: APIRouter, gateway: Gateway) -> None:
     @router.head("/health")
     @router.get("/health")
     @router.get("/v1/health")
@@ -88,5 +86,3 @@ def routes(gateway: Gateway) -> APIRouter:
                 for used in gateway.ledger.of_fleet(request_context().client)
             ]
         }
-
-    return router

@@ -6,7 +6,7 @@ import re
 import secrets
 from functools import lru_cache
 from itertools import islice
-from typing import Annotated, Any, get_args
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import AliasChoices, Field, field_validator
 
@@ -109,6 +109,16 @@ class SamplerFields(Fields):
         names = [name.lower().replace("-", "_") for name in value]
         return [_OTHER_NAMES.get(name, name) for name in names if name not in _ABSENT]
 
+    def with_defaults(self, model: ServedModel, flags: dict[str, Any]) -> Self:
+        """The request wins over --default, and that over the model's own settings."""
+        defaults = _model_defaults(model.card) | flags
+        for name in defaults.keys() & type(self).model_fields.keys():
+            if name == "chat_template_kwargs":
+                setattr(self, name, defaults[name] | getattr(self, name))
+            elif name not in self.model_fields_set:
+                setattr(self, name, defaults[name])
+        return self
+
     def limit(self) -> int | None:
         return None if self.max_tokens < 0 else self.max_tokens
 
@@ -171,7 +181,7 @@ class SamplerFields(Fields):
 
 
 @lru_cache(64)
-def model_defaults(card: ParsedCard) -> dict[str, Any]:
+def _model_defaults(card: ParsedCard) -> dict[str, Any]:
     """Those of the model's own sampling settings that are valid as a request's fields."""
     usable = {}
     for name, value in card.sampling.items():

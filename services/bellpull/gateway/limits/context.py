@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.limits.budget import Charge
+from bellpull.gateway.limits.budget import Budget, Charge, MemoryBudget
 
 
 class Client(NamedTuple):
@@ -33,6 +33,12 @@ class RequestContext:
 
     def id_headers(self) -> dict[str, str]:
         return {"x-trace-id": self.trace_id, "x-request-id": self.id}
+
+    async def charge(self, purpose: str, budget: Budget | MemoryBudget, amount: int) -> None:
+        """Waits for the amount, and holds it in place of any earlier charge for this purpose."""
+        charge = await budget.take(self.client.owner, amount)
+        self.release(purpose)
+        self.charges[purpose] = charge
 
     def release(self, *purposes: str) -> None:
         for purpose in purposes:

@@ -30,7 +30,7 @@ class _Bucket:
     """A token bucket, which holds a minute's tokens."""
 
     limit: int
-    at: float
+    at: float  # when it was last refilled
     used: float = 0.0
     is_overdrawn: bool = False
 
@@ -38,8 +38,8 @@ class _Bucket:
     def enough_to_resume(self) -> float:
         return self.limit * RESUME_S / 60
 
-    def left(self, now: float) -> float:
-        self.used, self.at = max(0.0, self.used - (now - self.at) * self.limit / 60), now
+    @property
+    def left(self) -> float:
         return self.limit - self.used
 
 
@@ -73,9 +73,9 @@ class Ledger:
     def _bucket(self, tenant: str) -> _Bucket | None:
         if not (limit := self._limit_of(tenant)):
             return None
-        bucket = self._buckets.setdefault(tenant, _Bucket(limit, self._now()))
-        bucket.left(self._now())
-        bucket.limit = limit
+        bucket = self._buckets.setdefault(tenant, _Bucket(limit, now := self._now()))
+        bucket.used = max(0.0, bucket.used - (now - bucket.at) * bucket.limit / 60)
+        bucket.limit, bucket.at = limit, now
         return bucket
 
     def admit(self, client: Client, prompt_tokens: int) -> None:
@@ -90,7 +90,7 @@ class Ledger:
             raise loggable_bad_request(message, "prompt", "rate_limit_exceeded")
         # New prompts must leave the tokens that paused replies are waiting for.
         kept = bucket.enough_to_resume if self.is_overdrawn(client.tenant) else 0
-        if (lacking := max(prompt_tokens, kept) - bucket.left(self._now())) > 0:
+        if (lacking := max(prompt_tokens, kept) - bucket.left) > 0:
             wait_s = math.ceil(lacking * 60 / bucket.limit)
             message = f"this key has used its {bucket.limit} tokens a minute; retry in {wait_s} s"
             error = ApiError(429, message, "rate_limit_exceeded")
@@ -107,7 +107,7 @@ class Ledger:
         if (bucket := self._bucket(tenant)) is None:
             return False
         least = bucket.enough_to_resume if bucket.is_overdrawn else 0
-        bucket.is_overdrawn = bucket.left(self._now()) < least
+        bucket.is_overdrawn = bucket.left < least
         return bucket.is_overdrawn
 
     def add_request(self, usage: KeyUsage) -> None:

@@ -27,8 +27,9 @@ class FrameDelay:
 
     def losses(self, since: float, now: float) -> Losses:
         """For a sequence that was last heard of at `since`."""
-        if (late_s := min(self._late_s, now - since)) <= LATE_FRAME_S:
+        if self._late_s <= LATE_FRAME_S or now - since <= LATE_FRAME_S:
             return {}
+        late_s = min(self._late_s, now - since)
         # If this process missed its own tick as well, the bus is not to blame.
         paused_until, paused_s = self._overslept
         paused_s = max(paused_s if paused_until > since else 0.0, now - self._ticked - TICK_S)

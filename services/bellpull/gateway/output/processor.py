@@ -69,7 +69,7 @@ class OutputProcessor:
         if logprob:
             self.delta.scored.append(ScoredToken(token, logprob, self._text.length, is_end=is_end))
         # A special token has no text, unless the parser must see it.
-        if is_end or (self._tokenizer.is_special(token) and token not in self._markers):
+        if is_end or (token in self._tokenizer.special_tokens and token not in self._markers):
             return
         text, parser = self._text.add(self._tokenizer.bytes_of(token)), self._parser
         if parser:

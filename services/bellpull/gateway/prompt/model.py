@@ -1,11 +1,100 @@
-"""A model, as far as a gateway needs it to turn text into tokens and back."""
+"""A model as a gateway needs it. Its chat template is tried out, to learn what the model takes."""
 
+import re
 from dataclasses import dataclass
+from typing import Any
 
-from bellpull.gateway.prompt.detect import detect_caps, detect_markup
+from bellpull.gateway.errors import ApiError
+from bellpull.gateway.output.markup.base import Markup, Tool
+from bellpull.gateway.output.markup.gemma import Gemma4
+from bellpull.gateway.output.markup.harmony import Harmony
+from bellpull.gateway.output.markup.json_calls import (
+    Generic,
+    Granite,
+    Hermes,
+    Llama3,
+    Mistral,
+    MistralList,
+)
+from bellpull.gateway.output.markup.tagged import ThinkingTags
+from bellpull.gateway.output.markup.xml_calls import Xml
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas.messages import ModelCard
+
+_TAGGED = (Gemma4, Xml, Hermes, Mistral, MistralList, Llama3)
+_THINKING = (
+    ThinkingTags("<|channel>", "<channel|>", "thought\n", recurs=True),
+    ThinkingTags("[THINK]", "[/THINK]", recurs=True),
+    ThinkingTags("<think>", "</think>"),
+)
+_WRAPPERS = ("<response>", "</response>")  # Granite 3.3
+
+_PROBE = "Zq7probe"
+_TOOL = Tool("lookup", _PROBE, {"type": "object", "properties": {"key": {"type": "string"}}})
+_CALL = {"name": _TOOL.name, "arguments": {"key": "Zq7value"}}
+_CALLED: list[dict[str, Any]] = [
+    {"role": "user", "content": "a"},
+    {
+        "role": "assistant",
+        "content": "",
+        "tool_calls": [{"id": "a" * 9, "type": "function", "function": _CALL}],
+    },
+    {"role": "tool", "content": "b", "name": _TOOL.name, "tool_call_id": "a" * 9},
+]
+
+
+@dataclass(frozen=True)
+class TemplateCaps:
+    """Which conversations a chat template shows in full."""
+
+    takes_system: bool
+    takes_later_system: bool
+    takes_repeated_roles: bool
+    needs_parts: bool  # `content` must be a list of parts, and not a string
+
+
+def _rendered(template: ChatTemplate, messages: list[dict[str, Any]], **variables: Any) -> str:
+    try:
+        return template.render(messages, variables)
+    except ApiError:
+        return ""
+
+
+def detect_markup(template: ChatTemplate, tokenizer: Tokenizer) -> Markup:
+    source = template.source
+    thinking = next(
+        (t for t in _THINKING if t.closer in source or t.closer in tokenizer.added), None
+    )
+    if thinking and _WRAPPERS[0] in source:
+        thinking = thinking._replace(wrappers=_WRAPPERS)
+    text = _rendered(template, _CALLED, tools=[_TOOL.for_template()])
+    if re.search(Harmony.signature, text):
+        return Harmony()
+    if _PROBE in text and "Zq7value" in text:
+        for kind in _TAGGED:
+            if re.search(kind.signature, text):
+                return kind(thinking)
+    if _PROBE in text and re.search(Granite.signature, text):
+        return Granite(thinking)
+    return Generic(thinking)
+
+
+def detect_caps(template: ChatTemplate) -> TemplateCaps:
+    def shows(content: Any, *roles: str, at: int = 0) -> bool:
+        messages = [{"role": role, "content": "a"} for role in roles]
+        messages[at]["content"] = content
+        return _PROBE in _rendered(template, messages)
+
+    as_parts = [{"type": "text", "text": _PROBE}]
+    needs_parts = not shows(_PROBE, "user") and shows(as_parts, "user")
+    probe = as_parts if needs_parts else _PROBE
+    return TemplateCaps(
+        takes_system=shows(probe, "system", "user"),
+        takes_later_system=shows(probe, "system", "user", "assistant", "system", "user", at=3),
+        takes_repeated_roles=shows(probe, "user", "user"),
+        needs_parts=needs_parts,
+    )
 
 
 class ParsedCard:

@@ -44,6 +44,7 @@ class Tokenizer:
         self._added = inner.get_added_tokens_decoder()
         self.added: dict[str, int] = {t.content: index for index, t in self._added.items()}
         specials = {index: token for index, token in self._added.items() if token.special}
+        self.special_tokens = frozenset(specials)
         self._special_ids = {token.content: index for index, token in specials.items()}
         self._finder = SpecialTokenFinder(self._special_ids)
         self._secret = secrets.token_hex(8)
@@ -92,9 +93,6 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
-
-    def is_special(self, token: int) -> bool:
-        return token in self._added and bool(self._added[token].special)
 
     def bytes_of(self, token: int) -> bytes:
         if token not in self._bytes:

@@ -1,8 +1,8 @@
 """The routes and the fields of /v1/messages."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
 from bellpull.gateway.errors import bad_request
@@ -19,18 +19,19 @@ from bellpull.gateway.http.chat_body import (
     turn,
     unknown_part,
 )
-from bellpull.gateway.http.generate import GenerationResponse, PreparedRequest
+from bellpull.gateway.http.generate import generation_endpoint
 from bellpull.gateway.http.generation_body import (
     UNSUPPORTED,
-    NeutralValues,
+    Prepared,
     grammar_of_format,
-    neutral_if_off,
+    neutral,
     read_generation,
 )
 from bellpull.gateway.output.markup.base import Message
 from bellpull.gateway.prompt.chat import ToolChoice
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
 from bellpull.gateway.prompt.images.sources import ImageSource
+from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.service import Gateway
 
 # A system block that starts so is dropped: it differs in each request, and would defeat the cache.
@@ -119,10 +120,8 @@ class _OutputConfig(Fields):
 
 
 class MessagesBody(ChatBody):
-    unsupported: ClassVar[NeutralValues] = {
-        **UNSUPPORTED,
-        **neutral_if_off("mcp_servers", "container"),
-    }
+    id_prefix = "msg_"
+    unsupported = UNSUPPORTED | neutral("mcp_servers container")
 
     n: Literal[1] = 1
     messages: Items[_AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -164,22 +163,14 @@ class MessagesBody(ChatBody):
         given = self.output_config.format or self.output_format
         return grammar_of_format(given, "output_config.format") or super().format_grammar()
 
-
-async def _messages(gateway: Gateway, request: Request) -> PreparedRequest:
-    body, model = await read_generation(gateway, request, MessagesBody)
-    return PreparedRequest(await body.to_chat_request(gateway, model), body.stream, MessagesWriter)
+    async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
+        return await self.to_chat_request(gateway, model), MessagesWriter
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/messages")
-    async def messages() -> Response:
-        return GenerationResponse(gateway, "chat", "msg_", _messages)
+def add_routes(router: APIRouter, gateway: Gateway) -> None:
+    router.post("/messages")(generation_endpoint(gateway, MessagesBody))
 
     @router.post("/messages/count_tokens")
     async def count(request: Request) -> dict[str, int]:
         body, model = await read_generation(gateway, request, MessagesBody)
         return {"input_tokens": await body.count_tokens(gateway, model)}
-
-    return router

@@ -6,11 +6,7 @@ from pydantic_core import from_json
 
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.errors import anthropic_error, new_id
-from bellpull.gateway.http.writers import (
-    Json,
-    ReplyWriter,
-    named_event,
-)
+from bellpull.gateway.http.writers import Json, ReplyWriter, named_event
 from bellpull.gateway.output.markup.parts import Kind, Part
 from bellpull.gateway.output.processor import Delta
 from bellpull.gateway.request import RequestState

@@ -2,26 +2,25 @@
 
 from functools import partial
 from importlib.metadata import version
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from bellpull.gateway.http.body import Items
-from bellpull.gateway.http.generate import GenerationResponse, PreparedRequest
+from bellpull.gateway.http.generate import generation_endpoint
 from bellpull.gateway.http.generation_body import (
     LLAMA_ONLY,
     MAX_TOP_LOGPROBS,
     GenerationBody,
-    NeutralValues,
-    neutral_if_off,
+    Prepared,
+    neutral,
     read_generation,
-    with_defaults,
 )
 from bellpull.gateway.http.llama.tokenizing import MixedPrompt, mixed_prompt
 from bellpull.gateway.http.llama.writer import LlamaWriter
-from bellpull.gateway.http.openai.bodies import ChatCompletionBody
+from bellpull.gateway.http.openai.routes import ChatCompletionBody
 from bellpull.gateway.http.samplers import LLAMA_ORDER, SamplerFields, Share
 from bellpull.gateway.http.writers import Json
 from bellpull.gateway.limits.offload import on_body
@@ -35,7 +34,7 @@ from bellpull_schemas.messages import SamplerName
 class LlamaCompletionBody(GenerationBody):
     """It has llama-server's defaults, and ignores the fields that llama-server ignores."""
 
-    unsupported: ClassVar[NeutralValues] = {**LLAMA_ONLY, **neutral_if_off("response_fields")}
+    unsupported = LLAMA_ONLY | neutral("response_fields")
 
     prompt: Any = ""
     temperature: float = Field(0.8, ge=0, le=100)
@@ -56,27 +55,24 @@ class LlamaCompletionBody(GenerationBody):
         settings = self.model_dump(include=set(SamplerFields.model_fields))
         return {**settings, "n_predict": self.max_tokens, "n_probs": self.n_probs}
 
-
-async def _completion(gateway: Gateway, request: Request) -> PreparedRequest:
-    body, model = await read_generation(gateway, request, LlamaCompletionBody)
-    prompts = await on_body(lambda: [encode(model, parts) for parts in body.prompts()])
-    generation = await body.to_request(model, prompts, body.n_probs or None)
-    # Every reply repeats the settings, and the client's own `logit_bias` may be megabytes.
-    settings = body.settings() | {"logit_bias": generation.sampling.logit_bias}
-    lists_tokens = body.return_tokens or body.stream
-    writer = partial(LlamaWriter, settings=settings, lists_tokens=lists_tokens)
-    return PreparedRequest(generation, body.stream, writer)
+    async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
+        prompts = await on_body(lambda: [encode(model, parts) for parts in self.prompts()])
+        generation = await self.to_request(model, prompts, self.n_probs or None)
+        # Every reply repeats the settings, and the client's own `logit_bias` may be megabytes.
+        settings = self.settings() | {"logit_bias": generation.sampling.logit_bias}
+        lists_tokens = self.return_tokens or self.stream
+        return generation, partial(LlamaWriter, settings=settings, lists_tokens=lists_tokens)
 
 
 def _props(gateway: Gateway, model: ServedModel) -> Json:
     card, template = model.card, model.card.template
     engines = [s for s in gateway.fleet.engines.values() if s.model == model.name]
     defaults = gateway.settings.defaults
-    params = with_defaults(LlamaCompletionBody.model_validate({}), model, defaults).settings()
-    on_v1 = with_defaults(GenerationBody.model_validate({}), model, defaults)
+    params = LlamaCompletionBody.model_validate({}).with_defaults(model, defaults).settings()
+    on_v1 = SamplerFields.model_validate({}).with_defaults(model, defaults)
     return {
         "default_generation_settings": {"n_ctx": model.longest, "params": params},
-        "v1_generation_settings": on_v1.model_dump(include=set(SamplerFields.model_fields)),
+        "v1_generation_settings": on_v1.model_dump(),
         "total_slots": sum(status.slots for status in engines if not status.draining),
         "model_alias": model.name,
         "model_path": model.name,
@@ -92,12 +88,8 @@ def _json(body: Json) -> Response:
     return Response(msgspec.json.encode(body), media_type="application/json")
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/completion")
-    async def complete() -> Response:
-        return GenerationResponse(gateway, "text_completion", "cmpl-", _completion)
+def add_routes(router: APIRouter, gateway: Gateway) -> None:
+    router.post("/completion")(generation_endpoint(gateway, LlamaCompletionBody))
 
     @router.get("/props")
     async def props(model: str | None = None) -> Response:
@@ -109,5 +101,3 @@ def routes(gateway: Gateway) -> APIRouter:
         card, chat = model.card, await body.read_conversation()
         show = card.tokenizer.unescape_special
         return await with_template(lambda: _json({"prompt": show(render(card, chat)[0])}))
-
-    return router

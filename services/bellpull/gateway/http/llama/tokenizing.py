@@ -108,9 +108,7 @@ def _sent(parts: Iterator[bytes], tokens: int) -> Response:
     return StreamingResponse(made(), media_type="application/json")
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
+def add_routes(router: APIRouter, gateway: Gateway) -> None:
     @router.post("/tokenize")
     async def tokenize(request: Request) -> Response:
         body = await read_body(gateway.budgets, request, _Tokenize)
@@ -124,5 +122,3 @@ def routes(gateway: Gateway) -> APIRouter:
         model = gateway.catalog.find(body.model)
         await on_body(lambda: check_tokens(model, body.tokens, "tokens"))
         return _sent(body.answer(model), len(body.tokens))
-
-    return router

@@ -1,9 +1,9 @@
 """OpenAI's Responses API, for clients that send the whole history each time."""
 
 from functools import partial
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Request
 from pydantic import BeforeValidator, Field
 
 from bellpull.gateway.errors import bad_request, quoted
@@ -18,22 +18,23 @@ from bellpull.gateway.http.chat_body import (
     tool_call,
     turn,
 )
-from bellpull.gateway.http.generate import GenerationResponse, PreparedRequest
+from bellpull.gateway.http.generate import generation_endpoint
 from bellpull.gateway.http.generation_body import (
     UNSUPPORTED,
-    NeutralValues,
+    Prepared,
     grammar_of_format,
-    neutral_if_off,
+    neutral,
     read_generation,
 )
-from bellpull.gateway.http.openai.bodies import content_of
 from bellpull.gateway.http.openai.responses_writer import ResponsesWriter
+from bellpull.gateway.http.openai.routes import content_of
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.http.writers import encoded
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
 from bellpull.gateway.prompt.chat import ToolChoice
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
+from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.service import Gateway
 
 _ECHOED = {"instructions", "metadata", "parallel_tool_calls", "temperature", "tool_choice", "top_p"}
@@ -89,10 +90,8 @@ def _as_items(given: Any) -> Any:
 
 
 class ResponsesBody(ChatBody):
-    unsupported: ClassVar[NeutralValues] = {
-        **UNSUPPORTED,
-        **neutral_if_off("background", "prompt", "top_logprobs"),
-    }
+    id_prefix = "resp_"
+    unsupported = UNSUPPORTED | neutral("background prompt top_logprobs")
 
     n: Literal[1] = 1
     input: Annotated[Items[_InputItem], BeforeValidator(_as_items)] = Field(
@@ -147,26 +146,16 @@ class ResponsesBody(ChatBody):
         }
         return {name: encoded(value) for name, value in fields.items()}
 
-
-async def _respond(gateway: Gateway, request: Request) -> PreparedRequest:
-    body, model = await read_generation(gateway, request, ResponsesBody)
-    generation = await body.to_chat_request(gateway, model)
-    return PreparedRequest(
-        generation, body.stream, partial(ResponsesWriter, echoed=await on_body(body.echoed))
-    )
+    async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
+        generation = await self.to_chat_request(gateway, model)
+        return generation, partial(ResponsesWriter, echoed=await on_body(self.echoed))
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
-
-    @router.post("/responses")
-    async def respond() -> Response:
-        return GenerationResponse(gateway, "chat", "resp_", _respond)
+def add_routes(router: APIRouter, gateway: Gateway) -> None:
+    router.post("/responses")(generation_endpoint(gateway, ResponsesBody))
 
     @router.post("/responses/input_tokens")
     async def count(request: Request) -> dict[str, Any]:
         body, model = await read_generation(gateway, request, ResponsesBody)
         tokens = await body.count_tokens(gateway, model)
         return {"object": "response.input_tokens", "input_tokens": tokens}
-
-    return router

@@ -78,8 +78,7 @@ def _span_s(given: str) -> float:
     raise bad_request(f"`seconds` is {quoted(given)}; give 0 to {LONGEST_SPAN_S}", "seconds")
 
 
-def routes(gateway: Gateway) -> APIRouter:
-    router = APIRouter()
+def add_routes(router: APIRouter, gateway: Gateway) -> None:
     static = _read_files()
     renderer = WorkerPool("bellpull.gateway.http.pages.markdown", "to be rendered", MAX_WAITING)
 
@@ -111,5 +110,3 @@ def routes(gateway: Gateway) -> APIRouter:
         windows_s = _span_s(request.query_params.get("seconds", "1"))
         body = msgspec.json.encode(await fleet_state(gateway, request_context().client, windows_s))
         return Response(body, media_type="application/json")
-
-    return router

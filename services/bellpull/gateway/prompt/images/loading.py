@@ -29,7 +29,7 @@ async def load(
     if any(picture.is_remote for picture in pictures) and settings.allow_remote_images:
         # Their sizes are not known until they are here.
         most = MAX_TILE_BYTES + min(MAX_FILE_BYTES, len(pictures) * MAX_REMOTE_BYTES)
-        ctx.charges["images"] = await budget.take(ctx.client.owner, most)
+        await ctx.charge("images", budget, most)
     files, tiles = [], 0
     for number, picture in enumerate(pictures, 1):
         files.append(data := await file_of(number, picture, settings.allow_remote_images))
@@ -41,7 +41,7 @@ async def load(
         if sum(map(len, files)) > MAX_FILE_BYTES:
             raise bad_image(number, f"takes the request's files over {MAX_FILE_BYTES >> 20} MiB")
     if "images" not in ctx.charges:
-        ctx.charges["images"] = await budget.take(ctx.client.owner, tiles * tile_bytes)
+        await ctx.charge("images", budget, tiles * tile_bytes)
     images = [
         await offload(LARGE, partial(_cut, number, data, vision, picture.is_coarse))
         for number, (data, picture) in enumerate(zip(files, pictures, strict=True), 1)
