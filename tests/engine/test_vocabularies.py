@@ -155,6 +155,14 @@ def test_a_folder_that_nests_its_text_model_gives_its_ends_and_template(tiny, tm
     assert (vocabulary.eos_tokens, vocabulary.chat_template) == ({1, 7, 9}, "with images")
 
 
+@pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
+def test_an_end_that_is_no_id_is_refused_with_its_files_name(tiny, tmp_path, name):
+    folder = shutil.copytree(tiny, tmp_path / "model")
+    (folder / name).write_text(json.dumps({"eos_token_id": "</s>"}))
+    with pytest.raises(SetupError, match=f"/{name} is not valid: .*eos_token_id"):
+        folder_vocabulary(read_folder(folder))
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     "name",
