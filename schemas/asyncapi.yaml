@@ -949,7 +949,7 @@ components:
         type:
           enum:
           - QueueNews
-        line:
+        queue_id:
           type: string
           pattern: ^[A-Za-z0-9_-]{1,64}\Z
         serial:
@@ -966,7 +966,7 @@ components:
           default: []
       required:
       - type
-      - line
+      - queue_id
       - serial
     Rejected:
       title: Rejected

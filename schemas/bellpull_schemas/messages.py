@@ -127,7 +127,7 @@ class QueueNews(Message):
     notices any loss, and waiting attempts need never be listed again.
     """
 
-    line: Id  # a new one each time that the gateway begins to have attempts waiting
+    queue_id: Id  # a new one each time that the gateway begins to have attempts waiting
     serial: int
     queued: list[int] = []
     placed: list[int] = []

@@ -156,7 +156,7 @@ async def test_waiting_work_costs_nothing_per_tick():
 
 @simulated
 async def test_large_submissions_are_metered_onto_the_bus_and_others_pass(monkeypatch):
-    monkeypatch.setattr("bellpull.gateway.attempts.outbox.BYTES_PER_TICK", 2000)
+    monkeypatch.setattr("bellpull.gateway.attempts.submit_queue.BYTES_PER_TICK", 2000)
     world, _ = await fleet({"config": SchedulerConfig(16), "costs": (0.001, 0)})
     large = [world.request(words(1500, n), 1, tenant="a") for n in range(8)]
     small = world.request(words(5), 1, tenant="b")

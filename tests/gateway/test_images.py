@@ -228,16 +228,16 @@ async def test_images_wait_for_memory_before_they_are_decoded(model, monkeypatch
     chat = validated(
         {"messages": user([part(file_of(noise(8, 8)))])}, ChatCompletionBody
     ).conversation()
-    visits = [RequestContext(Client(owner=owner)) for owner in "aab"]
+    contexts = [RequestContext(Client(owner=owner)) for owner in "aab"]
 
-    async def ask(visit):
-        CURRENT.set(visit)
+    async def ask(ctx):
+        CURRENT.set(ctx)
         return len((await build_prompt(model, chat, GatewaySettings(), budget)).tiles)
 
-    assert await asyncio.create_task(ask(visits[0])) == 17
-    waiting, other = (asyncio.create_task(ask(visit)) for visit in visits[1:])
+    assert await asyncio.create_task(ask(contexts[0])) == 17
+    waiting, other = (asyncio.create_task(ask(ctx)) for ctx in contexts[1:])
     assert (await other, len(decodes), waiting.done()) == (17, 2, False)
-    visits[0].release("images")
+    contexts[0].release("images")
     assert await waiting == 17
 
 

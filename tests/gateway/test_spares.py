@@ -43,7 +43,9 @@ class Desk:
         self.seed += 1
         sampling = Sampling(seed=self.seed, **sampling)
         model = self.gateway.catalog.find(None)
-        generation = make_request(model, [prompt], sampling, max_tokens=TOKENS, is_seeded=is_seeded)
+        generation = make_request(
+            model, tenant, [prompt], sampling, max_tokens=TOKENS, is_seeded=is_seeded
+        )
         now = asyncio.get_running_loop().time()
         origin = Origin(
             f"request-{self.seed}", Client(tenant, tenant), tracing.context_from({}), now

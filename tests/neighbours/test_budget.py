@@ -60,12 +60,12 @@ async def test_limits_hold_and_nothing_leaks_whoever_gives_up(seed):
         await budget.take(owner, amount)
 
 
-async def test_one_owners_slow_work_never_fills_a_lane():
-    lane, go = FairThreadPool(2, "for it"), threading.Event()
+async def test_one_owners_slow_work_never_fills_a_thread_pool():
+    pool, go = FairThreadPool(2, "for it"), threading.Event()
 
     async def run(owner, work):
         CURRENT.set(RequestContext(Client(owner=owner)))
-        return await lane.run(work)
+        return await pool.run(work)
 
     flood = [asyncio.create_task(run("a", go.wait)) for _ in range(5)]
     await asyncio.sleep(0)

@@ -325,7 +325,7 @@ class Request:
         sampling = Sampling(seed=seed, ignore_eos=not eos, logprobs=0 if scored else None)
         try:
             generation = make_request(
-                *(gateway.catalog.find(model), [prompt], sampling, (stop,) if stop else ()),
+                *(gateway.catalog.find(model), tenant, [prompt], sampling, (stop,) if stop else ()),
                 choices=n,
                 max_tokens=tokens,
                 scores_prompt=scored,

@@ -8,7 +8,7 @@ import time
 from bellpull.bus.base import Bus
 from bellpull.bus.silence import Silence
 from bellpull.gateway.errors import ApiError, bad_request, quoted, unavailable
-from bellpull.gateway.fleet import Fleet
+from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas import subjects
@@ -20,7 +20,9 @@ log = logging.getLogger(__name__)
 
 
 class Catalog:
-    def __init__(self, bus: Bus, gateway: str, fleet: Fleet, settings: GatewaySettings) -> None:
+    def __init__(
+        self, bus: Bus, gateway: str, fleet: FleetStatus, settings: GatewaySettings
+    ) -> None:
         self.broken: dict[str, str] = {}  # why a card cannot be used, by its digest
         self._bus = bus
         self._gateway = gateway

@@ -17,7 +17,6 @@ from opentelemetry.context import Context
 from bellpull.bus.base import Bus
 from bellpull.bus.silence import Silence
 from bellpull.gateway.attempts.liveness import SILENCE_TICKS, Liveness
-from bellpull.gateway.attempts.outbox import Outbox
 from bellpull.gateway.attempts.state import (
     Accepted,
     Event,
@@ -27,8 +26,9 @@ from bellpull.gateway.attempts.state import (
     Tokens,
     TrackedSequence,
 )
+from bellpull.gateway.attempts.submit_queue import SubmitQueue
 from bellpull.gateway.errors import ApiError, bad_request, unavailable
-from bellpull.gateway.fleet import Fleet
+from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.ledger import Ledger
 from bellpull.gateway.observability.metrics import GatewayMetrics
 from bellpull.gateway.observability.stalls import FrameDelay, SequenceStalls, SharedWait
@@ -61,7 +61,7 @@ class Failover:
         self,
         bus: Bus,
         gateway: str,
-        fleet: Fleet,
+        fleet: FleetStatus,
         ledger: Ledger,
         metrics: GatewayMetrics,
         engine_wait_s: float,
@@ -77,7 +77,7 @@ class Failover:
         self._submissions: dict[Submission, None] = {}
         self._by_attempt: dict[int, TrackedSequence] = {}
         self._next_attempt = 0
-        self._outbox = Outbox()
+        self._unsent = SubmitQueue()
         self._liveness = Liveness()
         self._stopped = Silence[TrackedSequence](RECORD_TICKS)
         patience = SILENCE_TICKS + engine_wait_s / m.TICK_S
@@ -154,7 +154,7 @@ class Failover:
         (submission := sequence.submission).sequences.remove(sequence)
         if not submission.sequences:
             del self._submissions[submission]
-            self._outbox.remove(submission)
+            self._unsent.remove(submission)
             self._unanswered.forget(submission)
             self._without_engine.forget(submission)
 
@@ -169,17 +169,17 @@ class Failover:
                 SharedWait(cause, self._detector(submission), new)
             for sequence in own:
                 self._drop_attempt(sequence)
-            self._outbox.add(submission)
+            self._unsent.add(submission)
             self._flush(submission.submit.owner)
 
     def _flush(self, owner: str) -> None:
-        while not self._ledger.is_overdrawn(owner) and (submission := self._outbox.pop(owner)):
+        while not self._ledger.is_overdrawn(owner) and (submission := self._unsent.pop(owner)):
             alike: dict[object, Sequences] = {}  # those that one Submit can describe
             for s in submission.sequences:
                 if s.attempt < 0:
                     alike.setdefault((s.fingerprint, s.was_lost, s.had_slot), []).append(s)
             for sequences in alike.values():
-                self._outbox.spend(owner, self._send(submission, sequences))
+                self._unsent.spend(owner, self._send(submission, sequences))
 
     def _send(self, submission: Submission, sequences: Sequences) -> int:
         for sequence in sequences:
@@ -254,7 +254,7 @@ class Failover:
         if (in_doubt := self._liveness.follow(news)) is None:
             return
         for sequence in (queued := self._unplaced(news.queued)):
-            self._liveness.queued(sequence, news.line)
+            self._liveness.queued(sequence, news.queue_id)
         for sequence in self._unplaced(news.placed):
             self._liveness.placed(sequence)
         for submission in _by_submission(queued):
@@ -356,7 +356,7 @@ class Failover:
         self._unanswered.tick()
         self._recover(self._liveness.tick())
         self._pause_overdrawn()
-        for owner in self._outbox.tick():
+        for owner in self._unsent.tick():
             self._flush(owner)
         for submission in self._without_engine.tick():
             if self._lacks_engine(submission):

@@ -8,7 +8,7 @@ SILENCE_TICKS = 6
 FAILURE_TICKS = round(90 / TICK_S)
 
 
-class Fleet:
+class FleetStatus:
     def __init__(self) -> None:
         self.engines: dict[str, EngineStatus] = {}
         self.version = 0  # of `engines`

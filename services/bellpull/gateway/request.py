@@ -15,7 +15,6 @@ from bellpull.gateway.limits.context import Client
 from bellpull.gateway.observability.totals import Totals
 from bellpull.gateway.output.processor import Delta, OutputOptions, OutputProcessor
 from bellpull_schemas.messages import Logprob, Lookups, Record, Sampling, Tile, weights_of
-from bellpull_schemas.pages import short_chain
 
 # Log-probabilities that wait for a client, alternatives included.
 MAX_HELD_LOGPROBS = 2_000_000
@@ -41,6 +40,7 @@ class GenerationRequest:
     longest: int
     output: OutputOptions
     prompts: list[list[int]]
+    page_hashes: list[list[int]]  # by prompt
     sampling: Sampling
     choices: int = 1  # for each prompt
     max_tokens: int | None = None
@@ -48,7 +48,6 @@ class GenerationRequest:
     is_seeded: bool = True  # whether the client chose the seed
     tiles: list[Tile] = field(default_factory=list)
     pixels: dict[bytes, bytes] = field(default_factory=dict)  # of the tiles, by digest
-    _hashes: dict[str, list[list[int]]] = field(default_factory=dict, init=False)  # by tenant
 
     @property
     def prompt_tokens(self) -> int:
@@ -66,12 +65,6 @@ class GenerationRequest:
         tokens = sum(map(self.token_limit, self.prompts)) if never_stops else 0
         tokens += self.prompt_tokens - len(self.prompts) if self.scores_prompt else 0
         return tokens * self.choices * (1 + alternatives)
-
-    def page_hashes(self, tenant: str) -> list[list[int]]:
-        """By prompt. The first call takes time, and can be made off the event loop."""
-        if tenant not in self._hashes:
-            self._hashes[tenant] = [short_chain(tenant, p, self.tiles) for p in self.prompts]
-        return self._hashes[tenant]
 
 
 class Origin(NamedTuple):

@@ -5,7 +5,7 @@ import asyncio
 from bellpull.gateway.attempts.state import Accepted, Finished, Submission, Tokens
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.failover import Failover
-from bellpull.gateway.fleet import Fleet
+from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.budget import Budget, Charge
 from bellpull.gateway.limits.ledger import Ledger
 from bellpull.gateway.observability.metrics import GatewayMetrics
@@ -17,7 +17,7 @@ class RequestTable:
     def __init__(
         self,
         failover: Failover,
-        fleet: Fleet,
+        fleet: FleetStatus,
         ledger: Ledger,
         budget: Budget,
         metrics: GatewayMetrics,
@@ -44,7 +44,7 @@ class RequestTable:
                 token_ids=generation.token_ids,
                 tenant=client.tenant,
                 prompt=prompt,
-                page_hashes=generation.page_hashes(client.tenant)[index],
+                page_hashes=generation.page_hashes[index],
                 max_tokens=generation.token_limit(prompt),
                 sampling=generation.sampling,
                 attempts=[],

@@ -5,7 +5,7 @@ import asyncio
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.gateway.catalog import Catalog
 from bellpull.gateway.failover import Failover
-from bellpull.gateway.fleet import Fleet
+from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.budget import Budgets
 from bellpull.gateway.limits.keyring import Keyring
 from bellpull.gateway.limits.ledger import Ledger
@@ -37,7 +37,7 @@ class Gateway:
         if settings.is_alone:
             self.knows_fleet.set()
         self.metrics = metrics = GatewayMetrics()
-        self.fleet = fleet = Fleet()
+        self.fleet = fleet = FleetStatus()
         self.catalog = Catalog(bus, self.id, fleet, settings)
         self.keys = Keyring(settings)
         self.ledger = ledger = Ledger(self.id, self.keys.tokens_per_minute)

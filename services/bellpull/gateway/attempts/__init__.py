@@ -1,1 +1,1 @@
-"""The parts of failover.py: its records, its watch for lost attempts, and its outbox."""
+"""The parts of failover.py: its records, its watch for lost attempts, and its queue to the bus."""

@@ -61,11 +61,11 @@ class Liveness:
     def follow(self, news: QueueNews) -> list[TrackedSequence] | None:
         """Returns the queue's sequences if earlier news was lost, and None if this news is old."""
         previous = news.serial - bool(news.queued or news.placed)
-        queue = self._queues.setdefault(news.line, _AllocatorQueue(previous))
+        queue = self._queues.setdefault(news.queue_id, _AllocatorQueue(previous))
         if (missed := previous - queue.serial) < 0:
             return None
         queue.serial = news.serial
-        self._live_queues.heard(news.line)
+        self._live_queues.heard(news.queue_id)
         return list(queue.sequences) if missed else []
 
     def tick(self) -> list[TrackedSequence]:

@@ -33,7 +33,7 @@ class TrackedSequence:
     position: int  # of the next token that is wanted
     stalls: SequenceStalls | None = None  # None while no client waits for it
     generated: list[int] = field(default_factory=list)
-    attempt: int = -1  # -1 while it waits in the outbox
+    attempt: int = -1  # -1 while it waits to be sent
     queue: str | None = None  # the allocator's queue that has this attempt
     engine: str | None = None  # that runs this attempt
     fingerprint: str | None = None  # of the engine that made its last token

@@ -116,15 +116,14 @@ class GenerationResponse(Response):
             self._gateway.requests.close(state)
 
     async def _admit(self, generation: GenerationRequest, stream: bool) -> None:
-        gateway, ctx, tokens = self._gateway, self._ctx, generation.prompt_tokens
+        gateway, ctx = self._gateway, self._ctx
         if not stream:
             check_logprob_count(generation.min_logprobs())
-        await offload(tokens, partial(generation.page_hashes, ctx.client.tenant))
         await ctx.charge("prompts", gateway.budgets.prompts, _kept_bytes(generation, ctx))
         ctx.release("reading")
         if gateway.is_closing:
             raise unavailable("this gateway is shutting down; retry")
-        gateway.ledger.admit(ctx.client, tokens)
+        gateway.ledger.admit(ctx.client, generation.prompt_tokens)
 
     async def _watch_client(self, receive: Receive, state: RequestState) -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -19,6 +19,7 @@ from bellpull.gateway.http.body import (
 )
 from bellpull.gateway.http.samplers import SamplerFields, aliased
 from bellpull.gateway.http.writers import ReplyWriter
+from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.prompt.grammars.compile import (
     CHECKER,
@@ -190,7 +191,9 @@ class GenerationBody(SamplerFields):
             grammar = await CHECKER.run(lambda: serialized(compiled(source)))
         sampling = await self.sampling(model, logprobs, grammar or "")
         more |= {"choices": self.n, "max_tokens": self.limit(), "is_seeded": self.is_seeded}
-        return await on_body(lambda: make_request(model, prompts, sampling, self.stops(), **more))
+        given = (model, request_context().client.tenant, prompts, sampling)
+        tokens = sum(map(len, prompts))
+        return await on_body(lambda: make_request(*given, self.stops(), **more), least=tokens)
 
 
 Body = TypeVar("Body", bound=GenerationBody)

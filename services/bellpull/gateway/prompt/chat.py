@@ -55,7 +55,7 @@ class Conversation:
     continues: bool = False  # whether a last turn of the assistant's is to be carried on
     inlines_reasoning: bool = False
 
-    def pictures(self) -> list[ImageSource]:
+    def images(self) -> list[ImageSource]:
         return [
             p for message in self.messages for p in message["content"] if type(p) is ImageSource
         ]
@@ -192,14 +192,14 @@ def _tiles(
 async def _images(
     model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
 ) -> "list[TiledImage]":
-    if not (pictures := chat.pictures()):
+    if not (sources := chat.images()):
         return []
     if (vision := model.card.vision) is None:
         message = f"{model.name!r} takes no images; leave them out, or serve a model that does"
         raise bad_request(message, "messages", "invalid_image", message)
     from bellpull.gateway.prompt.images.loading import load  # Pillow is slow to import
 
-    return await load(pictures, vision, settings, budget)
+    return await load(sources, vision, settings, budget)
 
 
 async def with_template(work: Callable[[], T]) -> T:

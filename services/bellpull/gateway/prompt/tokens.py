@@ -8,6 +8,7 @@ from bellpull.gateway.output.processor import OutputOptions
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.request import GenerationRequest
 from bellpull_schemas.messages import Sampling
+from bellpull_schemas.pages import short_chain
 
 
 def check_tokens(model: ServedModel, tokens: list[int], param: str) -> None:
@@ -44,6 +45,7 @@ def encode(model: ServedModel, parts: list[str | int]) -> list[int]:
 
 def make_request(
     model: ServedModel,
+    tenant: str,
     prompts: list[list[int]],
     sampling: Sampling,
     stops: tuple[str, ...] = (),
@@ -56,7 +58,8 @@ def make_request(
         if len(prompt) + (fields.get("max_tokens") != 0) > model.longest:
             raise _too_long(model, f"{len(prompt)} tokens")
         check_tokens(model, prompt, "prompt")
+    hashes = [short_chain(tenant, prompt, fields.get("tiles", [])) for prompt in prompts]
     output = OutputOptions(model.card.tokenizer, model.card.markup, stops, expected)
     return GenerationRequest(
-        model.name, model.card.token_ids, model.longest, output, prompts, sampling, **fields
+        model.name, model.card.token_ids, model.longest, output, prompts, hashes, sampling, **fields
     )

@@ -44,7 +44,7 @@ def _as_blocks(given: Any) -> Any:
     return [{"text": given}] if isinstance(given, str) else given
 
 
-Blocks = Annotated[Items["_Block"], BeforeValidator(_as_blocks)]
+Blocks = Annotated[Items["_ContentBlock"], BeforeValidator(_as_blocks)]
 
 
 class _Source(Fields):
@@ -53,7 +53,7 @@ class _Source(Fields):
     url: str = ""
 
 
-class _Block(Fields):
+class _ContentBlock(Fields):
     type: str = "text"
     text: str = ""
     thinking: str = ""
@@ -87,7 +87,7 @@ class _AnthropicMessage(Fields):
     content: Blocks = Field(default=[])
 
     def turns(self) -> list[Message]:
-        def of(kind: str) -> list[_Block]:
+        def of(kind: str) -> list[_ContentBlock]:
             return [block for block in self.content if block.type == kind]
 
         # These endings also match the blocks of Anthropic's server-side tools, which are dropped.

@@ -67,8 +67,8 @@ class _Tokenize(Fields):
                 tokens.append(part)
                 continue
             text = part if self.parse_special else tokenizer.escape_special(part)
-            for piece in tokenizer.chunks(text, with_bos=self.add_special and at == 0):
-                tokens.extend(piece)
+            for chunk in tokenizer.chunks(text, with_bos=self.add_special and at == 0):
+                tokens.extend(chunk)
         return tokens
 
     def answer(self, model: ServedModel, tokens: "array[int]") -> Iterator[bytes]:

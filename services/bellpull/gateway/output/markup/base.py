@@ -48,7 +48,7 @@ class ExpectedReply:
     inlines_reasoning: bool = False  # whether it stays in the content, between <think> tags
 
 
-class Reader(Scanner):
+class MarkupReader(Scanner):
     def __init__(self, expected: ExpectedReply) -> None:
         super().__init__()
         self.expected = expected
@@ -72,7 +72,7 @@ class Markup(ABC):
         """Appends `prefill`, which is the start of the answer if the client wrote one."""
 
     @abstractmethod
-    def read(self, reader: Reader) -> Reading[None]:
+    def read(self, reader: MarkupReader) -> Reading[None]:
         """Reads the reply into `reader.out`, and returns when the turn is over."""
 
     @abstractmethod
@@ -91,7 +91,7 @@ class MarkupParser:
     """Takes one reply apart as it arrives."""
 
     def __init__(self, markup: Markup, expected: ExpectedReply) -> None:
-        self._reader = Reader(expected)
+        self._reader = MarkupReader(expected)
         self._reading = markup.read(self._reader)
         self.out = self._reader.out
         self.is_done = False  # the markup says that the turn is over

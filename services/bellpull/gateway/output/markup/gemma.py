@@ -2,7 +2,7 @@
 
 import json
 
-from bellpull.gateway.output.markup.base import NAME, Reader, Tool
+from bellpull.gateway.output.markup.base import NAME, MarkupReader, Tool
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.scanner import Reading
 from bellpull.gateway.output.markup.tagged import Tagged
@@ -73,7 +73,7 @@ class Gemma4(Tagged):
     inner = (_QUOTE,)
     ends = ("<|tool_response>",)
 
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         yield from reader.take("call:")
         name = yield from reader.span(NAME)
         if not name or (yield from reader.peek()) != "{":

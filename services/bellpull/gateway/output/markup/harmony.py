@@ -8,8 +8,8 @@ from bellpull.gateway.output.markup.base import (
     NAME,
     ExpectedReply,
     Markup,
+    MarkupReader,
     Message,
-    Reader,
     ReplyStart,
     Tool,
 )
@@ -50,7 +50,7 @@ class Harmony(Markup):
             return prompt, ReplyStart.FREELY
         return f"{prompt}{_CHANNEL}final{_MESSAGE}{prefill}", ReplyStart.IN_ANSWER
 
-    def read(self, reader: Reader) -> Reading[None]:
+    def read(self, reader: MarkupReader) -> Reading[None]:
         found = _END
         if reader.expected.begins is ReplyStart.IN_ANSWER:
             found = yield from self._read_message(reader, "")
@@ -60,7 +60,7 @@ class Harmony(Markup):
                 return
             found = yield from self._read_message(reader, found + header)
 
-    def _read_header(self, reader: Reader) -> Reading[str]:
+    def _read_header(self, reader: MarkupReader) -> Reading[str]:
         """Returns "" if the reply ends first."""
         before: list[str] = []
         found = yield from reader.until((_MESSAGE, *_TURN_ENDS), before.append)
@@ -71,7 +71,7 @@ class Harmony(Markup):
             reader.out.content(text)
         return ""
 
-    def _read_message(self, reader: Reader, header: str) -> Reading[str]:
+    def _read_message(self, reader: MarkupReader, header: str) -> Reading[str]:
         """Returns the marker that ended it."""
         out, markers = reader.out, self.markers(reader.expected)
         sink = out.content

@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 
-from bellpull.gateway.output.markup.base import NAME, ExpectedReply, Message, Reader, Tool
+from bellpull.gateway.output.markup.base import NAME, ExpectedReply, MarkupReader, Message, Tool
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.scanner import Reading, Sink, discard
 from bellpull.gateway.output.markup.tagged import Tagged
@@ -20,14 +20,14 @@ To call one, write:
 Its result comes back inside <tool_response> tags. If you need no tool, answer as usual."""
 
 
-def _read_string(reader: Reader, sink: Sink) -> Reading[None]:
+def _read_string(reader: MarkupReader, sink: Sink) -> Reading[None]:
     """Reads from after the opening quote."""
     while (found := (yield from reader.until(('"', "\\"), sink))) == "\\":
         sink(found + (yield from reader.character()))
     sink(found)
 
 
-def _read_value(reader: Reader, sink: Sink, closers: tuple[str, ...] = ()) -> Reading[None]:
+def _read_value(reader: MarkupReader, sink: Sink, closers: tuple[str, ...] = ()) -> Reading[None]:
     """Passes one JSON value on as it is written. A closer ends it, balanced or not."""
     yield from reader.span()
     if (yield from reader.peek()) not in ("{", "[", '"'):
@@ -44,7 +44,7 @@ def _read_value(reader: Reader, sink: Sink, closers: tuple[str, ...] = ()) -> Re
             return
 
 
-def _read_text(reader: Reader) -> Reading[str]:
+def _read_text(reader: MarkupReader) -> Reading[str]:
     """The next value, decoded, or "" if it is no string."""
     written: list[str] = []
     yield from _read_value(reader, written.append)
@@ -54,7 +54,7 @@ def _read_text(reader: Reader) -> Reading[str]:
     return ""
 
 
-def _read_arguments(reader: Reader, sink: Sink, closers: tuple[str, ...]) -> Reading[None]:
+def _read_arguments(reader: MarkupReader, sink: Sink, closers: tuple[str, ...]) -> Reading[None]:
     yield from reader.span()
     if (first := (yield from reader.peek())) == "{":
         yield from _read_value(reader, sink, closers)
@@ -62,7 +62,9 @@ def _read_arguments(reader: Reader, sink: Sink, closers: tuple[str, ...]) -> Rea
         sink((yield from _read_text(reader)) or "{}")
 
 
-def _read_object(reader: Reader, closers: tuple[str, ...], only_offered: bool) -> Reading[bool]:
+def _read_object(
+    reader: MarkupReader, closers: tuple[str, ...], only_offered: bool
+) -> Reading[bool]:
     """{"name": ..., "arguments": ...} in any order, streamed if the name comes first."""
     out, name, has_arguments = reader.out, "", False
     early: list[str] = []
@@ -94,7 +96,7 @@ def _read_object(reader: Reader, closers: tuple[str, ...], only_offered: bool) -
 
 
 def _read_objects(
-    reader: Reader, closers: tuple[str, ...] = (), only_offered: bool = False
+    reader: MarkupReader, closers: tuple[str, ...] = (), only_offered: bool = False
 ) -> Reading[None]:
     """One call or a list of them. What turns out to be no call is prose, unless it was cut off."""
     reader.mark()
@@ -134,7 +136,7 @@ class Hermes(Tagged):
     closers: tuple[str, ...] = ("</tool_call>",)
     separator = "\n"
 
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         return _read_objects(reader, self.closers)
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
@@ -148,7 +150,7 @@ class Generic(Hermes):
     name = "generic"
     is_in_template = False
 
-    def read_first_call(self, reader: Reader) -> Reading[None]:
+    def read_first_call(self, reader: MarkupReader) -> Reading[None]:
         """A model that was not trained on the tags often leaves them out."""
         if not reader.expected.answer and (yield from reader.peek()) == "{":
             yield from _read_objects(reader, self.closers, only_offered=True)
@@ -182,7 +184,7 @@ class Granite(Tagged):
     openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")  # Granite 3.1 writes either
     closers: tuple[str, ...] = ("</tool_call>",)
 
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         return _read_objects(reader, self.closers)
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
@@ -235,7 +237,7 @@ class Mistral(Tagged):
     openers = ("[TOOL_CALLS]",)
     inner = ("[CALL_ID]", "[ARGS]")
 
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         yield from reader.span()
         if not (name := (yield from reader.span(NAME))):
             yield from _read_objects(reader)
@@ -264,12 +266,12 @@ class Llama3(Tagged):
     ends = ("<|eom_id|>",)
     is_parallel = False
 
-    def read_first_call(self, reader: Reader) -> Reading[None]:
+    def read_first_call(self, reader: MarkupReader) -> Reading[None]:
         if (yield from reader.peek()) == "{":
             yield from _read_objects(reader, only_offered=True)
         yield from super().read_first_call(reader)
 
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         return _read_objects(reader)
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:

@@ -4,7 +4,13 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bellpull.gateway.output.markup.base import ExpectedReply, Markup, Reader, ReplyStart, Tool
+from bellpull.gateway.output.markup.base import (
+    ExpectedReply,
+    Markup,
+    MarkupReader,
+    ReplyStart,
+    Tool,
+)
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.scanner import Reading
 
@@ -28,7 +34,7 @@ class Tagged(Markup):
         self.thinking = thinking
 
     @abstractmethod
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         """Reads from after the opener. What is left unread is content."""
 
     @abstractmethod
@@ -56,7 +62,7 @@ class Tagged(Markup):
         is_closed = prefill or prompt.rstrip().endswith(thinking.closer)
         return prompt + prefill, ReplyStart.IN_ANSWER if is_closed else ReplyStart.FREELY
 
-    def read(self, reader: Reader) -> Reading[None]:
+    def read(self, reader: MarkupReader) -> Reading[None]:
         expected, thinking, out = reader.expected, self.thinking, reader.out
         if thinking and expected.begins is ReplyStart.IN_REASONING:
             yield from self._read_reasoning(reader, thinking)
@@ -80,22 +86,22 @@ class Tagged(Markup):
             elif thinking and found == thinking.opener:
                 yield from self._read_reasoning(reader, thinking)
 
-    def read_first_call(self, reader: Reader) -> Reading[None]:
+    def read_first_call(self, reader: MarkupReader) -> Reading[None]:
         if reader.expected.must_call:
             yield from reader.skip_cut(*self.openers)
         if opener := (yield from reader.take(*self.openers)):
             reader.out.markup()
             yield from self._read_whole_call(reader, opener)
 
-    def _read_whole_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def _read_whole_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         yield from self.read_call(reader, opener)
         yield from self._after_call(reader)
 
-    def _after_call(self, reader: Reader) -> Reading[None]:
+    def _after_call(self, reader: MarkupReader) -> Reading[None]:
         reader.out.content((yield from reader.span()))
         yield from reader.skip_cut(*self.openers, *self.closers)
 
-    def _read_reasoning(self, reader: Reader, thinking: ThinkingTags) -> Reading[None]:
+    def _read_reasoning(self, reader: MarkupReader, thinking: ThinkingTags) -> Reading[None]:
         if thinking.label:
             yield from reader.take(thinking.label)
         call = self.openers[:1] if self.call_ends_reasoning and reader.tools else ()

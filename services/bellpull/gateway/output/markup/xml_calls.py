@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from bellpull.gateway.output.markup.base import NAME, Reader, Tool
+from bellpull.gateway.output.markup.base import NAME, MarkupReader, Tool
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.scanner import Reading
 from bellpull.gateway.output.markup.tagged import Tagged
@@ -29,7 +29,7 @@ class Xml(Tagged):
     separator = "\n"
     call_ends_reasoning = True
 
-    def read_call(self, reader: Reader, opener: str) -> Reading[None]:
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         if opener != _FUNCTION:
             yield from reader.span()
             yield from reader.skip_cut(_FUNCTION)
@@ -55,12 +55,12 @@ class Xml(Tagged):
         if (yield from reader.peek()):
             out.arguments("}")
 
-    def _has_parameter(self, reader: Reader) -> Reading[str]:
+    def _has_parameter(self, reader: MarkupReader) -> Reading[str]:
         yield from reader.span()
         yield from reader.skip_cut(_PARAMETER, *self.closers)
         return (yield from reader.take(_PARAMETER))
 
-    def _read_value(self, reader: Reader, types: set[str]) -> Reading[bool]:
+    def _read_value(self, reader: MarkupReader, types: set[str]) -> Reading[bool]:
         out, ends = reader.out, (f"\n{_END}", _END)
         if types == {"string"}:  # it may be a whole file, so it is streamed
             out.arguments('"')

@@ -19,13 +19,13 @@ MAX_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 
 
 CHECKER = WorkerPool("bellpull.gateway.prompt.grammars.checker", "for their grammars to be checked")
 
-Kind = Literal["schema", "GBNF grammar", "regex"]
+GrammarKind = Literal["schema", "GBNF grammar", "regex"]
 
 
 class GrammarSource(NamedTuple):
     """As a client sent it, in the field `param`."""
 
-    kind: Kind
+    kind: GrammarKind
     source: Any
     param: str
 
@@ -49,13 +49,13 @@ def problem_with(*grammars: Grammar) -> str:
     return _ask("check", serialized(*grammars))[1]
 
 
-def _unusable(kind: Kind, param: str, problem: object) -> ApiError:
+def _unusable(kind: GrammarKind, param: str, problem: object) -> ApiError:
     message = f"the {kind} in `{param}` cannot be enforced: {problem}; mend or simplify it"
     return bad_request(message, param, "invalid_grammar")
 
 
 @functools.lru_cache(64)
-def _compiled(kind: Kind, text: str, param: str) -> Grammar:
+def _compiled(kind: GrammarKind, text: str, param: str) -> Grammar:
     if kind == "schema":
         grammar = from_schema(json.loads(text))
     elif kind == "regex":

@@ -21,19 +21,19 @@ def _cut(number: int, data: bytes, vision: Vision, is_coarse: bool) -> TiledImag
 
 
 async def load(
-    pictures: list[ImageSource], vision: Vision, settings: GatewaySettings, budget: Budget
+    sources: list[ImageSource], vision: Vision, settings: GatewaySettings, budget: Budget
 ) -> list[TiledImage]:
     edge = min(vision.longest_edge, settings.image_edge or vision.longest_edge)
     vision = msgspec.structs.replace(vision, longest_edge=max(edge, vision.tile_edge))
     tile_bytes, ctx = 3 * vision.tile_edge**2, request_context()
-    if any(picture.is_remote for picture in pictures) and settings.allow_remote_images:
+    if any(source.is_remote for source in sources) and settings.allow_remote_images:
         # Their sizes are not known until they are here.
-        most = MAX_TILE_BYTES + min(MAX_FILE_BYTES, len(pictures) * MAX_REMOTE_BYTES)
+        most = MAX_TILE_BYTES + min(MAX_FILE_BYTES, len(sources) * MAX_REMOTE_BYTES)
         await ctx.charge("images", budget, most)
     files, tiles = [], 0
-    for number, picture in enumerate(pictures, 1):
-        files.append(data := await file_of(number, picture, settings.allow_remote_images))
-        counting = partial(count_tiles, number, data, vision, picture.is_coarse)
+    for number, source in enumerate(sources, 1):
+        files.append(data := await file_of(number, source, settings.allow_remote_images))
+        counting = partial(count_tiles, number, data, vision, source.is_coarse)
         tiles += await offload(SMALL + len(data), counting)
         if tiles > (most_tiles := MAX_TILE_BYTES // tile_bytes):
             advice = 'send fewer images, or some with "detail": "low"'
@@ -43,8 +43,8 @@ async def load(
     if "images" not in ctx.charges:
         await ctx.charge("images", budget, tiles * tile_bytes)
     images = [
-        await offload(LARGE, partial(_cut, number, data, vision, picture.is_coarse))
-        for number, (data, picture) in enumerate(zip(files, pictures, strict=True), 1)
+        await offload(LARGE, partial(_cut, number, data, vision, source.is_coarse))
+        for number, (data, source) in enumerate(zip(files, sources, strict=True), 1)
     ]
     ctx.charges["images"].try_resize(tiles * tile_bytes)
     return images

@@ -71,12 +71,12 @@ async def _download(number: int, url: str) -> bytes:
         raise bad_image(number, problem) from None
 
 
-async def file_of(number: int, picture: ImageSource, allow_remote: bool) -> bytes:
-    url = picture.url
+async def file_of(number: int, source: ImageSource, allow_remote: bool) -> bytes:
+    url = source.url
     if start := _DATA_URL.match(url):
         return await offload(len(url), lambda: _decoded(number, url[start.end() :]))
     advice = "send it as data:image/png;base64,..."
-    if not picture.is_remote:
+    if not source.is_remote:
         raise bad_image(number, f"has the URL {quoted(url)}; {advice}")
     if not allow_remote:
         problem = f"is a remote URL; {advice}, or start the gateway with --allow-remote-images"

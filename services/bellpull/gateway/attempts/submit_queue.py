@@ -5,22 +5,22 @@ from bellpull.gateway.attempts.state import Submission
 BYTES_PER_TICK = 1 << 20
 
 
-class Outbox:
+class SubmitQueue:
     def __init__(self) -> None:
-        self._unsent: dict[str, dict[Submission, None]] = {}  # by owner, the oldest first
+        self._waiting: dict[str, dict[Submission, None]] = {}  # by owner, the oldest first
         self._spent: dict[str, int] = {}  # bytes, by owner
 
     def add(self, submission: Submission) -> None:
-        self._unsent.setdefault(submission.submit.owner, {})[submission] = None
+        self._waiting.setdefault(submission.submit.owner, {})[submission] = None
 
     def remove(self, submission: Submission) -> None:
-        self._unsent.get(submission.submit.owner, {}).pop(submission, None)
+        self._waiting.get(submission.submit.owner, {}).pop(submission, None)
 
     def pop(self, owner: str) -> Submission | None:
         """The owner's oldest, unless the owner has spent this tick's bytes."""
-        if self._spent.get(owner, 0) >= BYTES_PER_TICK or not self._unsent.get(owner):
+        if self._spent.get(owner, 0) >= BYTES_PER_TICK or not self._waiting.get(owner):
             return None
-        self.remove(oldest := next(iter(self._unsent[owner])))
+        self.remove(oldest := next(iter(self._waiting[owner])))
         return oldest
 
     def spend(self, owner: str, size: int) -> None:
@@ -29,5 +29,5 @@ class Outbox:
     def tick(self) -> list[str]:
         """Returns the owners that have something to send."""
         self._spent = {o: n - BYTES_PER_TICK for o, n in self._spent.items() if n > BYTES_PER_TICK}
-        self._unsent = {owner: unsent for owner, unsent in self._unsent.items() if unsent}
-        return list(self._unsent)
+        self._waiting = {owner: unsent for owner, unsent in self._waiting.items() if unsent}
+        return list(self._waiting)
