@@ -1,4 +1,4 @@
-"""Draws the comparison: for each model, a pair of bars for each cell."""
+"""Draws the comparison: a panel for each model, and a pair of bars for each workload."""
 
 from pathlib import Path
 from statistics import median

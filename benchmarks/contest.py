@@ -1,4 +1,4 @@
-"""One cell of the comparison: finds the best peer and flags, then takes turns with it."""
+"""Measures one row of the comparison: finds the best peer and flags, then alternates with it."""
 
 import random
 import sys
@@ -21,13 +21,13 @@ from benchmarks.harness import NO_END, SAMPLING, Cell, measure, rate, started
 from benchmarks.servers import Peer, UnfitError, candidates, launch_peer, start_bellpull, start_peer
 
 TRIAL_TOKENS = 16
-PROMPT_ROWS = 256  # of a window
+PREFILL_ROWS = 256  # in one window
 LONG_CONTEXT = 4000
 LONG_CLIENTS = 4
 LONG_TOKENS = 32
 PUNCTUATION = 30  # a token that is punctuation in both models
-READ_S = 1200
-CACHED_S = 10  # a first token that takes longer has had its prompt read again
+PREFILL_TIMEOUT_S = 1200
+CACHED_S = 10  # a first token that takes longer means that the prompt was not cached
 
 
 @dataclass
@@ -37,7 +37,7 @@ class Result:
     peer: str
     ours: list[float] = field(default_factory=list)
     theirs: list[float] = field(default_factory=list)
-    ceiling: list[float] = field(default_factory=list)  # of the matrix products alone
+    ceiling: list[float] = field(default_factory=list)  # of the matmuls alone
     bandwidth_shares: list[float] = field(default_factory=list)  # for one client
 
     @property
@@ -61,19 +61,19 @@ def _decode_rate(url: str, prompts: list[list[int]], tokens: int = LONG_TOKENS) 
     return len(prompts) * each
 
 
-def _read(url: str, prompt: list[int], slot: int) -> None:
+def _prefill(url: str, prompt: list[int], slot: int) -> None:
     body = {"prompt": prompt, "max_tokens": 1, "id_slot": slot, "cache_prompt": True}
     # ik_llama.cpp fails a reply that ends within a character.
     body["logit_bias"] = {str(PUNCTUATION): 100}
-    httpx.post(f"{url}/v1/completions", json=body, timeout=READ_S).raise_for_status()
+    httpx.post(f"{url}/v1/completions", json=body, timeout=PREFILL_TIMEOUT_S).raise_for_status()
 
 
 class WarmPeer:
-    """A peer that has read a long prompt."""
+    """A peer that has prefilled a long prompt."""
 
     def __init__(self, process: Any, url: str, prompt: list[int], filename: str) -> None:
         self._process, self._url, self._prompt, self._filename = process, url, prompt, filename
-        _read(url, prompt, 0)
+        _prefill(url, prompt, 0)
         self._act("save", 0)
 
     def _act(self, action: str, slot: int) -> None:
@@ -83,19 +83,19 @@ class WarmPeer:
     def decode_rate(self, clients: int, tokens: int = LONG_TOKENS) -> float:
         """Fills the slots anew, as ik_llama.cpp drops prompts and fragments its cache."""
         try:
-            # Its answer to "erase" is often lost, so a short prompt overwrites each slot.
+            # ik_llama.cpp's answer to "erase" is often lost, so short prompts overwrite the slots.
             for slot in range(LONG_CLIENTS):
-                _read(self._url, [TOKEN_IDS.stop + slot], slot)
+                _prefill(self._url, [TOKEN_IDS.stop + slot], slot)
             for slot in range(clients):
                 self._act("restore", slot)
             return _decode_rate(self._url, [self._prompt] * clients, tokens)
         except (SetupError, httpx.HTTPError) as error:
-            self._process.kill()  # or it would go on reading, beside the others' trials
+            self._process.kill()  # or it would go on prefilling during the others' trials
             raise SetupError(str(error)) from None
 
 
 def _best(peers: Iterable[Peer], trial: Callable[[Peer], float], cell: str) -> Peer:
-    """The machine drifts, so the two best of a first trial get two more."""
+    """The machine's speed drifts, so the two best peers of a first trial get two more trials."""
 
     def tried(peer: Peer) -> float:
         try:
@@ -118,10 +118,10 @@ class Contest:
         self._peers, self._model, self._avx2, self._rounds = peers, model, avx2, rounds
         kernels = "avx2" if avx2 else _core.instruction_sets()[0]
         self._ceiling = Ceiling(str(model), kernels, default_threads())
-        self._ceiling.tokens_per_s(PROMPT_ROWS, True)  # touches its scratch memory
-        self._fit = [peer for peer in candidates(avx2) if self._is_fit(peer)]
+        self._ceiling.tokens_per_s(PREFILL_ROWS, True)  # touches its scratch memory
+        self._usable = [peer for peer in candidates(avx2) if self._can_serve(peer)]
 
-    def _is_fit(self, peer: Peer) -> bool:
+    def _can_serve(self, peer: Peer) -> bool:
         with started() as processes:
             try:
                 start_peer(processes, self._peers, peer, self._model, 1, 2048)
@@ -143,14 +143,14 @@ class Contest:
         """Every round starts fresh servers."""
         is_prompt = cell.tokens == 1
         trial = Cell(1, 500, 1) if is_prompt else Cell(cell.clients, 4, TRIAL_TOKENS)
-        peer = _best(self._fit, lambda candidate: self._theirs(candidate, trial), str(cell))
+        peer = _best(self._usable, lambda candidate: self._theirs(candidate, trial), str(cell))
         result, ceiling = Result(str(peer)), self._ceiling
         for _ in range(self._rounds):
             with started() as processes:
                 url = start_bellpull(processes, self._model, self._avx2)
                 ours, measured = measure(url, cell)
             result.ours.append(ours)
-            rows = PROMPT_ROWS if is_prompt else cell.clients
+            rows = PREFILL_ROWS if is_prompt else cell.clients
             result.ceiling.append(self._ceiling_at(rows, is_prompt))
             if cell.clients == 1 and measured.client_tokens_per_s:
                 bandwidth = max(ceiling.core.read_memory() for _ in range(3))
@@ -162,24 +162,24 @@ class Contest:
     def long(self) -> dict[int, Result]:
         """Results by the number of clients. The servers stay up, as the prompts take minutes.
 
-        Our prompts differ, so that no page is shared. A peer reads one, and holds copies of it.
+        Our prompts differ, so that no page is shared. A peer prefills one and copies it.
         """
         prompts = [random.choices(TOKEN_IDS, k=LONG_CONTEXT) for _ in range(LONG_CLIENTS)]
         context = LONG_CLIENTS * (LONG_CONTEXT + 96)
         # With a shared cache every client would attend over all four prompts.
-        peers = [p._replace(flags=p.flags.replace(" -kvu", "")) for p in self._fit]
+        peers = [p._replace(flags=p.flags.replace(" -kvu", "")) for p in self._usable]
         peers = [p for p in peers if p.build.startswith("llama") or "-rtr" in p.flags]
         with started() as processes:
             ours = start_bellpull(processes, self._model, self._avx2)
             for slot, prompt in enumerate(prompts):
-                _read(ours, prompt, slot)
+                _prefill(ours, prompt, slot)
             warm_peers: dict[Peer, WarmPeer] = {}
             for peer in peers:
                 up = launch_peer(processes, self._peers, peer, self._model, LONG_CLIENTS, context)
                 warm_peers[peer] = WarmPeer(*up, prompts[0], f"slot{len(warm_peers)}")
-            return {n: self._take_turns(ours, prompts[:n], warm_peers) for n in (1, LONG_CLIENTS)}
+            return {n: self._alternate(ours, prompts[:n], warm_peers) for n in (1, LONG_CLIENTS)}
 
-    def _take_turns(
+    def _alternate(
         self, ours: str, prompts: list[list[int]], warm_peers: dict[Peer, WarmPeer]
     ) -> Result:
         clients = len(prompts)

@@ -19,7 +19,6 @@ STORY = {"messages": user("Tell a long story."), "ignore_eos": True, "temperatur
 
 class Figure(NamedTuple):
     name: str
-    target: str
     digits: int
     values: list[float]
 
@@ -40,8 +39,8 @@ def second_client(api: Api) -> float:
     return one / two
 
 
-def gap_beside_a_prompt(api: Api) -> float:
-    """Every token is an event, because each has a log-probability."""
+def gap_during_prefill(api: Api) -> float:
+    """With `logprobs` every token gets an event, even one that has no text."""
     chat = api.stream(H, **STORY, max_tokens=2000, logprobs=True).wait_for_events(10)
     first = len(chat.times) - 1
     api.ask(C, prompt=random.choices(TOKEN_IDS, k=4000), max_tokens=1)
@@ -68,37 +67,25 @@ def figures(peers: Path, rounds: int) -> list[Figure]:
             rates = {url: rate(url, Cell(8, 16, 64)) for url in urls}
             return 100 * rates[on_nats] / rates[api.url]
 
-        # The quick measurements are the noisiest, and get more rounds.
+        # Each with its decimal digits, and a factor on the rounds: quick ones are the noisiest.
         parts = [
-            ("8 replies, times the latency of one", "1.5 at most", 2, eight_replies, 3),
-            ("A step with 2 clients, times that with one", "1.1 at most", 2, second_client, 3),
-            (
-                "A chat's longest gap beside a 4,000-token prompt, ms",
-                "under 150",
-                0,
-                gap_beside_a_prompt,
-                1,
-            ),
-            (
-                "Turn two of 2,000 tokens, % of the cold time to a first token",
-                "under 5",
-                1,
-                second_turn,
-                1,
-            ),
-            ("Three processes on NATS at 8 clients, % of one process", "95", 0, three_processes, 5),
+            ("Latency of `n: 8`, as a multiple of `n: 1`", eight_replies, 2, 3),
+            ("Decode step with 2 clients, as a multiple of 1 client's", second_client, 2, 3),
+            ("Longest gap in a stream during a 4,000-token prefill, ms", gap_during_prefill, 0, 1),
+            ("Time to first token in turn two of 2,000 tokens, % of uncached", second_turn, 1, 1),
+            ("Throughput on NATS at 8 clients, % of one process's", three_processes, 0, 5),
         ]
         return [
-            Figure(name, target, digits, [work(api) for _ in range(rounds * times)])
-            for name, target, digits, work, times in parts
+            Figure(name, digits, [work(api) for _ in range(rounds * factor)])
+            for name, work, digits, factor in parts
         ]
 
 
 def print_figures(measured: list[Figure]) -> None:
-    row("", "Measured", "Target")
-    row("---", "---", "---")
-    for name, target, digits, values in measured:
-        row(name, spread(values, digits), target)
+    row("", "Measured")
+    row("---", "---")
+    for name, digits, values in measured:
+        row(name, spread(values, digits))
 
 
 if __name__ == "__main__":

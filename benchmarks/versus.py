@@ -25,9 +25,7 @@ MODELS = {
 }
 CELLS = [*(Cell(clients, 16, 64) for clients in (1, 4, 8, 16)), Cell(1, 1000, 1)]
 LONG = {n: f"{Cell(n)} at {LONG_CONTEXT:,} tokens" for n in (1, 4)}
-TARGETS = dict(
-    zip([*map(str, CELLS), *LONG.values()], (1.3, 2.2, 2.5, 3, 2.5, 1.5, 1.5), strict=True)
-)
+ROWS = [*map(str, CELLS), *LONG.values()]
 
 
 class Results(msgspec.Struct):
@@ -52,15 +50,13 @@ def measure(peers: Path, title: str, rounds: int, known: dict[str, Result]) -> I
 
 
 def print_table(title: str, results: dict[str, Result]) -> None:
-    row(title, "Bellpull", "Peer", "Ratio", "Target", "Ceiling", "Share of it", "Best peer")
-    row(*["---"] * 8)
-    for cell in filter(results.__contains__, TARGETS):
+    row(title, "Bellpull", "Peer", "Ratio", "Ceiling", "Share of ceiling", "Best peer")
+    row(*["---"] * 7)
+    for cell in filter(results.__contains__, ROWS):
         r = results[cell]
         share = median(a / b for a, b in zip(r.ours, r.ceiling, strict=True))
-        limit = [f"{median(r.ceiling):,.0f}", f"{share:.0%}"]
-        target = f"{TARGETS[cell]}{' (missed)' * (median(r.ratios) < TARGETS[cell])}"
         figures = (spread(r.ours), spread(r.theirs), spread(r.ratios, 2))
-        row(cell, *figures, "" if title == AVX2 else target, *limit, r.peer)
+        row(cell, *figures, f"{median(r.ceiling):,.0f}", f"{share:.0%}", r.peer)
     shares = [100 * share for result in results.values() for share in result.bandwidth_shares]
     print(f"\nOne client streams the weights at {spread(shares)}% of the read bandwidth.\n")
 
@@ -82,7 +78,7 @@ def main() -> None:
     SAVED.write_bytes(msgspec.json.encode(results))
     latency.print_figures(results.figures)
     shown = {title: results.tables[title] for title in MODELS if title != AVX2}
-    ordered = {title: {cell: known[cell] for cell in TARGETS} for title, known in shown.items()}
+    ordered = {title: {cell: known[cell] for cell in ROWS} for title, known in shown.items()}
     chart.draw(ordered, ROOT / "docs/speed.png")
 
 
