@@ -10,7 +10,7 @@ from concurrent.futures import Future
 from bellpull import _core
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.cli.main import run_services
-from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
+from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.cli.run import ServiceHost
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.loaded_model import LoadedModel
@@ -43,7 +43,7 @@ def main() -> None:
             process.add_allocator(AllocatorFlags(args.slot_policy))
             process.add_gateway(GatewayFlags(port=0), is_alone=True)
 
-    run_services(CommonFlags(nats=args.nats, log_level=LogLevel.WARNING), add)
+    run_services(CommonFlags(nats=args.nats, log_level="warning"), add)
     os._exit(0)  # as the `bellpull` command does
 
 

@@ -12,6 +12,7 @@ from bellpull.cli import main, options
 from bellpull.cli.config_file import FILE_FLAGS
 from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import from_llama_server
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from testing.api import Api, C
 from testing.processes import ROOT
@@ -94,9 +95,9 @@ def test_paths_are_taken_from_the_files_folder(parse, tmp_path):
 
 
 def test_every_flag_that_takes_a_file_is_treated_as_one():
-    groups = (options.EngineFlags, options.GatewayFlags, options.CommonFlags)
+    groups = (EngineSettings, options.GatewayFlags, options.CommonFlags)
     fields = [field for group in groups for field in dataclasses.fields(group)]
-    paths = {f.name.replace("_", "-") for f in fields if f.type.__origin__ == Path | None}
+    paths = {f.name.replace("_", "-") for f in fields if f.type == Path | None}
     assert paths == {*FILE_FLAGS, "config"}
 
 

@@ -23,7 +23,7 @@ RESERVED_MIB = devices.RESERVED_BYTES >> 20
 
 def settings_for(model, **settings):
     """With activations that take next to nothing."""
-    return EngineSettings(str(model), **{"window_tokens": 8, "slots": 6} | settings)
+    return EngineSettings(str(model), **{"window_tokens": 8, "batch": 6} | settings)
 
 
 def placed(model, **settings):
@@ -79,7 +79,7 @@ def test_auto_takes_what_fits_and_says_why_not(shim, tiny, caplog, gpus, names, 
 
 def test_auto_passes_over_a_split_that_other_flags_rule_out(shim, tiny, caplog):
     shim.configure(gpus=f"{RESERVED_MIB + 4}:90," * 2)
-    assert placed(tiny, slots=3) == ["cpu"]
+    assert placed(tiny, batch=3) == ["cpu"]
     assert "not using cuda:0,cuda:1: --batch-groups is 2" in caplog.text
 
 

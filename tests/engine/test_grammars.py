@@ -74,9 +74,9 @@ def test_the_text_survives_preemption_a_split_several_replies_and_failover(tiny,
     options = {"grammar": LONG, "seed": 4, "ignore_eos": True}
 
     async def main():
-        async with serving(tiny, slots=1) as caller:
+        async with serving(tiny, batch=1) as caller:
             alone = await asyncio.gather(*caller.ask_for(4, PROMPT, 200, **options))
-        async with serving(tiny, kv_tokens=256, slots=6, layer_split="2") as caller:
+        async with serving(tiny, kv_tokens=256, batch=6, layer_split="2") as caller:
             resumed = caller.ask(PROMPT, 200, generated=alone[0].tokens[:17], **options)
             together = await asyncio.gather(resumed, *caller.ask_for(4, PROMPT, 200, **options))
             assert caller.scheduler.kv_cache.preemptions
@@ -171,7 +171,7 @@ def test_grammars_that_kill_the_process_take_no_other_along(tiny, decode, monkey
     monkeypatch.setattr(process, "COMMAND", (sys.executable, "-c", FRAGILE_WORKER))
 
     async def main():
-        async with serving(tiny, slots=4) as caller:
+        async with serving(tiny, batch=4) as caller:
             grammars = (LONG, "fatal", LONG, "fatal")
             return await asyncio.gather(*(caller.ask(PROMPT, 200, grammar=g) for g in grammars))
 
@@ -228,7 +228,7 @@ def test_a_grammar_that_never_ends_fails_alone_and_holds_up_no_other_key(
     monkeypatch.setattr(parent, "HANG_TICKS", 4)
 
     async def main():
-        async with serving(tiny, slots=4) as caller:
+        async with serving(tiny, batch=4) as caller:
             stuck = caller.ask_for(3, PROMPT, 9, grammar="stuck", tenant="a")
             other = await caller.ask(PROMPT, 9, grammar=LONG, tenant="b")
             assert (other.record.finish, stuck[0].record) == ("length", None)

@@ -146,7 +146,7 @@ def test_a_corrupted_header_loads_or_is_refused_but_never_crashes(whole, folder,
         ({"layer_split": "4"}, "from 1 to 3"),
         ({"layer_split": "2,1"}, "rising"),
         ({"layer_split": "half"}, "`auto`"),
-        ({"layer_split": "2", "slots": 3}, "does not divide --batch 3; use --batch 4"),
+        ({"layer_split": "2", "batch": 3}, "does not divide --batch 3; use --batch 4"),
         ({"kv_tokens": 10**12}, "--kv-tokens"),
         ({"quantize": "q4_0"}, "already quantised"),
         ({"kernels": "sparc"}, "cannot run the sparc kernels"),
@@ -158,7 +158,7 @@ def test_settings_that_cannot_work_name_the_fix(whole, settings, cause):
 
 def test_the_fingerprint_follows_the_arithmetic_and_nothing_else(tiny, tmp_path):
     usual = open_model(tiny).fingerprint
-    assert open_model(tiny, threads=3, layer_split=" 1, 3", slots=6).fingerprint == usual
+    assert open_model(tiny, threads=3, layer_split=" 1, 3", batch=6).fingerprint == usual
     assert open_model(tiny, quantize="q8_0").fingerprint != usual
     assert open_model(write_tiny(tmp_path, seed=1)).fingerprint != usual
     assert "portable" in open_model(tiny, kernels="portable").fingerprint

@@ -44,7 +44,7 @@ def plain(tiny):
 
 
 @pytest.mark.parametrize(
-    "layout", [{}, {"layer_split": "2", "slots": 6, "kv_tokens": 384}], ids=str
+    "layout", [{}, {"layer_split": "2", "batch": 6, "kv_tokens": 384}], ids=str
 )
 @pytest.mark.parametrize("draft", ["lookup", "itself", "stranger"])
 def test_the_text_is_that_of_plain_decoding(tiny, tmp_path, plain, draft, layout):
@@ -73,7 +73,7 @@ def test_a_draft_model_may_have_a_shorter_head(tiny, tmp_path):
 def test_sliding_layers_take_drafts_too(tmp_path):
     folder = write_family(tmp_path, "gemma3")
     plain = asyncio.run(replies(folder))
-    answers = asyncio.run(replies(folder, drafts=8, draft_folder=folder, slots=4, kv_tokens=384))
+    answers = asyncio.run(replies(folder, drafts=8, draft_folder=folder, batch=4, kv_tokens=384))
     assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in plain]
     assert 0 < sum(a.record.accepted for a in answers) < sum(a.record.drafted for a in answers)
 

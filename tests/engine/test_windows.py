@@ -101,7 +101,7 @@ def test_msgpack_and_planning_ahead_change_no_bit_of_a_real_model(tmp_path, monk
     sampling = {"seed": 3, "logprobs": 3, "repeat_penalty": 1.2, "frequency_penalty": 0.3}
 
     async def replies(**settings):
-        async with serving(folder, slots=4, **settings) as caller:
+        async with serving(folder, batch=4, **settings) as caller:
             commit = caller.scheduler.commit
 
             def noting(*arguments):

@@ -118,7 +118,7 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, wrap=None
     """A real model in this process. Its costs are made up, so that it always finds drafts cheap."""
 
     def loaded(path, **more):
-        settings = EngineSettings(str(path), kv_tokens=kv_tokens, threads=1, **more)
+        settings = EngineSettings(str(path), kv_tokens=kv_tokens, threads=1, draft_max=0, **more)
         return load(settings, lambda share: None)
 
     served, draft = loaded(folder, **settings), None

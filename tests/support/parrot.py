@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from bellpull import _core
 from bellpull.cli.main import run_services
-from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, LogLevel
+from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
@@ -104,7 +104,7 @@ def main():
         flags = GatewayFlags(port=0, api_key=args.api_key, jaeger_url=args.jaeger_url)
         process.add_gateway(flags, is_alone=True)
 
-    run_services(CommonFlags(log_level=LogLevel.WARNING), add)
+    run_services(CommonFlags(log_level="warning"), add)
     os._exit(0)  # as the `bellpull` command does
 
 

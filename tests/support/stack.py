@@ -48,7 +48,7 @@ async def stack(model, slots=8, **settings):
     gateway = Gateway(bus, tracing, GatewaySettings(is_alone=True, **settings))
     try:
         if not hasattr(model, "card"):
-            wanted = EngineSettings(str(model), slots=slots, threads=1, kv_tokens=8192)
+            wanted = EngineSettings(str(model), batch=slots, threads=1, kv_tokens=8192, draft_max=0)
             model = load(wanted, lambda share: None)
         engine.serve(model)
         await until(lambda: not gateway.problem())

@@ -1,35 +1,14 @@
 """`bellpull inspect`: what a model is and what it would need, from its headers alone."""
 
-import json
 from collections import defaultdict
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-import typer
-from rich.console import Console
-from rich.text import Text
-
-from bellpull.cli.options import ConfigFile, EngineFlags, flag
 from bellpull.cli.tables import print_table
-from bellpull.errors import SetupError
-
-if TYPE_CHECKING:
-    from bellpull.engine.loading.plan import LoadPlan
+from bellpull.engine.loading.plan import LoadPlan, plan_loading
+from bellpull.engine.loading.settings import EngineSettings
 
 
-@dataclass
-class InspectFlags(EngineFlags):
-    """An engine's flags, so that `serve` can be swapped for `inspect`."""
-
-    model: Annotated[str, flag("--model", "The same as MODEL.", "-m", hidden=True)] = ""
-    config: ConfigFile = None
-    given: Annotated[
-        str, typer.Argument(metavar="MODEL", help="Hub id, repo:QUANT, folder or GGUF file.")
-    ] = ""
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-
-
-def _types(planned: "LoadPlan") -> list[dict[str, Any]]:
+def _types(planned: LoadPlan) -> list[dict[str, Any]]:
     every, device = (planned.model.weights, planned.encoder), planned.capacity.stages[0].device
     found: dict[tuple[str, str], list[tuple[int, int, int]]] = defaultdict(list)
     for weights in filter(None, every):
@@ -47,7 +26,8 @@ def _types(planned: "LoadPlan") -> list[dict[str, Any]]:
     return sorted(rows, key=lambda row: -row["weights"])
 
 
-def report(planned: "LoadPlan") -> dict[str, Any]:
+def report(settings: EngineSettings) -> dict[str, Any]:
+    planned = plan_loading(settings)
     found, capacity = planned.model, planned.capacity
     model, experts = found.weights.model, capacity.experts
     return {
@@ -134,24 +114,8 @@ def print_report(found: dict[str, Any]) -> None:
         if found["fits"]
         else f"It does not fit: {found['problem']}."
     )
-    console = Console()
-    console.print(Text(f"{found['name']}: {', '.join(facts)}\n"), soft_wrap=True)
+    print(f"{found['name']}: {', '.join(facts)}\n")
     for rows in ([_type_row(kind) for kind in found["types"]], _stage_rows(found["stages"])):
         print_table(rows, left=("Type", "Stage"))
-        console.print()
-    console.print(Text(verdict), soft_wrap=True)
-
-
-def inspect(flags: InspectFlags) -> None:
-    """Show a model's family, types and memory, and whether it fits, without loading it."""
-    from bellpull.cli.loading import engine_settings
-    from bellpull.engine.loading.plan import plan_loading
-
-    if not (model := flags.given or flags.model):
-        raise SetupError("name a model: `bellpull inspect` takes a hub id, a folder or a GGUF file")
-    found = report(plan_loading(engine_settings(replace(flags, model=model))))
-    if flags.as_json:
-        print(json.dumps(found, indent=2))
-    else:
-        print_report(found)
-    raise typer.Exit(0 if found["fits"] else 1)
+        print()
+    print(verdict)

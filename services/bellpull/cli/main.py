@@ -8,23 +8,23 @@ import os
 import resource
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 import uvloop
 
-from bellpull.cli.inspect import inspect
 from bellpull.cli.llama_flags import from_llama_server
 from bellpull.cli.options import (
     AllocatorFlags,
     CommonFlags,
-    EngineFlags,
     GatewayFlags,
-    flag,
+    InspectFlags,
     listed,
     with_flag_groups,
 )
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
@@ -76,6 +76,13 @@ def _on_nats(common: CommonFlags) -> CommonFlags:
     return common
 
 
+def _show(found: Any, as_json: bool, print_text: Callable[[Any], None]) -> None:
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        print_text(found)
+
+
 def _show_version(wanted: bool) -> None:
     if wanted:
         print(f"bellpull {version('bellpull')}")
@@ -94,7 +101,7 @@ def options(
 @app.command()
 @with_flag_groups
 def serve(
-    engine: EngineFlags, gateway: GatewayFlags, allocator: AllocatorFlags, common: CommonFlags
+    engine: EngineSettings, gateway: GatewayFlags, allocator: AllocatorFlags, common: CommonFlags
 ) -> None:
     """Run the gateway, the allocator and an engine in one process."""
 
@@ -122,15 +129,29 @@ def allocator(flags: AllocatorFlags, common: CommonFlags) -> None:
 
 @app.command()
 @with_flag_groups
-def engine(flags: EngineFlags, common: CommonFlags) -> None:
+def engine(flags: EngineSettings, common: CommonFlags) -> None:
     """Run an engine: one model."""
     run_services(_on_nats(common), lambda host: host.add_engine(flags))
 
 
-app.command()(with_flag_groups(inspect))
+@app.command()
+@with_flag_groups
+def inspect(flags: InspectFlags) -> None:
+    """Show a model's family, types and memory, and whether it fits, without loading it."""
+    from bellpull.cli.inspect import print_report, report
+
+    if not (model := flags.given or flags.model):
+        raise SetupError("name a model: `bellpull inspect` takes a hub id, a folder or a GGUF file")
+    found = report(replace(flags, model=model))
+    _show(found, flags.as_json, print_report)
+    raise typer.Exit(0 if found["fits"] else 1)
+
 
 Url = Annotated[str, typer.Argument(help="The server.", envvar="BELLPULL_URL")]
-Keys = Annotated[list[str] | None, flag("--api-key", "The server's key.", metavar="KEY")]
+Keys = Annotated[
+    list[str] | None,
+    typer.Option(help="The server's key.", envvar="BELLPULL_API_KEY", metavar="KEY"),
+]
 ModelName = Annotated[
     str | None, typer.Option("--model", "-m", help="The model's name.", show_default="the only one")
 ]
@@ -197,13 +218,6 @@ def bench(
     workload = Workload(model or server.only_model(), prompt_tokens, max_tokens, token_ids, fields)
     allow_many_streams()
     bench(server, workload, clients, rounds, as_json)
-
-
-def _show(found: list[dict[str, Any]], as_json: bool, table: Callable[[Any], None]) -> None:
-    if as_json:
-        print(json.dumps(found, indent=2))
-    else:
-        table(found)
 
 
 @app.command()

@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bellpull.bus.base import Bus
-from bellpull.cli.options import AllocatorFlags, CommonFlags, EngineFlags, GatewayFlags, listed
+from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, listed
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from bellpull.files import read_text
 from bellpull.telemetry.tracing import Tracing
@@ -88,10 +89,10 @@ class ServiceHost:
         """Runs `work` as a task. If it raises, the process ends."""
         self._tasks.append(asyncio.create_task(work))
 
-    def add_engine(self, flags: EngineFlags) -> None:
+    def add_engine(self, settings: EngineSettings) -> None:
         from bellpull.cli.loading import start_loading
 
-        self.add_loaded_engine(flags.model, start_loading(flags))
+        self.add_loaded_engine(settings.model, start_loading(settings))
 
     def add_loaded_engine(self, model: str, loaded: "Future[LoadedModel]") -> None:
         from bellpull.engine.loading.startup import announced

@@ -89,10 +89,10 @@ def _companion_bytes(weights: Weights, beside: StageLayout, cache_type: str) -> 
 
 
 def choose_config(settings: EngineSettings, stages: int) -> SchedulerConfig:
-    groups = settings.groups or stages
-    slots = settings.slots or -(-DEFAULT_SLOTS // groups) * groups
+    groups = settings.batch_groups or stages
+    slots = settings.batch or -(-DEFAULT_SLOTS // groups) * groups
     if slots % groups:
-        origin = "" if settings.groups else " (one for each stage)"
+        origin = "" if settings.batch_groups else " (one for each stage)"
         raise SetupError(
             f"--batch-groups is {groups}{origin}, which "
             f"does not divide --batch {slots}; use --batch {-(-slots // groups) * groups}"
@@ -123,7 +123,7 @@ def choose_stages(
                 f"this model's layers from {model.last_cut} on share keys and values, so they "
                 f"must be in one stage; --layer-split can be {model.last_cut} at most"
             )
-    threads = settings.threads or machine.default_threads()
+    threads = settings.threads if settings.threads > 0 else machine.default_threads()
     return lay_out(cuts, len(layer_bytes), threads, allowed, devices)
 
 
@@ -229,12 +229,12 @@ def _fit_on(
     memories = _device_memories(stages, costs, activations)
 
     def pools_for(tokens: int) -> PoolSizes:
-        return size_pools(config, tokens, model.sliding_window, is_recurrent, settings.context or 0)
+        return size_pools(config, tokens, model.sliding_window, is_recurrent, settings.ctx_size)
 
     def most_tokens(share: float) -> int:
         return min(memory.most_tokens(share, pools_for) for memory in memories)
 
-    context, room = settings.context or model.context, most_tokens(1)
+    context, room = settings.ctx_size or model.context, most_tokens(1)
     usual = max(most_tokens(POOL_SHARE), min(context, most_tokens(LARGEST_POOL_SHARE)))
     pools = pools_for(settings.kv_tokens or min(config.slots * context, max(usual, SMALLEST_POOL)))
     tightest = min(memories, key=lambda memory: memory.most_tokens(1, pools_for))

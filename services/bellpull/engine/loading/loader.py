@@ -62,7 +62,7 @@ def _threads(settings: EngineSettings, stages: list[StageLayout]) -> Threads | N
     if not (most := sum(stage.threads for stage in stages if isinstance(stage.device, Cpu))):
         return None
     cores = [cpus[0] for cpus in machine.cores(os.sched_getaffinity(0))]
-    return Threads(most, cores, settings.threads is not None, _core.use_share_of_threads)
+    return Threads(most, cores, settings.threads > 0, _core.use_share_of_threads)
 
 
 def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
@@ -102,12 +102,12 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
     arithmetic = numerics([(stage.first, stage.device) for stage in c.stages])
     has_pages_in_host = any(isinstance(stage.device, Cpu) for stage in c.stages)
     speculation = None
-    if settings.most_drafts and not model.is_recurrent:
+    if settings.draft_max and not model.is_recurrent:
         drafter = None
         if draft and drafting:
             size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)
             drafter = LoadedDraft(small, small.warm_up(size), size)
-        speculation = Speculation(settings.most_drafts, drafter)
+        speculation = Speculation(settings.draft_max, drafter)
     has_gpu = not all(isinstance(stage.device, Cpu) for stage in c.stages)
     executor = LocalExecutor(pipeline, has_gpu)
     return LoadedModel(

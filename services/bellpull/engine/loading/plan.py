@@ -46,7 +46,7 @@ def _open(model: str, quantize: str | None) -> ModelFiles:
 def plan_loading(settings: EngineSettings) -> LoadPlan:
     try:
         files = _open(settings.model, settings.quantize)
-        draft = _open(settings.draft_model, None) if settings.draft_model else None
+        draft = _open(settings.model_draft, None) if settings.model_draft else None
     except OSError as error:
         raise SetupError(f"cannot read the model: {error}") from None
     model = files.weights.model

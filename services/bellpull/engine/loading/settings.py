@@ -1,25 +1,100 @@
-"""An engine's settings, as its flags give them."""
+"""An engine's flags."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from bellpull.flags import REQUIRED, flag
 
 
 @dataclass(frozen=True)
 class EngineSettings:
-    model: str
-    alias: str | None = None
-    slots: int | None = None
-    groups: int | None = None
-    layer_split: str | None = None
-    regroup: bool = True
-    context: int | None = None
-    kv_tokens: int | None = None
-    cache_type: str = "f16"
-    window_tokens: int = 256
-    threads: int | None = None
-    device: str = "auto"
-    cpu_moe: bool = False
-    quantize: str | None = None
-    kernels: str | None = None
-    moe_cache_mib: int | None = None
-    draft_model: str | None = None
-    most_drafts: int = 0
+    help_panel = "Engine"
+
+    model: str = flag(REQUIRED, "--model -m", "Hub id, repo:QUANT, folder or GGUF file.")
+    alias: str | None = flag(None, "--alias -a", "The model's name in the API.")
+    batch: int | None = flag(
+        None,
+        "--batch -np --parallel",
+        "Slots: sequences that run at once.",
+        min=1,
+        max=1024,
+        show_default="16",
+    )
+    ctx_size: int = flag(
+        0,
+        "--ctx-size -c",
+        "Tokens that one request may use.",
+        min=0,
+        max=1 << 24,
+        show_default="the model's",
+    )
+    kv_tokens: int | None = flag(
+        None,
+        "--kv-tokens",
+        "The KV pool that all requests share.",
+        min=16,
+        show_default="from free memory",
+    )
+    threads: int = flag(
+        0,
+        "--threads -t",
+        "Compute threads, for all stages together.",
+        min=-1,
+        max=1024,
+        show_default="one per core, shared with other engines",
+    )
+    device: str = flag(
+        "auto", "--device -dev", "auto, cpu, cuda, or one for each stage (cuda:0,cpu)."
+    )
+    cache_type: Literal["f16", "q8_0"] = flag(
+        "f16", "--cache-type", "How keys and values are held."
+    )
+    quantize: Literal["q8_0", "q4_0"] | None = flag(
+        None, "--quantize", "Quantise float weights at load."
+    )
+    layer_split: str | None = flag(
+        None, "--layer-split", "The first layer of each later stage (K,K...), or auto."
+    )
+    batch_groups: int | None = flag(
+        None,
+        "--batch-groups",
+        "Groups of slots; it must divide --batch.",
+        min=1,
+        max=1024,
+        show_default="one per stage",
+    )
+    regroup: bool = flag(True, "--regroup/--no-regroup", "Move sequences to keep the groups even.")
+    trim_stage_weights: bool = flag(
+        False, "--trim-stage-weights", "Always so: a stage holds only its own layers."
+    )
+    moe_cache_mib: int | None = flag(
+        None,
+        "--moe-cache-mib",
+        "Memory for a model's experts; the rest are read when needed.",
+        min=0,
+        show_default="all of them",
+    )
+    cpu_moe: bool = flag(False, "--cpu-moe -cmoe", "On a GPU, keep the experts in host memory.")
+    window_tokens: int = flag(
+        256,
+        "--window-tokens",
+        "Prompt rows in a window; at most a quarter of it while others decode.",
+        min=1,
+        max=4096,
+    )
+    draft_max: int = flag(
+        8,
+        "--draft-max",
+        "Most tokens guessed ahead in one step, or 0 for none. The text never changes.",
+        min=0,
+        max=32,
+    )
+    model_draft: str | None = flag(
+        None,
+        "--model-draft -md",
+        "A small model with the same tokenizer, to guess ahead.",
+        show_default="guesses come from the prompt",
+    )
+    kernels: Literal["avx512", "avx512bw", "avx2", "neon", "portable"] | None = flag(
+        None, "--kernels", "Force an instruction set.", show_default="the fastest"
+    )

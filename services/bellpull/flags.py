@@ -1,0 +1,13 @@
+"""Declares a dataclass's field as a flag, so that one class is the flags and the settings."""
+
+from dataclasses import MISSING, field
+from typing import Any, TypeVar
+
+REQUIRED: Any = MISSING  # in place of a default
+
+T = TypeVar("T")
+
+
+def flag(default: T, names: str, text: str, **more: Any) -> T:
+    """The first of the names also gives the BELLPULL_* variable. `more` is for `typer.Option`."""
+    return field(default=default, metadata={"names": names.split(), "help": text, **more})
