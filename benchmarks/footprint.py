@@ -8,12 +8,11 @@ from benchmarks.harness import MODEL, Cell, rate, resident_mib, row, spread, sta
 from testing.api import Api
 
 KV_MIB_PER_TOKEN = 2 * 32 * 5 * 64 * 2 / 2**20  # of this model: layers, KV heads, head size
-ALLOWED = {"Q8_0": 1.15, "Q4_K_M": 1.35, "BF16": 1.15}
 
 
 def main() -> None:
-    row("", "Start-up, s", "File, MiB", "KV, MiB", "Resident, MiB", "Allowed, MiB")
-    for kind, factor in ALLOWED.items():
+    row("", "Start-up, s", "File, MiB", "KV, MiB", "Resident, MiB")
+    for kind in ("Q8_0", "Q4_K_M", "BF16"):
         model, seconds = Path(sys.argv[1]) / MODEL.format(kind), []
         for turn in range(5):
             with started() as processes:
@@ -27,7 +26,7 @@ def main() -> None:
                     resident = resident_mib(server)
                     kv = api.metric("bellpull_kv_tokens", state="cached") * KV_MIB_PER_TOKEN
         size = model.stat().st_size / 2**20
-        row(kind, spread(seconds, 2), *map(round, (size, kv, resident, factor * size + kv + 250)))
+        row(kind, spread(seconds, 2), *map(round, (size, kv, resident)))
 
 
 if __name__ == "__main__":

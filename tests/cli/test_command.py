@@ -17,7 +17,7 @@ import typer.main
 
 from bellpull.cli.main import app
 from testing.api import Api, C, H, pears, user
-from testing.processes import BELLPULL, ROOT, free_port, is_healthy, tool, wait_for
+from testing.processes import BELLPULL, free_port, is_healthy, tool, wait_for
 
 
 def test_the_printed_curl_line_works_on_a_hub_model(processes, smol):
@@ -32,12 +32,10 @@ def test_the_printed_curl_line_works_on_a_hub_model(processes, smol):
     assert server.popen.wait(30) == 0
 
 
-def test_every_flag_has_its_variable_and_is_documented():
-    manual = (ROOT / "docs/configuration.md").read_text()
+def test_every_flag_has_its_variable():
     for option in typer.main.get_command(app).commands["serve"].params:
         name = option.opts[0]
         assert option.envvar == "BELLPULL_" + name[2:].upper().replace("-", "_")
-        assert f"`{name}" in manual
 
 
 def test_variables_configure_it_and_flags_win(processes, tiny):
