@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from itertools import chain, pairwise
 from unittest.mock import patch
 
@@ -168,6 +169,11 @@ def test_a_template_cannot_catch_the_end_of_its_time(monkeypatch):
     monkeypatch.setattr(f"{ChatTemplate.__module__}.MAX_RENDER_S", 0.2)
     with pytest.raises(ApiError, match=r"ran for more than 0\.2 s"):
         ChatTemplate("{{ endless is sequence }}").render([], {"endless": Endless()})
+
+
+def test_time_in_which_a_template_does_not_run_is_not_held_against_it(monkeypatch):
+    monkeypatch.setattr(f"{ChatTemplate.__module__}.MAX_RENDER_S", 0.2)
+    assert ChatTemplate("{{ pause(0.5) }}").render([], {"pause": time.sleep}) == "None"
 
 
 def test_large_numbers_in_messages_are_no_danger_and_tools_default_to_none():

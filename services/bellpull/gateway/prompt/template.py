@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+import time
 from collections.abc import Callable
 from datetime import datetime
 from typing import Any, NoReturn
@@ -27,8 +28,18 @@ class _OutOfTime(BaseException):
 
 
 class _TimeLimit(ThreadingTimeout):  # type: ignore[misc]
+    """In processor time, so that a busy machine never gets a sound template refused."""
+
+    def __init__(self, seconds: float) -> None:
+        super().__init__(seconds)
+        self._deadline = time.thread_time() + seconds
+        self._clock = time.pthread_getcpuclockid(self.target_tid)
+
     def stop(self) -> None:
-        async_raise(self.target_tid, _OutOfTime)
+        while not self.timer.finished.wait(0.01):
+            if time.clock_gettime(self._clock) >= self._deadline:
+                async_raise(self.target_tid, _OutOfTime)
+                return
 
 
 class _Generation(Extension):
