@@ -4,6 +4,7 @@ project(bellpull LANGUAGES CXX)
 
 option(BELLPULL_WERROR "Treat compiler warnings as errors" OFF)
 set(BELLPULL_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO where nvcc is found")
+option(BELLPULL_TESTING "Also build bellpull._testing, which tests and benchmarks use" OFF)
 option(BELLPULL_SHIM "Build the CUDA back end for the host, for the tests, and not the module" OFF)
 set(BELLPULL_SANITIZE "" CACHE STRING "Build only the threads test, under these sanitizers")
 
@@ -24,7 +25,7 @@ target_link_libraries(settings INTERFACE Threads::Threads)
 
 # What the CUDA back end, which is a library of its own, needs too.
 file(GLOB common CONFIGURE_DEPENDS engine_core/formats/*.cpp engine_core/model/sampling.cpp
-  engine_core/model/dry.cpp engine_core/runtime/team.cpp)
+  engine_core/model/dry.cpp engine_core/runtime/thread_pool.cpp)
 add_library(common STATIC ${common})
 target_link_libraries(common PUBLIC settings)
 
@@ -60,3 +61,11 @@ file(GLOB bindings CONFIGURE_DEPENDS engine_core/bindings/*.cpp)
 nanobind_add_module(_core BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS ${bindings})
 target_link_libraries(_core PRIVATE core ${CMAKE_DL_LIBS})
 install(TARGETS _core LIBRARY DESTINATION bellpull)
+
+if(BELLPULL_TESTING)
+  file(GLOB testing CONFIGURE_DEPENDS testing/native/*.cpp)
+  nanobind_add_module(_testing BACKEND_MODULE nanobind_backend NB_SUPPRESS_WARNINGS ${testing})
+  target_link_libraries(_testing PRIVATE core)
+  add_dependencies(_testing _core)
+  install(TARGETS _testing LIBRARY DESTINATION bellpull)
+endif()

@@ -1,4 +1,4 @@
-"""What no server can beat on this machine: a model's matrix products alone, and reading memory.
+"""What no server can beat on this machine: a model's matmuls alone, and reading memory.
 
 python -m benchmarks.ceiling MODEL [--threads N] [--kernels NAME] [--rows 1,4,16] [--rounds N]
 
@@ -11,7 +11,7 @@ import itertools
 import random
 from collections import Counter
 
-from bellpull import _core
+from bellpull import _core, _testing
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import choose_cpu
@@ -23,7 +23,7 @@ from bellpull.engine.models import describe
 from bellpull.engine.models.program import Block, Linear
 from benchmarks.harness import row, spread
 
-Step = list[tuple[int, int, int]]  # (matrix, first row, rows)
+Group = list[tuple[int, int, int]]  # matmuls that run together: (matrix, first row, rows)
 
 
 class Ceiling:
@@ -31,37 +31,35 @@ class Ceiling:
         path, _, quantize = locate(model)
         checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
         self.weights = Weights(describe(checkpoint), quantize)
-        self.core = _core.BareProducts(kernels, threads)
+        self.core = _testing.BareMatmuls(kernels, threads)
         self._numbers: dict[Linear, int] = {}
         self._random = random.Random(0)
         for block in (*self.weights.model.layers, self.weights.model.exit):
-            experts = block.mixture.experts if block.mixture else []
+            experts = block.experts.mlps if block.experts else []
             for linear in itertools.chain(block.matrices, *experts):
                 source = core_source(linear.tensor, self.weights.held_as(linear))
                 self._numbers[linear] = self.core.load(source)
 
-    def _steps(self, block: Block, rows: int) -> list[Step]:
+    def _matmuls(self, block: Block, rows: int) -> list[Group]:
         # Neighbours of one width mostly share their input, and then it is quantised once.
         groups = itertools.groupby(block.matrices, lambda linear: linear.tensor.shape[-1])
-        steps = [[(self._numbers[linear], 0, rows) for linear in group] for _, group in groups]
-        if mixture := block.mixture:
-            everyone = range(len(mixture.experts))
-            picks = Counter(
-                e for _ in range(rows) for e in self._random.sample(everyone, mixture.used)
-            )
+        matmuls = [[(self._numbers[linear], 0, rows) for linear in group] for _, group in groups]
+        if moe := block.experts:
+            everyone = range(len(moe.mlps))
+            picks = Counter(e for _ in range(rows) for e in self._random.sample(everyone, moe.used))
             ups, downs, first = [], [], 0
             for expert, count in sorted(picks.items()):
-                gate, up, down = (self._numbers[linear] for linear in mixture.experts[expert])
+                gate, up, down = (self._numbers[linear] for linear in moe.mlps[expert])
                 ups += [(gate, first, count), (up, first, count)]
                 downs.append((down, first, count))
                 first += count
-            steps += [ups, downs]
-        return steps
+            matmuls += [ups, downs]
+        return matmuls
 
     def tokens_per_s(self, rows: int, is_prompt: bool) -> float:
         model = self.weights.model
-        steps = [step for layer in model.layers for step in self._steps(layer, rows)]
-        return rows / self.core.run(steps + self._steps(model.exit, 1 if is_prompt else rows))
+        matmuls = [group for layer in model.layers for group in self._matmuls(layer, rows)]
+        return rows / self.core.run(matmuls + self._matmuls(model.exit, 1 if is_prompt else rows))
 
     @property
     def decode_bytes(self) -> int:

@@ -31,7 +31,7 @@ SEQUENCES = (1, 8, 32)
 UNTIMED_STEPS = 3  # in which graphs are made
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     layers: int
     width: int
     hidden: int
@@ -43,12 +43,12 @@ class Shape(NamedTuple):
 
 
 SHAPES = {
-    "8b": Shape(32, 4096, 14336, 32, 8, 128256, prompt=128, steps=128),
-    "tiny": Shape(1, 64, 128, 2, 1, 256, prompt=2, steps=6),
+    "8b": ModelShape(32, 4096, 14336, 32, 8, 128256, prompt=128, steps=128),
+    "tiny": ModelShape(1, 64, 128, 2, 1, 256, prompt=2, steps=6),
 }
 
 
-def matrices(s: Shape) -> dict[str, tuple[int, int]]:
+def matrices(s: ModelShape) -> dict[str, tuple[int, int]]:
     keys = s.width // s.heads * s.kv_heads
     layer = {
         **{"attn_q": (s.width, s.width), "attn_k": (keys, s.width), "attn_v": (keys, s.width)},
@@ -59,7 +59,7 @@ def matrices(s: Shape) -> dict[str, tuple[int, int]]:
     return ends | {f"blk.{n}.{name}": size for n in range(s.layers) for name, size in layer.items()}
 
 
-def write_model(path: Path, s: Shape) -> int:
+def write_model(path: Path, s: ModelShape) -> int:
     """Returns the bytes of the weights that one step reads."""
     writer, random = gguf.GGUFWriter(path, "llama", use_temp_file=True), np.random.default_rng(0)
     writer.add_context_length(8192)
@@ -90,7 +90,7 @@ def usual_step_s(times: list[float]) -> float:
     return statistics.median(b - a for a, b in pairwise(times[UNTIMED_STEPS:]))
 
 
-def bellpull_step_s(core: Any, s: Shape, sequences: int) -> float:
+def bellpull_step_s(core: Any, s: ModelShape, sequences: int) -> float:
     pages = -(-(s.prompt + s.steps) // _core.PAGE_TOKENS)
     tokens = np.random.default_rng(0).integers(0, s.vocabulary, (sequences, s.prompt)).tolist()
     window = new_window()
@@ -112,7 +112,7 @@ def bellpull_step_s(core: Any, s: Shape, sequences: int) -> float:
     return usual_step_s(times)
 
 
-def reference_model(s: Shape, device: str) -> Any:
+def reference_model(s: ModelShape, device: str) -> Any:
     config = transformers.AutoConfig.for_model(
         "llama",
         **{"num_hidden_layers": s.layers, "hidden_size": s.width, "intermediate_size": s.hidden},
@@ -125,7 +125,7 @@ def reference_model(s: Shape, device: str) -> Any:
         return models.from_config(config, dtype=torch.bfloat16).eval()
 
 
-def reference_step_s(model: Any, s: Shape, sequences: int) -> float:
+def reference_step_s(model: Any, s: ModelShape, sequences: int) -> float:
     times: list[float] = []
 
     def note(tokens: torch.Tensor, *_: object, **__: object) -> torch.Tensor:
@@ -144,11 +144,11 @@ def reference_step_s(model: Any, s: Shape, sequences: int) -> float:
     return usual_step_s(times)
 
 
-def main(arguments: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="8b")
     parser.add_argument("--reference-on", choices=("cuda", "cpu"), default="cuda")
-    options = parser.parse_args(arguments)
+    options = parser.parse_args()
     s, on_gpu = SHAPES[options.shape], options.reference_on == "cuda"
     if on_gpu and not torch.cuda.is_available():
         parser.error("PyTorch cannot use the GPU; install a CUDA build of it into .venv")

@@ -16,7 +16,7 @@ from typing import Any
 
 import uvloop
 
-from bellpull import _core
+from bellpull import _testing
 from bellpull.bus.base import Ticker
 from bellpull.bus.memory import MemoryBus
 from bellpull.engine.config import SchedulerConfig
@@ -66,7 +66,7 @@ class Stopwatch:
 
 
 async def run(sequences: int, context: int, window_ms: int) -> Stopwatch:
-    bus, pace, rng = MemoryBus(), _core.Pace(), random.Random(0)
+    bus, pace, rng = MemoryBus(), _testing.Pace(), random.Random(0)
     model = paced_model(SchedulerConfig(sequences, window_tokens=1 << 16), [pace])
     pace.set(window_ms * 1_000_000)
     watch, engine = Stopwatch(model.executor, sequences), Engine(bus, Tracing("engine"))

@@ -6,7 +6,7 @@ depths and speeds that the machine at hand does not have.
 
 import json
 
-from bellpull import _core
+from bellpull import _core, _testing
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.executor.local import LocalExecutor
 from bellpull.engine.kv_cache.pages import pages_for
@@ -35,11 +35,11 @@ def paced_card() -> ModelCard:
 
 def paced_model(
     config: SchedulerConfig,
-    paces: list[_core.Pace],
+    paces: list[_testing.Pace],
     name: str = "paced",
     kv_tokens: int | None = None,
 ) -> LoadedModel:
-    executor = LocalExecutor(_core.Pipeline([_core.StageSpec.paced(pace, WORDS) for pace in paces]))
+    executor = LocalExecutor(_core.Pipeline([_testing.paced_stage(pace, WORDS) for pace in paces]))
     return LoadedModel(
         name=name,
         card=paced_card(),

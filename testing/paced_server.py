@@ -7,7 +7,7 @@ import argparse
 import os
 from concurrent.futures import Future
 
-from bellpull import _core
+from bellpull import _testing
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
@@ -29,7 +29,7 @@ def main() -> None:
     parser.add_argument("--nats", action="append")
     args = parser.parse_args()
 
-    pace = _core.Pace()
+    pace = _testing.Pace()
     config = SchedulerConfig(args.batch, args.stages, args.stages, regroup=args.regroup)
     # A test may ask for windows that never end, and the warm-up has to.
     pace.set(int(min(args.window_ms, 100) * 1e6), int(args.row_ms * 1e6))

@@ -7,12 +7,12 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/library.h"
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace bellpull {
 namespace {
 
-// It is never closed, since windows may hold its objects.
+// The library is never closed, since a window may outlive its stage and hold a hand-off from it.
 cuda::Library open_cuda(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   const void* entry = library == nullptr ? nullptr : dlsym(library, "bellpull_cuda");
@@ -32,7 +32,7 @@ void bind_devices(nb::module_& m) {
           },
           "instruction_set"_a, "threads"_a);
   m.def("instruction_sets", cpu::instruction_sets);
-  m.def("use_share_of_threads", Team::use_share, "share"_a);
+  m.def("use_share_of_threads", ThreadPool::use_share, "share"_a);
   nb::class_<cuda::Gpu>(m, "Gpu")
       .def_ro("name", &cuda::Gpu::name)
       .def_ro("capability", &cuda::Gpu::capability)

@@ -8,7 +8,7 @@
 
 namespace bellpull {
 
-// A back end is made on its stage's thread.
+// A back end is made later, on the thread of the stage that will use it.
 struct BackendMaker {
   std::function<std::unique_ptr<Backend>()> make;
 };

@@ -6,9 +6,8 @@
 
 #include "bindings/devices.h"
 #include "bindings/window.h"
-#include "model/decoder.h"
+#include "model/model_stage.h"
 #include "runtime/expert_policy.h"
-#include "runtime/paced.h"
 
 namespace bellpull {
 namespace {
@@ -29,20 +28,16 @@ struct PythonPipeline : Pipeline {
   WindowConverter converter;
 };
 
-struct PaceHandle {
-  std::shared_ptr<Pace> pace = std::make_shared<Pace>();
-};
-
-StageSpec decoder_stage(const BackendMaker& backend, const ModelSpec& spec, int first, int end,
-                        const Pools& pools, int expert_slots, std::vector<int> cpus,
-                        const Loading& loading) {
+StageSpec model_stage(const BackendMaker& backend, const ModelSpec& spec, int first, int end,
+                      const Pools& pools, int expert_slots, std::vector<int> cpus,
+                      const Loading& loading) {
   auto on_loaded = [state = loading.state](const TensorSource& source) {
     if (state->cancelled) throw std::runtime_error("loading was cancelled");
     state->weights += int64_t{source.rows} * source.columns;
   };
   return {[=] {
-            return std::make_unique<Decoder>(backend.make(), spec, first, end, pools, expert_slots,
-                                             on_loaded);
+            return std::make_unique<ModelStage>(backend.make(), spec, first, end, pools,
+                                                expert_slots, on_loaded);
           },
           std::move(cpus)};
 }
@@ -55,28 +50,9 @@ void bind_pipeline(nb::module_& m) {
       .def(nb::init<>())
       .def_prop_ro("weights", [](const Loading& self) { return self.state->weights.load(); })
       .def("cancel", [](Loading& self) { self.state->cancelled = true; });
-  nb::class_<PaceHandle>(m, "Pace")
-      .def(nb::init<>())
-      .def(
-          "set",
-          [](PaceHandle& self, int64_t window_ns, int64_t row_ns, int64_t handoff_ns) {
-            self.pace->window_ns = window_ns;
-            self.pace->row_ns = row_ns;
-            self.pace->handoff_ns = handoff_ns;
-          },
-          "window_ns"_a, "row_ns"_a = 0, "handoff_ns"_a = 0);
   nb::class_<StageSpec>(m, "StageSpec")
-      .def_static("decoder", decoder_stage, "backend"_a, "spec"_a, "first"_a, "end"_a, "pools"_a,
-                  "expert_slots"_a, "cpus"_a, "loading"_a)
-      .def_static(
-          "paced",
-          [](const PaceHandle& handle, int vocabulary) {
-            return StageSpec{[pace = handle.pace, vocabulary] {
-                               return std::make_unique<PacedStage>(pace, vocabulary);
-                             },
-                             {}};
-          },
-          "pace"_a, "vocabulary"_a);
+      .def_static("model", model_stage, "backend"_a, "spec"_a, "first"_a, "end"_a, "pools"_a,
+                  "expert_slots"_a, "cpus"_a, "loading"_a);
   nb::class_<PythonPipeline>(m, "Pipeline")
       .def(nb::init<std::vector<StageSpec>>(), "stages"_a)
       .def_prop_ro("fd", &Pipeline::fd)

@@ -33,15 +33,15 @@ void bind_parts(nb::module_& m) {
       .def(nb::init<int, int, int, CacheType>(), "pages"_a, "sliding_pages"_a, "states"_a,
            "type"_a);
   nb::class_<KvShape>(m, "KvShape")
-      .def(nb::init<int, int, int>(), "kv_heads"_a, "head_size"_a, "window"_a);
+      .def(nb::init<int, int, int>(), "kv_heads"_a, "head_size"_a, "sliding_window"_a);
   nb::class_<AttentionSpec>(m, "AttentionSpec")
       .def(nb::init<int, float, Floats, float, Floats, bool>(), "heads"_a, "scale"_a,
            "rope_frequencies"_a, "rope_scale"_a, "sinks"_a, "causal"_a);
-  nb::class_<RecurrentSpec>(m, "RecurrentSpec")
+  nb::class_<GatedDeltaNetSpec>(m, "GatedDeltaNetSpec")
       .def(nb::init<int, int, int, int, int, bool, Floats, Floats, Floats>(), "key_heads"_a,
            "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "cycles_keys"_a,
            "convolution"_a, "decay"_a, "decay_bias"_a);
-  nb::class_<MixtureSpec>(m, "MixtureSpec")
+  nb::class_<MoESpec>(m, "MoESpec")
       .def(nb::init<std::vector<ExpertSpec>, int, bool, Floats, Gating>(), "experts"_a, "used"_a,
            "renormalise"_a, "scales"_a, "gating"_a);
 }
@@ -50,18 +50,18 @@ void bind_parts(nb::module_& m) {
 void bind_steps(nb::module_& m) {
   using namespace step;
   nb::class_<Embed>(m, "Embed").def(nb::init<TensorSource, float, int>());
-  nb::class_<Inject>(m, "Inject").def(nb::init<int>());
+  nb::class_<InputEmbeddings>(m, "InputEmbeddings").def(nb::init<int>());
   nb::class_<Norm>(m, "Norm").def(nb::init<int, Floats, Floats, float, int, bool>());
-  nb::class_<Multiply>(m, "Multiply")
-      .def(nb::init<int, std::vector<Linear>, std::vector<int>, bool>());
-  nb::class_<MultiplyGated>(m, "MultiplyGated").def(nb::init<int, Linear, Linear, Gating, int>());
+  nb::class_<Matmul>(m, "Matmul").def(nb::init<int, std::vector<Linear>, std::vector<int>, bool>());
+  nb::class_<GatedMatmul>(m, "GatedMatmul").def(nb::init<int, Linear, Linear, Gating, int>());
   nb::class_<Activate>(m, "Activate").def(nb::init<int, int, Gating, int>());
   nb::class_<Slice>(m, "Slice").def(nb::init<int, int, int, int, int>());
-  nb::class_<Blend>(m, "Blend").def(nb::init<int, float, float, int>());
-  nb::class_<Fold>(m, "Fold").def(nb::init<int, int>());
+  nb::class_<ScaleAdd>(m, "ScaleAdd").def(nb::init<int, float, float, int>());
+  nb::class_<Reshape>(m, "Reshape").def(nb::init<int, int>());
   nb::class_<Attend>(m, "Attend").def(nb::init<AttentionSpec, int, int, int, int, int>());
-  nb::class_<Recur>(m, "Recur").def(nb::init<RecurrentSpec, int, int, int, int>());
-  nb::class_<Mix>(m, "Mix").def(nb::init<MixtureSpec, int, int, int, bool>());
+  nb::class_<GatedDeltaNet>(m, "GatedDeltaNet")
+      .def(nb::init<GatedDeltaNetSpec, int, int, int, int>());
+  nb::class_<MoE>(m, "MoE").def(nb::init<MoESpec, int, int, int, bool>());
 }
 
 }  // namespace

@@ -1,6 +1,6 @@
 #include "model/tensor.h"
 
-#include "backends/cpu/bare_products.h"
+#include "backends/cpu/matrix.h"
 #include "bindings/bindings.h"
 #include "formats/format.h"
 
@@ -15,20 +15,6 @@ struct CodebookHandle {
 struct FileHandle {
   std::shared_ptr<const formats::File> file;
 };
-
-void bind_bare_products(nb::module_& m) {
-  using cpu::BareProducts;
-  nb::class_<BareProducts>(m, "BareProducts")
-      .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def("load", &BareProducts::load, "source"_a, Unlocked())
-      .def("weights", [](BareProducts& self, int matrix) { return to_bytes(self.weights(matrix)); })
-      .def("multiply",
-           [](BareProducts& self, int matrix, const FloatArray& in) {
-             return to_bytes(self.multiply(matrix, {in.data(), in.size()}));
-           })
-      .def("run", &BareProducts::run, "steps"_a, Unlocked())
-      .def("read_memory", &BareProducts::read_memory, Unlocked());
-}
 
 }  // namespace
 
@@ -73,7 +59,6 @@ void bind_tensor(nb::module_& m) {
           "scales_offset"_a = 0, "codebook"_a.none() = nb::none());
   m.def("held_bytes", nb::overload_cast<TensorType, int64_t, int>(&cpu::TiledMatrix::bytes_of),
         "type"_a, "rows"_a, "columns"_a);
-  bind_bare_products(m);
 }
 
 }  // namespace bellpull

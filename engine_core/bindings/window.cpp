@@ -58,6 +58,7 @@ float float_field(nb::handle from) {
 }
 
 SequenceId sequence_field(nb::handle from) { return int_field<"sequence", SequenceId>(from); }
+// NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the window's checks refuse those
 Pool pool_field(nb::handle from) { return Pool{int_field<"pool">(from)}; }
 
 // The last element is padded with zeros.

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "formats/coding.h"
+#include "formats/quant_scheme.h"
 
 namespace bellpull::formats {
 

@@ -16,7 +16,7 @@ namespace bellpull::formats {
 namespace {
 
 // Small enough that a slow disk shows progress.
-constexpr size_t kMostBytesInOneRead = 4U << 20U;
+constexpr size_t kMaxReadBytes = 4U << 20U;
 
 }  // namespace
 
@@ -42,7 +42,7 @@ void File::check_unchanged() const {
 
 void File::read(uint8_t* to, size_t bytes, int64_t offset) const {
   while (bytes > 0) {
-    const ssize_t got = pread(fd_, to, std::min(bytes, kMostBytesInOneRead), offset);
+    const ssize_t got = pread(fd_, to, std::min(bytes, kMaxReadBytes), offset);
     if (got < 0 && errno == EINTR) continue;
     if (got < 0) throw std::system_error(errno, std::generic_category(), path_);
     if (got == 0) break;

@@ -22,7 +22,7 @@ class File {
   void read(uint8_t* to, size_t bytes, int64_t offset) const;
 
  private:
-  using Version = std::tuple<int64_t, int64_t, int64_t>;  // its size, and its time in two parts
+  using Version = std::tuple<int64_t, int64_t, int64_t>;  // size, and modification time in s and ns
   [[nodiscard]] Version version() const;
 
   std::string path_;

@@ -62,7 +62,7 @@ void quantize(const uint8_t* from, TensorType type, Run* run) {
   };
   const float scale = type == Q8_0 ? peak / 127 : signed_peak() / -8;
   const float inverse = peak > 1e-30F ? 1 / scale : 0;
-  run->steps[0][0] = to_half(scale).bits;
+  run->scales[0][0] = to_half(scale).bits;
   if (type == Q8_0) {
     for (size_t i = 0; i < kRunColumns; ++i) {
       const float scaled = values[i] * inverse;
@@ -78,9 +78,10 @@ void quantize(const uint8_t* from, TensorType type, Run* run) {
 }
 
 float step_of(const Format& format, const Run& run, int part, int kind) {
-  const uint16_t bits = run.steps[part][kind];
-  if (format.coding.step == Step::Half) return to_float(Half{bits});
-  if (format.coding.step == Step::Power) return to_float(Power{static_cast<uint8_t>(bits)});
+  const uint16_t bits = run.scales[part][kind];
+  if (format.scheme.scale_type == ScaleType::Half) return to_float(Half{bits});
+  if (format.scheme.scale_type == ScaleType::E8M0)
+    return to_float(E8M0{static_cast<uint8_t>(bits)});
   return to_float(run.factors[kind]) * format.unit * to_float(static_cast<int8_t>(bits));
 }
 
@@ -113,7 +114,7 @@ void read_runs(const TensorSource& source, const uint8_t* row, Run* runs) {
     switch (source.type) {
       case F32: quantize<float>(row, source.held_as, to); break;
       case F16: quantize<Half>(row, source.held_as, to); break;
-      case BF16: quantize<Brain>(row, source.held_as, to); break;
+      case TensorType::BF16: quantize<formats::BF16>(row, source.held_as, to); break;
       default: format.read(row, grid, to);
     }
     row += format.block_bytes;
@@ -121,7 +122,7 @@ void read_runs(const TensorSource& source, const uint8_t* row, Run* runs) {
 }
 
 int value_of(const Format& format, const TensorSource& source, uint8_t code) {
-  return format.coding.levels ? source.codebook->levels[code] : code - format.coding.zero;
+  return format.scheme.levels ? source.codebook->levels[code] : code - format.scheme.zero;
 }
 
 float scale_of(const Format& format, const Run& run, int part) {
@@ -129,7 +130,7 @@ float scale_of(const Format& format, const Run& run, int part) {
 }
 
 float minimum_of(const Format& format, const Run& run, int part) {
-  return format.coding.minimum ? step_of(format, run, part, 1) : 0;
+  return format.scheme.minimum ? step_of(format, run, part, 1) : 0;
 }
 
 }  // namespace bellpull::formats

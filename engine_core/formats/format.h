@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <span>
 
-#include "formats/coding.h"
+#include "formats/quant_scheme.h"
 #include "model/tensor.h"
 
 namespace bellpull::formats {
@@ -19,10 +19,10 @@ struct Format {
   const char* name;
   int block_columns;
   size_t block_bytes;
-  Coding coding{};
+  QuantScheme scheme{};
   ReadBlock* read = nullptr;
   size_t grid_bytes = 0;
-  float unit = 1;  // multiplies the scales' factor, which as a Half could lose bits by it
+  float unit = 1;  // multiplies the scales; kept apart since a Half factor would lose bits
 };
 
 std::span<const Format> all_formats();
@@ -31,7 +31,7 @@ const Format& format_of(TensorType type);
 // Throws unless the columns are whole blocks of the type.
 size_t row_bytes(TensorType type, int columns);
 
-// Reads a row of the source into `columns / 32` runs of its `held_as` type, which must be coded.
+// Reads a source's row into `columns / 32` runs of its `held_as` type, which must be quantized.
 void read_runs(const TensorSource& source, const uint8_t* row, Run* runs);
 
 // weight = value_of * scale_of - minimum_of, where `format` is that of the source's `held_as`.

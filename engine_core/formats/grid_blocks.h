@@ -26,7 +26,7 @@ inline unsigned with_parity(unsigned signs) {
 struct Octet {
   uint64_t points;
   unsigned flags;  // a bit for each code
-  unsigned step;   // n stands for 2n + 1
+  unsigned scale;  // n stands for 2n + 1
 };
 
 // `octet_at(r, j)` gives columns 8j to 8j + 7 of run r.
@@ -38,7 +38,7 @@ void read_octets(Half factor, Run* runs, const OctetAt& octet_at) {
       const Octet octet = octet_at(r, j);
       const uint64_t codes = octet.points | (spread(octet.flags) << 3U);
       std::memcpy(&runs[r].codes[8 * j], &codes, sizeof codes);
-      runs[r].steps[j / 2][0] = (2 * octet.step) + 1;
+      runs[r].scales[j / 2][0] = (2 * octet.scale) + 1;
     }
   }
 }
@@ -87,16 +87,16 @@ inline void read_iq2_xxs(const uint8_t* block, const uint8_t* grid, Run* runs) {
 }
 
 inline void read_iq1_m(const uint8_t* block, const uint8_t* grid, Run* runs) {
-  // Four words, each with four 3-bit steps and then a nibble of the factor.
+  // Four words, each with four 3-bit scales and then a nibble of the factor.
   const uint8_t* words = block + 48;
   unsigned factor = 0;
   for (unsigned i = 0; i < 4; ++i) factor |= field<4>(words + (2 * i), 3) << (4 * i);
   read_octets(Half{static_cast<uint16_t>(factor)}, runs, [&](unsigned r, unsigned j) {
     const unsigned at = (4 * r) + j;
     const unsigned high = field<4>(block + 32, at);
-    const unsigned steps = read<uint16_t>(words + (r / 2 * 2));
+    const unsigned scales = read<uint16_t>(words + (r / 2 * 2));
     return Octet{long_point(grid, block[at] | ((high & 7U) << 8U)), (high >> 3U) * 0xFF,
-                 (steps >> (at / 2 % 4 * 3)) & 7U};
+                 (scales >> (at / 2 % 4 * 3)) & 7U};
   });
 }
 

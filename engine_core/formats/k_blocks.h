@@ -10,7 +10,7 @@ inline void read_q2_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
   for (unsigned r = 0; r < kGroupRuns; ++r) {
     Run& run = runs[r];
     std::memcpy(run.factors, block + 80, sizeof run.factors);
-    for (unsigned i = 0; i < 4; ++i) run.steps[i / 2][i % 2] = field<4>(block, (4 * r) + i);
+    for (unsigned i = 0; i < 4; ++i) run.scales[i / 2][i % 2] = field<4>(block, (4 * r) + i);
     for (int i = 0; i < kRunColumns; ++i) run.codes[i] = crumb(block + 16, r, i);
   }
 }
@@ -23,9 +23,9 @@ inline void read_q3_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
     for (unsigned part = 0; part < 2; ++part) {
       const unsigned at = (2 * r) + part;
       const unsigned low = field<4>(block + 96 + (at % 8), at / 8);
-      run.steps[part][0] = (low | (field<2>(block + 104 + (at % 4), at / 4) << 4U)) - 32;
+      run.scales[part][0] = (low | (field<2>(block + 104 + (at % 4), at / 4) << 4U)) - 32;
     }
-    // The file's zero is 4.
+    // The file's codes stand for code - 4.
     for (int i = 0; i < kRunColumns; ++i) {
       run.codes[i] =
           (crumb(block + 32, r, i) | (((block[i] >> r) & 1U) << 2U)) + (kGroup4Split.zero - 4);
@@ -33,7 +33,7 @@ inline void read_q3_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
   }
 }
 
-// Two factors and eight pairs of 6-bit steps, with the nibbles elsewhere.
+// Q4_K and Q5_K: two factors, then eight 6-bit scales and minimums. `nibbles` has the codes.
 inline void read_k_nibbles(const uint8_t* __restrict block, const uint8_t* __restrict nibbles,
                            Run* __restrict runs) {
   const uint8_t* packed = block + 4;
@@ -43,7 +43,7 @@ inline void read_k_nibbles(const uint8_t* __restrict block, const uint8_t* __res
     for (unsigned kind = 0; kind < 2; ++kind) {
       const unsigned first = packed[(4 * kind) + (r % 4)];
       const unsigned low = field<4>(packed + 8 + (r % 4), kind);
-      run.steps[0][kind] = r < 4 ? first & 0x3FU : low | ((first >> 6U) << 4U);
+      run.scales[0][kind] = r < 4 ? first & 0x3FU : low | ((first >> 6U) << 4U);
     }
     const uint8_t* from = nibbles + (r / 2 * kRunColumns);
     for (int i = 0; i < kRunColumns; ++i) run.codes[i] = (from[i] >> (4 * (r % 2))) & 0x0FU;
@@ -67,7 +67,7 @@ inline void read_q6_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
   for (unsigned r = 0; r < kGroupRuns; ++r) {
     Run& run = runs[r];
     run.factors[0] = read<Half>(block + 208);
-    for (unsigned part = 0; part < 2; ++part) run.steps[part][0] = block[192 + (2 * r) + part];
+    for (unsigned part = 0; part < 2; ++part) run.scales[part][0] = block[192 + (2 * r) + part];
     const uint8_t* low = block + (r / 4 * 64) + (r % 2 * kRunColumns);
     for (int i = 0; i < kRunColumns; ++i) {
       run.codes[i] = ((low[i] >> (r % 4 / 2 * 4)) & 0x0FU) | (crumb(block + 128, r, i) << 4U);
@@ -78,7 +78,7 @@ inline void read_q6_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
 inline void read_iq4_xs(const uint8_t* block, const uint8_t* /*grid*/, Run* runs) {
   for (unsigned r = 0; r < kGroupRuns; ++r) {
     runs[r].factors[0] = read<Half>(block);
-    runs[r].steps[0][0] = (field<4>(block + 4, r) | (field<2>(block + 2, r) << 4U)) - 32;
+    runs[r].scales[0][0] = (field<4>(block + 4, r) | (field<2>(block + 2, r) << 4U)) - 32;
     read_nibbles(block + 8 + (16 * r), 16, runs[r].codes);
   }
 }

@@ -42,7 +42,7 @@ void gather(const uint8_t* from, const TensorSource& source, int first, int end,
 }
 
 void check_codebook(const Format& format, const Codebook* book) {
-  const int zero = format.coding.zero;
+  const int zero = format.scheme.zero;
   if (book == nullptr || book->grid.size() != format.grid_bytes ||
       std::ranges::any_of(book->grid, [](uint8_t code) { return code >= kLevels / 2; }) ||
       std::ranges::any_of(book->levels,
@@ -55,7 +55,7 @@ void check_codebook(const Format& format, const Codebook* book) {
 
 void check(const TensorSource& source) {
   const Format& format = format_of(source.type);
-  const bool from_floats = format.coding.bits == 0;
+  const bool from_floats = format.scheme.bits == 0;
   const bool to_simple = source.held_as == TensorType::Q8_0 || source.held_as == TensorType::Q4_0;
   if (source.type != source.held_as && !(from_floats && to_simple)) {
     throw std::invalid_argument("only floats can be quantised at load, and only to Q8_0 or Q4_0");
@@ -69,7 +69,7 @@ void check(const TensorSource& source) {
       (source.scales_file && source.type != TensorType::MXFP4)) {
     throw std::invalid_argument(std::string("a matrix of ") + format.name + " cannot lie that way");
   }
-  if (format.coding.levels) check_codebook(format, source.codebook.get());
+  if (format.scheme.levels) check_codebook(format, source.codebook.get());
 }
 
 RowReader::RowReader(const TensorSource& source)

@@ -27,7 +27,7 @@ class RowReader {
 
   TensorSource source_;
   size_t row_bytes_;
-  std::vector<uint8_t> transposed_;  // all of it, because each row is spread over all of it
+  std::vector<uint8_t> transposed_;  // the whole matrix, since each row is spread all over it
 };
 
 }  // namespace bellpull::formats

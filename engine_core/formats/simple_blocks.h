@@ -1,4 +1,4 @@
-// Types whose scales have one level.
+// Types with one float scale for each block, and no factor over a group of blocks.
 #pragma once
 
 #include "formats/block_fields.h"
@@ -8,19 +8,19 @@ namespace bellpull::formats {
 
 inline void read_q8_0(const uint8_t* __restrict block, const uint8_t* /*grid*/,
                       Run* __restrict run) {
-  run->steps[0][0] = read<uint16_t>(block);
+  run->scales[0][0] = read<uint16_t>(block);
   for (int i = 0; i < kRunColumns; ++i) run->codes[i] = block[2 + i] ^ 0x80U;
 }
 
 inline void read_q4_0(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  run->steps[0][0] = read<uint16_t>(block);
+  run->scales[0][0] = read<uint16_t>(block);
   read_nibbles(block + 2, 16, run->codes);
 }
 
-// The file adds its minimum.
+// The file adds its minimum and a QuantScheme subtracts it, so the sign is flipped.
 inline void read_scale_and_minimum(const uint8_t* block, Run* run) {
-  run->steps[0][0] = read<uint16_t>(block);
-  run->steps[0][1] = read<uint16_t>(block + 2) ^ 0x8000U;
+  run->scales[0][0] = read<uint16_t>(block);
+  run->scales[0][1] = read<uint16_t>(block + 2) ^ 0x8000U;
 }
 
 inline void read_q4_1(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
@@ -38,7 +38,7 @@ inline void read_five_bits(const uint8_t* from, Run* run) {
 }
 
 inline void read_q5_0(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  run->steps[0][0] = read<uint16_t>(block);
+  run->scales[0][0] = read<uint16_t>(block);
   read_five_bits(block + 2, run);
 }
 
@@ -50,7 +50,7 @@ inline void read_q5_1(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
 // The levels are twice the 4-bit floats, so the scale is halved. The two smallest scales become 0:
 // they would be subnormal, which is slow, and mean weights under 1e-37.
 inline void read_mxfp4(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  run->steps[0][0] = block[0] == 0 ? 0 : block[0] - 1;
+  run->scales[0][0] = block[0] == 0 ? 0 : block[0] - 1;
   read_nibbles(block + 1, 16, run->codes);
 }
 
@@ -58,7 +58,7 @@ inline void read_nvfp4(const uint8_t* block, const uint8_t* /*grid*/, Run* runs)
   for (size_t part = 0; part < 4; ++part) {
     // An 8-bit float. Read as a Half it is 2^8 too small, and the levels are doubled.
     const auto bits = static_cast<uint16_t>(block[part] == 0x7F ? 0 : (block[part] & 0x7FU) << 7U);
-    runs[part / 2].steps[part % 2][0] = to_half(to_float(Half{bits}) * 128).bits;
+    runs[part / 2].scales[part % 2][0] = to_half(to_float(Half{bits}) * 128).bits;
     read_nibbles(block + 4 + (8 * part), 8, runs[part / 2].codes + (16 * (part % 2)));
   }
 }
@@ -68,7 +68,7 @@ constexpr unsigned kMinusOne = kCode4.zero - 1;
 inline void read_tq2_0(const uint8_t* __restrict block, const uint8_t* /*grid*/,
                        Run* __restrict runs) {
   for (unsigned r = 0; r < kGroupRuns; ++r) {
-    runs[r].steps[0][0] = read<uint16_t>(block + 64);
+    runs[r].scales[0][0] = read<uint16_t>(block + 64);
     for (int i = 0; i < kRunColumns; ++i) runs[r].codes[i] = kMinusOne + crumb(block, r, i);
   }
 }
@@ -88,7 +88,7 @@ inline void read_tq1_0(const uint8_t* __restrict block, const uint8_t* /*grid*/,
   read_digits(block, 32, 5);
   read_digits(block + 32, 16, 5);
   read_digits(block + 48, 4, 4);
-  for (int r = 0; r < kGroupRuns; ++r) runs[r].steps[0][0] = read<uint16_t>(block + 52);
+  for (int r = 0; r < kGroupRuns; ++r) runs[r].scales[0][0] = read<uint16_t>(block + 52);
 }
 
 }  // namespace bellpull::formats

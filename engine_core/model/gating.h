@@ -4,7 +4,7 @@
 
 namespace bellpull {
 
-// Of a gate g and a value u.
+// Functions of a gate projection's value g and an up projection's value u.
 enum class Activation : uint8_t {
   Silu,         // g sigmoid(g) u
   Gelu,         // g (1 + tanh(sqrt(2 / pi) (g + 0.044715 g^3))) / 2 u

@@ -24,7 +24,7 @@ auto key_of(const TensorSource& s) { return std::tuple(s.file.get(), s.offset, s
 
 }  // namespace
 
-Program::Program(Backend& backend, const ModelSpec& spec, OnLoaded on_loaded)
+CompiledProgram::CompiledProgram(Backend& backend, const ModelSpec& spec, OnLoaded on_loaded)
     : backend_(backend),
       on_loaded_(std::move(on_loaded)),
       widths_(spec.widths),
@@ -35,7 +35,7 @@ Program::Program(Backend& backend, const ModelSpec& spec, OnLoaded on_loaded)
   }
 }
 
-void Program::compile(const Steps& steps, int given, Ops& into) {
+void CompiledProgram::compile(const Steps& steps, int given, Ops& into) {
   written_.clear();
   for (int index = 0; index < given; ++index) written_.insert(index);
   for (const AnyStep& step : steps) {
@@ -45,15 +45,15 @@ void Program::compile(const Steps& steps, int given, Ops& into) {
   }
 }
 
-void Program::allocate(const Pools& pools, int expert_slots) {
-  if (!mixtures_.empty()) {
-    mixture_ = std::make_unique<Mixture>(backend_, mixtures_, expert_slots, on_loaded_);
+void CompiledProgram::allocate(const Pools& pools, int expert_slots) {
+  if (!moe_specs_.empty()) {
+    moe_ = std::make_unique<MoELayers>(backend_, moe_specs_, expert_slots, on_loaded_);
   }
   cache_ = backend_.make_cache(caches_, pools);
-  if (!recurrences_.empty()) states_ = backend_.make_states(recurrences_, pools.states);
+  if (!delta_nets_.empty()) states_ = backend_.make_states(delta_nets_, pools.states);
 }
 
-void Program::copy(std::span<const Copy> copies) {
+void CompiledProgram::copy(std::span<const Copy> copies) {
   for (const auto [pool, source, target] : copies) {
     if (pool != Pool::kStates) {
       backend_.copy_page(*cache_, pool == Pool::kSlidingPages, source, target);
@@ -63,24 +63,24 @@ void Program::copy(std::span<const Copy> copies) {
   }
 }
 
-void Program::finish(Window& window) {
-  if (mixture_) mixture_->finish(window);
+void CompiledProgram::finish(Window& window) {
+  if (moe_) moe_->finish(window);
   backend_.finish(window.timings.back());
 }
 
-int Program::reads(int index) {
+int CompiledProgram::reads(int index) {
   require(written_.contains(index), "a step reads a register that holds nothing");
   op_->reads.push_back(index);
   return widths_.at(index);
 }
 
-int Program::writes(int index, bool add) {
+int CompiledProgram::writes(int index, bool add) {
   if (add) reads(index);
   op_->writes.push_back(index);
   return widths_.at(index);
 }
 
-const Matrix* Program::matrix(const Linear& linear, int rows, int columns) {
+const Matrix* CompiledProgram::matrix(const Linear& linear, int rows, int columns) {
   check_shape(linear, rows, columns);
   const auto table = tables_.find(key_of(linear.source));
   if (table != tables_.end() && !linear.bias) return table->second;
@@ -91,16 +91,16 @@ const Matrix* Program::matrix(const Linear& linear, int rows, int columns) {
   return result;
 }
 
-const Rows* Program::constant(const std::vector<float>& values) {
+const RowBuffer* CompiledProgram::constant(const std::vector<float>& values) {
   if (values.empty()) return nullptr;
-  std::unique_ptr<Rows> made = backend_.make_rows(static_cast<int>(values.size()));
+  std::unique_ptr<RowBuffer> made = backend_.make_rows(static_cast<int>(values.size()));
   backend_.upload(values, *made);
-  const Rows* result = made.get();
+  const RowBuffer* result = made.get();
   weights_.push_back(std::move(made));
   return result;
 }
 
-Program::Run Program::make(const step::Embed& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Embed& s) {
   op_->needs_every_row = true;
   const Matrix* table = matrix({s.table}, s.table.rows, writes(s.out));
   tables_[key_of(s.table)] = table;
@@ -109,7 +109,7 @@ Program::Run Program::make(const step::Embed& s) {
   };
 }
 
-Program::Run Program::make(const step::Inject& s) {
+CompiledProgram::Function CompiledProgram::make(const step::InputEmbeddings& s) {
   op_->needs_every_row = true;
   const bool is_partial = written_.contains(s.out);
   const size_t width = writes(s.out, is_partial);
@@ -130,7 +130,7 @@ Program::Run Program::make(const step::Inject& s) {
   };
 }
 
-Program::Run Program::make(const step::Norm& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Norm& s) {
   const int width = reads(s.in);
   const auto size = static_cast<int>(s.weight.size());
   require(size > 0 && size % kUnit == 0, "widths and head sizes must be multiples of 16");
@@ -142,7 +142,7 @@ Program::Run Program::make(const step::Norm& s) {
           add = s.add](Window&) { backend_.norm(at(in), *weight, bias, epsilon, at(out), add); };
 }
 
-Program::Run Program::make(const step::Multiply& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Matmul& s) {
   const int columns = reads(s.in);
   require(s.weights.size() == s.outs.size(), kMisfit);
   std::vector<const Matrix*> weights;
@@ -151,34 +151,34 @@ Program::Run Program::make(const step::Multiply& s) {
     weights.push_back(matrix(s.weights[index], writes(s.outs[index], s.add), columns));
   }
   return [this, in = s.in, weights, outs = s.outs, add = s.add](Window&) {
-    std::vector<Product> products;
-    products.reserve(outs.size());
+    std::vector<MatmulTarget> targets;
+    targets.reserve(outs.size());
     for (size_t index = 0; index < outs.size(); ++index) {
-      products.push_back({*weights[index], at(outs[index])});
+      targets.push_back({*weights[index], at(outs[index])});
     }
-    backend_.multiply(at(in), products, add);
+    backend_.matmul(at(in), targets, add);
   };
 }
 
-Program::Run Program::make(const step::MultiplyGated& s) {
+CompiledProgram::Function CompiledProgram::make(const step::GatedMatmul& s) {
   const int columns = reads(s.in);
   const int rows = writes(s.out);
   require(s.in != s.out, kMisfit);
   const Matrix* gate = matrix(s.gate, rows, columns);
   const Matrix* up = matrix(s.up, rows, columns);
   return [this, in = s.in, gate, up, gating = s.gating, out = s.out](Window&) {
-    backend_.multiply_gated(at(in), *gate, *up, gating, at(out));
+    backend_.gated_matmul(at(in), *gate, *up, gating, at(out));
   };
 }
 
-Program::Run Program::make(const step::Activate& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Activate& s) {
   const int gates = reads(s.gate);
   const int width = s.up == kNoRegister ? gates : reads(s.up);
   require((gates == width || gates == 1) && writes(s.out) == width, kMisfit);
   return [this, s](Window&) { backend_.activate(at(s.gate), maybe(s.up), s.gating, at(s.out)); };
 }
 
-Program::Run Program::make(const step::Slice& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Slice& s) {
   const int width = reads(s.in);
   require(s.first >= 0 && s.size > 0 && s.first + s.size <= s.period && width % s.period == 0 &&
               writes(s.out) == width / s.period * s.size && s.in != s.out,
@@ -186,12 +186,12 @@ Program::Run Program::make(const step::Slice& s) {
   return [this, s](Window&) { backend_.slice(at(s.in), s.first, s.size, s.period, at(s.out)); };
 }
 
-Program::Run Program::make(const step::Blend& s) {
+CompiledProgram::Function CompiledProgram::make(const step::ScaleAdd& s) {
   require(reads(s.in) == writes(s.out, true), kMisfit);
-  return [this, s](Window&) { backend_.blend(at(s.in), s.kept, s.added, at(s.out)); };
+  return [this, s](Window&) { backend_.scale_add(at(s.in), s.kept, s.added, at(s.out)); };
 }
 
-Program::Run Program::make(const step::Fold& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Reshape& s) {
   op_->needs_every_row = true;
   const int width = writes(s.out);
   require(width % reads(s.in) == 0, kMisfit);
@@ -203,12 +203,12 @@ Program::Run Program::make(const step::Fold& s) {
   };
 }
 
-Program::Run Program::make(const step::Attend& s) {
+CompiledProgram::Function CompiledProgram::make(const step::Attend& s) {
   op_->needs_every_row = true;
   const KvShape& kv = all_caches_.at(s.cache);
   const AttentionSpec& a = s.spec;
   require(is_head_size(kv.head_size), "the head size must be a multiple of 16, and 512 at most");
-  require(a.heads > 0 && kv.kv_heads > 0 && a.heads % kv.kv_heads == 0 && kv.window >= 0 &&
+  require(a.heads > 0 && kv.kv_heads > 0 && a.heads % kv.kv_heads == 0 && kv.sliding_window >= 0 &&
               std::ssize(a.rope_frequencies) * 2 <= kv.head_size &&
               (a.sinks.empty() || std::ssize(a.sinks) == a.heads),
           "a layer's heads do not fit together");
@@ -229,9 +229,9 @@ Program::Run Program::make(const step::Attend& s) {
   };
 }
 
-Program::Run Program::make(const step::Recur& s) {
+CompiledProgram::Function CompiledProgram::make(const step::GatedDeltaNet& s) {
   op_->needs_every_row = true;
-  const RecurrentSpec& r = s.spec;
+  const GatedDeltaNetSpec& r = s.spec;
   require(
       is_head_size(r.key_size) && is_head_size(r.value_size) && 1 < r.taps && r.taps <= kMaxTaps,
       "a recurrent layer's heads or its convolution have a size that is not supported");
@@ -241,15 +241,17 @@ Program::Run Program::make(const step::Recur& s) {
               std::ssize(r.convolution) == int64_t{r.taps} * r.channels() &&
               std::ssize(r.decay) == r.value_heads && std::ssize(r.decay_bias) == r.value_heads,
           kMisfit);
-  recurrences_.push_back(r);
-  return [this, layer = static_cast<int>(recurrences_.size()) - 1, in = s.in, a = s.a, b = s.b,
-          out = s.out](Window&) { backend_.recur(*states_, layer, at(in), at(a), at(b), at(out)); };
+  delta_nets_.push_back(r);
+  return [this, layer = static_cast<int>(delta_nets_.size()) - 1, in = s.in, a = s.a, b = s.b,
+          out = s.out](Window&) {
+    backend_.gated_delta_net(*states_, layer, at(in), at(a), at(b), at(out));
+  };
 }
 
-Program::Run Program::make(const step::Mix& s) {
-  op_->needs_every_row = true;  // which keeps a request's lookups at rows x layers x experts used
-  const MixtureSpec& m = mixtures_.emplace_back(s.spec);
-  const MixtureSpec& first = mixtures_[0];
+CompiledProgram::Function CompiledProgram::make(const step::MoE& s) {
+  op_->needs_every_row = true;  // so that lookups always number rows x layers x experts used
+  const MoESpec& m = moe_specs_.emplace_back(s.spec);
+  const MoESpec& first = moe_specs_[0];
   const int width = reads(s.in);
   require(reads(s.logits) == std::ssize(m.experts) && 0 < m.used &&
               m.used <= std::ssize(m.experts) &&
@@ -264,9 +266,9 @@ Program::Run Program::make(const step::Mix& s) {
     check_shape(expert[kUp], shape.rows, width);
     check_shape(expert[kDown], width, shape.rows);
   }
-  return [this, layer = static_cast<int>(mixtures_.size()) - 1, in = s.in, logits = s.logits,
+  return [this, layer = static_cast<int>(moe_specs_.size()) - 1, in = s.in, logits = s.logits,
           out = s.out, add = s.add](Window& window) {
-    mixture_->run(layer, at(in), at(logits), at(out), add, window);
+    moe_->run(layer, at(in), at(logits), at(out), add, window);
   };
 }
 

@@ -1,8 +1,8 @@
-// Random numbers without state, so that a position's token never depends on what was drawn before.
+// Random numbers without state, so that a position's token never depends on earlier samples.
 //
-// A token is picked by a race: each arrives at -log1p(-uniform(key, token)) / weight, and the first
-// wins. That is a draw in proportion to the weights which needs no order among the tokens. Two
-// distributions that are alike, such as a draft model's and its target's, mostly pick the same.
+// A token is picked by a race, which is the Gumbel-max trick: each arrives at -log1p(-uniform(key,
+// token)) / weight, and the first wins. That samples in proportion to the weights, with no sorting.
+// Two distributions that are alike, such as a draft model's and its target's, mostly agree.
 #pragma once
 
 #include <cstdint>

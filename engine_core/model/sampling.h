@@ -2,8 +2,7 @@
 //
 // To add a sampler: give `Sampling` its settings, here and in bellpull_schemas/messages.py; read
 // them in bindings/window.cpp; and add a line to `kSamplers` in sampling.cpp. If no SamplerOp does
-// what it needs, add a kind to that, in backends/cpu/sampler.cpp and
-// backends/cuda/kernels/sample.cu.
+// what it needs, add a kind to that, and to cpu/sampler.cpp and cuda/kernels/sample.cu.
 #pragma once
 
 #include <algorithm>
@@ -71,13 +70,14 @@ struct SamplerInput {
   [[nodiscard]] uint64_t random_key() const;
 };
 
+// A change to one token's logit, from a bias or a penalty.
 struct Adjustment {
   int token = 0;
   float shrink = 1;  // divides a positive logit, and multiplies a negative one
   float add = 0;
 };
 
-// Far from overflow, at any temperature.
+// Logits are clamped to this, which is far from overflow at any temperature.
 inline constexpr float kLargestLogit = 1e30F;
 // A token that is biased below this counts as banned.
 inline constexpr float kBannedLogit = -1e8F;

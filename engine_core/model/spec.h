@@ -13,7 +13,7 @@
 
 namespace bellpull {
 
-// A matrix, and what every product with it adds.
+// A matrix of weights, and the bias that is added to its matmul's results.
 struct Linear {
   TensorSource source;
   std::shared_ptr<const std::vector<float>> bias{};  // one for each row, or null
@@ -21,7 +21,7 @@ struct Linear {
 
 enum class CacheType : uint8_t { F16, Q8_0 };
 
-// How much a stage can remember.
+// The sizes of a stage's KV cache and of its pool of recurrent states.
 struct Pools {
   int pages = 0;
   int sliding_pages = 0;
@@ -33,16 +33,16 @@ struct Pools {
 struct KvShape {
   int kv_heads = 0;
   int head_size = 0;
-  int window = 0;  // if not 0, a row sees this many positions, and its pages are sliding ones
+  int sliding_window = 0;  // if not 0, a row sees only this many positions
 };
 
 struct AttentionSpec {
   int heads = 0;
   float scale = 0;
-  // Radians per position. With n of them, dimension i turns with i + n; those from 2n on stay.
+  // Radians per position. With n of them, dimension i rotates with i + n; those from 2n on stay.
   std::vector<float> rope_frequencies;
-  float rope_scale = 1;        // of the dimensions that turn
-  std::vector<float> sinks{};  // if any, each head's score for a position with no value
+  float rope_scale = 1;        // multiplies the dimensions that rotate
+  std::vector<float> sinks{};  // attention sinks: by head, the score of a valueless position
   bool causal = true;          // if not, a row sees all of its span
 };
 
@@ -52,7 +52,7 @@ struct AttentionSpec {
 // divided by sqrt(their sum of squares + 1e-6), and queries by sqrt(key_size) too. Then, for each
 // value head, whose state S is [key_size][value_size]:
 //   S *= exp(decay * softplus(a + decay_bias));  S += k (v - k S) sigmoid(b);  out = q S
-struct RecurrentSpec {
+struct GatedDeltaNetSpec {
   int key_heads = 0;
   int value_heads = 0;
   int key_size = 0;
@@ -76,7 +76,7 @@ inline constexpr size_t kMlpParts = 3;
 using ExpertSpec = std::array<Linear, kMlpParts>;
 
 // A row uses the experts with the largest logits, weighted by a softmax.
-struct MixtureSpec {
+struct MoESpec {
   std::vector<ExpertSpec> experts;
   int used = 0;
   bool renormalise = true;      // whether the softmax is over the chosen ones alone
@@ -95,12 +95,12 @@ struct Embed {
   int out;
 };
 
-// Writes the window's encoded rows over those of `out`. They may be all of its rows.
-struct Inject {
+// Writes the window's embeddings over some rows of `out`, or over all if no step has written it.
+struct InputEmbeddings {
   int out;
 };
 
-// Each run of weight.size() columns apart: an RMS norm, or with a bias a layer norm.
+// rms_norm, or with a bias layer_norm, of each run of weight.size() columns on its own.
 struct Norm {
   int in;
   std::vector<float> weight, bias;
@@ -109,21 +109,23 @@ struct Norm {
   bool add;
 };
 
-struct Multiply {
+// outs[i] = in * weights[i], or += with `add`.
+struct Matmul {
   int in;
   std::vector<Linear> weights;
   std::vector<int> outs;
   bool add;
 };
 
-struct MultiplyGated {
+// out = activation(in * gate, in * up)
+struct GatedMatmul {
   int in;
   Linear gate, up;
   Gating gating;
   int out;
 };
 
-// `gate` may be one column wide, and `up` may be absent, which counts as 1.
+// out = activation(gate, up). `gate` may be one column wide, and an absent `up` counts as 1.
 struct Activate {
   int gate;
   int up;
@@ -139,19 +141,19 @@ struct Slice {
 };
 
 // out = out * kept + in * added
-struct Blend {
+struct ScaleAdd {
   int in;
   float kept, added;
   int out;
 };
 
 // Puts as many consecutive rows side by side as fill a row of `out`.
-struct Fold {
+struct Reshape {
   int in;
   int out;
 };
 
-// Without keys and values, it reads those that an earlier step stored.
+// RoPE and paged attention. Without keys and values, it reads those that an earlier step stored.
 struct Attend {
   AttentionSpec spec;
   int cache;  // in ModelSpec::caches
@@ -159,14 +161,15 @@ struct Attend {
   int out;
 };
 
-struct Recur {
-  RecurrentSpec spec;
+struct GatedDeltaNet {
+  GatedDeltaNetSpec spec;
   int in, a, b;
   int out;
 };
 
-struct Mix {
-  MixtureSpec spec;
+// A mixture of experts. `logits` are the router's.
+struct MoE {
+  MoESpec spec;
   int in, logits;
   int out;
   bool add;
@@ -174,14 +177,14 @@ struct Mix {
 
 }  // namespace step
 
-using AnyStep = std::variant<step::Embed, step::Inject, step::Norm, step::Multiply,
-                             step::MultiplyGated, step::Activate, step::Slice, step::Blend,
-                             step::Fold, step::Attend, step::Recur, step::Mix>;
+using AnyStep = std::variant<step::Embed, step::InputEmbeddings, step::Norm, step::Matmul,
+                             step::GatedMatmul, step::Activate, step::Slice, step::ScaleAdd,
+                             step::Reshape, step::Attend, step::GatedDeltaNet, step::MoE>;
 using Steps = std::vector<AnyStep>;
 
 struct ModelSpec {
   std::vector<int> widths;  // of the registers
-  int carried = 1;          // the first registers, which pass from layer to layer
+  int carried = 1;          // how many registers, from the first, pass from layer to layer
   std::vector<KvShape> caches;
   Steps entry;
   std::vector<Steps> layers;

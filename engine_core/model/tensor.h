@@ -54,7 +54,8 @@ struct TensorSource {
   int columns = 0;
   // Differs from `type` when the matrix is quantised at load.
   TensorType held_as = TensorType::F32;
-  // If not 0, each run of this many rows is stored as RoPE pairs and is put back into halves.
+  // If not 0, the head size of a file that stores RoPE's pairs of rows side by side, as GGUF does
+  // for Llama. They are put back into two halves.
   int paired_rows = 0;
   // 2 takes every other row.
   int row_step = 1;

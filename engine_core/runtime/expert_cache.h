@@ -14,8 +14,8 @@
 
 namespace bellpull {
 
-// One stage's experts. If they do not all fit, it has loader threads of its own, so a miss never
-// holds up another stage.
+// One stage's experts. If they do not all fit in memory, the cache has loader threads of its own,
+// so that a miss never holds up another stage.
 class ExpertCache {
  public:
   struct Ready {
@@ -26,29 +26,30 @@ class ExpertCache {
   using Use = std::function<void(std::span<const Ready>)>;
 
   // With `slots` at 0, or at least as many as there are experts, all are loaded now.
-  ExpertCache(Backend& backend, std::span<const MixtureSpec> layers, int slots,
+  ExpertCache(Backend& backend, std::span<const MoESpec> layers, int slots,
               const std::function<void(const TensorSource&)>& on_loaded);
   ExpertCache(const ExpertCache&) = delete;
   ExpertCache& operator=(const ExpertCache&) = delete;
   ~ExpertCache();
 
   [[nodiscard]] bool holds_all() const { return !policy_; }
-  // Only if it holds all.
+  // Needs `holds_all`.
   [[nodiscard]] std::vector<const Expert*> all_of(int layer) const;
-  // Only if it does not. Hands every expert in demand to `use` once: the hits while the first
-  // misses load, then the misses in turns. Each turn is noted in `fetches`.
+  // Needs `holds_all` to be false. Hands every expert in demand to `use` once: the hits while the
+  // first misses load, then the misses in batches. Each batch is noted in `fetches`.
   void serve(int layer, Demand demand, const Use& use, std::vector<ExpertFetch>& fetches);
 
  private:
-  struct Order {
+  struct LoadRequest {
     int layer = 0;
-    std::vector<ExpertPolicy::Held> loads;
+    std::vector<ExpertPolicy::CacheEntry> loads;
     ExpertFetch timing;
     std::promise<ExpertFetch> done;
   };
 
-  std::future<ExpertFetch> order(int layer, const std::vector<ExpertPolicy::Held>& loads);
-  [[nodiscard]] std::vector<Ready> ready(int layer, const std::vector<ExpertPolicy::Held>& held,
+  std::future<ExpertFetch> order(int layer, const std::vector<ExpertPolicy::CacheEntry>& loads);
+  [[nodiscard]] std::vector<Ready> ready(int layer,
+                                         const std::vector<ExpertPolicy::CacheEntry>& held,
                                          bool were_loaded) const;
   void load_forever();
 
@@ -56,7 +57,7 @@ class ExpertCache {
   std::vector<std::vector<ExpertSpec>> sources_;  // by layer
   std::vector<Expert> slots_;
   std::optional<ExpertPolicy> policy_;  // absent when all are held
-  Doorbell<Order> doorbell_;
+  Doorbell<LoadRequest> doorbell_;
   std::thread loader_;
 };
 

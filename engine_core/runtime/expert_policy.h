@@ -6,36 +6,36 @@
 
 namespace bellpull {
 
-// How one window uses one layer's experts: for each, the decode rows that chose it, or kPromptOnly.
+// A window's use of a layer's experts: for each, the decode rows that chose it, or kPrefillOnly.
 using Demand = std::span<const int16_t>;
-inline constexpr int16_t kPromptOnly = -1;
+inline constexpr int16_t kPrefillOnly = -1;
 
-// Decides which experts are held. It knows nothing of memory or devices.
+// Decides which experts are in the cache. It knows nothing of memory or devices.
 //
-// It evicts the expert whose next use is expected last. Layers come round in order, so that is the
-// way to its layer plus a whole round for each time that it is likely to be passed over. Only
-// decode rows teach it those odds, so a long prompt's experts are the first to go again.
+// It evicts the expert whose next use is expected last. Layers run in a cycle, so that time is the
+// distance to the expert's layer, plus a whole cycle for each token that is expected to skip the
+// expert. Only decode rows count towards that, so a long prefill's experts are evicted first.
 class ExpertPolicy {
  public:
-  struct Held {
+  struct CacheEntry {
     int expert;
     int slot;
   };
-  struct Plan {
-    std::vector<Held> hits;
-    // Loads that fit at the same time. The first turn leaves the hits alone, so it can overlap
-    // them.
-    std::vector<std::vector<Held>> turns;
+  struct LoadPlan {
+    std::vector<CacheEntry> hits;
+    // The misses, in batches that fit in the cache at one time. The first batch evicts none of the
+    // hits, so it can load while they are computed.
+    std::vector<std::vector<CacheEntry>> batches;
   };
 
-  ExpertPolicy(int layers, int experts, int slots, int loads_per_turn);
-  Plan plan(int layer, Demand demand);
+  ExpertPolicy(int layers, int experts, int slots, int loads_per_batch);
+  LoadPlan plan(int layer, Demand demand);
 
  private:
-  struct Odds {
+  struct Usage {
     float recent = 0;
     float lasting = 0;
-    float passed_over = 0;  // the layers that are expected to go by in rounds without it
+    float skipped_layers = 0;  // layers expected to run in whole cycles that skip this expert
     int slot = -1;
   };
 
@@ -44,14 +44,14 @@ class ExpertPolicy {
 
   int layers_;
   int experts_;
-  int loads_per_turn_;
-  std::vector<Odds> odds_;      // by layer, then expert
-  std::vector<int> occupants_;  // by slot: an index into `odds_`, or -1
+  int loads_per_batch_;
+  std::vector<Usage> usage_;    // by layer, then expert
+  std::vector<int> occupants_;  // by slot: an index into `usage_`, or -1
 };
 
 // The decode hit rate that a cache of `slots` would have had over these windows, each of
 // [layer][expert] demands. The first `skipped` windows only warm it up.
 double replay(std::span<const int16_t> windows, int layers, int experts, int slots,
-              int loads_per_turn, int skipped);
+              int loads_per_batch, int skipped);
 
 }  // namespace bellpull

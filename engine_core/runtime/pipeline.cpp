@@ -103,7 +103,7 @@ void Pipeline::ring(size_t index, WindowPtr window) {
 }
 
 void Pipeline::serve(size_t index, const StageSpec& spec, std::promise<void>& ready) {
-  // The stage's team inherits the name and the pinning.
+  // The stage's thread pool inherits the name and the pinning.
   pthread_setname_np(pthread_self(), ("stage-" + std::to_string(index)).c_str());
   Progress::of_this_thread() = &progress_;
   std::unique_ptr<Stage> stage;

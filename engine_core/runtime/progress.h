@@ -8,7 +8,7 @@ namespace bellpull {
 // watcher clears it.
 class Progress {
  public:
-  // The one that the calling thread works for, if any. A thread passes it to those that it starts.
+  // The calling thread's pipeline's, or null. A thread passes it to those that it starts.
   static Progress*& of_this_thread() {
     // NOLINTNEXTLINE(cppcoreguidelines-avoid-non-const-global-variables)
     static thread_local Progress* progress = nullptr;

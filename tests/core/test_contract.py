@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from bellpull import _core
+from bellpull import _core, _testing
 from bellpull_schemas.messages import Breakers, Sampling
 from bellpull_schemas.window import (
     NO_TOKEN,
@@ -45,9 +45,9 @@ STEPS = 20
 
 class Paced(Core):
     def __init__(self, stages, window_s=0.0):
-        pace = _core.Pace()
+        pace = _testing.Pace()
         pace.set(int(window_s * 1e9))
-        self.pipeline = _core.Pipeline([_core.StageSpec.paced(pace, 300)] * stages)
+        self.pipeline = _core.Pipeline([_testing.paced_stage(pace, 300)] * stages)
         assert self.pipeline.wait_ready(120)
 
 
@@ -145,7 +145,7 @@ def test_windows_and_results_survive_msgpack(tiny_moe, cuts):
 
 def test_embeddings_survive_msgpack():
     rows = np.random.default_rng(0).normal(size=(6, 32)).astype(np.float32)
-    encoder = Steps(CPU, [32, 96], [_core.Fold(0, 1)])
+    encoder = Steps(CPU, [32, 96], [_core.Reshape(0, 1)])
     results = encoder.run(through_msgpack(encoder.window(rows), Window))
     assert floats_of(through_msgpack(results, list[WindowResult])).tobytes() == rows.tobytes()
 

@@ -4,7 +4,7 @@ import gguf
 import numpy as np
 import pytest
 
-from bellpull import _core
+from bellpull import _core, _testing
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES, mxfp4
 from bellpull.engine.loading.weights.sources import core_source
 from bellpull.errors import SetupError
@@ -14,14 +14,14 @@ from tests.support.blocks import ALL_TYPES, whole_rows, write_matrix, write_tens
 class Matrix:
     def __init__(self, tensor, kernels="portable", held_as=None, paired_rows=0):
         self.rows = tensor.shape[0]
-        self.core = _core.BareProducts(kernels, 1)
+        self.core = _testing.BareMatmuls(kernels, 1)
         self.core.load(core_source(tensor, held_as or tensor.type, paired_rows))
 
     def weights(self):
         return np.frombuffer(self.core.weights(0), "f4").reshape(self.rows, -1)
 
     def times(self, rows):
-        return np.frombuffer(self.core.multiply(0, rows), "f4").reshape(-1, self.rows)
+        return np.frombuffer(self.core.matmul(0, rows), "f4").reshape(-1, self.rows)
 
 
 def assert_holds(tensor, expected):
@@ -46,7 +46,7 @@ def test_every_8_bit_scale_is_read(tmp_path, kind):
 
 @pytest.mark.parametrize("columns", [256, 2816])
 @pytest.mark.parametrize("kind", ALL_TYPES)
-def test_products_are_right_and_a_row_ignores_its_neighbours(tmp_path, kind, columns):
+def test_matmuls_are_right_and_a_row_ignores_its_neighbours(tmp_path, kind, columns):
     tensor, weights = write_matrix(tmp_path / "a", kind, 40, columns)
     rows = whole_rows(55, columns)
     expected = rows.astype("f8") @ weights.T.astype("f8")
@@ -131,4 +131,4 @@ def test_a_type_with_levels_is_refused_without_them(tmp_path):
     kind = _core.TensorType.IQ3_S
     source = _core.TensorSource(_core.File(str(tmp_path)), 0, kind, 32, 256, kind)
     with pytest.raises(ValueError, match="codebook"):
-        _core.BareProducts("portable", 1).load(source)
+        _testing.BareMatmuls("portable", 1).load(source)

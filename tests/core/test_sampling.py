@@ -14,7 +14,7 @@ from testing.core import Core, add_output, add_span, log_softmax, new_window
 from tests.support.samplers import LLAMA_ORDER, USUAL_ORDER, dry_penalties, probabilities, softmax
 
 PROMPT = [5, 6, 7]
-DRAWS = 10_000
+SAMPLES = 10_000
 
 
 @pytest.fixture(scope="module", params=_core.instruction_sets())
@@ -27,18 +27,18 @@ def logits(core):
     return core.logits(PROMPT)[-1]
 
 
-def draw(core, draws):
-    """Each of `draws` is (position, sampling, other arguments of `add_output`)."""
+def sample(core, outputs):
+    """Each of `outputs` is (position, sampling, other arguments of `add_output`)."""
     window = add_span(new_window(), PROMPT, 0, [0])
-    for position, sampling, more in draws:
+    for position, sampling, more in outputs:
         add_output(window, 2, position, sampling, **more)
     (finished,) = core.run(window)
     assert not finished.error
     return finished
 
 
-def tokens_of(core, draws):
-    return draw(core, draws).tokens
+def tokens_of(core, outputs):
+    return sample(core, outputs).tokens
 
 
 def sampling_of(settings, **more):
@@ -61,9 +61,9 @@ def repetitive(logits):
 
 
 def assert_follows(core, expected, sampling, history=()):
-    draws = [(len(history), sampling, {"history": history, "choice": n}) for n in range(DRAWS)]
-    counts = np.bincount(tokens_of(core, draws), minlength=300)
-    expected = DRAWS * expected
+    outputs = [(len(history), sampling, {"history": history, "choice": n}) for n in range(SAMPLES)]
+    counts = np.bincount(tokens_of(core, outputs), minlength=300)
+    expected = SAMPLES * expected
     assert not counts[expected == 0].any()
     assert counts[expected > 20].all()
     common = expected > 5
@@ -103,7 +103,7 @@ SETTINGS = [
 
 
 @pytest.mark.parametrize("settings", SETTINGS)
-def test_draws_follow_the_reference_distribution(core, logits, settings):
+def test_samples_follow_the_reference_distribution(core, logits, settings):
     context = repetitive(logits)
     expected = probabilities(logits, settings, context)
     assert_follows(core, expected, sampling_of(settings), context)
@@ -167,7 +167,7 @@ def test_llama_servers_order_gives_llama_cpps_distribution(core, logits, peers, 
 def test_dry_penalises_repetitions_up_to_a_breaker(core, logits):
     rng = random.Random(0)
     best = np.argsort(-logits)[:4].tolist()
-    draws, expected = [], []
+    outputs, expected = [], []
     for _ in range(2000):
         context = rng.choices(best, [3, 3, 1, 1], k=rng.randrange(40))
         breakers = [rng.choices(best, k=rng.randint(1, 3)) for _ in range(rng.randrange(3))]
@@ -176,19 +176,21 @@ def test_dry_penalises_repetitions_up_to_a_breaker(core, logits):
         for token, penalty in dry_penalties(context, *dry).items():
             scores[token] -= penalty
         expected.append(scores.argmax())
-        draws.append((len(context), sampling_of({"dry": dry}, temperature=0), {"history": context}))
+        outputs.append(
+            (len(context), sampling_of({"dry": dry}, temperature=0), {"history": context})
+        )
     assert len(set(expected)) > 4
-    assert tokens_of(core, draws) == expected
+    assert tokens_of(core, outputs) == expected
 
 
 def test_dry_looks_back_as_far_as_its_last_n(core, logits):
     best, second = np.argsort(-logits)[:2].tolist()
     history = [1, 2, best, 1, 2]
-    draws = [
+    outputs = [
         (5, Sampling(temperature=0, dry_multiplier=1e3, dry_last_n=n), {"history": history})
         for n in (0, 4, 5)
     ]
-    assert tokens_of(core, draws) == [best, best, second]
+    assert tokens_of(core, outputs) == [best, best, second]
 
 
 def test_a_sampler_that_the_order_names_twice_runs_once(core):
@@ -216,7 +218,7 @@ def test_no_temperature_takes_the_largest_logit(core, logits, temperature):
 def test_penalties_and_bias(core, logits):
     rng = np.random.default_rng(0)
     best = np.argsort(-logits)[:12]
-    draws, expected = [], []
+    outputs, expected = [], []
     for _ in range(200):
         history = rng.choice(best, 14).tolist()  # the last two come after the position
         last_n, prompt_length = rng.integers(1, 15), rng.integers(12)
@@ -236,14 +238,14 @@ def test_penalties_and_bias(core, logits):
             presence_penalty=0.1,
             logit_bias=[(biased, bias)],
         )
-        draws.append((12, sampling, {"history": history, "prompt_length": prompt_length}))
+        outputs.append((12, sampling, {"history": history, "prompt_length": prompt_length}))
     assert len(set(expected)) > 3
-    assert tokens_of(core, draws) == expected
+    assert tokens_of(core, outputs) == expected
 
 
 def test_logprobs_are_the_models_own(core, logits):
     sampling = Sampling(temperature=0.01, top_p=0.2, logit_bias=[(9, 50.0)], logprobs=5)
-    finished = draw(core, [(3, sampling, {}), (3, sampling, {"scored": 11})])
+    finished = sample(core, [(3, sampling, {}), (3, sampling, {"scored": 11})])
     expected = log_softmax(logits)
     assert finished.tokens == [9, 11]
     assert [finished.logprobs[n].value for n in (0, 1)] == pytest.approx(
@@ -253,7 +255,7 @@ def test_logprobs_are_the_models_own(core, logits):
     assert finished.logprobs[0].top == [(t, pytest.approx(expected[t], abs=1e-5)) for t in best]
 
 
-def test_a_draw_depends_on_seed_choice_and_position_alone(core):
+def test_a_sample_depends_on_seed_choice_and_position_alone(core):
     def run(seed, choice, positions):
         return tokens_of(
             core, [(position, Sampling(seed), {"choice": choice}) for position in positions]

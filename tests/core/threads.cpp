@@ -9,10 +9,10 @@
 #include <vector>
 
 #include "backends/cpu/backend.h"
-#include "model/decoder.h"
+#include "model/model_stage.h"
 #include "model/random.h"
 #include "runtime/pipeline.h"
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace bellpull {
 namespace {
@@ -54,7 +54,7 @@ ModelSpec seeded_model(const std::string& path) {
                  .caches = {{2, 16, 0}, {2, 16, 100}},
                  .entry = {step::Embed{table.source, 1, kStream}},
                  .layers = {},
-                 .exit = {norm, step::Multiply{kNormed, {table}, {kLogits}, false}},
+                 .exit = {norm, step::Matmul{kNormed, {table}, {kLogits}, false}},
                  .output = kLogits};
   // Full attention, sliding attention, and then a recurrent layer.
   for (int layer = 0; layer < 3; ++layer) {
@@ -62,24 +62,24 @@ ModelSpec seeded_model(const std::string& path) {
     if (layer < 2) {
       const std::vector weights{matrix(kWidth, kWidth), matrix(32, kWidth), matrix(32, kWidth)};
       const AttentionSpec attention{4, 0.25F, std::vector<float>(8, 0.1F)};
-      steps.emplace_back(step::Multiply{kNormed, weights, {kQueries, kKeys, kValues}, false});
+      steps.emplace_back(step::Matmul{kNormed, weights, {kQueries, kKeys, kValues}, false});
       steps.emplace_back(step::Attend{attention, layer, kQueries, kKeys, kValues, kOut});
-      steps.emplace_back(step::Multiply{kOut, {matrix(kWidth, kWidth)}, {kStream}, true});
+      steps.emplace_back(step::Matmul{kOut, {matrix(kWidth, kWidth)}, {kStream}, true});
     } else {
       const std::vector weights{matrix(kWidth, kWidth), matrix(2, kWidth)};
-      const RecurrentSpec recurrent{
+      const GatedDeltaNetSpec recurrent{
           1, 2, 16, 16, 4, false, std::vector<float>(4L * kWidth, 0.3F), {-1, -2}, {0, 0}};
-      steps.emplace_back(step::Multiply{kNormed, weights, {kQueries, kPair}, false});
-      steps.emplace_back(step::Recur{recurrent, kQueries, kPair, kPair, kKeys});
-      steps.emplace_back(step::Multiply{kKeys, {matrix(kWidth, 32)}, {kStream}, true});
+      steps.emplace_back(step::Matmul{kNormed, weights, {kQueries, kPair}, false});
+      steps.emplace_back(step::GatedDeltaNet{recurrent, kQueries, kPair, kPair, kKeys});
+      steps.emplace_back(step::Matmul{kKeys, {matrix(kWidth, 32)}, {kStream}, true});
     }
-    MixtureSpec mixture{std::vector<ExpertSpec>(kExperts), kExpertsUsed};
-    for (ExpertSpec& expert : mixture.experts) {
+    MoESpec moe{std::vector<ExpertSpec>(kExperts), kExpertsUsed};
+    for (ExpertSpec& expert : moe.experts) {
       expert = {matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)};
     }
     steps.emplace_back(norm);
-    steps.emplace_back(step::Multiply{kNormed, {matrix(kExperts, kWidth)}, {kRouted}, false});
-    steps.emplace_back(step::Mix{mixture, kNormed, kRouted, kStream, true});
+    steps.emplace_back(step::Matmul{kNormed, {matrix(kExperts, kWidth)}, {kRouted}, false});
+    steps.emplace_back(step::MoE{moe, kNormed, kRouted, kStream, true});
   }
   return spec;
 }
@@ -125,9 +125,9 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   std::vector<StageSpec> stages;
   for (size_t stage = 1; stage < bounds.size(); ++stage) {
     auto make = [&spec, threads, expert_slots, first = bounds[stage - 1], end = bounds[stage]] {
-      return std::make_unique<Decoder>(cpu::make_backend(cpu::instruction_sets()[0], threads), spec,
-                                       first, end, Pools{2 * kPages, 2 * kPages, 2}, expert_slots,
-                                       [](const TensorSource&) {});
+      return std::make_unique<ModelStage>(cpu::make_backend(cpu::instruction_sets()[0], threads),
+                                          spec, first, end, Pools{2 * kPages, 2 * kPages, 2},
+                                          expert_slots, [](const TensorSource&) {});
     };
     stages.push_back({make, {}});
   }
@@ -142,7 +142,7 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   while (std::ssize(tokens) < kPromptChunks + kDecodeSteps) {
     pollfd readable{pipeline.fd(), POLLIN, 0};
     poll(&readable, 1, -1);
-    Team::use_share(static_cast<float>(3 - (tokens.size() / 4 % 3)) / 3);
+    ThreadPool::use_share(static_cast<float>(3 - (tokens.size() / 4 % 3)) / 3);
     for (const WindowPtr& window : pipeline.collect()) {
       if (!window->error.empty() || window->timings.back().finished == 0) return {};
       for (const Span& span : window->spans) {

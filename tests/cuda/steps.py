@@ -23,11 +23,11 @@ class Steps(Core):
     def __init__(
         self, device, widths, steps, caches=(), cache_type="F16", slots=0, samples=False, entry=None
     ):
-        entry, last = entry or [_core.Inject(0)], len(widths) - 1
+        entry, last = entry or [_core.InputEmbeddings(0)], len(widths) - 1
         layer, exit_ = (steps, []) if samples else ([], steps)
         spec = _core.ModelSpec(widths, 1, caches, entry, [layer], exit_, last, not samples)
         pools = _core.Pools(PAGES, PAGES, 2, _core.CacheType[cache_type])
-        stage = _core.StageSpec.decoder(
+        stage = _core.StageSpec.model(
             device.backend(2), spec, 0, 1, pools, slots, [], _core.Loading()
         )
         self.pipeline, self._width = _core.Pipeline([stage]), widths[-1]

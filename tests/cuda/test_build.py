@@ -33,23 +33,23 @@ def built(request):
 @pytest.mark.parametrize(
     "architecture", [*ARCHITECTURES, *(pytest.param(a, marks=pytest.mark.full) for a in NEWER)]
 )
-def test_products_and_attention_use_tensor_cores_and_nothing_adds_floats_atomically(
+def test_matmuls_and_attention_use_tensor_cores_and_nothing_adds_floats_atomically(
     built, architecture
 ):
     ptx = {p.name.split(".")[0]: p.read_text() for p in built.glob(f"*_{architecture}.ptx")}
     assert set(ptx) == {p.stem for p in (ROOT / "engine_core/backends/cuda").glob("*/*.cu")}
     shape = "m16n8k8" if architecture == 75 else "m16n8k16"
-    for name in ("multiply", "attend"):
+    for name in ("matmul", "attention"):
         assert f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32" in ptx[name]
-    assert "ld.global.nc.L1::no_allocate.v4" in ptx["multiply"]
-    assert ".local" not in ptx["multiply"]
+    assert "ld.global.nc.L1::no_allocate.v4" in ptx["matmul"]
+    assert ".local" not in ptx["matmul"]
     atomics = re.findall(r"\b(?:atom|red)\.\S+", "".join(ptx.values()))
     assert {atomic.rsplit(".", 1)[1] for atomic in atomics} == {"u32"}
 
 
 def test_a_spill_fails_that_build(built, tmp_path):
     commands = (built / "compile_commands.json").read_text()
-    flags = re.search(r'"command": "(\S+nvcc .*?) -x cu -c (\S+multiply.cu)', commands)
+    flags = re.search(r'"command": "(\S+nvcc .*?) -x cu -c (\S+matmul.cu)', commands)
     command = re.sub(r'\\?"?--generate-code=\S+|--keep', "", flags[1]).split()
     # Eight blocks leave a thread 32 registers.
     source = Path(flags[2]).read_text().replace("(kThreads, 2)", "(kThreads, 8)")

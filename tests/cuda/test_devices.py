@@ -2,11 +2,13 @@
 
 import logging
 import re
+import runpy
+import sys
 
 import numpy as np
 import pytest
 
-import benchmarks.gpu
+from bellpull import _core
 from bellpull.engine.loading import devices
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.plan import plan_loading
@@ -104,9 +106,9 @@ def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
     capacity, gpu = plan_loading(settings).capacity, devices.find_gpus()[0]
     planned = capacity.costs[0].weights + capacity.costs[0].cache_bytes(capacity.pools)
     before = gpu.free_bytes()
-    served = load(settings, lambda _: None)
+    loaded = load(settings, lambda _: None)
     assert 0 < before - gpu.free_bytes() - planned < 64 << 20  # part of a slab, and activations
-    assert served.kv_tokens == 200_000
+    assert loaded.pools.pages * _core.PAGE_TOKENS == 200_000
 
 
 def test_cpu_moe_alone_sizes_the_cache_and_pins_the_experts(shim, tiny_moe, caplog):
@@ -176,8 +178,9 @@ def test_a_cuda_error_ends_the_engine_and_its_stream_moves_on(shim, processes, t
     assert api.metric("bellpull_recoveries_total") >= 1
 
 
-def test_the_benchmark_runs_at_a_tiny_shape(shim, capsys):
-    benchmarks.gpu.main(["--shape", "tiny", "--reference-on", "cpu"])
+def test_the_benchmark_runs_at_a_tiny_shape(shim, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["gpu", "--shape", "tiny", "--reference-on", "cpu"])
+    runpy.run_module("benchmarks.gpu", run_name="__main__")  # here, where the shim counts
     rows = re.findall(r"^\| (\d+) \| [\d,]+ \| [\d,]+ \| [\d.]+ \|$", capsys.readouterr().out, re.M)
     assert rows == ["1", "8", "32"]
     assert shim.counts().replays > 0

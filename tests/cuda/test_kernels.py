@@ -21,11 +21,11 @@ SILU = _core.Gating(_core.Activation.SILU)
 
 
 @pytest.mark.parametrize("kind", ALL_TYPES)
-def test_products_and_embeddings_of_every_type(gpu, tmp_path, kind):
+def test_matmuls_and_embeddings_of_every_type(gpu, tmp_path, kind):
     bias, rows = normal(70), normal(11, 1280)
     matrix, weights = linear(tmp_path / "w", kind, 70, 1280, bias)
-    product = Steps(gpu, [1280, 70], [_core.Multiply(0, [matrix], [1], False)])
-    assert relative_error(product(rows) - bias, rows @ weights.T) < ROUNDING
+    matmul = Steps(gpu, [1280, 70], [_core.Matmul(0, [matrix], [1], False)])
+    assert relative_error(matmul(rows) - bias, rows @ weights.T) < ROUNDING
     table = core_source(write_matrix(tmp_path / "t", kind, 70, 1280)[0], kind)
     embed = Steps(gpu, [1, 1280], [_core.Embed(table, 3.0, 1)])
     tokens = [0, 9, 18, 27, 36, 69]
@@ -36,7 +36,7 @@ def test_products_and_embeddings_of_every_type(gpu, tmp_path, kind):
 def test_a_row_has_the_same_bits_among_any_number_of_others(gpu, tmp_path, columns):
     gate, gates = linear(tmp_path / "gate", "Q8_0", 300, columns)
     up, ups = linear(tmp_path / "up", "BF16", 300, columns)
-    steps = Steps(gpu, [columns, 300], [_core.MultiplyGated(0, gate, up, SILU, 1)])
+    steps = Steps(gpu, [columns, 300], [_core.GatedMatmul(0, gate, up, SILU, 1)])
     rows = normal(43, columns)
     together = steps(rows)
     expected = torch.nn.functional.silu(torch.tensor(rows @ gates.T)).numpy() * (rows @ ups.T)
@@ -44,11 +44,11 @@ def test_a_row_has_the_same_bits_among_any_number_of_others(gpu, tmp_path, colum
     assert np.array_equal(steps(rows, [1, 8, 9, 25]), together)
 
 
-def test_more_products_than_one_launch_takes(gpu, tmp_path):
+def test_more_matmuls_than_one_launch_takes(gpu, tmp_path):
     kinds = ["Q8_0", "F16", "Q4_0", "Q5_1", "MXFP4"]
     made = [linear(tmp_path / kind, kind, 40, 64) for kind in kinds]
-    steps = [_core.Multiply(0, [matrix for matrix, _ in made], [1, 2, 3, 4, 5], False)]
-    steps += [_core.Blend(register, 1.0, register, 5) for register in (1, 2, 3, 4)]
+    steps = [_core.Matmul(0, [matrix for matrix, _ in made], [1, 2, 3, 4, 5], False)]
+    steps += [_core.ScaleAdd(register, 1.0, register, 5) for register in (1, 2, 3, 4)]
     rows = normal(3, 64)
     expected = sum(n * rows @ w.T for n, (_, w) in zip((1, 2, 3, 4, 1), made, strict=True))
     assert relative_error(Steps(gpu, [64] + [40] * 5, steps)(rows), expected) < ROUNDING
@@ -58,7 +58,7 @@ def test_weights_and_activations_outside_the_range_of_halves(gpu, tmp_path):
     weights = normal(32, 64) * np.logspace(-20, 20, 32, dtype=np.float32)[:, None]
     data = encode(weights, "BF16", None)
     source = core_source(write_tensor(tmp_path / "w", data, "BF16", weights.shape), "BF16")
-    steps = Steps(gpu, [64, 32], [_core.Multiply(0, [_core.Linear(source, None)], [1], False)])
+    steps = Steps(gpu, [64, 32], [_core.Matmul(0, [_core.Linear(source, None)], [1], False)])
     stored = (data.view("<u2").astype("<u4") << 16).view("<f4").astype(np.float64)
     rows = normal(4, 64, seed=1) * 2e5
     spreads = np.abs(stored).max(axis=1)
@@ -69,7 +69,7 @@ def test_a_weight_that_is_no_number_is_refused(gpu, tmp_path):
     weights = np.full((32, 32), np.nan, np.float32)
     source = core_source(write_tensor(tmp_path / "w", weights, "F32", weights.shape), "F32")
     with pytest.raises(RuntimeError, match="not a finite number"):
-        Steps(gpu, [32, 32], [_core.Multiply(0, [_core.Linear(source, None)], [1], False)])
+        Steps(gpu, [32, 32], [_core.Matmul(0, [_core.Linear(source, None)], [1], False)])
 
 
 @pytest.mark.parametrize(("size", "width"), [(48, 96), (5120, 5120)])
@@ -100,17 +100,17 @@ def test_activations(gpu, activation):
 
 def test_an_encoders_rows_are_folded_and_take_the_place_of_tokens(gpu, tmp_path):
     rows = normal(6, 32)
-    assert np.array_equal(Steps(gpu, [32, 96], [_core.Fold(0, 1)])(rows), rows.reshape(2, 96))
+    assert np.array_equal(Steps(gpu, [32, 96], [_core.Reshape(0, 1)])(rows), rows.reshape(2, 96))
     tensor, table = write_matrix(tmp_path / "table", "F16", 8, 32)
     matrix, weights = linear(tmp_path / "w", "F16", 5, 32)
-    entry = [_core.Embed(core_source(tensor, "F16"), 1.0, 0), _core.Inject(0)]
-    steps = Steps(gpu, [32, 5], [_core.Multiply(0, [matrix], [1], False)], entry=entry)
+    entry = [_core.Embed(core_source(tensor, "F16"), 1.0, 0), _core.InputEmbeddings(0)]
+    steps = Steps(gpu, [32, 5], [_core.Matmul(0, [matrix], [1], False)], entry=entry)
     window = new_window(embeddings=[Embeddings(1, rows[:2].tobytes())])
     found = floats_of(steps.run(add_span(window, [7, 6, 5, 4], 0, [0]))).reshape(4, 5)
     assert relative_error(found, np.vstack([table[7], rows[:2], table[4]]) @ weights.T) < ROUNDING
 
 
-def attention(device, heads, kv_heads, size, window=0, causal=True, cache_type="F16"):
+def attention(device, heads, kv_heads, size, sliding_window=0, causal=True, cache_type="F16"):
     """Its rows hold the queries, the keys and the values. Half of each head turns."""
     queries, keys = heads * size, kv_heads * size
     width = queries + 2 * keys
@@ -122,7 +122,7 @@ def attention(device, heads, kv_heads, size, window=0, causal=True, cache_type="
         _core.Slice(0, queries + keys, keys, width, 3),
         _core.Attend(spec, 0, 1, 2, 3, 4),
     ]
-    caches = [_core.KvShape(kv_heads, size, window)]
+    caches = [_core.KvShape(kv_heads, size, sliding_window)]
     return Steps(device, [width, queries, keys, keys, queries], steps, caches, cache_type), width
 
 
@@ -130,7 +130,7 @@ def attention(device, heads, kv_heads, size, window=0, causal=True, cache_type="
     ("shape", "chunks"),
     [
         ({"heads": 3, "kv_heads": 1, "size": 48}, [255, 1, 1, 260, 3]),
-        ({"heads": 2, "kv_heads": 2, "size": 16, "window": 300}, [500, 55, 1, 1, 243]),
+        ({"heads": 2, "kv_heads": 2, "size": 16, "sliding_window": 300}, [500, 55, 1, 1, 243]),
         ({"heads": 3, "kv_heads": 1, "size": 80, "cache_type": "Q8_0"}, [250, 1, 19]),
         ({"heads": 20, "kv_heads": 1, "size": 512}, [17, 1]),
         # So many bundles that a block does all of its segments, and then few enough to split.
@@ -155,13 +155,15 @@ def test_attention_that_looks_ahead(gpu):
 def test_recurrence(gpu, key_size, taps, cycles):
     channels = 4 * key_size + 4 * 16
     constants = (normal(taps * channels) / taps, -np.abs(normal(4)), normal(4, seed=1))
-    spec = _core.RecurrentSpec(2, 4, key_size, 16, taps, cycles, *(c.tolist() for c in constants))
+    spec = _core.GatedDeltaNetSpec(
+        2, 4, key_size, 16, taps, cycles, *(c.tolist() for c in constants)
+    )
     width = channels + 8
     steps = [
         _core.Slice(0, 0, channels, width, 1),
         _core.Slice(0, channels, 4, width, 2),
         _core.Slice(0, channels + 4, 4, width, 3),
-        _core.Recur(spec, 1, 2, 3, 4),
+        _core.GatedDeltaNet(spec, 1, 2, 3, 4),
     ]
     own, cpu = (Steps(device, [width, channels, 4, 4, 64], steps) for device in (gpu, CPU))
     rows = normal(20, width)
@@ -178,12 +180,12 @@ def test_many_experts_with_ties_and_a_favourite(gpu, tmp_path, renormalise):
     sources = [core_source(replace(tensor, offset=4 + 4096 * n), "F32") for n in range(3 * experts)]
     linears = [_core.Linear(source, normal(32, seed=n)) for n, source in enumerate(sources)]
     mlps = [linears[3 * n : 3 * n + 3] for n in range(experts)]
-    spec = _core.MixtureSpec(mlps, used, renormalise, normal(experts).tolist(), SILU)
+    spec = _core.MoESpec(mlps, used, renormalise, normal(experts).tolist(), SILU)
     width = 32 + experts
     steps = [
         _core.Slice(0, 0, 32, width, 1),
         _core.Slice(0, 32, experts, width, 2),
-        _core.Mix(spec, 1, 2, 3, False),
+        _core.MoE(spec, 1, 2, 3, False),
     ]
     logits = random.integers(-9, 9, (75, experts)).astype(np.float32)
     logits[:, 40], logits[3, :5] = 9, [np.nan, np.inf, -np.inf, -0.0, 0]

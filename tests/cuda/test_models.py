@@ -72,14 +72,14 @@ def test_copied_pages_and_states_carry_a_sequence_on(gpu, tmp_path):
         assert np.array_equal(found, expected[10:])
 
 
-def test_only_the_rows_that_are_drawn_from_reach_the_head(gpu, tiny):
+def test_only_the_rows_that_have_outputs_reach_the_head(gpu, tiny):
     core = Core(tiny, device="cuda")
     window = new_window(keep_logits=True)
     add_span(window, PROMPT[:8], 0, [0])
     add_output(window, 5, 6)
-    undrawn = new_window()
-    add_span(undrawn, PROMPT[:3], 0, [1])
-    finished = core.run(undrawn, window)
+    no_outputs = new_window()
+    add_span(no_outputs, PROMPT[:3], 0, [1])
+    finished = core.run(no_outputs, window)
     assert not finished[0].error
     assert finished[1].vectors[0] == core.logits(PROMPT[:6])[5].tobytes()
 

@@ -43,8 +43,8 @@ def tensors(part, value):
 
 TRAPS = {
     "Llama 3's RoPE": ("llama3", rope(rope_type="default")),
-    "a window in every layer": ("mistral", setting(sliding_window=None)),
-    "a window's exact length": ("mistral", setting(sliding_window=38)),
+    "a sliding window in every layer": ("mistral", setting(sliding_window=None)),
+    "a sliding window's exact length": ("mistral", setting(sliding_window=38)),
     "Granite's embedding factor": ("granite", setting(embedding_multiplier=1.0)),
     "Granite's residual factor": ("granite", setting(residual_multiplier=1.0)),
     "Granite's attention factor": ("granite", setting(attention_multiplier=32**-0.5)),
@@ -72,7 +72,10 @@ TRAPS = {
     "layer scalars": ("gemma4", tensors("layer_scalar", 1)),
     "experts' scales": ("gemma4_moe", tensors("per_expert_scale", 1)),
     "sinks": ("gpt_oss", tensors("sinks", -50)),
-    "a window in every other layer": ("gpt_oss", setting(layer_types=["full_attention"] * 4)),
+    "a sliding window in every other layer": (
+        "gpt_oss",
+        setting(layer_types=["full_attention"] * 4),
+    ),
     "experts' biases": ("gpt_oss", tensors("down_proj_bias", 0)),
     "the router's bias": ("gpt_oss", tensors("router.bias", 0)),
     "the clamp": ("gpt_oss", setting(swiglu_limit=1000.0)),

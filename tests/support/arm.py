@@ -52,6 +52,7 @@ def build_project():
         "CMAKE_BUILD_TYPE": "Release",
         "BELLPULL_WERROR": "ON",
         "BELLPULL_CUDA": "OFF",
+        "BELLPULL_TESTING": "ON",
         "CMAKE_CROSSCOMPILING_EMULATOR": f"{tool('qemu-aarch64')};-L;{SYSTEM}",
         "Python_EXECUTABLE": PYTHON / "bin" / "python",
         "nanobind_DIR": nanobind.cmake_dir(),

@@ -14,7 +14,7 @@ import numpy as np
 from msgspec import structs
 from tokenizers import Tokenizer, decoders, models
 
-from bellpull import _core
+from bellpull import _testing
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.engine.config import SchedulerConfig
@@ -84,7 +84,7 @@ def main():
     parser.add_argument("--jaeger-url")
     parser.add_argument("--vision", action="store_const", const=VISION)
     args = parser.parse_args()
-    pace = _core.Pace()
+    pace = _testing.Pace()
     pace.set(int(args.byte_ms * 1e6), 0)
     paced = paced_model(SchedulerConfig(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
     parrot = replace(

@@ -3,24 +3,29 @@
 #include <algorithm>
 #include <cmath>
 
-#include "backends/cpu/products.h"
+#include "backends/cpu/matmul.h"
 
 namespace bellpull::cpu {
 namespace {
 
-// With fewer bundles per thread than this, whole contexts would not share out evenly.
+// With fewer bundles per thread than this, the work would be uneven, so contexts are split too.
 constexpr int kFewBundles = 8;
 
 }  // namespace
 
-Attention::Attention(const RowKernels& kernels, Team& team, const KvShape& kv,
+Attention::Attention(const RowKernels& kernels, ThreadPool& thread_pool, const KvShape& kv,
                      const AttentionSpec& spec)
-    : kernels_(kernels), team_(team), kv_(kv), spec_(spec), group_(spec.heads / kv.kv_heads) {}
+    : kernels_(kernels),
+      thread_pool_(thread_pool),
+      kv_(kv),
+      spec_(spec),
+      group_(spec.heads / kv.kv_heads) {}
 
 bool Attention::fits(const KvShape& kv, const AttentionSpec& spec) const {
-  return kv.kv_heads == kv_.kv_heads && kv.head_size == kv_.head_size && kv.window == kv_.window &&
-         spec.heads == spec_.heads && spec.causal == spec_.causal &&
-         spec.rope_scale == spec_.rope_scale && spec.rope_frequencies == spec_.rope_frequencies;
+  return kv.kv_heads == kv_.kv_heads && kv.head_size == kv_.head_size &&
+         kv.sliding_window == kv_.sliding_window && spec.heads == spec_.heads &&
+         spec.causal == spec_.causal && spec.rope_scale == spec_.rope_scale &&
+         spec.rope_frequencies == spec_.rope_frequencies;
 }
 
 void Attention::begin(const Window& window) {
@@ -29,23 +34,23 @@ void Attention::begin(const Window& window) {
   tasks_.clear();
 }
 
-void Attention::find_turns() {
+void Attention::make_rope_table() {
   const ptrdiff_t pairs = std::ssize(spec_.rope_frequencies);
-  turns_.resize(window_->rows() * pairs * 2);
+  rope_table_.resize(window_->rows() * pairs * 2);
   for (const Span& span : window_->spans) {
     for (int row = 0; row < span.rows; ++row) {
-      float* turn = turns_.data() + ((span.first_row + row) * pairs * 2);
+      float* cos_sin = rope_table_.data() + ((span.first_row + row) * pairs * 2);
       for (int i = 0; i < pairs; ++i) {
         const float angle = static_cast<float>(span.position + row) * spec_.rope_frequencies[i];
-        turn[i] = std::cos(angle) * spec_.rope_scale;
-        turn[pairs + i] = std::sin(angle) * spec_.rope_scale;
+        cos_sin[i] = std::cos(angle) * spec_.rope_scale;
+        cos_sin[pairs + i] = std::sin(angle) * spec_.rope_scale;
       }
     }
   }
 }
 
 void Attention::plan() {
-  find_turns();
+  make_rope_table();
   bool is_long = false;
   for (int kv_head = 0; kv_head < kv_.kv_heads; ++kv_head) {
     for (const Span& span : window_->spans) {
@@ -59,7 +64,9 @@ void Attention::plan() {
       }
     }
   }
-  if (!is_long || team_.size() == 1 || std::ssize(bundles_) >= kFewBundles * team_.size()) return;
+  if (!is_long || thread_pool_.size() == 1 ||
+      std::ssize(bundles_) >= kFewBundles * thread_pool_.size())
+    return;
   for (int index = 0; index < std::ssize(bundles_); ++index) {
     Bundle& bundle = bundles_[index];
     bundle.first_task = static_cast<int>(tasks_.size());
@@ -70,14 +77,14 @@ void Attention::plan() {
 }
 
 std::span<const int> Attention::pages(const Span& span) const {
-  return kv_.window > 0 ? span.sliding_pages : span.pages;
+  return kv_.sliding_window > 0 ? span.sliding_pages : span.pages;
 }
 
 Attention::Positions Attention::seen(const Bundle& bundle, int query) const {
   const Span& span = *bundle.span;
   const int end =
       span.position + (spec_.causal ? ((bundle.first + query) / group_) + 1 : span.rows);
-  return {kv_.window > 0 ? std::max(0, end - kv_.window) : 0, end};
+  return {kv_.sliding_window > 0 ? std::max(0, end - kv_.sliding_window) : 0, end};
 }
 
 int Attention::head(const Bundle& bundle, int query) const {
@@ -89,25 +96,25 @@ float* Attention::place(HostRows& rows, const Bundle& bundle, int query) const {
          (ptrdiff_t{head(bundle, query)} * kv_.head_size);
 }
 
-void Attention::store(const Layer& layer, HostRows* keys, const HostRows* values) {
+void Attention::rope_and_store(const Layer& layer, HostRows* keys, const HostRows* values) {
   const ptrdiff_t size = kv_.head_size;
   const auto pairs = static_cast<int>(spec_.rope_frequencies.size());
   // By head and not by row: neighbouring rows' keys share cache lines.
-  team_.run(kv_.kv_heads, [&](int kv_head, int) {
+  thread_pool_.run(kv_.kv_heads, [&](int kv_head, int) {
     for (const Span& span : window_->spans) {
       for (int index = 0; index < span.rows; ++index) {
         const int row = span.first_row + index;
         const int at = span.position + index;
-        const float* turn = turns_.data() + (ptrdiff_t{row} * pairs * 2);
+        const float* cos_sin = rope_table_.data() + (ptrdiff_t{row} * pairs * 2);
         for (int own = kv_head * group_; own < (kv_head + 1) * group_; ++own) {
-          kernels_.rotate(layer.queries.row(row) + (own * size), turn, pairs);
+          kernels_.rope(layer.queries.row(row) + (own * size), cos_sin, pairs);
         }
         if (keys == nullptr) continue;
         float* key = keys->row(row) + (kv_head * size);
-        kernels_.rotate(key, turn, pairs);
-        kernels_.store(key, values->row(row) + (kv_head * size), kv_.head_size, at % kPageTokens,
-                       layer.cache.coded(),
-                       layer.cache.head(pages(span)[at / kPageTokens], layer.index, kv_head));
+        kernels_.rope(key, cos_sin, pairs);
+        kernels_.store_kv(key, values->row(row) + (kv_head * size), kv_.head_size, at % kPageTokens,
+                          layer.cache.quantized(),
+                          layer.cache.head(pages(span)[at / kPageTokens], layer.index, kv_head));
       }
     }
   });
@@ -124,7 +131,7 @@ void Attention::attend(const Layer& layer, const Bundle& bundle, int segment, Pa
             .pages = &pages(*bundle.span)[start / kPageTokens],
             .head_size = kv_.head_size,
             .scale = layer.spec.scale,
-            .coded = layer.cache.coded()};
+            .quantized = layer.cache.quantized()};
   for (int query = 0; query < bundle.count; ++query) {
     const auto [first, end] = seen(bundle, query);
     s.queries[query] = place(layer.queries, bundle, query);
@@ -158,10 +165,10 @@ void Attention::finish(const Layer& layer, const Bundle& bundle, const Partial* 
 
 void Attention::run(const Layer& layer, HostRows* keys, const HostRows* values) {
   if (bundles_.empty()) plan();
-  store(layer, keys, values);
+  rope_and_store(layer, keys, values);
   layer.out.resize(layer.queries.count());
   if (tasks_.empty()) {
-    team_.run(static_cast<int>(bundles_.size()), [&](int index, int) {
+    thread_pool_.run(static_cast<int>(bundles_.size()), [&](int index, int) {
       const Bundle& bundle = bundles_[index];
       Partial merged[kSegmentQueries];
       Partial next[kSegmentQueries];
@@ -176,10 +183,10 @@ void Attention::run(const Layer& layer, HostRows* keys, const HostRows* values) 
   }
   Partial* partials = partials_.reserve(tasks_.size() * kSegmentQueries);
   auto of_task = [&](ptrdiff_t task) { return partials + (task * kSegmentQueries); };
-  team_.run(static_cast<int>(tasks_.size()), [&](int task, int) {
+  thread_pool_.run(static_cast<int>(tasks_.size()), [&](int task, int) {
     attend(layer, bundles_[tasks_[task].bundle], tasks_[task].segment, of_task(task));
   });
-  for_rows(team_, static_cast<int>(bundles_.size()), [&](int index) {
+  for_rows(thread_pool_, static_cast<int>(bundles_.size()), [&](int index) {
     const Bundle& bundle = bundles_[index];
     Partial* merged = of_task(bundle.first_task);
     for (int segment = bundle.first_segment + 1; segment < bundle.end_segment; ++segment) {

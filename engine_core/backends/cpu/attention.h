@@ -2,13 +2,13 @@
 
 #include <vector>
 
-#include "backends/cpu/cache.h"
+#include "backends/cpu/kv_cache.h"
 #include "backends/cpu/rows.h"
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace bellpull::cpu {
 
-// Shares a window's attention out over a team, for the layers of one shape.
+// Runs a window's paged attention on a thread pool, for all the layers of one shape.
 //
 // A context is always cut at multiples of kSegmentTokens and its segments are merged in order,
 // whether one thread takes them all or several share them.
@@ -22,7 +22,8 @@ class Attention {
     HostRows& out;
   };
 
-  Attention(const RowKernels& kernels, Team& team, const KvShape& kv, const AttentionSpec& spec);
+  Attention(const RowKernels& kernels, ThreadPool& thread_pool, const KvShape& kv,
+            const AttentionSpec& spec);
 
   [[nodiscard]] bool fits(const KvShape& kv, const AttentionSpec& spec) const;
   void begin(const Window& window);
@@ -48,9 +49,9 @@ class Attention {
     int end;
   };
 
-  void find_turns();
+  void make_rope_table();
   void plan();
-  void store(const Layer& layer, HostRows* keys, const HostRows* values);
+  void rope_and_store(const Layer& layer, HostRows* keys, const HostRows* values);
   [[nodiscard]] std::span<const int> pages(const Span& span) const;
   [[nodiscard]] Positions seen(const Bundle& bundle, int query) const;
   [[nodiscard]] int head(const Bundle& bundle, int query) const;
@@ -60,12 +61,12 @@ class Attention {
   void finish(const Layer& layer, const Bundle& bundle, const Partial* merged) const;
 
   const RowKernels& kernels_;
-  Team& team_;
+  ThreadPool& thread_pool_;
   KvShape kv_;
   const AttentionSpec& spec_;  // of the first such layer
   int group_;                  // query heads per KV head
   const Window* window_ = nullptr;
-  std::vector<float> turns_;
+  std::vector<float> rope_table_;
   std::vector<Bundle> bundles_;  // empty until the window is planned
   std::vector<Task> tasks_;      // empty unless segments are shared out
   Scratch<Partial> partials_;

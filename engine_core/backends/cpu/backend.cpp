@@ -5,7 +5,7 @@
 #include <list>
 
 #include "backends/cpu/attention.h"
-#include "backends/cpu/jobs.h"
+#include "backends/cpu/host_matrix.h"
 #include "backends/cpu/router.h"
 #include "backends/cpu/sampler.h"
 #include "backends/cpu/states.h"
@@ -16,48 +16,54 @@ namespace {
 class CpuBackend final : public Backend {
  public:
   CpuBackend(const Kernels& kernels, int threads)
-      : kernels_(kernels), team_(threads), products_(kernels, team_), samplers_(team_.size()) {}
+      : kernels_(kernels),
+        thread_pool_(threads),
+        matmul_(kernels, thread_pool_),
+        samplers_(thread_pool_.size()) {}
 
   std::unique_ptr<Matrix> load(const Linear& linear) override {
     auto matrix = std::make_unique<HostMatrix>(arena_.take(bytes_of(linear)));
-    matrix->fill(linear, team_);
+    matrix->fill(linear, thread_pool_);
     return matrix;
   }
-  std::unique_ptr<Matrix> make_room(size_t bytes) override {
+  std::unique_ptr<Matrix> make_slot(size_t bytes) override {
     return std::make_unique<HostMatrix>(arena_.take(bytes));
   }
   void fill(Matrix& room, const Linear& linear) const override {
-    Team alone(1);
+    ThreadPool alone(1);
     static_cast<HostMatrix&>(room).fill(linear, alone);
   }
   [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
     return TiledMatrix::bytes_of(linear.source);
   }
-  // Repacking takes longer than the product does, so it gets as many threads.
-  [[nodiscard]] int loader_threads() const override { return team_.size(); }
-  std::unique_ptr<Rows> make_rows(int width) override { return std::make_unique<HostRows>(width); }
+  // Repacking an expert takes longer than its matmul does, so the loader gets as many threads.
+  [[nodiscard]] int loader_threads() const override { return thread_pool_.size(); }
+  std::unique_ptr<RowBuffer> make_rows(int width) override {
+    return std::make_unique<HostRows>(width);
+  }
   std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
                                       const Pools& pools) override {
     return std::make_unique<HostCache>(layers, pools);
   }
-  std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
-    return std::make_unique<HostStates>(kernels_, team_, layers, count);
+  std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
+                                      int count) override {
+    return std::make_unique<HostStates>(kernels_, thread_pool_, layers, count);
   }
-  std::unique_ptr<Router> make_router(std::span<const MixtureSpec> layers) override {
-    return cpu::make_router(team_, products_, layers);
+  std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
+    return cpu::make_router(thread_pool_, matmul_, layers);
   }
 
-  void upload(std::span<const float> from, Rows& to) override {
+  void upload(std::span<const float> from, RowBuffer& to) override {
     own(to).resize(static_cast<int>(from.size()) / own(to).width());
     write_rows(from, 0, to);
   }
-  void write_rows(std::span<const float> from, int first_row, Rows& to) override {
+  void write_rows(std::span<const float> from, int first_row, RowBuffer& to) override {
     const size_t width = own(to).width();
     for (size_t at = 0; at < from.size(); at += width) {
       std::copy_n(&from[at], width, own(to).row(first_row++));
     }
   }
-  void download(const Rows& from, std::vector<float>& to) override {
+  void download(const RowBuffer& from, std::vector<float>& to) override {
     to.clear();
     for (int row = 0; row < own(from).count(); ++row) {
       to.insert(to.end(), own(from).row(row), own(from).row(row) + own(from).width());
@@ -74,36 +80,37 @@ class CpuBackend final : public Backend {
     for (Attention& attention : attentions_) attention.begin(window);
   }
 
-  void embed(const Matrix& table, std::span<const int> tokens, float scale, Rows& out) override {
+  void embed(const Matrix& table, std::span<const int> tokens, float scale,
+             RowBuffer& out) override {
     own(out).resize(static_cast<int>(tokens.size()));
-    for_rows(team_, own(out).count(), [&](int row) {
+    for_rows(thread_pool_, own(out).count(), [&](int row) {
       own(table).tiles.read_row(tokens[row], own(out).row(row));
       for (float& value : std::span(own(out).row(row), own(out).width())) value *= scale;
     });
   }
 
-  void select(const Rows& in, std::span<const int> rows, Rows& out) override {
+  void select(const RowBuffer& in, std::span<const int> rows, RowBuffer& out) override {
     own(out).resize(static_cast<int>(rows.size()));
-    for_rows(team_, own(out).count(), [&](int row) {
+    for_rows(thread_pool_, own(out).count(), [&](int row) {
       std::copy_n(own(in).row(rows[row]), own(in).width(), own(out).row(row));
     });
   }
 
-  void slice(const Rows& in, int first, int size, int period, Rows& out) override {
+  void slice(const RowBuffer& in, int first, int size, int period, RowBuffer& out) override {
     each_row(in, out, [&](const float* from, float* to, int) {
       for (int at = first; at < own(in).width(); at += period)
         to = std::copy_n(from + at, size, to);
     });
   }
 
-  void blend(const Rows& in, float kept, float added, Rows& out) override {
+  void scale_add(const RowBuffer& in, float kept, float added, RowBuffer& out) override {
     each_row(in, out, [&, width = own(in).width()](const float* from, float* to, int) {
       for (int i = 0; i < width; ++i) to[i] = (to[i] * kept) + (from[i] * added);
     });
   }
 
-  void norm(const Rows& in, const Rows& weight, const Rows* bias, float epsilon, Rows& out,
-            bool add) override {
+  void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, float epsilon,
+            RowBuffer& out, bool add) override {
     const int size = own(weight).width();
     const float* biases = bias == nullptr ? nullptr : own(*bias).row(0);
     each_row(in, out, [&](const float* from, float* to, int) {
@@ -113,7 +120,8 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void activate(const Rows& gate, const Rows* up, const Gating& gating, Rows& out) override {
+  void activate(const RowBuffer& gate, const RowBuffer* up, const Gating& gating,
+                RowBuffer& out) override {
     const bool has_one_gate = own(gate).width() == 1;
     each_row(gate, out, [&](const float* gates, float* to, int row) {
       std::array<float, kTile> same_gate{};
@@ -127,62 +135,62 @@ class CpuBackend final : public Backend {
     });
   }
 
-  void multiply(const Rows& in, std::span<const Product> products, bool add) override {
-    std::vector<Job> jobs;
-    for (const Product& p : products)
+  void matmul(const RowBuffer& in, std::span<const MatmulTarget> targets, bool add) override {
+    std::vector<MatmulJob> jobs;
+    for (const MatmulTarget& p : targets)
       jobs.push_back(plain_job(p.weights, p.out, 0, own(in).count()));
-    products_.run(own(in), jobs, add);
+    matmul_.run(own(in), jobs, add);
   }
-  void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, const Gating& gating,
-                      Rows& out) override {
-    const Job job = gated_job(plain_job(gate, out, 0, own(in).count()), up, gating);
-    products_.run(own(in), std::array{job}, false);
+  void gated_matmul(const RowBuffer& in, const Matrix& gate, const Matrix& up, const Gating& gating,
+                    RowBuffer& out) override {
+    const MatmulJob job = gated_job(plain_job(gate, out, 0, own(in).count()), up, gating);
+    matmul_.run(own(in), std::array{job}, false);
   }
 
-  void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries, Rows* keys,
-              const Rows* values, Rows& out) override {
+  void attend(KvCache& cache, int layer, const AttentionSpec& spec, RowBuffer& queries,
+              RowBuffer* keys, const RowBuffer* values, RowBuffer& out) override {
     const KvShape& kv = static_cast<HostCache&>(cache).shape(layer);
     auto found = std::find_if(attentions_.begin(), attentions_.end(),
                               [&](const Attention& a) { return a.fits(kv, spec); });
     if (found == attentions_.end()) {
-      found = attentions_.emplace(found, kernels_, team_, kv, spec);
+      found = attentions_.emplace(found, kernels_, thread_pool_, kv, spec);
       found->begin(*window_);
     }
     found->run({static_cast<HostCache&>(cache), layer, spec, own(queries), own(out)},
                static_cast<HostRows*>(keys), static_cast<const HostRows*>(values));
   }
 
-  void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
-             Rows& out) override {
+  void gated_delta_net(States& states, int layer, RowBuffer& in, const RowBuffer& a,
+                       const RowBuffer& b, RowBuffer& out) override {
     static_cast<HostStates&>(states).advance(*window_, layer, own(in), own(a), own(b), own(out));
   }
 
-  void sample(const Rows& logits, std::span<const int> rows, std::span<Output> outputs,
+  void sample(const RowBuffer& logits, std::span<const int> rows, std::span<Output> outputs,
               bool keep_logits) override {
-    team_.run(static_cast<int>(outputs.size()), [&](int index, int member) {
+    thread_pool_.run(static_cast<int>(outputs.size()), [&](int index, int worker) {
       Output& output = outputs[index];
       const auto row = std::lower_bound(rows.begin(), rows.end(), output.row) - rows.begin();
       const std::span<const float> values(own(logits).row(static_cast<int>(row)),
                                           own(logits).width());
       if (keep_logits) output.logits.assign(values.begin(), values.end());
-      samplers_[member].run(kernels_, values, output);
+      samplers_[worker].run(kernels_, values, output);
     });
   }
 
-  [[nodiscard]] int64_t cpu_ns() const override { return team_.cpu_ns(); }
+  [[nodiscard]] int64_t cpu_ns() const override { return thread_pool_.cpu_ns(); }
 
  private:
   template <class Work>
-  void each_row(const Rows& in, Rows& out, const Work& work) {
+  void each_row(const RowBuffer& in, RowBuffer& out, const Work& work) {
     own(out).resize(own(in).count());
-    for_rows(team_, own(in).count(),
+    for_rows(thread_pool_, own(in).count(),
              [&](int row) { work(own(in).row(row), own(out).row(row), row); });
   }
 
   const Kernels& kernels_;
-  Team team_;
+  ThreadPool thread_pool_;
   Arena arena_;
-  Products products_;
+  MatmulRunner matmul_;
   const Window* window_ = nullptr;
   std::list<Attention> attentions_;  // one for each shape of layer
   std::vector<Sampler> samplers_;

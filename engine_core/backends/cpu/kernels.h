@@ -11,7 +11,7 @@ namespace bellpull::cpu {
 struct Kernels : RowKernels {
   int block_rows;
   void (*quantize)(const Quantization& row);
-  void (*multiply)(const StripProduct& product);
+  void (*matmul)(const StripMatmul& operands);
 };
 
 extern const Kernels kPortableKernels;

@@ -22,9 +22,10 @@ Layout layout_for(TensorType type) {
   if (type == TensorType::F32) return Layout::F32;
   if (type == TensorType::F16) return Layout::F16;
   if (type == TensorType::BF16) return Layout::BF16;
-  const auto* found = std::ranges::find(formats::kCodings, formats::format_of(type).coding);
-  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the codings have no names there
-  return static_cast<Layout>(static_cast<int>(Layout::FirstCoded) + (found - formats::kCodings));
+  const auto* found = std::ranges::find(formats::kQuantSchemes, formats::format_of(type).scheme);
+  // NOLINTNEXTLINE(clang-analyzer-optin.core.EnumCastOutOfRange): the schemes have no names there
+  return static_cast<Layout>(static_cast<int>(Layout::FirstQuantized) +
+                             (found - formats::kQuantSchemes));
 }
 
 template <class L>
@@ -58,13 +59,13 @@ void put_codes(const Run& run, uint8_t* tile, size_t row) {
 
 template <class L>
 void put_run(const Run& run, float unit, uint8_t* strip, int tile, size_t row) {
-  using Step = typename L::Step;
+  using Scale = typename L::Scale;
   uint8_t* to = strip + tile_offset<L>(tile);
   put_codes<L>(run, to, row);
-  auto* steps = reinterpret_cast<Step*>(to + L::kCodeBytes) + row;
+  auto* scales = reinterpret_cast<Scale*>(to + L::kCodeBytes) + row;
   for (int part = 0; part < L::kParts; ++part) {
-    for (int kind = 0; kind < L::kKinds; ++kind, steps += kTile) {
-      std::memcpy(steps, &run.steps[part][kind], sizeof(Step));
+    for (int kind = 0; kind < L::kKinds; ++kind, scales += kTile) {
+      std::memcpy(scales, &run.scales[part][kind], sizeof(Scale));
     }
   }
   if constexpr (L::kGrouped) {
@@ -83,15 +84,15 @@ void put_run(const Run& run, float unit, uint8_t* strip, int tile, size_t row) {
 // A scale (kind 0) or a minimum (kind 1).
 template <class L>
 float get_term(const uint8_t* strip, int tile, size_t row, int part, int kind) {
-  const uint8_t* steps = strip + tile_offset<L>(tile) + L::kCodeBytes;
-  const float step = to_float(reinterpret_cast<const typename L::Step*>(
-      steps)[(((part * L::kKinds) + kind) * kTile) + row]);
+  const uint8_t* scales = strip + tile_offset<L>(tile) + L::kCodeBytes;
+  const float scale_term = to_float(reinterpret_cast<const typename L::Scale*>(
+      scales)[(((part * L::kKinds) + kind) * kTile) + row]);
   if constexpr (L::kGrouped) {
     const uint8_t* factors = strip + header_offset<L>(tile);
-    return step *
+    return scale_term *
            to_float(reinterpret_cast<const typename L::Factor*>(factors)[(kind * kTile) + row]);
   }
-  return step;
+  return scale_term;
 }
 
 template <class L>
@@ -111,13 +112,13 @@ unsigned get_code(const uint8_t* tile, size_t row, size_t column) {
 template <class L>
 void get_run(const uint8_t* strip, int tile, size_t row, float* out) {
   const uint8_t* from = strip + tile_offset<L>(tile);
-  if constexpr (L::kCoded) {
+  if constexpr (L::kQuantized) {
     for (int part = 0, column = 0; part < L::kParts; ++part) {
       const float scale = get_term<L>(strip, tile, row, part, 0);
       const float minimum = L::kMinimum ? get_term<L>(strip, tile, row, part, 1) : 0;
       for (; column < (part + 1) * kTile / L::kParts; ++column) {
         const unsigned code = get_code<L>(from, row, column);
-        const int value = static_cast<int>(L::kLevels ? strip[code] : code) - L::kCoding.zero;
+        const int value = static_cast<int>(L::kLevels ? strip[code] : code) - L::kScheme.zero;
         out[column] = (static_cast<float>(value) * scale) - minimum;
       }
     }
@@ -130,7 +131,7 @@ void get_run(const uint8_t* strip, int tile, size_t row, float* out) {
 template <class L>
 void put_strip(const TensorSource& source, const uint8_t* from, size_t row_bytes, size_t rows,
                uint8_t* strip, Run* runs) {
-  if constexpr (L::kCoded) {
+  if constexpr (L::kQuantized) {
     if constexpr (L::kLevels) {
       std::ranges::transform(source.codebook->levels, strip, [](int8_t v) { return v + L::kZero; });
     }
@@ -165,23 +166,23 @@ size_t TiledMatrix::bytes_of(TensorType type, int64_t rows, int columns) {
   });
 }
 
-void TiledMatrix::fill(const TensorSource& source, Team& team) {
+void TiledMatrix::fill(const TensorSource& source, ThreadPool& thread_pool) {
   layout_ = layout_for(source.held_as);
   strips_ = (source.rows + kTile - 1) / kTile;
   tiles_ = source.columns / kTile;
   const formats::RowReader reader(source);
   with_layout(layout_, [&]<class L>(L) {
-    coded_ = L::kCoded;
+    quantized_ = L::kQuantized;
     strip_bytes_ = header_offset<L>(tiles_);
-    std::vector<Scratch<uint8_t>> stored(team.size());
-    std::vector<Scratch<Run>> runs(team.size());
-    team.run(strips_, [&](int index, int member) {
+    std::vector<Scratch<uint8_t>> stored(thread_pool.size());
+    std::vector<Scratch<Run>> runs(thread_pool.size());
+    thread_pool.run(strips_, [&](int index, int worker) {
       const int first = index * kTile;
       const int end = std::min(first + kTile, source.rows);
-      uint8_t* rows = stored[member].reserve(kTile * reader.row_bytes());
+      uint8_t* rows = stored[worker].reserve(kTile * reader.row_bytes());
       reader.read(first, end, rows);
       put_strip<L>(source, rows, reader.row_bytes(), end - first, data_ + (index * strip_bytes_),
-                   runs[member].reserve(tiles_));
+                   runs[worker].reserve(tiles_));
     });
   });
 }

@@ -6,7 +6,7 @@
 #include "backends/cpu/layout.h"
 #include "backends/cpu/memory.h"
 #include "model/backend.h"
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace bellpull::cpu {
 
@@ -17,12 +17,12 @@ class TiledMatrix final : public Matrix {
   static size_t bytes_of(const TensorSource& source);
   static size_t bytes_of(TensorType type, int64_t rows, int columns);
 
-  // It is empty until `fill`, whose source must need no more bytes than `data` has.
+  // The matrix is empty until `fill`, whose source must need no more bytes than `data` has.
   explicit TiledMatrix(uint8_t* data) : data_(data) {}
-  void fill(const TensorSource& source, Team& team);
+  void fill(const TensorSource& source, ThreadPool& thread_pool);
 
   [[nodiscard]] Layout layout() const { return layout_; }
-  [[nodiscard]] bool coded() const { return coded_; }
+  [[nodiscard]] bool quantized() const { return quantized_; }
   [[nodiscard]] int strips() const { return strips_; }
   [[nodiscard]] int tiles() const { return tiles_; }
   [[nodiscard]] const uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
@@ -30,7 +30,7 @@ class TiledMatrix final : public Matrix {
 
  private:
   Layout layout_{};
-  bool coded_ = false;
+  bool quantized_ = false;
   int strips_ = 0;
   int tiles_ = 0;
   size_t strip_bytes_ = 0;

@@ -69,7 +69,7 @@ class Arena {
 };
 
 // Scratch space aligned to a cache line. It only grows, and forgets its contents when it does.
-// A large one is on huge pages, because a strip's results lie on as many small ones as it has rows.
+// Large ones are on huge pages, since a matmul task writes to many rows, 4 KiB or more apart.
 template <class T>
 class Scratch {
  public:

@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "backends/cpu/jobs.h"
+#include "backends/cpu/host_matrix.h"
 
 namespace bellpull::cpu {
 namespace {
@@ -19,9 +19,9 @@ void add_line(const float* __restrict from, float weight, float* __restrict to) 
 // Rows are grouped by expert, so that each expert is read once for a window.
 class HostRouter final : public Router {
  public:
-  HostRouter(Team& team, Products& products, std::span<const MixtureSpec> layers)
-      : team_(team),
-        products_(products),
+  HostRouter(ThreadPool& thread_pool, MatmulRunner& matmul, std::span<const MoESpec> layers)
+      : thread_pool_(thread_pool),
+        matmul_(matmul),
         layers_(layers),
         used_(layers[0].used),
         chosen_(layers.size()),
@@ -29,7 +29,7 @@ class HostRouter final : public Router {
         hidden_(layers[0].experts[0][kDown].source.columns),
         results_(layers[0].experts[0][kDown].source.rows) {}
 
-  void route(int layer, const Rows& in, const Rows& logits) override {
+  void route(int layer, const RowBuffer& in, const RowBuffer& logits) override {
     layer_ = layer;
     chosen_[layer].clear();
     shares_.clear();
@@ -46,9 +46,9 @@ class HostRouter final : public Router {
     placed_[layer].assign(experts.begin(), experts.end());
   }
 
-  void multiply() override {
-    std::vector<Job> ups;
-    std::vector<Job> downs;
+  void run_experts() override {
+    std::vector<MatmulJob> ups;
+    std::vector<MatmulJob> downs;
     for (size_t index = 0; index < placed_[layer_].size(); ++index) {
       const int first = firsts_[index];
       const int rows = firsts_[index + 1] - first;
@@ -58,14 +58,14 @@ class HostRouter final : public Router {
                               layers_[layer_].gating));
       downs.push_back(plain_job(*expert[kDown], results_, first, rows));
     }
-    products_.run(*in_, ups, false, picks_);
-    products_.run(hidden_, downs, false);
+    matmul_.run(*in_, ups, false, picks_);
+    matmul_.run(hidden_, downs, false);
   }
 
-  void add_shares(Rows& sum, bool add) override {
+  void combine(RowBuffer& sum, bool add) override {
     own(sum).resize(static_cast<int>(shares_.size() / used_));
     const int width = own(sum).width();
-    for_rows(team_, own(sum).count(), [&](int row) {
+    for_rows(thread_pool_, own(sum).count(), [&](int row) {
       float* to = own(sum).row(row);
       if (!add) std::fill_n(to, width, 0.0F);
       for (size_t at = row * used_; at < (row + 1) * used_; ++at) {
@@ -82,13 +82,14 @@ class HostRouter final : public Router {
   }
 
  private:
+  // One expert's part in one row's result.
   struct Share {
     int row;  // among the grouped ones
     float weight;
   };
 
   void choose(std::vector<float> logits) {
-    const MixtureSpec& spec = layers_[layer_];
+    const MoESpec& spec = layers_[layer_];
     std::vector<int>& chosen = chosen_[layer_];
     for (float& logit : logits) logit = std::isfinite(logit) ? logit : 0;
     const float peak = *std::max_element(logits.begin(), logits.end());
@@ -122,9 +123,9 @@ class HostRouter final : public Router {
     }
   }
 
-  Team& team_;
-  Products& products_;
-  std::span<const MixtureSpec> layers_;
+  ThreadPool& thread_pool_;
+  MatmulRunner& matmul_;
+  std::span<const MoESpec> layers_;
   size_t used_;
   std::vector<std::vector<int>> chosen_;            // by layer
   std::vector<std::vector<const Expert*>> placed_;  // by layer
@@ -139,9 +140,9 @@ class HostRouter final : public Router {
 
 }  // namespace
 
-std::unique_ptr<Router> make_router(Team& team, Products& products,
-                                    std::span<const MixtureSpec> layers) {
-  return std::make_unique<HostRouter>(team, products, layers);
+std::unique_ptr<Router> make_router(ThreadPool& thread_pool, MatmulRunner& matmul,
+                                    std::span<const MoESpec> layers) {
+  return std::make_unique<HostRouter>(thread_pool, matmul, layers);
 }
 
 }  // namespace bellpull::cpu

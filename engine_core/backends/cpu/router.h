@@ -3,11 +3,11 @@
 #include <memory>
 #include <span>
 
-#include "backends/cpu/products.h"
+#include "backends/cpu/matmul.h"
 
 namespace bellpull::cpu {
 
-std::unique_ptr<Router> make_router(Team& team, Products& products,
-                                    std::span<const MixtureSpec> layers);
+std::unique_ptr<Router> make_router(ThreadPool& thread_pool, MatmulRunner& matmul,
+                                    std::span<const MoESpec> layers);
 
 }  // namespace bellpull::cpu

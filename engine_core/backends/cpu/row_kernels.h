@@ -1,4 +1,4 @@
-// The inner loops other than matrix products.
+// The inner loops other than matmuls.
 #pragma once
 
 #include <cstddef>
@@ -15,12 +15,12 @@ inline constexpr int kSegmentQueries = 6;
 inline constexpr int kMaxHeadSize = 512;
 
 // One KV head's part of a page has keys as [dimension][token], then values as [token][dimension].
-// If they are coded, as int8, scales for each 32 dimensions follow: the keys' as [run][token], then
-// the values' in the same way.
-inline constexpr int kCodedRun = 32;
-constexpr ptrdiff_t head_bytes(int head_size, bool coded) {
-  const ptrdiff_t runs = (head_size + kCodedRun - 1) / kCodedRun;
-  return (coded ? head_size + (runs * 2) : ptrdiff_t{head_size} * 2) * 2 * kPageTokens;
+// If they are quantized, as int8, scales for each 32 dimensions follow: the keys' as [run][token],
+// then the values' in the same way.
+inline constexpr int kQuantizedRun = 32;
+constexpr ptrdiff_t head_bytes(int head_size, bool quantized) {
+  const ptrdiff_t runs = (head_size + kQuantizedRun - 1) / kQuantizedRun;
+  return (quantized ? head_size + (runs * 2) : ptrdiff_t{head_size} * 2) * 2 * kPageTokens;
 }
 
 // Softmax-weighted values, not yet divided by `total`. Weights are relative to exp(peak).
@@ -42,11 +42,11 @@ struct Segment {
   const int* pages;
   int head_size;
   float scale;
-  bool coded;
+  bool quantized;
 };
 
-// One head's channels of a recurrent layer, over the rows of a span.
-struct Convolution {
+// Gated DeltaNet's causal convolution of one head's channels, over the rows of a span.
+struct Conv1d {
   float* rows;  // overwritten
   ptrdiff_t row_stride;
   int count;
@@ -58,8 +58,8 @@ struct Convolution {
   float length;  // if not 0, each result is scaled to this length
 };
 
-// One value head of a recurrent layer, over the rows of a span.
-struct Recurrence {
+// Gated DeltaNet's update of one value head's state, over the rows of a span.
+struct DeltaRule {
   const float *queries, *keys, *values;
   ptrdiff_t row_stride;
   const float *kept, *written;  // for each row: the state's decay, and the share of the new value
@@ -75,17 +75,17 @@ struct RowKernels {
   // out[row][0..32) = activation(gate[row], up[row]), of inputs that are 32 wide.
   void (*gate)(const Gating& gating, const float* gate, const float* up, int rows, float* out,
                ptrdiff_t out_stride);
-  // `bias` may be null, and `out` may be `in`.
+  // rms_norm, or with a `bias` layer_norm. `out` may be `in`.
   void (*norm)(const float* in, const float* weight, const float* bias, int width, float epsilon,
                float* out, bool add);
-  // `turn` has a cosine for each pair, then as many sines.
-  void (*rotate)(float* head, const float* turn, int pairs);
-  void (*store)(const float* key, const float* value, int head_size, int token, bool coded,
-                uint8_t* head);
+  // `cos_sin` has a cosine for each pair of dimensions, then as many sines.
+  void (*rope)(float* head, const float* cos_sin, int pairs);
+  void (*store_kv)(const float* key, const float* value, int head_size, int token, bool quantized,
+                   uint8_t* head);
   void (*attend)(const Segment& segment, Partial* out);
   void (*merge)(Partial& into, const Partial& next, int head_size);
-  void (*convolve)(const Convolution& convolution);
-  void (*recur)(const Recurrence& recurrence);
+  void (*conv1d)(const Conv1d& convolution);
+  void (*delta_rule)(const DeltaRule& recurrence);
   // These two take a count that is a multiple of 32.
   float (*largest)(const float* in, int count);
   // out = exp((in - peak) * factor); returns the sum.

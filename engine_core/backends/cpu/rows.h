@@ -6,8 +6,8 @@
 
 namespace bellpull::cpu {
 
-// Rows are padded to whole tiles, because a product writes 32 outputs at a time.
-class HostRows final : public Rows {
+// Rows are padded to whole tiles, because a matmul writes 32 outputs at a time.
+class HostRows final : public RowBuffer {
  public:
   explicit HostRows(int width) : width_(width) {}
 

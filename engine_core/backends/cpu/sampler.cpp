@@ -121,7 +121,7 @@ double Sampler::weigh_list() {
 }
 
 // Of a whole row, most tiles are passed over after one comparison.
-void Sampler::keep_best(int count) {
+void Sampler::top_k(int count) {
   auto trim = [&] {
     if (std::ssize(kept_) <= count) return;
     std::nth_element(kept_.begin(), kept_.begin() + count - 1, kept_.end(), likelier);
@@ -169,7 +169,7 @@ void Sampler::keep_lowest_ranks(double mass) {
 }
 
 // `floor` is a min-p that follows, so that what it would drop need not be listed.
-void Sampler::keep_nucleus(float share, float floor) {
+void Sampler::top_p(float share, float floor) {
   const double total = is_listed_ ? weigh_list() : weigh_row();
   // All the weights under this bar together are less than what the nucleus leaves out.
   if (!is_listed_) list(std::max(floor, static_cast<float>(total * (1 - share) / count_)));
@@ -177,7 +177,7 @@ void Sampler::keep_nucleus(float share, float floor) {
   keep_lowest_ranks(total * share);
 }
 
-void Sampler::keep_likely(float floor) {
+void Sampler::min_p(float floor) {
   if (!is_listed_) {
     weigh_row();
     list(floor);
@@ -188,7 +188,7 @@ void Sampler::keep_likely(float floor) {
 }
 
 // A surprisal differs from the entropy as the logit differs from the mean logit.
-void Sampler::keep_typical(float share) {
+void Sampler::typical_p(float share) {
   const double total = weigh_list();
   std::erase_if(kept_, [](const Candidate& c) { return c.weight < 1e-30F; });
   double mean = 0;
@@ -197,7 +197,7 @@ void Sampler::keep_typical(float share) {
   keep_lowest_ranks(total * share);
 }
 
-void Sampler::keep_within_sigmas(float sigmas) {
+void Sampler::top_n_sigma(float sigmas) {
   weigh_list();
   const float peak = peak_of(kept_);
   double count = 0;
@@ -214,7 +214,7 @@ void Sampler::keep_within_sigmas(float sigmas) {
   std::erase_if(kept_, [&](const Candidate& c) { return peak - c.logit > reach; });
 }
 
-void Sampler::drop_top_choices(float threshold) {
+void Sampler::xtc(float threshold) {
   const double bar = weigh_list() * threshold;
   auto is_top = [&](const Candidate& c) { return c.weight >= bar && c.weight > 0; };
   const Candidate* last = nullptr;
@@ -243,25 +243,25 @@ int Sampler::pick(uint64_t key) {
 int Sampler::sample(const Output& output) {
   using enum SamplerOp::Kind;
   if (output.allowed) mask(*output.allowed);
-  const std::vector<SamplerOp> steps = sampler_ops(output.sampler);
-  for (auto step = steps.begin(); step != steps.end(); ++step) {
-    const auto next = step + 1;
-    switch (step->kind) {
-      case kAdjust: adjust(step->adjustments); break;
+  const std::vector<SamplerOp> ops = sampler_ops(output.sampler);
+  for (auto op = ops.begin(); op != ops.end(); ++op) {
+    const auto next = op + 1;
+    switch (op->kind) {
+      case kAdjust: adjust(op->adjustments); break;
       case kTemperature:
-        factor_ /= step->value;
+        factor_ /= op->value;
         is_weighed_ = false;
         break;
       case kTopK:
-        if (step->count < count_) keep_best(step->count);
+        if (op->count < count_) top_k(op->count);
         break;
       case kTopP:
-        keep_nucleus(step->value, next != steps.end() && next->kind == kMinP ? next->value : 0);
+        top_p(op->value, next != ops.end() && next->kind == kMinP ? next->value : 0);
         break;
-      case kMinP: keep_likely(step->value); break;
-      case kTypical: keep_typical(step->value); break;
-      case kTopNSigma: keep_within_sigmas(step->value); break;
-      case kXtc: drop_top_choices(step->value); break;
+      case kMinP: min_p(op->value); break;
+      case kTypical: typical_p(op->value); break;
+      case kTopNSigma: top_n_sigma(op->value); break;
+      case kXtc: xtc(op->value); break;
     }
   }
   return pick(output.sampler.random_key());
@@ -278,7 +278,7 @@ void Sampler::run(const Kernels& kernels, std::span<const float> logits, Output&
   float log_total = 0;
   if (output.sampler.settings->logprobs >= 0) {
     log_total = kernels.largest(copy, count_) + std::log(static_cast<float>(weigh_row()));
-    keep_best(output.sampler.settings->logprobs);
+    top_k(output.sampler.settings->logprobs);
     std::sort(kept_.begin(), kept_.end(), likelier);
     for (const Candidate& c : kept_) output.top.emplace_back(c.token, c.logit - log_total);
     is_listed_ = false;

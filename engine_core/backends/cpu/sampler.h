@@ -10,11 +10,11 @@
 
 namespace bellpull::cpu {
 
-// Draws tokens, one at a time. Each thread has its own.
+// Samples tokens, one at a time. Each thread has its own.
 //
-// It works on the whole row of logits, with vector kernels, until a step drops tokens. From then on
+// It works on the whole row of logits, with vector kernels, until an op drops tokens. From then on
 // it works on a list of those that are left. Log-probabilities are the model's own, from before
-// the mask and all steps.
+// the mask and all ops.
 class Sampler {
  public:
   void run(const Kernels& kernels, std::span<const float> logits, Output& output);
@@ -30,12 +30,12 @@ class Sampler {
   int sample(const Output& output);
   void mask(std::span<const uint32_t> allowed);
   void adjust(std::span<const Adjustment> adjustments);
-  void keep_best(int count);
-  void keep_nucleus(float share, float floor);
-  void keep_likely(float floor);
-  void keep_typical(float share);
-  void keep_within_sigmas(float sigmas);
-  void drop_top_choices(float threshold);
+  void top_k(int count);
+  void top_p(float share, float floor);
+  void min_p(float floor);
+  void typical_p(float share);
+  void top_n_sigma(float sigmas);
+  void xtc(float threshold);
   void keep_lowest_ranks(double mass);
   int pick(uint64_t key);
 

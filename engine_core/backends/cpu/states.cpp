@@ -6,20 +6,25 @@
 namespace bellpull::cpu {
 namespace {
 
-ptrdiff_t history_floats(const RecurrentSpec& r) { return ptrdiff_t{r.taps - 1} * r.channels(); }
-ptrdiff_t head_floats(const RecurrentSpec& r) { return ptrdiff_t{r.key_size} * r.value_size; }
+ptrdiff_t history_floats(const GatedDeltaNetSpec& r) {
+  return ptrdiff_t{r.taps - 1} * r.channels();
+}
+ptrdiff_t head_floats(const GatedDeltaNetSpec& r) { return ptrdiff_t{r.key_size} * r.value_size; }
 
 float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
 
-// A share too small to matter would make the state subnormal, and slow.
+// A decay that is almost 0 becomes 0, or the state would turn subnormal, which is slow.
 float share_kept(float exponent) { return exponent < -40 ? 0 : std::exp(exponent); }
 
 }  // namespace
 
-HostStates::HostStates(const RowKernels& kernels, Team& team, std::span<const RecurrentSpec> layers,
-                       int count)
-    : kernels_(kernels), team_(team), layers_(layers.begin(), layers.end()), offsets_{0} {
-  for (const RecurrentSpec& r : layers) {
+HostStates::HostStates(const RowKernels& kernels, ThreadPool& thread_pool,
+                       std::span<const GatedDeltaNetSpec> layers, int count)
+    : kernels_(kernels),
+      thread_pool_(thread_pool),
+      layers_(layers.begin(), layers.end()),
+      offsets_{0} {
+  for (const GatedDeltaNetSpec& r : layers) {
     offsets_.push_back(offsets_.back() + history_floats(r) + (r.value_heads * head_floats(r)));
   }
   memory_ = std::make_unique<Mapping>(count * offsets_.back() * sizeof(float));
@@ -30,41 +35,42 @@ float* HostStates::of(int state, int layer) const {
 }
 
 void HostStates::copy(int from, int to) {
-  team_.run(static_cast<int>(layers_.size()), [&](int layer, int) {
+  thread_pool_.run(static_cast<int>(layers_.size()), [&](int layer, int) {
     std::copy(of(from, layer), of(from, layer + 1), of(to, layer));
   });
 }
 
 // Heads are numbered through the queries, the keys and the values.
-void HostStates::convolve(const Span& span, int layer, int head, HostRows& in) const {
-  const RecurrentSpec& r = layers_[layer];
+void HostStates::conv1d(const Span& span, int layer, int head, HostRows& in) const {
+  const GatedDeltaNetSpec& r = layers_[layer];
   const int keyed = std::min(head, 2 * r.key_heads);
   const ptrdiff_t channel =
       (ptrdiff_t{keyed} * r.key_size) + (ptrdiff_t{head - keyed} * r.value_size);
   const bool is_value = head >= 2 * r.key_heads;
   const float length = head < r.key_heads ? 1 / std::sqrt(static_cast<float>(r.key_size)) : 1;
-  kernels_.convolve({.rows = in.row(span.first_row) + channel,
-                     .row_stride = in.stride(),
-                     .count = span.rows,
-                     .size = is_value ? r.value_size : r.key_size,
-                     .weights = r.convolution.data() + channel,
-                     .history = of(span.state, layer) + channel,
-                     .channels = r.channels(),
-                     .taps = r.taps,
-                     .length = is_value ? 0 : length});
+  kernels_.conv1d({.rows = in.row(span.first_row) + channel,
+                   .row_stride = in.stride(),
+                   .count = span.rows,
+                   .size = is_value ? r.value_size : r.key_size,
+                   .weights = r.convolution.data() + channel,
+                   .history = of(span.state, layer) + channel,
+                   .channels = r.channels(),
+                   .taps = r.taps,
+                   .length = is_value ? 0 : length});
 }
 
 void HostStates::advance(const Window& window, int layer, HostRows& in, const HostRows& a,
                          const HostRows& b, HostRows& out) {
-  const RecurrentSpec& r = layers_[layer];
+  const GatedDeltaNetSpec& r = layers_[layer];
   const auto spans = static_cast<int>(window.spans.size());
   for (const Span& span : window.spans) {
     if (span.position == 0) std::fill(of(span.state, layer), of(span.state, layer + 1), 0.0F);
   }
-  team_.run(spans * ((2 * r.key_heads) + r.value_heads),
-            [&](int task, int) { convolve(window.spans[task % spans], layer, task / spans, in); });
+  thread_pool_.run(spans * ((2 * r.key_heads) + r.value_heads), [&](int task, int) {
+    conv1d(window.spans[task % spans], layer, task / spans, in);
+  });
   out.resize(in.count());
-  team_.run(spans * r.value_heads, [&](int task, int) {
+  thread_pool_.run(spans * r.value_heads, [&](int task, int) {
     const Span& span = window.spans[task % spans];
     const ptrdiff_t head = task / spans;
     const ptrdiff_t key_head =
@@ -78,18 +84,19 @@ void HostStates::advance(const Window& window, int layer, HostRows& in, const Ho
     }
     const float* first = in.row(span.first_row);
     const ptrdiff_t keys = ptrdiff_t{r.key_heads} * r.key_size;
-    kernels_.recur({.queries = first + (key_head * r.key_size),
-                    .keys = first + keys + (key_head * r.key_size),
-                    .values = first + (2 * keys) + (head * r.value_size),
-                    .row_stride = in.stride(),
-                    .kept = kept.data(),
-                    .written = written.data(),
-                    .count = span.rows,
-                    .key_size = r.key_size,
-                    .value_size = r.value_size,
-                    .state = of(span.state, layer) + history_floats(r) + (head * head_floats(r)),
-                    .out = out.row(span.first_row) + (head * r.value_size),
-                    .out_stride = out.stride()});
+    kernels_.delta_rule(
+        {.queries = first + (key_head * r.key_size),
+         .keys = first + keys + (key_head * r.key_size),
+         .values = first + (2 * keys) + (head * r.value_size),
+         .row_stride = in.stride(),
+         .kept = kept.data(),
+         .written = written.data(),
+         .count = span.rows,
+         .key_size = r.key_size,
+         .value_size = r.value_size,
+         .state = of(span.state, layer) + history_floats(r) + (head * head_floats(r)),
+         .out = out.row(span.first_row) + (head * r.value_size),
+         .out_stride = out.stride()});
   });
 }
 

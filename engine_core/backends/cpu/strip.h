@@ -1,4 +1,4 @@
-// The operands of one strip's product.
+// The operands of the matmul kernel, which takes one strip of 32 weight rows (see layout.h).
 #pragma once
 
 #include <cstddef>
@@ -8,8 +8,8 @@
 
 namespace bellpull::cpu {
 
-// 32 activations of one row as int8, with the terms that one layout's product needs.
-struct Block {
+// 32 activations of one row as int8, with the sums that the weights' layout needs precomputed.
+struct ActivationBlock {
   int8_t codes[kTile];
   float scale;
   float bias;        // see `unbias` in kernels/dot.h
@@ -25,34 +25,34 @@ struct Outlier {
   float scale;
   float bias;
 };
-inline constexpr int kMostOutliers = 8;
+inline constexpr int kMaxOutliers = 8;
 struct Outliers {
-  Outlier each[kMostOutliers];
+  Outlier each[kMaxOutliers];
 };
 
-// One row of floats, made ready for a coded layout.
+// One row of floats, made ready for a quantized layout.
 struct Quantization {
   Layout layout;
   const float* in;
   int tiles;
   float* scratch;  // as long as the row
   Outliers* outliers;
-  Block* out;
+  ActivationBlock* out;
   ptrdiff_t stride;  // from tile to tile
 };
 
-inline constexpr int kMostStripRows = 264;
+inline constexpr int kMaxStripRows = 264;
 
 // out[row][0..32) = or += strip * in[row]
-struct StripProduct {
+struct StripMatmul {
   Layout layout;
   const uint8_t* strip;
   const uint8_t* next;  // a strip to prefetch meanwhile
   int tiles;
-  // For a coded layout, Blocks as [block of rows][tile][row]. Otherwise rows of floats.
+  // For a quantized layout, ActivationBlocks as [block of rows][tile][row]. Else rows of floats.
   const void* in;
-  const Outliers* outliers;  // one for each row, with a coded layout
-  int rows;                  // kMostStripRows at most
+  const Outliers* outliers;  // one for each row, with a quantized layout
+  int rows;                  // kMaxStripRows at most
   int block_rows;            // Kernels::block_rows at most
   float* out;
   ptrdiff_t out_stride;

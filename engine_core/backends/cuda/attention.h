@@ -27,23 +27,23 @@ class Attention {
   Attention(Queue& queue, const Spans& spans) : queue_(queue), spans_(spans) {}
 
   // Call it when the spans have changed.
-  void forget_plans() { plans_.clear(); }
-  void run(const CacheView& cache, const AttentionSpec& spec, DeviceRows& queries, const Rows* keys,
-           const Rows* values, DeviceRows& out);
+  void forget_grids() { grids_.clear(); }
+  void run(const CacheView& cache, const AttentionSpec& spec, DeviceRows& queries,
+           const RowBuffer* keys, const RowBuffer* values, DeviceRows& out);
 
  private:
-  struct Plan {
+  struct Grid {
     const Bundle* bundles = nullptr;
     int count = 0;
-    int most_queries = 0;
-    int most_segments = 0;
+    int max_queries = 0;
+    int max_segments = 0;
   };
 
-  const Plan& plan(int group, int window, bool causal);
+  const Grid& grid(int group, int sliding_window, bool causal);
 
   Queue& queue_;
   const Spans& spans_;
-  std::map<std::tuple<int, int, bool>, Plan> plans_;
+  std::map<std::tuple<int, int, bool>, Grid> grids_;
   Buffer partials_;
 };
 

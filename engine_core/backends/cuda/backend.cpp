@@ -4,7 +4,7 @@
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/handoffs.h"
-#include "backends/cuda/products.h"
+#include "backends/cuda/matmul.h"
 #include "backends/cuda/router.h"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/states.h"
@@ -27,53 +27,56 @@ class CudaBackend final : public Backend {
         handoffs_(settings.device, queue_) {}
 
   std::unique_ptr<Matrix> load(const Linear& linear) override { return weights_.load(linear); }
-  std::unique_ptr<Matrix> make_room(size_t bytes) override { return weights_.make_room(bytes); }
+  std::unique_ptr<Matrix> make_slot(size_t bytes) override { return weights_.make_slot(bytes); }
   void expect_fills(std::span<const ExpertSpec> experts) override {
     if (experts_in_host_) weights_.keep_in_host(experts);
   }
   void fill(Matrix& room, const Linear& linear) const override {
-    Team alone(1);
+    ThreadPool alone(1);
     weights_.fill(static_cast<DeviceMatrix&>(room), linear, alone);
   }
   [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
     return Weights::bytes_of(linear);
   }
-  // A few copies under way are enough for the bus. Repacking needs all the threads.
+  // From pinned memory, a few copies at once fill the PCIe bus. Repacking needs all the threads.
   [[nodiscard]] int loader_threads() const override {
     return experts_in_host_ ? std::min<int>(weights_.threads(), kMlpParts) : weights_.threads();
   }
-  std::unique_ptr<Rows> make_rows(int width) override {
+  std::unique_ptr<RowBuffer> make_rows(int width) override {
     return std::make_unique<DeviceRows>(width);
   }
   std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
                                       const Pools& pools) override {
     return std::make_unique<DeviceCache>(queue_, layers, pools);
   }
-  std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
+  std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
+                                      int count) override {
     return std::make_unique<DeviceStates>(queue_, layers, count);
   }
-  std::unique_ptr<Router> make_router(std::span<const MixtureSpec> layers) override {
+  std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
     return cuda::make_router(queue_, layers);
   }
 
-  void upload(std::span<const float> from, Rows& to) override {
+  void upload(std::span<const float> from, RowBuffer& to) override {
     own(to).resize(queue_, static_cast<int>(from.size()) / own(to).width());
     write_rows(from, 0, to);
   }
-  void write_rows(std::span<const float> from, int first_row, Rows& to) override {
+  void write_rows(std::span<const float> from, int first_row, RowBuffer& to) override {
     if (from.empty()) return;
     const RowsView& all = own(to).view();
     const size_t at = first_row * all.stride;
     move_rows(queue_, queue_.stage(from), nullptr, static_cast<int>(from.size() / all.stride),
               {all.floats + at, all.halves + at, all.stride});
   }
-  void download(const Rows& from, std::vector<float>& to) override {
+  void download(const RowBuffer& from, std::vector<float>& to) override {
     const std::span<const float> floats = fetch(queue_, own(from));
     queue_.wait();
     to.assign(floats.begin(), floats.end());
   }
-  std::shared_ptr<Handoff> send(const Rows& from) override { return handoffs_.send(own(from)); }
-  void receive(const std::shared_ptr<Handoff>& from, Rows& to) override {
+  std::shared_ptr<Handoff> send(const RowBuffer& from) override {
+    return handoffs_.send(own(from));
+  }
+  void receive(const std::shared_ptr<Handoff>& from, RowBuffer& to) override {
     handoffs_.receive(from, own(to));
   }
   void copy_page(KvCache& cache, bool sliding, int from, int to) override {
@@ -85,37 +88,38 @@ class CudaBackend final : public Backend {
 
   void begin(const Window& window) override {
     spans_ = Spans(queue_, window);
-    attention_.forget_plans();
+    attention_.forget_grids();
     if (std::ranges::all_of(window.spans, [](const Span& s) { return s.rows <= kDecodeRows; })) {
       queue_.expect_repeats();
     }
   }
-  void settle() override { queue_.wait(); }
+  void synchronize() override { queue_.wait(); }
   void finish(StageTiming& timing) override {
     queue_.end_window();
     timing.received = std::min(timing.received + handoffs_.finish(), now_ns());
   }
 
-  void embed(const Matrix& table, std::span<const int> tokens, float scale, Rows& out) override {
+  void embed(const Matrix& table, std::span<const int> tokens, float scale,
+             RowBuffer& out) override {
     const auto rows = static_cast<int>(tokens.size());
     queue_.launch(kEmbed, grid_for(rows, own(out).width() / 8), kThreads,
                   {own(table), queue_.stage(tokens), own(out).resize(queue_, rows), scale, 0});
   }
 
-  void select(const Rows& in, std::span<const int> rows, Rows& out) override {
+  void select(const RowBuffer& in, std::span<const int> rows, RowBuffer& out) override {
     const auto count = static_cast<int>(rows.size());
     move_rows(queue_, own(in).view().floats, queue_.stage(rows), count,
               own(out).resize(queue_, count));
   }
 
-  void slice(const Rows& in, int first, int size, int period, Rows& out) override {
+  void slice(const RowBuffer& in, int first, int size, int period, RowBuffer& out) override {
     const RowsView& from = own(in).view();
     queue_.launch(
         kMove, grid_like(in, out), kThreads,
         {from.floats, from.stride, nullptr, sized_like(in, out), first, size, period, 0, 1, 0});
   }
 
-  void blend(const Rows& in, float kept, float added, Rows& out) override {
+  void scale_add(const RowBuffer& in, float kept, float added, RowBuffer& out) override {
     const RowsView& from = own(in).view();
     const int width = own(in).width();
     queue_.launch(
@@ -123,50 +127,51 @@ class CudaBackend final : public Backend {
         {from.floats, from.stride, nullptr, sized_like(in, out), 0, width, width, kept, added, 0});
   }
 
-  void norm(const Rows& in, const Rows& weight, const Rows* bias, float epsilon, Rows& out,
-            bool add) override {
+  void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, float epsilon,
+            RowBuffer& out, bool add) override {
     const int size = own(weight).width();
     queue_.launch(kNorm, dim3(own(in).count(), own(in).width() / size),
-                  std::min(round_up(units_for(size, 4), kLanes), kMostThreads),
+                  std::min(round_up(ceil_div(size, 4), kLanes), kMaxThreads),
                   {own(in).view(), sized_like(in, out), own(weight).view().floats,
                    view_of(bias).floats, size, epsilon, add ? 1 : 0, 0});
   }
 
-  void activate(const Rows& gate, const Rows* up, const Gating& gating, Rows& out) override {
+  void activate(const RowBuffer& gate, const RowBuffer* up, const Gating& gating,
+                RowBuffer& out) override {
     queue_.launch(kActivate, grid_like(gate, out), kThreads,
                   {own(gate).view(), view_of(up), sized_like(gate, out), view_of(gating), 0});
   }
 
-  void multiply(const Rows& in, std::span<const Product> products, bool add) override {
-    while (!products.empty()) {
-      const auto together = products.first(std::min<size_t>(products.size(), kMostProducts));
-      Products all(own(in), add);
-      for (const Product& p : together) all.push(own(p.weights), sized_like(in, p.out));
-      all.launch(queue_, units_for(own(in).count(), kBlockRows));
-      products = products.subspan(together.size());
+  void matmul(const RowBuffer& in, std::span<const MatmulTarget> targets, bool add) override {
+    while (!targets.empty()) {
+      const auto together = targets.first(std::min<size_t>(targets.size(), kMaxMatmuls));
+      MatmulLaunch all(own(in), add);
+      for (const MatmulTarget& p : together) all.push(own(p.weights), sized_like(in, p.out));
+      all.launch(queue_, ceil_div(own(in).count(), kBlockRows));
+      targets = targets.subspan(together.size());
     }
   }
 
-  void multiply_gated(const Rows& in, const Matrix& gate, const Matrix& up, const Gating& gating,
-                      Rows& out) override {
-    Products both(own(in), false);
+  void gated_matmul(const RowBuffer& in, const Matrix& gate, const Matrix& up, const Gating& gating,
+                    RowBuffer& out) override {
+    MatmulLaunch both(own(in), false);
     both.gate(own(up), gating);
     both.push(own(gate), sized_like(in, out));
-    both.launch(queue_, units_for(own(in).count(), kBlockRows));
+    both.launch(queue_, ceil_div(own(in).count(), kBlockRows));
   }
 
-  void attend(KvCache& cache, int layer, const AttentionSpec& spec, Rows& queries, Rows* keys,
-              const Rows* values, Rows& out) override {
+  void attend(KvCache& cache, int layer, const AttentionSpec& spec, RowBuffer& queries,
+              RowBuffer* keys, const RowBuffer* values, RowBuffer& out) override {
     attention_.run(static_cast<DeviceCache&>(cache).layer(layer), spec, own(queries), keys, values,
                    own(out));
   }
 
-  void recur(States& states, int layer, Rows& in, const Rows& a, const Rows& b,
-             Rows& out) override {
+  void gated_delta_net(States& states, int layer, RowBuffer& in, const RowBuffer& a,
+                       const RowBuffer& b, RowBuffer& out) override {
     static_cast<DeviceStates&>(states).advance(spans_, layer, own(in), own(a), own(b), own(out));
   }
 
-  void sample(const Rows& logits, std::span<const int> rows, std::span<Output> outputs,
+  void sample(const RowBuffer& logits, std::span<const int> rows, std::span<Output> outputs,
               bool keep_logits) override {
     sampler_.run(own(logits), rows, outputs, keep_logits);
   }
@@ -174,10 +179,10 @@ class CudaBackend final : public Backend {
   [[nodiscard]] int64_t cpu_ns() const override { return queue_.busy_ns(); }
 
  private:
-  static dim3 grid_like(const Rows& in, const Rows& out) {
+  static dim3 grid_like(const RowBuffer& in, const RowBuffer& out) {
     return grid_for(own(in).count(), own(out).width());
   }
-  RowsView sized_like(const Rows& in, Rows& out) {
+  RowsView sized_like(const RowBuffer& in, RowBuffer& out) {
     return own(out).resize(queue_, own(in).count());
   }
 

@@ -21,7 +21,7 @@ using Launches = std::string;
 void note(Launches& launches, const Launch& launch, const void* arguments);
 void run(const Launches& launches, cudaStream_t stream);
 
-// Runs lists of launches, as a graph from the second time that it sees one.
+// Runs lists of launches. A list that has been seen before is replayed as a CUDA graph.
 class Graphs {
  public:
   // The work of earlier calls must have finished.

@@ -10,7 +10,7 @@ class DeviceHandoff final : public Handoff {
  public:
   explicit DeviceHandoff(int sender) : device(sender) {}
 
-  // It changes the calling thread's device.
+  // Changes the calling thread's current device.
   std::span<const float> floats() override {
     check(cudaSetDevice(device));
     if (pinned_bytes_ < buffer.bytes) {
@@ -68,7 +68,7 @@ bool Handoffs::reaches(DeviceHandoff& sent) {
   if (!is_new || peer == device_) return found->second;
   int can = 0;
   check(cudaDeviceCanAccessPeer(&can, device_, peer));
-  // It fails if another stage has done it, and the copy is right either way.
+  // Enabling fails if another stage has already done it, and the copy is right either way.
   if (can != 0 && cudaDeviceEnablePeerAccess(peer, 0) != cudaSuccess) cudaGetLastError();
   return found->second = can != 0 && arrives_whole(sent);
 }
@@ -90,7 +90,7 @@ void Handoffs::receive(const std::shared_ptr<Handoff>& handoff, DeviceRows& to) 
   check(cudaMemcpyPeerAsync(view.floats, device_, sent->buffer.memory.get(), sent->device,
                             sent->count * sizeof(float), queue_.stream()));
   check(cudaEventRecord(arrived_.get(), queue_.stream()));
-  move_rows(queue_, view.floats, nullptr, count, view);  // for the halves
+  move_rows(queue_, view.floats, nullptr, count, view);  // onto themselves, to fill in their halves
 }
 
 int64_t Handoffs::finish() {

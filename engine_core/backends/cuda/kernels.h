@@ -8,7 +8,8 @@
 #include "model/gating.h"
 #include "model/page.h"
 
-// Arguments are compared byte by byte, to find the graph that has them.
+// Arguments are compared byte by byte, to find the CUDA graph that has them, so they must have no
+// padding. That is what the `unused` fields are for. x, y and z are a block's place in its grid.
 #pragma GCC diagnostic push
 #pragma GCC diagnostic warning "-Wpadded"
 
@@ -19,7 +20,7 @@ constexpr T round_up(T value, T unit) {
   return (value + unit - 1) / unit * unit;
 }
 
-constexpr int units_for(int count, int unit) { return (count + unit - 1) / unit; }
+constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 
 template <class Args>
 struct Kernel {
@@ -28,10 +29,10 @@ struct Kernel {
 
 inline constexpr int kWarps = 8;
 inline constexpr int kThreads = kWarps * kLanes;
-inline constexpr int kMostThreads = 1024;
+inline constexpr int kMaxThreads = 1024;
 
-// Activations are written twice: as floats, and as halves for the products to read. The halves
-// count in this unit, so that they reach a million.
+// Activations are written twice: as floats, and as halves for the matmuls to read. The halves are
+// divided by this, so that they reach a million.
 inline constexpr float kHalfUnit = 16;
 
 struct RowsView {
@@ -82,7 +83,7 @@ struct EmbedArgs {
 };
 extern const Kernel<EmbedArgs> kEmbed;
 
-// y is a run of `size` columns.
+// rms_norm, or with a bias layer_norm. y is a run of `size` columns.
 struct NormArgs {
   RowsView in, out;
   const float* weight;
@@ -101,10 +102,10 @@ struct ActivateArgs {
 };
 extern const Kernel<ActivateArgs> kActivate;
 
-// --- kernels/multiply.cu
+// --- kernels/matmul.cu
 
 inline constexpr int kBlockRows = 32;  // of activations
-inline constexpr int kMostProducts = 4;
+inline constexpr int kMaxMatmuls = 4;
 inline constexpr int kExpertParts = 3;
 
 // A pair is a row and one of its experts, numbered row * used + rank. A batch is up to kBlockRows
@@ -116,30 +117,30 @@ struct Batch {
 };
 
 // x is a block of rows, or a batch. y is a few strips of one of the matrices.
-struct MultiplyArgs {
-  MatrixView weights[kMostProducts];
-  RowsView outs[kMostProducts];
-  int ends[kMostProducts];    // in y
-  int slices[kMostProducts];  // the warps that share the columns of a strip
+struct MatmulArgs {
+  MatrixView weights[kMaxMatmuls];
+  RowsView outs[kMaxMatmuls];
+  int ends[kMaxMatmuls];    // in y
+  int slices[kMaxMatmuls];  // the warps that share the columns of a strip
   RowsView in;
-  // With batches, the weights are experts[expert * kExpertParts], and those without data are left.
+  // With batches, the weights are experts[expert * kExpertParts]. Those not loaded are skipped.
   const Batch* batches;
   const int* pairs;
   const MatrixView* experts;
   int pairs_per_row;  // of `in`
   int rows;
   int add;
-  int gated;  // the first two matrices are a gate and its values
+  int gated;  // the first two matrices are a gate and an up projection
   GatingView gating;
   int unused;
 };
-extern const Kernel<MultiplyArgs> kMultiply;
+extern const Kernel<MatmulArgs> kMatmul;
 
 // --- kernels/route.cu
 
-inline constexpr int kMostExperts = 1024;
+inline constexpr int kMaxExperts = 1024;
 
-// One block.
+// Runs as one block.
 struct RouteArgs {
   RowsView logits;
   const float* scales;  // by expert, or null
@@ -154,21 +155,21 @@ struct RouteArgs {
 };
 extern const Kernel<RouteArgs> kRoute;
 
-struct SharesArgs {
+struct CombineArgs {
   RowsView in;  // by pair
   RowsView out;
   const float* weights;
   int used;
   int add;
 };
-extern const Kernel<SharesArgs> kShares;
+extern const Kernel<CombineArgs> kCombine;
 
-// --- kernels/attend.cu
+// --- kernels/attention.cu
 
 inline constexpr int kSegmentTokens = 256;
 inline constexpr int kBundleQueries = 16;
-inline constexpr int kMostHeadSize = 512;
-inline constexpr int kCodedRun = 32;
+inline constexpr int kMaxHeadSize = 512;
+inline constexpr int kQuantizedRun = 32;
 
 // One layer's keys and values, as [page][KV head]. A head has its keys and then its values, each
 // in squares of 16 tokens by 16 dimensions that are laid out as `mma` wants them. Bytes are
@@ -177,14 +178,14 @@ struct CacheView {
   uint8_t* data;
   int kv_heads;
   int head_size;
-  int coded;
-  int window;
+  int quantized;
+  int sliding_window;
 };
 
 constexpr int head_bytes(const CacheView& cache) {
   const int elements = 2 * kPageTokens * cache.head_size;
-  const int scales = 2 * kPageTokens * units_for(cache.head_size, kCodedRun);
-  return cache.coded != 0 ? elements + (2 * scales) : 2 * elements;
+  const int scales = 2 * kPageTokens * ceil_div(cache.head_size, kQuantizedRun);
+  return cache.quantized != 0 ? elements + (2 * scales) : 2 * elements;
 }
 
 struct SpanView {
@@ -196,17 +197,17 @@ struct SpanView {
 };
 
 // x is the row. A warp has a head of the queries, the keys or the values.
-struct StoreArgs {
+struct RopeAndStoreArgs {
   CacheView cache;
-  RowsView queries, keys, values;  // without keys, it only turns the queries
+  RowsView queries, keys, values;  // without keys, it only applies RoPE to the queries
   const SpanView* spans;
   const int* row_spans;
   const int* pages;
   const float* frequencies;
-  int turned_pairs;
-  float turn_scale;
+  int rope_pairs;
+  float rope_scale;
 };
-extern const Kernel<StoreArgs> kStore;
+extern const Kernel<RopeAndStoreArgs> kRopeAndStore;
 
 // Some of a span's queries for one KV head, which are numbered by row and then by head.
 struct Bundle {
@@ -220,14 +221,15 @@ struct Positions {
   int end;
 };
 
-constexpr Positions seen_by(const SpanView& span, int row, int window, bool causal) {
+constexpr Positions seen_by(const SpanView& span, int row, int sliding_window, bool causal) {
   const int end = span.position + (causal ? row + 1 : span.rows);
-  return {window > 0 && end > window ? end - window : 0, end};
+  return {sliding_window > 0 && end > sliding_window ? end - sliding_window : 0, end};
 }
 
-constexpr Positions seen_by(const Bundle& bundle, int group, int window, bool causal) {
-  return {seen_by(bundle.span, bundle.first / group, window, causal).first,
-          seen_by(bundle.span, (bundle.first + bundle.count - 1) / group, window, causal).end};
+constexpr Positions seen_by(const Bundle& bundle, int group, int sliding_window, bool causal) {
+  return {
+      seen_by(bundle.span, bundle.first / group, sliding_window, causal).first,
+      seen_by(bundle.span, (bundle.first + bundle.count - 1) / group, sliding_window, causal).end};
 }
 
 // x is a bundle and y a KV head. Without `partials`, a block does all of its segments. With them
@@ -246,13 +248,13 @@ struct AttendArgs {
 };
 extern const Kernel<AttendArgs> kAttend, kMerge;
 
-// --- kernels/recur.cu
+// --- kernels/gated_delta_net.cu
 
-inline constexpr int kMostTaps = 8;
+inline constexpr int kMaxTaps = 8;
 
-// x is the span and y the head: for kConvolve of the queries, keys and values, and for kRecur of
-// the values. There a warp has one of its dimensions.
-struct RecurArgs {
+// x is the span and y the head: for kConv1d a head of the queries, keys or values, and for
+// kDeltaRule a value head, of which each warp has one dimension.
+struct GatedDeltaNetArgs {
   RowsView in, a, b, out;
   const SpanView* spans;
   const float* convolution;
@@ -262,7 +264,7 @@ struct RecurArgs {
   size_t state_stride;
   int key_heads, value_heads, key_size, value_size, taps, cycles_keys;
 };
-extern const Kernel<RecurArgs> kConvolve, kRecur;
+extern const Kernel<GatedDeltaNetArgs> kConv1d, kDeltaRule;
 
 // --- kernels/sample.cu
 
@@ -281,12 +283,12 @@ struct AdjustmentView {
 struct OutputView {
   uint64_t key;
   int row;
-  int given;
+  int scored_token;
   int logprobs;
-  int first_scored;  // where the token drawn goes, followed by the likeliest
+  int first_scored;  // where the sampled token goes, followed by the likeliest
   int first_word;    // of its mask, or -1
-  int first_step;
-  int steps;
+  int first_op;
+  int ops;
   int unused;
 };
 
@@ -295,12 +297,12 @@ struct Scored {
   float logprob;
 };
 
-// x is the draw.
+// x is the output.
 struct SampleArgs {
   RowsView logits;
-  float* scratch;  // a row for each draw
+  float* scratch;  // a row for each output
   const OutputView* outputs;
-  const SamplerOpView* steps;
+  const SamplerOpView* ops;
   const AdjustmentView* adjustments;
   const uint32_t* words;
   Scored* scored;

@@ -41,7 +41,7 @@ size_t free_bytes(int device) {
   size_t total = 0;
   check(cudaMemGetInfo(&free, &total));
   cudaFuncAttributes attributes{};
-  if (const cudaError_t error = cudaFuncGetAttributes(&attributes, kMultiply.address)) {
+  if (const cudaError_t error = cudaFuncGetAttributes(&attributes, kMatmul.address)) {
     throw std::runtime_error(std::string("this build's kernels do not run on it (") +
                              cudaGetErrorString(error) +
                              "); install Bellpull again on this machine");
@@ -53,7 +53,7 @@ size_t matrix_bytes(TensorType held_as, int rows, int columns) {
   MatrixView view{};
   view.tiles = columns / kTile;
   view.tile_bytes = tile_bytes_of(held_as);
-  return units_for(rows, kTile) * strip_bytes(view);
+  return ceil_div(rows, kTile) * strip_bytes(view);
 }
 
 }  // namespace

@@ -25,7 +25,7 @@ struct Settings {
 // Its functions throw, with the reason, where CUDA or a GPU cannot be used.
 struct Library {
   std::vector<Gpu> (*gpus)();
-  // From then on the process holds some of that GPU's memory.
+  // Once this is called, the process holds some of that GPU's memory.
   size_t (*free_bytes)(int device);
   size_t (*matrix_bytes)(TensorType held_as, int rows, int columns);
   std::unique_ptr<Backend> (*make_backend)(const Settings& settings);

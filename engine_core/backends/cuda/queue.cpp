@@ -13,7 +13,7 @@ constexpr size_t kChunkBytes = 1U << 20U;
 }  // namespace
 
 Queue::Place Queue::Mirror::take(size_t bytes) {
-  // So that a list that grows seldom moves those after it, whose addresses are in graphs.
+  // Rounded up, so that a growing list seldom moves those after it, whose addresses are in graphs.
   bytes = std::bit_ceil(std::max(bytes, kAlignment));
   auto chunk = std::find_if(chunks_.begin(), chunks_.end(),
                             [&](const Chunk& c) { return c.taken + bytes <= c.bytes; });

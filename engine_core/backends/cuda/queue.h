@@ -41,7 +41,7 @@ class Queue {
     note(launches_, {kernel.address, grid, threads, sizeof args}, &args);
   }
 
-  // A copy for kernels to read. It and the results last until `end_window`.
+  // Copies values for kernels to read. The copy, like a `result`, lasts until `end_window`.
   template <class T>
   const T* stage(std::span<const T> values) {
     const Place place = inputs_.take(values.size_bytes());
@@ -58,16 +58,16 @@ class Queue {
     return {reinterpret_cast<T*>(place.device), {reinterpret_cast<const T*>(place.host), count}};
   }
 
-  // New memory is zero. Launches that are already noted keep the old.
+  // Memory that it adds is zeroed. Launches that are already noted keep the old memory.
   template <class T>
   T* reserve(Buffer& buffer, size_t count) {
     if (count * sizeof(T) > buffer.bytes) grow(buffer, count * sizeof(T));
     return reinterpret_cast<T*>(buffer.memory.get());
   }
 
-  // Both must be aligned to 16 bytes, and have room for the size rounded up to that.
+  // Both pointers must be aligned to 16 bytes, and have room for the size rounded up to that.
   void copy(const void* from, void* to, size_t bytes);
-  // A copy that outlasts the window.
+  // As `stage`, but the copy is in `buffer` and outlasts the window.
   template <class T>
   const T* keep(const std::vector<T>& values, Buffer& buffer) {
     T* to = reserve<T>(buffer, values.size());

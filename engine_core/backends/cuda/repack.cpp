@@ -22,12 +22,12 @@ constexpr int kLevelZero = 128;
 // it is 2^31 times smaller.
 constexpr int kPeakExponent = 15;
 
-Layout layout_of(const formats::Coding& coding) {
-  if (coding.bits == 0) return Layout::Halves;
-  if (coding.bits == 8) return Layout::Code8;
-  if (coding.levels) return Layout::Level4;
-  if (coding.bits == 4) return coding.minimum ? Layout::Code4Min : Layout::Code4;
-  return coding.minimum ? Layout::Code6Min : Layout::Code6;
+Layout layout_of(const formats::QuantScheme& scheme) {
+  if (scheme.bits == 0) return Layout::Halves;
+  if (scheme.bits == 8) return Layout::Code8;
+  if (scheme.levels) return Layout::Level4;
+  if (scheme.bits == 4) return scheme.minimum ? Layout::Code4Min : Layout::Code4;
+  return scheme.minimum ? Layout::Code6Min : Layout::Code6;
 }
 
 template <class T>
@@ -76,7 +76,7 @@ class Packer {
     values_.resize(source_.columns);
     if (source_.type == TensorType::F32) widen<float>(from, values_);
     if (source_.type == TensorType::F16) widen<formats::Half>(from, values_);
-    if (source_.type == TensorType::BF16) widen<formats::Brain>(from, values_);
+    if (source_.type == TensorType::BF16) widen<formats::BF16>(from, values_);
     const float factor = factor_for_values(1);
     const float inverse = 1 / factor;
     for (int index = 0; index < view_.tiles; ++index) {
@@ -114,7 +114,7 @@ class Packer {
     // Scales and offsets in turn. Under a common bound for both, a weight cannot overflow.
     const auto largest_code = static_cast<float>(
         view_.layout == Layout::Level4 ? kLevelZero : 1 << bits_of(view_.layout));
-    const int parts = format_.coding.parts;
+    const int parts = format_.scheme.parts;
     values_.clear();
     for (const formats::Run& run : runs_) {
       for (int part = 0; part < parts; ++part) {
@@ -153,22 +153,22 @@ class Packer {
 }  // namespace
 
 int tile_bytes_of(TensorType held_as) {
-  const formats::Coding& coding = formats::format_of(held_as).coding;
-  const Layout layout = layout_of(coding);
-  return code_bytes(layout) + (kTile * coding.parts * scale_bytes(layout));
+  const formats::QuantScheme& scheme = formats::format_of(held_as).scheme;
+  const Layout layout = layout_of(scheme);
+  return code_bytes(layout) + (kTile * scheme.parts * scale_bytes(layout));
 }
 
 MatrixView view_of(const TensorSource& source) {
   formats::check(source);
-  const formats::Coding& coding = formats::format_of(source.held_as).coding;
+  const formats::QuantScheme& scheme = formats::format_of(source.held_as).scheme;
   MatrixView view{};
   view.rows = source.rows;
   view.tiles = source.columns / kTile;
   view.tile_bytes = tile_bytes_of(source.held_as);
-  view.layout = layout_of(coding);
-  view.parts = coding.parts;
-  view.zero = coding.levels ? kLevelZero : coding.zero;
-  for (size_t code = 0; coding.levels && code < formats::kLevels; ++code) {
+  view.layout = layout_of(scheme);
+  view.parts = scheme.parts;
+  view.zero = scheme.levels ? kLevelZero : scheme.zero;
+  for (size_t code = 0; scheme.levels && code < formats::kLevels; ++code) {
     const auto level = static_cast<uint32_t>(source.codebook->levels[code] + kLevelZero);
     view.levels[code / 4] |= level << (code % 4 * 8);
   }

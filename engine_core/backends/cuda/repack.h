@@ -5,7 +5,7 @@
 
 namespace bellpull::cuda {
 
-// Everything about how the source is held, but where.
+// The view of the source once it is repacked, but without its addresses.
 MatrixView view_of(const TensorSource& source);
 // What one tile takes, whatever the matrix.
 int tile_bytes_of(TensorType held_as);

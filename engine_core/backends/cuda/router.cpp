@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "backends/cuda/products.h"
+#include "backends/cuda/matmul.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/weights.h"
 #include "model/require.h"
@@ -15,7 +15,7 @@ static_assert(kExpertParts == kMlpParts && kUp == kGate + 1);
 
 class DeviceRouter final : public Router {
  public:
-  DeviceRouter(Queue& queue, std::span<const MixtureSpec> layers)
+  DeviceRouter(Queue& queue, std::span<const MoESpec> layers)
       : queue_(queue),
         experts_(static_cast<int>(layers[0].experts.size())),
         used_(layers[0].used),
@@ -23,12 +23,12 @@ class DeviceRouter final : public Router {
         down_(view_of(layers[0].experts[0][kDown].source)),
         hidden_(up_.rows),
         results_(down_.rows) {
-    require(experts_ <= kMostExperts, "a GPU takes 1024 experts in a layer at most");
-    for (const MixtureSpec& spec : layers)
+    require(experts_ <= kMaxExperts, "a GPU takes 1024 experts in a layer at most");
+    for (const MoESpec& spec : layers)
       layers_.push_back({spec.scales, spec.gating, spec.renormalise});
   }
 
-  void route(int index, const Rows& in, const Rows& logits) override {
+  void route(int index, const RowBuffer& in, const RowBuffer& logits) override {
     layer_ = &layers_[index];
     in_ = &own(in);
     const int rows = in_->count();
@@ -45,7 +45,7 @@ class DeviceRouter final : public Router {
                used_,
                layer_->renormalise ? 1 : 0};
     routes_.batches = queue_.reserve<Batch>(batches_, routes_.batch_count);
-    queue_.launch(kRoute, 1, std::clamp(rows * kLanes, kThreads, kMostThreads), routes_);
+    queue_.launch(kRoute, 1, std::clamp(rows * kLanes, kThreads, kMaxThreads), routes_);
     hidden_.resize(queue_, pairs);
     results_.resize(queue_, pairs);
   }
@@ -64,20 +64,20 @@ class DeviceRouter final : public Router {
     layers_[index].experts = queue_.keep(views, layers_[index].table);
   }
 
-  void multiply() override {
-    Products ups(*in_, false);
+  void run_experts() override {
+    MatmulLaunch ups(*in_, false);
     ups.route(routes_.batches, routes_.pairs, layer_->experts + kGate, used_);
     ups.gate(up_, layer_->gating);
     ups.push(up_, hidden_.view());
     ups.launch(queue_, routes_.batch_count);
-    Products downs(hidden_, false);
+    MatmulLaunch downs(hidden_, false);
     downs.route(routes_.batches, routes_.pairs, layer_->experts + kDown, 1);
     downs.push(down_, results_.view());
     downs.launch(queue_, routes_.batch_count);
   }
 
-  void add_shares(Rows& sum, bool add) override {
-    queue_.launch(kShares, grid_for(routes_.rows, own(sum).width()), kThreads,
+  void combine(RowBuffer& sum, bool add) override {
+    queue_.launch(kCombine, grid_for(routes_.rows, own(sum).width()), kThreads,
                   {results_.view(), own(sum).resize(queue_, routes_.rows), routes_.weights, used_,
                    add ? 1 : 0});
   }
@@ -107,7 +107,7 @@ class DeviceRouter final : public Router {
 
 }  // namespace
 
-std::unique_ptr<Router> make_router(Queue& queue, std::span<const MixtureSpec> layers) {
+std::unique_ptr<Router> make_router(Queue& queue, std::span<const MoESpec> layers) {
   return std::make_unique<DeviceRouter>(queue, layers);
 }
 

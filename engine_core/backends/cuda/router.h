@@ -8,6 +8,6 @@
 
 namespace bellpull::cuda {
 
-std::unique_ptr<Router> make_router(Queue& queue, std::span<const MixtureSpec> layers);
+std::unique_ptr<Router> make_router(Queue& queue, std::span<const MoESpec> layers);
 
 }  // namespace bellpull::cuda

@@ -5,7 +5,7 @@
 
 namespace bellpull::cuda {
 
-class DeviceRows final : public Rows {
+class DeviceRows final : public RowBuffer {
  public:
   explicit DeviceRows(int width) : view_{nullptr, nullptr, static_cast<size_t>(width)} {}
 
@@ -27,20 +27,20 @@ class DeviceRows final : public Rows {
   Buffer floats_, halves_;
 };
 
-// The decoder only ever hands back what this back end made.
-inline DeviceRows& own(Rows& rows) { return static_cast<DeviceRows&>(rows); }
-inline const DeviceRows& own(const Rows& rows) { return static_cast<const DeviceRows&>(rows); }
+// Downcasts. They are safe because a stage only hands back what its own back end made.
+inline DeviceRows& own(RowBuffer& rows) { return static_cast<DeviceRows&>(rows); }
+inline const DeviceRows& own(const RowBuffer& rows) { return static_cast<const DeviceRows&>(rows); }
 
-inline RowsView view_of(const Rows* rows) {
+inline RowsView view_of(const RowBuffer* rows) {
   return rows == nullptr ? RowsView{} : own(*rows).view();
 }
 
-// For the kernels that have a thread for each of these.
+// The grid of a kernel that has a thread for each row and column.
 inline dim3 grid_for(int rows, int columns) {
-  return {static_cast<unsigned>(rows), static_cast<unsigned>(units_for(columns, kThreads))};
+  return {static_cast<unsigned>(rows), static_cast<unsigned>(ceil_div(columns, kThreads))};
 }
 
-// Copies rows as wide as those of `to`, and with `rows` only those.
+// Copies `count` rows of the width of `to`: those that `rows` lists, or if it is null the first.
 inline void move_rows(Queue& queue, const float* from, const int* rows, int count,
                       const RowsView& to) {
   const auto width = static_cast<int>(to.stride);
@@ -48,7 +48,7 @@ inline void move_rows(Queue& queue, const float* from, const int* rows, int coun
                {from, to.stride, rows, to, 0, width, width, 0, 1, 0});
 }
 
-// The floats are there after the queue's next wait.
+// Copies rows to the host, where they are after the queue's next wait.
 inline std::span<const float> fetch(Queue& queue, const DeviceRows& rows) {
   const Result<float> result = queue.result<float>(rows.size());
   move_rows(queue, rows.view().floats, nullptr, rows.count(),

@@ -42,7 +42,7 @@ inline Event make_event() {
   return Event(event);
 }
 
-// Both must have been reached.
+// The GPU must have passed both events.
 inline int64_t ns_between(const Event& start, const Event& end) {
   float ms = 0;
   check(cudaEventElapsedTime(&ms, start.get(), end.get()));

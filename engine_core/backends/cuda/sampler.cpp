@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "model/random.h"
-
 namespace bellpull::cuda {
 namespace {
 
@@ -37,37 +35,35 @@ void Sampler::run_batch(const DeviceRows& logits, std::span<const int> rows,
                         std::span<Output> outputs) {
   const int vocabulary = logits.width();
   std::vector<OutputView> views;
-  std::vector<SamplerOpView> steps;
+  std::vector<SamplerOpView> ops;
   std::vector<AdjustmentView> adjustments;
   std::vector<uint32_t> words;
   int scored = 0;
   for (const Output& output : outputs) {
     const Sampling& s = *output.sampler.settings;
-    OutputView& view = views.emplace_back(
-        OutputView{output.sampler.random_key(), index_in(rows, output), output.scored,
-                   std::min(s.logprobs, vocabulary), scored, output.allowed ? count_of(words) : -1,
-                   count_of(steps), 0, 0});
+    OutputView& view =
+        views.emplace_back(OutputView{output.sampler.random_key(), index_in(rows, output),
+                                      output.scored, std::min(s.logprobs, vocabulary), scored,
+                                      output.allowed ? count_of(words) : -1, count_of(ops), 0, 0});
     scored += 1 + std::max(view.logprobs, 0);
     if (output.scored >= 0) continue;
     if (output.allowed) words.insert(words.end(), output.allowed->begin(), output.allowed->end());
-    for (const SamplerOp& step : sampler_ops(output.sampler)) {
-      const bool adjusts = step.kind == SamplerOp::Kind::kAdjust;
-      if (step.count >= vocabulary) continue;
-      steps.push_back({static_cast<int>(step.kind), step.value,
-                       adjusts ? count_of(step.adjustments) : step.count, count_of(adjustments)});
-      for (const Adjustment& a : step.adjustments)
-        adjustments.push_back({a.token, a.shrink, a.add});
-      ++view.steps;
+    for (const SamplerOp& op : sampler_ops(output.sampler)) {
+      const bool adjusts = op.kind == SamplerOp::Kind::kAdjust;
+      if (op.count >= vocabulary) continue;
+      ops.push_back({static_cast<int>(op.kind), op.value,
+                     adjusts ? count_of(op.adjustments) : op.count, count_of(adjustments)});
+      for (const Adjustment& a : op.adjustments) adjustments.push_back({a.token, a.shrink, a.add});
+      ++view.ops;
     }
   }
 
   const Result<Scored> result = queue_.result<Scored>(scored);
   // The number of threads decides the order of sums, so it depends on the vocabulary alone.
-  const int threads =
-      std::min(round_up(units_for(vocabulary, kThreadTokens), kLanes), kMostThreads);
+  const int threads = std::min(round_up(ceil_div(vocabulary, kThreadTokens), kLanes), kMaxThreads);
   queue_.launch(kSample, count_of(outputs), threads,
                 {logits.view(), queue_.reserve<float>(scratch_, outputs.size() * vocabulary),
-                 queue_.stage(views), queue_.stage(steps), queue_.stage(adjustments),
+                 queue_.stage(views), queue_.stage(ops), queue_.stage(adjustments),
                  queue_.stage(words), result.device});
   queue_.wait();
   for (size_t index = 0; index < outputs.size(); ++index) {

@@ -24,7 +24,7 @@ class Slabs {
     // Sizes recur, so a slab holds pieces of one size, and only each size's last has room left.
     Open& open = open_[bytes];
     if (open.left == 0) {
-      open.left = std::min(kSlabBytes / bytes, kMostPieces);
+      open.left = std::min(kSlabBytes / bytes, kMaxPieces);
       open.next = slabs_.emplace_back(Allocate(open.left * bytes)).get();
     }
     --open.left;
@@ -37,7 +37,7 @@ class Slabs {
     size_t left = 0;
   };
   static constexpr size_t kSlabBytes = 64U << 20U;
-  static constexpr size_t kMostPieces = 64;
+  static constexpr size_t kMaxPieces = 64;
   std::vector<decltype(Allocate(0))> slabs_;
   std::map<size_t, Open> open_;
 };

@@ -17,7 +17,7 @@ struct Spans {
     std::vector<int> all_sliding;
     for (const Span& span : window.spans) {
       const auto first = static_cast<int>(all_pages.size());
-      const size_t count = units_for(span.position + span.rows, kPageTokens);
+      const size_t count = ceil_div(span.position + span.rows, kPageTokens);
       owners.insert(owners.end(), span.rows, static_cast<int>(all.size()));
       all.push_back({span.first_row, span.rows, span.position, first, span.state});
       all_pages.insert(all_pages.end(), span.pages.data(), span.pages.data() + count);

@@ -12,11 +12,11 @@ namespace bellpull::cuda {
 // Laid out as [state][layer].
 class DeviceStates final : public States {
  public:
-  DeviceStates(Queue& queue, std::span<const RecurrentSpec> layers, int count) : queue_(queue) {
+  DeviceStates(Queue& queue, std::span<const GatedDeltaNetSpec> layers, int count) : queue_(queue) {
     auto constant = [&](const std::vector<float>& values) {
       return queue.keep(values, constants_.emplace_back());
     };
-    for (const RecurrentSpec& r : layers) {
+    for (const GatedDeltaNetSpec& r : layers) {
       layers_.push_back({{},
                          {},
                          {},
@@ -43,7 +43,7 @@ class DeviceStates final : public States {
 
   void advance(const Spans& spans, int layer, DeviceRows& in, const DeviceRows& a,
                const DeviceRows& b, DeviceRows& out) {
-    RecurArgs args = layers_[layer];
+    GatedDeltaNetArgs args = layers_[layer];
     args.in = in.view();
     args.a = a.view();
     args.b = b.view();
@@ -52,9 +52,10 @@ class DeviceStates final : public States {
     args.states = of(0) + offsets_[layer];
     args.state_stride = stride_;
     const auto count = static_cast<unsigned>(spans.all.size());
-    queue_.launch(kConvolve, dim3(count, (2 * args.key_heads) + args.value_heads),
+    queue_.launch(kConv1d, dim3(count, (2 * args.key_heads) + args.value_heads),
                   round_up(std::max(args.key_size, args.value_size), kLanes), args);
-    queue_.launch(kRecur, dim3(count, args.value_heads, args.value_size / kWarps), kThreads, args);
+    queue_.launch(kDeltaRule, dim3(count, args.value_heads, args.value_size / kWarps), kThreads,
+                  args);
   }
 
  private:
@@ -63,7 +64,7 @@ class DeviceStates final : public States {
   }
 
   Queue& queue_;
-  std::vector<RecurArgs> layers_;
+  std::vector<GatedDeltaNetArgs> layers_;
   std::vector<Buffer> constants_;
   std::vector<size_t> offsets_;
   size_t stride_ = 0;

@@ -22,13 +22,13 @@ size_t Weights::bytes_of(const Linear& linear) {
   return all_strip_bytes(view_of(linear.source)) + bias_bytes(linear);
 }
 
-std::unique_ptr<DeviceMatrix> Weights::make_room(size_t bytes) {
+std::unique_ptr<DeviceMatrix> Weights::make_slot(size_t bytes) {
   return std::make_unique<DeviceMatrix>(device_memory_.take(bytes));
 }
 
 std::unique_ptr<DeviceMatrix> Weights::load(const Linear& linear) {
-  std::unique_ptr<DeviceMatrix> matrix = make_room(bytes_of(linear));
-  fill(*matrix, linear, team_);
+  std::unique_ptr<DeviceMatrix> matrix = make_slot(bytes_of(linear));
+  fill(*matrix, linear, thread_pool_);
   return matrix;
 }
 
@@ -51,7 +51,7 @@ void Weights::send(uint8_t* to, size_t bytes, size_t staged, const Write& write)
   idle_.push_back(std::move(channel));
 }
 
-void Weights::fill(DeviceMatrix& room, const Linear& linear, Team& team) {
+void Weights::fill(DeviceMatrix& room, const Linear& linear, ThreadPool& thread_pool) {
   const TensorSource& source = linear.source;
   MatrixView& view = room.view = view_of(source);
   uint8_t* bias = room.memory + all_strip_bytes(view);
@@ -63,7 +63,7 @@ void Weights::fill(DeviceMatrix& room, const Linear& linear, Team& team) {
   }
   const formats::RowReader reader(source);
   const int piece = static_cast<int>(std::max<size_t>(1, kPieceBytes / strip_bytes(view)));
-  team.run(units_for(strips_of(view), piece), [&](int task, int) {
+  thread_pool.run(ceil_div(strips_of(view), piece), [&](int task, int) {
     const int first = task * piece;
     const int end = std::min(first + piece, strips_of(view));
     const size_t bytes = (end - first) * strip_bytes(view);
@@ -88,7 +88,7 @@ void Weights::keep_in_host(std::span<const ExpertSpec> experts) {
       in_host_[{part.source.offset, part.source.file.get()}] = tasks.back().second;
     }
   }
-  team_.run(static_cast<int>(tasks.size()), [&](int task, int) {
+  thread_pool_.run(static_cast<int>(tasks.size()), [&](int task, int) {
     const auto [linear, to] = tasks[task];
     const MatrixView view = view_of(linear->source);
     repack(linear->source, formats::RowReader(linear->source), 0, strips_of(view), to);

@@ -11,7 +11,7 @@
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/slabs.h"
 #include "model/backend.h"
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 namespace bellpull::cuda {
 
@@ -29,16 +29,16 @@ inline const MatrixView& own(const Matrix& matrix) {
 // Brings matrices to a GPU, on copy streams beside the one that computes.
 class Weights {
  public:
-  Weights(int device, int threads) : device_(device), team_(threads) {}
+  Weights(int device, int threads) : device_(device), thread_pool_(threads) {}
 
   static size_t bytes_of(const Linear& linear);
-  [[nodiscard]] int threads() const { return team_.size(); }
+  [[nodiscard]] int threads() const { return thread_pool_.size(); }
 
-  std::unique_ptr<DeviceMatrix> make_room(size_t bytes);
+  std::unique_ptr<DeviceMatrix> make_slot(size_t bytes);
   std::unique_ptr<DeviceMatrix> load(const Linear& linear);
   // Any thread may call it. It returns when the copy is complete.
-  void fill(DeviceMatrix& room, const Linear& linear, Team& team);
-  // Repacks these into pinned memory, from where `fill` needs a single copy.
+  void fill(DeviceMatrix& room, const Linear& linear, ThreadPool& thread_pool);
+  // Repacks these experts into pinned memory, from where `fill` needs a single copy.
   void keep_in_host(std::span<const ExpertSpec> experts);
 
  private:
@@ -53,7 +53,7 @@ class Weights {
   void send(uint8_t* to, size_t bytes, size_t staged, const Write& write);
 
   int device_;
-  Team team_;
+  ThreadPool thread_pool_;
   Slabs<allocate> device_memory_;
   Slabs<allocate_pinned> host_memory_;
   std::map<std::pair<int64_t, const formats::File*>, const uint8_t*> in_host_;  // by offset

@@ -4,9 +4,9 @@
 // signed activations. Small codes are under 64. With kCentresBytes, 128 is first taken off others.
 //
 // With kShortSums the work is done in 16 bits: `pair_products` sums each lane's two pairs apart,
-// and `add_pairs` joins them. Small codes can wait with that until a part's end, because their sums
-// may wrap on the way. Larger ones need each pair of activations to sum to 128 at most.
-// Without `settled`, the compiler regroups those sums and runs out of registers.
+// and `add_pairs` joins them. For small codes that can wait until a part's end, because their sums
+// may wrap on the way. Larger ones need each pair of activations to sum to 128 at most. `settled`
+// stops the compiler from regrouping those sums, which would run it out of registers.
 #pragma once
 
 #include "backends/cpu/kernels/simd.h"

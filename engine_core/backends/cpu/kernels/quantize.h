@@ -1,4 +1,4 @@
-// Activations as int8, a row at a time.
+// Quantises activations to int8, a row at a time.
 #pragma once
 
 #include "backends/cpu/kernels/tiles.h"
@@ -9,48 +9,49 @@ namespace {
 
 constexpr int kOutlierCode = 127;
 
-// What `dot` leaves for the sum's start to take off each code.
+// The zero point left to subtract from each code, after any centring that `dot` does.
 template <class L>
 constexpr int kZeroOf = !L::kSmall && kCentresBytes ? 0 : L::kZero;
 
-// See dot.h. Bounding pairs saves a third of a product's time, but makes the steps coarser, for
-// which more outliers make up.
+// Whether each pair of activations is scaled to sum to 128 at most, so that `dot` can work in 16
+// bits. That saves a third of a matmul's time. It costs precision, for which more outliers make up.
 template <class L>
 constexpr bool kBoundsPairs = kShortSums && !L::kSmall;
 template <class L>
-constexpr int kOutliersOf = kBoundsPairs<L> ? kMostOutliers : 4;
+constexpr int kOutliersOf = kBoundsPairs<L> ? kMaxOutliers : 4;
 
-// Two parts with minimums need both of a block's terms for their totals, and have no zero.
+// Whether ActivationBlock::terms corrects for the zero point. A layout with two parts and minimums
+// needs both terms for its activations' sums, and has no zero point.
 template <class L>
 constexpr bool kHasZeroTerm = L::kParts == 1 || !L::kMinimum;
-// The products wait for loads, and taking the zero off with the bias saves one. The bias is then
-// rounded, which costs a tenth of what rounding the activations does, or less.
+// Whether that correction is folded into the float bias, which saves a load in a loop that is bound
+// by loads. Rounding the bias costs a tenth of what rounding the activations does, or less.
 template <class L>
 constexpr bool kZeroInBias = kHasZeroTerm<L> && kFuses && !kShort<L>;
 
 // What a part's integer sum starts from.
 template <class L>
-BELLPULL_INLINE int32_t start_of(const Block& block, int part) {
+BELLPULL_INLINE int32_t start_of(const ActivationBlock& block, int part) {
   if constexpr (kHasZeroTerm<L> && !kZeroInBias<L>) return block.terms[part];
   return kShort<L> ? 0 : kMagicBits;
 }
 
 template <class L>
-BELLPULL_INLINE float bias_of(const Block& block, int part) {
+BELLPULL_INLINE float bias_of(const ActivationBlock& block, int part) {
   return kZeroInBias<L> ? as<float>(block.terms[part]) : block.bias;
 }
 
 // The sum of a part's activations, for layouts with minimums.
-BELLPULL_INLINE float total_of(const Block& block, int part) {
+BELLPULL_INLINE float total_of(const ActivationBlock& block, int part) {
   return as<float>(block.terms[1 - part]);
 }
 
-// Two trailing zero bits make kMagic * scale exact.
+// Rounded up to two trailing zero bits, which makes kMagic * scale exact for `unbias`.
 BELLPULL_INLINE float scale_for(float peak) {
   return as<float>((as<uint32_t>(peak * (1.0F / 127)) + 3) & ~3U);
 }
 
-// Copies a row to `rest`, but for its largest values.
+// Moves the Count largest values of a row to `out`, and copies the others to `rest`.
 template <int Count>
 void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   // Magnitudes order like their bits. With the column in the low bits of each, one maximum finds
@@ -62,7 +63,7 @@ void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   // Each lane keeps its largest few, in order.
   Ints best[Count] = {};
   for (int column = 0; column < tiles * kTile; column += kLanes, lanes += kLanes) {
-    prefetch(in + column + 1024);  // half of it was written by another core
+    prefetch(in + column + 1024);  // much of the row is in another core's cache
     store(rest + column, widen(in + column));
     Ints keys = (load<Ints>(in + column) & kValueBits) | lanes;
     BELLPULL_UNROLL
@@ -87,7 +88,8 @@ void take_outliers(const float* in, int tiles, float* rest, Outliers& out) {
   }
 }
 
-// The start that takes `zero` off each code, from lanes that each have a column modulo 4.
+// The start of a sum that subtracts `zero` from each code. Lane i of `activations` has the sum of
+// the columns that are i modulo 4. With Short, the start is two 16-bit halves.
 template <bool Short>
 BELLPULL_INLINE int32_t start_for(Ints activations, int zero) {
   if constexpr (!Short) return kMagicBits - (zero * sum(activations));
@@ -98,7 +100,7 @@ BELLPULL_INLINE int32_t start_for(Ints activations, int zero) {
 }
 
 template <class L>
-void quantize_row(const float* in, int tiles, int zero, Block* out, ptrdiff_t stride) {
+void quantize_row(const float* in, int tiles, int zero, ActivationBlock* out, ptrdiff_t stride) {
   for (int tile = 0; tile < tiles; ++tile, in += kTile, out += stride) {
     Floats peaks{};
     BELLPULL_UNROLL

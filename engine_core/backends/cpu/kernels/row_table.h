@@ -1,7 +1,7 @@
 #pragma once
 
-#include "backends/cpu/kernels/attend.h"
-#include "backends/cpu/kernels/recur.h"
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/gated_delta_net.h"
 #include "backends/cpu/kernels/rowwise.h"
 
 namespace bellpull::cpu {
@@ -10,12 +10,12 @@ namespace {
 constexpr RowKernels kRowKernels = {
     .gate = gate,
     .norm = norm,
-    .rotate = rotate,
-    .store = store_token,
+    .rope = rope,
+    .store_kv = store_kv,
     .attend = attend,
     .merge = merge,
-    .convolve = convolve,
-    .recur = recur,
+    .conv1d = conv1d,
+    .delta_rule = delta_rule,
     .largest = largest_of,
     .exponentiate = exponentiate,
 };

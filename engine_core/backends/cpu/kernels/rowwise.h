@@ -1,4 +1,4 @@
-// Operations on one row at a time.
+// Operations on one row at a time: activations, rms_norm and layer_norm, RoPE and softmax.
 #pragma once
 
 #include "backends/cpu/kernels/simd.h"
@@ -8,7 +8,7 @@ namespace bellpull::cpu {
 namespace {
 
 // top * sigmoid(x)
-BELLPULL_INLINE Floats damp(Floats top, Floats x) { return top / (1.0F + exp(-x)); }
+BELLPULL_INLINE Floats times_sigmoid(Floats top, Floats x) { return top / (1.0F + exp(-x)); }
 
 template <class Activate>
 BELLPULL_INLINE void gate_with(const float* gates, const float* ups, int rows, float* out,
@@ -25,21 +25,23 @@ void gate(const Gating& gating, const float* gates, const float* ups, int rows, 
   const Floats limit = splat(gating.limit);
   const float slope = gating.slope;
   switch (gating.activation) {
-    case Activation::Silu: with([](Floats g, Floats u) { return damp(g, g) * u; }); break;
+    case Activation::Silu: with([](Floats g, Floats u) { return times_sigmoid(g, g) * u; }); break;
     case Activation::Gelu:  // (1 + tanh(x)) / 2 = sigmoid(2x)
       with([](Floats g, Floats u) {
-        return damp(g, g * (1.5957691216F + (g * g * 0.0713548163F))) * u;
+        return times_sigmoid(g, g * (1.5957691216F + (g * g * 0.0713548163F))) * u;
       });
       break;
-    case Activation::Sigmoid: with([](Floats g, Floats u) { return damp(u, g); }); break;
+    case Activation::Sigmoid: with([](Floats g, Floats u) { return times_sigmoid(u, g); }); break;
     case Activation::ClampedSilu:
       with([&](Floats g, Floats u) {
         g = smaller(g, limit);
-        return damp(g, g * slope) * (larger(smaller(u, limit), -limit) + 1.0F);
+        return times_sigmoid(g, g * slope) * (larger(smaller(u, limit), -limit) + 1.0F);
       });
       break;
     case Activation::SoftCap:
-      with([&](Floats g, Floats u) { return (damp(limit * 2.0F, g * 2.0F / limit) - limit) * u; });
+      with([&](Floats g, Floats u) {
+        return (times_sigmoid(limit * 2.0F, g * 2.0F / limit) - limit) * u;
+      });
       break;
   }
 }
@@ -67,12 +69,12 @@ void norm(const float* in, const float* weight, const float* bias, int width, fl
   }
 }
 
-void rotate(float* __restrict head, const float* __restrict turn, int half) {
+void rope(float* __restrict head, const float* __restrict cos_sin, int half) {
   for (int i = 0; i < half; ++i) {
     const float x = head[i];
     const float y = head[half + i];
-    head[i] = (x * turn[i]) - (y * turn[half + i]);
-    head[half + i] = (y * turn[i]) + (x * turn[half + i]);
+    head[i] = (x * cos_sin[i]) - (y * cos_sin[half + i]);
+    head[half + i] = (y * cos_sin[i]) + (x * cos_sin[half + i]);
   }
 }
 

@@ -46,7 +46,7 @@ constexpr bool kFuses = true;
 #else
 constexpr bool kFuses = false;
 #endif
-// As many rows of a product as leave their sums in registers.
+// As many rows of a matmul as leave their sums in registers.
 constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;
 
 template <class T, int Count = kLanes>
@@ -94,7 +94,7 @@ BELLPULL_INLINE float sum(Floats a) { return _mm512_reduce_add_ps(a); }
 BELLPULL_INLINE int32_t sum(Ints a) { return _mm512_reduce_add_epi32(as<__m512i>(a)); }
 BELLPULL_INLINE float largest(Floats a) { return _mm512_reduce_max_ps(a); }
 BELLPULL_INLINE Floats widen(const Half* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
-BELLPULL_INLINE Floats widen(const Brain* from) {
+BELLPULL_INLINE Floats widen(const BF16* from) {
   return as<Floats>(as<Words>(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 }
 BELLPULL_INLINE Ints widen_bytes(const void* from) {
@@ -123,7 +123,7 @@ BELLPULL_INLINE float largest(Floats a) {
   return reduce(a, [](Floats x, Floats y) { return larger(x, y); });
 }
 BELLPULL_INLINE Floats widen(const Half* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-BELLPULL_INLINE Floats widen(const Brain* from) {
+BELLPULL_INLINE Floats widen(const BF16* from) {
   return as<Floats>(as<Words>(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
 }
 BELLPULL_INLINE Ints widen_bytes(const void* from) {
@@ -146,7 +146,7 @@ BELLPULL_INLINE float sum(Floats a) { return vaddvq_f32(a); }
 BELLPULL_INLINE int32_t sum(Ints a) { return vaddvq_s32(a); }
 BELLPULL_INLINE float largest(Floats a) { return vmaxnmvq_f32(a); }
 BELLPULL_INLINE Floats widen(const Half* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
-BELLPULL_INLINE Floats widen(const Brain* from) {
+BELLPULL_INLINE Floats widen(const BF16* from) {
   return as<Floats>(vshll_n_u16(load<uint16x4_t>(from), 16));
 }
 BELLPULL_INLINE Ints widen_bytes(const void* from) {
@@ -177,7 +177,7 @@ BELLPULL_INLINE Floats widen(const Half* from) {
   const Words bits = widen_bits(from);
   return as<Floats>(((bits & 0x8000) << 16) | ((bits & 0x7FFF) << 13)) * 0x1p112F;
 }
-BELLPULL_INLINE Floats widen(const Brain* from) { return as<Floats>(widen_bits(from) << 16); }
+BELLPULL_INLINE Floats widen(const BF16* from) { return as<Floats>(widen_bits(from) << 16); }
 BELLPULL_INLINE Ints widen_bytes(const void* from) {
   const auto* bytes = static_cast<const int8_t*>(from);
   return Ints{bytes[0], bytes[1], bytes[2], bytes[3]};
@@ -195,7 +195,7 @@ BELLPULL_INLINE void narrow(int8_t* to, Ints a) {
 
 BELLPULL_INLINE Floats widen(const float* from) { return load<Floats>(from); }
 BELLPULL_INLINE Floats widen(const int8_t* from) { return to_floats(widen_bytes(from)); }
-BELLPULL_INLINE Floats widen(const Power* from) {
+BELLPULL_INLINE Floats widen(const E8M0* from) {
   return magnitude(as<Floats>(as<Words>(widen_bytes(from)) << 23));
 }
 

@@ -1,4 +1,4 @@
-// Reading coded tiles into vectors.
+// Reads the quantized tiles of layout.h into vectors.
 #pragma once
 
 #include "backends/cpu/kernels/dot.h"
@@ -12,16 +12,16 @@ constexpr int kTileVectors = kTile / kLanes;
 template <class L>
 constexpr bool kShort = kShortSums && L::kSmall;
 
-// A byte for each code and a float for each scale and minimum, the minimums negated. Many rows
-// share the work of getting there, and all layouts share a few kernels.
+// The layout that prefill unpacks weights into: a byte for each code, and a float for each scale
+// and negated minimum. Many rows share the work of unpacking, and all layouts share a few kernels.
 template <int Parts, bool Minimum, bool Small>
-struct Open : Tiles<8, float, void, Parts, Minimum, false> {
+struct Unpacked : Tiles<8, float, void, Parts, Minimum, false> {
   static constexpr bool kSmall = Small;
 };
 template <class L>
-using OpenOf = Open<L::kParts, L::kMinimum, L::kSmall && (kShortSums || kCentresBytes)>;
+using UnpackedOf = Unpacked<L::kParts, L::kMinimum, L::kSmall && (kShortSums || kCentresBytes)>;
 template <class L>
-constexpr bool kIsOpen = std::is_same_v<typename L::Step, float>;
+constexpr bool kIsUnpacked = std::is_same_v<typename L::Scale, float>;
 
 struct Tile {
   const uint8_t* header;
@@ -41,7 +41,7 @@ BELLPULL_INLINE Words levels_of(const uint8_t* strip) {
   return Words{};
 }
 
-// Values plus the layout's zero, for a vector of rows from `output`.
+// The codes of one quad of columns, for a vector of weight rows from `output`.
 template <class L>
 BELLPULL_INLINE Words codes_of(Tile tile, int output, int quad, Words levels) {
   auto plane = [&](int index) {
@@ -60,13 +60,13 @@ BELLPULL_INLINE Words codes_of(Tile tile, int output, int quad, Words levels) {
 
 template <class L>
 BELLPULL_INLINE Floats term_of(Tile tile, int part, int kind, int output) {
-  const auto* steps = reinterpret_cast<const typename L::Step*>(tile.codes + L::kCodeBytes);
-  const Floats step = widen(steps + (((part * L::kKinds) + kind) * kTile) + output);
+  const auto* scales = reinterpret_cast<const typename L::Scale*>(tile.codes + L::kCodeBytes);
+  const Floats scale_term = widen(scales + (((part * L::kKinds) + kind) * kTile) + output);
   if constexpr (L::kGrouped) {
     const auto* factors = reinterpret_cast<const typename L::Factor*>(tile.header);
-    return widen(factors + (kind * kTile) + output) * step;
+    return widen(factors + (kind * kTile) + output) * scale_term;
   }
-  return step;
+  return scale_term;
 }
 
 // weight = (code - kZero) * scale + offset
@@ -80,7 +80,7 @@ BELLPULL_INLINE Terms terms_of(Tile tile, int part, int output) {
   const Floats scale = term_of<L>(tile, part, 0, output);
   if constexpr (!L::kMinimum) {
     return {scale, Floats{}};
-  } else if constexpr (kIsOpen<L>) {
+  } else if constexpr (kIsUnpacked<L>) {
     return {scale, term_of<L>(tile, part, 1, output)};
   } else if constexpr (L::kZero == 0) {
     return {scale, -term_of<L>(tile, part, 1, output)};
@@ -89,15 +89,16 @@ BELLPULL_INLINE Terms terms_of(Tile tile, int part, int output) {
   }
 }
 
-// Writes `count` tiles from `first` as OpenOf<L>, and prefetches `step` bytes with each.
+// Writes `count` tiles from `first` as UnpackedOf<L>, and prefetches `step` bytes with each.
 template <class L>
-void open_tiles(const uint8_t* strip, size_t first, size_t count, uint8_t* __restrict to,
-                const uint8_t* ahead, ptrdiff_t step) {
-  using O = OpenOf<L>;
+void unpack_tiles(const uint8_t* strip, size_t first, size_t count, uint8_t* __restrict to,
+                  const uint8_t* ahead, ptrdiff_t scale_term) {
+  using O = UnpackedOf<L>;
   const Words levels = levels_of<L>(strip);
-  for (size_t index = first; index < first + count; ++index, to += O::kTileBytes, ahead += step) {
+  for (size_t index = first; index < first + count;
+       ++index, to += O::kTileBytes, ahead += scale_term) {
     const Tile tile = tile_at<L>(strip + L::kLevelBytes, index);
-    for (ptrdiff_t line = 0; line < step; line += 64) prefetch(ahead + line);
+    for (ptrdiff_t line = 0; line < scale_term; line += 64) prefetch(ahead + line);
     for (int output = 0; output < kTile; output += kLanes) {
       BELLPULL_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {
@@ -105,10 +106,10 @@ void open_tiles(const uint8_t* strip, size_t first, size_t count, uint8_t* __res
       }
       BELLPULL_UNROLL
       for (int part = 0; part < L::kParts; ++part) {
-        float* steps = reinterpret_cast<float*>(to + O::kCodeBytes) + (part * O::kKinds * kTile);
+        float* scales = reinterpret_cast<float*>(to + O::kCodeBytes) + (part * O::kKinds * kTile);
         const Terms terms = terms_of<L>(tile, part, output);
-        store(steps + output, terms.scale);
-        if constexpr (L::kMinimum) store(steps + kTile + output, terms.offset);
+        store(scales + output, terms.scale);
+        if constexpr (L::kMinimum) store(scales + kTile + output, terms.offset);
       }
     }
   }

@@ -48,7 +48,7 @@ __device__ __forceinline__ uint32_t word(const uint4& words, int index) {
   return index == 2 ? words.z : words.w;
 }
 
-// One half of a pair, in both places.
+// Repeats one of the two halves in `pair`.
 __device__ __forceinline__ uint32_t twice(uint32_t pair, int index) {
   return __byte_perm(pair, 0, index == 0 ? 0x1010U : 0x3232U);
 }
@@ -58,7 +58,7 @@ __device__ __forceinline__ uint32_t zero_of_bytes(uint32_t zero) {
   return (0x6400U + zero) * 0x10001U;
 }
 
-// Eight bytes, less their zero. It is exact.
+// Eight bytes as halves, less their zero point. It is exact.
 __device__ __forceinline__ uint4 bytes_to_halves(uint2 bytes, uint32_t zero) {
   auto pair = [&](uint32_t four, uint32_t selector) {
     return subtract_halves(__byte_perm(four, 0x64U, selector), zero);
@@ -81,7 +81,7 @@ struct Largest {
   }
 };
 
-// Every lane gets the same bits.
+// Reduces over a warp. Every lane gets the same bits.
 template <class Join, class T>
 __device__ __forceinline__ T over_warp(T value) {
 #pragma unroll
@@ -91,7 +91,7 @@ __device__ __forceinline__ T over_warp(T value) {
   return value;
 }
 
-// So does every thread. `shared` has room for a value from each warp.
+// Reduces over a block in the same way. `shared` has room for a value from each warp.
 template <class Join, class T>
 __device__ __forceinline__ T over_block(T value, T* shared) {
   value = over_warp<Join>(value);

@@ -6,7 +6,7 @@
 namespace bellpull::cuda {
 
 inline constexpr int kSquare = 16;
-static_assert(kPageTokens == kSquare && kCodedRun == kLanes);
+static_assert(kPageTokens == kSquare && kQuantizedRun == kLanes);
 
 // The keys or the values of one head in one page. Keys have a row for each token, and values a row
 // for each dimension.
@@ -16,10 +16,10 @@ class PagePart {
       : head_(cache.data +
               (((static_cast<size_t>(page) * cache.kv_heads) + kv_head) * head_bytes(cache))),
         size_(cache.head_size),
-        is_coded_(cache.coded != 0),
+        is_coded_(cache.quantized != 0),
         is_values_(is_values) {}
 
-  // By a whole warp, with a run's dimensions in its lanes. Those past the head must give 0.
+  // A whole warp calls it, with one of 32 dimensions in each lane. Lanes past the head must give 0.
   __device__ __forceinline__ void write(int token, int dimension, float value) const {
     const int row = is_values_ ? dimension % kSquare : token;
     const int column = is_values_ ? token : dimension % kSquare;
@@ -36,7 +36,7 @@ class PagePart {
     if (lane_index() == 0) scales(dimension)[token] = to_half(peak / 127);
   }
 
-  // As the first operand of `mma`.
+  // Reads 16 tokens by 16 dimensions, as the first operand of `mma`.
   [[nodiscard]] __device__ __forceinline__ uint4 read(int square) const {
     const int lane = lane_index();
     const int at = first_element(square, lane);
@@ -59,7 +59,7 @@ class PagePart {
   }
 
   [[nodiscard]] __device__ __forceinline__ uint16_t* scales(int dimension) const {
-    const int run = (is_values_ ? units_for(size_, kCodedRun) : 0) + (dimension / kCodedRun);
+    const int run = (is_values_ ? ceil_div(size_, kQuantizedRun) : 0) + (dimension / kQuantizedRun);
     return reinterpret_cast<uint16_t*>(head_ + (2 * kPageTokens * size_)) + (run * kPageTokens);
   }
 

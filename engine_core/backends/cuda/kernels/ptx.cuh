@@ -62,7 +62,7 @@ __device__ __forceinline__ void mma(float (&sums)[4], uint4 a, uint2 b) {
 #endif
 }
 
-// For what the kernel does not write and reads once. It leaves the first cache to the activations.
+// For data that the kernel reads once and never writes: it leaves the L1 cache to the activations.
 // Volatile, or the compiler would be free to load ahead of the check that the address is valid.
 __device__ __forceinline__ uint4 load_once(const uint4* from) {
   uint4 v;

@@ -4,7 +4,7 @@
 namespace bellpull::cuda {
 namespace {
 
-// By one warp.
+// Chooses one row's experts. A whole warp calls it.
 __device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts) {
   const int experts = width_of(a.logits);
   auto logit = [&](int expert) {
@@ -44,8 +44,8 @@ __device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts)
 }
 
 // The order of the batches and of their pairs is left to chance, since no result depends on it.
-__global__ void __launch_bounds__(kMostThreads) route(const __grid_constant__ RouteArgs a) {
-  __shared__ int counts[kMostExperts];  // and later where each expert's next pair goes
+__global__ void __launch_bounds__(kMaxThreads) route(const __grid_constant__ RouteArgs a) {
+  __shared__ int counts[kMaxExperts];  // and later where each expert's next pair goes
   __shared__ int pairs_placed;
   __shared__ int batches_placed;
   const int experts = width_of(a.logits);
@@ -60,7 +60,7 @@ __global__ void __launch_bounds__(kMostThreads) route(const __grid_constant__ Ro
     const int count = counts[expert];
     if (count == 0) continue;
     const int first = counts[expert] = atomicAdd(&pairs_placed, count);
-    Batch* batch = a.batches + atomicAdd(&batches_placed, units_for(count, kBlockRows));
+    Batch* batch = a.batches + atomicAdd(&batches_placed, ceil_div(count, kBlockRows));
     for (int done = 0; done < count; done += kBlockRows) {
       *batch++ = {expert, first + done, min(kBlockRows, count - done)};
     }
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kMostThreads) route(const __grid_constant__ Ro
   }
 }
 
-__global__ void add_shares(const __grid_constant__ SharesArgs a) {
+__global__ void combine(const __grid_constant__ CombineArgs a) {
   const int row = block_x();
   const int column = column_index();
   if (column >= width_of(a.out)) return;
@@ -88,6 +88,6 @@ __global__ void add_shares(const __grid_constant__ SharesArgs a) {
 }  // namespace
 
 const Kernel<RouteArgs> kRoute{address_of(route)};
-const Kernel<SharesArgs> kShares{address_of(add_shares)};
+const Kernel<CombineArgs> kCombine{address_of(combine)};
 
 }  // namespace bellpull::cuda

@@ -45,7 +45,7 @@ __global__ void embed(const __grid_constant__ EmbedArgs a) {
   }
 }
 
-__global__ void __launch_bounds__(kMostThreads) norm(const __grid_constant__ NormArgs a) {
+__global__ void __launch_bounds__(kMaxThreads) norm(const __grid_constant__ NormArgs a) {
   __shared__ float sums[kLanes];
   const int row = block_x();
   const int first = block_y() * a.size;

@@ -1,5 +1,5 @@
-// Draws tokens, as model/sampling.h describes. A block takes one output through its steps, each a
-// few passes over the row. Nothing is sorted.
+// Samples tokens, as model/sampling.h describes. A block takes one output through its SamplerOps,
+// each a few passes over the logits. Nothing is sorted. A rank (`rank_of`) orders tokens.
 #include "backends/cuda/kernels/common.cuh"
 #include "model/random.h"
 #include "model/sampling.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kBinBits = 11;
 constexpr int kBins = 1 << kBinBits;
 constexpr int kGroupBins = kBins / kLanes;
-// Probabilities are added up as whole numbers of these, which gives the same sum in any order.
+// Probabilities are multiplied by this and added as integers, which gives one sum in any order.
 constexpr float kCertain = 0x1p31F;
 
 struct Shared {
@@ -44,17 +44,17 @@ class Sampler {
     keep([&](int token, float) { return ((words[token / 32] >> (token % 32)) & 1U) != 0; });
   }
 
-  __device__ __forceinline__ void apply(const SamplerOpView& step,
+  __device__ __forceinline__ void apply(const SamplerOpView& op,
                                         const AdjustmentView* adjustments) {
-    switch (static_cast<SamplerOp::Kind>(step.kind)) {
-      case SamplerOp::Kind::kAdjust: return adjust(adjustments + step.first_adjustment, step.count);
-      case SamplerOp::Kind::kTemperature: factor_ /= step.value; return;
-      case SamplerOp::Kind::kMinP: return keep_near_peak(-logf(step.value) / factor_);
-      case SamplerOp::Kind::kTopNSigma: return keep_near_peak(step.value * deviation());
-      case SamplerOp::Kind::kXtc: return drop_top_choices(step.value);
+    switch (static_cast<SamplerOp::Kind>(op.kind)) {
+      case SamplerOp::Kind::kAdjust: return adjust(adjustments + op.first_adjustment, op.count);
+      case SamplerOp::Kind::kTemperature: factor_ /= op.value; return;
+      case SamplerOp::Kind::kMinP: return keep_near_peak(-logf(op.value) / factor_);
+      case SamplerOp::Kind::kTopNSigma: return keep_near_peak(op.value * deviation());
+      case SamplerOp::Kind::kXtc: return xtc(op.value);
       case SamplerOp::Kind::kTopK:
       case SamplerOp::Kind::kTopP:
-      case SamplerOp::Kind::kTypical: return keep_first(step);
+      case SamplerOp::Kind::kTypical: return keep_first(op);
     }
   }
 
@@ -68,7 +68,7 @@ class Sampler {
   }
 
  private:
-  // Over the tokens that are left. One that is out has a logit of kLowest, or NaN.
+  // Calls use(token, logit) for the tokens that are left. One that is out has kLowest, or NaN.
   template <class Use>
   __device__ __forceinline__ void for_each(const Use& use) const {
     constexpr int kAhead = 8;
@@ -151,7 +151,7 @@ class Sampler {
     return sqrtf(sum(square) / count);
   }
 
-  __device__ __forceinline__ void drop_top_choices(float threshold) {
+  __device__ __forceinline__ void xtc(float threshold) {
     const float bar = weigh() * threshold;
     auto is_top = [&](float logit) { return weight(logit) >= bar && weight(logit) > 0; };
     const uint64_t last = ~largest(
@@ -184,10 +184,10 @@ class Sampler {
     __syncthreads();
   }
 
-  // Keeps the fewest tokens, by rank, whose amounts are enough. Histograms find the last of them,
-  // some bits at a time, until it is alone in its bin.
-  __device__ __forceinline__ void keep_first(const SamplerOpView& step) {
-    const auto kind = static_cast<SamplerOp::Kind>(step.kind);
+  // top-k, top-p and typical-p: keeps the fewest tokens, by rank, whose amounts (1 each, or their
+  // probabilities) are enough. A radix select finds the last of them, kBinBits at a time.
+  __device__ __forceinline__ void keep_first(const SamplerOpView& op) {
+    const auto kind = static_cast<SamplerOp::Kind>(op.kind);
     const bool by_count = kind == SamplerOp::Kind::kTopK;
     const bool is_typical = kind == SamplerOp::Kind::kTypical;
     const float total = by_count ? 1 : weigh();
@@ -199,8 +199,8 @@ class Sampler {
     };
     const float unit = kCertain / total;
     uint64_t lowest = 0;
-    uint32_t needed = step.count;
-    float share = by_count ? -1 : step.value;
+    uint32_t needed = op.count;
+    float share = by_count ? -1 : op.value;
     for (int shift = 64 - kBinBits; shift > -kBinBits; shift -= kBinBits, share = -1) {
       for (int bin = thread_index(); bin < kBins; bin += block_threads()) {
         shared_.counts[bin] = shared_.amounts[bin] = 0;
@@ -239,19 +239,19 @@ class Sampler {
 __device__ __forceinline__ uint64_t pick(const SampleArgs& a, const OutputView& output,
                                          Sampler& sampler) {
   if (output.first_word >= 0) sampler.mask(a.words + output.first_word);
-  for (int index = 0; index < output.steps; ++index) {
-    const SamplerOpView step = a.steps[output.first_step + index];
-    if (step.kind == static_cast<int>(SamplerOp::Kind::kTopK) && step.count == 1) {
+  for (int index = 0; index < output.ops; ++index) {
+    const SamplerOpView op = a.ops[output.first_op + index];
+    if (op.kind == static_cast<int>(SamplerOp::Kind::kTopK) && op.count == 1) {
       return sampler.best();
     }
-    sampler.apply(step, a.adjustments);
+    sampler.apply(op, a.adjustments);
   }
   return sampler.race(output.key);
 }
 
 __device__ __forceinline__ int token_of(uint64_t rank) { return rank == 0 ? 0 : index_of(rank); }
 
-__global__ void __launch_bounds__(kMostThreads) sample(const __grid_constant__ SampleArgs a) {
+__global__ void __launch_bounds__(kMaxThreads) sample(const __grid_constant__ SampleArgs a) {
   __shared__ Shared shared;
   const OutputView& output = a.outputs[block_x()];
   const float* logits = a.logits.floats + offset_of(a.logits, output.row, 0);
@@ -270,7 +270,7 @@ __global__ void __launch_bounds__(kMostThreads) sample(const __grid_constant__ S
       report(index, token_of(rank));
     }
   }
-  report(0, output.given >= 0 ? output.given : token_of(pick(a, output, sampler)));
+  report(0, output.scored_token >= 0 ? output.scored_token : token_of(pick(a, output, sampler)));
 }
 
 }  // namespace

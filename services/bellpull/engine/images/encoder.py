@@ -4,14 +4,14 @@ import numpy as np
 
 from bellpull.engine.executor.local import LocalExecutor, scratch_window
 from bellpull.engine.kv_cache.pages import pages_for
-from bellpull.engine.models.program import Floats, Vision
+from bellpull.engine.models.program import Floats, VisionTower
 from bellpull_schemas.window import Embeddings
 
 
 class VisionEncoder:
     """It has an executor of its own, so the served model's windows never wait for it."""
 
-    def __init__(self, vision: Vision, executor: LocalExecutor) -> None:
+    def __init__(self, vision: VisionTower, executor: LocalExecutor) -> None:
         self._vision = vision
         self._executor = executor
         # The patches that merge into one token go side by side. Attention ignores the rows' order.

@@ -16,7 +16,7 @@ from bellpull.engine.loading.devices import MIB, Device, Gpu, choices, is_auto
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout, lay_out, parse_split
-from bellpull.engine.models.program import Block, Heads, Model
+from bellpull.engine.models.program import Block, Heads, ModelGraph
 from bellpull.errors import SetupError
 from bellpull_schemas.pages import PAGE_TOKENS
 
@@ -69,9 +69,9 @@ def _stage_bytes(weights: int, layers: list[Block], cache_type: str) -> StageByt
     own = [b.cache.heads for b in layers if b.cache and b.cache.layer == b.layer]
     return StageBytes(
         weights,
-        sum(_token_bytes(heads, cache_type) for heads in own if not heads.window),
-        sum(_token_bytes(heads, cache_type) for heads in own if heads.window),
-        sum(layer.recurrence.state_bytes for layer in layers if layer.recurrence),
+        sum(_token_bytes(heads, cache_type) for heads in own if not heads.sliding_window),
+        sum(_token_bytes(heads, cache_type) for heads in own if heads.sliding_window),
+        sum(layer.delta_net.state_bytes for layer in layers if layer.delta_net),
     )
 
 
@@ -142,11 +142,11 @@ class DeviceMemory(NamedTuple):
         )
 
 
-def _row_activations(model: Model) -> int:
+def _row_activations(model: ModelGraph) -> int:
     """Activations for each row of a window, not counting the logits, which few rows have."""
     count = sum(model.program.widths) - model.output.width
-    if mixture := model.layers[0].mixture:
-        count += mixture.used * sum(mixture.experts[0][0].tensor.shape[-2:])
+    if moe := model.layers[0].experts:
+        count += moe.used * sum(moe.mlps[0][0].tensor.shape[-2:])
     return count
 
 

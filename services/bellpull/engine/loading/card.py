@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.models.program import Vision
+from bellpull.engine.models.program import VisionTower
 from bellpull.errors import SetupError
 from bellpull_schemas import messages as m
 
@@ -63,7 +63,7 @@ def have_same_tokens(one: Vocabulary, other: Vocabulary) -> bool:
     return len(fewer) >= 0.99 * len(more) and fewer == more[: len(fewer)]
 
 
-def make_card(v: Vocabulary, size: int, vision: Vision | None = None) -> m.ModelCard:
+def make_card(v: Vocabulary, size: int, vision: VisionTower | None = None) -> m.ModelCard:
     tokens, seen = _tokens(v.tokenizer), None
     tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
     if vision:

@@ -1,4 +1,4 @@
-"""Hands a model's description to the core, and says what its weights weigh there."""
+"""Hands a model's description to the core, and says how much memory its weights take there."""
 
 from collections.abc import Iterable
 from hashlib import blake2b
@@ -8,23 +8,23 @@ from bellpull.engine.loading.devices import Device
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.sources import FLOAT_TYPES, check_type, core_source
-from bellpull.engine.models.program import Block, Linear, Model
+from bellpull.engine.models.program import Block, Linear, ModelGraph
 from bellpull.errors import SetupError
 
 
 def _matrices(blocks: Iterable[Block]) -> list[Linear]:
-    """Beside the experts. An embedding that is the output head too counts once."""
+    """All but the experts'. An embedding that is the output head too counts once."""
     return list({m.tensor: m for b in blocks for m in (*b.tables, *b.matrices)}.values())
 
 
 def _expert_matrices(blocks: Iterable[Block]) -> list[Linear]:
-    return [part for b in blocks if b.mixture for mlp in b.mixture.experts for part in mlp]
+    return [part for b in blocks if b.experts for mlp in b.experts.mlps for part in mlp]
 
 
 class Weights:
     """A model, and the type in which each of its matrices is held."""
 
-    def __init__(self, model: Model, quantize: str | None) -> None:
+    def __init__(self, model: ModelGraph, quantize: str | None) -> None:
         self.model = model
         self.quantize = quantize and quantize.upper()
         self._head = model.exit.matrices[-1].tensor
@@ -49,31 +49,31 @@ class Weights:
         return sum(device.held_bytes(linear.tensor, self.held_as(linear)) for linear in linears)
 
     def decode_bytes(self, device: Device, block: Block) -> int:
-        """What one row reads of a block."""
-        mixture = block.mixture
-        experts = self.held_bytes(device, *mixture.experts[0]) * mixture.used if mixture else 0
+        """The bytes of a block's weights that one decode row reads."""
+        moe = block.experts
+        experts = self.held_bytes(device, *moe.mlps[0]) * moe.used if moe else 0
         return self.held_bytes(device, *block.matrices) + experts
 
     def experts(self, stages: list[StageLayout], cache_mib: int | None) -> Experts | None:
-        mixtures = [layer.mixture for layer in self.model.layers if layer.mixture]
-        if not mixtures:
+        moes = [layer.experts for layer in self.model.layers if layer.experts]
+        if not moes:
             return None
-        if len(mixtures) < len(self.model.layers):
+        if len(moes) < len(self.model.layers):
             raise SetupError(
                 "only some of this model's layers have experts, which is not supported"
             )
         # Any slot must take any layer's expert, and layers may differ in type.
-        parts = zip(*(mixture.experts[0] for mixture in mixtures), strict=True)
+        parts = zip(*(moe.mlps[0] for moe in moes), strict=True)
         slot_bytes = sum(
             max(self.held_bytes(s.device, m) for m in part for s in stages) for part in parts
         )
-        first = mixtures[0]
-        experts = Experts(len(mixtures), len(first.experts), first.used, slot_bytes, stages)
+        first = moes[0]
+        experts = Experts(len(moes), len(first.mlps), first.used, slot_bytes, stages)
         experts.limit_to(cache_mib)
         return experts
 
     def expert_bytes(self, stage: StageLayout) -> int:
-        """Of all of its experts."""
+        """The bytes of all of the stage's experts."""
         return self.held_bytes(
             stage.device, *_expert_matrices(self.model.layers[stage.first : stage.end])
         )
@@ -87,7 +87,7 @@ class Weights:
         ]
 
     def digest(self, tensors_digest: str) -> str:
-        """Of all that its results depend on, but for the device."""
+        """A hash of all that the model's results depend on, but for the device."""
         facts = f"{self.model.settings}{self.quantize}{tensors_digest}"
         return blake2b(facts.encode(), digest_size=6).hexdigest()
 
@@ -101,7 +101,7 @@ class Weights:
             for block in model.blocks(0, len(model.layers))
         )
         shapes = [cache.heads for cache in program.caches]
-        caches = [_core.KvShape(heads.keys, heads.size, heads.window) for heads in shapes]
+        caches = [_core.KvShape(heads.keys, heads.size, heads.sliding_window) for heads in shapes]
         return _core.ModelSpec(
             *(program.widths, len(program.carried), caches, entry, layers, exit_),
             *(model.output.register, model.is_encoder),

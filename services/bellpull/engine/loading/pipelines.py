@@ -29,7 +29,7 @@ class PipelineLoader:
         sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
         expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
         specs = [
-            _core.StageSpec.decoder(
+            _core.StageSpec.model(
                 s.device.backend(s.threads),
                 spec,
                 s.first,

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import gemma3, gemma4, gpt_oss, granite, llama, qwen, qwen3_5, smolvlm
-from bellpull.engine.models.program import Model
+from bellpull.engine.models.program import ModelGraph
 from bellpull.errors import SetupError
 
 # By a folder's `model_type` or a GGUF file's `general.architecture`.
-_NAMES: dict[Callable[[Checkpoint], Model], str] = {
+_NAMES: dict[Callable[[Checkpoint], ModelGraph], str] = {
     gemma3.describe: "gemma3 gemma3_text",
     gemma4.describe: "gemma4 gemma4_text",
     gpt_oss.describe: "gpt-oss gpt_oss",
@@ -21,7 +21,7 @@ _NAMES: dict[Callable[[Checkpoint], Model], str] = {
 FAMILIES = {name: family for family, names in _NAMES.items() for name in names.split()}
 
 
-def describe(checkpoint: Checkpoint) -> Model:
+def describe(checkpoint: Checkpoint) -> ModelGraph:
     if (family := FAMILIES.get(checkpoint.architecture)) is None:
         raise SetupError(
             f"{checkpoint.path} has the architecture {checkpoint.architecture!r}, which is not "

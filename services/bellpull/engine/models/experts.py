@@ -2,7 +2,7 @@
 
 from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.engine.models.program import Linear, Mlp
-from bellpull.engine.models.reader import Name, Reader
+from bellpull.engine.models.reader import CheckpointReader, Name
 from bellpull.engine.models.transformer import read_mlp
 
 GGUF_ROUTER = "ffn_gate_inp"
@@ -11,19 +11,20 @@ GGUF_JOINED = "ffn_gate_up_exps"
 GGUF_SINGLE = ("ffn_gate", "ffn_up", "ffn_down")
 
 
-def read_router(own: Reader, name: str, experts: int, width: int) -> Linear:
+def read_router(own: CheckpointReader, name: str, experts: int, width: int) -> Linear:
     return own.linear((name, GGUF_ROUTER), experts, width)._replace(is_precise=True)
 
 
 def read_experts(
-    own: Reader,
+    own: CheckpointReader,
     count: int,
     width: int,
     hidden: int,
     stacks: tuple[str, str] = ("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
     singles: tuple[str, ...] = ("mlp.experts", "gate_proj", "up_proj", "down_proj"),
 ) -> list[Mlp]:
-    """The names are a folder's: of the tensors that stack all experts, or else of each one's."""
+    """`stacks` and `singles` are the names in a folder: of the tensors that hold all experts, and
+    of those that hold one each."""
 
     def stack(name: Name, rows: int, columns: int) -> Tensor:
         return own.take(name, count, rows, columns, suffix=".weight" if own.is_gguf else "")

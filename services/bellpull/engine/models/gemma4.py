@@ -10,8 +10,8 @@ from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_ROUTER, read_experts, read_router
 from bellpull.engine.models.gemma3 import MLP_NORM, POST_MLP_NORM
-from bellpull.engine.models.program import GELU, Block, Heads, Mixture, Model, Value, ones
-from bellpull.engine.models.reader import Count, HeadSize, Reader, Size
+from bellpull.engine.models.program import GELU, Block, Heads, ModelGraph, MoE, Value, ones
+from bellpull.engine.models.reader import CheckpointReader, Count, HeadSize, Size
 from bellpull.engine.models.rope import make_rope, read_rope, rope_config
 
 GGUF_KEYS = {
@@ -22,7 +22,7 @@ GGUF_KEYS = {
     "hidden_size_per_layer_input": "embedding_length_per_layer_input",
     "sliding_layers": "attention.sliding_window_pattern",
     "top_k_experts": "expert_used_count",
-    # These may differ by layer, so the tensors' shapes say them.
+    # These may differ by layer, so they are read from the tensors' shapes.
     "intermediate_size": "",
     "num_key_value_heads": "",
 }
@@ -47,17 +47,25 @@ class Config(t.Config, kw_only=True):
     use_bidirectional_attention: Literal["vision"] | None = None
 
 
-def _attention(block: Block, own: Reader, x: Value, heads: Heads, first_shared: int) -> Value:
+def _attention(
+    block: Block, own: CheckpointReader, x: Value, heads: Heads, first_shared: int
+) -> Value:
     size, rows = heads.size, heads.queries * heads.size
     query_norm = own.vector(t.QUERY_NORM, size)
     if block.layer >= first_shared:
         for name in (t.KEY, t.VALUE, t.KEY_NORM):
             own.skip(name)
-        lenders = [cache for cache in block.program.caches if cache.heads.window == heads.window]
+        lenders = [
+            cache
+            for cache in block.program.caches
+            if cache.heads.sliding_window == heads.sliding_window
+        ]
         if not lenders:
             raise own.unusable("a layer has no earlier one to take its keys and values from")
-        queries = block.multiply(x, own.linear(t.QUERY, rows, x.width))
-        out = block.attend(heads, block.norm(queries, query_norm, in_place=True), cache=lenders[-1])
+        queries = block.matmul(x, own.linear(t.QUERY, rows, x.width))
+        out = block.attend(
+            heads, block.rms_norm(queries, query_norm, in_place=True), cache=lenders[-1]
+        )
     else:
         if own.has(t.JOINED):
             key_rows = (own.take(t.JOINED, None, x.width).shape[0] - rows) // 2
@@ -67,78 +75,78 @@ def _attention(block: Block, own: Reader, x: Value, heads: Heads, first_shared: 
             weights = t.read_projections(own, x.width, rows, key_rows)
         else:  # the keys are the values too
             weights = [own.linear(t.QUERY, rows, x.width), own.linear(t.KEY, key_rows, x.width)]
-        queries, keys, *others = block.multiply_each(x, *weights)
-        values = block.norm(others[0] if others else keys, ones(size))
-        block.norm(queries, query_norm, in_place=True)
-        block.norm(keys, own.vector(t.KEY_NORM, size), in_place=True)
+        queries, keys, *others = block.matmul_each(x, *weights)
+        values = block.rms_norm(others[0] if others else keys, ones(size))
+        block.rms_norm(queries, query_norm, in_place=True)
+        block.rms_norm(keys, own.vector(t.KEY_NORM, size), in_place=True)
         out = block.attend(heads._replace(keys=key_rows // size), queries, keys, values)
-    return block.multiply(out, own.linear(t.OUTPUT, x.width, rows))
+    return block.matmul(out, own.linear(t.OUTPUT, x.width, rows))
 
 
-def _with_experts(block: Block, own: Reader, dense: Value, c: Config) -> Value:
+def _with_experts(block: Block, own: CheckpointReader, dense: Value, c: Config) -> Value:
     def norm(x: Value, side: str, number: int) -> Value:
         name = (f"{side}_feedforward_layernorm_{number}", f"{side}_ffw_norm_{number}")
-        return block.norm(x, own.vector(name, width))
+        return block.rms_norm(x, own.vector(name, width))
 
     width, count = c.hidden_size, c.num_experts
     weights = own.vector(("router", GGUF_ROUTER), width, suffix=".scale")
-    routed = block.norm(block.stream, weights.then(lambda w: w * width**-0.5))
-    logits = block.multiply(routed, read_router(own, "router.proj", count, width))
+    routed = block.rms_norm(block.stream, weights.then(lambda w: w * width**-0.5))
+    logits = block.matmul(routed, read_router(own, "router.proj", count, width))
     stacks = ("experts.gate_up_proj", "experts.down_proj")
-    mixture = Mixture(
+    moe = MoE(
         read_experts(own, count, width, c.moe_intermediate_size, stacks),
         c.top_k_experts,
         scales=own.vector(("router.per_expert_scale", "ffn_down_exps.scale"), count, suffix=""),
         gating=GELU,
     )
-    mixed = block.mix(norm(block.stream, "pre", 2), logits, mixture)
+    mixed = block.moe(norm(block.stream, "pre", 2), logits, moe)
     return block.add(norm(mixed, "post", 2), norm(dense, "post", 1))
 
 
-def _embed_for_layers(reader: Reader, size: int, entry: Block) -> None:
-    """The mean of a table's row and of a projection, times the root of 2."""
+def _embed_for_layers(reader: CheckpointReader, size: int, entry: Block) -> None:
+    """Every layer's extra input: (a table's row + a projection of the embedding) / sqrt(2)."""
     all_, width = entry.program.carried[1], entry.stream.width
     table = reader.take(("embed_tokens_per_layer", "per_layer_token_embd"), None, all_.width)
     entry.embed(table, (size / 2) ** 0.5, all_)
     name = ("per_layer_model_projection", "per_layer_model_proj")
-    projected = entry.multiply(entry.stream, reader.linear(name, all_.width, width))
+    projected = entry.matmul(entry.stream, reader.linear(name, all_.width, width))
     entry.scale(projected, ones(1).then(lambda one: one * width**-0.5))
     weights = reader.vector(("per_layer_projection_norm", "per_layer_proj_norm"), size)
-    entry.norm(projected, weights.then(lambda w: w * 0.5**0.5), add_to=all_)
+    entry.rms_norm(projected, weights.then(lambda w: w * 0.5**0.5), add_to=all_)
 
 
-def _add_layer_input(block: Block, own: Reader, size: int) -> None:
+def _add_layer_input(block: Block, own: CheckpointReader, size: int) -> None:
     stream, all_ = block.stream, block.program.carried[1]
-    gates = block.multiply(
+    gates = block.matmul(
         stream, own.linear(("per_layer_input_gate", "inp_gate"), size, stream.width)
     )
     x = block.activate(gates, GELU, block.slice(all_, block.layer * size, size, all_.width))
-    x = block.multiply(x, own.linear(("per_layer_projection", "proj"), stream.width, size))
-    block.norm(
+    x = block.matmul(x, own.linear(("per_layer_projection", "proj"), stream.width, size))
+    block.rms_norm(
         x, own.vector(("post_per_layer_input_norm", "post_norm"), stream.width), add_to=stream
     )
 
 
-def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint, GGUF_KEYS)
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint, GGUF_KEYS)
     c = reader.parse(reader.raw, Config)
     width, count, per_layer = c.hidden_size, c.num_hidden_layers, c.hidden_size_per_layer_input
     size = next((o.head_dim for o in c.per_layer_config.values() if o.head_dim), c.global_head_dim)
     full = Heads(c.num_attention_heads, 0, size, read_rope(reader, size), scale=1.0)
-    near = make_rope(rope_config(reader, "sliding_attention"), c.head_dim)
-    sliding = full._replace(size=c.head_dim, rope=near, window=c.sliding_window)
+    local_rope = make_rope(rope_config(reader, "sliding_attention"), c.head_dim)
+    sliding = full._replace(size=c.head_dim, rope=local_rope, sliding_window=c.sliding_window)
 
-    def layer(block: Block, own: Reader) -> None:
+    def layer(block: Block, own: CheckpointReader) -> None:
         stream, listed = block.stream, c.sliding_layers[block.layer :]
         slides = listed[0] if listed else not c.is_full(block.layer, 6) and block.layer < count - 1
-        x = block.norm(stream, own.vector(t.ATTENTION_NORM, width))
+        x = block.rms_norm(stream, own.vector(t.ATTENTION_NORM, width))
         x = _attention(block, own, x, sliding if slides else full, count - c.num_kv_shared_layers)
-        block.norm(x, own.vector(t.POST_ATTENTION_NORM, width), add_to=stream)
-        x = block.norm(stream, own.vector(MLP_NORM, width))
+        block.rms_norm(x, own.vector(t.POST_ATTENTION_NORM, width), add_to=stream)
+        x = block.rms_norm(stream, own.vector(MLP_NORM, width))
         x = block.mlp(x, t.read_mlp(own, width, own.take(t.MLP[0], None, width).shape[0]), GELU)
         if own.has(("router.proj", GGUF_ROUTER)):
             x = _with_experts(block, own, x, c)
-        block.norm(x, own.vector(POST_MLP_NORM, width), add_to=stream)
+        block.rms_norm(x, own.vector(POST_MLP_NORM, width), add_to=stream)
         if per_layer:
             _add_layer_input(block, own, per_layer)
         if own.has(LAYER_SCALE, ""):

@@ -1,11 +1,11 @@
-"""gpt-oss: attention sinks, a window in every other layer, and experts with biases."""
+"""gpt-oss: attention sinks, a sliding window in every other layer, and experts with biases."""
 
 from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor, mxfp4
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_STACKS, read_experts, read_router
-from bellpull.engine.models.program import Block, Linear, Mixture, Mlp, Model, Vector
-from bellpull.engine.models.reader import Positive, Reader, vector_of
+from bellpull.engine.models.program import Block, Linear, Mlp, ModelGraph, MoE, Vector
+from bellpull.engine.models.reader import CheckpointReader, Positive, vector_of
 
 SINKS = ("self_attn.sinks", "attn_sinks.weight")
 MXFP4_BLOCK = 32
@@ -16,12 +16,12 @@ class Config(t.Config, kw_only=True):
     swiglu_alpha: Positive = 1.702
 
 
-def _biases(own: Reader, name: tuple[str, str], count: int, rows: int) -> list[Vector]:
+def _biases(own: CheckpointReader, name: tuple[str, str], count: int, rows: int) -> list[Vector]:
     stack = own.take(name, count, rows, suffix=".bias" if own.is_gguf else "_bias")
     return [vector_of(row) for row in stack.cut(1)]
 
 
-def _from_gguf(own: Reader, count: int, width: int, hidden: int) -> list[Mlp]:
+def _from_gguf(own: CheckpointReader, count: int, width: int, hidden: int) -> list[Mlp]:
     sizes = zip(GGUF_STACKS, (hidden, hidden, width), strict=True)
     biases = zip(*(_biases(own, ("", name), count, rows) for name, rows in sizes), strict=True)
     return [
@@ -31,7 +31,7 @@ def _from_gguf(own: Reader, count: int, width: int, hidden: int) -> list[Mlp]:
 
 
 def _stack(
-    own: Reader, part: str, count: int, rows: int, columns: int
+    own: CheckpointReader, part: str, count: int, rows: int, columns: int
 ) -> list[tuple[Tensor, Vector]]:
     name = (f"mlp.experts.{part}", "")
     if own.has(name, "_blocks"):
@@ -44,8 +44,8 @@ def _stack(
     return list(zip(matrices, _biases(own, name, count, rows), strict=True))
 
 
-def _from_folder(own: Reader, count: int, width: int, hidden: int) -> list[Mlp]:
-    """The rows of a gate and of its up take turns."""
+def _from_folder(own: CheckpointReader, count: int, width: int, hidden: int) -> list[Mlp]:
+    """A folder interleaves the rows of the gate and up projections."""
 
     def half(both: tuple[Tensor, Vector], first: int) -> Linear:
         return Linear(both[0].every_other(first), both[1].then(lambda bias: bias[first::2]))
@@ -57,25 +57,27 @@ def _from_folder(own: Reader, count: int, width: int, hidden: int) -> list[Mlp]:
     ]
 
 
-def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint)
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint)
     c = reader.parse(reader.raw, Config)
     # GGUF has no key for `truncate`.
     full = t.read_heads(reader, c, rope_theta=150000.0, truncate=not reader.is_gguf)
     width, count = c.hidden_size, c.num_experts
     gating = _core.Gating(_core.Activation.CLAMPED_SILU, c.swiglu_limit, c.swiglu_alpha)
 
-    def layer(block: Block, own: Reader) -> None:
+    def layer(block: Block, own: CheckpointReader) -> None:
         stream = block.stream
-        heads = full if c.is_full(block.layer, 2) else full._replace(window=c.sliding_window)
-        x = block.norm(stream, own.vector(t.ATTENTION_NORM, width))
+        heads = (
+            full if c.is_full(block.layer, 2) else full._replace(sliding_window=c.sliding_window)
+        )
+        x = block.rms_norm(stream, own.vector(t.ATTENTION_NORM, width))
         sinks = own.vector(SINKS, heads.queries, suffix="")
         t.attention(block, own, x, heads, add_to=stream, sinks=sinks)
-        x = block.norm(stream, own.vector(t.POST_ATTENTION_NORM, width))
-        logits = block.multiply(x, read_router(own, "mlp.router", count, width))
+        x = block.rms_norm(stream, own.vector(t.POST_ATTENTION_NORM, width))
+        logits = block.matmul(x, read_router(own, "mlp.router", count, width))
         experts = (_from_gguf if own.is_gguf else _from_folder)(
             own, count, width, c.intermediate_size
         )
-        block.mix(x, logits, Mixture(experts, c.num_experts_per_tok, gating=gating), add_to=stream)
+        block.moe(x, logits, MoE(experts, c.num_experts_per_tok, gating=gating), add_to=stream)
 
     return t.decoder(reader, c, layer)

@@ -5,8 +5,8 @@ from msgspec.structs import replace
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import Block, Mixture, Model
-from bellpull.engine.models.reader import Positive, Reader
+from bellpull.engine.models.program import Block, ModelGraph, MoE
+from bellpull.engine.models.reader import CheckpointReader, Positive
 
 GGUF_KEYS = {
     "attention_multiplier": "attention.scale",
@@ -25,23 +25,23 @@ class Config(t.Config, kw_only=True):
     logits_scaling: Positive = 1.0
 
 
-def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint, GGUF_KEYS)
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint, GGUF_KEYS)
     c = reader.parse(reader.raw, Config)
     heads = t.read_heads(reader, c)._replace(scale=c.attention_multiplier)
     width, hidden = c.hidden_size, c.intermediate_size
 
-    def layer(block: Block, own: Reader) -> None:
+    def layer(block: Block, own: CheckpointReader) -> None:
         stream = block.stream
-        x = block.norm(stream, own.vector(t.ATTENTION_NORM, width))
+        x = block.rms_norm(stream, own.vector(t.ATTENTION_NORM, width))
         t.attention(block, own, x, heads, add_to=stream, paired=own.is_gguf)
-        x = block.norm(stream, own.vector(t.MLP_NORM, width))
+        x = block.rms_norm(stream, own.vector(t.MLP_NORM, width))
         if not c.num_experts:
             block.mlp(x, t.read_mlp(own, width, hidden), add_to=stream)
             return
-        logits = block.multiply(x, read_router(own, ROUTER, c.num_experts, width))
+        logits = block.matmul(x, read_router(own, ROUTER, c.num_experts, width))
         experts = read_experts(own, c.num_experts, width, hidden, STACKS)
-        block.mix(x, logits, Mixture(experts, c.num_experts_per_tok), add_to=stream)
+        block.moe(x, logits, MoE(experts, c.num_experts_per_tok), add_to=stream)
 
     # Every branch is scaled before it is added. Dividing the residual stream by that factor does
     # the same, and the norms see no difference but in their epsilon.

@@ -22,12 +22,14 @@ SIGMOID = _core.Gating(_core.Activation.SIGMOID)
 
 
 class Value(NamedTuple):
+    """Activations: `width` floats for each row of a window."""
+
     register: int
     width: int
 
 
 class Vector(NamedTuple):
-    """Weights that the core holds as floats."""
+    """Small weights, such as a norm's, that the core holds as floats. They are read lazily."""
 
     read: Callable[[], Floats]
 
@@ -47,7 +49,7 @@ def _listed(vector: Vector | None) -> list[float]:
 class Linear(NamedTuple):
     tensor: Tensor
     bias: Vector | None = None
-    paired_rows: int = 0  # see TensorSource
+    paired_rows: int = 0  # see TensorSource in engine_core/model/tensor.h
     is_precise: bool = False  # never quantised at load: it is small, and slight errors matter
 
 
@@ -64,8 +66,10 @@ class Mlp(NamedTuple):
     down: Linear
 
 
-class Mixture(NamedTuple):
-    experts: list[Mlp]
+class MoE(NamedTuple):
+    """A mixture of experts, of which each row takes the `used` with the largest router logits."""
+
+    mlps: list[Mlp]  # one for each expert
     used: int
     renormalise: bool = True
     scales: Vector | None = None
@@ -82,7 +86,7 @@ class Heads(NamedTuple):
     keys: int
     size: int
     rope: Rope
-    window: int = 0
+    sliding_window: int = 0
     scale: float | None = None  # 1 / sqrt(size) unless it is given
     causal: bool = True
 
@@ -95,7 +99,9 @@ class Cache(NamedTuple):
     heads: Heads
 
 
-class Recurrence(NamedTuple):
+class GatedDeltaNet(NamedTuple):
+    """The sizes of a Gated DeltaNet layer; see GatedDeltaNetSpec in engine_core/model/spec.h."""
+
     key_heads: int
     value_heads: int
     key_size: int
@@ -115,7 +121,7 @@ class Recurrence(NamedTuple):
 
 @dataclass
 class Program:
-    """What a model's blocks have in common."""
+    """What a model's blocks share: the norms' epsilon, the registers and the KV caches."""
 
     epsilon: float
     carried: list[Value]  # from layer to layer; the first is the residual stream
@@ -139,15 +145,15 @@ class Block:
         self.layer = layer
         self.stream = program.carried[0]
         self.steps: list[Callable[[Source], Any]] = []
-        self.tables: list[Linear] = []  # of which a window reads only its tokens' rows
+        self.tables: list[Linear] = []  # embedding tables; a window reads only a few rows
         self.matrices: list[Linear] = []
-        self.mixture: Mixture | None = None
+        self.experts: MoE | None = None
         self.cache: Cache | None = None
-        self.recurrence: Recurrence | None = None
+        self.delta_net: GatedDeltaNet | None = None
         self._made: Counter[int] = Counter()
 
     def new(self, width: int) -> Value:
-        """Every block's nth value of a width is in the same register."""
+        """Blocks run one at a time, so the nth value of a width has one register in all of them."""
         self._made[width] += 1
         widths = self.program.widths
         register = self.program.registers.setdefault((width, self._made[width]), len(widths))
@@ -160,42 +166,43 @@ class Block:
         self.steps.append(lambda source: _core.Embed(source(linear), scale, out.register))
         return out
 
-    def inject(self, out: Value) -> Value:
-        self.steps.append(lambda _: _core.Inject(out.register))
+    def input_embeddings(self, out: Value) -> Value:
+        self.steps.append(lambda _: _core.InputEmbeddings(out.register))
         return out
 
-    def norm(
-        self,
-        x: Value,
-        weight: Vector,
-        bias: Vector | None = None,
-        *,
-        add_to: Value | None = None,
-        in_place: bool = False,
+    def rms_norm(
+        self, x: Value, weight: Vector, *, add_to: Value | None = None, in_place: bool = False
     ) -> Value:
+        """With a `weight` that is narrower than `x`, each head is normalised on its own."""
         out = add_to or (x if in_place else self.new(x.width))
-        rest = (self.program.epsilon, out.register, add_to is not None)
+        return self._norm(x, weight, None, out, add_to is not None)
+
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector) -> Value:
+        return self._norm(x, weight, bias, self.new(x.width), False)
+
+    def _norm(self, x: Value, weight: Vector, bias: Vector | None, out: Value, add: bool) -> Value:
+        rest = (self.program.epsilon, out.register, add)
         self.steps.append(lambda _: _core.Norm(x.register, _listed(weight), _listed(bias), *rest))
         return out
 
-    def _multiply(self, x: Value, weights: Sequence[Linear], outs: list[Value], add: bool) -> None:
+    def _matmul(self, x: Value, weights: Sequence[Linear], outs: list[Value], add: bool) -> None:
         self.matrices += weights
         registers = [out.register for out in outs]
         self.steps.append(
-            lambda source: _core.Multiply(
+            lambda source: _core.Matmul(
                 x.register, [_for_core(linear, source) for linear in weights], registers, add
             )
         )
 
-    def multiply_each(self, x: Value, *weights: Linear) -> list[Value]:
+    def matmul_each(self, x: Value, *weights: Linear) -> list[Value]:
         """Faster than one by one: the input is quantised once."""
         outs = [self.new(linear.tensor.shape[0]) for linear in weights]
-        self._multiply(x, weights, outs, False)
+        self._matmul(x, weights, outs, False)
         return outs
 
-    def multiply(self, x: Value, weights: Linear, add_to: Value | None = None) -> Value:
+    def matmul(self, x: Value, weights: Linear, add_to: Value | None = None) -> Value:
         out = add_to or self.new(weights.tensor.shape[0])
-        self._multiply(x, [weights], [out], add_to is not None)
+        self._matmul(x, [weights], [out], add_to is not None)
         return out
 
     def mlp(
@@ -204,7 +211,7 @@ class Block:
         self.matrices += [mlp.gate, mlp.up]
         hidden = self.new(mlp.gate.tensor.shape[0])
         self.steps.append(
-            lambda source: _core.MultiplyGated(
+            lambda source: _core.GatedMatmul(
                 x.register,
                 _for_core(mlp.gate, source),
                 _for_core(mlp.up, source),
@@ -212,29 +219,29 @@ class Block:
                 hidden.register,
             )
         )
-        return self.multiply(hidden, mlp.down, add_to)
+        return self.matmul(hidden, mlp.down, add_to)
 
-    def mix(self, x: Value, logits: Value, mixture: Mixture, add_to: Value | None = None) -> Value:
-        if not 0 < mixture.used <= len(mixture.experts):
+    def moe(self, x: Value, logits: Value, moe: MoE, add_to: Value | None = None) -> Value:
+        if not 0 < moe.used <= len(moe.mlps):
             raise SetupError(
-                f"the model's configuration has each token use {mixture.used} of its "
-                f"{len(mixture.experts)} experts; download the model again"
+                f"the model's configuration has each token use {moe.used} of its "
+                f"{len(moe.mlps)} experts; download the model again"
             )
-        self.mixture = mixture
+        self.experts = moe
         out = add_to or self.new(x.width)
 
-        def make(source: Source) -> _core.Mix:
-            experts = [[_for_core(part, source) for part in mlp] for mlp in mixture.experts]
-            spec = _core.MixtureSpec(
-                experts, mixture.used, mixture.renormalise, _listed(mixture.scales), mixture.gating
+        def make(source: Source) -> _core.MoE:
+            experts = [[_for_core(part, source) for part in mlp] for mlp in moe.mlps]
+            spec = _core.MoESpec(
+                experts, moe.used, moe.renormalise, _listed(moe.scales), moe.gating
             )
-            return _core.Mix(spec, x.register, logits.register, out.register, add_to is not None)
+            return _core.MoE(spec, x.register, logits.register, out.register, add_to is not None)
 
         self.steps.append(make)
         return out
 
     def activate(self, gate: Value, gating: _core.Gating, up: Value | None = None) -> Value:
-        """In place of `up`, or without one, of `gate`."""
+        """activation(gate) * up. It overwrites `up`, or `gate` if there is no `up`."""
         out, factor = up or gate, up.register if up else _core.NO_REGISTER
         self.steps.append(lambda _: _core.Activate(gate.register, factor, gating, out.register))
         return out
@@ -245,16 +252,16 @@ class Block:
         return out
 
     def add(self, x: Value, to: Value) -> Value:
-        self.steps.append(lambda _: _core.Blend(x.register, 1, 1, to.register))
+        self.steps.append(lambda _: _core.ScaleAdd(x.register, 1, 1, to.register))
         return to
 
     def scale(self, x: Value, factor: Vector) -> None:
-        """By a vector of one number."""
-        self.steps.append(lambda _: _core.Blend(x.register, _listed(factor)[0], 0, x.register))
+        """Multiplies `x` in place by a `factor` that holds one number."""
+        self.steps.append(lambda _: _core.ScaleAdd(x.register, _listed(factor)[0], 0, x.register))
 
-    def fold(self, x: Value, rows: int) -> Value:
+    def merge_rows(self, x: Value, rows: int) -> Value:
         out = self.new(x.width * rows)
-        self.steps.append(lambda _: _core.Fold(x.register, out.register))
+        self.steps.append(lambda _: _core.Reshape(x.register, out.register))
         return out
 
     def attend(
@@ -282,27 +289,27 @@ class Block:
         self.steps.append(make)
         return out
 
-    def recur(
-        self, shape: Recurrence, inputs: Sequence[Value], weights: tuple[Vector, Vector, Vector]
+    def gated_delta_net(
+        self, shape: GatedDeltaNet, inputs: Sequence[Value], weights: tuple[Vector, Vector, Vector]
     ) -> Value:
-        """Of the channels, a and b; with the convolution, the decay and its bias."""
-        self.recurrence, out = shape, self.new(shape.value_heads * shape.value_size)
+        """`inputs` are the channels, a and b; `weights` the convolution, decay and decay bias."""
+        self.delta_net, out = shape, self.new(shape.value_heads * shape.value_size)
         x, a, b = (value.register for value in inputs)
 
-        def make(_: Source) -> _core.Recur:
+        def make(_: Source) -> _core.GatedDeltaNet:
             convolution, decay, bias = map(_listed, weights)
-            spec = _core.RecurrentSpec(*shape, convolution, decay, bias)
-            return _core.Recur(spec, x, a, b, out.register)
+            spec = _core.GatedDeltaNetSpec(*shape, convolution, decay, bias)
+            return _core.GatedDeltaNet(spec, x, a, b, out.register)
 
         self.steps.append(make)
         return out
 
 
 @dataclass(frozen=True)
-class Vision:
+class VisionTower:
     """An encoder of square tiles. A row of its input is a patch, as [colour][y][x]."""
 
-    encoder: "Model"
+    encoder: "ModelGraph"
     tile_edge: int
     patch_edge: int
     merged_edge: int  # a square of this many patches becomes one token
@@ -317,7 +324,7 @@ class Vision:
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelGraph:
     program: Program
     entry: Block
     layers: list[Block]
@@ -326,7 +333,7 @@ class Model:
     context: int
     is_encoder: bool = False
     settings: str = ""  # all that the arithmetic depends on beside the tensors
-    vision: Vision | None = None
+    vision: VisionTower | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -334,19 +341,20 @@ class Model:
 
     @property
     def sliding_window(self) -> int:
-        return max((cache.heads.window for cache in self.program.caches), default=0)
+        return max((cache.heads.sliding_window for cache in self.program.caches), default=0)
 
     @property
     def is_recurrent(self) -> bool:
-        return any(layer.recurrence for layer in self.layers)
+        return any(layer.delta_net for layer in self.layers)
 
     @property
     def last_cut(self) -> int:
-        """A layer must be in the same stage as the keys and values that it reads."""
-        lenders = (b.cache.layer for b in self.layers if b.cache and b.cache.layer != b.layer)
-        return min(lenders, default=len(self.layers) - 1)
+        """The last layer at which a stage may begin: a layer that reads another's keys and values
+        must be in the same stage as that one."""
+        sources = (b.cache.layer for b in self.layers if b.cache and b.cache.layer != b.layer)
+        return min(sources, default=len(self.layers) - 1)
 
     def blocks(self, first: int, end: int) -> list[Block]:
-        """Those of the stage that has these layers."""
+        """The blocks of the stage that has layers [first, end)."""
         last = [self.exit] if end == len(self.layers) else []
         return [*([self.entry] if first == 0 else []), *self.layers[first:end], *last]

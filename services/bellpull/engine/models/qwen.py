@@ -3,37 +3,37 @@
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import Block, Mixture, Model
-from bellpull.engine.models.reader import Count, Reader
+from bellpull.engine.models.program import Block, ModelGraph, MoE
+from bellpull.engine.models.reader import CheckpointReader, Count
 
 
 class Config(t.Config, kw_only=True):
     use_sliding_window: bool = False
-    max_window_layers: Count = 0  # so many, from the first, have full attention
+    max_window_layers: Count = 0  # this many layers, from the first, have full attention
     norm_topk_prob: bool = False
 
 
-def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint)
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint)
     c = reader.parse(reader.raw, Config)
     heads, width = t.read_heads(reader, c), c.hidden_size
     head_norms = () if checkpoint.architecture == "qwen2" else (t.QUERY_NORM, t.KEY_NORM)
 
-    def layer(block: Block, own: Reader) -> None:
+    def layer(block: Block, own: CheckpointReader) -> None:
         stream, number = block.stream, block.layer
         is_full = c.is_full(number, 1) if c.layer_types else number < c.max_window_layers
         slides = c.use_sliding_window and (c.num_experts > 0 or not is_full)
-        own_heads = heads._replace(window=c.sliding_window if slides else 0)
-        x = block.norm(stream, own.vector(t.ATTENTION_NORM, width))
+        own_heads = heads._replace(sliding_window=c.sliding_window if slides else 0)
+        x = block.rms_norm(stream, own.vector(t.ATTENTION_NORM, width))
         norms = [own.vector(name, heads.size) for name in head_norms]
         t.attention(block, own, x, own_heads, add_to=stream, head_norms=norms)
-        x = block.norm(stream, own.vector(t.MLP_NORM, width))
+        x = block.rms_norm(stream, own.vector(t.MLP_NORM, width))
         if not c.num_experts:
             block.mlp(x, t.read_mlp(own, width, c.intermediate_size), add_to=stream)
             return
-        logits = block.multiply(x, read_router(own, "mlp.gate", c.num_experts, width))
+        logits = block.matmul(x, read_router(own, "mlp.gate", c.num_experts, width))
         experts = read_experts(own, c.num_experts, width, c.moe_intermediate_size)
-        mixture = Mixture(experts, c.num_experts_per_tok, c.norm_topk_prob or own.is_gguf)
-        block.mix(x, logits, mixture, add_to=stream)
+        moe = MoE(experts, c.num_experts_per_tok, c.norm_topk_prob or own.is_gguf)
+        block.moe(x, logits, moe, add_to=stream)
 
     return t.decoder(reader, c, layer)

@@ -12,14 +12,14 @@ from bellpull.engine.models.program import (
     SIGMOID,
     SILU,
     Block,
+    GatedDeltaNet,
     Heads,
     Linear,
-    Mixture,
-    Model,
-    Recurrence,
+    ModelGraph,
+    MoE,
     Value,
 )
-from bellpull.engine.models.reader import Count, Reader, Size
+from bellpull.engine.models.reader import CheckpointReader, Count, Size
 
 GGUF_KEYS = {
     "linear_conv_kernel_dim": "ssm.conv_kernel",
@@ -49,12 +49,12 @@ class Config(t.Config, kw_only=True):
     shared_expert_intermediate_size: Count = 0
 
 
-def _delta_net(block: Block, own: Reader, x: Value, shape: Recurrence) -> None:
+def _delta_net(block: Block, own: CheckpointReader, x: Value, shape: GatedDeltaNet) -> None:
     def name(in_folder: str, in_gguf: str) -> tuple[str, str]:
         return f"linear_attn.{in_folder}", in_gguf
 
     heads, values = shape.value_heads, shape.value_heads * shape.value_size
-    channels, gates, a, b = block.multiply_each(
+    channels, gates, a, b = block.matmul_each(
         x,
         own.linear(name("in_proj_qkv", "attn_qkv"), shape.channels, x.width),
         own.linear(name("in_proj_z", "attn_gate"), values, x.width),
@@ -69,26 +69,26 @@ def _delta_net(block: Block, own: Reader, x: Value, shape: Recurrence) -> None:
         decay if own.is_gguf else decay.then(lambda logarithms: -np.exp(logarithms)),
         own.vector(name("dt_bias", "ssm_dt.bias"), heads, suffix=""),
     )
-    out = block.recur(shape, (channels, a, b), weights)
-    block.norm(out, own.vector(name("norm", "ssm_norm"), shape.value_size), in_place=True)
+    out = block.gated_delta_net(shape, (channels, a, b), weights)
+    block.rms_norm(out, own.vector(name("norm", "ssm_norm"), shape.value_size), in_place=True)
     output = own.linear(name("out_proj", "ssm_out"), x.width, values)
-    block.multiply(block.activate(gates, SILU, out), output, add_to=block.stream)
+    block.matmul(block.activate(gates, SILU, out), output, add_to=block.stream)
 
 
-def _gated_attention(block: Block, own: Reader, x: Value, heads: Heads) -> None:
+def _gated_attention(block: Block, own: CheckpointReader, x: Value, heads: Heads) -> None:
     size, rows = heads.size, heads.queries * heads.size
     weights = t.read_projections(own, x.width, 2 * rows, heads.keys * size)
-    both, keys, values = block.multiply_each(x, *weights)
+    both, keys, values = block.matmul_each(x, *weights)
     queries, gates = (block.slice(both, first, size, 2 * size) for first in (0, size))
-    block.norm(queries, t.offset_norm(own, t.QUERY_NORM, size), in_place=True)
-    block.norm(keys, t.offset_norm(own, t.KEY_NORM, size), in_place=True)
+    block.rms_norm(queries, t.offset_norm(own, t.QUERY_NORM, size), in_place=True)
+    block.rms_norm(keys, t.offset_norm(own, t.KEY_NORM, size), in_place=True)
     out = block.activate(gates, SIGMOID, block.attend(heads, queries, keys, values))
-    block.multiply(out, own.linear(t.OUTPUT, x.width, rows), add_to=block.stream)
+    block.matmul(out, own.linear(t.OUTPUT, x.width, rows), add_to=block.stream)
 
 
-def _experts(block: Block, own: Reader, x: Value, c: Config) -> None:
+def _experts(block: Block, own: CheckpointReader, x: Value, c: Config) -> None:
     gate = own.take(SHARED_GATE, *((x.width,) if own.rank(SHARED_GATE) == 1 else (1, x.width)))
-    logits, share = block.multiply_each(
+    logits, share = block.matmul_each(
         x,
         read_router(own, "mlp.gate", c.num_experts, x.width),
         Linear(replace(gate, shape=(1, x.width)), is_precise=True),
@@ -96,11 +96,11 @@ def _experts(block: Block, own: Reader, x: Value, c: Config) -> None:
     shared = block.mlp(x, t.read_mlp(own, x.width, c.shared_expert_intermediate_size, SHARED))
     block.add(block.activate(share, SIGMOID, shared), block.stream)
     experts = read_experts(own, c.num_experts, x.width, c.moe_intermediate_size)
-    block.mix(x, logits, Mixture(experts, c.num_experts_per_tok), add_to=block.stream)
+    block.moe(x, logits, MoE(experts, c.num_experts_per_tok), add_to=block.stream)
 
 
-def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint, GGUF_KEYS)
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint, GGUF_KEYS)
     c = reader.parse(reader.raw, Config)
     if c.draft_layers >= c.num_hidden_layers:
         raise reader.unusable("it has only the layers that predict drafts; use the main file")
@@ -109,21 +109,21 @@ def describe(checkpoint: Checkpoint) -> Model:
     reader.skip(("mtp.", "mtp."))
     c = msgspec.structs.replace(c, num_hidden_layers=c.num_hidden_layers - c.draft_layers)
     heads, width = t.read_heads(reader, c, partial_rotary_factor=0.25), c.hidden_size
-    shape = Recurrence(
+    shape = GatedDeltaNet(
         *(c.linear_num_key_heads, c.linear_num_value_heads, c.linear_key_head_dim),
         c.linear_value_dim // c.linear_num_value_heads or c.linear_value_head_dim,
         c.linear_conv_kernel_dim,
         cycles_keys=reader.is_gguf,
     )
 
-    def layer(block: Block, own: Reader) -> None:
-        x = block.norm(block.stream, t.offset_norm(own, t.ATTENTION_NORM, width))
+    def layer(block: Block, own: CheckpointReader) -> None:
+        x = block.rms_norm(block.stream, t.offset_norm(own, t.ATTENTION_NORM, width))
         listed = c.recurrent_layers[block.layer :]
         if listed[0] if listed else not c.is_full(block.layer, c.full_attention_interval):
             _delta_net(block, own, x, shape)
         else:
             _gated_attention(block, own, x, heads)
-        x = block.norm(block.stream, t.offset_norm(own, t.POST_ATTENTION_NORM, width))
+        x = block.rms_norm(block.stream, t.offset_norm(own, t.POST_ATTENTION_NORM, width))
         if c.num_experts:
             _experts(block, own, x, c)
         else:

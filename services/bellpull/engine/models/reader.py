@@ -46,8 +46,8 @@ GGUF_ROPE_KEYS = {
 }
 
 
-class Reader:
-    """It notices any tensor that the family leaves behind."""
+class CheckpointReader:
+    """Remembers which tensors were taken, so that `finish` can refuse a model that has more."""
 
     def __init__(self, checkpoint: Checkpoint, gguf_keys: dict[str, str] | None = None) -> None:
         self.path = checkpoint.path
@@ -89,13 +89,13 @@ class Reader:
     def unusable(self, reason: str) -> SetupError:
         return SetupError(f"{self.path} has an unusable configuration: {reason}")
 
-    def at(self, prefix: str) -> "Reader":
-        """A view of the tensors whose names start so."""
+    def at(self, prefix: str) -> "CheckpointReader":
+        """A view of the tensors whose names start with `prefix`."""
         view = copy(self)
         view._prefix = prefix
         return view
 
-    def layer(self, number: int) -> "Reader":
+    def layer(self, number: int) -> "CheckpointReader":
         return self.at(f"{self._prefix}{'blk' if self.is_gguf else 'layers'}.{number}.")
 
     def _name(self, name: Name, suffix: str) -> str:
@@ -132,12 +132,12 @@ class Reader:
         return Linear(self.take(name, rows, columns), bias)
 
     def skip(self, start: Name = ("", "")) -> None:
-        """Takes all the tensors whose names go on like this, for no use."""
+        """Lets `finish` pass over the tensors whose names begin with `start`."""
         start_ = self._name(start, "")
         self._taken.update(name for name in self._tensors if name.startswith(start_))
 
     def finish(self) -> None:
-        """A norm or an expert that was left out would give fluent nonsense."""
+        """Refuses tensors that were not taken, since leaving one out gives fluent nonsense."""
         own = (name for name in self._tensors if name.startswith(self._prefix))
         for name in own:
             if name not in self._taken and not name.endswith("rotary_emb.inv_freq"):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bellpull.engine.models.program import Rope
-from bellpull.engine.models.reader import HeadSize, Positive, Reader, Size
+from bellpull.engine.models.reader import CheckpointReader, HeadSize, Positive, Size
 
 DIVISORS = ("", "rope_freqs")  # how GGUF stores Llama 3's scaling, and Gemma 4's
 
@@ -30,7 +30,9 @@ class RopeConfig(msgspec.Struct):
     mscale_all_dim: Positive | None = None
 
 
-def rope_config(reader: Reader, layer_type: str = "full_attention", **defaults: Any) -> RopeConfig:
+def rope_config(
+    reader: CheckpointReader, layer_type: str = "full_attention", **defaults: Any
+) -> RopeConfig:
     """Older configurations have `rope_scaling` and `type`, and keep the base outside."""
     raw = reader.raw
     inner = reader.section(raw, "rope_parameters") or reader.section(raw, "rope_scaling")
@@ -82,8 +84,8 @@ def make_rope(c: RopeConfig, head_size: int) -> Rope:
     return Rope(frequencies.tolist(), _yarn_scale(c) if c.rope_type == "yarn" else 1.0)
 
 
-def read_rope(reader: Reader, head_size: int, **defaults: Any) -> Rope:
-    """That of the layers with full attention."""
+def read_rope(reader: CheckpointReader, head_size: int, **defaults: Any) -> Rope:
+    """The RoPE of the layers with full attention."""
     rope = make_rope(rope_config(reader, **defaults), head_size)
     if reader.is_gguf and reader.has(DIVISORS):
         divisors = reader.take(DIVISORS, len(rope.frequencies)).floats()

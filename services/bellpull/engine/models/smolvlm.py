@@ -14,13 +14,13 @@ from bellpull.engine.models.program import (
     Block,
     Heads,
     Linear,
-    Model,
+    ModelGraph,
     Program,
     Rope,
     Value,
-    Vision,
+    VisionTower,
 )
-from bellpull.engine.models.reader import Count, LayerCount, Positive, Reader, Size
+from bellpull.engine.models.reader import CheckpointReader, Count, LayerCount, Positive, Size
 
 COLOURS = 3
 _FOR_EACH_COLOUR = msgspec.Meta(min_length=COLOURS, max_length=COLOURS)
@@ -54,28 +54,28 @@ class Preprocessing(msgspec.Struct):
     image_std: Annotated[list[Positive], _FOR_EACH_COLOUR]
 
 
-def _norm(block: Block, own: Reader, name: str) -> Value:
+def _norm(block: Block, own: CheckpointReader, name: str) -> Value:
     weight, bias = (
         own.vector((name, ""), block.stream.width, suffix=s) for s in (".weight", ".bias")
     )
-    return block.norm(block.stream, weight, bias)
+    return block.layer_norm(block.stream, weight, bias)
 
 
-def _layer(block: Block, own: Reader, v: EncoderConfig) -> None:
+def _layer(block: Block, own: CheckpointReader, v: EncoderConfig) -> None:
     width, hidden, count = v.hidden_size, v.intermediate_size, v.num_attention_heads
     heads = Heads(count, count, max(1, width // count), Rope([]), causal=False)
     x = _norm(block, own, "layer_norm1")
-    projected = block.multiply_each(x, *t.read_projections(own, width, width, width))
-    # Nothing reads a layer's keys after it, so all layers use the first one's room.
+    projected = block.matmul_each(x, *t.read_projections(own, width, width, width))
+    # Nothing reads a layer's keys after it, so all layers share the first one's KV cache.
     x = block.attend(heads, *projected, cache=next(iter(block.program.caches), None))
-    block.multiply(x, own.linear(("self_attn.out_proj", ""), width, width), add_to=block.stream)
-    x = block.multiply(_norm(block, own, "layer_norm2"), own.linear(("mlp.fc1", ""), hidden, width))
+    block.matmul(x, own.linear(("self_attn.out_proj", ""), width, width), add_to=block.stream)
+    x = block.matmul(_norm(block, own, "layer_norm2"), own.linear(("mlp.fc1", ""), hidden, width))
     down = own.linear(("mlp.fc2", ""), width, hidden)
-    block.multiply(block.activate(x, GELU), down, add_to=block.stream)
+    block.matmul(block.activate(x, GELU), down, add_to=block.stream)
 
 
-def _encoder(reader: Reader, c: Config) -> Model:
-    """Its tokens are the patches' positions."""
+def _encoder(reader: CheckpointReader, c: Config) -> ModelGraph:
+    """The encoder's tokens are the patches' positions, and its input embeddings their pixels."""
     v, own = c.vision_config, reader.at("model.vision_model.")
     width, edge, merged = v.hidden_size, v.patch_size, c.scale_factor**2
     if v.image_size % (edge * c.scale_factor):
@@ -87,18 +87,18 @@ def _encoder(reader: Reader, c: Config) -> Model:
     name = ("embeddings.patch_embedding", "")
     filters = replace(own.take(name, width, COLOURS, edge, edge), shape=(width, inputs))
     weights = Linear(filters, own.vector(name, width, suffix=".bias"))
-    entry.multiply(entry.inject(entry.new(inputs)), weights, add_to=entry.stream)
+    entry.matmul(entry.input_embeddings(entry.new(inputs)), weights, add_to=entry.stream)
     layers = [Block(program, number) for number in range(v.num_hidden_layers)]
     for block in layers:
         _layer(block, reader.at("model.vision_model.encoder.").layer(block.layer), v)
-    x = exit_.fold(_norm(exit_, own, "post_layernorm"), merged)
+    x = exit_.merge_rows(_norm(exit_, own, "post_layernorm"), merged)
     name = ("model.connector.modality_projection.proj", "")
-    out = exit_.multiply(x, reader.at("").linear(name, c.hidden_size, x.width))
+    out = exit_.matmul(x, reader.at("").linear(name, c.hidden_size, x.width))
     own.finish()
-    return Model(program, entry, layers, exit_, out, patches, is_encoder=True)
+    return ModelGraph(program, entry, layers, exit_, out, patches, is_encoder=True)
 
 
-def _preprocessing(reader: Reader) -> Preprocessing:
+def _preprocessing(reader: CheckpointReader) -> Preprocessing:
     for name in ("preprocessor_config.json", "processor_config.json"):
         if (path := reader.path / name).exists():
             try:
@@ -109,10 +109,10 @@ def _preprocessing(reader: Reader) -> Preprocessing:
     raise reader.unusable("preprocessor_config.json is missing; download the whole model folder")
 
 
-def describe(checkpoint: Checkpoint) -> Model:
-    reader = Reader(checkpoint)
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint)
     c, p = reader.parse(reader.raw, Config), _preprocessing(reader)
-    vision = Vision(
+    vision = VisionTower(
         encoder=_encoder(reader, c),
         tile_edge=c.vision_config.image_size,
         patch_edge=c.vision_config.patch_size,
@@ -123,5 +123,7 @@ def describe(checkpoint: Checkpoint) -> Model:
         deviation=p.image_std,
     )
     layer = llama.layers(reader, c)
-    model = t.decoder(reader, c, layer, after_embedding=lambda entry: entry.inject(entry.stream))
+    model = t.decoder(
+        reader, c, layer, after_embedding=lambda entry: entry.input_embeddings(entry.stream)
+    )
     return replace(model, vision=vision)

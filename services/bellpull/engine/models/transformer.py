@@ -6,14 +6,23 @@ from typing import Any, Literal
 import msgspec
 
 from bellpull import _core
-from bellpull.engine.models.program import Block, Heads, Linear, Mlp, Model, Program, Value, Vector
+from bellpull.engine.models.program import (
+    Block,
+    Heads,
+    Linear,
+    Mlp,
+    ModelGraph,
+    Program,
+    Value,
+    Vector,
+)
 from bellpull.engine.models.reader import (
+    CheckpointReader,
     Count,
     HeadSize,
     LayerCount,
     Name,
     Positive,
-    Reader,
     Size,
 )
 from bellpull.engine.models.rope import read_rope
@@ -23,7 +32,7 @@ FINAL_NORM = ("norm", "output_norm")
 HEADS = (("lm_head", "output"), ("language_model.lm_head", "output"))
 ATTENTION_NORM = ("input_layernorm", "attn_norm")
 MLP_NORM = ("post_attention_layernorm", "ffn_norm")
-# Where GGUF keeps the name that transformers gives it.
+# For families in which GGUF uses this name and not "ffn_norm".
 POST_ATTENTION_NORM = ("post_attention_layernorm", "post_attention_norm")
 QUERY = ("self_attn.q_proj", "attn_q")
 KEY = ("self_attn.k_proj", "attn_k")
@@ -64,15 +73,15 @@ class Config(msgspec.Struct, kw_only=True):
         return (layer + 1) % period == 0
 
 
-def read_heads(reader: Reader, c: Config, **rope_defaults: Any) -> Heads:
+def read_heads(reader: CheckpointReader, c: Config, **rope_defaults: Any) -> Heads:
     count = c.num_attention_heads
     size = c.head_dim or min(max(1, c.hidden_size // count), 1 << 16)
     rope = read_rope(reader, size, **rope_defaults)
     return Heads(count, c.num_key_value_heads or count, size, rope)
 
 
-def read_projections(own: Reader, width: int, queries: int, keys: int) -> list[Linear]:
-    """Of the queries, the keys and the values."""
+def read_projections(own: CheckpointReader, width: int, queries: int, keys: int) -> list[Linear]:
+    """The matrices of the queries, the keys and the values, whether stored apart or joined."""
     parts = ((QUERY, 0, queries), (KEY, queries, keys), (VALUE, queries + keys, keys))
     if own.has(QUERY) or not own.has(JOINED):
         return [own.linear(name, rows, width) for name, _, rows in parts]
@@ -91,7 +100,7 @@ def _unpair(linear: Linear, size: int) -> Linear:
 
 def attention(
     block: Block,
-    own: Reader,
+    own: CheckpointReader,
     x: Value,
     heads: Heads,
     *,
@@ -100,19 +109,19 @@ def attention(
     head_norms: Sequence[Vector] = (),
     sinks: Vector | None = None,
 ) -> Value:
-    """`paired` says that the rows which RoPE turns together are side by side."""
+    """`paired` says that the file has the two rows of each RoPE pair side by side."""
     rows = heads.queries * heads.size
     weights = read_projections(own, x.width, rows, heads.keys * heads.size)
     if paired:
         weights[:2] = (_unpair(linear, heads.size) for linear in weights[:2])
-    projected = block.multiply_each(x, *weights)
+    projected = block.matmul_each(x, *weights)
     for value, norm in zip(projected, head_norms, strict=False):
-        block.norm(value, norm, in_place=True)
+        block.rms_norm(value, norm, in_place=True)
     attended = block.attend(heads, *projected, sinks=sinks)
-    return block.multiply(attended, own.linear(OUTPUT, x.width, rows), add_to)
+    return block.matmul(attended, own.linear(OUTPUT, x.width, rows), add_to)
 
 
-def read_mlp(own: Reader, width: int, hidden: int, names: Sequence[Name] = MLP) -> Mlp:
+def read_mlp(own: CheckpointReader, width: int, hidden: int, names: Sequence[Name] = MLP) -> Mlp:
     gate, up, down = names
     return Mlp(
         own.linear(gate, hidden, width),
@@ -121,22 +130,27 @@ def read_mlp(own: Reader, width: int, hidden: int, names: Sequence[Name] = MLP) 
     )
 
 
-def offset_norm(reader: Reader, name: Name, size: int) -> Vector:
-    """For families whose folders hold a norm's weights less 1."""
+def offset_norm(reader: CheckpointReader, name: Name, size: int) -> Vector:
+    """For families whose folders hold a norm's weights minus 1. GGUF files have the 1 added."""
     stored = reader.vector(name, size)
     return stored if reader.is_gguf else stored.then(lambda weights: weights + 1)
 
 
+def _fingerprinted(heads: Heads) -> str:
+    """The text is hashed into the fingerprint, so a field must keep its first name in it."""
+    return repr(heads).replace("sliding_window=", "window=")
+
+
 def decoder(
-    reader: Reader,
+    reader: CheckpointReader,
     c: Config,
-    layer: Callable[[Block, Reader], None],
+    layer: Callable[[Block, CheckpointReader], None],
     *,
     embedding_scale: float = 1.0,
     final_norm: Vector | None = None,
     also_carried: Sequence[int] = (),
     after_embedding: Callable[[Block], object] | None = None,
-) -> Model:
+) -> ModelGraph:
     """An embedding, `layer` for each layer, a norm and the output head."""
     width = c.hidden_size
     program = Program.carrying([width, *also_carried], c.rms_norm_eps)
@@ -153,12 +167,12 @@ def decoder(
     name = next((name for name in HEADS if root.has(name)), HEADS[0])
     is_tied = not root.has(name) if reader.is_gguf else c.tie_word_embeddings
     head = Linear(embedding) if is_tied else root.linear(name, *embedding.shape)
-    normed = exit_.norm(exit_.stream, final_norm or reader.vector(FINAL_NORM, width))
-    logits = exit_.multiply(normed, head)
+    normed = exit_.rms_norm(exit_.stream, final_norm or reader.vector(FINAL_NORM, width))
+    logits = exit_.matmul(normed, head)
     if c.final_logit_softcapping:
         exit_.activate(logits, _core.Gating(_core.Activation.SOFT_CAP, c.final_logit_softcapping))
     reader.finish()
-    return Model(
+    return ModelGraph(
         *(program, entry, layers, exit_, logits, c.max_position_embeddings),
-        settings=repr((c, {repr(cache.heads): 0 for cache in program.caches})),
+        settings=repr((c, {_fingerprinted(cache.heads): 0 for cache in program.caches})),
     )

@@ -1,5 +1,5 @@
-// Attention over pages. A query's sums run in position order, and a position that it does not see
-// adds an exact zero, so its neighbours in the block cannot change its bits.
+// Paged attention. A query's sums run in position order, and a position that it does not see adds
+// an exact zero, so the other queries of its Segment cannot change its bits.
 #pragma once
 
 #include "backends/cpu/kernels/rowwise.h"
@@ -10,7 +10,7 @@ namespace {
 constexpr int kWide = kRegisters / 8;  // vectors per query
 constexpr int kStepTokens = kWide * kLanes;
 constexpr float kLargestHalf = 65504.0F;
-// Side by side, so that the inner loop needs one pointer for them all.
+// The queries lie side by side, so that the inner loop needs one pointer for them all.
 using Queries = float[kSegmentQueries][kMaxHeadSize];
 using Weights = float[kSegmentQueries][kSegmentTokens];
 
@@ -18,12 +18,14 @@ BELLPULL_INLINE Floats finite(const float* from) {
   return larger(smaller(widen(from), splat(kLargestHalf)), splat(-kLargestHalf));
 }
 
-// Of a run of a coded page's keys. The values' runs are numbered on from the keys'.
+// The scales of a run of dimensions in an int8 page. The keys' runs come first, then the values'.
 template <class Byte>
 BELLPULL_INLINE Byte* scales_of(Byte* head, ptrdiff_t head_size, ptrdiff_t run) {
   return head + ((head_size + run) * 2 * kPageTokens);
 }
-BELLPULL_INLINE int runs_of(int head_size) { return (head_size + kCodedRun - 1) / kCodedRun; }
+BELLPULL_INLINE int runs_of(int head_size) {
+  return (head_size + kQuantizedRun - 1) / kQuantizedRun;
+}
 
 // Writes one token's dimensions `stride` elements apart.
 void store_halves(const float* from, int head_size, Half* to, ptrdiff_t stride) {
@@ -35,8 +37,8 @@ void store_halves(const float* from, int head_size, Half* to, ptrdiff_t stride) 
 }
 
 void store_codes(const float* from, int head_size, int8_t* to, ptrdiff_t stride, Half* scales) {
-  for (int first = 0; first < head_size; first += kCodedRun, scales += kPageTokens) {
-    const int end = first + kCodedRun < head_size ? first + kCodedRun : head_size;
+  for (int first = 0; first < head_size; first += kQuantizedRun, scales += kPageTokens) {
+    const int end = first + kQuantizedRun < head_size ? first + kQuantizedRun : head_size;
     Floats peaks{};
     for (int d = first; d < end; d += kLanes) peaks = larger(magnitude(finite(from + d)), peaks);
     const float peak = largest(peaks);
@@ -52,10 +54,10 @@ void store_codes(const float* from, int head_size, int8_t* to, ptrdiff_t stride,
   }
 }
 
-void store_token(const float* key, const float* value, int head_size, int token, bool coded,
-                 uint8_t* head) {
+void store_kv(const float* key, const float* value, int head_size, int token, bool quantized,
+              uint8_t* head) {
   const ptrdiff_t values = ptrdiff_t{kPageTokens + token} * head_size;
-  if (!coded) {
+  if (!quantized) {
     auto* halves = reinterpret_cast<Half*>(head);
     store_halves(key, head_size, halves + token, kPageTokens);
     store_halves(value, head_size, halves + values, 1);
@@ -75,7 +77,7 @@ struct Seen {
   int end;
 };
 
-// Outside them the nearest page stands in; those scores are masked afterwards.
+// For a token outside `seen`, the nearest page stands in; such scores are masked afterwards.
 BELLPULL_INLINE const uint8_t* page_at(const Segment& s, Seen seen, int token) {
   token = token < seen.first ? seen.first : token;
   return s.head +
@@ -85,7 +87,7 @@ BELLPULL_INLINE const uint8_t* page_at(const Segment& s, Seen seen, int token) {
 template <class Element, int Q>
 BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen seen, int token,
                                 Weights& scores) {
-  constexpr bool kCoded = sizeof(Element) == 1;
+  constexpr bool kQuantized = sizeof(Element) == 1;
   constexpr int kPages = (kStepTokens + kPageTokens - 1) / kPageTokens;
   const uint8_t* pages[kWide];
   const uint8_t* ahead[kPages];
@@ -102,17 +104,18 @@ BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen s
     BELLPULL_UNROLL
     for (int v = 0; v < kWide; ++v) {
       key[v] = row_of(reinterpret_cast<const Element*>(pages[v]) + (d * kPageTokens), v);
-      if constexpr (kCoded) {
-        if (d % kCodedRun == 0) {
+      if constexpr (kQuantized) {
+        if (d % kQuantizedRun == 0) {
           scales[v] = row_of(
-              reinterpret_cast<const Half*>(scales_of(pages[v], s.head_size, d / kCodedRun)), v);
+              reinterpret_cast<const Half*>(scales_of(pages[v], s.head_size, d / kQuantizedRun)),
+              v);
         }
         key[v] *= scales[v];
       }
     }
-    // These strides cover a page's keys and values.
+    // Over all dimensions, these strides cover the next page's keys and values.
     BELLPULL_UNROLL
-    for (const uint8_t* next : ahead) prefetch(next + (d * (kCoded ? 34 : 64)));
+    for (const uint8_t* next : ahead) prefetch(next + (d * (kQuantized ? 34 : 64)));
     BELLPULL_UNROLL
     for (int q = 0; q < Q; ++q) {
       const Floats query = splat(queries[q][d]);
@@ -127,12 +130,12 @@ BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen s
   }
 }
 
-// For V vectors of dimensions from `d`.
+// Reads the values' scales for V vectors of dimensions from `d`.
 template <int V>
 BELLPULL_INLINE void read_value_scales(const uint8_t* page, int head_size, int d,
                                        float (&scales)[V][kPageTokens]) {
   for (int v = 0; v < V; ++v) {
-    const int run = runs_of(head_size) + ((d + (v * kLanes)) / kCodedRun);
+    const int run = runs_of(head_size) + ((d + (v * kLanes)) / kQuantizedRun);
     const auto* halves = reinterpret_cast<const Half*>(scales_of(page, head_size, run));
     for (int i = 0; i < kPageTokens; i += kLanes) store(&scales[v][i], widen(halves + i));
   }
@@ -140,13 +143,13 @@ BELLPULL_INLINE void read_value_scales(const uint8_t* page, int head_size, int d
 
 template <class Element, int Q, int V>
 void weigh(const Segment& s, Seen seen, const Weights& weights, int d, Partial* out) {
-  constexpr bool kCoded = sizeof(Element) == 1;
+  constexpr bool kQuantized = sizeof(Element) == 1;
   Floats sums[Q][V] = {};
   const ptrdiff_t head_size = s.head_size;
   for (int start = seen.first / kPageTokens * kPageTokens; start < seen.end; start += kPageTokens) {
     const uint8_t* page = page_at(s, seen, start);
     [[maybe_unused]] alignas(64) float scales[V][kPageTokens];
-    if constexpr (kCoded) read_value_scales(page, s.head_size, d, scales);
+    if constexpr (kQuantized) read_value_scales(page, s.head_size, d, scales);
     const Element* values = reinterpret_cast<const Element*>(page) + (kPageTokens * head_size) + d;
     const int count = start + kPageTokens < seen.end ? kPageTokens : seen.end - start;
     for (ptrdiff_t token = 0; token < count; ++token, values += head_size) {
@@ -154,7 +157,7 @@ void weigh(const Segment& s, Seen seen, const Weights& weights, int d, Partial* 
       BELLPULL_UNROLL
       for (int v = 0; v < V; ++v) {
         value[v] = widen(values + (v * kLanes));
-        if constexpr (kCoded) value[v] *= scales[v][token];
+        if constexpr (kQuantized) value[v] *= scales[v][token];
       }
       BELLPULL_UNROLL
       for (int q = 0; q < Q; ++q) {
@@ -202,7 +205,7 @@ void attend_with(const Segment& s, Partial* out) {
 
 void attend(const Segment& s, Partial* out) {
   with_count<kSegmentQueries>(s.count, [&]<int Q>(Count<Q>) {
-    s.coded ? attend_with<int8_t, Q>(s, out) : attend_with<Half, Q>(s, out);
+    s.quantized ? attend_with<int8_t, Q>(s, out) : attend_with<Half, Q>(s, out);
   });
 }
 

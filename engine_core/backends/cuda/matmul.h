@@ -1,20 +1,20 @@
-// Lays matrix products out over blocks.
+// Builds one launch of the matmul kernel, for up to kMaxMatmuls matrices that share an input.
 #pragma once
 
 #include "backends/cuda/rows.h"
 
 namespace bellpull::cuda {
 
-class Products {
+class MatmulLaunch {
  public:
-  Products(const DeviceRows& in, bool add) {
+  MatmulLaunch(const DeviceRows& in, bool add) {
     args_.in = in.view();
     args_.rows = in.count();
     args_.pairs_per_row = 1;
     args_.add = add ? 1 : 0;
   }
 
-  // Makes the one product that follows a gate, whose values are these.
+  // Makes the one matrix that is then pushed a gate projection, with `up` beside it.
   void gate(const MatrixView& up, const Gating& gating) {
     args_.weights[1] = up;
     args_.gated = 1;
@@ -32,7 +32,7 @@ class Products {
   void push(const MatrixView& weights, const RowsView& out) {
     const int matrices = 1 + args_.gated;
     const int slices = slices_for(weights, matrices);
-    blocks_ += units_for(strips_of(weights), kWarps / (slices * matrices));
+    blocks_ += ceil_div(strips_of(weights), kWarps / (slices * matrices));
     args_.weights[count_] = weights;
     args_.outs[count_] = out;
     args_.slices[count_] = slices;
@@ -40,24 +40,24 @@ class Products {
   }
 
   void launch(Queue& queue, int row_blocks) const {
-    queue.launch(kMultiply, dim3(row_blocks, blocks_), kThreads, args_);
+    queue.launch(kMatmul, dim3(row_blocks, blocks_), kThreads, args_);
   }
 
  private:
-  // The slices decide the order of the sums, so they depend on the matrix's shape and on nothing
-  // else: enough for a lone row to fill the largest GPUs, but each with a few tiles.
+  // How many warps split a strip's columns. That decides the order of the sums, so it depends on
+  // the matrix's shape alone: enough for one row to fill the largest GPUs, each with a few tiles.
   static int slices_for(const MatrixView& weights, int matrices) {
     constexpr int kEnoughWarps = 1024;
-    constexpr int kFewestTiles = 4;
+    constexpr int kMinTiles = 4;
     int slices = 1;
     while (slices * matrices < kWarps && strips_of(weights) * matrices * slices < kEnoughWarps &&
-           weights.tiles >= 2 * slices * kFewestTiles) {
+           weights.tiles >= 2 * slices * kMinTiles) {
       slices *= 2;
     }
     return slices;
   }
 
-  MultiplyArgs args_{};
+  MatmulArgs args_{};
   int count_ = 0;
   int blocks_ = 0;
 };

@@ -1,4 +1,4 @@
-#include "model/decoder.h"
+#include "model/model_stage.h"
 
 #include <algorithm>
 #include <limits>
@@ -15,6 +15,11 @@ namespace {
 // Bounds the logits held at once when a whole prompt is scored.
 constexpr size_t kLogitRows = 32;
 
+bool has_state(const Steps& steps) {
+  return std::ranges::any_of(
+      steps, [](const AnyStep& s) { return std::holds_alternative<step::GatedDeltaNet>(s); });
+}
+
 WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
   int inputs = std::numeric_limits<int>::max();
   for (const AnyStep& step : spec.entry) {
@@ -22,11 +27,10 @@ WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
       inputs = std::min(inputs, embed->table.rows);
   }
   int sliding_window = 0;
-  for (const KvShape& kv : spec.caches) sliding_window = std::max(sliding_window, kv.window);
-  bool is_recurrent = false;
-  for (const Steps& layer : spec.layers) {
-    for (const AnyStep& step : layer) is_recurrent |= std::holds_alternative<step::Recur>(step);
-  }
+  for (const KvShape& kv : spec.caches)
+    sliding_window = std::max(sliding_window, kv.sliding_window);
+  const bool is_recurrent =
+      has_state(spec.entry) || has_state(spec.exit) || std::ranges::any_of(spec.layers, has_state);
   require(!is_recurrent || pools.states > 0, "a model with recurrent layers needs states");
   return {
       {pools.pages, sliding_window > 0 ? pools.sliding_pages : 0, is_recurrent ? pools.states : 0},
@@ -43,8 +47,8 @@ std::vector<int> output_rows(const Window& window) {
   return rows;
 }
 
-void run_all(const Program::Ops& ops, Window& window) {
-  for (const Program::Op& op : ops) {
+void run_all(const CompiledProgram::Ops& ops, Window& window) {
+  for (const CompiledProgram::Op& op : ops) {
     op.run(window);
     Progress::note();
   }
@@ -52,8 +56,8 @@ void run_all(const Program::Ops& ops, Window& window) {
 
 }  // namespace
 
-Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
-                 const Pools& pools, int expert_slots, const OnLoaded& on_loaded)
+ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
+                       const Pools& pools, int expert_slots, const OnLoaded& on_loaded)
     : backend_(std::move(backend)),
       limits_(limits_of(spec, pools)),
       program_(*backend_, spec, on_loaded),
@@ -77,13 +81,13 @@ Decoder::Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int fi
     if (!is_encoder_) find_tail(spec);
   }
   program_.allocate(pools, expert_slots);
-  backend_->settle();
+  backend_->synchronize();
 }
 
-void Decoder::find_tail(const ModelSpec& spec) {
+void ModelStage::find_tail(const ModelSpec& spec) {
   std::set<int> live{0};
   while (!body_.empty() && !body_.back().needs_every_row) {
-    const Program::Op& op = *tail_.insert(tail_.begin(), std::move(body_.back()));
+    const CompiledProgram::Op& op = *tail_.insert(tail_.begin(), std::move(body_.back()));
     body_.pop_back();
     for (const int index : op.writes) live.erase(index);
     live.insert(op.reads.begin(), op.reads.end());
@@ -93,14 +97,14 @@ void Decoder::find_tail(const ModelSpec& spec) {
     narrowed_.emplace_back(index, backend_->make_rows(spec.widths[index]));
 }
 
-void Decoder::receive(Window& window) {
+void ModelStage::receive(Window& window) {
   for (int index = 0; index < std::ssize(window.handoffs); ++index) {
     backend_->receive(window.handoffs[index], *program_.rows(index));
   }
   window.handoffs.clear();
 }
 
-void Decoder::run(Window& window) {
+void ModelStage::run(Window& window) {
   program_.copy(window.copies);
   if (window.rows() == 0) {
     backend_->finish(window.timings.back());
@@ -121,7 +125,7 @@ void Decoder::run(Window& window) {
   program_.finish(window);
 }
 
-void Decoder::sample(Window& window) {
+void ModelStage::sample(Window& window) {
   const std::vector<int> rows = output_rows(window);
   if (std::ssize(rows) < window.rows()) {
     for (auto& [index, spare] : narrowed_) {
@@ -132,7 +136,7 @@ void Decoder::sample(Window& window) {
   run_all(tail_, window);
 
   const bool in_batches = rows.size() > kLogitRows;
-  std::unique_ptr<Rows>& all = narrowed_[0].second;
+  std::unique_ptr<RowBuffer>& all = narrowed_[0].second;
   if (in_batches) std::swap(program_.rows(0), all);
   auto next = window.outputs.begin();
   for (size_t start = 0; start < rows.size(); start += kLogitRows) {
@@ -147,7 +151,7 @@ void Decoder::sample(Window& window) {
                                   [&](const Output& o) { return o.row > batch.back(); });
     // A device puts its work off, and should do it now, while the masks are being made.
     if (std::any_of(next, end, [](const Output& o) { return o.mask_slot != nullptr; }))
-      backend_->settle();
+      backend_->synchronize();
     await_masks(window, {next, end}, limits_.output_vocabulary);
     backend_->sample(*program_.rows(output_), batch, {next, end}, window.keep_logits);
     next = end;

@@ -1,4 +1,4 @@
-// Attention over pages.
+// RoPE and paged attention.
 //
 // A context is cut into segments at fixed positions. Each has a softmax of its own, and they are
 // folded together in order, whether one block does them all or each has its own. A position that
@@ -10,27 +10,28 @@ namespace {
 
 constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
 constexpr int kOctets = kBundleQueries / 8;
-// Squares that a warp loads before it uses the first: as many as fit in its registers.
+// A square is 16 tokens by 16 dimensions. A warp loads as many at a time as fit in its registers.
 #if defined(__CUDA_ARCH__) && 800 <= __CUDA_ARCH__ && __CUDA_ARCH__ <= 900
 constexpr int kAhead = 8;
 #else
 constexpr int kAhead = 4;
 #endif
-constexpr int kWarpSquares = kMostHeadSize / kSquare / kWarps;
+constexpr int kWarpSquares = kMaxHeadSize / kSquare / kWarps;
 
-// Dimension i turns with i + pairs.
-__device__ __forceinline__ void turn(const StoreArgs& a, const float* head, int pair, int position,
-                                     float& x, float& y) {
+// Dimension i rotates with dimension i + rope_pairs.
+__device__ __forceinline__ void rope(const RopeAndStoreArgs& a, const float* head, int pair,
+                                     int position, float& x, float& y) {
   float sine = 0;
   float cosine = 0;
   sincosf(static_cast<float>(position) * a.frequencies[pair], &sine, &cosine);
   const float before = head[pair];
-  const float after = head[pair + a.turned_pairs];
-  x = ((before * cosine) - (after * sine)) * a.turn_scale;
-  y = ((after * cosine) + (before * sine)) * a.turn_scale;
+  const float after = head[pair + a.rope_pairs];
+  x = ((before * cosine) - (after * sine)) * a.rope_scale;
+  y = ((after * cosine) + (before * sine)) * a.rope_scale;
 }
 
-__global__ void __launch_bounds__(kThreads) store(const __grid_constant__ StoreArgs a) {
+__global__ void __launch_bounds__(kThreads)
+    rope_and_store(const __grid_constant__ RopeAndStoreArgs a) {
   const int row = block_x();
   const int size = a.cache.head_size;
   const SpanView span = a.spans[a.row_spans[row]];
@@ -39,8 +40,8 @@ __global__ void __launch_bounds__(kThreads) store(const __grid_constant__ StoreA
   const int stored = index - (width_of(a.queries) / size);
   if (stored < 0) {
     float* head = a.queries.floats + offset_of(a.queries, row, index * size);
-    for (int pair = lane_index(); pair < a.turned_pairs; pair += kLanes) {
-      turn(a, head, pair, position, head[pair], head[pair + a.turned_pairs]);
+    for (int pair = lane_index(); pair < a.rope_pairs; pair += kLanes) {
+      rope(a, head, pair, position, head[pair], head[pair + a.rope_pairs]);
     }
     return;
   }
@@ -53,16 +54,16 @@ __global__ void __launch_bounds__(kThreads) store(const __grid_constant__ StoreA
                       is_values);
   for (int dimension = lane_index(); dimension < round_up(size, kLanes); dimension += kLanes) {
     float value = dimension < size ? head[dimension] : 0;
-    if (!is_values && dimension < 2 * a.turned_pairs) {
+    if (!is_values && dimension < 2 * a.rope_pairs) {
       float other = 0;
-      turn(a, head, dimension % a.turned_pairs, position, value, other);
-      if (dimension >= a.turned_pairs) value = other;
+      rope(a, head, dimension % a.rope_pairs, position, value, other);
+      if (dimension >= a.rope_pairs) value = other;
     }
     part.write(position % kPageTokens, dimension, value);
   }
 }
 
-// What a fold keeps of the values so far, and adds of the next segment's.
+// When two segments' softmaxes are merged: the factors of the values so far, and of the next ones.
 struct Shares {
   float kept, added;
 
@@ -102,7 +103,7 @@ struct Query {
 
 // Rows are padded so that a warp's reads and writes fall in different banks.
 struct Shared {
-  alignas(4) uint16_t queries[kBundleQueries][kMostHeadSize + 8];
+  alignas(4) uint16_t queries[kBundleQueries][kMaxHeadSize + 8];
   alignas(4) uint16_t weights[kBundleQueries][kSegmentTokens + 8];
   float scores[kBundleQueries][kSegmentTokens + 4];
   int pages[kSegmentPages];
@@ -114,9 +115,9 @@ using Sums = float[kOctets][4];
 
 // sums += (squares [first, end), which `read` gives) * (those columns of each query's `rows`)
 template <int Stride, class Read>
-__device__ __forceinline__ void multiply_squares(int first, int end, const Read& read,
-                                                 const uint16_t (&rows)[kBundleQueries][Stride],
-                                                 int queries, Sums& sums) {
+__device__ __forceinline__ void matmul_squares(int first, int end, const Read& read,
+                                               const uint16_t (&rows)[kBundleQueries][Stride],
+                                               int queries, Sums& sums) {
   for (; first < end; first += kAhead) {
     uint4 squares[kAhead];
 #pragma unroll
@@ -151,7 +152,7 @@ __device__ __forceinline__ void score(const AttendArgs& a, int queries, Position
   for (int page = pages.first + warp_index(); page < pages.end; page += kWarps) {
     const PagePart keys(a.cache, shared.pages[page], block_y(), false);
     Sums sums = {};
-    multiply_squares(
+    matmul_squares(
         0, a.cache.head_size / kSquare, [&](int square) { return keys.read(square); },
         shared.queries, queries, sums);
     for_sums(queries, [&](int octet, int i, int query, int token) {
@@ -160,7 +161,7 @@ __device__ __forceinline__ void score(const AttendArgs& a, int queries, Position
   }
 }
 
-// By one warp.
+// The softmax of one query's scores in a segment. A whole warp calls it.
 __device__ __forceinline__ Softmax weigh(const float* scores, Positions seen, uint16_t* weights) {
   auto sees = [&](int token) { return seen.first <= token && token < seen.end; };
   float peak = kLowest;
@@ -181,8 +182,8 @@ __device__ __forceinline__ void weigh_all(const AttendArgs& a, const Bundle& bun
                                           Shared& shared) {
   for (int index = warp_index(); index < bundle.count; index += kWarps) {
     const Query query(a, bundle, index);
-    const Positions seen =
-        seen_by(bundle.span, query.row - bundle.span.first_row, a.cache.window, a.causal != 0);
+    const Positions seen = seen_by(bundle.span, query.row - bundle.span.first_row,
+                                   a.cache.sliding_window, a.causal != 0);
     const Softmax next =
         weigh(shared.scores[index], {seen.first - start, seen.end - start}, shared.weights[index]);
     if (lane_index() != 0) continue;
@@ -214,7 +215,7 @@ __device__ __forceinline__ void add_values(const AttendArgs& a, const Bundle& bu
     auto read = [&](int page) {
       return PagePart(a.cache, shared.pages[page], block_y(), true).read(square);
     };
-    multiply_squares(pages.first, pages.end, read, shared.weights, bundle.count, sums);
+    matmul_squares(pages.first, pages.end, read, shared.weights, bundle.count, sums);
     for_sums(bundle.count, [&](int octet, int i, int query, int) {
       float& value = folded[own][octet][i];
       value =
@@ -227,7 +228,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ At
   __shared__ Shared shared;
   const Bundle bundle = a.bundles[block_x()];
   const int size = a.cache.head_size;
-  const Positions seen = seen_by(bundle, a.group, a.cache.window, a.causal != 0);
+  const Positions seen = seen_by(bundle, a.group, a.cache.sliding_window, a.causal != 0);
   const int first = ((seen.first / kSegmentTokens) + block_z()) * kSegmentTokens;
   const int end = a.partials == nullptr ? seen.end : min(seen.end, first + kSegmentTokens);
   if (first >= end) return;
@@ -242,7 +243,7 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ At
   Sums folded[kWarpSquares] = {};
   for (int start = first; start < end; start += kSegmentTokens) {
     const Positions pages{max(seen.first - start, 0) / kPageTokens,
-                          min(units_for(seen.end - start, kPageTokens), kSegmentPages)};
+                          min(ceil_div(seen.end - start, kPageTokens), kSegmentPages)};
     if (const int page = thread_index(); pages.first <= page && page < pages.end) {
       shared.pages[page] = a.pages[bundle.span.first_page + (start / kPageTokens) + page];
     }
@@ -268,12 +269,12 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ At
   });
 }
 
-__global__ void __launch_bounds__(kMostHeadSize) merge(const __grid_constant__ AttendArgs a) {
+__global__ void __launch_bounds__(kMaxHeadSize) merge(const __grid_constant__ AttendArgs a) {
   const Bundle bundle = a.bundles[block_x()];
   const int size = a.cache.head_size;
   if (block_z() >= bundle.count || thread_index() >= size) return;
-  const Positions seen = seen_by(bundle, a.group, a.cache.window, a.causal != 0);
-  const int segments = units_for(seen.end, kSegmentTokens) - (seen.first / kSegmentTokens);
+  const Positions seen = seen_by(bundle, a.group, a.cache.sliding_window, a.causal != 0);
+  const int segments = ceil_div(seen.end, kSegmentTokens) - (seen.first / kSegmentTokens);
   const Query query(a, bundle, block_z());
   Softmax so_far = query.start(a);
   float value = 0;
@@ -287,7 +288,7 @@ __global__ void __launch_bounds__(kMostHeadSize) merge(const __grid_constant__ A
 
 }  // namespace
 
-const Kernel<StoreArgs> kStore{address_of(store)};
+const Kernel<RopeAndStoreArgs> kRopeAndStore{address_of(rope_and_store)};
 const Kernel<AttendArgs> kAttend{address_of(attend)};
 const Kernel<AttendArgs> kMerge{address_of(merge)};
 

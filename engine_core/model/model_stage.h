@@ -11,12 +11,12 @@
 
 namespace bellpull {
 
-// Layers [first, end) of a model, with their weights and their share of the cache.
-class Decoder final : public Stage {
+// Layers [first, end) of a language model or an image encoder, with their weights and KV cache.
+class ModelStage final : public Stage {
  public:
   // `on_loaded` is called after each matrix, and may throw to give up.
-  Decoder(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
-          const Pools& pools, int expert_slots, const OnLoaded& on_loaded);
+  ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
+             const Pools& pools, int expert_slots, const OnLoaded& on_loaded);
 
   [[nodiscard]] WindowLimits limits() const override { return limits_; }
   void receive(Window& window) override;
@@ -29,14 +29,15 @@ class Decoder final : public Stage {
 
   std::unique_ptr<Backend> backend_;
   WindowLimits limits_;
-  Program program_;
+  CompiledProgram program_;
   bool is_last_, is_encoder_;
   int carried_;
   int output_;
-  // The tail is the end of the last layer. Only rows that are drawn from pass through it.
-  Program::Ops body_, tail_, exit_;
-  // The registers that the tail reads, each with a spare of its width.
-  std::vector<std::pair<int, std::unique_ptr<Rows>>> narrowed_;
+  // The tail is what follows the last op that needs every row, such as the last MLP. Only rows that
+  // have outputs pass through it, and then through the exit.
+  CompiledProgram::Ops body_, tail_, exit_;
+  // The registers that the tail reads, each with a spare buffer to gather those rows into.
+  std::vector<std::pair<int, std::unique_ptr<RowBuffer>>> narrowed_;
 };
 
 }  // namespace bellpull

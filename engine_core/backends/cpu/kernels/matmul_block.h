@@ -1,5 +1,5 @@
-// A few rows against some tiles, with all sums in registers. Each output is one chain of sums over
-// the columns in order, so how rows are blocked and columns are cut cannot change its bits.
+// The matmul's micro-kernel: a few rows against some tiles, with all sums in registers. Each output
+// is one chain of sums over the columns in order, so no split of the work changes its bits.
 #pragma once
 
 #include "backends/cpu/kernels/quantize.h"
@@ -17,18 +17,18 @@ struct Pass {
   const uint8_t* tiles;
   size_t count;
   const void* in;
-  ptrdiff_t in_stride;   // Blocks from tile to tile, or floats from row to row
+  ptrdiff_t in_stride;   // ActivationBlocks from tile to tile, or floats from row to row
   const float* carried;  // [row][32]: the sums over earlier columns, if there are any
   float* out;
   ptrdiff_t out_stride;
   bool add;
-  // It prefetches from here on, `step` bytes for each tile.
+  // The kernel prefetches from `ahead` on, `step` bytes for each tile.
   const uint8_t* ahead;
   ptrdiff_t step;
 };
 
-// A pass prefetches from several places at once, because the processor follows each within its
-// page, and so has more lines on their way than the prefetches alone can.
+// A pass prefetches in several streams, because the processor's own prefetcher then follows each
+// within its page, and more cache lines are on their way than the instructions alone would ask for.
 constexpr int kStreamLines = 3;  // for each tile
 template <int Lines>
 constexpr int kStreams = (Lines + kStreamLines - 1) / kStreamLines;
@@ -49,10 +49,10 @@ BELLPULL_INLINE void fetch_ahead(Ahead ahead, int quad) {
   }
 }
 
-// Adds one scale's worth of a tile.
+// Adds one part of a tile: the columns that share a scale.
 template <class L, int R, int Lines>
 BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words levels, int output,
-                              int part, const Block* in, Ahead ahead) {
+                              int part, const ActivationBlock* in, Ahead ahead) {
   constexpr int kPartQuads = kQuads / L::kParts;
   Ints sums[R][kVectors];
   BELLPULL_UNROLL
@@ -119,14 +119,14 @@ BELLPULL_INLINE void for_vectors(const Use& use) {
 
 // R rows against kOutputs of the strip's rows from `output`.
 template <class L, int R, int Lines>
-[[gnu::noinline]] void multiply_block(const Pass& p, int output) {
+[[gnu::noinline]] void matmul_block(const Pass& p, int output) {
   Floats totals[R][kVectors] = {};
   if (p.carried != nullptr) {
     for_vectors<R>([&](int r, int v) {
       totals[r][v] = widen(p.carried + (r * kTile) + output + (v * kLanes));
     });
   }
-  // The results' lines are often with another core, or in memory.
+  // The results' cache lines are often with another core, or in memory, so they are fetched early.
   for_vectors<R>([&](int r, int v) {
     __builtin_prefetch(p.out + output + (r * p.out_stride) + (v * kLanes), 1);
   });
@@ -135,9 +135,9 @@ template <class L, int R, int Lines>
   const ptrdiff_t step = p.step;
   const ptrdiff_t stride = p.in_stride;
   const size_t count = p.count;
-  if constexpr (L::kCoded) {
+  if constexpr (L::kQuantized) {
     const Words levels = levels_of<L>(p.strip);
-    const auto* in = static_cast<const Block*>(p.in);
+    const auto* in = static_cast<const ActivationBlock*>(p.in);
     const ptrdiff_t each = (step + kStreams<Lines> - 1) / kStreams<Lines>;
     const ptrdiff_t apart = each * static_cast<ptrdiff_t>(count);
     for (size_t index = 0; index < count; ++index, ahead += each, in += stride) {
@@ -161,9 +161,9 @@ template <class L, int R, int Lines>
   });
 }
 
-// Adds the columns that the quantiser took out of rows [row, end). `zero` is kZeroOf's.
+// Adds the outliers (see strip.h) of rows [row, end). `zero` is kZeroOf the weights' own layout.
 template <class L>
-[[gnu::noinline]] void add_outliers(const StripProduct& p, const uint8_t* strip, int zero, int row,
+[[gnu::noinline]] void add_outliers(const StripMatmul& p, const uint8_t* strip, int zero, int row,
                                     int end) {
   const Ints start = splat(kMagicBits - (zero * kOutlierCode));
   const Words levels = levels_of<L>(strip);

@@ -1,4 +1,4 @@
-// Every matrix product, at every number of rows: one kernel, and so one arithmetic.
+// Every matmul, for prefill and decode alike: one kernel, so that both give a row the same bits.
 //
 // A warp multiplies one strip's slice, which is every so many tiles, by up to 32 rows. Weights are
 // the 16-row operand of `mma`, so a lone row of activations is padded to 8 and not to 16. The
@@ -11,8 +11,8 @@ namespace {
 constexpr int kOctets = kBlockRows / 8;
 constexpr int kSumsStride = kTile + 4;  // which puts a warp's writes in different banks
 
-// Tiles that a warp has under way, which is what keeps memory busy. It is as many as fit in the
-// registers of two blocks.
+// How many tiles a warp loads ahead, which keeps memory busy: as many as fit in the registers of
+// two blocks.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
 constexpr int kCodedAhead = 2;
 #else
@@ -28,8 +28,8 @@ struct Inputs {
   int rows;
 };
 
-// Both operands take a lane's first four columns for one `mma` and the rest for the next. That is
-// not the order that `mma` thinks, but it pairs the same columns.
+// Both operands give a lane's first four columns to one `mma` and the rest to the next. That is not
+// the order that `mma` documents, but it pairs the same columns, so the sum is the same.
 template <Layout L>
 __device__ __forceinline__ void accumulate(const TileReader<L>& reader, const MatrixView& matrix,
                                            int strip, int slice, int slices, const Inputs& in,
@@ -39,7 +39,7 @@ __device__ __forceinline__ void accumulate(const TileReader<L>& reader, const Ma
   const uint8_t* next = tile_at(matrix, strip, slice);
   const int step = slices * matrix.tile_bytes;
   const uint4* columns = in.start + (slice * 4);
-  int left = units_for(matrix.tiles - slice, slices);
+  int left = ceil_div(matrix.tiles - slice, slices);
 #pragma unroll
   for (int i = 0; i < kAhead; ++i, next += step) {
     if (i < left) reader.load(next, ahead[i]);
@@ -74,26 +74,26 @@ __device__ __forceinline__ void accumulate(const TileReader<L>& reader, const Ma
 struct Work {
   const MatrixView* matrices;
   const int* pairs;  // or null
-  int product;
+  int matrix_index;
   int first_row, rows;
   int first_strip;
   int slices;
-  int team;  // the warps of one strip, or of a gate's and its values'
+  int strip_warps;  // of one strip, or of a gate's strip and the up projection's together
 
   [[nodiscard]] __device__ __forceinline__ int row(int index) const {
     return pairs == nullptr ? first_row + index : pairs[first_row + index];
   }
 };
 
-__device__ __forceinline__ Work find_work(const MultiplyArgs& a) {
+__device__ __forceinline__ Work find_work(const MatmulArgs& a) {
   Work work{};
-  while (block_y() >= a.ends[work.product]) ++work.product;
-  work.slices = a.slices[work.product];
-  work.team = work.slices * (a.gated != 0 ? 2 : 1);
-  const int first_block = work.product == 0 ? 0 : a.ends[work.product - 1];
-  work.first_strip = (block_y() - first_block) * (kWarps / work.team);
+  while (block_y() >= a.ends[work.matrix_index]) ++work.matrix_index;
+  work.slices = a.slices[work.matrix_index];
+  work.strip_warps = work.slices * (a.gated != 0 ? 2 : 1);
+  const int first_block = work.matrix_index == 0 ? 0 : a.ends[work.matrix_index - 1];
+  work.first_strip = (block_y() - first_block) * (kWarps / work.strip_warps);
   if (a.batches == nullptr) {
-    work.matrices = &a.weights[work.product];
+    work.matrices = &a.weights[work.matrix_index];
     work.first_row = block_x() * kBlockRows;
     work.rows = min(kBlockRows, a.rows - work.first_row);
   } else {
@@ -108,13 +108,13 @@ __device__ __forceinline__ Work find_work(const MultiplyArgs& a) {
 
 using Partials = float[kWarps][kBlockRows][kSumsStride];
 
-__device__ __forceinline__ void multiply_slice(const MultiplyArgs& a, const Work& work,
-                                               Partials& partials) {
+__device__ __forceinline__ void matmul_slice(const MatmulArgs& a, const Work& work,
+                                             Partials& partials) {
   const int warp = warp_index();
   const int g = lane_index() / 4;
   const int t = lane_index() % 4;
-  const MatrixView& matrix = work.matrices[warp % work.team / work.slices];
-  const int strip = work.first_strip + (warp / work.team);
+  const MatrixView& matrix = work.matrices[warp % work.strip_warps / work.slices];
+  const int strip = work.first_strip + (warp / work.strip_warps);
   if (strip >= strips_of(matrix)) return;
 
   Inputs in{reinterpret_cast<const uint4*>(a.in.halves) + t, {}, work.rows};
@@ -138,17 +138,17 @@ __device__ __forceinline__ void multiply_slice(const MultiplyArgs& a, const Work
 }
 
 // A warp takes one row of one strip at a time, with an output for each lane.
-__device__ __forceinline__ void add_slices(const MultiplyArgs& a, const Work& work,
+__device__ __forceinline__ void add_slices(const MatmulArgs& a, const Work& work,
                                            const Partials& partials) {
-  const RowsView& out = a.outs[work.product];
-  for (int item = warp_index(); item < kWarps / work.team * work.rows; item += kWarps) {
+  const RowsView& out = a.outs[work.matrix_index];
+  for (int item = warp_index(); item < kWarps / work.strip_warps * work.rows; item += kWarps) {
     const int strip = item / work.rows;
     const int index = item % work.rows;
     const int column = ((work.first_strip + strip) * kTile) + lane_index();
     if (column >= width_of(out)) continue;
     auto total = [&](int part) {
       const MatrixView& matrix = work.matrices[part];
-      const int first = (strip * work.team) + (part * work.slices);
+      const int first = (strip * work.strip_warps) + (part * work.slices);
       float sum = 0;
       for (int slice = 0; slice < work.slices; ++slice) {
         sum += partials[first + slice][index][lane_index()];
@@ -164,12 +164,12 @@ __device__ __forceinline__ void add_slices(const MultiplyArgs& a, const Work& wo
   }
 }
 
-__global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ MultiplyArgs a) {
+__global__ void __launch_bounds__(kThreads, 2) matmul(const __grid_constant__ MatmulArgs a) {
   __shared__ Partials partials;
   {
     const Work work = find_work(a);
     if (work.rows == 0) return;
-    multiply_slice(a, work, partials);
+    matmul_slice(a, work, partials);
   }
   __syncthreads();
   add_slices(a, find_work(a), partials);  // found anew, which spares the loop some registers
@@ -177,6 +177,6 @@ __global__ void __launch_bounds__(kThreads, 2) multiply(const __grid_constant__ 
 
 }  // namespace
 
-const Kernel<MultiplyArgs> kMultiply{address_of(multiply)};
+const Kernel<MatmulArgs> kMatmul{address_of(matmul)};
 
 }  // namespace bellpull::cuda

@@ -1,4 +1,4 @@
-// One instruction set's products. They are slow to compile, so they have a file of their own.
+// One instruction set's matmul kernels. They are slow to compile, so they have a file of their own.
 #pragma once
 
 #include "backends/cpu/strip.h"
@@ -6,6 +6,6 @@
 namespace bellpull::cpu::BELLPULL_SET {
 
 void quantize(const Quantization& row);
-void multiply(const StripProduct& product);
+void matmul(const StripMatmul& operands);
 
 }  // namespace bellpull::cpu::BELLPULL_SET

@@ -1,4 +1,4 @@
-#include "runtime/team.h"
+#include "runtime/thread_pool.h"
 
 #include <pthread.h>
 
@@ -11,8 +11,8 @@
 namespace bellpull {
 namespace {
 
-// Longer than the gaps between a window's operations; short enough to leave the core to the
-// gateway between windows.
+// How long a worker spins before it sleeps: longer than the gaps between a window's operations, and
+// short enough to leave the core to the gateway between windows.
 constexpr int64_t kSpinNs = 100'000;
 constexpr uint64_t kFirstUnit = 1ULL << 32U;
 
@@ -36,7 +36,7 @@ clockid_t cpu_clock(pthread_t thread) {
 }  // namespace
 
 template <class Ready>
-void Team::Signal::wait(const Ready& ready) {
+void ThreadPool::Signal::wait(const Ready& ready) {
   if (ready()) return;
   const int64_t deadline = now_ns() + kSpinNs;
   do {
@@ -51,7 +51,7 @@ void Team::Signal::wait(const Ready& ready) {
   --sleepers_;
 }
 
-void Team::Signal::notify() {
+void ThreadPool::Signal::notify() {
   if (sleepers_ == 0) return;
   // A sleeper holds the mutex from its last look at the condition until it is asleep.
   mutex_.lock();
@@ -59,15 +59,15 @@ void Team::Signal::notify() {
   wake_.notify_all();
 }
 
-void Team::use_share(float share) { process_share() = share; }
+void ThreadPool::use_share(float share) { process_share() = share; }
 
-Team::Team(int size)
-    : ranges_(std::max(size, 1)), working_(this->size()), clocks_{cpu_clock(pthread_self())} {
+ThreadPool::ThreadPool(int size)
+    : ranges_(std::max(size, 1)), active_(this->size()), clocks_{cpu_clock(pthread_self())} {
   try {
-    for (int member = 1; member < size; ++member) {
-      threads_.emplace_back([this, member, progress = Progress::of_this_thread()] {
+    for (int worker = 1; worker < size; ++worker) {
+      threads_.emplace_back([this, worker, progress = Progress::of_this_thread()] {
         Progress::of_this_thread() = progress;
-        serve(member);
+        serve(worker);
       });
       clocks_.push_back(cpu_clock(threads_.back().native_handle()));
     }
@@ -77,64 +77,64 @@ Team::Team(int size)
   }
 }
 
-Team::~Team() { stop(); }
+ThreadPool::~ThreadPool() { stop(); }
 
-void Team::stop() {
+void ThreadPool::stop() {
   stopping_ = true;
   job_posted_.notify();
-  called_back_.notify();
+  reactivated_.notify();
   for (std::thread& thread : threads_) thread.join();
 }
 
-int64_t Team::cpu_ns() const {
+int64_t ThreadPool::cpu_ns() const {
   int64_t total = 0;
   for (const clockid_t clock : clocks_) total += now_ns(clock);
   return total / size();
 }
 
-// Returns how many members work on the next job.
-int Team::muster() {
+// Returns how many workers work on the next job.
+int ThreadPool::active_workers() {
   const float share = process_share().load(std::memory_order_relaxed);
   const int wanted =
       std::clamp(static_cast<int>(std::lround(share * static_cast<float>(size()))), 1, size());
-  if (wanted != working_.load(std::memory_order_relaxed)) {
-    working_ = wanted;
-    called_back_.notify();
+  if (wanted != active_.load(std::memory_order_relaxed)) {
+    active_ = wanted;
+    reactivated_.notify();
   }
   return wanted;
 }
 
-void Team::share(int tasks, const void* work, Call call) {
+void ThreadPool::distribute(int tasks, const void* work, Call call) {
   work_ = work;
   call_ = call;
   unfinished_ = tasks;
   const auto count = static_cast<uint64_t>(tasks);
-  const auto members = static_cast<uint64_t>(working_.load());
-  for (uint64_t member = 0; member < members; ++member) {
-    const uint64_t first = ((count * member) + members - 1) / members;
-    const uint64_t end = ((count * (member + 1)) + members - 1) / members;
-    ranges_[member].bounds.store((first * kFirstUnit) + end, std::memory_order_release);
+  const auto workers = static_cast<uint64_t>(active_.load());
+  for (uint64_t worker = 0; worker < workers; ++worker) {
+    const uint64_t first = ((count * worker) + workers - 1) / workers;
+    const uint64_t end = ((count * (worker + 1)) + workers - 1) / workers;
+    ranges_[worker].bounds.store((first * kFirstUnit) + end, std::memory_order_release);
   }
   ++jobs_;
   job_posted_.notify();
-  drain(0);
+  run_tasks(0);
   job_done_.wait([&] { return unfinished_ == 0; });
   if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
 }
 
-void Team::serve(int member) {
+void ThreadPool::serve(int worker) {
   uint64_t seen = 0;
   while (true) {
     job_posted_.wait([&] { return jobs_ != seen || stopping_; });
-    // Not on `job_posted_`, or every job would wake it.
-    called_back_.wait([&] { return member < working_ || stopping_; });
+    // An inactive worker sleeps on a signal of its own, or every job would wake it.
+    reactivated_.wait([&] { return worker < active_ || stopping_; });
     if (stopping_) return;
     seen = jobs_;
-    drain(member);
+    run_tasks(worker);
   }
 }
 
-int Team::claim(int range, bool from_front) {
+int ThreadPool::claim(int range, bool from_front) {
   std::atomic<uint64_t>& bounds = ranges_[range].bounds;
   uint64_t old = bounds.load(std::memory_order_relaxed);
   while (true) {
@@ -148,28 +148,28 @@ int Team::claim(int range, bool from_front) {
   }
 }
 
-int Team::after(int task, int member) const {
-  if (working_.load(std::memory_order_relaxed) == 1) return task + 1;
+int ThreadPool::next_task(int task, int worker) const {
+  if (active_.load(std::memory_order_relaxed) == 1) return task + 1;
   for (int offset = 0; offset < size(); ++offset) {
     const uint64_t bounds =
-        ranges_[(member + offset) % size()].bounds.load(std::memory_order_relaxed);
+        ranges_[(worker + offset) % size()].bounds.load(std::memory_order_relaxed);
     const auto first = static_cast<int>(bounds / kFirstUnit);
     const auto end = static_cast<int>(bounds % kFirstUnit);
     if (offset == 0 && first < end) return first;
-    // Of a few that are left, their owner will have taken all by then.
+    // A range's owner will have taken its last two tasks before this worker is done.
     if (first + 2 < end) return end - 1;
   }
   return -1;
 }
 
 // A claimed task keeps its job alive until it is counted, which makes `work_` safe to read.
-void Team::drain(int member) {
+void ThreadPool::run_tasks(int worker) {
   int done = 0;
   for (int offset = 0; offset < size(); ++offset) {
-    const int range = (member + offset) % size();
+    const int range = (worker + offset) % size();
     for (int task = claim(range, offset == 0); task >= 0; task = claim(range, offset == 0)) {
       try {
-        call_(work_, task, member);
+        call_(work_, task, worker);
       } catch (...) {
         const std::scoped_lock lock(error_mutex_);
         error_ = std::current_exception();

@@ -14,43 +14,43 @@
 
 namespace bellpull {
 
-// Persistent threads that share out numbered tasks. The thread that makes it is member 0.
+// Persistent threads that share out numbered tasks. The thread that makes it is worker 0.
 //
-// A job ends when its tasks are done, not when every member has turned up, so a member that the
-// system has descheduled holds up one task at most. Each member works forwards through a range of
-// its own, which keeps its reads sequential, and then takes from the end of the others' ranges.
-class Team {
+// A job ends when its tasks are done, not when every worker has turned up, so a worker that the
+// system has descheduled holds up one task at most. Each worker goes forwards through a range of
+// its own, which keeps its reads sequential, and then steals from the end of the others' ranges.
+class ThreadPool {
  public:
-  explicit Team(int size);
-  Team(const Team&) = delete;
-  Team& operator=(const Team&) = delete;
-  ~Team();
+  explicit ThreadPool(int size);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
 
-  // Leaves cores to other processes: from its next job on, every team in this one works with this
-  // share of its members, and at least one. No result depends on it.
+  // Leaves cores to other processes: from its next job on, every pool in this process uses only
+  // this share of its workers, and at least one. No result depends on the share.
   static void use_share(float share);
 
   [[nodiscard]] int size() const { return static_cast<int>(ranges_.size()); }
-  // Processor time used so far, per member.
+  // Processor time used so far, per worker.
   [[nodiscard]] int64_t cpu_ns() const;
 
-  // Calls work(task, member) for each task in [0, tasks), and rethrows what a task threw.
+  // Calls work(task, worker) for each task in [0, tasks), and rethrows what a task threw.
   template <class Work>
   void run(int tasks, const Work& work) {
-    if (muster() == 1 || tasks <= 1) {
+    if (active_workers() == 1 || tasks <= 1) {
       for (int task = 0; task < tasks; ++task) {
         work(task, 0);
         Progress::note();
       }
       return;
     }
-    share(tasks, &work, [](const void* erased, int task, int member) {
-      (*static_cast<const Work*>(erased))(task, member);
+    distribute(tasks, &work, [](const void* erased, int task, int worker) {
+      (*static_cast<const Work*>(erased))(task, worker);
     });
   }
 
-  // For a member at `task`: the one that it will take next unless another does first, or -1.
-  [[nodiscard]] int after(int task, int member) const;
+  // The task that a worker will take after `task`, unless it is stolen first, or -1.
+  [[nodiscard]] int next_task(int task, int worker) const;
 
  private:
   using Call = void (*)(const void*, int, int);
@@ -71,21 +71,21 @@ class Team {
     std::condition_variable wake_;
   };
 
-  int muster();
-  void share(int tasks, const void* work, Call call);
-  void serve(int member);
-  void drain(int member);
+  int active_workers();
+  void distribute(int tasks, const void* work, Call call);
+  void serve(int worker);
+  void run_tasks(int worker);
   int claim(int range, bool from_front);
   void stop();
 
   std::vector<Range> ranges_;
   const void* work_ = nullptr;
   Call call_ = nullptr;
-  std::atomic<int> working_;  // members; the others sleep
+  std::atomic<int> active_;  // how many workers take tasks; the others sleep
   std::atomic<uint64_t> jobs_{0};
   std::atomic<int> unfinished_{0};
   std::atomic<bool> stopping_{false};
-  Signal job_posted_, job_done_, called_back_;
+  Signal job_posted_, job_done_, reactivated_;
   std::mutex error_mutex_;
   std::exception_ptr error_;
   std::vector<std::thread> threads_;

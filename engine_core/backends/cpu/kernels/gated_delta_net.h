@@ -1,5 +1,4 @@
-// Gated DeltaNet. Rows advance the state one at a time, so a prompt and decoding give the same
-// bits.
+// Gated DeltaNet. Rows advance the state one at a time, so prefill and decode give the same bits.
 #pragma once
 
 #include "backends/cpu/kernels/rowwise.h"
@@ -7,7 +6,7 @@
 namespace bellpull::cpu {
 namespace {
 
-void convolve(const Convolution& c) {
+void conv1d(const Conv1d& c) {
   const ptrdiff_t last = (c.taps - 1) * c.channels;
   for (float* row = c.rows; row != c.rows + (c.count * c.row_stride); row += c.row_stride) {
     for (int i = 0; i < c.size; i += kLanes) {
@@ -17,7 +16,7 @@ void convolve(const Convolution& c) {
         total = fma(widen(c.history + at), widen(c.weights + at), total);
         store(c.history + at, at + c.channels < last ? widen(c.history + at + c.channels) : newest);
       }
-      store(row + i, damp(total, total));
+      store(row + i, times_sigmoid(total, total));
     }
     if (c.length == 0) continue;
     const float factor = c.length / __builtin_sqrtf(squares_about(0, row, c.size) + 1e-6F);
@@ -27,7 +26,7 @@ void convolve(const Convolution& c) {
 
 // V vectors of the state's columns, which stay in the first-level cache for all the rows.
 template <int V>
-void recur_columns(const Recurrence& r, int column) {
+void delta_rule_columns(const DeltaRule& r, int column) {
   float* state = r.state + (ptrdiff_t{column} * r.key_size);
   for (ptrdiff_t row = 0; row < r.count; ++row) {
     const float* keys = r.keys + (row * r.row_stride);
@@ -63,13 +62,13 @@ void recur_columns(const Recurrence& r, int column) {
   }
 }
 
-void recur(const Recurrence& r) {
+void delta_rule(const DeltaRule& r) {
   constexpr int kAtOnce = 4;
   int column = 0;
   for (; column + (kAtOnce * kLanes) <= r.value_size; column += kAtOnce * kLanes) {
-    recur_columns<kAtOnce>(r, column);
+    delta_rule_columns<kAtOnce>(r, column);
   }
-  for (; column < r.value_size; column += kLanes) recur_columns<1>(r, column);
+  for (; column < r.value_size; column += kLanes) delta_rule_columns<1>(r, column);
 }
 
 }  // namespace

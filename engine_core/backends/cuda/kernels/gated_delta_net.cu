@@ -1,18 +1,19 @@
-// Gated DeltaNet, as RecurrentSpec describes it. A span's rows go one after another, so a prompt
+// Gated DeltaNet, as model/spec.h describes it. A span's rows go one after another, so prefill
 // leaves the state that decoding the same tokens would.
 #include "backends/cuda/kernels/common.cuh"
 
 namespace bellpull::cuda {
 namespace {
 
-constexpr int kLaneKeys = kMostHeadSize / kLanes;
+constexpr int kLaneKeys = kMaxHeadSize / kLanes;
 
-__device__ __forceinline__ float* state_of(const RecurArgs& a, const SpanView& span) {
+__device__ __forceinline__ float* state_of(const GatedDeltaNetArgs& a, const SpanView& span) {
   return a.states + (span.state * a.state_stride);
 }
 
 // A thread has one channel.
-__global__ void __launch_bounds__(kMostHeadSize) convolve(const __grid_constant__ RecurArgs a) {
+__global__ void __launch_bounds__(kMaxHeadSize)
+    conv1d(const __grid_constant__ GatedDeltaNetArgs a) {
   __shared__ float sums[kLanes];
   const SpanView span = a.spans[block_x()];
   const int head = block_y();
@@ -24,11 +25,11 @@ __global__ void __launch_bounds__(kMostHeadSize) convolve(const __grid_constant_
   float* history = state_of(a, span);
 
   // The newest row is last, however many taps there are.
-  const int unused = kMostTaps - a.taps;
-  float weights[kMostTaps] = {};
-  float rows[kMostTaps] = {};
+  const int unused = kMaxTaps - a.taps;
+  float weights[kMaxTaps] = {};
+  float rows[kMaxTaps] = {};
 #pragma unroll
-  for (int i = 0; i < kMostTaps; ++i) {
+  for (int i = 0; i < kMaxTaps; ++i) {
     if (!has_channel || i < unused) continue;
     weights[i] = a.convolution[((i - unused) * channels) + channel];
     if (i > unused && span.position > 0) rows[i] = history[((i - unused - 1) * channels) + channel];
@@ -37,9 +38,9 @@ __global__ void __launch_bounds__(kMostHeadSize) convolve(const __grid_constant_
   for (int row = span.first_row; row < span.first_row + span.rows; ++row) {
     float value = 0;
 #pragma unroll
-    for (int i = 0; i < kMostTaps; ++i) {
+    for (int i = 0; i < kMaxTaps; ++i) {
       if (!has_channel || i < unused) continue;
-      rows[i] = i + 1 < kMostTaps ? rows[(i + 1) % kMostTaps] : get(a.in, row, channel);
+      rows[i] = i + 1 < kMaxTaps ? rows[(i + 1) % kMaxTaps] : get(a.in, row, channel);
       value += weights[i] * rows[i];
     }
     value *= sigmoid(value);
@@ -47,14 +48,15 @@ __global__ void __launch_bounds__(kMostHeadSize) convolve(const __grid_constant_
     if (has_channel) a.in.floats[offset_of(a.in, row, channel)] = value;
   }
 #pragma unroll
-  for (int i = 0; i < kMostTaps; ++i) {
+  for (int i = 0; i < kMaxTaps; ++i) {
     if (has_channel && i > unused) history[((i - unused - 1) * channels) + channel] = rows[i];
   }
 }
 
 __device__ __forceinline__ float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
-__global__ void __launch_bounds__(kThreads, 2) recur(const __grid_constant__ RecurArgs a) {
+__global__ void __launch_bounds__(kThreads, 2)
+    delta_rule(const __grid_constant__ GatedDeltaNetArgs a) {
   const SpanView span = a.spans[block_x()];
   const int head = block_y();
   const int column = (head * a.value_size) + (block_z() * kWarps) + warp_index();
@@ -97,7 +99,7 @@ __global__ void __launch_bounds__(kThreads, 2) recur(const __grid_constant__ Rec
 
 }  // namespace
 
-const Kernel<RecurArgs> kConvolve{address_of(convolve)};
-const Kernel<RecurArgs> kRecur{address_of(recur)};
+const Kernel<GatedDeltaNetArgs> kConv1d{address_of(conv1d)};
+const Kernel<GatedDeltaNetArgs> kDeltaRule{address_of(delta_rule)};
 
 }  // namespace bellpull::cuda

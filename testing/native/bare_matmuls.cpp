@@ -1,4 +1,4 @@
-#include "backends/cpu/bare_products.h"
+#include "bare_matmuls.h"
 
 #include <algorithm>
 #include <chrono>
@@ -16,7 +16,7 @@ double seconds_for(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-Products::Job job_for(const TiledMatrix& matrix, HostRows& out, int first, int rows) {
+MatmulJob job_for(const TiledMatrix& matrix, HostRows& out, int first, int rows) {
   return {&matrix, nullptr, &out, first, rows};
 }
 
@@ -29,24 +29,25 @@ void make_up(HostRows& rows, int count) {
 
 }  // namespace
 
-BareProducts::BareProducts(const std::string& instruction_set, int threads)
-    : team_(threads), products_(kernels_for(instruction_set), team_) {}
+BareMatmuls::BareMatmuls(const std::string& instruction_set, int threads)
+    : thread_pool_(threads), matmul_(kernels_for(instruction_set), thread_pool_) {}
 
-int BareProducts::load(const TensorSource& source) {
-  held_.emplace_back(arena_.take(TiledMatrix::bytes_of(source)), source).matrix.fill(source, team_);
+int BareMatmuls::load(const TensorSource& source) {
+  held_.emplace_back(arena_.take(TiledMatrix::bytes_of(source)), source)
+      .matrix.fill(source, thread_pool_);
   return static_cast<int>(held_.size()) - 1;
 }
 
-std::vector<float> BareProducts::weights(int matrix) const {
-  const Held& held = held_.at(matrix);
+std::vector<float> BareMatmuls::weights(int matrix) const {
+  const Loaded& held = held_.at(matrix);
   const size_t columns = held.columns;
   std::vector<float> all(held.rows * columns);
   for (int row = 0; row < held.rows; ++row) held.matrix.read_row(row, &all[row * columns]);
   return all;
 }
 
-std::vector<float> BareProducts::multiply(int matrix, std::span<const float> in) {
-  const Held& held = held_.at(matrix);
+std::vector<float> BareMatmuls::matmul(int matrix, std::span<const float> in) {
+  const Loaded& held = held_.at(matrix);
   if (in.empty() || in.size() % held.columns != 0) {
     throw std::invalid_argument("the input is not whole rows");
   }
@@ -54,43 +55,43 @@ std::vector<float> BareProducts::multiply(int matrix, std::span<const float> in)
   HostRows to(held.rows);
   from.resize(static_cast<int>(in.size() / held.columns));
   std::ranges::copy(in, from.row(0));
-  const Products::Job job = job_for(held.matrix, to, 0, from.count());
-  products_.run(from, {&job, 1}, false);
+  const MatmulJob job = job_for(held.matrix, to, 0, from.count());
+  matmul_.run(from, {&job, 1}, false);
   std::vector<float> out;
   for (int row = 0; row < to.count(); ++row)
     out.insert(out.end(), to.row(row), to.row(row) + held.rows);
   return out;
 }
 
-double BareProducts::run(const std::vector<Step>& steps) {
-  std::vector<std::pair<const HostRows*, std::vector<Products::Job>>> plan;
-  for (const Step& step : steps) {
-    const int columns = held_.at(std::get<0>(step.at(0))).columns;
+double BareMatmuls::run(const std::vector<Group>& groups) {
+  std::vector<std::pair<const HostRows*, std::vector<MatmulJob>>> plan;
+  for (const Group& group : groups) {
+    const int columns = held_.at(std::get<0>(group.at(0))).columns;
     HostRows& in = inputs_.try_emplace(columns, columns).first->second;
     auto& jobs = plan.emplace_back(&in, 0).second;
-    for (const auto& [matrix, first, rows] : step) {
-      const Held& held = held_.at(matrix);
+    for (const auto& [matrix, first, rows] : group) {
+      const Loaded& held = held_.at(matrix);
       if (held.columns != columns || first < 0 || rows < 1) {
-        throw std::invalid_argument("a step's matrices or rows do not fit together");
+        throw std::invalid_argument("a group's matrices or rows do not fit together");
       }
       make_up(in, first + rows);
       // Jobs on the same rows must not write to the same place.
-      const auto before = std::ranges::count(jobs, first, &Products::Job::first);
+      const auto before = std::ranges::count(jobs, first, &MatmulJob::first);
       HostRows& out = outputs_.try_emplace({held.rows, before}, held.rows).first->second;
       jobs.push_back(job_for(held.matrix, out, first, rows));
     }
   }
   return seconds_for([&] {
-    for (const auto& [in, jobs] : plan) products_.run(*in, jobs, false);
+    for (const auto& [in, jobs] : plan) matmul_.run(*in, jobs, false);
   });
 }
 
-double BareProducts::read_memory() {
+double BareMatmuls::read_memory() {
   constexpr ptrdiff_t kPieceBytes = 1 << 20;
-  constexpr size_t kStreams = 4;  // as in the products, several are faster than one
+  constexpr size_t kStreams = 4;  // as in the matmuls, several are faster than one
   std::vector<std::span<const uint8_t>> pieces;
   ptrdiff_t bytes = 0;
-  for (const Held& held : held_) {
+  for (const Loaded& held : held_) {
     const uint8_t* end = held.matrix.strip(held.matrix.strips());
     bytes += end - held.matrix.strip(0);
     for (const uint8_t* at = held.matrix.strip(0); at < end;
@@ -99,7 +100,7 @@ double BareProducts::read_memory() {
     }
   }
   return static_cast<double>(bytes) / seconds_for([&] {
-           team_.run(static_cast<int>(pieces.size()), [&](int task, int) {
+           thread_pool_.run(static_cast<int>(pieces.size()), [&](int task, int) {
              // One byte brings in its whole cache line.
              const volatile uint8_t* data = pieces[task].data();
              const size_t apart = pieces[task].size() / kStreams;

@@ -10,15 +10,16 @@
 
 namespace bellpull {
 
-// The mixture-of-experts MLPs of one stage's layers, and their counts. If all the experts are held,
-// the host does not need a layer's choices until the window has run.
-class Mixture {
+// One stage's mixture-of-experts layers, and the counts of their lookups. If all the experts are in
+// memory, the host need not wait for a layer's routing until the whole window has run.
+class MoELayers {
  public:
-  // `layers` must outlive it.
-  Mixture(Backend& backend, std::span<const MixtureSpec> layers, int expert_slots,
-          const std::function<void(const TensorSource&)>& on_loaded);
+  // `layers` must outlive this object.
+  MoELayers(Backend& backend, std::span<const MoESpec> layers, int expert_slots,
+            const std::function<void(const TensorSource&)>& on_loaded);
 
-  void run(int layer, const Rows& in, const Rows& logits, Rows& out, bool add, Window& window);
+  void run(int layer, const RowBuffer& in, const RowBuffer& logits, RowBuffer& out, bool add,
+           Window& window);
   // Call it after the last layer. The window then has every layer's demands and lookups.
   void finish(Window& window);
 

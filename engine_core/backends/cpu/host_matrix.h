@@ -3,15 +3,15 @@
 
 #include <vector>
 
-#include "backends/cpu/products.h"
+#include "backends/cpu/matmul.h"
 
 namespace bellpull::cpu {
 
 struct HostMatrix final : Matrix {
   explicit HostMatrix(uint8_t* data) : tiles(data) {}
 
-  void fill(const Linear& linear, Team& team) {
-    tiles.fill(linear.source, team);
+  void fill(const Linear& linear, ThreadPool& thread_pool) {
+    tiles.fill(linear.source, thread_pool);
     padded_bias = linear.bias ? *linear.bias : std::vector<float>();
     padded_bias.resize(round_up<size_t>(padded_bias.size(), kTile));
   }
@@ -23,20 +23,18 @@ struct HostMatrix final : Matrix {
   std::vector<float> padded_bias;
 };
 
-// The decoder only ever hands back what this back end made.
-inline HostRows& own(Rows& rows) { return static_cast<HostRows&>(rows); }
-inline const HostRows& own(const Rows& rows) { return static_cast<const HostRows&>(rows); }
+// Downcasts. They are safe because a stage only hands back what its own back end made.
+inline HostRows& own(RowBuffer& rows) { return static_cast<HostRows&>(rows); }
+inline const HostRows& own(const RowBuffer& rows) { return static_cast<const HostRows&>(rows); }
 inline const HostMatrix& own(const Matrix& matrix) {
   return static_cast<const HostMatrix&>(matrix);
 }
 
-using Job = Products::Job;
-
-inline Job plain_job(const Matrix& weights, Rows& out, int first, int rows) {
+inline MatmulJob plain_job(const Matrix& weights, RowBuffer& out, int first, int rows) {
   return {&own(weights).tiles, nullptr, &own(out), first, rows, own(weights).bias()};
 }
 
-inline Job gated_job(Job gate, const Matrix& up, const Gating& gating) {
+inline MatmulJob gated_job(MatmulJob gate, const Matrix& up, const Gating& gating) {
   gate.up = &own(up).tiles;
   gate.up_bias = own(up).bias();
   gate.gating = gating;

@@ -1,4 +1,4 @@
-#include "backends/cpu/products.h"
+#include "backends/cpu/matmul.h"
 
 #include <utility>
 
@@ -6,9 +6,9 @@ namespace bellpull::cpu {
 namespace {
 
 constexpr size_t kPanelBytes = 512U << 10U;
-constexpr int kFewestPanelRows = 24;
+constexpr int kMinPanelRows = 24;
 
-void add_bias(const StripProduct& p, const float* bias, int strip) {
+void add_bias(const StripMatmul& p, const float* bias, int strip) {
   for (ptrdiff_t row = 0; row < p.rows && bias != nullptr; ++row) {
     for (int i = 0; i < kTile; ++i) p.out[(row * p.out_stride) + i] += bias[(strip * kTile) + i];
   }
@@ -17,20 +17,21 @@ void add_bias(const StripProduct& p, const float* bias, int strip) {
 }  // namespace
 
 // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
-int Products::block_rows(int rows) const {
+int MatmulRunner::block_rows(int rows) const {
   const int blocks = (rows + kernels_.block_rows - 1) / kernels_.block_rows;
   return (rows + blocks - 1) / blocks;
 }
 
-void Products::cut(const HostRows& in, const Job& job) {
+void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
   const size_t row_bytes =
-      in.width() / kTile * (job.weights->coded() ? sizeof(Block) : kTile * sizeof(float));
+      in.width() / kTile *
+      (job.weights->quantized() ? sizeof(ActivationBlock) : kTile * sizeof(float));
   const int most =
-      std::clamp(static_cast<int>(kPanelBytes / row_bytes), kFewestPanelRows, kMostStripRows);
+      std::clamp(static_cast<int>(kPanelBytes / row_bytes), kMinPanelRows, kMaxStripRows);
   const int panels = (job.rows + most - 1) / most;
   const int step = round_up((job.rows + panels - 1) / panels, kernels_.block_rows);
   for (int done = 0; done < job.rows; done += step) {
-    Job part = job;
+    MatmulJob part = job;
     part.first += done;
     part.rows = std::min(step, job.rows - done);
     // Until the tasks are numbered, `first_task` keeps the order of the jobs.
@@ -38,8 +39,8 @@ void Products::cut(const HostRows& in, const Job& job) {
   }
 }
 
-int Products::operand_for(const TiledMatrix* weights, const Job& job) {
-  if (weights == nullptr || !weights->coded()) return -1;
+int MatmulRunner::operand_for(const TiledMatrix* weights, const MatmulJob& job) {
+  if (weights == nullptr || !weights->quantized()) return -1;
   auto index = static_cast<int>(operands_.size());
   for (int old = index - 1; old >= 0 && operands_[old].first == job.first; --old) {
     if (operands_[old].layout == weights->layout() && operands_[old].rows == job.rows) return old;
@@ -49,16 +50,16 @@ int Products::operand_for(const TiledMatrix* weights, const Job& job) {
   return index;
 }
 
-const HostRows& Products::gather(const HostRows& in, std::span<const int> picks) {
+const HostRows& MatmulRunner::gather(const HostRows& in, std::span<const int> picks) {
   if (!gathered_ || gathered_->width() != in.width()) gathered_.emplace(in.width());
   HostRows& rows = *gathered_;
   rows.resize(static_cast<int>(picks.size()));
-  for_rows(team_, rows.count(),
+  for_rows(thread_pool_, rows.count(),
            [&](int row) { std::copy_n(in.row(picks[row]), in.width(), rows.row(row)); });
   return rows;
 }
 
-void Products::list_uses(int tiles, std::span<const int> picks) {
+void MatmulRunner::list_uses(int tiles, std::span<const int> picks) {
   uses_.clear();
   for (const Operand& operand : operands_) {
     const int stride = block_rows(operand.rows);
@@ -78,15 +79,15 @@ void Products::list_uses(int tiles, std::span<const int> picks) {
   first_uses_.push_back(static_cast<int>(uses_.size()));
 }
 
-void Products::quantize(const HostRows& in, std::span<const int> picks) {
+void MatmulRunner::quantize(const HostRows& in, std::span<const int> picks) {
   const int tiles = in.width() / kTile;
-  Block* blocks = blocks_.reserve(operand_rows_ * tiles);
+  ActivationBlock* blocks = blocks_.reserve(operand_rows_ * tiles);
   Outliers* outliers = outliers_.reserve(operand_rows_);
   list_uses(tiles, picks);
-  for_rows(team_, static_cast<int>(first_uses_.size()) - 1, [&](int index) {
+  for_rows(thread_pool_, static_cast<int>(first_uses_.size()) - 1, [&](int index) {
     thread_local Scratch<float> scratch;
     const RowUse& first = uses_[first_uses_[index]];
-    Block* made = blocks + first.first_block;
+    ActivationBlock* made = blocks + first.first_block;
     kernels_.quantize({first.layout, in.row(first.source), tiles, scratch.reserve(in.width()),
                        outliers + first.at, made, first.stride});
     for (int other = first_uses_[index] + 1; other < first_uses_[index + 1]; ++other) {
@@ -99,21 +100,21 @@ void Products::quantize(const HostRows& in, std::span<const int> picks) {
   });
 }
 
-StripProduct Products::product(const HostRows& in, const Panel& panel, bool of_up,
-                               int strip) const {
-  const Job& job = panel.job;
+StripMatmul MatmulRunner::operands(const HostRows& in, const Panel& panel, bool of_up,
+                                   int strip) const {
+  const MatmulJob& job = panel.job;
   const TiledMatrix& weights = of_up ? *job.up : *job.weights;
-  StripProduct p{.layout = weights.layout(),
-                 .strip = weights.strip(strip),
-                 .next = nullptr,
-                 .tiles = weights.tiles(),
-                 .in = weights.coded() ? nullptr : in.row(job.first),
-                 .outliers = nullptr,
-                 .rows = job.rows,
-                 .block_rows = panel.block_rows,
-                 .out = job.out->row(job.first) + (ptrdiff_t{strip} * kTile),
-                 .out_stride = job.out->stride(),
-                 .add = false};
+  StripMatmul p{.layout = weights.layout(),
+                .strip = weights.strip(strip),
+                .next = nullptr,
+                .tiles = weights.tiles(),
+                .in = weights.quantized() ? nullptr : in.row(job.first),
+                .outliers = nullptr,
+                .rows = job.rows,
+                .block_rows = panel.block_rows,
+                .out = job.out->row(job.first) + (ptrdiff_t{strip} * kTile),
+                .out_stride = job.out->stride(),
+                .add = false};
   if (const int operand = panel.operands[of_up ? 1 : 0]; operand >= 0) {
     p.in = blocks_.data() + (operands_[operand].first_row * weights.tiles());
     p.outliers = outliers_.data() + operands_[operand].first_row;
@@ -121,61 +122,61 @@ StripProduct Products::product(const HostRows& in, const Panel& panel, bool of_u
   return p;
 }
 
-const Products::Panel& Products::panel_of(int task) const {
+const MatmulRunner::Panel& MatmulRunner::panel_of(int task) const {
   return *(std::ranges::upper_bound(panels_, task, {}, &Panel::first_task) - 1);
 }
 
-// A strip that another member multiplies would be fetched into the wrong core's cache.
-const uint8_t* Products::strip_after(int task, int member) const {
-  if (const int next = team_.after(task, member); 0 <= next && next < tasks_) {
+// What to prefetch. A strip that another worker will take would go to the wrong core's cache.
+const uint8_t* MatmulRunner::strip_after(int task, int worker) const {
+  if (const int next = thread_pool_.next_task(task, worker); 0 <= next && next < tasks_) {
     const Panel& panel = panel_of(next);
     return panel.job.weights->strip(next - panel.first_task);
   }
-  // A lone strip is a router's, and which matrix follows is for it to say.
-  if (member > 0 || tasks_ == 1) return nullptr;
+  // A matmul of one strip is an MoE router's, after which the next matrix is not yet known.
+  if (worker > 0 || tasks_ == 1) return nullptr;
   // Matrices lie in the order of their use, so past the very last strip comes the next one's first.
-  const Job& job = panels_.back().job;
+  const MatmulJob& job = panels_.back().job;
   const TiledMatrix& last = job.up == nullptr ? *job.weights : *job.up;
   return last.strip(last.strips());
 }
 
-void Products::run_task(const HostRows& in, int task, int member, bool add) const {
+void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) const {
   const Panel& panel = panel_of(task);
   const int strip = task - panel.first_task;
-  const uint8_t* next = strip_after(task, member);
-  StripProduct p = product(in, panel, false, strip);
+  const uint8_t* next = strip_after(task, worker);
+  StripMatmul p = operands(in, panel, false, strip);
   if (panel.job.up == nullptr) {
     p.next = next == nullptr ? p.strip : next;
     p.add = add;
-    kernels_.multiply(p);
+    kernels_.matmul(p);
     add_bias(p, panel.job.bias, strip);
     return;
   }
-  alignas(64) float results[2][kMostStripRows * kTile];
-  StripProduct gates = p;
-  StripProduct ups = product(in, panel, true, strip);
+  alignas(64) float results[2][kMaxStripRows * kTile];
+  StripMatmul gates = p;
+  StripMatmul ups = operands(in, panel, true, strip);
   gates.out = results[0];
   ups.out = results[1];
   gates.out_stride = ups.out_stride = kTile;
   gates.next = ups.strip;
   ups.next = next == nullptr ? ups.strip : next;
-  kernels_.multiply(gates);
-  kernels_.multiply(ups);
+  kernels_.matmul(gates);
+  kernels_.matmul(ups);
   add_bias(gates, panel.job.bias, strip);
   add_bias(ups, panel.job.up_bias, strip);
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
-void Products::run(const HostRows& in, std::span<const Job> jobs, bool add,
-                   std::span<const int> picks) {
+void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool add,
+                       std::span<const int> picks) {
   panels_.clear();
   operands_.clear();
   operand_rows_ = 0;
-  for (const Job& job : jobs) {
+  for (const MatmulJob& job : jobs) {
     job.out->resize(picks.empty() ? in.count() : static_cast<int>(picks.size()));
     cut(in, job);
   }
-  // So that the matrices which take the same rows follow each other.
+  // Panels of the same input rows go next to each other, so that those rows stay in the cache.
   if (panels_.size() > jobs.size()) {
     auto key = [](const Panel& p) { return std::pair(p.job.first, p.first_task); };
     std::sort(panels_.begin(), panels_.end(),
@@ -189,11 +190,11 @@ void Products::run(const HostRows& in, std::span<const Job> jobs, bool add,
     tasks_ += panel.job.weights->strips();
   }
   quantize(in, picks);
-  const bool needs_floats = std::ranges::any_of(jobs, [](const Job& job) {
-    return !job.weights->coded() || (job.up != nullptr && !job.up->coded());
+  const bool needs_floats = std::ranges::any_of(jobs, [](const MatmulJob& job) {
+    return !job.weights->quantized() || (job.up != nullptr && !job.up->quantized());
   });
   const HostRows& floats = needs_floats && !picks.empty() ? gather(in, picks) : in;
-  team_.run(tasks_, [&](int task, int member) { run_task(floats, task, member, add); });
+  thread_pool_.run(tasks_, [&](int task, int worker) { run_task(floats, task, worker, add); });
 }
 
 }  // namespace bellpull::cpu

@@ -16,30 +16,30 @@ namespace bellpull::cpu {
 class HostCache final : public KvCache {
  public:
   HostCache(std::span<const KvShape> layers, const Pools& pools)
-      : layers_(layers.begin(), layers.end()), coded_(pools.type == CacheType::Q8_0) {
+      : layers_(layers.begin(), layers.end()), quantized_(pools.type == CacheType::Q8_0) {
     for (const KvShape& layer : layers) {
-      ptrdiff_t& stride = pools_[layer.window > 0 ? 1 : 0].stride;
+      ptrdiff_t& stride = pools_[layer.sliding_window > 0 ? 1 : 0].stride;
       offsets_.push_back(stride);
-      stride += layer.kv_heads * head_bytes(layer.head_size, coded_);
+      stride += layer.kv_heads * head_bytes(layer.head_size, quantized_);
     }
     pools_[0].allocate(pools.pages);
     pools_[1].allocate(pools.sliding_pages);
   }
 
   [[nodiscard]] const KvShape& shape(int layer) const { return layers_[layer]; }
-  [[nodiscard]] bool coded() const { return coded_; }
+  [[nodiscard]] bool quantized() const { return quantized_; }
   [[nodiscard]] ptrdiff_t page_stride(int layer) const { return pool_of(layer).stride; }
   [[nodiscard]] uint8_t* head(int page, int layer, int kv_head) const {
     return pool_of(layer).page(page) + offsets_[layer] +
-           (kv_head * head_bytes(layers_[layer].head_size, coded_));
+           (kv_head * head_bytes(layers_[layer].head_size, quantized_));
   }
   void copy(bool sliding, int from, int to) const {
-    const Pool& pool = pools_[sliding ? 1 : 0];
+    const PagePool& pool = pools_[sliding ? 1 : 0];
     std::memcpy(pool.page(to), pool.page(from), pool.stride);
   }
 
  private:
-  struct Pool {
+  struct PagePool {
     ptrdiff_t stride = 0;
     std::unique_ptr<Mapping> memory;
 
@@ -51,14 +51,14 @@ class HostCache final : public KvCache {
     [[nodiscard]] uint8_t* page(int index) const { return memory->data() + (index * stride); }
   };
 
-  [[nodiscard]] const Pool& pool_of(int layer) const {
-    return pools_[layers_[layer].window > 0 ? 1 : 0];
+  [[nodiscard]] const PagePool& pool_of(int layer) const {
+    return pools_[layers_[layer].sliding_window > 0 ? 1 : 0];
   }
 
   std::vector<KvShape> layers_;
-  bool coded_;
+  bool quantized_;
   std::vector<ptrdiff_t> offsets_;
-  std::array<Pool, 2> pools_;  // the second is the sliding layers'
+  std::array<PagePool, 2> pools_;  // for full attention, and for sliding-window layers
 };
 
 }  // namespace bellpull::cpu
