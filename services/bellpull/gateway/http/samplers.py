@@ -28,7 +28,10 @@ BANNED = -1e9
 log = logging.getLogger(__name__)
 
 LLAMA_ORDER: list[SamplerName] = list(get_args(SamplerName))
-_LETTERS = dict(zip("edskypmxt", LLAMA_ORDER, strict=True))
+_LETTERS = {
+    **{"e": "penalties", "d": "dry", "s": "top_n_sigma", "k": "top_k", "y": "typical_p"},
+    **{"p": "top_p", "m": "min_p", "x": "xtc", "t": "temperature"},
+}
 _OTHER_NAMES = {
     **dict.fromkeys(("typ_p", "typ", "typical"), "typical_p"),
     **{"temp": "temperature", "nucleus": "top_p", "top_nsigma": "top_n_sigma"},
