@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from bellpull.cli.stalls import print_stalls
+from bellpull.cli.listings import print_stalls
 from testing import faults
 from testing.api import Api
 from testing.processes import BELLPULL, Processes, wait_for

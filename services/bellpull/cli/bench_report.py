@@ -10,8 +10,8 @@ from statistics import median
 from rich.console import Console
 
 from bellpull.cli.bench import Round, Workload, run_round
-from bellpull.cli.client import ApiClient, Json, harmless
-from bellpull.cli.tables import print_table
+from bellpull.cli.client import ApiClient, Json
+from bellpull.cli.terminal import harmless, print_table
 from bellpull.errors import SetupError
 
 JSON_VERSION = 1

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 
 from rich.console import Console
 
-from bellpull.cli.client import ApiClient, Json, choice_in, harmless
+from bellpull.cli.client import ApiClient, Json, choice_in
+from bellpull.cli.terminal import harmless
 from bellpull.errors import SetupError
 
 MOST_INPUT_BYTES = 8 << 20

@@ -2,12 +2,14 @@
 
 import json
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
+from bellpull.cli.terminal import harmless
 from bellpull.errors import SetupError
 
 Json = dict[str, Any]
@@ -16,14 +18,6 @@ ANSWER_S = 30.0
 # Not every server sends something while it queues a request or reads a long prompt.
 STREAM_SILENCE_S = 600.0
 MOST_LINE_BYTES = 16 << 20
-
-# All controls but tab and line feed, half a surrogate pair, and the overrides of text direction.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202d\u202e]")
-
-
-def harmless(text: str) -> str:
-    """Escapes the control characters in a server's text, which a terminal would obey."""
-    return _UNSAFE.sub(lambda match: "" if match[0] == "\r" else ascii(match[0])[1:-1], text)
 
 
 def _message_in(body: Any) -> str:
@@ -43,38 +37,38 @@ class ApiClient:
         self.base = re.sub(r"(/v1)?(/chat/completions|/completions|/models)?/*$", "", url, count=1)
         self._key, self._silence_s = key, silence_s
 
-    def _open(self, path: str, body: Json | None, timeout_s: float) -> HTTPResponse:
+    @contextmanager
+    def _open(self, path: str, body: Json | None, timeout_s: float) -> Iterator[HTTPResponse]:
+        """Turns a failure to connect, or to read and parse the answer, into a SetupError."""
         data = None if body is None else json.dumps(body).encode()
-        request = Request(self.base + path, data, {"Content-Type": "application/json"})
-        if self._key:  # a redirect may lead to another host
-            request.add_unredirected_header("Authorization", f"Bearer {self._key}")
         try:
-            response: HTTPResponse = urlopen(request, timeout=timeout_s)
+            request = Request(self.base + path, data, {"Content-Type": "application/json"})
+            if self._key:  # a redirect may lead to another host
+                request.add_unredirected_header("Authorization", f"Bearer {self._key}")
+            with urlopen(request, timeout=timeout_s) as response:
+                yield response
         except HTTPError as error:
             raise SetupError(self._refusal(path, error)) from None
-        return response
+        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
+            reason = harmless(str(getattr(error, "reason", error))[:200])
+            raise SetupError(
+                f"cannot read {self.base}{path}: {reason}; is a server running there?"
+            ) from None
 
     def _refusal(self, path: str, error: HTTPError) -> str:
         with error:
             try:
                 reason = _message_in(json.loads(error.read(1 << 16)))
-            except ValueError:
+            except (OSError, HTTPException, ValueError):
                 reason = "is this the right URL?"
         if error.code == 401:
             reason = "check --api-key" if self._key else "give --api-key"
         return f"{self.base}{path} answered {error.code}: {reason}"
 
-    def _unreadable(self, path: str, error: Exception) -> SetupError:
-        reason = harmless(str(getattr(error, "reason", error))[:200])
-        return SetupError(f"cannot read {self.base}{path}: {reason}; is a server running there?")
-
     def listing(self, path: str, name: str) -> list[Json]:
         """The list that GET `path` has under `name`."""
-        try:
-            with self._open(path, None, ANSWER_S) as response:
-                return [dict(entry) for entry in json.load(response)[name]]
-        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
-            raise self._unreadable(path, error) from None
+        with self._open(path, None, ANSWER_S) as response:
+            return [dict(entry) for entry in json.load(response)[name]]
 
     def only_model(self) -> str:
         names = [str(model.get("id")) for model in self.listing("/v1/models", "data")]
@@ -90,21 +84,18 @@ class ApiClient:
         body = {"stream": True, "stream_options": {"include_usage": True}, **body}
         body = {name: value for name, value in body.items() if value is not None}
         has_finished = False  # some servers send no [DONE]
-        try:
-            with self._open(path, body, self._silence_s) as response:
-                while line := response.readline(MOST_LINE_BYTES):
-                    field, _, data = line.strip().partition(b":")
-                    if field != b"data" or not data:
-                        continue
-                    if data.strip() == b"[DONE]":
-                        return
-                    event = dict(json.loads(data))
-                    if event.get("error"):
-                        raise SetupError(f"the reply broke off: {_message_in(event)}")
-                    has_finished |= bool(choice_in(event).get("finish_reason"))
-                    yield event
-        except (OSError, HTTPException, ValueError, KeyError, TypeError) as error:
-            raise self._unreadable(path, error) from None
+        with self._open(path, body, self._silence_s) as response:
+            while line := response.readline(MOST_LINE_BYTES):
+                field, _, data = line.strip().partition(b":")
+                if field != b"data" or not data:
+                    continue
+                if data.strip() == b"[DONE]":
+                    return
+                event = dict(json.loads(data))
+                if event.get("error"):
+                    raise SetupError(f"the reply broke off: {_message_in(event)}")
+                has_finished |= bool(choice_in(event).get("finish_reason"))
+                yield event
         if not has_finished:
             raise SetupError(f"the stream from {self.base}{path} ended before the reply did")
 

@@ -1,29 +1,29 @@
 """`bellpull inspect`: what a model is and what it would need, from its headers alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from operator import itemgetter
 from typing import Any
 
-from bellpull.cli.tables import print_table
+from bellpull.cli.terminal import print_table
 from bellpull.engine.loading.plan import LoadPlan, plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 
 
 def _types(planned: LoadPlan) -> list[dict[str, Any]]:
-    every, device = (planned.model.weights, planned.encoder), planned.capacity.stages[0].device
-    found: dict[tuple[str, str], list[tuple[int, int, int]]] = defaultdict(list)
-    for weights in filter(None, every):
+    """Totals for each type in the file, and the type that it is held as."""
+    device = planned.capacity.stages[0].device
+    totals: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+    for weights in filter(None, (planned.model.weights, planned.encoder)):
         for linear in weights.matrices:
             tensor = linear.tensor
-            stored = tensor.size + (tensor.scales.size if tensor.scales else 0)
-            sizes = (tensor.elements, stored, weights.held_bytes(device, linear))
-            found[tensor.type, weights.held_as(linear)].append(sizes)
-    names = ("weights", "file_bytes", "memory_bytes")
-    rows: list[dict[str, Any]] = [
-        {"type": kind, "held_as": held_as, "matrices": len(sizes)}
-        | dict(zip(names, map(sum, zip(*sizes, strict=True)), strict=True))
-        for (kind, held_as), sizes in found.items()
-    ]
-    return sorted(rows, key=lambda row: -row["weights"])
+            totals[tensor.type, weights.held_as(linear)].update(
+                matrices=1,
+                weights=tensor.elements,
+                file_bytes=tensor.size + (tensor.scales.size if tensor.scales else 0),
+                memory_bytes=weights.held_bytes(device, linear),
+            )
+    rows = [{"type": kind, "held_as": held_as, **sums} for (kind, held_as), sums in totals.items()]
+    return sorted(rows, key=itemgetter("weights"), reverse=True)
 
 
 def report(settings: EngineSettings) -> dict[str, Any]:

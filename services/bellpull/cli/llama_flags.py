@@ -16,6 +16,7 @@ COMMANDS = ("serve", "gateway", "allocator", "engine", "inspect")
 
 
 def _by_flag(groups: dict[str, str]) -> dict[str, str]:
+    """Each key of `groups` is several flags, between spaces."""
     return {flag: value for flags, value in groups.items() for flag in flags.split()}
 
 
@@ -54,7 +55,7 @@ _SWITCHES = {
     **{flag: ["--log-level", "debug"] for flag in ("-v", "--verbose", "--log-verbose")},
     "--log-disable": ["--log-level", "error"],
 }
-# Flags that change nothing, and why. One that takes a value ends in =, and one that may in ?.
+# Flags that change nothing, and why. A last = means that a value follows, and ? that one may.
 _IDLE = _by_flag(
     {
         "-fa? --flash-attn?": "attention never builds its whole matrix",
@@ -181,10 +182,6 @@ def _value(flag: str, rest: list[str]) -> str:
     return rest.pop(0)
 
 
-def _names_a_model(word: str) -> bool:
-    return word.partition("=")[0] in ("-m", "--model")
-
-
 def translate(arguments: list[str]) -> Translation:
     found, rest = Translation(), list(arguments)
     tables = (_RENAMED, _DEFAULTS, _SPECIAL)
@@ -211,7 +208,7 @@ def translate(arguments: list[str]) -> Translation:
             found.environment["HF_HUB_OFFLINE"] = "1"
         else:
             found.words += _SWITCHES.get(flag, [word])
-    if sum(map(_names_a_model, found.words)) > 1:
+    if sum(word.partition("=")[0] in ("-m", "--model") for word in found.words) > 1:
         raise SetupError(
             "-m is given more than once, and a process serves one model; for several, run a "
             "`bellpull engine --nats URL -m MODEL` for each"

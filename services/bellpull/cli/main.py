@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import uvloop
 
+from bellpull.cli.listings import print_experts, print_stalls, print_usage
 from bellpull.cli.llama_flags import from_llama_server
 from bellpull.cli.options import (
     AllocatorFlags,
@@ -54,7 +55,7 @@ def run_services(common: CommonFlags, add: "Callable[[ServiceHost], None]") -> N
     allow_many_streams()
     # With the default of 700, each message that serves many streams sets off a collection.
     gc.set_threshold(50_000, 2, 2)
-    # The trace exporter's thread may keep the scheduler from the GIL for this long.
+    # The longest that the trace exporter's thread may keep the GIL from the scheduler.
     sys.setswitchinterval(0.0005)
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     from bellpull.cli.run import ServiceHost
@@ -83,19 +84,15 @@ def _show(found: Any, as_json: bool, print_text: Callable[[Any], None]) -> None:
         print_text(found)
 
 
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        print(f"bellpull {version('bellpull')}")
-        raise typer.Exit
-
-
-@app.callback()
+@app.callback(invoke_without_command=True)
 def options(
-    _: Annotated[
-        bool, typer.Option("--version", "-V", help="Show the version.", callback=_show_version)
+    show_version: Annotated[
+        bool, typer.Option("--version", "-V", help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    if show_version:
+        print(f"bellpull {version('bellpull')}")
+        raise typer.Exit
 
 
 @app.command()
@@ -228,24 +225,18 @@ def stalls(
     as_json: AsJson = False,
 ) -> None:
     """List the recent stalls, newest first, each with its cause."""
-    from bellpull.cli.stalls import print_stalls
-
     _show(_server(url, api_key).listing("/stalls", "stalls")[:limit], as_json, print_stalls)
 
 
 @app.command()
 def experts(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False) -> None:
     """Show the expert cache's hit rate, and what other sizes would give."""
-    from bellpull.cli.experts import print_experts
-
     _show(_server(url, api_key).listing("/experts", "experts"), as_json, print_experts)
 
 
 @app.command()
 def usage(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False) -> None:
     """Show the requests and tokens of each key: all with an admin key, and otherwise your own."""
-    from bellpull.cli.usage import print_usage
-
     _show(_server(url, api_key).listing("/usage", "usage"), as_json, print_usage)
 
 
@@ -261,5 +252,5 @@ def main() -> None:
     with contextlib.suppress(BrokenPipeError):  # as after `| head`
         sys.stdout.flush()
         sys.stderr.flush()
-    # The services are closed by now, and a download or a load that is still going is not wanted.
+    # The services are closed by now. A usual exit would wait for a download or a load to end.
     os._exit(status)

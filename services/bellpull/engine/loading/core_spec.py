@@ -7,7 +7,8 @@ from bellpull import _core
 from bellpull.engine.loading.devices import Device
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import StageLayout
-from bellpull.engine.loading.weights.sources import FLOAT_TYPES, check_type, core_source
+from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
+from bellpull.engine.loading.weights.sources import check_type, core_source
 from bellpull.engine.models.program import Block, Linear, ModelGraph
 from bellpull.errors import SetupError
 

@@ -156,15 +156,12 @@ def parse(text: str, cpu: Cpu, experts_in_host: bool = False) -> list[Device]:
     return [cpu if index is None else gpus[index] for index in indices]
 
 
-def _may_have_gpu() -> bool:
-    """Without a driver, CUDA is not even opened."""
-    return any(map(Path.exists, DRIVER_FILES)) or LIBRARY_VARIABLE in os.environ
-
-
 def _gpu_choices(experts_in_host: bool) -> Iterator[list[Device]]:
     """Each GPU alone, the largest first, and then all of them together."""
+    if not any(map(Path.exists, DRIVER_FILES)) and LIBRARY_VARIABLE not in os.environ:
+        return  # without a driver, CUDA is not even opened
     try:
-        gpus = find_gpus(experts_in_host) if _may_have_gpu() else []
+        gpus = find_gpus(experts_in_host)
     except UnusableError as error:
         log.warning("not using the GPU: %s", error)
         return

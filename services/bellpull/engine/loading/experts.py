@@ -6,19 +6,13 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from bellpull import _core
-from bellpull.engine.loading.devices import MIB as MIB
+from bellpull.engine.loading.devices import MIB
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.errors import SetupError
 from bellpull_schemas.messages import CacheSize
 
 REMEMBERED_WINDOWS = 512
 TRIED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)
-
-
-def divide(slots: int, stages: list[StageLayout]) -> list[int]:
-    """Each stage gets one slot of the cache, and a share of the rest by its number of layers."""
-    spare, layers = slots - len(stages), stages[-1].end
-    return [1 + spare * s.end // layers - spare * s.first // layers for s in stages]
 
 
 @dataclass
@@ -49,10 +43,14 @@ class Experts:
 
     def stage_slots(self, slots: int) -> list[int]:
         """By stage, for a cache of this size. 0 means that the stage holds all its experts."""
-        return [0] * len(self.stages) if slots == self.count else divide(slots, self.stages)
+        if slots == self.count:
+            return [0] * len(self.stages)
+        # Each stage gets one slot, and a share of the rest by its number of layers.
+        rest, layers = slots - len(self.stages), self.layers
+        return [1 + rest * s.end // layers - rest * s.first // layers for s in self.stages]
 
     def what_if(self, demands: list[bytes]) -> list[CacheSize]:
-        """Replays these windows through caches of other sizes. A quarter only fill the cache."""
+        """Replays these windows through caches of other sizes. The first quarter is a warm-up."""
         trace = np.frombuffer(b"".join(demands), np.int16).reshape(-1, self.layers, self.per_layer)
         if not (trace[len(trace) // 4 :] > 0).any():
             return []

@@ -11,27 +11,17 @@ from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.capacity import whole
 from bellpull.engine.loading.card import have_same_tokens, make_card
-from bellpull.engine.loading.devices import Cpu, numerics
-from bellpull.engine.loading.experts import MIB
+from bellpull.engine.loading.devices import MIB, Cpu, numerics
 from bellpull.engine.loading.loaded_model import LoadedModel, Threads
 from bellpull.engine.loading.pipelines import PipelineLoader, Progress
-from bellpull.engine.loading.plan import LoadPlan, ModelFiles, plan_loading
+from bellpull.engine.loading.plan import LoadPlan, plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
-from bellpull.engine.loading.weights.checkpoint import Vocabulary
 from bellpull.engine.loading.weights.digest import digest_of
 from bellpull.engine.scheduler.speculation import LoadedDraft, Speculation
 from bellpull.errors import SetupError
 
 log = logging.getLogger(__name__)
-
-
-def _check_draft(draft: ModelFiles, vocabulary: Vocabulary) -> None:
-    if not have_same_tokens(draft.vocabulary(), vocabulary):
-        raise SetupError(
-            f"{draft.name} has other tokens than the model that it is to draft for; "
-            "give --model-draft a smaller model of the same family"
-        )
 
 
 def _announce(name: str, settings: EngineSettings, plan: LoadPlan) -> None:
@@ -84,8 +74,11 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
             drafting = pipelines.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
         vocabulary = plan.model.vocabulary()
         card = make_card(vocabulary, model.vocabulary, model.vision)
-        if draft:
-            _check_draft(draft, vocabulary)
+        if draft and not have_same_tokens(draft.vocabulary(), vocabulary):
+            raise SetupError(
+                f"{draft.name} has other tokens than the model that it is to draft for; "
+                "give --model-draft a smaller model of the same family"
+            )
         tensors = plan.model.checkpoint.tensors.values()
         digest = weights.digest(digest_of(tensors))
         pipelines.wait(progress)

@@ -7,7 +7,8 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFReader, GGUFValueType
 
 from bellpull.engine.loading.weights.checkpoint import (
     Checkpoint,
@@ -26,26 +27,14 @@ MAX_HEADER_BYTES = 100 << 20
 MAX_DEPTH = 4
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
 _LENGTH = struct.Struct("<Q").unpack_from
-_CODES = {
-    GGUFValueType.UINT8: "B",
-    GGUFValueType.INT8: "b",
-    GGUFValueType.UINT16: "H",
-    GGUFValueType.INT16: "h",
-    GGUFValueType.UINT32: "I",
-    GGUFValueType.INT32: "i",
-    GGUFValueType.UINT64: "Q",
-    GGUFValueType.INT64: "q",
-    GGUFValueType.FLOAT32: "f",
-    GGUFValueType.FLOAT64: "d",
-    GGUFValueType.BOOL: "?",
-}
+_NUMBER_TYPES = GGUFReader.gguf_scalar_to_np
 
 
 class _Header:
     def __init__(self, path: Path, data: mmap.mmap) -> None:
         self._path = path
         self._data = data
-        self.at = 4
+        self.at = len(b"GGUF")
 
     def _skip(self, size: int) -> int:
         start, self.at = self.at, self.at + size
@@ -55,12 +44,13 @@ class _Header:
             raise cut_short(self._path, self.at)
         return start
 
-    def numbers(self, code: str, count: int) -> tuple[Any, ...]:
-        start = self._skip(count * struct.calcsize(f"<{code}"))
-        return struct.unpack_from(f"<{count}{code}", self._data, start)
+    def numbers(self, dtype: type[np.generic], count: int) -> list[Any]:
+        start = self._skip(count * np.dtype(dtype).itemsize)
+        numbers: list[Any] = np.frombuffer(self._data[start : self.at], dtype).tolist()
+        return numbers
 
-    def integer(self, code: str, most: int, what: str) -> int:
-        value: int = self.numbers(code, 1)[0]
+    def integer(self, dtype: type[np.generic], most: int, what: str) -> int:
+        value: int = self.numbers(dtype, 1)[0]
         if value > most:
             raise corrupt(self._path, f"{what} is {value}")
         return value
@@ -82,26 +72,27 @@ class _Header:
         return self.strings(1)[0]
 
     def kind(self) -> GGUFValueType:
-        return GGUFValueType(self.integer("I", max(GGUFValueType), "a value's type"))
+        return GGUFValueType(self.integer(np.uint32, max(GGUFValueType), "a value's type"))
 
     def value(self, kind: GGUFValueType, depth: int = 0) -> Any:
         if kind == GGUFValueType.STRING:
             return self.string()
         if kind != GGUFValueType.ARRAY:
-            return self.numbers(_CODES[kind], 1)[0]
+            return self.numbers(_NUMBER_TYPES[kind], 1)[0]
         if depth == MAX_DEPTH:
             raise corrupt(self._path, "its arrays are nested too deeply")
-        kind, count = self.kind(), self.integer("Q", MAX_ITEMS, "an array's length")
-        if kind in _CODES:
-            return list(self.numbers(_CODES[kind], count))
+        kind, count = self.kind(), self.integer(np.uint64, MAX_ITEMS, "an array's length")
+        if kind in _NUMBER_TYPES:
+            return self.numbers(_NUMBER_TYPES[kind], count)
         if kind == GGUFValueType.STRING:
             return self.strings(count)
         return [self.value(kind, depth + 1) for _ in range(count)]
 
     def tensor(self) -> tuple[str, tuple[int, ...], int, int]:
+        """A tensor's name, shape, type and offset."""
         name = self.string()
-        shape = self.numbers("Q", self.integer("I", 4, "a tensor's rank"))[::-1]
-        return name, shape, self.numbers("I", 1)[0], self.numbers("Q", 1)[0]
+        shape = self.numbers(np.uint64, self.integer(np.uint32, 4, "a tensor's rank"))[::-1]
+        return name, tuple(shape), self.numbers(np.uint32, 1)[0], self.numbers(np.uint64, 1)[0]
 
 
 def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -111,10 +102,10 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
             raise explain_foreign_file(path, start, "GGUF")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             header = _Header(path, data)
-            if (version := header.numbers("I", 1)[0]) not in (2, 3):
+            if (version := header.numbers(np.uint32, 1)[0]) not in (2, 3):
                 raise SetupError(f"{path} is GGUF version {version}; use a file of version 2 or 3")
-            tensor_count = header.integer("Q", MAX_ENTRIES, "its tensor count")
-            key_count = header.integer("Q", MAX_ENTRIES, "its key count")
+            tensor_count = header.integer(np.uint64, MAX_ENTRIES, "its tensor count")
+            key_count = header.integer(np.uint64, MAX_ENTRIES, "its key count")
             metadata = {header.string(): header.value(header.kind()) for _ in range(key_count)}
             entries = [header.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)

@@ -1,9 +1,31 @@
-"""How a matrix reaches the core."""
+"""Tells the core where a matrix lies in its file, and how to decode it."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from gguf import quants
 
 from bellpull import _core
-from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES as FLOAT_TYPES
 from bellpull.engine.loading.weights.checkpoint import Tensor, unsupported_type
-from bellpull.engine.loading.weights.codebooks import codebook_of
+
+
+@cache
+def _codebook(kind: str) -> _core.Codebook | None:
+    """For types whose codes are not evenly spaced. See engine_core/formats/grid_blocks.h."""
+    reference: Any = getattr(quants, "IQ4_NL" if kind == "IQ4_XS" else kind, None)
+    if hasattr(reference, "kvalues"):
+        return _core.Codebook(list(reference.kvalues), b"")
+    if reference is None or reference.grid_hex is None:
+        return None
+    reference.init_grid()
+    codes = np.searchsorted(reference.grid_map, reference.grid).astype(np.uint8)
+    values = np.resize(reference.grid_map, 8)
+    if shift := getattr(reference, "delta", None):
+        levels = np.concatenate([values + shift, values - shift]) / shift
+    else:
+        levels = np.concatenate([values, -values])
+    return _core.Codebook(levels.astype(int).tolist(), codes.tobytes())
 
 
 def check_type(tensor: Tensor) -> None:
@@ -24,5 +46,5 @@ def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.Ten
         tensor.column_step,
         tensor.scales.file.handle if tensor.scales else None,
         tensor.scales.offset if tensor.scales else 0,
-        codebook_of(tensor.type),
+        _codebook(tensor.type),
     )

@@ -1,0 +1,76 @@
+"""What `bellpull stalls`, `experts` and `usage` print, from a server's JSON."""
+
+from datetime import datetime
+from typing import Any
+
+from bellpull.cli.terminal import harmless, print_table
+
+_USAGE_HEADINGS = {
+    "requests": "Requests",
+    "failed": "Failed",
+    "prompt_tokens": "Prompt tokens",
+    "cached_tokens": "Cached",
+    "generated_tokens": "Generated",
+}
+
+
+def _causes(stall: dict[str, Any]) -> str:
+    """The causes of at least a tenth of the loss."""
+    return "\n".join(
+        f"{loss['cause']}{'' if loss['stage'] is None else ', stage ' + str(loss['stage'])}"
+        f" ({loss['lost_ms'] / stall['lost_ms']:.0%})"
+        for loss in stall["losses"]
+        if loss["lost_ms"] >= stall["lost_ms"] / 10
+    )
+
+
+def _stall_row(stall: dict[str, Any]) -> dict[str, str]:
+    return {
+        "Began": f"{datetime.fromisoformat(stall['started']).astimezone():%H:%M:%S}",
+        "Lost": f"{stall['lost_ms']:.0f} ms",
+        "Cause": _causes(stall),
+        "Trace": stall["trace_id"],
+    }
+
+
+def print_stalls(stalls: list[dict[str, Any]]) -> None:
+    if stalls:
+        print_table([_stall_row(stall) for stall in stalls], left=("Began", "Cause", "Trace"))
+    else:
+        print("No stalls since this gateway started.")
+
+
+def _cache_size_row(size: dict[str, Any], held: int) -> dict[str, str]:
+    return {
+        "--moe-cache-mib": str(size["mib"]),
+        "Experts": str(size["experts"]),
+        "Decode hit rate": f"{size['hit_rate']:.0%}",
+        "": "now" if size["experts"] == held else "",
+    }
+
+
+def print_experts(engines: list[dict[str, Any]]) -> None:
+    if not engines:
+        print("No engine serves a mixture-of-experts model.")
+    for engine in engines:
+        held = f"holds {engine['held']} of {engine['experts']} experts"
+        line = f"{engine['engine']} ({engine['model']}) {held}"
+        if lookups := engine["hits"] + engine["misses"]:
+            line += f"; hit rate so far {engine['hits'] / lookups:.1%}, prompts included"
+        print(harmless(line))
+        if engine["sizes"]:
+            print_table([_cache_size_row(size, engine["held"]) for size in engine["sizes"]])
+        else:
+            print("Generate some text, and other sizes can be tried on its routing.")
+
+
+def print_usage(usage: list[dict[str, Any]]) -> None:
+    rows = [
+        {"Key": used["key"] or "(no key)"}
+        | {heading: f"{used[count]:,}" for count, heading in _USAGE_HEADINGS.items()}
+        for used in usage
+    ]
+    if rows:
+        print_table(rows, left=("Key",))
+    else:
+        print("No requests since this gateway started.")
