@@ -33,7 +33,7 @@ class EngineView:
         self._holders: set[tuple[int, int, int]] = set()  # (slot, owner, request), for `shares`
         self.free_tokens = 0
         self._rows = snapshot.rows
-        self.turns = float(MOST_TURNS)  # sequences that it can afford to pause now
+        self.turns = float(MOST_TURNS)  # how many sequences the engine can afford to pause now
 
     @property
     def kind(self) -> EngineKind:
@@ -102,13 +102,13 @@ class EngineView:
         self._bookings.pop(booking.slot, None)
 
     def _sum_up(self) -> None:
-        """Every placement reads these two of every engine, so they are not properties."""
+        """Every placement reads `load` and `has_free_slot` of every engine, so they are stored."""
         self.load = (self._busy - self._spare) / len(self.slots)
         self.has_free_slot = self._busy < len(self.slots)
 
 
 def with_room(engines: list[EngineView], is_spare: bool) -> list[EngineView]:
-    """A spare sequence needs a free slot. Any other may also take a spare's."""
+    """A spare (a reply made ahead) needs a free slot. Other sequences may also take a spare's."""
     if is_spare:
         return [view for view in engines if view.has_free_slot]
     return [view for view in engines if view.load < 1.0]

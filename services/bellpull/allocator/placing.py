@@ -1,4 +1,4 @@
-"""Finds slots for waiting sequences, free ones or other people's, and books them."""
+"""Finds and books slots for waiting sequences: free slots, or busy ones that must yield."""
 
 import asyncio
 from collections import defaultdict
@@ -100,7 +100,7 @@ class Placer:
         self, replicas: Replicas, queue: FairQueue, candidates: list[Waiting]
     ) -> Iterator[Assignment]:
         """Books slots whose sequences must yield. Place each assignment before taking the next."""
-        # Like candidates get the same answer, and each search is a pass over all the slots.
+        # Similar candidates get the same answer, and each search is a pass over all the slots.
         refused: set[object] = set()
         for waiting in candidates:
             submit, (owner, request) = waiting.submit, waiting.holder

@@ -1,4 +1,4 @@
-"""The requests that wait for one model. Only the first few of each owner's are ever looked at."""
+"""The requests that wait for one model. A search sees only the first few of each owner."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
@@ -59,7 +59,7 @@ class FairQueue:
         return [self._lines[owner] for owner in owners]
 
     def for_a_free_slot(self, shares: Shares) -> Iterator[Waiting]:
-        """Whoever holds fewest slots comes first, and among equals a reply that has begun."""
+        """Owners and requests with the fewest slots come first; among equals, begun replies."""
         for line in self._poorest_first(shares):
             firsts = chain(_firsts(line.resumed.values()), _firsts(line.new.values()))
             yield from sorted(firsts, key=lambda w: shares.by_request[w.holder.request])

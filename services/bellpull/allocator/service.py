@@ -22,7 +22,7 @@ from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import short_id
 
-# Sooner than a gateway gives up on an attempt, so that the next one goes elsewhere.
+# Less than a gateway waits for a silent engine, so that its next attempt goes elsewhere.
 ENGINE_SILENCE_TICKS = 4
 # An owner's queue takes this many sequences for each request of --max-queue.
 SEQUENCES_PER_REQUEST = 8

@@ -15,12 +15,12 @@ from bellpull_schemas.pages import PAGE_TOKENS
 ROWS_FOR_A_TURN = 256
 MOST_TURNS = 4
 SHORT_TOKENS = 512  # in a prompt and its reply together
-# A slot often comes free within this time, which is cheaper than a turn.
+# A request waits this long before it takes a turn, since a slot often comes free meanwhile.
 TURN_WAIT_S = 0.5
-# A sequence generates this many before it yields, so that every turn is of some use.
+# A sequence generates this many tokens before it yields, so that every turn is of some use.
 LEAST_SERVED_TOKENS = 16
-# Among sequences that have all begun, one that had to read more than its last page again keeps its
-# slot for this many tokens for each further row.
+# A resumed sequence may have had to recompute more than its last page. For each such row, it may
+# generate this many more tokens before it yields to another paused sequence.
 TOKENS_PER_REPEATED_ROW = 32
 
 

@@ -15,7 +15,7 @@ from bellpull.gateway.http.chat_body import checked_defaults
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.settings import GatewaySettings
 
-# For the model, the bus and the helper processes, whatever clients do.
+# File descriptors that connections must leave for the model, the bus and the workers.
 RESERVED_FILES = 128
 
 

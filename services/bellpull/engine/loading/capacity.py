@@ -22,7 +22,7 @@ from bellpull_schemas.pages import PAGE_TOKENS
 
 DEFAULT_SLOTS = 16
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
-LARGEST_POOL_SHARE = 0.9  # which is taken if one whole context needs it
+LARGEST_POOL_SHARE = 0.9  # taken instead, if one whole context needs it
 SMALLEST_POOL = 256
 EXPERT_SHARE = 0.6  # of what the other weights leave of a GPU, with --cpu-moe alone
 
@@ -109,12 +109,10 @@ def choose_stages(
         raise SetupError(
             f"--device names {len(devices)} devices, but this model has {len(layer_bytes)} layers"
         )
+    split, stages = settings.layer_split, len(machine.numa_nodes(allowed))
     if len(devices) > 1:
-        cuts = parse_split(settings.layer_split or "auto", layer_bytes, head, len(devices))
-    else:
-        cuts = parse_split(
-            settings.layer_split, layer_bytes, head, len(machine.numa_nodes(allowed))
-        )
+        split, stages = split or "auto", len(devices)
+    cuts = parse_split(split, layer_bytes, head, stages)
     if cuts and cuts[-1] > model.last_cut:
         if not any(map(str.isdecimal, settings.layer_split or "")) and len(cuts) <= model.last_cut:
             cuts = [min(cut, model.last_cut - len(cuts) + n) for n, cut in enumerate(cuts, 1)]
@@ -262,7 +260,7 @@ def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -
             capacity = _fit_on(devices, settings, weights, companions)
             problem = capacity.problem
         except SetupError as error:
-            # Other flags may not suit a stage for each GPU, which nobody has asked for.
+            # `auto` chose a stage for each GPU. If other flags rule that out, try the next choice.
             if is_last or len(devices) == 1:
                 raise
             problem = str(error)

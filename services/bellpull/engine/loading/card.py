@@ -58,7 +58,7 @@ def _cut_to(tokenizer: str, size: int) -> str:
 
 
 def have_same_tokens(one: Vocabulary, other: Vocabulary) -> bool:
-    """A family's larger models may have a few more at the end."""
+    """A family's larger models may have a few more tokens at the end."""
     fewer, more = sorted((_tokens(one.tokenizer), _tokens(other.tokenizer)), key=len)
     return len(fewer) >= 0.99 * len(more) and fewer == more[: len(fewer)]
 

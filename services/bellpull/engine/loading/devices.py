@@ -18,7 +18,7 @@ MIB = 1 << 20
 OLDEST_CAPABILITY = 75
 # Of a GPU's memory, for each stage's logits, graphs and scratch space.
 RESERVED_BYTES = 384 * MIB
-ACTIVATION_BYTES = 9  # a float and a half, in a buffer that may be half as large again
+ACTIVATION_BYTES = 9  # an F32 and an F16, in buffers that may be 50% too large
 LIBRARY_VARIABLE = "BELLPULL_CUDA_LIBRARY"
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
 

@@ -34,7 +34,7 @@ class LoadedModel:
     executor: Executor
     warm_up: WarmUp
     experts: Experts | None = None
-    is_memory_short: Callable[[], bool] = lambda: False  # the machine's, where the pages lie in it
+    is_memory_short: Callable[[], bool] = lambda: False  # host memory, if KV pages are there
     encoder: TileEncoder | None = None  # for a model whose card has `vision`
     speculation: Speculation | None = None
     threads: Threads | None = None  # if any stage is on the CPU

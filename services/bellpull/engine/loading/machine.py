@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path("/")
-SPARE_MEMORY = 0.2  # of what this process could have when it first looked
+SPARE_MEMORY = 0.2  # memory is short when less than this share of it is free
 
 
 def _read(path: Path) -> str:

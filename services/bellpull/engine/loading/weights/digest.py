@@ -25,7 +25,7 @@ def _described(tensor: Tensor) -> str:
 
 
 def _identity(tensor: Tensor) -> str:
-    """No program can write to a file and keep its ctime."""
+    """Changes whenever the tensor may have: no program can write to a file and keep its ctime."""
     s = tensor.file.status
     place = f"{s.st_dev} {s.st_ino} {s.st_size} {s.st_mtime_ns} {s.st_ctime_ns} {tensor.offset}"
     return f"{_described(tensor)} {place}"

@@ -27,7 +27,7 @@ class PreTokenizer(NamedTuple):
     then_gpt2: bool = False
     whole_words: bool = False  # a word that is a token is taken without merging
     composes: bool = False  # the text is first brought to NFC
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # for a file that does not say
 
     def as_json(self) -> dict[str, Any]:
         splits = [

@@ -9,7 +9,7 @@ def merges_by_score(pieces: dict[str, float]) -> list[tuple[str, str]]:
     """SentencePiece joins the two neighbours that make the best piece, however it is split."""
     order = list(pieces)  # where a converter knew no scores, the ids are the best guide
     if len({*pieces.values()}) > 1:
-        # Of equals it joins the leftmost, so in a run of spaces the longest piece grows first.
+        # Among equal scores it joins the leftmost, so in a run of spaces the longest piece wins.
         order.sort(key=len, reverse=True)
         order.sort(key=pieces.__getitem__, reverse=True)
     return [
