@@ -3,9 +3,9 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from msgspec import Struct
 from opentelemetry.context import Context
 
 from bellpull.gateway.attempts.state import Finished, Submission, Tokens
@@ -33,8 +33,7 @@ def check_logprob_count(count: int) -> None:
         raise loggable_bad_request(message, "logprobs")
 
 
-@dataclass(frozen=True)
-class GenerationRequest:
+class GenerationRequest(Struct, frozen=True):
     model: str
     token_ids: str  # these two are as in EngineStatus
     longest: int
@@ -46,8 +45,8 @@ class GenerationRequest:
     max_tokens: int | None = None
     scores_prompt: bool = False
     is_seeded: bool = True  # whether the client chose the seed
-    tiles: list[Tile] = field(default_factory=list)
-    pixels: dict[bytes, bytes] = field(default_factory=dict)  # of the tiles, by digest
+    tiles: list[Tile] = []
+    pixels: dict[bytes, bytes] = {}  # of the tiles, by digest
 
     @property
     def prompt_tokens(self) -> int:
@@ -74,8 +73,7 @@ class Origin(NamedTuple):
     arrived: float
 
 
-@dataclass(slots=True)
-class _ChoiceState:
+class _ChoiceState(Struct):
     output: OutputProcessor
     first_token: float = 0.0
     last_token: float = 0.0

@@ -1,7 +1,5 @@
 """What the failover keeps between attempts, and the events that it reports."""
 
-from dataclasses import dataclass, field
-
 from msgspec import Struct
 from msgspec.structs import replace
 from opentelemetry.context import Context
@@ -11,8 +9,7 @@ from bellpull.gateway.observability.stalls import SequenceStalls
 from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
 
 
-@dataclass(eq=False, slots=True)
-class Submission:
+class Submission(Struct, eq=False):
     """One prompt of a request, with a sequence for each choice."""
 
     submit: Submit  # with no attempts
@@ -20,26 +17,25 @@ class Submission:
     is_open_ended: bool  # only the context limits its replies
     pixels: dict[bytes, bytes]  # of its tiles, by digest
     submitted: float = 0.0
-    sequences: list["TrackedSequence"] = field(default_factory=list)  # the unfinished ones
+    sequences: list["TrackedSequence"] = []  # the unfinished ones
     is_accepted: bool = False  # it can no longer be refused for a full queue
     is_unanswered: bool = False  # no allocator or engine has named it since it was last sent
 
 
-@dataclass(eq=False, slots=True)
-class TrackedSequence:
+class TrackedSequence(Struct, eq=False):
     submission: Submission
     index: int  # among all the sequences of its request
     choice: int  # sequences with one seed differ by this
     position: int  # of the next token that is wanted
     stalls: SequenceStalls | None = None  # None while no client waits for it
-    generated: list[int] = field(default_factory=list)
+    generated: list[int] = []
     attempt: int = -1  # -1 while it waits to be sent
     queue: str | None = None  # the allocator's queue that has this attempt
     engine: str | None = None  # that runs this attempt
     fingerprint: str | None = None  # of the engine that made its last token
     had_slot: bool = False
     was_lost: bool = False  # with an engine, since its last token; a yield is no loss
-    lost_engines: set[str] = field(default_factory=set)  # since its last token
+    lost_engines: set[str] = set()  # since its last token
     is_stopped: bool = False  # its text is complete, and only its record is awaited
     recoveries: int = 0
     _yielded: Record | None = None  # the sum of its attempts that yielded after a token

@@ -1,7 +1,8 @@
 """Turns the tokens of one choice into text, or into reasoning, content and tool calls."""
 
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
+
+from msgspec import Struct
 
 from bellpull.gateway.output.detokenizer import Detokenizer
 from bellpull.gateway.output.markup.base import ExpectedReply, Markup, MarkupParser, ReplyStart
@@ -25,15 +26,14 @@ class ScoredToken(NamedTuple):
     is_end: bool = False  # the end-of-text token, which has no text
 
 
-@dataclass(slots=True)
-class Delta:
+class Delta(Struct):
     """What is new in one choice since its last delta was taken."""
 
     index: int
     text: str = ""
-    parts: list[Part] = field(default_factory=list)  # instead of `text`, if there can be markup
-    scored: list[ScoredToken] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
+    parts: list[Part] = []  # instead of `text`, if there can be markup
+    scored: list[ScoredToken] = []
+    tokens: list[int] = []
     finish: Literal["stop", "length", "tool_calls"] | None = None
     stop: str = ""  # the stop string that ended it
 
