@@ -40,6 +40,20 @@ def test_quick_windows_are_planned_ahead_and_waste_no_row_at_the_limit(config):
     assert sum(batch.rows for batch in rig.batches if batch.is_ahead) >= 4 * 46
 
 
+@pytest.mark.parametrize("length", [15, 16, 17])
+def test_a_reply_forked_in_another_groups_window_is_never_two_tokens_ahead(length):
+    rig = quick_rig(SchedulerConfig(4, 2, 2))
+    rig.add(words(5), 50, slot=2)
+    for _ in range(5):
+        rig.step()
+    rig.scheduler.planner.chunks.decode_s = 0.0  # so that one window is in flight, not two
+    rig.step()
+    rig.launch()
+    replies = [rig.add(words(length, 1), 9, 3 * n, "r", choice=n) for n in range(2)]
+    rig.finish()
+    assert [rig.reported[s] for s in replies] == [solo(words(length, 1), 9, 0, n) for n in range(2)]
+
+
 def test_slow_windows_are_not_planned_ahead():
     rig = Rig(SchedulerConfig(1))
     rig.seconds = lambda batch: 0.02

@@ -139,9 +139,13 @@ class Scheduler:
             return []
         if not all(sequence.is_decoding for sequence in self.sequences):
             return []
-        # Masks and drafts are made from the token that is still being sampled.
+        # Exactly one token of each must be in flight. A forked reply may have a second one, in
+        # another group's window.
         members = self._members(previous.group)
-        if any(s.next_output <= len(s.tokens) or s.submit.sampling.grammar for s in members):
+        if any(s.next_output != len(s.tokens) + 1 for s in members):
+            return []
+        # Masks and drafts are made from the token that is still being sampled.
+        if self.mask_waits and any(s.submit.sampling.grammar for s in members):
             return []
         return [] if self._drafter and self._drafter.is_hopeful(members) else members
 
