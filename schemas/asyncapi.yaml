@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Bellpull's bus
-  version: '2'
+  version: '3'
 defaultContentType: application/msgpack
 channels:
   allocator:
@@ -11,19 +11,19 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Submit'
       Snapshot:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Snapshot'
       Refusal:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Refusal'
   fromGateways:
     address: bellpull.gateways
@@ -32,13 +32,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Heartbeat'
       Cancel:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Cancel'
   status:
     address: bellpull.status
@@ -47,13 +47,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/EngineStatus'
       AllocatorStatus:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/AllocatorStatus'
   loading:
     address: bellpull.loading
@@ -62,7 +62,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/EngineLoading'
   machine:
     address: bellpull.machine.{id}
@@ -71,7 +71,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/CoreClaim'
     parameters:
       id:
@@ -83,7 +83,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/StallReport'
   usage:
     address: bellpull.usage
@@ -92,7 +92,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Usage'
   engine:
     address: bellpull.engine.{id}
@@ -101,37 +101,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Placement'
       Probe:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Probe'
       Resync:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Resync'
       TilePixels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/TilePixels'
       CardRequest:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/CardRequest'
       ReportRequest:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/ReportRequest'
     parameters:
       id:
@@ -143,37 +143,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/QueueNews'
       Rejected:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Rejected'
       Frame:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Frame'
       TileRequest:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/TileRequest'
       ModelCard:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/ModelCard'
       Report:
         payload:
           type: array
           items:
-          - const: 2
+          - const: 3
           - $ref: '#/components/schemas/Report'
     parameters:
       id:

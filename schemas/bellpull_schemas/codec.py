@@ -7,7 +7,7 @@ import msgspec
 
 from bellpull_schemas.messages import Message
 
-VERSION = 2
+VERSION = 3
 
 
 class DecodeError(Exception):
