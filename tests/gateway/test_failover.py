@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from bellpull.bus.memory import MemoryBus
+from bellpull.gateway.output.processor import OutputProcessor
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas import messages as m
@@ -66,4 +67,25 @@ async def test_a_failures_code_gives_the_status_and_takes_the_other_choices_down
         m.Update(1, len(PROMPT), [12], record=m.Record("yielded")),
     )
     assert (request.error.status, request.texts) == (status, [" w11", ""])
+    assert (engine.sequences, engine.attempts_alive()) == (0, set())
+
+
+@pytest.mark.parametrize("step", ["add", "finish"])
+async def test_a_fault_in_making_text_fails_that_request_and_no_other(step, monkeypatch):
+    sound = getattr(OutputProcessor, step)
+
+    def faulty(output, *arguments):
+        if output.delta.index == 1:
+            raise OverflowError
+        sound(output, *arguments)
+
+    monkeypatch.setattr(OutputProcessor, step, faulty)
+    engine = await ScriptedEngine().start()
+    while not engine.gateway.catalog.served():
+        await asyncio.sleep(0.01)
+    hit = Request(engine.gateway, "hit", PROMPT, 1, n=2)
+    other = Request(engine.gateway, "other", PROMPT, 1)
+    await engine.frame(*(m.Update(n, 3, [11], record=m.Record("length")) for n in (1, 2)))
+    engine.gateway.close()
+    assert (hit.error and hit.error.status, other.texts, other.ends) == (500, [" w11"], [1])
     assert (engine.sequences, engine.attempts_alive()) == (0, set())

@@ -15,6 +15,7 @@ from bellpull.gateway.output.markup.base import ExpectedReply, MarkupParser, Rep
 from bellpull.gateway.output.markup.parts import extend
 from bellpull.gateway.prompt.chat import render
 from bellpull.gateway.prompt.model import ParsedCard
+from bellpull.gateway.text.json_schema import loose_value
 from testing.api import user
 from testing.paced_model import paced_card
 from tests.support.templates import MARKERS, TEMPLATES
@@ -298,3 +299,7 @@ def test_a_real_template(peers, model, calls, reasoning, cuts):
     assert card_of(template).markup.name == REAL[model]
     check_history(template)
     check_round_trip(template, calls, reasoning, cuts, TURN_ENDS)
+
+
+def test_a_number_that_python_cannot_hold_is_an_arguments_text():
+    assert loose_value("9" * 400 + "+1j") == "9" * 400 + "+1j"

@@ -1,11 +1,15 @@
 """The errors that a client is told of."""
 
+import logging
 import re
 import reprlib
+import traceback
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 160
 _SHORT.maxlevel = 3
+
+log = logging.getLogger(__name__)
 
 
 class ApiError(Exception):
@@ -35,6 +39,15 @@ class ApiError(Exception):
             return self._cause or self.message
         field = re.match(r"[a-z_]{0,40}", self.param or "")
         return (self.code or "invalid_request") + (f" in {field[0]}" if field and field[0] else "")
+
+
+def as_api_error(error: Exception) -> ApiError:
+    """Any other error is a bug. It is logged without its message, which may quote a prompt."""
+    if isinstance(error, ApiError):
+        return error
+    kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
+    log.error("Traceback of a %s:\n%s", kind, frames.rstrip())
+    return ApiError(500, "the gateway failed; its log has the cause", cause=f"a {kind} was raised")
 
 
 def unavailable(message: str) -> ApiError:

@@ -2,8 +2,8 @@
 
 import asyncio
 
-from bellpull.gateway.attempts.state import Accepted, Finished, Submission, Tokens
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.attempts.state import Accepted, Event, Finished, Submission, Tokens
+from bellpull.gateway.errors import ApiError, as_api_error
 from bellpull.gateway.failover import Failover
 from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.budget import Budget, Charge
@@ -75,27 +75,28 @@ class RequestTable:
         events, now = self._failover.events, self._now()
         while events:
             event = events.popleft()
-            if (state := self._states.get(event.submission)) is None:
-                continue
-            if isinstance(event, Tokens):
-                self._deliver_tokens(state, event, now)
-            elif isinstance(event, Accepted):
-                state.accepted_prompts += 1
-                state.wake()
-            elif isinstance(event, Finished):
-                state.on_finished(event)
-                if not state.unfinished:
-                    self._remove(state)
-            else:
-                self.fail(state, event.error)
+            if state := self._states.get(event.submission):
+                try:
+                    self._deliver(state, event, now)
+                except Exception as error:  # the event is not repeated, so the reply cannot go on
+                    self.fail(state, as_api_error(error))
+
+    def _deliver(self, state: RequestState, event: Event, now: float) -> None:
+        if isinstance(event, Tokens):
+            self._deliver_tokens(state, event, now)
+        elif isinstance(event, Accepted):
+            state.accepted_prompts += 1
+            state.wake()
+        elif isinstance(event, Finished):
+            state.on_finished(event)
+            if not state.unfinished:
+                self._remove(state)
+        else:
+            self.fail(state, event.error)
 
     def _deliver_tokens(self, state: RequestState, event: Tokens, now: float) -> None:
-        try:
-            if state.on_tokens(event, now):
-                self._failover.stop(event.sequence)
-        except ApiError as error:
-            self.fail(state, error)
-            return
+        if state.on_tokens(event, now):
+            self._failover.stop(event.sequence)
         generated, client = len(event.tokens) - event.in_prompt, state.origin.client
         if generated > 0 and client.tokens_per_minute:
             self._ledger.spend(client.tenant, generated)

@@ -1,12 +1,9 @@
 """The outermost middleware: it sets the request's context up, and logs the request's failure."""
 
-import logging
-import traceback
-
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import as_api_error
 from bellpull.gateway.http.auth import check_origin
 from bellpull.gateway.http.errors import error_response, log_failure
 from bellpull.gateway.limits.context import CURRENT, RequestContext
@@ -14,8 +11,6 @@ from bellpull.gateway.service import Gateway
 
 # A large response goes out in parts, so that its charges last until the client has it.
 PART_BYTES = 64 << 10
-
-log = logging.getLogger(__name__)
 
 
 class ContextMiddleware:
@@ -40,8 +35,7 @@ class ContextMiddleware:
             check_origin(Headers(scope=scope), settings.allowed_hosts, settings.allowed_origins)
             await self._app(scope, receive, send_in_parts)
         except Exception as raised:
-            error = raised if isinstance(raised, ApiError) else _crash(raised)
-            response = error_response(self._gateway.tracer, ctx, scope, error)
+            response = error_response(self._gateway.tracer, ctx, scope, as_api_error(raised))
             if not has_started:
                 await response(scope, receive, send)
         finally:
@@ -49,10 +43,3 @@ class ContextMiddleware:
             log_failure(ctx, scope)
             ctx.error = None  # its traceback holds the body, in a cycle
             CURRENT.reset(outer)
-
-
-def _crash(error: Exception) -> ApiError:
-    """The exception's own message is left out, because it may quote a prompt."""
-    kind, frames = type(error).__name__, "".join(traceback.format_tb(error.__traceback__))
-    log.error("Traceback of a %s:\n%s", kind, frames.rstrip())
-    return ApiError(500, "the gateway failed; its log has the cause", cause=f"a {kind} was raised")

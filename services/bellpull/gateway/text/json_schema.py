@@ -41,7 +41,7 @@ def loose_value(text: str) -> Any:
         try:
             value = parse(text.strip())
             return json.loads(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        except (ValueError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError):
             continue
     return text
 
