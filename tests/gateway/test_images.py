@@ -83,7 +83,7 @@ def test_tiles_have_the_references_pixels(size, longest, monkeypatch):
     reference = Idefics3ImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     expected = reference([noise(*size)], return_row_col_info=True)
     data, vision = file_of(noise(*size).convert("RGBA")), Vision(32, 4, longest, 0)
-    ours = tiled(decoded(1, data, longest), vision)
+    ours = tiled(1, data, vision, is_coarse=False)
     assert count_tiles(1, data, vision, False) == len(ours.tiles)
     assert [[[ours.rows]], [[ours.columns]]] == [expected["rows"], expected["cols"]]
     np.testing.assert_allclose(as_pixels(ours.tiles, 32), expected["pixel_values"][0], atol=1e-6)
@@ -223,7 +223,7 @@ async def test_fetching_is_bounded(model, site, monkeypatch, path, cause):
 
 async def test_images_wait_for_memory_before_they_are_decoded(model, monkeypatch):
     decodes, tile_bytes = [], 3 * 512**2
-    monkeypatch.setattr(loading, "decoded", lambda *a: decodes.append(a) or decoded(*a))
+    monkeypatch.setattr(loading, "tiled", lambda *a: decodes.append(a) or tiled(*a))
     budget = Budgets(20 * tile_bytes, 8).images
     chat = validated(
         {"messages": user([part(file_of(noise(8, 8)))])}, ChatCompletionBody

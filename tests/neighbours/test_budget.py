@@ -2,6 +2,7 @@ import asyncio
 import random
 import threading
 from collections import Counter
+from contextlib import asynccontextmanager
 
 import pytest
 
@@ -12,12 +13,21 @@ from bellpull.gateway.limits.offload import FairThreadPool
 from tests.support.simulation import simulated
 
 
+@asynccontextmanager
+async def holding(budget, owner, amount=1):
+    charge = await budget.take(owner, amount)
+    try:
+        yield
+    finally:
+        charge.release()
+
+
 @simulated
 async def test_owners_take_turns():
     budget, order = Budget(1, 1, "for it"), []
 
     async def use(owner):
-        with await budget.take(owner):
+        async with holding(budget, owner):
             order.append(owner)
             await asyncio.sleep(1)
 
@@ -42,7 +52,7 @@ async def test_limits_hold_and_nothing_leaks_whoever_gives_up(seed):
     rng, budget, held = random.Random(seed), Budget(10, 25, "for it"), Counter()
 
     async def use(owner, amount):
-        with await budget.take(owner, amount):
+        async with holding(budget, owner, amount):
             held[owner] += min(amount, 10)
             try:
                 assert held[owner] <= 10

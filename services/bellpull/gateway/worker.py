@@ -4,17 +4,13 @@ import contextlib
 import logging
 import queue
 import select
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
 
 from bellpull.gateway.limits.offload import FairThreadPool
 from bellpull.workers.parent import WorkerProcess, command_for
 from bellpull_schemas.messages import TICK_S
 
 MAX_WAITING = 256
-
-T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -34,18 +30,14 @@ def _round_trip(worker: WorkerProcess, request: bytes) -> bytes | None:
             return answers[0] if answers else None
 
 
-class WorkerPool:
+class WorkerPool(FairThreadPool):
     """A process starts when it is first needed, and a second when two owners need one at once."""
 
     def __init__(self, module: str, purpose: str, max_waiting: int = MAX_WAITING) -> None:
+        super().__init__(2, purpose, max_waiting)
         self._module = module
         self._new = partial(WorkerProcess, command_for(module))
-        self._threads = FairThreadPool(2, purpose, max_waiting)
         self._idle: queue.LifoQueue[WorkerProcess] = queue.LifoQueue()
-
-    async def run(self, work: Callable[[], T]) -> T:
-        """Runs `work` on a thread, in its owner's turn. Only such work may call `ask`."""
-        return await self._threads.run(work)
 
     def _idle_or_new(self) -> WorkerProcess:
         with contextlib.suppress(queue.Empty):
@@ -55,7 +47,7 @@ class WorkerPool:
         return self._new()
 
     def ask(self, request: bytes) -> bytes | None:
-        """Blocks for the answer. None if the worker died, or if it hung and so did the next."""
+        """Blocks, so call it inside `run`. None if the worker died, or hung and so did the next."""
         for take in (self._idle_or_new, self._new):
             worker = take()
             try:

@@ -2,10 +2,11 @@
 
 import re
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from pydantic import Field
+from starlette.requests import Request
 
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.http.body import Fields, validated
@@ -63,16 +64,14 @@ def unknown_part(kind: object, param: str) -> ApiError:
     return bad_request(message, param)
 
 
-def tool_choice_of(mode: object, names: Iterable[object] = ()) -> ToolChoice:
-    modes: dict[str, Literal["auto", "none", "required"]]
-    modes = {"auto": "auto", "none": "none", "required": "required", "any": "required"}
-    if not isinstance(mode, str) or mode not in modes:
+def tool_choice_of(given: Any, names: Iterable[object] = ()) -> ToolChoice:
+    if (mode := "required" if given == "any" else given) not in ("auto", "none", "required"):
         advice = 'use "auto", "none", "required" or a function by its name'
-        raise bad_request(f"`tool_choice` is {quoted(mode)}; {advice}", "tool_choice")
-    return ToolChoice(modes[mode], tuple(n if isinstance(n, str) else quoted(n) for n in names))
+        raise bad_request(f"`tool_choice` is {quoted(given)}; {advice}", "tool_choice")
+    return ToolChoice(mode, tuple(n if isinstance(n, str) else quoted(n) for n in names))
 
 
-def openai_tool_choice(given: Any) -> ToolChoice:
+def _openai_tool_choice(given: Any) -> ToolChoice:
     """Chat completions nest a function's name, and the Responses API does not."""
 
     def inside(value: Any, key: str) -> dict[str, Any]:
@@ -118,19 +117,26 @@ def checked_defaults(given: dict[str, Any]) -> dict[str, Any]:
 class ChatBody(GenerationBody, ChatOptions):
     operation = "chat"
 
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
     @abstractmethod
     def turns(self) -> list[Message]: ...
 
     @abstractmethod
-    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
-        """The tools, the choice among them, and whether several may be called at once."""
+    def functions(self) -> Sequence[Function]: ...
+
+    def choice(self) -> tuple[ToolChoice, bool]:
+        """The choice among the tools, and whether several may be called at once."""
+        return _openai_tool_choice(self.tool_choice), self.parallel_tool_calls
 
     def effort(self) -> str:
         """The reasoning effort: "none", "on", a level, or "" for the template's default."""
         return self.reasoning_effort
 
     def conversation(self) -> Conversation:
-        functions, choice, is_parallel = self.offered_tools()
+        """Call it off the loop, since earlier calls' arguments may be megabytes of JSON."""
+        choice, is_parallel = self.choice()
         variables: dict[str, Any] = {}
         if effort := self.effort():
             variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
@@ -139,7 +145,7 @@ class ChatBody(GenerationBody, ChatOptions):
         variables |= {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
         return Conversation(
             messages=self.turns(),
-            tools=tuple({f.name: f.tool() for f in functions}.values()),
+            tools=tuple({f.name: f.tool() for f in self.functions()}.values()),
             choice=choice,
             is_parallel=is_parallel,
             answer=self.answer_grammar(),
@@ -148,14 +154,10 @@ class ChatBody(GenerationBody, ChatOptions):
             inlines_reasoning=self.reasoning_format in ("none", "deepseek-legacy"),
         )
 
-    async def read_conversation(self) -> Conversation:
-        """Off the loop, since earlier calls' arguments may be megabytes of JSON."""
-        return await on_body(self.conversation)
-
     async def to_chat_request(
         self, gateway: Gateway, model: ServedModel, logprobs: int | None = None
     ) -> GenerationRequest:
-        chat = await self.read_conversation()
+        chat = await on_body(self.conversation)
         prompt = await build_prompt(model, chat, gateway.settings, gateway.budgets.images)
         tokens, tiles, pixels, expected, grammar = prompt
         generation = await self.to_request(
@@ -167,6 +169,8 @@ class ChatBody(GenerationBody, ChatOptions):
             generation.sampling.logit_bias = list(banned.items())
         return generation
 
-    async def count_tokens(self, gateway: Gateway, model: ServedModel) -> int:
-        chat = await self.read_conversation()
+    @classmethod
+    async def count_tokens(cls, gateway: Gateway, request: Request) -> int:
+        body, model = await cls.read(gateway, request)
+        chat = await on_body(body.conversation)
         return await count_tokens(model, chat, gateway.settings, gateway.budgets.images)

@@ -49,24 +49,19 @@ def _route(scope: Scope) -> str:
     return f"{scope['method']} {route.path if scope.get('path_params') else scope['path']}"
 
 
-def _record(tracer: Tracer, ctx: RequestContext, scope: Scope, error: ApiError) -> None:
-    ctx.error = error
-    if not ctx.id:  # a request for text has its ids and its span already
-        ctx.id = new_id("req_")
-        parent = tracing.context_from(Headers(raw=scope.get("headers", [])))
-        attributes: dict[str, Any] = {names.RESPONSE_ID: ctx.id, names.HTTP_STATUS: error.status}
-        span = tracer.start_span(_route(scope), parent, SpanKind.SERVER, attributes)
-        ctx.trace_id = tracing.trace_id(tracing.inside(span))
-        span.end()
-
-
 def error_response(
     tracer: Tracer, ctx: RequestContext, scope: Scope, error: ApiError
 ) -> JSONResponse:
     path, headers = scope.get("path", ""), {}
     # A 503 from /health is an answer and no failure, and a proxy asks twice a second.
     if path not in HEALTH_PATHS or error.status != 503:
-        _record(tracer, ctx, scope, error)
+        ctx.error = error
+        if not ctx.id:  # a request for text has its ids and its span already
+            ctx.id = new_id("req_")
+            parent = tracing.context_from(Headers(raw=scope.get("headers", [])))
+            facts: dict[str, Any] = {names.RESPONSE_ID: ctx.id, names.HTTP_STATUS: error.status}
+            with tracer.start_span(_route(scope), parent, SpanKind.SERVER, facts) as span:
+                ctx.trace_id = tracing.trace_id(tracing.inside(span))
         headers = ctx.id_headers()
     if error.status in (429, 503):
         headers["retry-after"] = str(error.retry_after_s)

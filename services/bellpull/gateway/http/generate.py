@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from bellpull.gateway.errors import ApiError, client_left, unavailable
 from bellpull.gateway.http.errors import new_id
-from bellpull.gateway.http.generation_body import GenerationBody, read_generation
+from bellpull.gateway.http.generation_body import GenerationBody
 from bellpull.gateway.http.writers import ReplyWriter
 from bellpull.gateway.limits.context import RequestContext, request_context
 from bellpull.gateway.limits.offload import LARGE, offload
@@ -97,7 +97,7 @@ class GenerationResponse(Response):
             span.end()
 
     async def _serve(self, request: Request, origin: Origin, send: Send) -> None:
-        body, model = await read_generation(self._gateway, request, self._kind)
+        body, model = await self._kind.read(self._gateway, request)
         stream, (generation, make_writer) = body.stream, await body.prepare(self._gateway, model)
         del body  # it may be megabytes, and the reply may take minutes
         await self._admit(generation, stream)

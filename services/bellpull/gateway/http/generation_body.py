@@ -4,7 +4,7 @@ import operator
 import re
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 from starlette.requests import Request
@@ -113,6 +113,15 @@ class GenerationBody(SamplerFields):
     guided_choice: Items[str] = Field(default=[], max_length=MAX_CHOICES)
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
 
+    @classmethod
+    async def read(cls, gateway: Gateway, request: Request) -> tuple[Self, ServedModel]:
+        takes_images = any(model.card.vision for model in gateway.catalog.served())
+        limit = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
+        body = await read_body(gateway.budgets, request, cls, limit)
+        await on_body(body.refuse_unsupported)
+        model = gateway.catalog.find(body.model)
+        return body.with_defaults(model, gateway.settings.defaults), model
+
     @abstractmethod
     async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
         """The request, and how to write its reply. Neither may keep the body, which is large."""
@@ -194,17 +203,3 @@ class GenerationBody(SamplerFields):
         given = (model, request_context().client.tenant, prompts, sampling)
         tokens = sum(map(len, prompts))
         return await on_body(lambda: make_request(*given, self.stops(), **more), least=tokens)
-
-
-Body = TypeVar("Body", bound=GenerationBody)
-
-
-async def read_generation(
-    gateway: Gateway, request: Request, kind: type[Body]
-) -> tuple[Body, ServedModel]:
-    takes_images = any(model.card.vision for model in gateway.catalog.served())
-    limit = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
-    body = await read_body(gateway.budgets, request, kind, limit)
-    await on_body(body.refuse_unsupported)
-    model = gateway.catalog.find(body.model)
-    return body.with_defaults(model, gateway.settings.defaults), model

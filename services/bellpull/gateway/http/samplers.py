@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Annotated, Any, Self, get_args
 
+from msgspec.structs import replace
 from pydantic import AliasChoices, Field, field_validator
 
 from bellpull.gateway.errors import ApiError, bad_request, quoted
@@ -38,12 +39,6 @@ _OTHER_NAMES = {
 }
 # Unsupported samplers, which front ends list in `samplers` even when they are off.
 _ABSENT = ("tfs_z", "tfs", "adaptive_p", "infill")
-# The fields that go into `Sampling` as they are.
-_PASSED_ON = (
-    *("temperature", "top_p", "min_p", "typical_p", "xtc_probability", "xtc_threshold"),
-    *("repeat_penalty", "frequency_penalty", "presence_penalty", "ignore_eos"),
-    *("dry_multiplier", "dry_allowed_length"),
-)
 
 Share = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -167,8 +162,10 @@ class SamplerFields(Fields):
         if self.dry_multiplier:
             given = (card.tokenizer, card.vocabulary, self.dry_sequence_breakers)
             breakers = await offload(SMALL, lambda: breakers_for(*given))
-        return Sampling(
-            **{name: getattr(self, name) for name in _PASSED_ON},
+        # A field that `Sampling` has too goes in as it is, unless it is set below.
+        shared = SamplerFields.model_fields.keys() & Sampling.__struct_fields__
+        return replace(
+            Sampling(**{name: getattr(self, name) for name in shared}),
             seed=self.seed % 2**63 if self.is_seeded else secrets.randbits(63),
             top_k=self.top_k if 0 < self.top_k < card.vocabulary else 0,
             top_n_sigma=max(0.0, self.top_n_sigma),

@@ -5,7 +5,6 @@ An owner is an API key, or on a server without keys a client's address.
 
 import asyncio
 from collections import Counter, OrderedDict, deque
-from typing import Self
 
 from bellpull.gateway.errors import ApiError
 
@@ -21,12 +20,6 @@ class Charge:
 
     def release(self) -> None:
         self.try_resize(0)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.release()
 
 
 class Budget:

@@ -5,7 +5,7 @@ import contextlib
 import hashlib
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from bellpull.errors import SetupError
 from bellpull.files import read_text
@@ -27,17 +27,13 @@ def _digest(key: bytes) -> bytes:
     return hashlib.sha256(key).digest()
 
 
-def _settings(text: str) -> Iterator[tuple[str, str]]:
+def _with_settings(client: Client, text: str) -> Client:
+    """No error may quote `text`, which could be part of a key."""
     while text:
         if (match := _SETTING.match(text)) is None:
             raise ValueError("a setting is not NAME=VALUE")
-        yield match[1].lower().replace("_", "-"), match[2].strip("\"'")
+        setting, value = match[1].lower().replace("_", "-"), match[2].strip("\"'")
         text = text[match.end() :]
-
-
-def _with_settings(client: Client, text: str) -> Client:
-    """No error may quote `text`, which could be part of a key."""
-    for setting, value in _settings(text):
         if setting == "name":
             if not _NAME.fullmatch(value):
                 raise ValueError("a name takes up to 64 letters, digits, spaces and .@+'-_")

@@ -1,7 +1,6 @@
 """What operators ask for: engines' reports, and the recent stalls."""
 
 import asyncio
-import contextlib
 from collections import Counter
 from collections.abc import Collection
 from itertools import count
@@ -23,7 +22,7 @@ class Reports:
         self._bus = bus
         self._gateway = gateway
         self._ids = count()
-        self._awaited: dict[int, asyncio.Queue[Report]] = {}
+        self._awaited: dict[int, dict[str, asyncio.Future[Report]]] = {}  # by id, then engine
         self._stalls: dict[str, StallReport] = {}
         self._kept: Counter[str] = Counter()  # by tenant
 
@@ -31,32 +30,23 @@ class Reports:
         self, engines: Collection[str], with_experts: bool = False, windows_s: float = 0.0
     ) -> list[Report]:
         """An engine that does not answer in time is left out."""
-        with await self._turns.take(request_context().client.owner):
-            return await self._gather(engines, with_experts, windows_s)
-
-    async def _gather(
-        self, engines: Collection[str], with_experts: bool, windows_s: float
-    ) -> list[Report]:
+        turn = await self._turns.take(request_context().client.owner)
         request = ReportRequest(self._gateway, next(self._ids), with_experts, windows_s)
-        answers = self._awaited[request.id] = asyncio.Queue()
-        missing = set(engines)
-        for engine in missing:
-            self._bus.publish(subjects.engine(engine), request)
-        reports = {}
+        answers = self._awaited[request.id] = {e: asyncio.Future() for e in sorted(engines)}
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(EXPERTS_WAIT_S if with_experts else REPORT_WAIT_S):
-                    while missing:
-                        report = await answers.get()
-                        reports[report.engine] = report
-                        missing.discard(report.engine)
+            for engine in answers:
+                self._bus.publish(subjects.engine(engine), request)
+            if answers:
+                wait_s = EXPERTS_WAIT_S if with_experts else REPORT_WAIT_S
+                await asyncio.wait(answers.values(), timeout=wait_s)
         finally:
             del self._awaited[request.id]
-        return [reports[engine] for engine in sorted(reports)]
+            turn.release()
+        return [answer.result() for answer in answers.values() if answer.done()]
 
     def on_report(self, report: Report) -> None:
-        if answers := self._awaited.get(report.id):
-            answers.put_nowait(report)
+        if (answer := self._awaited.get(report.id, {}).get(report.engine)) and not answer.done():
+            answer.set_result(report)
 
     def on_stall(self, stall: StallReport) -> None:
         self._kept[stall.tenant] += self._stalls.pop(stall.id, None) is None

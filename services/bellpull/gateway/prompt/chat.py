@@ -143,17 +143,14 @@ def render(card: ParsedCard, chat: Conversation) -> tuple[str, ReplyStart]:
 def _constrained(
     card: ParsedCard, expected: ExpectedReply, answer: GrammarSource | None
 ) -> tuple[ExpectedReply, str]:
+    """Returns what is expected with its answer compiled, and the grammar of the whole reply."""
     if answer and not expected.must_call:
         expected = replace(expected, answer=compiled(answer))
-    return expected, _grammar(card, expected)
-
-
-def _grammar(card: ParsedCard, expected: ExpectedReply) -> str:
     markup, tools = card.markup, expected.tools
     if len(msgspec.json.encode([tool.parameters for tool in tools])) > MAX_CHARACTERS:
         raise too_large()
     if expected.answer and not markup.markers(expected):
-        return serialized(expected.answer)
+        return expected, serialized(expected.answer)
     tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
     lark = Lark(card.tokenizer.whole_tokens(markup.markers(expected)))
     try:
@@ -161,7 +158,7 @@ def _grammar(card: ParsedCard, expected: ExpectedReply) -> str:
         if problem := problem_with(*grammars):
             message = f"the tools' schemas cannot be enforced: {problem}; simplify them"
             raise bad_request(message, "tools", "invalid_grammar")
-        return serialized(*grammars)
+        return expected, serialized(*grammars)
     except RecursionError:
         raise bad_request("the tools' schemas are nested too deeply", "tools") from None
 

@@ -44,16 +44,6 @@ _CALLED: list[dict[str, Any]] = [
 ]
 
 
-@dataclass(frozen=True)
-class TemplateCaps:
-    """Which conversations a chat template shows in full."""
-
-    takes_system: bool
-    takes_later_system: bool
-    takes_repeated_roles: bool
-    needs_parts: bool  # `content` must be a list of parts, and not a string
-
-
 def _rendered(template: ChatTemplate, messages: list[dict[str, Any]], **variables: Any) -> str:
     try:
         return template.render(messages, variables)
@@ -80,21 +70,24 @@ def detect_markup(template: ChatTemplate, tokenizer: Tokenizer) -> Markup:
     return Generic(thinking)
 
 
-def detect_caps(template: ChatTemplate) -> TemplateCaps:
-    def shows(content: Any, *roles: str, at: int = 0) -> bool:
-        messages = [{"role": role, "content": "a"} for role in roles]
-        messages[at]["content"] = content
-        return _PROBE in _rendered(template, messages)
+class TemplateCaps:
+    """Which conversations a chat template shows in full."""
 
-    as_parts = [{"type": "text", "text": _PROBE}]
-    needs_parts = not shows(_PROBE, "user") and shows(as_parts, "user")
-    probe = as_parts if needs_parts else _PROBE
-    return TemplateCaps(
-        takes_system=shows(probe, "system", "user"),
-        takes_later_system=shows(probe, "system", "user", "assistant", "system", "user", at=3),
-        takes_repeated_roles=shows(probe, "user", "user"),
-        needs_parts=needs_parts,
-    )
+    def __init__(self, template: ChatTemplate) -> None:
+        def shows(content: Any, *roles: str, at: int = 0) -> bool:
+            messages = [{"role": role, "content": "a"} for role in roles]
+            messages[at]["content"] = content
+            return _PROBE in _rendered(template, messages)
+
+        # Some templates want `content` as a list of parts, and not as a string.
+        as_parts = [{"type": "text", "text": _PROBE}]
+        self.needs_parts = not shows(_PROBE, "user") and shows(as_parts, "user")
+        probe = as_parts if self.needs_parts else _PROBE
+        self.takes_system = shows(probe, "system", "user")
+        self.takes_later_system = shows(
+            probe, "system", "user", "assistant", "system", "user", at=3
+        )
+        self.takes_repeated_roles = shows(probe, "user", "user")
 
 
 class ParsedCard:
@@ -105,7 +98,7 @@ class ParsedCard:
         self.sampling = card.sampling
         self.tokenizer = Tokenizer(card)
         self.template = ChatTemplate(template or card.chat_template, card.bos_token, card.eos_token)
-        self.caps = detect_caps(self.template)
+        self.caps = TemplateCaps(self.template)
         self.markup = detect_markup(self.template, self.tokenizer)
         self.image_marker = self.tokenizer.decode([card.vision.token] if card.vision else [])
 

@@ -3,8 +3,8 @@
 import re
 import secrets
 from collections.abc import Iterable, Iterator
+from functools import cache
 
-import msgspec
 import tokenizers
 
 from bellpull.gateway.text.chunks import encode_in_chunks
@@ -18,10 +18,6 @@ _BYTE_OF = {chr(b): b for b in _PRINTABLE} | {chr(256 + n): b for n, b in enumer
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
-class _Decoding(msgspec.Struct):
-    decoder: msgspec.Raw = msgspec.Raw(b"null")
-
-
 class Tokenizer:
     """The library parses either all special tokens in a text or none, and a chat needs some.
 
@@ -33,13 +29,12 @@ class Tokenizer:
         self._inner = inner = tokenizers.Tokenizer.from_str(card.tokenizer)
         inner.no_truncation()
         inner.no_padding()
-        decoder = bytes(msgspec.json.decode(card.tokenizer, type=_Decoding).decoder)
-        self._is_byte_level = b'"ByteLevel"' in decoder
-        self._has_byte_tokens = b'"ByteFallback"' in decoder
+        decoder = repr(inner.decoder)  # the library shows a sequence's steps in no other way
+        self._is_byte_level = "ByteLevel(" in decoder
+        self._has_byte_tokens = "ByteFallback(" in decoder
         # SentencePiece puts a space before a text's first word, and takes it off again.
-        self.pads_first_word = not self._is_byte_level and (
-            b'"Strip"' in decoder or b'"Metaspace"' in decoder
-        )
+        strips_space = "Strip(" in decoder or "Metaspace(" in decoder
+        self.pads_first_word = strips_space and not self._is_byte_level
         self._size = inner.get_vocab_size()
         self._added = inner.get_added_tokens_decoder()
         self.added: dict[str, int] = {t.content: index for index, t in self._added.items()}
@@ -63,7 +58,7 @@ class Tokenizer:
             ]
         )
         self._real_ids = {inner.token_to_id(self._stand_in(index)): index for index in specials}
-        self._bytes: dict[int, bytes] = {}
+        self.bytes_of = cache(self._spell)
 
     def _stand_in(self, token: int, opening: str = "\ue000") -> str:
         return f"{opening}{self._secret}{token}\ue001"
@@ -93,11 +88,6 @@ class Tokenizer:
 
     def decode(self, tokens: Iterable[int]) -> str:
         return b"".join(map(self.bytes_of, tokens)).decode(errors="replace")
-
-    def bytes_of(self, token: int) -> bytes:
-        if token not in self._bytes:
-            self._bytes[token] = self._spell(token)
-        return self._bytes[token]
 
     def _spell(self, token: int) -> bytes:
         if token in self._added:

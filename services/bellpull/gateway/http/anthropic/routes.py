@@ -20,13 +20,7 @@ from bellpull.gateway.http.chat_body import (
     unknown_part,
 )
 from bellpull.gateway.http.generate import generation_endpoint
-from bellpull.gateway.http.generation_body import (
-    UNSUPPORTED,
-    Prepared,
-    grammar_of_format,
-    neutral,
-    read_generation,
-)
+from bellpull.gateway.http.generation_body import Prepared, grammar_of_format, neutral
 from bellpull.gateway.output.markup.base import Message
 from bellpull.gateway.prompt.chat import ToolChoice
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
@@ -121,7 +115,7 @@ class _OutputConfig(Fields):
 
 class MessagesBody(ChatBody):
     id_prefix = "msg_"
-    unsupported = UNSUPPORTED | neutral("mcp_servers container")
+    unsupported = ChatBody.unsupported | neutral("mcp_servers container")
 
     n: Literal[1] = 1
     messages: Items[_AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
@@ -137,19 +131,18 @@ class MessagesBody(ChatBody):
         opening = [turn("system", system)] if any(system) else []
         return opening + [turn for message in self.messages for turn in message.turns()]
 
-    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
-        given = self.tool_choice
-        choice = (
-            tool_choice_of("any", [given.name])
-            if given.type == "tool"
-            else tool_choice_of(given.type)
-        )
+    def functions(self) -> list[_AnthropicTool]:
         # Tools with a type are Anthropic's own, and come with no schema.
-        functions: list[Function] = [tool for tool in self.tools if tool.type == "custom"]
+        functions = [tool for tool in self.tools if tool.type == "custom"]
         if self.tools and not functions:
             message = "none of the `tools` is the client's own; give each an `input_schema`"
             raise bad_request(message, "tools")
-        return functions, choice, not given.disable_parallel_tool_use
+        return functions
+
+    def choice(self) -> tuple[ToolChoice, bool]:
+        given = self.tool_choice
+        mode, names = ("any", [given.name]) if given.type == "tool" else (given.type, [])
+        return tool_choice_of(mode, names), not given.disable_parallel_tool_use
 
     def effort(self) -> str:
         if self.thinking.type == "disabled":
@@ -172,5 +165,4 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
 
     @router.post("/messages/count_tokens")
     async def count(request: Request) -> dict[str, int]:
-        body, model = await read_generation(gateway, request, MessagesBody)
-        return {"input_tokens": await body.count_tokens(gateway, model)}
+        return {"input_tokens": await MessagesBody.count_tokens(gateway, request)}

@@ -16,7 +16,6 @@ from bellpull.gateway.http.generation_body import (
     GenerationBody,
     Prepared,
     neutral,
-    read_generation,
 )
 from bellpull.gateway.http.llama.tokenizing import MixedPrompt, mixed_prompt
 from bellpull.gateway.http.llama.writer import LlamaWriter
@@ -97,7 +96,7 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
 
     @router.post("/apply-template")
     async def apply_template(request: Request) -> Response:
-        body, model = await read_generation(gateway, request, ChatCompletionBody)
-        card, chat = model.card, await body.read_conversation()
+        body, model = await ChatCompletionBody.read(gateway, request)
+        card, chat = model.card, await on_body(body.conversation)
         show = card.tokenizer.unescape_special
         return await with_template(lambda: _json({"prompt": show(render(card, chat)[0])}))

@@ -14,25 +14,17 @@ from bellpull.gateway.http.chat_body import (
     ROLE,
     ChatBody,
     Function,
-    openai_tool_choice,
     tool_call,
     turn,
 )
 from bellpull.gateway.http.generate import generation_endpoint
-from bellpull.gateway.http.generation_body import (
-    UNSUPPORTED,
-    Prepared,
-    grammar_of_format,
-    neutral,
-    read_generation,
-)
+from bellpull.gateway.http.generation_body import Prepared, grammar_of_format, neutral
 from bellpull.gateway.http.openai.responses_writer import ResponsesWriter
 from bellpull.gateway.http.openai.routes import content_of
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.http.writers import encoded
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import ToolChoice
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.service import Gateway
@@ -91,7 +83,7 @@ def _as_items(given: Any) -> Any:
 
 class ResponsesBody(ChatBody):
     id_prefix = "resp_"
-    unsupported = UNSUPPORTED | neutral("background prompt top_logprobs")
+    unsupported = ChatBody.unsupported | neutral("background prompt top_logprobs")
 
     n: Literal[1] = 1
     input: Annotated[Items[_InputItem], BeforeValidator(_as_items)] = Field(
@@ -99,8 +91,6 @@ class ResponsesBody(ChatBody):
     )
     instructions: str | None = None
     tools: Items[_ResponsesTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
     text: _TextConfig = _TextConfig()
     reasoning: _ReasoningConfig = _ReasoningConfig()
     metadata: dict[str, Any] = Field(default={})
@@ -124,11 +114,11 @@ class ResponsesBody(ChatBody):
                 turns[-1][key] = turns[-1][key] + new[key] if key in turns[-1] else new[key]
         return turns
 
-    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
-        functions: list[Function] = [tool for tool in self.tools if tool.type == "function"]
+    def functions(self) -> list[_ResponsesTool]:
+        functions = [tool for tool in self.tools if tool.type == "function"]
         if self.tools and not functions:
             raise bad_request('none of the `tools` has the type "function"; use that', "tools")
-        return functions, openai_tool_choice(self.tool_choice), self.parallel_tool_calls
+        return functions
 
     def effort(self) -> str:
         return self.reasoning.effort or super().effort()
@@ -142,7 +132,7 @@ class ResponsesBody(ChatBody):
             **self.model_dump(include=_ECHOED),
             "max_output_tokens": self.limit(),
             "text": {"format": self.text.format or {"type": "text"}},
-            "tools": [function.model_dump() for function in self.offered_tools()[0]],
+            "tools": [function.model_dump() for function in self.functions()],
         }
         return {name: encoded(value) for name, value in fields.items()}
 
@@ -156,6 +146,5 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
 
     @router.post("/responses/input_tokens")
     async def count(request: Request) -> dict[str, Any]:
-        body, model = await read_generation(gateway, request, ResponsesBody)
-        tokens = await body.count_tokens(gateway, model)
+        tokens = await ResponsesBody.count_tokens(gateway, request)
         return {"object": "response.input_tokens", "input_tokens": tokens}

@@ -48,8 +48,9 @@ class ResponsesWriter(ReplyWriter):
         self._echoed = echoed
         self._items: list[_OutputItem] = []
         self._numbers = count()
-        self._events: list[bytes] = []
-        self._has_begun = False
+        self._events: list[bytes] = []  # not yet written
+        for kind in ("created", "in_progress"):
+            self._emit(kind, response=self._response("in_progress"))
 
     def _response(self, status: str) -> Json:
         totals, cut = self._state.totals(), {"reason": "max_output_tokens"}
@@ -117,10 +118,6 @@ class ResponsesWriter(ReplyWriter):
 
     def _take(self, deltas: list[Delta]) -> str:
         """Returns the response's status."""
-        if not self._has_begun:
-            self._has_begun = True
-            for kind in ("created", "in_progress"):
-                self._emit(kind, response=self._response("in_progress"))
         for part in (part for delta in deltas for part in delta.chat_parts()):
             self._add(part)
         if not deltas or not deltas[0].finish:
@@ -143,7 +140,6 @@ class ResponsesWriter(ReplyWriter):
         return self._written()
 
     def error_event(self, error: ApiError) -> bytes:
-        self._take([])
         code = "server_error" if error.status >= 500 else "invalid_prompt"
         failure = {"error": {"code": code, "message": error.message}}
         self._emit("failed", response=self._response("failed") | failure)

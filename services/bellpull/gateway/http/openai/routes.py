@@ -15,7 +15,6 @@ from bellpull.gateway.http.chat_body import (
     ChatBody,
     Content,
     Function,
-    openai_tool_choice,
     tool_call,
     turn,
     unknown_part,
@@ -26,7 +25,7 @@ from bellpull.gateway.http.openai.writers import ChatWriter, CompletionWriter
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import Conversation, ToolChoice
+from bellpull.gateway.prompt.chat import Conversation
 from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.tokens import encode
@@ -140,8 +139,6 @@ class ChatCompletionBody(_OpenAiBody, ChatBody):
 
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[_ChatTool] = Field([], max_length=MAX_TOOLS)
-    tool_choice: Any = "auto"
-    parallel_tool_calls: bool = True
     add_generation_prompt: bool = True
     logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)  # a boolean, but clients send counts too
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -149,9 +146,8 @@ class ChatCompletionBody(_OpenAiBody, ChatBody):
     def turns(self) -> list[Message]:
         return [message.as_turn() for message in self.messages]
 
-    def offered_tools(self) -> tuple[list[Function], ToolChoice, bool]:
-        functions = [tool.function for tool in self.tools]
-        return functions, openai_tool_choice(self.tool_choice), self.parallel_tool_calls
+    def functions(self) -> list[Function]:
+        return [tool.function for tool in self.tools]
 
     def conversation(self) -> Conversation:
         # With `continue_final_message`, vLLM demands `add_generation_prompt: false`. Ignore that.

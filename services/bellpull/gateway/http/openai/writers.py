@@ -31,13 +31,13 @@ class OpenAiWriter(ReplyWriter):
     def __init__(self, state: RequestState, include_usage: bool) -> None:
         super().__init__(state)
         self._include_usage = include_usage
-        self._begun: set[int] = set()
+        self._begun: set[int] = set()  # the choices that have had a chunk
 
     @abstractmethod
-    def _whole_choice(self, delta: Delta) -> Json: ...
+    def _choice(self, delta: Delta) -> Json: ...
 
-    @abstractmethod
-    def _chunk_choices(self, delta: Delta, is_first: bool) -> Iterator[Json]: ...
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
+        yield self._choice(delta)
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -51,13 +51,13 @@ class OpenAiWriter(ReplyWriter):
 
     def whole(self, deltas: list[Delta]) -> Json:
         totals = self._state.totals()
-        body = self._envelope(self.whole_object, [self._whole_choice(delta) for delta in deltas])
+        body = self._envelope(self.whole_object, [self._choice(delta) for delta in deltas])
         return {**body, "usage": _usage(totals), "timings": timings(totals)}
 
     def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         chunks = []
         for delta in deltas:
-            for choice in self._chunk_choices(delta, delta.index not in self._begun):
+            for choice in self._chunk_choices(delta):
                 chunks.append(self._envelope(self.chunk_object, [choice]))
             self._begun.add(delta.index)
         if not is_last:
@@ -89,7 +89,7 @@ class ChatWriter(OpenAiWriter):
         ]
         return {"content": listed}
 
-    def _whole_choice(self, delta: Delta) -> Json:
+    def _choice(self, delta: Delta) -> Json:
         texts, calls = {"content": "", "reasoning": ""}, []
         for kind, text in delta.chat_parts():
             if kind == "call":
@@ -120,9 +120,9 @@ class ChatWriter(OpenAiWriter):
         call = _call(text) if kind == "call" else {"function": {"arguments": text}}
         return {"tool_calls": [{"index": self._calls[index] - 1, **call}]}
 
-    def _chunk_choices(self, delta: Delta, is_first: bool) -> Iterator[Json]:
+    def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
         plain = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
-        if is_first:
+        if delta.index not in self._begun:
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
         logprobs = self._logprobs(delta.scored)
         for part in delta.chat_parts() or [Part("content", "")] * bool(delta.scored):
@@ -150,7 +150,7 @@ class CompletionWriter(OpenAiWriter):
             listed.setdefault(self._token_text(token), value)
         return encoded(listed)
 
-    def _choice(self, delta: Delta, is_first: bool) -> Json:
+    def _choice(self, delta: Delta) -> Json:
         echo = self._echoes[delta.index // self._generation.choices]
         logprobs = None
         if self._generation.sampling.logprobs is not None:
@@ -161,16 +161,10 @@ class CompletionWriter(OpenAiWriter):
                 "top_logprobs": [self._alternatives(entry) for entry in scored],
                 "text_offset": [e.offset + (0 if e.in_prompt else len(echo)) for e in scored],
             }
-        text = echo + delta.text if is_first else delta.text
+        text = delta.text if delta.index in self._begun else echo + delta.text
         return {
             "index": delta.index,
             "text": text,
             "logprobs": logprobs,
             "finish_reason": delta.finish,
         }
-
-    def _whole_choice(self, delta: Delta) -> Json:
-        return self._choice(delta, is_first=True)
-
-    def _chunk_choices(self, delta: Delta, is_first: bool) -> Iterator[Json]:
-        yield self._choice(delta, is_first)

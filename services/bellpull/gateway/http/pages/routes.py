@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -46,12 +46,6 @@ _HEADERS = {
 }
 
 
-class _File(NamedTuple):
-    data: bytes
-    media_type: str
-    etag: str
-
-
 class _Texts(BaseModel):
     texts: Items[Annotated[str, Field(max_length=MAX_CHARACTERS)]] = Field(max_length=MAX_TEXTS)
 
@@ -61,14 +55,10 @@ def is_public(path: str) -> bool:
     return path in _PAGES or path.startswith(_ASSETS)
 
 
-def _read_files() -> dict[str, _File]:
-    found = {}
-    for path in _STATIC.rglob("*"):
-        if media_type := _TYPES.get(path.suffix[1:]):
-            data = path.read_bytes()
-            etag = f'"{hashlib.sha256(data).hexdigest()[:16]}"'
-            found[path.relative_to(_STATIC).as_posix()] = _File(data, media_type, etag)
-    return found
+def _read_file(path: Path) -> tuple[bytes, dict[str, str]]:
+    """Returns its bytes and its headers."""
+    data = path.read_bytes()
+    return data, {**_HEADERS, "etag": f'"{hashlib.sha256(data).hexdigest()[:16]}"'}
 
 
 def _span_s(given: str) -> float:
@@ -79,17 +69,18 @@ def _span_s(given: str) -> float:
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    static = _read_files()
+    files = (path for path in _STATIC.rglob("*") if path.suffix[1:] in _TYPES)
+    static = {path.relative_to(_STATIC).as_posix(): _read_file(path) for path in files}
     renderer = WorkerPool("bellpull.gateway.http.pages.markdown", "to be rendered", MAX_WAITING)
 
     async def serve_file(request: Request) -> Response:
         name = request.path_params.get("name", _PAGES.get(request.scope["path"], ""))
-        if (file := static.get(name)) is None:
+        if name not in static:
             raise HTTPException(404)
-        headers = {**_HEADERS, "etag": file.etag}
-        if file.etag in request.headers.get("if-none-match", ""):
+        data, headers = static[name]
+        if headers["etag"] in request.headers.get("if-none-match", ""):
             return Response(status_code=304, headers=headers)
-        return Response(file.data, 200, headers, file.media_type)
+        return Response(data, 200, headers, _TYPES[name.rpartition(".")[2]])
 
     for path in (*_PAGES, _ASSETS + "{name:path}"):
         router.add_api_route(path, serve_file, methods=["GET", "HEAD"], include_in_schema=False)

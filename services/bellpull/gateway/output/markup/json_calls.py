@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from bellpull.gateway.output.markup.base import NAME, ExpectedReply, MarkupReader, Message, Tool
 from bellpull.gateway.output.markup.lark import Lark
-from bellpull.gateway.output.markup.scanner import Reading, Sink, discard
+from bellpull.gateway.output.markup.scanner import Reading, Sink
 from bellpull.gateway.output.markup.tagged import Tagged
 
 _INSTRUCTIONS = """You can call these tools:
@@ -89,7 +89,7 @@ def _read_object(
         elif only_offered and not name and key != "type":
             return False
         else:
-            yield from _read_value(reader, discard, closers)
+            yield from _read_value(reader, lambda ignored: None, closers)
     if name and not has_arguments and (yield from reader.peek()):
         out.arguments("{}")
     return bool(name)
@@ -109,25 +109,29 @@ def _read_objects(
         reader.rewind()
 
 
-def _object_grammar(lark: Lark, tool: Tool, key: str = "arguments") -> str:
-    start = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{key}": '
-    return f'{lark.literal(start)} {lark.json(tool.parameters)} "}}"'
-
-
-def _written(call: Message) -> str:
-    function = call["function"]
-    return json.dumps({key: function[key] for key in ("name", "arguments")}, ensure_ascii=False)
-
-
 def _calls_as_content(message: Message, write: Callable[[list[str]], str]) -> Message:
     """For a template that leaves earlier calls out."""
     if "tool_calls" not in message:
         return message
-    calls = write([_written(call) for call in message["tool_calls"]])
+    functions = [call["function"] for call in message["tool_calls"]]
+    calls = write([json.dumps(function, ensure_ascii=False) for function in functions])
     return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()}
 
 
-class Hermes(Tagged):
+class _JsonCalls(Tagged):
+    """A call is one JSON object, with the tool's name and its arguments."""
+
+    arguments_key = "arguments"
+
+    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
+        return _read_objects(reader, self.closers)
+
+    def call_grammar(self, lark: Lark, tool: Tool) -> str:
+        start = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{self.arguments_key}": '
+        return f'{lark.literal(start)} {lark.json(tool.parameters)} "}}"'
+
+
+class Hermes(_JsonCalls):
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>"""
 
     name = "Hermes"
@@ -136,12 +140,9 @@ class Hermes(Tagged):
     closers: tuple[str, ...] = ("</tool_call>",)
     separator = "\n"
 
-    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
-        return _read_objects(reader, self.closers)
-
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
         closer = lark.literal("\n", self.closers[0])
-        return f'"\\n" {_object_grammar(lark, tool)} {closer}'
+        return f'"\\n" {super().call_grammar(lark, tool)} {closer}'
 
 
 class Generic(Hermes):
@@ -176,19 +177,13 @@ class Generic(Hermes):
         return [{"role": "system", "content": system + instructions}, *fitted]
 
 
-class Granite(Tagged):
+class Granite(_JsonCalls):
     """<|tool_call|>[{"name": ..., "arguments": ...}]"""
 
     name = "Granite"
     signature = r"<\|tool_call\|>"
     openers: tuple[str, ...] = ("<|tool_call|>", "<tool_call>")  # Granite 3.1 writes either
     closers: tuple[str, ...] = ("</tool_call>",)
-
-    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
-        return _read_objects(reader, self.closers)
-
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        return _object_grammar(lark, tool)
 
     def calls_grammar(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
         call = lark.any_of(self.call_grammar(lark, tool) for tool in tools)
@@ -202,39 +197,37 @@ class Granite(Tagged):
         return [_calls_as_content(message, write) for message in messages]
 
 
-def _with_short_ids(messages: list[Message]) -> list[Message]:
-    """Mistral's templates refuse an id that is not nine letters and digits."""
+class _MistralBase(Tagged):
+    openers: tuple[str, ...] = ("[TOOL_CALLS]",)
 
-    def short(given: object) -> str:
-        return hashlib.sha256(str(given).encode()).hexdigest()[:9]
+    def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
+        """Mistral's templates refuse an id that is not nine letters and digits."""
 
-    fitted = [dict(message) for message in messages]
-    for message in fitted:
-        if "tool_calls" in message:
-            message["tool_calls"] = [{**c, "id": short(c["id"])} for c in message["tool_calls"]]
-        elif message["role"] == "tool":
-            message["tool_call_id"] = short(message.get("tool_call_id"))
-    return fitted
+        def short(given: object) -> str:
+            return hashlib.sha256(str(given).encode()).hexdigest()[:9]
+
+        fitted = [dict(message) for message in messages]
+        for message in fitted:
+            if "tool_calls" in message:
+                message["tool_calls"] = [{**c, "id": short(c["id"])} for c in message["tool_calls"]]
+            elif message["role"] == "tool":
+                message["tool_call_id"] = short(message.get("tool_call_id"))
+        return fitted
 
 
-class MistralList(Granite):
+class MistralList(_MistralBase, Granite):
     """[TOOL_CALLS][{"name": ..., "arguments": ...}]"""
 
     name = "Mistral, as a list"
     signature = r"\[TOOL_CALLS\] ?\["
-    openers = ("[TOOL_CALLS]",)
     closers = ()
 
-    def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-        return _with_short_ids(messages)
 
-
-class Mistral(Tagged):
+class Mistral(_MistralBase):
     """[TOOL_CALLS]name[ARGS]{...}"""
 
     name = "Mistral"
     signature = r"\[TOOL_CALLS\]\w+\[(ARGS|CALL_ID)\]"
-    openers = ("[TOOL_CALLS]",)
     inner = ("[CALL_ID]", "[ARGS]")
 
     def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
@@ -253,11 +246,8 @@ class Mistral(Tagged):
         arguments = f"{lark.literal('[ARGS]')} {lark.json(tool.parameters)}"
         return f"{lark.literal(tool.name)} {call_id} {arguments}"
 
-    def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-        return _with_short_ids(messages)
 
-
-class Llama3(Tagged):
+class Llama3(_JsonCalls):
     """{"name": ..., "parameters": ...} as the whole reply, with or without <|python_tag|>."""
 
     name = "Llama 3"
@@ -265,17 +255,12 @@ class Llama3(Tagged):
     openers = ("<|python_tag|>",)
     ends = ("<|eom_id|>",)
     is_parallel = False
+    arguments_key = "parameters"
 
     def read_first_call(self, reader: MarkupReader) -> Reading[None]:
         if (yield from reader.peek()) == "{":
             yield from _read_objects(reader, only_offered=True)
         yield from super().read_first_call(reader)
-
-    def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
-        return _read_objects(reader)
-
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        return _object_grammar(lark, tool, "parameters")
 
     def turn_grammar(self, lark: Lark, expected: ExpectedReply) -> str:
         options = [lark.include(expected.answer)] if expected.answer else []

@@ -21,10 +21,6 @@ def _any_of(markers: tuple[str, ...]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, markers)) or "(?!)")
 
 
-def discard(text: str) -> None:
-    pass
-
-
 class Scanner:
     """Of the markers given to one call, none may be the start of another."""
 

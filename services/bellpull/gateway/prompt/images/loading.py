@@ -8,16 +8,12 @@ from bellpull.gateway.limits.budget import Budget
 from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.offload import LARGE, SMALL, offload
 from bellpull.gateway.prompt.images.sources import MAX_REMOTE_BYTES, ImageSource, bad_image, file_of
-from bellpull.gateway.prompt.images.tiles import TiledImage, count_tiles, decoded, tiled
+from bellpull.gateway.prompt.images.tiles import TiledImage, count_tiles, tiled
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.messages import Vision
 
 MAX_TILE_BYTES = 56 << 20
 MAX_FILE_BYTES = 64 << 20  # of all of a request's images together
-
-
-def _cut(number: int, data: bytes, vision: Vision, is_coarse: bool) -> TiledImage:
-    return tiled(decoded(number, data, vision.longest_edge), vision, is_coarse)
 
 
 async def load(
@@ -43,7 +39,7 @@ async def load(
     if "images" not in ctx.charges:
         await ctx.charge("images", budget, tiles * tile_bytes)
     images = [
-        await offload(LARGE, partial(_cut, number, data, vision, source.is_coarse))
+        await offload(LARGE, partial(tiled, number, data, vision, source.is_coarse))
         for number, (data, source) in enumerate(zip(files, sources, strict=True), 1)
     ]
     ctx.charges["images"].try_resize(tiles * tile_bytes)

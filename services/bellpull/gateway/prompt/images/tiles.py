@@ -101,8 +101,8 @@ def decoded(number: int, data: bytes, longest: int) -> Image.Image:
         return image.resize(_first_size(image.size, longest), Image.Resampling.LANCZOS)
 
 
-def tiled(image: Image.Image, vision: Vision, is_coarse: bool = False) -> TiledImage:
-    """Cuts up an image from `decoded`."""
+def tiled(number: int, data: bytes, vision: Vision, is_coarse: bool) -> TiledImage:
+    image = decoded(number, data, vision.longest_edge)
     edge, (columns, rows) = vision.tile_edge, _grid(image.size, vision)
 
     def resized(width: int, height: int) -> Image.Image:
