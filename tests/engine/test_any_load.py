@@ -11,7 +11,7 @@ from bellpull_schemas.messages import Tile
 from tests.support.rig import TILE_TOKENS, Rig
 from tests.support.toy import encode, solo, words
 
-LAYOUTS = [(1, 1, 1), (4, 1, 1), (4, 2, 2), (6, 3, 2), (8, 4, 4), (4, 1, 3), (4, 2, 1)]
+LAYOUTS = [(1, 1, 1), (4, 1, 1), (4, 2, 2), (6, 3, 2), (8, 4, 4), (4, 1, 3), (4, 2, 1), (8, 2, 3)]
 
 
 class Load:
@@ -25,6 +25,8 @@ class Load:
         self.rig.is_late = self.is_late
         window_s = rng.choice([0.001, 1.0])  # quick windows are planned ahead
         self.rig.seconds = lambda batch: window_s
+        # A grammar or an image stops planning ahead, so some loads have neither.
+        self.is_plain = rng.random() < 0.3
         self.expected = {}
         self.histories = [[]]
 
@@ -56,12 +58,14 @@ class Load:
             start = rng.choice(self.histories)[:90]
         prompt = start + words(rng.randint(1, 5), rng.random())
         seen, tiles = list(prompt), []
-        for at in (3, 30) if len(prompt) > 42 and rng.random() < 0.3 else ():
+        has_images = not self.is_plain and len(prompt) > 42 and rng.random() < 0.3
+        for at in (3, 30) if has_images else ():
             pixels = bytes([rng.randrange(2)])
             tiles.append(Tile(at, pixels))
             seen[at : at + TILE_TOKENS] = encode(pixels, TILE_TOKENS)[:, 0].astype(int).tolist()
         tokens, position = rng.randint(1, 48), rng.choice([1, *[len(prompt)] * 4])
-        options = {"position": position, "eos": True, "grammar": rng.choice(["", "", "g"])}
+        grammar = "" if self.is_plain else rng.choice(["", "", "g"])
+        options = {"position": position, "eos": True, "grammar": grammar}
         options["owner"] = rng.choice("aab")
         for choice in range(rng.choice([1, 1, 3])):
             spare = rng.random() < 0.2

@@ -11,7 +11,7 @@ from bellpull.engine.scheduler.speculation.lookup import PromptLookup
 from tests.support.caller import Caller, serving
 from tests.support.families import write_family
 from tests.support.models import write_tiny
-from tests.support.simulation import World, simulate, toy_draft
+from tests.support.simulation import World, simulate, simulated, toy_draft
 from tests.support.toy import ToyModel, solo, words
 
 SETTINGS = {
@@ -140,6 +140,25 @@ def test_a_draft_model_that_is_wrong_costs_under_three_percent(clients, prompt):
 def test_nothing_is_drafted_under_load():
     _, records = timed(ToyModel, clients=32, tokens=60)
     assert sum(record.drafted for record in records) < 0.05 * 32 * 60
+
+
+@simulated
+async def test_a_draft_model_is_told_to_forget_only_what_it_was_given():
+    """Or an engine that is always too busy to draft would pile up the ids of ended sequences."""
+    draft, windows = toy_draft(), []
+    submit = draft.executor.submit
+    draft.executor.submit = lambda window: (windows.append(window), submit(window))
+    world = World()
+    world.allocator()
+    world.engine(SchedulerConfig(32), speculation=Speculation(8, draft))
+    caller = Caller.within(world)
+    await asyncio.sleep(0.3)
+    await caller.ask(words(4000), 3, ignore_eos=True)  # too long a prompt for so short a reply
+    assert not windows
+    for seed in range(3):
+        await caller.ask(words(5, seed), 30, ignore_eos=True)
+    added = [new.id for window in windows for new in window.added]
+    assert [name for window in windows for name in window.removed] == added[:-1] != []
 
 
 @pytest.mark.parametrize("layers", [(0, False), (20, False)])

@@ -89,6 +89,19 @@ def test_a_reply_that_was_planned_ahead_is_cached_for_the_next_turn(layers):
     assert second.kv.cached_tokens >= 400 - 32
 
 
+@pytest.mark.parametrize("layers", [{}, {"window": 5}, {"recurrent": True}], ids=str)
+@pytest.mark.parametrize("steps", [10, 11])
+def test_a_reply_whose_first_token_comes_from_another_group_gets_one_row_ahead(layers, steps):
+    """A second row would lie on a page that it does not have yet."""
+    rig = quick_rig(SchedulerConfig(4, 2, 3, regroup=False), **layers)
+    rig.add(words(5), 100, slot=2)
+    for _ in range(steps):
+        rig.step()
+    replies = [rig.add(words(31, 1), 40, slot, "pair", n) for n, slot in enumerate((0, 3))]
+    rig.finish()
+    assert [rig.reported[s] for s in replies] == [solo(words(31, 1), 40, 0, n) for n in (0, 1)]
+
+
 class OverTheWire:
     """An executor that passes on only what survives msgpack."""
 

@@ -66,6 +66,9 @@ class Rig:
 
     def launch(self):
         for batch in self.scheduler.schedule():
+            for sequence, span in zip(batch.sequences, batch.window.spans, strict=True):
+                # The KV cache has made room for no row beyond one whose token is not yet known.
+                assert span.position <= sequence.kv.computed
             # As bytes, so that the model can learn nothing but what the window says.
             sent = msgspec.msgpack.encode(batch.window)
             result = self.model.run(msgspec.msgpack.decode(sent, type=Window))

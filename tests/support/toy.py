@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from bellpull.engine.kv_cache.pages import pages_for
 from bellpull_schemas.messages import Logprob
 from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import SAMPLED, Pool, WindowResult
@@ -92,14 +93,34 @@ class ToyModel:
             assert edit.first <= len(table)
             table[edit.first : edit.first + len(edit.entries)] = edit.entries
         for copy in window.copies:
+            assert copy.source != copy.target
+            assert min(copy.source, copy.target) >= 0
             if copy.pool is Pool.STATES:
                 self._states[copy.target] = self._states.get(copy.source)
             else:
                 cache = self._full if copy.pool is Pool.PAGES else self._sliding
                 cache.copy(copy.source, copy.target)
 
+    def _check(self, window):
+        """Refuses what the core's SequenceTable refuses. One such window stops an engine."""
+        for span in window.spans:
+            sequence, end = self.sequences[span.sequence], pages_for(span.position + span.rows)
+            assert span.rows > 0
+            assert end <= len(sequence.pages)
+            assert min(sequence.pages[:end]) >= 0
+            if self._window:
+                first = max(0, span.position + 1 - self._window) // PAGE_TOKENS
+                assert min(sequence.sliding_pages[first:end]) >= 0
+        if self._is_recurrent:
+            states = {self.sequences[span.sequence].states[0] for span in window.spans}
+            assert len(states) == len(window.spans)
+        rows = [output.row for output in window.outputs]
+        assert rows == sorted(rows)
+        assert min(rows, default=0) >= 0
+
     def run(self, window):
         self._apply_changes(window)
+        self._check(window)
         rows = [
             (self.sequences[span.sequence], at)
             for span in window.spans
@@ -123,7 +144,8 @@ class ToyModel:
         for index, output in enumerate(window.outputs):
             (owner, at), sequence = rows[output.row], self.sequences[output.sequence]
             token = self.sample(sequence, self._full.read(owner.pages, 0, at + 1), output)
-            sequence.sampled = {output.position: token}
+            if output.scored < 0:
+                sequence.sampled = {output.position: token}
             result.tokens.append(token)
             if sequence.sampling.logprobs is not None:
                 result.logprobs[index] = Logprob(-token)

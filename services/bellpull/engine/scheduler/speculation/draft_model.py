@@ -116,8 +116,13 @@ class DraftModel:
         return drafts
 
     def forget(self, sequence: Sequence) -> None:
-        if (shadow := self._shadows.pop(sequence, None)) and shadow.pages:
-            self._removed.append(sequence.id)
+        if shadow := self._shadows.pop(sequence, None):
+            self._remove_from_core(shadow)
+
+    def _remove_from_core(self, shadow: _Shadow) -> None:
+        if shadow.is_sent:
+            shadow.is_sent = False
+            self._removed.append(shadow.sequence.id)
 
     def _steps(self, rows: int) -> float:
         """What one of this model's windows costs."""
@@ -176,11 +181,13 @@ class DraftModel:
     def _skip_held_pages(self, shadow: _Shadow) -> None:
         kv = shadow.sequence.kv
         if shadow.pages is not kv.pages:  # it is new, or was preempted
-            shadow.pages, shadow.computed, shadow.listed, shadow.is_sent = kv.pages, 0, 0, False
+            shadow.pages, shadow.computed, shadow.listed = kv.pages, 0, 0
+            self._remove_from_core(shadow)
         for index in range(shadow.computed // PAGE_TOKENS, (shadow.known - 1) // PAGE_TOKENS):
             if self._holds.get(shadow.pages[index]) != kv.hashes[index]:
                 break
-            shadow.computed, shadow.is_sent = (index + 1) * PAGE_TOKENS, False
+            shadow.computed = (index + 1) * PAGE_TOKENS
+            self._remove_from_core(shadow)  # which lacks the tokens that are skipped
 
     def _submit(self, shadows: list[_Shadow]) -> bool:
         """One more draft for each. One that has much to prefill only gets on with that."""
@@ -207,7 +214,6 @@ class DraftModel:
         end = min(len(shadow.tokens), start + max(1, PREFILL_ROWS - len(window.tokens)))
         first = start // PAGE_TOKENS if shadow.is_sent else 0
         if not shadow.is_sent:
-            self._removed.append(name)
             window.added.append(self._new_sequence(shadow))
         for pool in (Pool.PAGES, Pool.SLIDING_PAGES):
             window.edits.append(TableEdit(name, pool, first, shadow.pages[first : pages_for(end)]))
