@@ -33,7 +33,7 @@ class Load:
     def forget(self, sequence):
         pass
 
-    def is_hopeful(self, sequences):
+    def expects_drafts(self, sequences):
         return self.rng.random() < 0.3
 
     def propose(self, sequences, rows, reserve):

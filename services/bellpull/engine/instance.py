@@ -48,29 +48,24 @@ class Instance:
         self.live: dict[AttemptKey, Sequence] = {}  # from `add` until its record is given out
         self._longest = status.longest
         self._ids = count(1)
-        self._ended: list[Sequence] = []  # those of `live` that the scheduler is done with
-        card, speculation = model.card, model.speculation
-        self._speculator = None
+        card, speculation, speculator = model.card, model.speculation, None
         # A recurrent state cannot take back the rows of a wrong draft.
         if speculation and speculation.most and not model.pools.states:
-            self._speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
+            speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
         images = ImageCache(card.vision.tile_tokens if card.vision else 0)
         self.scheduler = scheduler = Scheduler(
-            *(model.config, model.pools, model.eos_tokens),
-            *(images, self._speculator, model.is_memory_short),
+            model.config, model.pools, model.eos_tokens, images, speculator, model.is_memory_short
         )
         setup = GrammarSetup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
-        self._masks = MaskMaker(setup, model.executor, scheduler.mask_waits, self._fail, wake)
-        self.encoder_queue = model.encoder and EncoderQueue(
-            model.encoder, images, scheduler.sequences, self._fail, wake
-        )
-        self.recorder = Recorder(status, scheduler, tracing, publish_stall, model.experts)
-        self.recorder.learn(model.warm_up)
+        self._masks = MaskMaker(setup, model.executor, scheduler, wake)
+        self.encoder_queue = model.encoder and EncoderQueue(model.encoder, images, scheduler, wake)
+        self.recorder = Recorder(model, status, scheduler, tracing, publish_stall)
+        self._draft = speculation.draft.executor if speculation and speculation.draft else None
         parts = {"a stage": model.executor.is_stuck}
         if model.encoder:
             parts["the image encoder"] = model.encoder.is_stuck
-        if speculation and speculation.draft:
-            parts["the draft model"] = speculation.draft.executor.is_stuck
+        if self._draft:
+            parts["the draft model"] = self._draft.is_stuck
         self.watchdog = Watchdog(parts)
 
     def add(self, submit: m.Submit, attempt: m.Attempt, slot: int, headers: Headers) -> Sequence:
@@ -78,37 +73,31 @@ class Instance:
         self.live[sequence.key] = sequence
         self.scheduler.add(sequence)
         self._masks.add(sequence)
-        self.recorder.begin(sequence, headers, self.model.executor.now())
+        self.recorder.begin(sequence, headers)
         if problem := problem_of(sequence, self.model.card, self._longest):
-            self._fail(sequence, m.Failure("invalid_sequence", problem))
+            self.scheduler.end(sequence, "error", m.Failure("invalid_sequence", problem))
         elif sequence.position >= sequence.limit:
             self.scheduler.end(sequence, "length")
         return sequence
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
-        """A gateway that did not ask for this submits them again."""
+        """If their gateway did not ask for this, it submits them again."""
         for sequence in list(sequences):
             self.scheduler.end(sequence, "cancelled")
 
-    def _fail(self, sequence: Sequence, failure: m.Failure) -> None:
-        if not sequence.finish:
-            self.scheduler.end(sequence, "error", failure)
-
     def step(self, results: Iterable[WindowResult]) -> StepOutput:
         """Takes in any finished windows, and starts all that can start now."""
-        now = self.model.executor.now
-        collected = now()
+        collected = self.model.executor.now()
         finished = [self.scheduler.commit(result, collected) for result in results]
-        for sequence in self.scheduler.take_ended():
+        for sequence in self.scheduler.ended:
             self._masks.remove(sequence)
-            self._ended.append(sequence)
         started = self._submit_windows()
         # The stages are at work again, and the rest of this step overlaps with them.
         wanted_tiles = self.encoder_queue.feed() if self.encoder_queue else []
         for batch in finished:
             self.recorder.finished(batch)
-        records = self._retire_ended() if self._ended else []
-        self.recorder.scheduled(started, now())
+        records = self._retire_ended() if self.scheduler.ended else []
+        self.recorder.scheduled(started)
         return StepOutput(finished, records, wanted_tiles)
 
     def _submit_windows(self) -> list[Batch]:
@@ -123,31 +112,30 @@ class Instance:
     def _retire_ended(self) -> list[tuple[Sequence, m.Record]]:
         # A record counts its sequence's expert lookups, so it waits for those still in flight.
         held = self.scheduler.sequences_in_flight() if self.model.experts else ()
-        records = [self._retire(sequence) for sequence in self._ended if sequence not in held]
-        self._ended = [sequence for sequence in self._ended if sequence in held]
-        return records
+        return [self._retire(s) for s in list(self.scheduler.ended) if s not in held]
 
     def _retire(self, sequence: Sequence) -> tuple[Sequence, m.Record]:
         del self.live[sequence.key]
-        return sequence, self.recorder.end(sequence, self.model.executor.now())
+        self.scheduler.ended.remove(sequence)
+        return sequence, self.recorder.end(sequence)
 
     def tick(self) -> None:
         self._masks.tick()
         if self.encoder_queue:
             self.encoder_queue.tick()
         self.watchdog.tick()
-        self.recorder.tick(self.model.executor.now())
+        self.recorder.tick()
 
     def stop(self) -> list[tuple[Sequence, m.Record]]:
         """Ends every sequence, without waiting for the windows in flight."""
         self.cancel(self.scheduler.sequences)
-        return [self._retire(sequence) for sequence in list(self.live.values())]
+        return [self._retire(sequence) for sequence in list(self.scheduler.ended)]
 
     def close(self) -> None:
         self._masks.close()
         if self.watchdog.stuck_for(2):
             _never_freed.append(self)
             return
-        for part in (self.encoder_queue, self._speculator, self.model.executor):
+        for part in (self.encoder_queue, self._draft, self.model.executor):
             if part:
                 part.close()

@@ -83,6 +83,7 @@ class Sequence:
 
     @property
     def is_before_first_output(self) -> bool:
+        """Whether the next thing to ask of the core is the first token of its reply."""
         return self.next_output == self.prompt_length == len(self.tokens) == self.position
 
     def is_sibling_of(self, other: "Sequence") -> bool:

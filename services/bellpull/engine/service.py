@@ -37,7 +37,7 @@ class Engine:
         self._cores = CoreSharing(bus, self.id)
         self._reporting: set[asyncio.Task[None]] = set()
         self._is_step_due = False
-        self._has_evicted = False
+        self._has_evicted = False  # whether a placement has ever taken a busy slot
         bus.subscribe(subjects.engine(self.id), self._receive)
 
     def serve(self, model: LoadedModel) -> None:
@@ -77,7 +77,7 @@ class Engine:
                 task.add_done_callback(self._reporting.discard)
 
     async def _report(self, request: m.ReportRequest) -> None:
-        report = await self.instance.recorder.report(request, self.instance.model.executor.now())
+        report = await self.instance.recorder.report(request)
         self._bus.publish(subjects.gateway(request.gateway), report)
 
     def _place(self, placement: m.Placement, headers: Headers) -> None:
@@ -88,7 +88,7 @@ class Engine:
             log.warning("dropped a placement: it needs one slot for each attempt")
             return
         is_honoured = all(instance.scheduler.slots.honours(b, submit.spare) for b in bookings)
-        # While it drains, it takes only replies that have begun and must keep to its weights.
+        # A draining engine takes only replies that have begun, and so need these very weights.
         is_closed = self._status.halted or (self._status.draining and not submit.weights)
         if is_closed or not is_honoured:
             self._bus.publish(subjects.ALLOCATOR, m.Refusal(self.id, placement), headers)
@@ -166,7 +166,7 @@ class Engine:
             log.warning("%s is hung: %s makes no progress; its streams move on", self.id, part)
             self._snapshots.publish()  # or the allocator would send them straight back
             self.instance.cancel(self.instance.scheduler.sequences)
-            # Their real records may have to wait for the window that hangs.
+            # Their full records may have to wait for the window that hangs, so these go first.
             self._outbox.send([], [(s, m.Record("cancelled")) for s in self.instance.live.values()])
             self._cores.set_busy(False)
 

@@ -45,7 +45,7 @@ class LocalExecutor:
     def __init__(self, pipeline: _core.Pipeline, has_gpu: bool = False) -> None:
         self._pipeline = pipeline
         self._has_gpu = has_gpu
-        self._unseen_row_s = 0.0  # a GPU shows no progress inside a window; this allows for that
+        self._unseen_row_s = 0.0  # allowed for each row on a GPU, which shows no progress meanwhile
         self._progressed = self.now()
         self._rows_in_flight: list[int] = []  # by window
 
@@ -74,7 +74,7 @@ class LocalExecutor:
         return results[0]
 
     def warm_up(self, vocabulary: int) -> WarmUp:
-        """Times a few windows, so that even the first request has a standard to be held to."""
+        """Times a few windows, as a first baseline for stall reports and for the cost of drafts."""
         timed: WarmUp = []
         deadline = time.monotonic() + WARM_UP_S
         for rows in WARM_UP_ROWS:

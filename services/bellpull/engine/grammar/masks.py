@@ -12,13 +12,14 @@ from bellpull.engine.executor.base import Executor
 from bellpull.engine.grammar.process import GrammarProcess
 from bellpull.engine.grammar.protocol import GrammarSetup, MaskAnswer, MaskOrder, MaskOrders
 from bellpull.engine.scheduler.batch import Batch
-from bellpull.engine.scheduler.mask_waits import MaskWaits
+from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Failure
 from bellpull_schemas.window import Masks
 
 # A sequence that waited for one mask through so many deaths of the process has caused them.
 MOST_CRASHES = 2
+CRASHED = Failure("grammar_failed", "its process ended twice")
 
 
 @dataclass(eq=False, slots=True)
@@ -36,14 +37,13 @@ class MaskMaker:
         self,
         setup: GrammarSetup,
         executor: Executor,
-        waits: MaskWaits,
-        fail: Callable[[Sequence, Failure], None],
+        scheduler: Scheduler,
         wake: Callable[[], None],
     ) -> None:
         self._setup = setup
         self._executor = executor
-        self._waits = waits
-        self._fail = fail
+        self._scheduler = scheduler
+        self._waits = scheduler.mask_waits
         self._wake = wake
         self._process: GrammarProcess | None = None
         self._matchers: dict[int, _Matcher] = {}
@@ -65,8 +65,8 @@ class MaskMaker:
                 self._order(matcher, batch.drafts.get(matcher.sequence, ()))
 
     def send_orders(self) -> None:
-        """Those of the windows just submitted, and of the sequences that wait for a mask."""
-        # Those that waited at a crash go first and one at a time, so that only its cause is blamed.
+        """For the windows just submitted, and for the sequences that wait for a mask."""
+        # Grammars that were at work in a crash are retried alone, so that only its cause is blamed.
         suspects = [matcher for matcher in self._matchers.values() if matcher.crashes]
         for matcher in suspects[:1] or self._matchers.values():
             if self._waits.is_waiting(matcher.sequence):
@@ -100,7 +100,7 @@ class MaskMaker:
         if answer.error or self._waits.is_waiting(sequence):
             self._wake()
         if answer.error:
-            self._fail(sequence, Failure("grammar_failed", answer.error))
+            self._scheduler.end(sequence, "error", Failure("grammar_failed", answer.error))
         else:
             self._waits.arrived(sequence, position)
 
@@ -110,10 +110,11 @@ class MaskMaker:
             matcher.crashes += bool(matcher.unanswered)
             matcher.unanswered.clear()
             matcher.ordered_at = 0
+            if matcher.sequence.finish:
+                continue
+            self._waits.restart(matcher.sequence)
             if matcher.crashes >= MOST_CRASHES:
-                self._fail(matcher.sequence, Failure("grammar_failed", "its process ended twice"))
-            elif not matcher.sequence.finish:
-                self._waits.restart(matcher.sequence)
+                self._scheduler.end(matcher.sequence, "error", CRASHED)
         self._wake()
 
     def tick(self) -> None:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from bellpull.bus.silence import Silence
 from bellpull.engine.scheduler.image_cache import ImageCache, TileKey, TileRows
+from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Failure
 
@@ -32,14 +33,12 @@ class EncoderQueue:
         self,
         encoder: TileEncoder,
         cache: ImageCache,
-        sequences: list[Sequence],  # the scheduler's, oldest first
-        fail: Callable[[Sequence, Failure], None],
+        scheduler: Scheduler,
         wake: Callable[[], None],
     ) -> None:
         self._encoder = encoder
         self._cache = cache
-        self._sequences = sequences
-        self._fail = fail
+        self._scheduler = scheduler
         self._wake = wake
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._job: asyncio.Future[TileRows] | None = None
@@ -47,7 +46,7 @@ class EncoderQueue:
         self._last_owner = ""
         # By digest, and only for each owner's next tile, so an engine never holds a whole image.
         self._pixels: dict[bytes, bytes] = {}
-        self._patience_ticks: dict[bytes, int] = {}
+        self._patience_ticks: dict[bytes, int] = {}  # how long to wait before asking again
         self._asked = Silence[bytes](0)
 
     def feed(self) -> list[WantedTile]:
@@ -74,7 +73,7 @@ class EncoderQueue:
     def _next_tiles(self) -> dict[str, tuple[Sequence, TileKey]]:
         """By owner, the first tile that its oldest sequence lacks."""
         wanted: dict[str, tuple[Sequence, TileKey]] = {}
-        for sequence in self._sequences:
+        for sequence in self._scheduler.sequences:
             for key in self._keys_ahead(sequence):
                 if key in self._cache.rows:
                     self._cache.rows.move_to_end(key)
@@ -108,8 +107,8 @@ class EncoderQueue:
             return
         self._job = self._encoding = None
         if error := job.exception():
-            for sequence in [s for s in self._sequences if key in self._keys_ahead(s)]:
-                self._fail(sequence, Failure("image_failed", str(error)))
+            for sequence in [s for s in self._scheduler.sequences if key in self._keys_ahead(s)]:
+                self._scheduler.end(sequence, "error", Failure("image_failed", str(error)))
         else:
             self._cache.rows[key] = rows = job.result()
             while len(self._cache.rows) > max(TILES_AHEAD, CACHE_BYTES // rows.nbytes):

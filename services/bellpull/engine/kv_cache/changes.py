@@ -1,28 +1,25 @@
-"""Collects what the next window must tell the core about one pool."""
+"""Collects the table edits and the copies that the next window must carry to the core."""
 
 from bellpull_schemas.window import Copy, Pool, TableEdit, Window
 
 
 class PoolChanges:
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
-        self._edited: dict[int, tuple[list[int], int]] = {}  # table and first index, by sequence
-        self._copies: list[Copy] = []
+    def __init__(self) -> None:
+        self.copies: list[Copy] = []
+        # The table and its first changed index, by sequence id and pool.
+        self._edited: dict[tuple[int, Pool], tuple[list[int], int]] = {}
 
-    def edit(self, sequence: int, table: list[int], first: int) -> None:
+    def edit(self, sequence: int, pool: Pool, table: list[int], first: int) -> None:
         """The table has changed from index `first` on. It is read when the window is sealed."""
-        if earlier := self._edited.get(sequence):
+        if earlier := self._edited.get((sequence, pool)):
             first = min(first, earlier[1])
-        self._edited[sequence] = (table, first)
+        self._edited[sequence, pool] = (table, first)
 
     def forget(self, sequence: int) -> None:
-        self._edited.pop(sequence, None)
-
-    def copy(self, source: int, target: int) -> None:
-        self._copies.append(Copy(self._pool, source, target))
+        for pool in Pool:
+            self._edited.pop((sequence, pool), None)
 
     def move_into(self, window: Window) -> None:
-        for sequence, (table, first) in self._edited.items():
-            window.edits.append(TableEdit(sequence, self._pool, first, table[first:]))
-        window.copies += self._copies
-        self._edited, self._copies = {}, []
+        for (sequence, pool), (table, first) in self._edited.items():
+            window.edits.append(TableEdit(sequence, pool, first, table[first:]))
+        window.copies, self.copies, self._edited = self.copies, [], {}

@@ -17,7 +17,7 @@ from bellpull.engine.kv_cache.sliding import SlidingPages
 from bellpull.engine.kv_cache.states import RecurrentStates
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS, extend_chain
-from bellpull_schemas.window import Pool, Window
+from bellpull_schemas.window import Copy, Pool, Window
 
 
 class KVCacheManager:
@@ -29,19 +29,19 @@ class KVCacheManager:
         is_memory_short: Callable[[], bool],
     ) -> None:
         self.pool = PagePool(sizes.pages, is_memory_short, lists_changes=True)
+        self._changes = PoolChanges()
         self.sliding: SlidingPages | None = None
         self.states: RecurrentStates | None = None
         if sizes.sliding_window:
             pool = PagePool(sizes.sliding_pages, is_memory_short)
             most_each = most_sliding_pages(config, sizes.sliding_window)
-            self.sliding = SlidingPages(pool, sizes.sliding_window, most_each)
+            self.sliding = SlidingPages(pool, self._changes, sizes.sliding_window, most_each)
         if sizes.states:
-            self.states = RecurrentStates(PagePool(sizes.states, is_memory_short))
+            self.states = RecurrentStates(PagePool(sizes.states, is_memory_short), self._changes)
         self.running = 0  # sequences that hold pages
         self.preemptions = 0
         self._partials: list[PartialCache] = [p for p in (self.sliding, self.states) if p]
         self._by_rank = by_rank
-        self._changes = PoolChanges(Pool.PAGES)
 
     def shares(self) -> PageShares:
         return PageShares(self._by_rank, self.pool.size)
@@ -58,17 +58,17 @@ class KVCacheManager:
         self.pool.share(hits)
         self._start_running(sequence, hits + [self.pool.take() for _ in range(pages - len(hits))])
         sequence.kv.matched = len(hits) * PAGE_TOKENS
-        # A partial cache may need some of the hits computed again. That writes the same bits.
+        # Sliding or recurrent layers may need some hits computed again, to the very same bits.
         self._resume(sequence, self._resumable(sequence, 0, len(hits)))
         return True
 
     def _start_running(self, sequence: Sequence, pages: list[int]) -> None:
         sequence.kv.pages = pages
-        self._changes.edit(sequence.id, pages, 0)
+        self._changes.edit(sequence.id, Pool.PAGES, pages, 0)
         self.running += 1
 
     def _victims_for(self, sequence: Sequence, pages: int, hits: list[int]) -> list[Sequence]:
-        """A spare, or else enough to make room: one preempted in vain would be back at once."""
+        """A spare, or enough to make room, or none: one preempted in vain would be back at once."""
         last = self._last_running()
         if last and last.submit.spare and not sequence.submit.spare:
             return [last]
@@ -104,7 +104,7 @@ class KVCacheManager:
             self.pool.share(hits[: end - first])
             self.pool.release(pages[first:end])
             pages[first:end] = hits[: end - first]
-            self._changes.edit(sequence.id, pages, first)
+            self._changes.edit(sequence.id, Pool.PAGES, pages, first)
             self._resume(sequence, end)
 
     def _cached_pages(self, sequence: Sequence, first: int) -> list[int]:
@@ -160,10 +160,10 @@ class KVCacheManager:
             if index == len(pages):
                 pages.append(self.pool.take())
             else:
-                self._changes.copy(*self.pool.unshare(pages, index))
-            self._changes.edit(sequence.id, pages, index)
+                self._changes.copies.append(Copy(Pool.PAGES, *self.pool.unshare(pages, index)))
+            self._changes.edit(sequence.id, Pool.PAGES, pages, index)
 
-    def room_for_drafts(self, sequence: Sequence, wanted: int) -> int:
+    def reserve_drafts(self, sequence: Sequence, wanted: int) -> int:
         """How many drafts may follow its next row. Nobody is preempted for a guess."""
         pages, known = sequence.kv.pages, len(sequence.tokens)
         wanted = min(wanted, sequence.limit - known - 1)
@@ -172,7 +172,7 @@ class KVCacheManager:
             and self.pool.available > len(self._by_rank)
             and self._has_sliding_room(len(pages) + 1, [sequence])
         ):
-            self._changes.edit(sequence.id, pages, len(pages))
+            self._changes.edit(sequence.id, Pool.PAGES, pages, len(pages))
             pages.append(self.pool.take())
         return min(wanted, len(pages) * PAGE_TOKENS - known)
 
@@ -183,8 +183,8 @@ class KVCacheManager:
         that turns out to be the sequence's.
         """
         kv = sequence.kv
-        for partial in self._partials:
-            partial.provide(sequence, kv.computed, rows + unconfirmed)
+        if self.sliding:
+            self.sliding.make_room(sequence, kv.computed, rows + unconfirmed)
         kv.computed += rows
         if kv.computed % PAGE_TOKENS < rows:
             self._publish_filled_pages(sequence, rows)
@@ -192,7 +192,7 @@ class KVCacheManager:
             kv.preempted = False
 
     def confirm_row(self, sequence: Sequence) -> None:
-        if sequence.kv.pages:  # or it was preempted while the row was in flight
+        if sequence.is_running:  # or it was preempted while the row was in flight
             sequence.kv.computed += 1
             if sequence.kv.computed % PAGE_TOKENS == 0:
                 self._publish_filled_pages(sequence, 1)
@@ -228,11 +228,11 @@ class KVCacheManager:
             partial.fork(leader, follower)
         return True
 
-    def seal(self, window: Window) -> None:
-        """Gives a fully planned window the edits and copies that must precede its rows."""
+    def seal(self, window: Window, advanced: list[Sequence]) -> None:
+        """Gives a planned window its edits and copies. `advanced` have known tokens in it."""
         self._changes.move_into(window)
-        for partial in self._partials:
-            partial.seal(window)
+        if self.states:
+            self.states.copy_after_window(advanced)
 
     def release(self, sequence: Sequence) -> None:
         for partial in self._partials:

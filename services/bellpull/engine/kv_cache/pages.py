@@ -18,7 +18,7 @@ class PagePool:
         self, size: int, is_memory_short: Callable[[], bool], lists_changes: bool = False
     ) -> None:
         self.size = size
-        self._lists_changes = lists_changes  # to the prefix cache, for the allocator
+        self._lists_changes = lists_changes  # whether `take_changes` reports to the allocator
         self._is_memory_short = is_memory_short
         self._touched = 0  # pages from here on were never used, so they take no memory yet
         self._free: list[int] = []

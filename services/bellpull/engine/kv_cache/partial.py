@@ -6,10 +6,8 @@ was kept too.
 
 from typing import Protocol
 
-from bellpull.engine.kv_cache.pages import PagePool
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
-from bellpull_schemas.window import Window
 
 # A chat template may write the end of a prompt differently once a reply follows it.
 REWRITTEN_TOKENS = 8
@@ -21,22 +19,12 @@ def next_turn_start(sequence: Sequence) -> int:
 
 
 class PartialCache(Protocol):
-    pool: PagePool
-
     def can_resume(self, sequence: Sequence, pages: int) -> bool:
         """Whether this cache holds what the row after the sequence's first `pages` pages needs."""
 
     def resume(self, sequence: Sequence, pages: int) -> None:
         """Gives the sequence those entries, in place of any that it has."""
 
-    def provide(self, sequence: Sequence, start: int, rows: int) -> None:
-        """Makes room for a span of the window that is being planned."""
-
     def fork(self, leader: Sequence, follower: Sequence) -> None: ...
 
     def release(self, sequence: Sequence) -> None: ...
-
-    def seal(self, window: Window) -> None:
-        """Gives a fully planned window the edits and copies that must precede its rows."""
-
-    def held_by(self, sequence: Sequence) -> list[int]: ...

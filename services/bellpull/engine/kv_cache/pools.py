@@ -37,7 +37,7 @@ def size_pools(
     sliding_pages = states = 0
     if sliding_window:
         each = most_sliding_pages(config, sliding_window)
-        # At most as many again as all slots can hold, for the ends of finished conversations.
+        # Up to twice what all slots can hold: the rest keeps the ends of finished conversations.
         sliding_pages = min(pages, max(2 * each, pages_for(beyond) // 2), 2 * config.slots * each)
     if is_recurrent:
         most = STATES_PER_SLOT * (config.slots + 1)

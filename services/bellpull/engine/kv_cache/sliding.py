@@ -7,7 +7,7 @@ from bellpull.engine.kv_cache.pages import PagePool, pages_for
 from bellpull.engine.kv_cache.partial import next_turn_start
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
-from bellpull_schemas.window import Pool, Window
+from bellpull_schemas.window import Copy, Pool
 
 UNSEEN = -1  # in a page table: the sliding window has moved past this page
 
@@ -15,15 +15,15 @@ UNSEEN = -1  # in a page table: the sliding window has moved past this page
 class SlidingPages:
     """A PartialCache."""
 
-    def __init__(self, pool: PagePool, sliding_window: int, most_pages_each: int) -> None:
+    def __init__(self, pool: PagePool, changes: PoolChanges, window: int, most_each: int) -> None:
         self.pool = pool
-        self._sliding_window = sliding_window
-        self._most_pages_each = most_pages_each
+        self._sliding_window = window
+        self._most_pages_each = most_each
         self._tables: dict[Sequence, list[int]] = {}
-        self._changes = PoolChanges(Pool.SLIDING_PAGES)
+        self._changes = changes
 
     def has_room_for(self, page_counts: Iterable[int]) -> bool:
-        """For sequences that are so many pages long. While true, none of them lacks a page."""
+        """For sequences so many pages long. While it is true, `make_room` cannot fail."""
         return sum(min(count, self._most_pages_each) for count in page_counts) <= self.pool.size
 
     def _first_seen(self, position: int) -> int:
@@ -48,9 +48,10 @@ class SlidingPages:
         self.pool.share(page for page in table if page != UNSEEN)
         self.release(sequence)
         self._tables[sequence] = table
-        self._changes.edit(sequence.id, table, 0)
+        self._changes.edit(sequence.id, Pool.SLIDING_PAGES, table, 0)
 
-    def provide(self, sequence: Sequence, start: int, rows: int) -> None:
+    def make_room(self, sequence: Sequence, start: int, rows: int) -> None:
+        """For a span of the window that is being planned."""
         # Pages are released only now, a window late, so that the last rows could still be redone.
         table = self._tables[sequence]
         index = self._first_seen(start) - 1
@@ -60,10 +61,10 @@ class SlidingPages:
             index -= 1
         index = start // PAGE_TOKENS
         if index < len(table) and self.pool.holders[table[index]] > 1:
-            self._changes.copy(*self.pool.unshare(table, index))
-            self._changes.edit(sequence.id, table, index)
+            self._changes.copies.append(Copy(Pool.SLIDING_PAGES, *self.pool.unshare(table, index)))
+            self._changes.edit(sequence.id, Pool.SLIDING_PAGES, table, index)
         while len(table) < pages_for(start + rows):
-            self._changes.edit(sequence.id, table, len(table))
+            self._changes.edit(sequence.id, Pool.SLIDING_PAGES, table, len(table))
             table.append(self.pool.take())
 
     def _is_worth_keeping(self, sequence: Sequence, index: int) -> bool:
@@ -78,10 +79,6 @@ class SlidingPages:
     def release(self, sequence: Sequence) -> None:
         self.pool.release(self.held_by(sequence))
         self._tables.pop(sequence, None)
-        self._changes.forget(sequence.id)
-
-    def seal(self, window: Window) -> None:
-        self._changes.move_into(window)
 
     def held_by(self, sequence: Sequence) -> list[int]:
         return [page for page in self._tables.get(sequence, ()) if page != UNSEEN]

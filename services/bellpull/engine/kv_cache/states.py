@@ -12,7 +12,7 @@ from bellpull.engine.kv_cache.pages import PagePool
 from bellpull.engine.kv_cache.partial import next_turn_start
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
-from bellpull_schemas.window import Pool, Window
+from bellpull_schemas.window import Copy, Pool
 
 # A snapshot costs a copy and may cut a chunk short, which saving fewer tokens would not repay.
 LEAST_TOKENS = 2 * PAGE_TOKENS
@@ -31,13 +31,11 @@ class _LiveState:
 class RecurrentStates:
     """A PartialCache."""
 
-    def __init__(self, pool: PagePool) -> None:
+    def __init__(self, pool: PagePool, changes: PoolChanges) -> None:
         self.pool = pool
         self._live: dict[Sequence, _LiveState] = {}
-        self._changes = PoolChanges(Pool.STATES)
-        # These two are about the window being planned, and can be acted on only after its rows.
-        self._span_ends: dict[Sequence, int] = {}
-        self._forks: list[tuple[int, int]] = []
+        self._changes = changes
+        self._forks: list[Copy] = []  # they must wait for the rows of the window being planned
 
     def can_resume(self, sequence: Sequence, pages: int) -> bool:
         return self.pool.find(sequence.kv.hashes[pages - 1]) is not None
@@ -47,39 +45,33 @@ class RecurrentStates:
         held = [] if snapshot is None else [snapshot]
         self.pool.share(held)  # or taking an entry might evict it
         entry = self._start(sequence, pages * PAGE_TOKENS, _stops(sequence, pages * PAGE_TOKENS))
-        for source in held:
-            self._changes.copy(source, entry)
+        self._changes.copies += [Copy(Pool.STATES, source, entry) for source in held]
         self.pool.release(held)
 
     def fork(self, leader: Sequence, follower: Sequence) -> None:
         source = self._live[leader]
-        self._forks.append((source.entry, self._start(follower, source.saved_at, {})))
+        target = self._start(follower, source.saved_at, {})
+        self._forks.append(Copy(Pool.STATES, source.entry, target))
 
     def _start(self, sequence: Sequence, saved_at: int, stops: dict[int, bool]) -> int:
         entry = self._live[sequence].entry if sequence in self._live else self.pool.take()
         self._live[sequence] = _LiveState(entry, saved_at, stops)
-        self._changes.edit(sequence.id, [entry], 0)
+        self._changes.edit(sequence.id, Pool.STATES, [entry], 0)
         return entry
 
     def next_stop(self, sequence: Sequence) -> int:
         return min(self._live[sequence].stops, default=sequence.limit)
 
-    def provide(self, sequence: Sequence, start: int, rows: int) -> None:
-        self._span_ends[sequence] = start + rows
-
     def release(self, sequence: Sequence) -> None:
         self.pool.release(self.held_by(sequence))
         self._live.pop(sequence, None)
-        self._changes.forget(sequence.id)
 
-    def seal(self, window: Window) -> None:
-        self._changes.move_into(window)
-        for source, target in self._forks:
-            self._changes.copy(source, target)
-        for sequence, end in self._span_ends.items():
-            if sequence.kv.computed == end:  # otherwise the token of its row is not yet known
-                self.snapshot_if_due(sequence)
-        self._span_ends, self._forks = {}, []
+    def copy_after_window(self, advanced: list[Sequence]) -> None:
+        """Forks and snapshots of the states that a sealed window will leave."""
+        self._changes.copies += self._forks
+        self._forks = []
+        for sequence in advanced:
+            self.snapshot_if_due(sequence)
 
     def snapshot_if_due(self, sequence: Sequence) -> None:
         """Call it when the windows submitted so far leave the state at `kv.computed`."""
@@ -100,7 +92,7 @@ class RecurrentStates:
         if self.pool.find(page_hash) is not None:
             return None
         snapshot = self.pool.take()
-        self._changes.copy(live.entry, snapshot)
+        self._changes.copies.append(Copy(Pool.STATES, live.entry, snapshot))
         self.pool.publish(snapshot, page_hash)
         self.pool.release([snapshot], is_worth_keeping)
         return page_hash
@@ -110,7 +102,7 @@ class RecurrentStates:
 
 
 def _stops(sequence: Sequence, start: int) -> dict[int, bool]:
-    """Worth keeping: where the prompt parts from an earlier one, and where the next turn will."""
+    """The best are where the prompt parts from a cached one, and where the next turn will."""
     stops = dict.fromkeys(range(SPARSE_TOKENS, len(sequence.tokens), SPARSE_TOKENS), False)
     stops |= {sequence.kv.matched: True, next_turn_start(sequence): True}
     return {at: keep for at, keep in stops.items() if at - start >= LEAST_TOKENS}

@@ -3,6 +3,8 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
+from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.executor.base import WarmUp
 from bellpull.engine.observability.costs import SLOW_FACTOR, CostModel, WindowSize
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
 from bellpull.telemetry.stalls import Blame, Cause
@@ -46,15 +48,14 @@ class WindowAnalysis:
 
 
 class CauseFinder:
-    def __init__(self, stages: int, groups: int) -> None:
-        self._groups = groups
-        self._costs = [CostModel() for _ in range(stages)]
-        self._visits = [deque[StageVisit](maxlen=REMEMBERED_VISITS) for _ in range(stages)]
-        self._collected: dict[int, float] = {}  # each group's latest window
-
-    def learn_warm_up(self, rows: int, timings: list[StageTiming]) -> None:
-        for costs, timing in zip(self._costs, timings, strict=True):
-            costs.learn_warm_up(rows, _cost_s(timing))
+    def __init__(self, config: SchedulerConfig, warm_up: WarmUp) -> None:
+        self._groups = config.groups
+        self._costs = [
+            CostModel((rows, _cost_s(timings[stage])) for rows, timings in warm_up)
+            for stage in range(config.stages)
+        ]
+        self._visits = [deque[StageVisit](maxlen=REMEMBERED_VISITS) for _ in self._costs]
+        self._collected: dict[int, float] = {}  # when each group's latest window came back
 
     def analyse(self, finished: FinishedBatch) -> WindowAnalysis:
         """Call it once for each window, in order."""
@@ -98,7 +99,7 @@ class CauseFinder:
         tally: Tally = defaultdict(float)
         batch, result, collected, *_ = analysis.finished
         timings = result.timings
-        # It had to wait for its group's previous window. For any wait after that, nothing accounts.
+        # The sequence had to wait for its group's previous window. A further wait is unexplained.
         if analysis.group_free - since > NEGLIGIBLE_S:
             self._charge_wait(tally, range(len(timings)), since, analysis.group_free, request)
         wait_s = timings[0].rung - max(since, analysis.group_free) - analysis.drafting_s
@@ -128,7 +129,7 @@ class CauseFinder:
     def _charge_wait(
         self, tally: Tally, stages: range, start: float, end: float, request: str | None
     ) -> float:
-        """Charges a wait behind other windows with what those lost. Returns their useful time."""
+        """Blames a wait behind other windows on their losses. Returns their useful time."""
         found: Tally = defaultdict(float)
         busy_s = 0.0
         for stage in stages:
@@ -146,7 +147,7 @@ class CauseFinder:
 
 
 def _cost_s(timing: StageTiming) -> float:
-    """Processor time, so that a starved stage does not teach a wrong standard."""
+    """Processor time, so that a starved stage does not raise the usual cost."""
     return max(min(timing.cpu, timing.finished - timing.received), 1e-6)
 
 

@@ -1,4 +1,4 @@
-"""What windows of each size usually cost one stage."""
+"""What windows of each size usually cost one stage: the standard for a bucket of sizes."""
 
 import math
 import statistics
@@ -11,8 +11,8 @@ import numpy as np
 
 from bellpull_schemas.window import Span
 
-# A window is slow from this many times the usual cost. Those of one bucket of sizes differ by a
-# fifth, and memory speed drifts.
+# A window is slow from this many times the usual cost. Sizes within one bucket differ by a
+# fifth, and the speed of memory drifts.
 SLOW_FACTOR = 1.5
 STREAK_WINDOWS = 4  # so many slow ones in a row are no accident
 FIRST_SAMPLES = 5  # their median is a bucket's first standard
@@ -56,14 +56,13 @@ class _Standard:
 
 
 class CostModel:
-    def __init__(self) -> None:
+    def __init__(self, warm_up: Iterable[tuple[int, float]]) -> None:
+        """Rows and seconds of windows with no context and an output for each row, by size."""
         self._known: dict[tuple[int, ...], _Standard] = {}
-        self._warm_up: dict[int, float] = {}  # by rows
-        self._slowness = deque([1.0], STREAK_WINDOWS)  # of the last windows; 1 if in order
-
-    def learn_warm_up(self, rows: int, cost_s: float) -> None:
-        """Of windows with no context and an output from every row, in order of size."""
-        self._warm_up[rows] = min(cost_s, self._warm_up.get(rows, math.inf))
+        self._slowness = deque([1.0], STREAK_WINDOWS)  # of the last windows; 1 for a usual one
+        self._warm_up: dict[int, float] = {}  # the quickest, by rows
+        for rows, cost_s in warm_up:
+            self._warm_up[rows] = min(cost_s, self._warm_up.get(rows, math.inf))
 
     def usual_s(self, size: WindowSize) -> float:
         if known := self._known.get(size.bucket()):

@@ -45,7 +45,7 @@ class EngineMetrics:
         share = gauge("stage_busy_ratio", "A stage's busy share of the last second.", "stage")
         self._share = [share.labels(stage) for stage in stages]
         self._recent_busy_s = [0.0 for _ in stages]
-        self._recent_since: float | None = None
+        self._recent_since = float("-inf")
 
         pool = scheduler.kv_cache.pool
         kv = gauge("kv_tokens", "The KV pool, by what its pages are doing.", "state")
@@ -57,8 +57,7 @@ class EngineMetrics:
     def observe(self, finished: FinishedBatch) -> None:
         batch, timings = finished.batch, finished.result.timings
         self._rows.observe(batch.rows)
-        if batch.prefill_rows:
-            self._prefill_rows.inc(batch.prefill_rows)
+        self._prefill_rows.inc(batch.prefill_rows)
         if batch.draft_rows:
             self._drafted.inc(batch.draft_rows)
             self._accepted.inc(len(finished.accepted))
@@ -69,9 +68,7 @@ class EngineMetrics:
         self._last_doorbell.observe(finished.collected - timings[-1].finished)
 
     def tick(self, now: float) -> None:
-        if self._recent_since is None:
-            self._recent_since = now
-        elif (elapsed_s := now - self._recent_since) >= BUSY_SHARE_S:
+        if (elapsed_s := now - self._recent_since) >= BUSY_SHARE_S:
             for stage, share in enumerate(self._share):
                 share.set(min(1.0, self._recent_busy_s[stage] / elapsed_s))
                 self._recent_busy_s[stage] = 0.0

@@ -9,8 +9,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace import Span
 
 from bellpull.bus.base import Headers
-from bellpull.engine.executor.base import WarmUp
-from bellpull.engine.loading.experts import Experts
+from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.observability.causes import CauseFinder, WindowAnalysis
 from bellpull.engine.observability.forecast import Forecast
 from bellpull.engine.observability.metrics import EngineMetrics
@@ -25,7 +24,7 @@ from bellpull_schemas import messages as m
 
 # So many windows at the start of prefill, and again of decoding, are traced even if not slow.
 FIRST_WINDOWS = 2
-# A window is slow for a sequence that lost both this share of its wait for it and this long.
+# A window is slow for a sequence that lost at least SLOW_S, and SLOW_SHARE of its wait for it.
 SLOW_SHARE = 0.3
 SLOW_S = 0.01
 
@@ -46,8 +45,8 @@ class _History:
     drafted: int = 0
     accepted: int = 0
     page_wait: Cause | None = None  # why it lacks pages, or is recomputing those that it lost
-    recomputed_in: int | None = None  # the id of the window that ends that
-    awaits_input: bool = False  # an image or a mask, with no rows in flight
+    recomputed_in: int | None = None  # the id of the window that completes the recomputation
+    awaits_input: bool = False  # it waits for an image or a mask, and has no rows in flight
     input_wait: Cause | None = None  # None for its own image, which is work like its own prompt
 
     def account(self, now: float, losses: Losses) -> None:
@@ -61,11 +60,11 @@ class _History:
 class Recorder:
     def __init__(
         self,
+        model: LoadedModel,
         status: m.EngineStatus,
         scheduler: Scheduler,
         traces: tracing.Tracing,
         publish_stall: Callable[[m.StallReport], object],
-        experts: Experts | None,
     ) -> None:
         self.forecast = Forecast()
         self._status = status
@@ -74,19 +73,16 @@ class Recorder:
         self._writer = SpanWriter(traces.inner_tracer, status.engine)
         self._stall_writer = SpanWriter(traces.stall_tracer, status.engine)
         self._publish_stall = publish_stall
-        self._causes = CauseFinder(status.stages, status.groups)
+        self._causes = CauseFinder(model.config, model.warm_up)
         self._metrics = EngineMetrics(scheduler)
         self._timeline = Timeline()
-        self._experts = experts
+        self._experts = model.experts
+        self._now = model.executor.now
         self._lookups = m.Lookups()
         self._histories: dict[Sequence, _History] = {}
 
-    def learn(self, warm_up: WarmUp) -> None:
-        for rows, timings in warm_up:
-            self._causes.learn_warm_up(rows, timings)
-
-    def begin(self, sequence: Sequence, headers: Headers, now: float) -> None:
-        request, submit = tracing.context_from(headers), sequence.submit
+    def begin(self, sequence: Sequence, headers: Headers) -> None:
+        request, submit, now = tracing.context_from(headers), sequence.submit, self._now()
         publish = (lambda _: None) if submit.spare else self._publish_stall  # nobody waits for it
         trace_id = tracing.trace_id(request)
         stalls = StallDetector(
@@ -104,8 +100,9 @@ class Recorder:
         }
         return self._writer.start(name, request, at, attributes)
 
-    def scheduled(self, started: list[Batch], now: float) -> None:
+    def scheduled(self, started: list[Batch]) -> None:
         """Notes which sequences have been left waiting, and for what."""
+        now = self._now()
         for sequence in self._scheduler.sequences:
             history = self._histories[sequence]
             if sequence.submit.images or sequence.submit.sampling.grammar:
@@ -211,8 +208,8 @@ class Recorder:
             self._metrics.token_gap.observe(now - history.last_token)
         history.last_token = now
 
-    def end(self, sequence: Sequence, now: float) -> m.Record:
-        history = self._histories.pop(sequence)
+    def end(self, sequence: Sequence) -> m.Record:
+        history, now = self._histories.pop(sequence), self._now()
         self.forecast.learn_length(sequence)
         if history.page_wait:
             history.lose_until(now, history.page_wait)
@@ -232,9 +229,10 @@ class Recorder:
             accepted=history.accepted,
         )
 
-    def tick(self, now: float) -> None:
+    def tick(self) -> None:
+        now = self._now()
         self._metrics.tick(now)
-        # Somebody may be asking why right now, so a wait is reported before it is over.
+        # A wait is reported while it lasts, since a client may be asking why it gets no tokens.
         for sequence in self._scheduler.sequences:
             history = self._histories[sequence]
             if history.awaits_input:
@@ -242,12 +240,12 @@ class Recorder:
             elif history.page_wait and not sequence.is_running:
                 history.lose_until(now, history.page_wait)
 
-    async def report(self, request: m.ReportRequest, now: float) -> m.Report:
+    async def report(self, request: m.ReportRequest) -> m.Report:
         status, experts, lookups = self._status, self._experts, self._lookups
         labels = {"engine": status.engine, "model": status.model}
         metrics = self._metrics.snapshot(labels, lookups if experts else None)
         report = m.Report(request.id, status.engine, status.model, self._slot_reports(), metrics)
-        report.windows = self._timeline.recent(request.windows_s, now)
+        report.windows = self._timeline.recent(request.windows_s, self._now())
         if request.with_experts and experts:
             sizes = await asyncio.to_thread(experts.what_if, list(experts.demands))
             hits, misses = lookups.hits, lookups.misses

@@ -2,39 +2,35 @@
 
 from collections import deque
 
+from msgspec.structs import replace
+
 from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull_schemas.messages import WindowReport
-from bellpull_schemas.window import StageTiming
 
 KEPT_WINDOWS = 512
 
 
 class Timeline:
     def __init__(self) -> None:
-        # Not the batches, which would keep ended sequences in memory.
-        self._windows: deque[tuple[int, int, int, int, list[StageTiming]]] = deque(
-            maxlen=KEPT_WINDOWS
-        )
+        self._windows = deque[WindowReport](maxlen=KEPT_WINDOWS)  # with times of the clock
 
     def add(self, finished: FinishedBatch) -> None:
         batch = finished.batch
         rows = (batch.decode_rows + batch.draft_rows, batch.prefill_rows)
-        self._windows.append((batch.window.id, batch.group, *rows, finished.result.timings))
+        stages = [(t.rung, t.answered, t.finished) for t in finished.result.timings]
+        self._windows.append(WindowReport(batch.window.id, batch.group, *rows, stages))
 
     def recent(self, span_s: float, now: float) -> list[WindowReport]:
-        """The `span_s` end with the newest window, so an idle engine shows what it did last."""
+        """The last `span_s` up to the newest window, so an idle engine shows what it did last."""
         if not span_s or not self._windows:
             return []
-
-        def ago_ms(at: float) -> float:
-            return round((now - at) * 1e3, 2)
-
-        since = self._windows[-1][-1][-1].finished - span_s
+        since = self._windows[-1].stages[-1][-1] - span_s
         return [
-            WindowReport(
-                *(number, group, decode_rows, prompt_rows),
-                [(ago_ms(t.rung), ago_ms(t.answered), ago_ms(t.finished)) for t in timings],
-            )
-            for number, group, decode_rows, prompt_rows, timings in self._windows
-            if timings[-1].finished >= since
+            replace(window, stages=[_ms_before(now, times) for times in window.stages])
+            for window in self._windows
+            if window.stages[-1][-1] >= since
         ]
+
+
+def _ms_before(now: float, times: tuple[float, ...]) -> tuple[float, ...]:
+    return tuple(round((now - at) * 1e3, 2) for at in times)

@@ -4,8 +4,8 @@ from bellpull.engine.scheduler.batch import Batch
 
 SHARE_OF_WINDOW = 4  # a chunk takes at most one in so many of a window's rows
 FEWEST_ROWS = 8  # so that a prompt always moves
-# The gap between two tokens of a running stream that chunks aim for. For a model whose decode
-# windows are slow already, it is so many of those instead.
+# Chunks are sized to keep the gap between a running stream's tokens at GAP_S, or for a slow model
+# at GAP_WINDOWS of its decode windows.
 GAP_S = 0.09
 GAP_WINDOWS = 3
 # At this position, a row's attention is taken to cost as much as the rest of the row. An error

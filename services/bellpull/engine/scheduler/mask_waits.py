@@ -35,6 +35,7 @@ class MaskWaits:
         self._waits.pop(sequence, None)
 
     def is_cautious(self, sequence: Sequence) -> bool:
+        """Whether its next row may start only once that row's mask is there."""
         wait = self._waits.get(sequence)
         return wait is not None and len(sequence.tokens) < wait.cautious_until
 

@@ -23,8 +23,8 @@ class Drafter(Protocol):
     ) -> Drafts | None:
         """Drafts for some of a window's `rows` decoding sequences, or None if it should wait."""
 
-    def is_hopeful(self, sequences: list[Sequence]) -> bool:
-        """Whether it expects to have drafts for any of them once their next tokens are known."""
+    def expects_drafts(self, sequences: list[Sequence]) -> bool:
+        """Whether any of them is likely to have drafts once its next token is known."""
 
     def forget(self, sequence: Sequence) -> None: ...
 
@@ -51,7 +51,7 @@ class Planner:
         self._prefill_turns = [0] * config.groups
 
     def waits_for(self, sequence: Sequence) -> Literal["image", "mask"] | None:
-        """Which of the things that are made beside the windows its next row is waiting for."""
+        """What a running sequence's next row lacks: an image's embeddings or a grammar's mask."""
         if not sequence.is_running or not sequence.rows_left:
             return None
         if self._images.ready_until(sequence) <= sequence.kv.computed:
@@ -67,10 +67,10 @@ class Planner:
         drafts: Drafts | None = {}
         # While a prompt is being prefilled, no row is cheap enough to spend on a guess.
         if self._drafter and decoding and not (is_mixed and any(map(self._can_prefill, members))):
-            eager = [s for s in decoding if not s.submit.spare]
+            may_draft = [s for s in decoding if not s.submit.spare]
             if self._mask_waits:
-                eager = [s for s in eager if not self._mask_waits.is_cautious(s)]
-            drafts = self._drafter.propose(eager, len(decoding), self._kv_cache.room_for_drafts)
+                may_draft = [s for s in may_draft if not self._mask_waits.is_cautious(s)]
+            drafts = self._drafter.propose(may_draft, len(decoding), self._kv_cache.reserve_drafts)
         if drafts is None:
             return
         plain = [s for s in decoding if s not in drafts] if drafts else decoding
@@ -121,7 +121,7 @@ class Planner:
             self._share_prefill_rows(batch, [s for s in prefilling if s.submit.spare])
 
     def _share_prefill_rows(self, batch: Batch, prefilling: list[Sequence]) -> None:
-        """The shortest go first, but half the budget is kept for each owner's oldest in turn."""
+        """Short prompts go first. Half the budget is kept for one owner's oldest, in turns."""
         if not prefilling:
             return
         budget = self._window_tokens - batch.draft_rows
@@ -148,7 +148,7 @@ class Planner:
         end = min(self._images.ready_until(sequence), self._kv_cache.next_stop(sequence))
         rows = max(0, min(most, end - sequence.kv.computed))
         if rows == sequence.rows_left and sequence.submit.sampling.grammar:
-            # The last row is sampled for the followers too. A real one never waits for a spare.
+            # The last row needs its followers' masks too, but a client never waits for a spare.
             followers = self._admission.followers_of(sequence)
             awaited = [s for s in followers if sequence.submit.spare or not s.submit.spare]
             if any(map(self._mask_waits.is_waiting, (sequence, *awaited))):

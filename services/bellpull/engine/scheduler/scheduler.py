@@ -48,12 +48,12 @@ class Scheduler:
             config, self.sequences, self.kv_cache, self.admission, self.mask_waits, images, drafter
         )
         self.in_flight: deque[Batch] = deque()
+        self.ended: list[Sequence] = []  # until the caller removes them
         self.rows = 0  # of all windows so far
         self._eos_tokens = eos_tokens
         self._drafter = drafter
         self._next_window = 0
         self._next_group = 0
-        self._ended: list[Sequence] = []
         # What the next window tells the core.
         self._added: dict[Sequence, None] = {}
         self._removed: list[int] = []
@@ -80,18 +80,14 @@ class Scheduler:
             self._removed.append(sequence.id)
         self._added.pop(sequence, None)
         sequence.end(finish, error)
-        self._ended.append(sequence)
-
-    def take_ended(self) -> list[Sequence]:
-        ended, self._ended = self._ended, []
-        return ended
+        self.ended.append(sequence)
 
     def sequences_in_flight(self) -> set[Sequence]:
         return {sequence for batch in self.in_flight for sequence in batch.sequences}
 
     def schedule(self) -> Iterator[Batch]:
         """Every window that can start now. Submit each before asking for the next."""
-        if self.config.regroup and self.slots.is_uneven:
+        if self.slots.needs_regroup:
             self.slots.regroup(self.sequences, self.sequences_in_flight())
         idle_groups = 0
         while idle_groups < self.config.groups:
@@ -135,9 +131,7 @@ class Scheduler:
         if len(earlier) > 1 or previous.draft_rows or not 0 < window_s <= gap_s / LEAST_GAP_SHARE:
             return []
         # Prefill and regrouping need the pause between two windows.
-        if self.config.regroup and self.slots.is_uneven:
-            return []
-        if not all(sequence.is_decoding for sequence in self.sequences):
+        if self.slots.needs_regroup or not all(s.is_decoding for s in self.sequences):
             return []
         # Exactly one token of each must be in flight. A forked reply may have a second one, in
         # another group's window.
@@ -147,7 +141,7 @@ class Scheduler:
         # Masks and drafts are made from the token that is still being sampled.
         if self.mask_waits and any(s.submit.sampling.grammar for s in members):
             return []
-        return [] if self._drafter and self._drafter.is_hopeful(members) else members
+        return [] if self._drafter and self._drafter.expects_drafts(members) else members
 
     def _seal(self, batch: Batch) -> None:
         window = batch.window
@@ -158,7 +152,7 @@ class Scheduler:
                 NewSequence(s.id, list(s.tokens), s.prompt_length, sampling, choice)
             )
         self._added.clear()
-        self.kv_cache.seal(window)
+        self.kv_cache.seal(window, [] if batch.is_ahead else batch.sequences)
         batch.fair_rows = min(batch.decode_rows, -(-len(self.sequences) // self.config.groups))
         self.in_flight.append(batch)
         self.rows += batch.rows
@@ -173,7 +167,7 @@ class Scheduler:
         for index, (sequence, output, token) in enumerate(outputs):
             if sequence.finish or output.position != sequence.position:
                 continue
-            # An output that the sequence does not expect follows a draft, which may be wrong.
+            # `next_output` does not count the outputs of drafts' rows, since a draft may be wrong.
             follows_draft = output.position == sequence.next_output
             if follows_draft and batch.window.tokens[output.row] != sequence.tokens[-1]:
                 continue
@@ -191,7 +185,7 @@ class Scheduler:
             elif sequence.position >= sequence.limit:
                 self.end(sequence, "length")
             elif sequence.next_output > sequence.position and output.scored < 0:
-                self.kv_cache.confirm_row(sequence)  # which was planned ahead
+                self.kv_cache.confirm_row(sequence)  # this token's row was planned ahead
         return finished
 
     def _miss_mask(self, sequence: Sequence, follows_draft: bool) -> None:

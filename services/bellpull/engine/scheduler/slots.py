@@ -16,7 +16,7 @@ class Slots:
         self.changes = 0  # how often any slot has been occupied or vacated
         self.regroups = 0
         self._busy_by_group = [0] * config.groups
-        self._clock = count(1)
+        self._may_regroup = config.regroup
 
     def group_of(self, slot: int) -> int:
         return slot // self.group_size
@@ -54,13 +54,13 @@ class Slots:
         slot = self.all[sequence.slot]
         slot.busy = slot.spare = False
         slot.owner = slot.request = slot.served = slot.left = 0
-        slot.last_used = next(self._clock)
         self._busy_by_group[self.group_of(sequence.slot)] -= 1
         self.changes += 1
+        slot.last_used = self.changes
 
     @property
-    def is_uneven(self) -> bool:
-        return max(self._busy_by_group) > min(self._busy_by_group) + 1
+    def needs_regroup(self) -> bool:
+        return self._may_regroup and max(self._busy_by_group) > min(self._busy_by_group) + 1
 
     def regroup(self, sequences: list[Sequence], in_flight: Collection[Sequence]) -> None:
         """Evens the groups out. Pages belong to the engine, so a move changes only the slot."""

@@ -1,7 +1,8 @@
 """Drafts by a small model, in a round of its own windows while the served model's window waits.
 
 It has a KV cache of its own, but borrows each sequence's page numbers, so it needs no allocator. It
-prefills a sequence only when it is about to draft for it. Costs are in steps of the served model.
+prefills a sequence only when it is about to draft for it. A step, the unit of cost, is the time
+of one of the served model's windows with one row.
 """
 
 import logging
@@ -26,14 +27,14 @@ FIRST_WEIGHT = 5  # as if so many drafts had shown that
 LEARNING_RATE = 0.1
 # How fast a low chance returns to the first one, per window, because a text may become easier.
 FORGETTING_RATE = 0.002
-MARGIN = 1.1
+MARGIN = 1.1  # a further draft must promise this many times the tokens per second
 # Drafting pays for itself from a credit, which grows by the time that right drafts have saved and
 # by this share of all time. So useless drafts can cost no more than that share.
 ALLOWANCE = 0.015
 FIRST_CREDIT = 8.0
 MOST_CREDIT = 128.0
-# A prompt is prefilled once that costs less than the first of these, plus the second for each
-# token of the reply so far: a reply that has been long is likely to go on.
+# A prompt is prefilled once that costs less than CHEAP_PREFILL steps, plus PREFILL_PER_TOKEN for
+# each token so far: a reply that has been long is likely to go on.
 CHEAP_PREFILL = 2.0
 PREFILL_PER_TOKEN = 0.25
 PREFILL_ROWS = 64  # in one window, since the served model waits
@@ -58,7 +59,7 @@ class _Shadow:
     pages: list[int] = field(default_factory=list)  # the sequence's own list, until it is preempted
     computed: int = 0
     is_sent: bool = False  # the core has its tokens and pages up to `computed`
-    listed: int = 0  # its pages up to here are in `DraftModel._holds`
+    listed: int = 0  # so many of its pages are in `DraftModel._page_hashes`
     chance: float = FIRST_CHANCE
     checked: int = 0  # drafts that `chance` has learnt from
     goal: int = 0  # the length of `tokens` at the end of its round
@@ -85,7 +86,7 @@ class DraftModel:
         self._window_ids = count()
         self._in_flight: deque[tuple[Window, list[_Shadow]]] = deque()
         self._removed: list[int] = []  # for the next window to tell the core
-        self._holds: dict[int, bytes] = {}  # by page, the hash of what this model's cache has there
+        self._page_hashes: dict[int, bytes] = {}  # of what this model's cache holds, by page
         self._executor.start(self._take_results)
 
     def is_drafting_for(self, sequences: list[Sequence]) -> bool:
@@ -184,20 +185,18 @@ class DraftModel:
             shadow.pages, shadow.computed, shadow.listed = kv.pages, 0, 0
             self._remove_from_core(shadow)
         for index in range(shadow.computed // PAGE_TOKENS, (shadow.known - 1) // PAGE_TOKENS):
-            if self._holds.get(shadow.pages[index]) != kv.hashes[index]:
+            if self._page_hashes.get(shadow.pages[index]) != kv.hashes[index]:
                 break
             shadow.computed = (index + 1) * PAGE_TOKENS
             self._remove_from_core(shadow)  # which lacks the tokens that are skipped
 
     def _submit(self, shadows: list[_Shadow]) -> bool:
-        """One more draft for each. One that has much to prefill only gets on with that."""
+        """A window for each sequence's next draft or prefill chunk. False if none needs one."""
         window, members = Window(next(self._window_ids)), []
         for shadow in shadows:
-            sequence = shadow.sequence
-            has_moved_on = shadow.pages is not sequence.kv.pages or shadow.known < len(
-                sequence.tokens
-            )
-            if not has_moved_on and len(shadow.tokens) < shadow.goal:
+            s = shadow.sequence
+            is_current = shadow.pages is s.kv.pages and shadow.known == len(s.tokens)
+            if is_current and len(shadow.tokens) < shadow.goal:
                 self._skip_held_pages(shadow)  # a sibling may just have filled them
                 self._add_span(window, shadow)
                 shadow.is_drafting = True
@@ -210,25 +209,25 @@ class DraftModel:
         return bool(members)
 
     def _add_span(self, window: Window, shadow: _Shadow) -> None:
-        name, start = shadow.sequence.id, shadow.computed
+        s, start = shadow.sequence, shadow.computed
         end = min(len(shadow.tokens), start + max(1, PREFILL_ROWS - len(window.tokens)))
         first = start // PAGE_TOKENS if shadow.is_sent else 0
         if not shadow.is_sent:
             window.added.append(self._new_sequence(shadow))
         for pool in (Pool.PAGES, Pool.SLIDING_PAGES):
-            window.edits.append(TableEdit(name, pool, first, shadow.pages[first : pages_for(end)]))
+            window.edits.append(TableEdit(s.id, pool, first, shadow.pages[first : pages_for(end)]))
         window.tokens += shadow.tokens[start:end]
-        window.spans.append(Span(name, start, end - start))
+        window.spans.append(Span(s.id, start, end - start))
         if end == len(shadow.tokens):
-            window.outputs.append(Output(name, len(window.tokens) - 1, end))
+            window.outputs.append(Output(s.id, len(window.tokens) - 1, end))
         else:
-            shadow.goal = 0
+            shadow.goal = 0  # it only prefills in this round
         shadow.computed, shadow.is_sent = end, True
         for page in shadow.pages[start // PAGE_TOKENS : pages_for(end)]:
-            self._holds.pop(page, None)
+            self._page_hashes.pop(page, None)
         full = min(end, shadow.known - 1) // PAGE_TOKENS
         for index in range(shadow.listed, full):
-            self._holds[shadow.pages[index]] = shadow.sequence.kv.hashes[index]
+            self._page_hashes[shadow.pages[index]] = s.kv.hashes[index]
         shadow.listed = full
 
     def _new_sequence(self, shadow: _Shadow) -> NewSequence:
@@ -252,6 +251,3 @@ class DraftModel:
                     shadow.tokens.append(sampled[shadow.sequence.id])
             if result.error or not self._submit(members):
                 self._wake()
-
-    def close(self) -> None:
-        self._executor.close()

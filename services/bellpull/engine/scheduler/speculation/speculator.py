@@ -57,7 +57,7 @@ class Speculator:
             drafts |= made
         return {s: tokens[: reserve(s, len(tokens))] for s, tokens in drafts.items()}
 
-    def is_hopeful(self, sequences: list[Sequence]) -> bool:
+    def expects_drafts(self, sequences: list[Sequence]) -> bool:
         if (least_chance := self._least_chance(len(sequences))) >= 1:
             return False
         return bool(self._model) or any(self._look_up(s, least_chance) for s in sequences)
@@ -73,7 +73,3 @@ class Speculator:
         self._lookups.pop(sequence, None)
         if self._model:
             self._model.forget(sequence)
-
-    def close(self) -> None:
-        if self._model:
-            self._model.close()
