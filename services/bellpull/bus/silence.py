@@ -33,10 +33,6 @@ class Silence(Generic[Peer]):
             del self._expires[peer]
         return silent
 
-    def ticks(self, peer: Peer) -> float:
-        """Since it was last heard, less any `extra_ticks`."""
-        return self._now + self._limit_ticks - self._expires[peer]
-
     def __contains__(self, peer: Peer) -> bool:
         return peer in self._expires
 
