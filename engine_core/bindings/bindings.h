@@ -10,6 +10,8 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include <functional>
+#include <memory>
 #include <vector>
 
 namespace bellpull {
@@ -20,15 +22,19 @@ using namespace nb::literals;
 using FloatArray = nb::ndarray<const float, nb::numpy, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-inline std::vector<float> to_vector(const FloatArray& array) {
-  return {array.data(), array.data() + array.size()};
-}
-
 template <class Element>
 nb::bytes to_bytes(const std::vector<Element>& all) {
   return nb::bytes(all.data(), all.size() * sizeof(Element));
 }
 
+class Backend;
+
+// A back end is made later, on the thread of the stage that will use it.
+struct BackendMaker {
+  std::function<std::unique_ptr<Backend>()> make;
+};
+
+void bind_devices(nb::module_& m);
 void bind_tensor(nb::module_& m);
 void bind_spec(nb::module_& m);
 void bind_pipeline(nb::module_& m);

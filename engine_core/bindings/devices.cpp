@@ -1,5 +1,3 @@
-#include "bindings/devices.h"
-
 #include <dlfcn.h>
 
 #include <stdexcept>
@@ -7,6 +5,7 @@
 
 #include "backends/cpu/backend.h"
 #include "backends/cuda/library.h"
+#include "bindings/bindings.h"
 #include "runtime/thread_pool.h"
 
 namespace bellpull {
@@ -55,7 +54,7 @@ void bind_devices(nb::module_& m) {
           "backend",
           [](const Library& self, int device, int threads, bool experts_in_host) {
             return BackendMaker{
-                [=] { return self.make_backend({device, threads, experts_in_host}); }};
+                [=] { return self.make_backend(device, threads, experts_in_host); }};
           },
           "device"_a, "threads"_a, "experts_in_host"_a);
 }

@@ -1,5 +1,5 @@
 #include "bindings/bindings.h"
-#include "model/page.h"
+#include "model/sizes.h"
 
 // Raised whenever a change to the arithmetic changes any bit of any result.
 constexpr int kKernelVersion = 2;
@@ -10,5 +10,6 @@ NB_MODULE(_core, m) {
   m.attr("KERNEL_VERSION") = kKernelVersion;
   bellpull::bind_tensor(m);
   bellpull::bind_spec(m);
+  bellpull::bind_devices(m);
   bellpull::bind_pipeline(m);
 }

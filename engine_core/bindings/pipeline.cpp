@@ -4,7 +4,6 @@
 #include <stdexcept>
 #include <utility>
 
-#include "bindings/devices.h"
 #include "bindings/window.h"
 #include "model/model_stage.h"
 #include "runtime/expert_policy.h"
@@ -45,7 +44,6 @@ StageSpec model_stage(const BackendMaker& backend, const ModelSpec& spec, int fi
 }  // namespace
 
 void bind_pipeline(nb::module_& m) {
-  bind_devices(m);
   nb::class_<Loading>(m, "Loading")
       .def(nb::init<>())
       .def_prop_ro("weights", [](const Loading& self) { return self.state->weights.load(); })

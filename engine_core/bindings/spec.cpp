@@ -7,11 +7,10 @@
 #include "bindings/bindings.h"
 
 namespace bellpull {
-namespace {
 
-using Floats = std::vector<float>;
-
-void bind_parts(nb::module_& m) {
+void bind_spec(nb::module_& m) {
+  using Floats = std::vector<float>;
+  m.attr("NO_REGISTER") = kNoRegister;
   nb::enum_<CacheType>(m, "CacheType").value("F16", CacheType::F16).value("Q8_0", CacheType::Q8_0);
   nb::enum_<Activation>(m, "Activation")
       .value("SILU", Activation::Silu)
@@ -26,7 +25,9 @@ void bind_parts(nb::module_& m) {
       .def(
           "__init__",
           [](Linear* self, const TensorSource& source, const std::optional<FloatArray>& bias) {
-            new (self) Linear{source, bias ? std::make_shared<Floats>(to_vector(*bias)) : nullptr};
+            new (self) Linear{source};
+            if (bias)
+              self->bias = std::make_shared<Floats>(bias->data(), bias->data() + bias->size());
           },
           "source"_a, "bias"_a.none());
   nb::class_<Pools>(m, "Pools")
@@ -44,10 +45,8 @@ void bind_parts(nb::module_& m) {
   nb::class_<MoESpec>(m, "MoESpec")
       .def(nb::init<std::vector<ExpertSpec>, int, bool, Floats, Gating>(), "experts"_a, "used"_a,
            "renormalise"_a, "scales"_a, "gating"_a);
-}
 
-// Their arguments are their fields, in order.
-void bind_steps(nb::module_& m) {
+  // A step's arguments are its fields, in order.
   using namespace step;
   nb::class_<Embed>(m, "Embed").def(nb::init<TensorSource, float, int>());
   nb::class_<InputEmbeddings>(m, "InputEmbeddings").def(nb::init<int>());
@@ -62,14 +61,7 @@ void bind_steps(nb::module_& m) {
   nb::class_<GatedDeltaNet>(m, "GatedDeltaNet")
       .def(nb::init<GatedDeltaNetSpec, int, int, int, int>());
   nb::class_<MoE>(m, "MoE").def(nb::init<MoESpec, int, int, int, bool>());
-}
 
-}  // namespace
-
-void bind_spec(nb::module_& m) {
-  m.attr("NO_REGISTER") = kNoRegister;
-  bind_parts(m);
-  bind_steps(m);
   nb::class_<ModelSpec>(m, "ModelSpec")
       .def(nb::init<std::vector<int>, int, std::vector<KvShape>, Steps, std::vector<Steps>, Steps,
                     int, bool>(),

@@ -121,10 +121,6 @@ void read_runs(const TensorSource& source, const uint8_t* row, Run* runs) {
   }
 }
 
-int value_of(const Format& format, const TensorSource& source, uint8_t code) {
-  return format.scheme.levels ? source.codebook->levels[code] : code - format.scheme.zero;
-}
-
 float scale_of(const Format& format, const Run& run, int part) {
   return step_of(format, run, part, 0);
 }

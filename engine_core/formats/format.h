@@ -34,8 +34,7 @@ size_t row_bytes(TensorType type, int columns);
 // Reads a source's row into `columns / 32` runs of its `held_as` type, which must be quantized.
 void read_runs(const TensorSource& source, const uint8_t* row, Run* runs);
 
-// weight = value_of * scale_of - minimum_of, where `format` is that of the source's `held_as`.
-int value_of(const Format& format, const TensorSource& source, uint8_t code);
+// weight = (its code less the zero, or its level) * scale_of - minimum_of
 float scale_of(const Format& format, const Run& run, int part);
 float minimum_of(const Format& format, const Run& run, int part);
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "formats/format.h"
+#include "model/require.h"
 
 namespace bellpull::formats {
 namespace {
@@ -57,14 +58,12 @@ void check(const TensorSource& source) {
   const Format& format = format_of(source.type);
   const bool from_floats = format.scheme.bits == 0;
   const bool to_simple = source.held_as == TensorType::Q8_0 || source.held_as == TensorType::Q4_0;
-  if (source.type != source.held_as && !(from_floats && to_simple)) {
-    throw std::invalid_argument("only floats can be quantised at load, and only to Q8_0 or Q4_0");
-  }
+  require(source.type == source.held_as || (from_floats && to_simple),
+          "only floats can be quantised at load, and only to Q8_0 or Q4_0");
   row_bytes(source.type, source.columns);
   const int run = source.paired_rows;
-  if (source.rows <= 0 || run < 0 || (run > 0 && (run % 2 != 0 || source.rows % run != 0))) {
-    throw std::invalid_argument("a matrix has the wrong number of rows");
-  }
+  require(source.rows > 0 && run >= 0 && run % 2 == 0 && (run == 0 || source.rows % run == 0),
+          "a matrix has the wrong number of rows");
   if (source.row_step < 1 || source.column_step < 1 || (source.column_step > 1 && !from_floats) ||
       (source.scales_file && source.type != TensorType::MXFP4)) {
     throw std::invalid_argument(std::string("a matrix of ") + format.name + " cannot lie that way");
@@ -102,7 +101,7 @@ void RowReader::read(int first, int end, uint8_t* to) const {
 
 void RowReader::read_stored(int first, int end, uint8_t* to) const {
   if (source_.scales_file) {
-    read_with_scales_apart(*source_.scales_file, first, end, to);
+    read_with_scales_apart(first, end, to);
   } else if (transposed_.empty()) {
     read_rows(*source_.file, source_.offset, row_bytes_, source_.row_step, first, end, to);
   } else if (source_.type == TensorType::F32) {
@@ -112,13 +111,12 @@ void RowReader::read_stored(int first, int end, uint8_t* to) const {
   }
 }
 
-void RowReader::read_with_scales_apart(const File& scales_file, int first, int end,
-                                       uint8_t* to) const {
+void RowReader::read_with_scales_apart(int first, int end, uint8_t* to) const {
   const size_t blocks = source_.columns / kRunColumns;
   std::vector<uint8_t> scales((end - first) * blocks);
   std::vector<uint8_t> nibbles(scales.size() * kNibbleBytes);
   const int step = source_.row_step;
-  read_rows(scales_file, source_.scales_offset, blocks, step, first, end, scales.data());
+  read_rows(*source_.scales_file, source_.scales_offset, blocks, step, first, end, scales.data());
   read_rows(*source_.file, source_.offset, blocks * kNibbleBytes, step, first, end, nibbles.data());
   for (size_t block = 0; block < scales.size(); ++block) {
     *to++ = scales[block];

@@ -23,7 +23,7 @@ class RowReader {
 
  private:
   void read_stored(int first, int end, uint8_t* to) const;
-  void read_with_scales_apart(const File& scales_file, int first, int end, uint8_t* to) const;
+  void read_with_scales_apart(int first, int end, uint8_t* to) const;
 
   TensorSource source_;
   size_t row_bytes_;

@@ -26,8 +26,21 @@ class Resource {
 
 class Matrix : public Resource {};     // weights
 class RowBuffer : public Resource {};  // activations: floats of a fixed width, any number of rows
-class KvCache : public Resource {};    // the keys and values of a stage's layers
-class States : public Resource {};     // the states of a stage's recurrent layers
+
+// The keys and values of a stage's layers.
+class KvCache : public Resource {
+ public:
+  virtual void copy_page(bool sliding, int from, int to) = 0;
+};
+
+// The states of a stage's Gated DeltaNet layers.
+class States : public Resource {
+ public:
+  virtual void copy(int from, int to) = 0;
+  // Advances each span's state by its rows, one after another. `in` is overwritten.
+  virtual void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
+                       const RowBuffer& b, RowBuffer& out) = 0;
+};
 
 struct MatmulTarget {
   const Matrix& weights;
@@ -62,7 +75,7 @@ class Backend : public Resource {
   // Names experts that `fill` will be given, before its first call.
   virtual void expect_fills(std::span<const ExpertSpec> /*experts*/) {}
   // These three are also called from loader threads, while the device computes.
-  virtual void fill(Matrix& room, const Linear& linear) const = 0;
+  virtual void fill(Matrix& slot, const Linear& linear) const = 0;
   [[nodiscard]] virtual size_t bytes_of(const Linear& linear) const = 0;
   [[nodiscard]] virtual int loader_threads() const = 0;
   virtual std::unique_ptr<RowBuffer> make_rows(int width) = 0;
@@ -76,17 +89,13 @@ class Backend : public Resource {
   virtual void upload(std::span<const float> from, RowBuffer& to) = 0;
   // Overwrites some of the rows that `to` has.
   virtual void write_rows(std::span<const float> from, int first_row, RowBuffer& to) = 0;
-  virtual void download(const RowBuffer& from, std::vector<float>& to) = 0;
+  virtual std::vector<float> download(const RowBuffer& from) = 0;
   virtual std::shared_ptr<Handoff> send(const RowBuffer& from) {
-    auto handoff = std::make_shared<HostHandoff>();
-    download(from, handoff->values);
-    return handoff;
+    return std::make_shared<HostHandoff>(download(from));
   }
   virtual void receive(const std::shared_ptr<Handoff>& from, RowBuffer& to) {
     upload(from->floats(), to);
   }
-  virtual void copy_page(KvCache& cache, bool sliding, int from, int to) = 0;
-  virtual void copy_state(States& states, int from, int to) = 0;
 
   // Announces the window that the following operations belong to.
   virtual void begin(const Window& window) = 0;
@@ -107,12 +116,8 @@ class Backend : public Resource {
   // attends over the cache alone. `spec` lives as long as the back end is used.
   virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec, RowBuffer& queries,
                       RowBuffer* keys, const RowBuffer* values, RowBuffer& out) = 0;
-  // Advances each span's state by its rows, one after another. `in` is overwritten.
-  virtual void gated_delta_net(States& states, int layer, RowBuffer& in, const RowBuffer& a,
-                               const RowBuffer& b, RowBuffer& out) = 0;
-  // Row i of `logits` belongs to window row `rows[i]`.
-  virtual void sample(const RowBuffer& logits, std::span<const int> rows, std::span<Output> outputs,
-                      bool keep_logits) = 0;
+  // Sets each output's token and log-probabilities, from its `logits_row`.
+  virtual void sample(const RowBuffer& logits, std::span<Output> outputs) = 0;
 
   // Does all the work that was put off.
   virtual void synchronize() {}

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <utility>
 #include <vector>
 
 namespace bellpull {
@@ -8,9 +9,6 @@ namespace bellpull {
 // One register's rows, between two stages. They may still be on the sender's device.
 class Handoff {
  public:
-  Handoff() = default;
-  Handoff(const Handoff&) = delete;
-  Handoff& operator=(const Handoff&) = delete;
   virtual ~Handoff() = default;
 
   // Waits until they are in host memory.
@@ -18,6 +16,7 @@ class Handoff {
 };
 
 struct HostHandoff final : Handoff {
+  explicit HostHandoff(std::vector<float> rows) : values(std::move(rows)) {}
   std::span<const float> floats() override { return values; }
 
   std::vector<float> values;

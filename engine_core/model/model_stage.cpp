@@ -118,7 +118,7 @@ void ModelStage::run(Window& window) {
     }
   } else if (is_encoder_) {
     run_all(exit_, window);
-    backend_->download(*program_.rows(output_), window.encoder_rows);
+    window.encoder_rows = backend_->download(*program_.rows(output_));
   } else if (!window.outputs.empty()) {
     sample(window);
   }
@@ -147,14 +147,26 @@ void ModelStage::sample(Window& window) {
       backend_->select(*all, indices, *program_.rows(0));
     }
     run_all(exit_, window);
-    const auto end = std::find_if(next, window.outputs.end(),
-                                  [&](const Output& o) { return o.row > batch.back(); });
-    // A device puts its work off, and should do it now, while the masks are being made.
-    if (std::any_of(next, end, [](const Output& o) { return o.mask_slot != nullptr; }))
-      backend_->synchronize();
-    await_masks(window, {next, end}, limits_.output_vocabulary);
-    backend_->sample(*program_.rows(output_), batch, {next, end}, window.keep_logits);
-    next = end;
+    const auto first = next;
+    for (; next != window.outputs.end() && next->row <= batch.back(); ++next)
+      next->logits_row = static_cast<int>(std::ranges::find(batch, next->row) - batch.begin());
+    sample_batch(window, {first, next});
+  }
+}
+
+void ModelStage::sample_batch(Window& window, std::span<Output> outputs) {
+  const RowBuffer& logits = *program_.rows(output_);
+  const int vocabulary = limits_.output_vocabulary;
+  // A device puts its work off, and should do it now, while the masks are being made.
+  if (std::ranges::any_of(outputs, [](const Output& o) { return o.mask_slot != nullptr; }))
+    backend_->synchronize();
+  await_masks(window, outputs, vocabulary);
+  backend_->sample(logits, outputs);
+  if (!window.keep_logits) return;
+  const std::vector<float> all = backend_->download(logits);
+  for (Output& output : outputs) {
+    const float* row = all.data() + (ptrdiff_t{output.logits_row} * vocabulary);
+    output.logits.assign(row, row + vocabulary);
   }
 }
 

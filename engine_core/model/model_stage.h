@@ -26,6 +26,7 @@ class ModelStage final : public Stage {
  private:
   void find_tail(const ModelSpec& spec);
   void sample(Window& window);
+  void sample_batch(Window& window, std::span<Output> outputs);
 
   std::unique_ptr<Backend> backend_;
   WindowLimits limits_;

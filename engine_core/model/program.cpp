@@ -8,8 +8,6 @@ namespace bellpull {
 namespace {
 
 constexpr int kUnit = 16;  // of every size that a kernel steps through
-constexpr int kMaxHeadSize = 512;
-constexpr int kMaxTaps = 8;
 constexpr const char* kMisfit = "the model's shapes do not fit together";
 
 bool is_head_size(int size) { return size > 0 && size % kUnit == 0 && size <= kMaxHeadSize; }
@@ -56,9 +54,9 @@ void CompiledProgram::allocate(const Pools& pools, int expert_slots) {
 void CompiledProgram::copy(std::span<const Copy> copies) {
   for (const auto [pool, source, target] : copies) {
     if (pool != Pool::kStates) {
-      backend_.copy_page(*cache_, pool == Pool::kSlidingPages, source, target);
+      cache_->copy_page(pool == Pool::kSlidingPages, source, target);
     } else if (states_) {
-      backend_.copy_state(*states_, source, target);
+      states_->copy(source, target);
     }
   }
 }
@@ -196,8 +194,7 @@ CompiledProgram::Function CompiledProgram::make(const step::Reshape& s) {
   const int width = writes(s.out);
   require(width % reads(s.in) == 0, kMisfit);
   return [this, s, width](Window&) {
-    std::vector<float> floats;
-    backend_.download(at(s.in), floats);
+    const std::vector<float> floats = backend_.download(at(s.in));
     require(floats.size() % width == 0, "the window's rows do not fold evenly");
     backend_.upload(floats, at(s.out));
   };
@@ -243,8 +240,8 @@ CompiledProgram::Function CompiledProgram::make(const step::GatedDeltaNet& s) {
           kMisfit);
   delta_nets_.push_back(r);
   return [this, layer = static_cast<int>(delta_nets_.size()) - 1, in = s.in, a = s.a, b = s.b,
-          out = s.out](Window&) {
-    backend_.gated_delta_net(*states_, layer, at(in), at(a), at(b), at(out));
+          out = s.out](Window& window) {
+    states_->advance(window, layer, at(in), at(a), at(b), at(out));
   };
 }
 

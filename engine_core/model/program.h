@@ -5,7 +5,6 @@
 #include <memory>
 #include <set>
 #include <span>
-#include <string>
 #include <tuple>
 #include <vector>
 
@@ -14,15 +13,14 @@
 
 namespace bellpull {
 
-using OnLoaded = std::function<void(const TensorSource&)>;
-
 // Turns steps into calls of a back end, and owns their weights, registers and memory.
 //
 // The kernels trust the shapes, so they are checked here whatever the caller has checked.
 class CompiledProgram {
  public:
+  using Function = std::function<void(Window&)>;
   struct Op {
-    std::function<void(Window&)> run;
+    Function run;
     std::vector<int> reads, writes;
     bool needs_every_row = false;  // false if the rows that have outputs are enough
   };
@@ -41,8 +39,6 @@ class CompiledProgram {
   [[nodiscard]] bool is_written(int index) const { return written_.contains(index); }
 
  private:
-  using Function = std::function<void(Window&)>;
-
   Function make(const step::Embed& s);
   Function make(const step::InputEmbeddings& s);
   Function make(const step::Norm& s);

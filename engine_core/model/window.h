@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "model/handoff.h"
-#include "model/page.h"
 #include "model/sampling.h"
+#include "model/sizes.h"
 
 namespace bellpull {
 
@@ -84,7 +84,8 @@ struct Output {
   std::shared_ptr<const std::vector<uint32_t>> allowed{};  // null if every token is allowed
   bool lacks_mask = false;  // the back end samples all the same, and the token is thrown away
 
-  // The back end sets these.
+  // The last stage sets these.
+  int logits_row = 0;  // among the rows of logits that the back end is given
   int token = 0;
   float logprob = 0;
   std::vector<std::pair<int, float>> top{};

@@ -58,8 +58,6 @@ class LoopDoorbell {
   LoopDoorbell() : fd_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) {
     if (fd_ < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   }
-  LoopDoorbell(const LoopDoorbell&) = delete;
-  LoopDoorbell& operator=(const LoopDoorbell&) = delete;
   ~LoopDoorbell() { close(fd_); }
 
   [[nodiscard]] int fd() const { return fd_; }

@@ -3,14 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <stdexcept>
+#include <utility>
 
 #include "runtime/clock.h"
-#include "runtime/thread_pool.h"
 
 namespace bellpull {
 
 ExpertCache::ExpertCache(Backend& backend, std::span<const MoESpec> layers, int slots,
-                         const std::function<void(const TensorSource&)>& on_loaded)
+                         const OnLoaded& on_loaded)
     : backend_(backend) {
   const auto experts = static_cast<int>(layers[0].experts.size());
   const bool holds_all = slots == 0 || slots >= experts * std::ssize(layers);
@@ -35,7 +35,8 @@ ExpertCache::ExpertCache(Backend& backend, std::span<const MoESpec> layers, int 
   }
   loader_ = std::thread([this, progress = Progress::of_this_thread()] {
     Progress::of_this_thread() = progress;
-    load_forever();
+    ThreadPool thread_pool(backend_.loader_threads());
+    while (const std::shared_ptr<LoadTask> task = doorbell_.answer()) (*task)(thread_pool);
   });
 }
 
@@ -44,46 +45,19 @@ ExpertCache::~ExpertCache() {
   if (loader_.joinable()) loader_.join();
 }
 
-void ExpertCache::load_forever() {
-  ThreadPool thread_pool(backend_.loader_threads());
-  while (const std::shared_ptr<LoadRequest> order = doorbell_.answer()) {
-    order->timing.answered = now_ns();
-    try {
-      thread_pool.run(static_cast<int>(order->loads.size() * kMlpParts), [&](int task, int) {
-        const auto [expert, slot] = order->loads[task / kMlpParts];
-        const size_t part = task % kMlpParts;
-        backend_.fill(*slots_[slot][part], sources_[order->layer][expert][part]);
-      });
-      order->timing.finished = now_ns();
-      order->done.set_value(order->timing);
-    } catch (...) {
-      order->done.set_exception(std::current_exception());
-    }
-  }
-}
-
-std::future<ExpertFetch> ExpertCache::order(int layer,
-                                            const std::vector<ExpertPolicy::CacheEntry>& loads) {
-  auto order = std::make_shared<LoadRequest>();
-  order->layer = layer;
-  order->loads = loads;
-  order->timing = {.experts = static_cast<int>(loads.size()), .rung = now_ns()};
-  std::future<ExpertFetch> done = order->done.get_future();
-  doorbell_.ring(std::move(order));
+std::future<ExpertFetch> ExpertCache::start_loading(int layer, const Entries& loads) {
+  auto task = std::make_shared<LoadTask>([this, layer, loads, rung = now_ns()](ThreadPool& pool) {
+    const int64_t answered = now_ns();
+    pool.run(static_cast<int>(loads.size() * kMlpParts), [&](int matrix, int) {
+      const auto [expert, slot] = loads[matrix / kMlpParts];
+      const size_t part = matrix % kMlpParts;
+      backend_.fill(*slots_[slot][part], sources_[layer][expert][part]);
+    });
+    return ExpertFetch{static_cast<int>(loads.size()), rung, answered, now_ns()};
+  });
+  std::future<ExpertFetch> done = task->get_future();
+  doorbell_.ring(std::move(task));
   return done;
-}
-
-std::vector<ExpertCache::Ready> ExpertCache::ready(
-    int layer, const std::vector<ExpertPolicy::CacheEntry>& held, bool were_loaded) const {
-  std::vector<Ready> all;
-  for (const auto [expert, slot] : held) {
-    size_t bytes = 0;
-    for (const Linear& part : sources_[layer][expert]) {
-      bytes += were_loaded ? backend_.bytes_of(part) : 0;
-    }
-    all.push_back({expert, &slots_[slot], static_cast<int64_t>(bytes)});
-  }
-  return all;
 }
 
 std::vector<const Expert*> ExpertCache::all_of(int layer) const {
@@ -94,25 +68,30 @@ std::vector<const Expert*> ExpertCache::all_of(int layer) const {
   return all;
 }
 
-void ExpertCache::serve(int layer, Demand demand, const Use& use,
-                        std::vector<ExpertFetch>& fetches) {
+std::vector<int64_t> ExpertCache::serve(int layer, Demand demand, const Use& use,
+                                        std::vector<ExpertFetch>& fetches) {
   if (!policy_) throw std::logic_error("a cache that holds all has nothing to serve");
-  ExpertPolicy::LoadPlan plan = policy_->plan(layer, demand);
-  auto use_hits = [&] {
-    if (!plan.hits.empty()) use(ready(layer, plan.hits, false));
-    plan.hits.clear();
+  auto run = [&](const Entries& entries) {
+    if (entries.empty()) return;
+    std::vector<const Expert*> placed(demand.size());
+    for (const auto [expert, slot] : entries) placed[expert] = &slots_[slot];
+    use(placed);
   };
-  for (const auto& batch : plan.batches) {
-    if (batch.empty()) {  // the hits fill the cache
-      use_hits();
-      continue;
+  ExpertPolicy::LoadPlan plan = policy_->plan(layer, demand);
+  std::vector<int64_t> loaded_bytes(demand.size());
+  for (const Entries& batch : plan.batches) {
+    // The first batch is empty if the hits fill the cache.
+    auto loading = batch.empty() ? std::future<ExpertFetch>() : start_loading(layer, batch);
+    run(std::exchange(plan.hits, {}));
+    if (loading.valid()) fetches.push_back(loading.get());
+    run(batch);
+    for (const auto [expert, slot] : batch) {
+      for (const Linear& part : sources_[layer][expert])
+        loaded_bytes[expert] += static_cast<int64_t>(backend_.bytes_of(part));
     }
-    std::future<ExpertFetch> loaded = order(layer, batch);
-    use_hits();
-    fetches.push_back(loaded.get());
-    use(ready(layer, batch, true));
   }
-  use_hits();
+  run(plan.hits);
+  return loaded_bytes;
 }
 
 }  // namespace bellpull

@@ -1,7 +1,8 @@
 #include "runtime/expert_policy.h"
 
 #include <algorithm>
-#include <stdexcept>
+
+#include "model/require.h"
 
 namespace bellpull {
 namespace {
@@ -17,9 +18,8 @@ constexpr float kMinChance = 1e-3F;
 
 ExpertPolicy::ExpertPolicy(int layers, int experts, int slots, int loads_per_batch)
     : layers_(layers), experts_(experts), loads_per_batch_(loads_per_batch) {
-  if (std::min({layers, experts, slots, loads_per_batch}) < 1) {
-    throw std::invalid_argument("the expert cache needs room for one expert");
-  }
+  require(std::min({layers, experts, slots, loads_per_batch}) > 0,
+          "the expert cache needs room for one expert");
   usage_.assign(static_cast<size_t>(layers) * experts,
                 {.skipped_layers = static_cast<float>(layers) / kMinChance});
   occupants_.assign(slots, -1);

@@ -70,8 +70,8 @@ const std::shared_ptr<MaskSlot>& Pipeline::mask_slot(SequenceId sequence) {
   return slot;
 }
 
-// Slots change hands here and not at the last stage, so that masks that are sent after this call
-// reach the new holder of a reused id, while windows in flight keep the old holder's.
+// A window may remove a sequence and add another with its id. Slots are assigned here and not at
+// the last stage, so that later masks reach the new one while windows in flight keep the old one's.
 void Pipeline::submit(WindowPtr window) {
   for (const SequenceId sequence : window->removed) {
     if (const auto removed = mask_slots_.extract(sequence)) removed.mapped()->close();

@@ -28,13 +28,11 @@ struct StageSpec {
 class Pipeline {
  public:
   explicit Pipeline(std::vector<StageSpec> specs);
-  Pipeline(const Pipeline&) = delete;
-  Pipeline& operator=(const Pipeline&) = delete;
   ~Pipeline() { close(); }
 
   // Whether every stage is ready within the time. Throws what a stage threw while loading.
   bool wait_ready(double timeout_s);
-  // These two must not be called at the same time.
+  // These two must not be called at the same time. Masks are kept until a window removes their id.
   void submit(WindowPtr window);
   void send_masks(Masks masks);
   // Readable while there are windows to collect.

@@ -104,7 +104,7 @@ void SequenceTable::bind_tables(Span& span) {
       "a span has too few sliding pages");
 }
 
-// Only the first stage finds any, since it replaces them in the window.
+// Replaces the span's kSampled tokens, so that no stage after the first finds any.
 void SequenceTable::await_sampled(const Span& span, Window& window) {
   for (int row = 0; row < span.rows; ++row) {
     int& token = window.tokens[span.first_row + row];

@@ -18,9 +18,6 @@ struct WindowLimits {
 // The work of one stage. It is made, used and destroyed on that stage's own thread.
 class Stage {
  public:
-  Stage() = default;
-  Stage(const Stage&) = delete;
-  Stage& operator=(const Stage&) = delete;
   virtual ~Stage() = default;
 
   [[nodiscard]] virtual WindowLimits limits() const = 0;

@@ -6,7 +6,6 @@
 #include <ctime>
 #include <exception>
 #include <mutex>
-#include <string>
 #include <thread>
 #include <vector>
 
@@ -22,8 +21,6 @@ namespace bellpull {
 class ThreadPool {
  public:
   explicit ThreadPool(int size);
-  ThreadPool(const ThreadPool&) = delete;
-  ThreadPool& operator=(const ThreadPool&) = delete;
   ~ThreadPool();
 
   // Leaves cores to other processes: from its next job on, every pool in this process uses only

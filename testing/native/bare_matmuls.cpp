@@ -16,10 +16,6 @@ double seconds_for(const Work& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-MatmulJob job_for(const TiledMatrix& matrix, HostRows& out, int first, int rows) {
-  return {&matrix, nullptr, &out, first, rows};
-}
-
 void make_up(HostRows& rows, int count) {
   if (count <= rows.count()) return;
   rows.resize(count);
@@ -34,7 +30,7 @@ BareMatmuls::BareMatmuls(const std::string& instruction_set, int threads)
 
 int BareMatmuls::load(const TensorSource& source) {
   held_.emplace_back(arena_.take(TiledMatrix::bytes_of(source)), source)
-      .matrix.fill(source, thread_pool_);
+      .matrix.fill({source}, thread_pool_);
   return static_cast<int>(held_.size()) - 1;
 }
 
@@ -55,7 +51,7 @@ std::vector<float> BareMatmuls::matmul(int matrix, std::span<const float> in) {
   HostRows to(held.rows);
   from.resize(static_cast<int>(in.size() / held.columns));
   std::ranges::copy(in, from.row(0));
-  const MatmulJob job = job_for(held.matrix, to, 0, from.count());
+  const MatmulJob job{&held.matrix, &to, 0, from.count()};
   matmul_.run(from, {&job, 1}, false);
   std::vector<float> out;
   for (int row = 0; row < to.count(); ++row)
@@ -78,7 +74,7 @@ double BareMatmuls::run(const std::vector<Group>& groups) {
       // Jobs on the same rows must not write to the same place.
       const auto before = std::ranges::count(jobs, first, &MatmulJob::first);
       HostRows& out = outputs_.try_emplace({held.rows, before}, held.rows).first->second;
-      jobs.push_back(job_for(held.matrix, out, first, rows));
+      jobs.push_back({&held.matrix, &out, first, rows});
     }
   }
   return seconds_for([&] {

@@ -5,7 +5,6 @@
 #include <list>
 
 #include "backends/cpu/attention.h"
-#include "backends/cpu/host_matrix.h"
 #include "backends/cpu/router.h"
 #include "backends/cpu/sampler.h"
 #include "backends/cpu/states.h"
@@ -22,16 +21,16 @@ class CpuBackend final : public Backend {
         samplers_(thread_pool_.size()) {}
 
   std::unique_ptr<Matrix> load(const Linear& linear) override {
-    auto matrix = std::make_unique<HostMatrix>(arena_.take(bytes_of(linear)));
+    auto matrix = std::make_unique<TiledMatrix>(arena_.take(bytes_of(linear)));
     matrix->fill(linear, thread_pool_);
     return matrix;
   }
   std::unique_ptr<Matrix> make_slot(size_t bytes) override {
-    return std::make_unique<HostMatrix>(arena_.take(bytes));
+    return std::make_unique<TiledMatrix>(arena_.take(bytes));
   }
-  void fill(Matrix& room, const Linear& linear) const override {
+  void fill(Matrix& slot, const Linear& linear) const override {
     ThreadPool alone(1);
-    static_cast<HostMatrix&>(room).fill(linear, alone);
+    static_cast<TiledMatrix&>(slot).fill(linear, alone);
   }
   [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
     return TiledMatrix::bytes_of(linear.source);
@@ -50,7 +49,7 @@ class CpuBackend final : public Backend {
     return std::make_unique<HostStates>(kernels_, thread_pool_, layers, count);
   }
   std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
-    return cpu::make_router(thread_pool_, matmul_, layers);
+    return std::make_unique<HostRouter>(thread_pool_, matmul_, layers);
   }
 
   void upload(std::span<const float> from, RowBuffer& to) override {
@@ -63,17 +62,12 @@ class CpuBackend final : public Backend {
       std::copy_n(&from[at], width, own(to).row(first_row++));
     }
   }
-  void download(const RowBuffer& from, std::vector<float>& to) override {
-    to.clear();
+  std::vector<float> download(const RowBuffer& from) override {
+    std::vector<float> to;
     for (int row = 0; row < own(from).count(); ++row) {
       to.insert(to.end(), own(from).row(row), own(from).row(row) + own(from).width());
     }
-  }
-  void copy_page(KvCache& cache, bool sliding, int from, int to) override {
-    static_cast<HostCache&>(cache).copy(sliding, from, to);
-  }
-  void copy_state(States& states, int from, int to) override {
-    static_cast<HostStates&>(states).copy(from, to);
+    return to;
   }
   void begin(const Window& window) override {
     window_ = &window;
@@ -84,7 +78,7 @@ class CpuBackend final : public Backend {
              RowBuffer& out) override {
     own(out).resize(static_cast<int>(tokens.size()));
     for_rows(thread_pool_, own(out).count(), [&](int row) {
-      own(table).tiles.read_row(tokens[row], own(out).row(row));
+      own(table).read_row(tokens[row], own(out).row(row));
       for (float& value : std::span(own(out).row(row), own(out).width())) value *= scale;
     });
   }
@@ -138,12 +132,12 @@ class CpuBackend final : public Backend {
   void matmul(const RowBuffer& in, std::span<const MatmulTarget> targets, bool add) override {
     std::vector<MatmulJob> jobs;
     for (const MatmulTarget& p : targets)
-      jobs.push_back(plain_job(p.weights, p.out, 0, own(in).count()));
+      jobs.push_back({&own(p.weights), &own(p.out), 0, own(in).count()});
     matmul_.run(own(in), jobs, add);
   }
   void gated_matmul(const RowBuffer& in, const Matrix& gate, const Matrix& up, const Gating& gating,
                     RowBuffer& out) override {
-    const MatmulJob job = gated_job(plain_job(gate, out, 0, own(in).count()), up, gating);
+    const MatmulJob job{&own(gate), &own(out), 0, own(in).count(), &own(up), gating};
     matmul_.run(own(in), std::array{job}, false);
   }
 
@@ -160,20 +154,10 @@ class CpuBackend final : public Backend {
                static_cast<HostRows*>(keys), static_cast<const HostRows*>(values));
   }
 
-  void gated_delta_net(States& states, int layer, RowBuffer& in, const RowBuffer& a,
-                       const RowBuffer& b, RowBuffer& out) override {
-    static_cast<HostStates&>(states).advance(*window_, layer, own(in), own(a), own(b), own(out));
-  }
-
-  void sample(const RowBuffer& logits, std::span<const int> rows, std::span<Output> outputs,
-              bool keep_logits) override {
+  void sample(const RowBuffer& logits, std::span<Output> outputs) override {
     thread_pool_.run(static_cast<int>(outputs.size()), [&](int index, int worker) {
-      Output& output = outputs[index];
-      const auto row = std::lower_bound(rows.begin(), rows.end(), output.row) - rows.begin();
-      const std::span<const float> values(own(logits).row(static_cast<int>(row)),
-                                          own(logits).width());
-      if (keep_logits) output.logits.assign(values.begin(), values.end());
-      samplers_[worker].run(kernels_, values, output);
+      const float* row = own(logits).row(outputs[index].logits_row);
+      samplers_[worker].run(kernels_, {row, row + own(logits).width()}, outputs[index]);
     });
   }
 

@@ -6,8 +6,8 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
-#include "backends/cpu/row_kernels.h"
 #include "model/backend.h"
 
 namespace bellpull::cpu {
@@ -33,7 +33,7 @@ class HostCache final : public KvCache {
     return pool_of(layer).page(page) + offsets_[layer] +
            (kv_head * head_bytes(layers_[layer].head_size, quantized_));
   }
-  void copy(bool sliding, int from, int to) const {
+  void copy_page(bool sliding, int from, int to) override {
     const PagePool& pool = pools_[sliding ? 1 : 0];
     std::memcpy(pool.page(to), pool.page(from), pool.stride);
   }

@@ -8,8 +8,8 @@ namespace {
 constexpr size_t kPanelBytes = 512U << 10U;
 constexpr int kMinPanelRows = 24;
 
-void add_bias(const StripMatmul& p, const float* bias, int strip) {
-  for (ptrdiff_t row = 0; row < p.rows && bias != nullptr; ++row) {
+void add_bias(const StripMatmul& p, const std::vector<float>& bias, int strip) {
+  for (ptrdiff_t row = 0; row < p.rows && !bias.empty(); ++row) {
     for (int i = 0; i < kTile; ++i) p.out[(row * p.out_stride) + i] += bias[(strip * kTile) + i];
   }
 }
@@ -149,7 +149,7 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
     p.next = next == nullptr ? p.strip : next;
     p.add = add;
     kernels_.matmul(p);
-    add_bias(p, panel.job.bias, strip);
+    add_bias(p, panel.job.weights->bias(), strip);
     return;
   }
   alignas(64) float results[2][kMaxStripRows * kTile];
@@ -162,8 +162,8 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   ups.next = next == nullptr ? ups.strip : next;
   kernels_.matmul(gates);
   kernels_.matmul(ups);
-  add_bias(gates, panel.job.bias, strip);
-  add_bias(ups, panel.job.up_bias, strip);
+  add_bias(gates, panel.job.weights->bias(), strip);
+  add_bias(ups, panel.job.up->bias(), strip);
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
@@ -177,11 +177,8 @@ void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool
     cut(in, job);
   }
   // Panels of the same input rows go next to each other, so that those rows stay in the cache.
-  if (panels_.size() > jobs.size()) {
-    auto key = [](const Panel& p) { return std::pair(p.job.first, p.first_task); };
-    std::sort(panels_.begin(), panels_.end(),
-              [&](const Panel& a, const Panel& b) { return key(a) < key(b); });
-  }
+  auto order = [](const Panel& p) { return std::pair(p.job.first, p.first_task); };
+  if (panels_.size() > jobs.size()) std::ranges::sort(panels_, {}, order);
   tasks_ = 0;
   for (Panel& panel : panels_) {
     panel.operands[0] = operand_for(panel.job.weights, panel.job);

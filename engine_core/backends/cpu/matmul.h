@@ -24,13 +24,10 @@ void for_rows(ThreadPool& thread_pool, int rows, const Work& work) {
 // Rows [first, first + rows) of the input, into the same rows of `out`.
 struct MatmulJob {
   const TiledMatrix* weights;
-  const TiledMatrix* up;  // if not null, out = activation(in * weights, in * up)
   HostRows* out;
   int first;
   int rows;
-  // If not null, they are added to the results. They must be padded to whole tiles.
-  const float* bias = nullptr;
-  const float* up_bias = nullptr;
+  const TiledMatrix* up = nullptr;  // if not null, out = activation(in * weights, in * up)
   Gating gating{};
 };
 

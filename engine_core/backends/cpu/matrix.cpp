@@ -85,14 +85,14 @@ void put_run(const Run& run, float unit, uint8_t* strip, int tile, size_t row) {
 template <class L>
 float get_term(const uint8_t* strip, int tile, size_t row, int part, int kind) {
   const uint8_t* scales = strip + tile_offset<L>(tile) + L::kCodeBytes;
-  const float scale_term = to_float(reinterpret_cast<const typename L::Scale*>(
+  const float term = to_float(reinterpret_cast<const typename L::Scale*>(
       scales)[(((part * L::kKinds) + kind) * kTile) + row]);
   if constexpr (L::kGrouped) {
     const uint8_t* factors = strip + header_offset<L>(tile);
-    return scale_term *
+    return term *
            to_float(reinterpret_cast<const typename L::Factor*>(factors)[(kind * kTile) + row]);
   }
-  return scale_term;
+  return term;
 }
 
 template <class L>
@@ -166,7 +166,10 @@ size_t TiledMatrix::bytes_of(TensorType type, int64_t rows, int columns) {
   });
 }
 
-void TiledMatrix::fill(const TensorSource& source, ThreadPool& thread_pool) {
+void TiledMatrix::fill(const Linear& linear, ThreadPool& thread_pool) {
+  const TensorSource& source = linear.source;
+  bias_ = linear.bias ? *linear.bias : std::vector<float>();
+  bias_.resize(round_up<size_t>(bias_.size(), kTile));
   layout_ = layout_for(source.held_as);
   strips_ = (source.rows + kTile - 1) / kTile;
   tiles_ = source.columns / kTile;

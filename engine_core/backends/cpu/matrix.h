@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 #include "backends/cpu/layout.h"
 #include "backends/cpu/memory.h"
@@ -19,13 +20,15 @@ class TiledMatrix final : public Matrix {
 
   // The matrix is empty until `fill`, whose source must need no more bytes than `data` has.
   explicit TiledMatrix(uint8_t* data) : data_(data) {}
-  void fill(const TensorSource& source, ThreadPool& thread_pool);
+  void fill(const Linear& linear, ThreadPool& thread_pool);
 
   [[nodiscard]] Layout layout() const { return layout_; }
   [[nodiscard]] bool quantized() const { return quantized_; }
   [[nodiscard]] int strips() const { return strips_; }
   [[nodiscard]] int tiles() const { return tiles_; }
   [[nodiscard]] const uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
+  // Padded to whole tiles, or empty.
+  [[nodiscard]] const std::vector<float>& bias() const { return bias_; }
   void read_row(int row, float* out) const;
 
  private:
@@ -35,6 +38,11 @@ class TiledMatrix final : public Matrix {
   int tiles_ = 0;
   size_t strip_bytes_ = 0;
   uint8_t* data_;
+  std::vector<float> bias_;
 };
+
+inline const TiledMatrix& own(const Matrix& matrix) {
+  return static_cast<const TiledMatrix&>(matrix);
+}
 
 }  // namespace bellpull::cpu

@@ -12,12 +12,9 @@
 #include <string>
 #include <vector>
 
-namespace bellpull::cpu {
+#include "model/sizes.h"
 
-template <class T>
-constexpr T round_up(T value, T unit) {
-  return (value + unit - 1) / unit * unit;
-}
+namespace bellpull::cpu {
 
 // Zeroed memory that costs nothing until it is touched, on huge pages where the system has them.
 class Mapping {

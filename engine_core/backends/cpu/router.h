@@ -1,13 +1,140 @@
 #pragma once
 
-#include <memory>
-#include <span>
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <numeric>
 
 #include "backends/cpu/matmul.h"
 
 namespace bellpull::cpu {
 
-std::unique_ptr<Router> make_router(ThreadPool& thread_pool, MatmulRunner& matmul,
-                                    std::span<const MoESpec> layers);
+// Rows are grouped by expert, so that each expert is read once for a window.
+class HostRouter final : public Router {
+ public:
+  HostRouter(ThreadPool& thread_pool, MatmulRunner& matmul, std::span<const MoESpec> layers)
+      : thread_pool_(thread_pool),
+        matmul_(matmul),
+        layers_(layers),
+        used_(layers[0].used),
+        chosen_(layers.size()),
+        placed_(layers.size()),
+        hidden_(layers[0].experts[0][kDown].source.columns),
+        results_(layers[0].experts[0][kDown].source.rows) {}
+
+  void route(int layer, const RowBuffer& in, const RowBuffer& logits) override {
+    layer_ = layer;
+    chosen_[layer].clear();
+    shares_.clear();
+    for (int row = 0; row < own(logits).count(); ++row) {
+      choose({own(logits).row(row), own(logits).row(row) + own(logits).width()});
+    }
+    in_ = &own(in);
+    group();
+  }
+
+  std::span<const int> chosen(int layer) override { return chosen_[layer]; }
+
+  void place(int layer, std::span<const Expert* const> experts) override {
+    placed_[layer].assign(experts.begin(), experts.end());
+  }
+
+  void run_experts() override {
+    std::vector<MatmulJob> ups;
+    std::vector<MatmulJob> downs;
+    for (size_t index = 0; index < placed_[layer_].size(); ++index) {
+      const int first = firsts_[index];
+      const int rows = firsts_[index + 1] - first;
+      if (rows == 0 || placed_[layer_][index] == nullptr) continue;
+      const Expert& expert = *placed_[layer_][index];
+      ups.push_back({&own(*expert[kGate]), &hidden_, first, rows, &own(*expert[kUp]),
+                     layers_[layer_].gating});
+      downs.push_back({&own(*expert[kDown]), &results_, first, rows});
+    }
+    matmul_.run(*in_, ups, false, picks_);
+    matmul_.run(hidden_, downs, false);
+  }
+
+  void combine(RowBuffer& sum, bool add) override {
+    own(sum).resize(static_cast<int>(shares_.size() / used_));
+    const int width = own(sum).width();
+    for_rows(thread_pool_, own(sum).count(), [&](int row) {
+      float* to = own(sum).row(row);
+      if (!add) std::fill_n(to, width, 0.0F);
+      for (size_t at = row * used_; at < (row + 1) * used_; ++at) {
+        const float weight = shares_[at].weight;
+        const float* from = results_.row(shares_[at].row);
+        // The rows are scattered over more memory than the caches hold.
+        const float* next = results_.row(shares_[std::min(at + 1, shares_.size() - 1)].row);
+        for (int line = 0; line < width; line += kLineFloats) {
+          __builtin_prefetch(next + line);
+          add_line(from + line, weight, to + line);
+        }
+      }
+    });
+  }
+
+ private:
+  // One expert's part in one row's result.
+  struct Share {
+    int row;  // among the grouped ones
+    float weight;
+  };
+
+  static constexpr int kLineFloats = 16;  // of a cache line
+
+  static void add_line(const float* __restrict from, float weight, float* __restrict to) {
+    for (int i = 0; i < kLineFloats; ++i) to[i] += weight * from[i];
+  }
+
+  void choose(std::vector<float> logits) {
+    const MoESpec& spec = layers_[layer_];
+    std::vector<int>& chosen = chosen_[layer_];
+    for (float& logit : logits) logit = std::isfinite(logit) ? logit : 0;
+    const float peak = *std::max_element(logits.begin(), logits.end());
+    float total = 0;
+    for (size_t rank = 0; rank < used_; ++rank) {
+      const auto best = std::max_element(logits.begin(), logits.end());
+      chosen.push_back(static_cast<int>(best - logits.begin()));
+      shares_.push_back({.row = 0, .weight = std::exp(*best - peak)});
+      total += shares_.back().weight;
+      *best = -std::numeric_limits<float>::infinity();
+    }
+    if (!spec.renormalise) {
+      for (const float logit : logits) total += std::exp(logit - peak);
+    }
+    for (size_t at = shares_.size() - used_; at < shares_.size(); ++at) {
+      shares_[at].weight /= total;
+      if (!spec.scales.empty()) shares_[at].weight *= spec.scales[chosen[at]];
+    }
+  }
+
+  void group() {
+    const std::vector<int>& chosen = chosen_[layer_];
+    firsts_.assign(layers_[layer_].experts.size() + 1, 0);
+    for (const int expert : chosen) ++firsts_[expert + 1];
+    std::partial_sum(firsts_.begin(), firsts_.end(), firsts_.begin());
+    std::vector<int> next = firsts_;
+    picks_.resize(chosen.size());
+    for (size_t at = 0; at < chosen.size(); ++at) {
+      shares_[at].row = next[chosen[at]]++;
+      picks_[shares_[at].row] = static_cast<int>(at / used_);
+    }
+  }
+
+  ThreadPool& thread_pool_;
+  MatmulRunner& matmul_;
+  std::span<const MoESpec> layers_;
+  size_t used_;
+  std::vector<std::vector<int>> chosen_;            // by layer
+  std::vector<std::vector<const Expert*>> placed_;  // by layer
+  HostRows hidden_, results_;
+
+  int layer_ = 0;              // the one routed last
+  std::vector<Share> shares_;  // by row, then rank
+  const HostRows* in_ = nullptr;
+  std::vector<int> picks_;   // for each grouped row, its row in `in_`
+  std::vector<int> firsts_;  // by expert: where its rows begin among the grouped ones
+};
 
 }  // namespace bellpull::cpu

@@ -28,4 +28,8 @@ class HostRows final : public RowBuffer {
   Scratch<float> floats_;
 };
 
+// Downcasts. They are safe because a stage only hands back what its own back end made.
+inline HostRows& own(RowBuffer& rows) { return static_cast<HostRows&>(rows); }
+inline const HostRows& own(const RowBuffer& rows) { return static_cast<const HostRows&>(rows); }
+
 }  // namespace bellpull::cpu

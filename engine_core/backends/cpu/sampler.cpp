@@ -28,7 +28,7 @@ float peak_of(const std::vector<Candidate>& candidates) {
 // Floats that are not negative have the order of their bits.
 uint32_t bits_of(float value) { return std::bit_cast<uint32_t>(value) & 0x7FFFFFFFU; }
 
-// See random.h.
+// Picks a token by the Gumbel-max trick, which model/random.h explains.
 class Race {
  public:
   explicit Race(uint64_t key) : key_(key) {}
@@ -120,7 +120,7 @@ double Sampler::weigh_list() {
   return total;
 }
 
-// Of a whole row, most tiles are passed over after one comparison.
+// On a whole row, most tiles are skipped after one comparison with the lowest logit kept so far.
 void Sampler::top_k(int count) {
   auto trim = [&] {
     if (std::ssize(kept_) <= count) return;

@@ -1,9 +1,8 @@
-#include "backends/cuda/backend.h"
-
 #include <algorithm>
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/handoffs.h"
+#include "backends/cuda/library.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/router.h"
 #include "backends/cuda/sampler.h"
@@ -16,31 +15,31 @@ namespace {
 
 // A decoding sequence has one row, or a few with a draft. Other windows seldom repeat.
 constexpr int kDecodeRows = 8;
+constexpr size_t kSampledTogether = 64;  // bounds the sampler's scratch rows
 
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const Settings& settings)
-      : experts_in_host_(settings.experts_in_host),
-        weights_(settings.device, settings.threads),
+  CudaBackend(int device, int threads, bool experts_in_host)
+      : experts_in_host_(experts_in_host),
+        loader_(device, threads),
         attention_(queue_, spans_),
-        sampler_(queue_),
-        handoffs_(settings.device, queue_) {}
+        handoffs_(device, queue_) {}
 
-  std::unique_ptr<Matrix> load(const Linear& linear) override { return weights_.load(linear); }
-  std::unique_ptr<Matrix> make_slot(size_t bytes) override { return weights_.make_slot(bytes); }
+  std::unique_ptr<Matrix> load(const Linear& linear) override { return loader_.load(linear); }
+  std::unique_ptr<Matrix> make_slot(size_t bytes) override { return loader_.make_slot(bytes); }
   void expect_fills(std::span<const ExpertSpec> experts) override {
-    if (experts_in_host_) weights_.keep_in_host(experts);
+    if (experts_in_host_) loader_.keep_in_host(experts);
   }
-  void fill(Matrix& room, const Linear& linear) const override {
+  void fill(Matrix& slot, const Linear& linear) const override {
     ThreadPool alone(1);
-    weights_.fill(static_cast<DeviceMatrix&>(room), linear, alone);
+    loader_.fill(static_cast<DeviceMatrix&>(slot), linear, alone);
   }
   [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
-    return Weights::bytes_of(linear);
+    return WeightLoader::bytes_of(linear);
   }
   // From pinned memory, a few copies at once fill the PCIe bus. Repacking needs all the threads.
   [[nodiscard]] int loader_threads() const override {
-    return experts_in_host_ ? std::min<int>(weights_.threads(), kMlpParts) : weights_.threads();
+    return experts_in_host_ ? std::min<int>(loader_.threads(), kMlpParts) : loader_.threads();
   }
   std::unique_ptr<RowBuffer> make_rows(int width) override {
     return std::make_unique<DeviceRows>(width);
@@ -51,10 +50,10 @@ class CudaBackend final : public Backend {
   }
   std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
                                       int count) override {
-    return std::make_unique<DeviceStates>(queue_, layers, count);
+    return std::make_unique<DeviceStates>(queue_, spans_, layers, count);
   }
   std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
-    return cuda::make_router(queue_, layers);
+    return std::make_unique<DeviceRouter>(queue_, layers);
   }
 
   void upload(std::span<const float> from, RowBuffer& to) override {
@@ -68,22 +67,19 @@ class CudaBackend final : public Backend {
     move_rows(queue_, queue_.stage(from), nullptr, static_cast<int>(from.size() / all.stride),
               {all.floats + at, all.halves + at, all.stride});
   }
-  void download(const RowBuffer& from, std::vector<float>& to) override {
-    const std::span<const float> floats = fetch(queue_, own(from));
+  std::vector<float> download(const RowBuffer& from) override {
+    const RowsView& rows = own(from).view();
+    const Result<float> result = queue_.result<float>(own(from).size());
+    move_rows(queue_, rows.floats, nullptr, own(from).count(),
+              {result.device, nullptr, rows.stride});
     queue_.wait();
-    to.assign(floats.begin(), floats.end());
+    return {result.host.begin(), result.host.end()};
   }
   std::shared_ptr<Handoff> send(const RowBuffer& from) override {
     return handoffs_.send(own(from));
   }
   void receive(const std::shared_ptr<Handoff>& from, RowBuffer& to) override {
     handoffs_.receive(from, own(to));
-  }
-  void copy_page(KvCache& cache, bool sliding, int from, int to) override {
-    static_cast<DeviceCache&>(cache).copy(queue_, sliding, from, to);
-  }
-  void copy_state(States& states, int from, int to) override {
-    static_cast<DeviceStates&>(states).copy(from, to);
   }
 
   void begin(const Window& window) override {
@@ -166,14 +162,11 @@ class CudaBackend final : public Backend {
                    own(out));
   }
 
-  void gated_delta_net(States& states, int layer, RowBuffer& in, const RowBuffer& a,
-                       const RowBuffer& b, RowBuffer& out) override {
-    static_cast<DeviceStates&>(states).advance(spans_, layer, own(in), own(a), own(b), own(out));
-  }
-
-  void sample(const RowBuffer& logits, std::span<const int> rows, std::span<Output> outputs,
-              bool keep_logits) override {
-    sampler_.run(own(logits), rows, outputs, keep_logits);
+  void sample(const RowBuffer& logits, std::span<Output> outputs) override {
+    for (size_t first = 0; first < outputs.size(); first += kSampledTogether) {
+      const size_t count = std::min(kSampledTogether, outputs.size() - first);
+      cuda::sample(queue_, own(logits), outputs.subspan(first, count), sampler_scratch_);
+    }
   }
 
   [[nodiscard]] int64_t cpu_ns() const override { return queue_.busy_ns(); }
@@ -187,19 +180,19 @@ class CudaBackend final : public Backend {
   }
 
   bool experts_in_host_;
-  mutable Weights weights_;
+  mutable WeightLoader loader_;
   Queue queue_;
   Spans spans_;
   Attention attention_;
-  Sampler sampler_;
+  Buffer sampler_scratch_;
   Handoffs handoffs_;
 };
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const Settings& settings) {
-  check(cudaSetDevice(settings.device));
-  return std::make_unique<CudaBackend>(settings);
+std::unique_ptr<Backend> make_backend(int device, int threads, bool experts_in_host) {
+  check(cudaSetDevice(device));
+  return std::make_unique<CudaBackend>(device, threads, experts_in_host);
 }
 
 }  // namespace bellpull::cuda

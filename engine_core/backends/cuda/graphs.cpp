@@ -6,7 +6,7 @@
 namespace bellpull::cuda {
 namespace {
 
-constexpr size_t kMostGraphs = 64;
+constexpr size_t kMaxGraphs = 64;
 
 static_assert(sizeof(Launch) == 32, "padding would make equal lists differ");
 
@@ -64,11 +64,8 @@ void Graphs::run(const Launches& launches, cudaStream_t stream) {
     return;
   }
   cuda::run(launches, stream);
-  if (known_.size() > kMostGraphs) {
-    known_.erase(std::min_element(known_.begin(), known_.end(), [](const auto& a, const auto& b) {
-      return a.second.last_run < b.second.last_run;
-    }));
-  }
+  auto last_run = [](const auto& entry) { return entry.second.last_run; };
+  if (known_.size() > kMaxGraphs) known_.erase(std::ranges::min_element(known_, {}, last_run));
 }
 
 }  // namespace bellpull::cuda

@@ -6,7 +6,11 @@
 
 #include "backends/cuda/layout.h"
 #include "model/gating.h"
-#include "model/page.h"
+#include "model/sizes.h"
+
+namespace bellpull {
+struct Adjustment;
+}
 
 // Arguments are compared byte by byte, to find the CUDA graph that has them, so they must have no
 // padding. That is what the `unused` fields are for. x, y and z are a block's place in its grid.
@@ -14,11 +18,6 @@
 #pragma GCC diagnostic warning "-Wpadded"
 
 namespace bellpull::cuda {
-
-template <class T>
-constexpr T round_up(T value, T unit) {
-  return (value + unit - 1) / unit * unit;
-}
 
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 
@@ -168,8 +167,6 @@ extern const Kernel<CombineArgs> kCombine;
 
 inline constexpr int kSegmentTokens = 256;
 inline constexpr int kBundleQueries = 16;
-inline constexpr int kMaxHeadSize = 512;
-inline constexpr int kQuantizedRun = 32;
 
 // One layer's keys and values, as [page][KV head]. A head has its keys and then its values, each
 // in squares of 16 tokens by 16 dimensions that are laid out as `mma` wants them. Bytes are
@@ -250,8 +247,6 @@ extern const Kernel<AttendArgs> kAttend, kMerge;
 
 // --- kernels/gated_delta_net.cu
 
-inline constexpr int kMaxTaps = 8;
-
 // x is the span and y the head: for kConv1d a head of the queries, keys or values, and for
 // kDeltaRule a value head, of which each warp has one dimension.
 struct GatedDeltaNetArgs {
@@ -273,11 +268,6 @@ struct SamplerOpView {
   float value;
   int count;  // of a top-k, or of the adjustments
   int first_adjustment;
-};
-
-struct AdjustmentView {
-  int token;
-  float shrink, add;
 };
 
 struct OutputView {
@@ -303,7 +293,7 @@ struct SampleArgs {
   float* scratch;  // a row for each output
   const OutputView* outputs;
   const SamplerOpView* ops;
-  const AdjustmentView* adjustments;
+  const Adjustment* adjustments;
   const uint32_t* words;
   Scored* scored;
 };

@@ -1,6 +1,5 @@
 #include "backends/cuda/library.h"
 
-#include "backends/cuda/backend.h"
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/runtime.h"

@@ -30,10 +30,6 @@ struct Result {
 // an argument. Their lists of launches are therefore equal, and are replayed as one graph.
 class Queue {
  public:
-  Queue() = default;
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
-
   [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
 
   template <class Args>
@@ -41,16 +37,13 @@ class Queue {
     note(launches_, {kernel.address, grid, threads, sizeof args}, &args);
   }
 
-  // Copies values for kernels to read. The copy, like a `result`, lasts until `end_window`.
-  template <class T>
-  const T* stage(std::span<const T> values) {
-    const Place place = inputs_.take(values.size_bytes());
-    std::copy(values.begin(), values.end(), reinterpret_cast<T*>(place.host));
+  // Copies a vector or a span for kernels to read. The copy, like a `result`, lasts until
+  // `end_window`.
+  template <class Values, class T = Values::value_type>
+  const T* stage(const Values& values) {
+    const Place place = inputs_.take(values.size() * sizeof(T));
+    std::ranges::copy(values, reinterpret_cast<T*>(place.host));
     return reinterpret_cast<const T*>(place.device);
-  }
-  template <class T>
-  const T* stage(const std::vector<T>& values) {
-    return stage(std::span(values));
   }
   template <class T>
   Result<T> result(size_t count) {

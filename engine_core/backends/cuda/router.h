@@ -1,13 +1,107 @@
 #pragma once
 
-#include <memory>
-#include <span>
+#include <algorithm>
+#include <vector>
 
-#include "backends/cuda/queue.h"
-#include "model/backend.h"
+#include "backends/cuda/matmul.h"
+#include "backends/cuda/repack.h"
+#include "backends/cuda/weights.h"
+#include "model/require.h"
 
 namespace bellpull::cuda {
 
-std::unique_ptr<Router> make_router(Queue& queue, std::span<const MoESpec> layers);
+static_assert(kExpertParts == kMlpParts && kUp == kGate + 1);
+
+class DeviceRouter final : public Router {
+ public:
+  DeviceRouter(Queue& queue, std::span<const MoESpec> layers)
+      : queue_(queue),
+        experts_(static_cast<int>(layers[0].experts.size())),
+        used_(layers[0].used),
+        up_(view_of(layers[0].experts[0][kUp].source)),
+        down_(view_of(layers[0].experts[0][kDown].source)),
+        specs_(layers),
+        layers_(layers.size()),
+        hidden_(up_.rows),
+        results_(down_.rows) {
+    require(experts_ <= kMaxExperts, "a GPU takes 1024 experts in a layer at most");
+  }
+
+  void route(int index, const RowBuffer& in, const RowBuffer& logits) override {
+    layer_ = &layers_[index];
+    spec_ = &specs_[index];
+    in_ = &own(in);
+    const int rows = in_->count();
+    const int pairs = rows * used_;
+    layer_->chosen = queue_.result<int>(pairs);
+    routes_ = {own(logits).view(),
+               spec_->scales.empty() ? nullptr : queue_.stage(spec_->scales),
+               layer_->chosen.device,
+               queue_.reserve<float>(weights_, pairs),
+               queue_.reserve<int>(pairs_, pairs),
+               nullptr,
+               std::min(pairs, experts_ + (pairs / kBlockRows)),
+               rows,
+               used_,
+               spec_->renormalise ? 1 : 0};
+    routes_.batches = queue_.reserve<Batch>(batches_, routes_.batch_count);
+    queue_.launch(kRoute, 1, std::clamp(rows * kLanes, kThreads, kMaxThreads), routes_);
+    hidden_.resize(queue_, pairs);
+    results_.resize(queue_, pairs);
+  }
+
+  std::span<const int> chosen(int index) override {
+    queue_.wait();
+    return layers_[index].chosen.host;
+  }
+
+  void place(int index, std::span<const Expert* const> experts) override {
+    std::vector<MatrixView> views(experts.size() * kMlpParts);
+    for (size_t at = 0; at < views.size(); ++at) {
+      if (const Expert* expert = experts[at / kMlpParts])
+        views[at] = own(*(*expert)[at % kMlpParts]);
+    }
+    layers_[index].experts = queue_.keep(views, layers_[index].table);
+  }
+
+  void run_experts() override {
+    MatmulLaunch ups(*in_, false);
+    ups.route(routes_.batches, routes_.pairs, layer_->experts + kGate, used_);
+    ups.gate(up_, spec_->gating);
+    ups.push(up_, hidden_.view());
+    ups.launch(queue_, routes_.batch_count);
+    MatmulLaunch downs(hidden_, false);
+    downs.route(routes_.batches, routes_.pairs, layer_->experts + kDown, 1);
+    downs.push(down_, results_.view());
+    downs.launch(queue_, routes_.batch_count);
+  }
+
+  void combine(RowBuffer& sum, bool add) override {
+    queue_.launch(kCombine, grid_for(routes_.rows, own(sum).width()), kThreads,
+                  {results_.view(), own(sum).resize(queue_, routes_.rows), routes_.weights, used_,
+                   add ? 1 : 0});
+  }
+
+ private:
+  struct Layer {
+    Buffer table{};
+    const MatrixView* experts = nullptr;
+    Result<int> chosen{};
+  };
+
+  Queue& queue_;
+  int experts_;
+  int used_;
+  MatrixView up_, down_;  // for their shapes
+  std::span<const MoESpec> specs_;
+  std::vector<Layer> layers_;
+  DeviceRows hidden_, results_;  // by pair
+  Buffer weights_, pairs_, batches_;
+
+  Layer* layer_ = nullptr;  // the one routed last
+  const MoESpec* spec_ = nullptr;
+  const DeviceRows* in_ = nullptr;
+  RouteArgs routes_{};
+};
 
 }  // namespace bellpull::cuda

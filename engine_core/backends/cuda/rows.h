@@ -48,12 +48,4 @@ inline void move_rows(Queue& queue, const float* from, const int* rows, int coun
                {from, to.stride, rows, to, 0, width, width, 0, 1, 0});
 }
 
-// Copies rows to the host, where they are after the queue's next wait.
-inline std::span<const float> fetch(Queue& queue, const DeviceRows& rows) {
-  const Result<float> result = queue.result<float>(rows.size());
-  move_rows(queue, rows.view().floats, nullptr, rows.count(),
-            {result.device, nullptr, rows.view().stride});
-  return result.host;
-}
-
 }  // namespace bellpull::cuda

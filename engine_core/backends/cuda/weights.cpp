@@ -18,22 +18,22 @@ size_t bias_bytes(const Linear& linear) {
 
 }  // namespace
 
-size_t Weights::bytes_of(const Linear& linear) {
+size_t WeightLoader::bytes_of(const Linear& linear) {
   return all_strip_bytes(view_of(linear.source)) + bias_bytes(linear);
 }
 
-std::unique_ptr<DeviceMatrix> Weights::make_slot(size_t bytes) {
+std::unique_ptr<DeviceMatrix> WeightLoader::make_slot(size_t bytes) {
   return std::make_unique<DeviceMatrix>(device_memory_.take(bytes));
 }
 
-std::unique_ptr<DeviceMatrix> Weights::load(const Linear& linear) {
+std::unique_ptr<DeviceMatrix> WeightLoader::load(const Linear& linear) {
   std::unique_ptr<DeviceMatrix> matrix = make_slot(bytes_of(linear));
   fill(*matrix, linear, thread_pool_);
   return matrix;
 }
 
 template <class Write>
-void Weights::send(uint8_t* to, size_t bytes, size_t staged, const Write& write) {
+void WeightLoader::send(uint8_t* to, size_t bytes, size_t staged, const Write& write) {
   check(cudaSetDevice(device_));
   std::unique_lock lock(mutex_);
   if (idle_.empty()) idle_.emplace_back();
@@ -51,14 +51,14 @@ void Weights::send(uint8_t* to, size_t bytes, size_t staged, const Write& write)
   idle_.push_back(std::move(channel));
 }
 
-void Weights::fill(DeviceMatrix& room, const Linear& linear, ThreadPool& thread_pool) {
+void WeightLoader::fill(DeviceMatrix& slot, const Linear& linear, ThreadPool& thread_pool) {
   const TensorSource& source = linear.source;
-  MatrixView& view = room.view = view_of(source);
-  uint8_t* bias = room.memory + all_strip_bytes(view);
-  view.data = room.memory;
+  MatrixView& view = slot.view = view_of(source);
+  uint8_t* bias = slot.memory + all_strip_bytes(view);
+  view.data = slot.memory;
   view.bias = linear.bias ? reinterpret_cast<const float*>(bias) : nullptr;
   if (const auto kept = in_host_.find({source.offset, source.file.get()}); kept != in_host_.end()) {
-    send(room.memory, bytes_of(linear), 0, [&](uint8_t*) { return kept->second; });
+    send(slot.memory, bytes_of(linear), 0, [&](uint8_t*) { return kept->second; });
     return;
   }
   const formats::RowReader reader(source);
@@ -67,7 +67,7 @@ void Weights::fill(DeviceMatrix& room, const Linear& linear, ThreadPool& thread_
     const int first = task * piece;
     const int end = std::min(first + piece, strips_of(view));
     const size_t bytes = (end - first) * strip_bytes(view);
-    send(room.memory + (first * strip_bytes(view)), bytes, bytes, [&](uint8_t* staging) {
+    send(slot.memory + (first * strip_bytes(view)), bytes, bytes, [&](uint8_t* staging) {
       repack(source, reader, first, end, staging);
       return staging;
     });
@@ -80,7 +80,7 @@ void Weights::fill(DeviceMatrix& room, const Linear& linear, ThreadPool& thread_
   });
 }
 
-void Weights::keep_in_host(std::span<const ExpertSpec> experts) {
+void WeightLoader::keep_in_host(std::span<const ExpertSpec> experts) {
   std::vector<std::pair<const Linear*, uint8_t*>> tasks;
   for (const ExpertSpec& expert : experts) {
     for (const Linear& part : expert) {

@@ -27,9 +27,9 @@ inline const MatrixView& own(const Matrix& matrix) {
 }
 
 // Brings matrices to a GPU, on copy streams beside the one that computes.
-class Weights {
+class WeightLoader {
  public:
-  Weights(int device, int threads) : device_(device), thread_pool_(threads) {}
+  WeightLoader(int device, int threads) : device_(device), thread_pool_(threads) {}
 
   static size_t bytes_of(const Linear& linear);
   [[nodiscard]] int threads() const { return thread_pool_.size(); }
@@ -37,7 +37,7 @@ class Weights {
   std::unique_ptr<DeviceMatrix> make_slot(size_t bytes);
   std::unique_ptr<DeviceMatrix> load(const Linear& linear);
   // Any thread may call it. It returns when the copy is complete.
-  void fill(DeviceMatrix& room, const Linear& linear, ThreadPool& thread_pool);
+  void fill(DeviceMatrix& slot, const Linear& linear, ThreadPool& thread_pool);
   // Repacks these experts into pinned memory, from where `fill` needs a single copy.
   void keep_in_host(std::span<const ExpertSpec> experts);
 

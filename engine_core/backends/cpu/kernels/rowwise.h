@@ -1,8 +1,8 @@
 // Operations on one row at a time: activations, rms_norm and layer_norm, RoPE and softmax.
 #pragma once
 
+#include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/simd.h"
-#include "backends/cpu/row_kernels.h"
 
 namespace bellpull::cpu {
 namespace {

@@ -216,9 +216,7 @@ BELLPULL_INLINE Floats exp(Floats x) {
 }
 
 template <int N>
-struct Count {
-  static constexpr int kValue = N;
-};
+struct Count {};
 
 // Calls use(Count<count>), for a count from 1 to Most.
 template <int Most, class Use>

@@ -1,15 +1,25 @@
 // Compiled once per instruction set; BELLPULL_KERNELS names that set's table.
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/gated_delta_net.h"
 #include "backends/cpu/kernels/matmul.h"
-#include "backends/cpu/kernels/row_table.h"
 
 namespace bellpull::cpu {
 
 const Kernels BELLPULL_KERNELS = {
-    kRowKernels,
-    kBlockRows,
-    BELLPULL_SET::quantize,
-    BELLPULL_SET::matmul,
+    .block_rows = kBlockRows,
+    .quantize = BELLPULL_SET::quantize,
+    .matmul = BELLPULL_SET::matmul,
+    .gate = gate,
+    .norm = norm,
+    .rope = rope,
+    .store_kv = store_kv,
+    .attend = attend,
+    .merge = merge,
+    .conv1d = conv1d,
+    .delta_rule = delta_rule,
+    .largest = largest_of,
+    .exponentiate = exponentiate,
 };
 
 }  // namespace bellpull::cpu

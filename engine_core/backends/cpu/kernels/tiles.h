@@ -61,12 +61,12 @@ BELLPULL_INLINE Words codes_of(Tile tile, int output, int quad, Words levels) {
 template <class L>
 BELLPULL_INLINE Floats term_of(Tile tile, int part, int kind, int output) {
   const auto* scales = reinterpret_cast<const typename L::Scale*>(tile.codes + L::kCodeBytes);
-  const Floats scale_term = widen(scales + (((part * L::kKinds) + kind) * kTile) + output);
+  const Floats term = widen(scales + (((part * L::kKinds) + kind) * kTile) + output);
   if constexpr (L::kGrouped) {
     const auto* factors = reinterpret_cast<const typename L::Factor*>(tile.header);
-    return widen(factors + (kind * kTile) + output) * scale_term;
+    return widen(factors + (kind * kTile) + output) * term;
   }
-  return scale_term;
+  return term;
 }
 
 // weight = (code - kZero) * scale + offset
@@ -92,13 +92,12 @@ BELLPULL_INLINE Terms terms_of(Tile tile, int part, int output) {
 // Writes `count` tiles from `first` as UnpackedOf<L>, and prefetches `step` bytes with each.
 template <class L>
 void unpack_tiles(const uint8_t* strip, size_t first, size_t count, uint8_t* __restrict to,
-                  const uint8_t* ahead, ptrdiff_t scale_term) {
+                  const uint8_t* ahead, ptrdiff_t step) {
   using O = UnpackedOf<L>;
   const Words levels = levels_of<L>(strip);
-  for (size_t index = first; index < first + count;
-       ++index, to += O::kTileBytes, ahead += scale_term) {
+  for (size_t index = first; index < first + count; ++index, to += O::kTileBytes, ahead += step) {
     const Tile tile = tile_at<L>(strip + L::kLevelBytes, index);
-    for (ptrdiff_t line = 0; line < scale_term; line += 64) prefetch(ahead + line);
+    for (ptrdiff_t line = 0; line < step; line += 64) prefetch(ahead + line);
     for (int output = 0; output < kTile; output += kLanes) {
       BELLPULL_UNROLL
       for (int quad = 0; quad < kQuads; ++quad) {

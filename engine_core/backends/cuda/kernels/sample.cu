@@ -44,8 +44,7 @@ class Sampler {
     keep([&](int token, float) { return ((words[token / 32] >> (token % 32)) & 1U) != 0; });
   }
 
-  __device__ __forceinline__ void apply(const SamplerOpView& op,
-                                        const AdjustmentView* adjustments) {
+  __device__ __forceinline__ void apply(const SamplerOpView& op, const Adjustment* adjustments) {
     switch (static_cast<SamplerOp::Kind>(op.kind)) {
       case SamplerOp::Kind::kAdjust: return adjust(adjustments + op.first_adjustment, op.count);
       case SamplerOp::Kind::kTemperature: factor_ /= op.value; return;
@@ -124,13 +123,13 @@ class Sampler {
     return expf((logit - peak_) * factor_);
   }
 
-  __device__ __forceinline__ void adjust(const AdjustmentView* adjustments, int count) {
+  __device__ __forceinline__ void adjust(const Adjustment* adjustments, int count) {
     own_logits();
     __syncthreads();
     for (int i = thread_index(); i < count; i += block_threads()) {
-      const AdjustmentView a = adjustments[i];
+      const Adjustment a = adjustments[i];
       float& logit = scratch_[a.token];
-      if (logit > kLowest) logit = adjusted(logit * factor_, {a.token, a.shrink, a.add}) / factor_;
+      if (logit > kLowest) logit = adjusted(logit * factor_, a) / factor_;
     }
     __syncthreads();
   }

@@ -1,0 +1,16 @@
+// Sizes on which the checks of a model and every back end's kernels must agree.
+#pragma once
+
+namespace bellpull {
+
+inline constexpr int kPageTokens = 16;
+inline constexpr int kMaxHeadSize = 512;
+inline constexpr int kMaxTaps = 8;        // of Gated DeltaNet's convolution
+inline constexpr int kQuantizedRun = 32;  // dimensions that share a scale in a Q8_0 KV cache
+
+template <class T>
+constexpr T round_up(T value, T unit) {
+  return (value + unit - 1) / unit * unit;
+}
+
+}  // namespace bellpull
