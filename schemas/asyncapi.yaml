@@ -260,7 +260,7 @@ components:
           - type: string
           - type: 'null'
           default: null
-        twin_wait_s:
+        fingerprint_wait_s:
           anyOf:
           - type: number
           - type: 'null'

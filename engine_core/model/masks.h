@@ -26,7 +26,7 @@ struct Masks {
 };
 
 // One sequence's latest masks. The pipeline's caller writes them, and the last stage reads them.
-class MaskSlot {
+class MaskInbox {
  public:
   void put(Masks masks);
   // No more masks will come, so nobody should wait for them.

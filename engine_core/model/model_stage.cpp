@@ -78,23 +78,23 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
   if (is_last_) {
     program_.compile(spec.exit, 1, exit_);
     require(program_.is_written(output_), "the exit leaves its output empty");
-    if (!is_encoder_) find_tail(spec);
+    if (!is_encoder_) split_off_tail(spec);
   }
   program_.allocate(pools, expert_slots);
   backend_->synchronize();
 }
 
-void ModelStage::find_tail(const ModelSpec& spec) {
-  std::set<int> live{0};
+void ModelStage::split_off_tail(const ModelSpec& spec) {
+  std::set<int> live;  // the registers that the tail reads before it writes them
   while (!body_.empty() && !body_.back().needs_every_row) {
     const CompiledProgram::Op& op = *tail_.insert(tail_.begin(), std::move(body_.back()));
     body_.pop_back();
     for (const int index : op.writes) live.erase(index);
     live.insert(op.reads.begin(), op.reads.end());
   }
-  live.insert(0);
+  live.insert(0);  // the residual stream, which the exit reads
   for (const int index : live)
-    narrowed_.emplace_back(index, backend_->make_rows(spec.widths[index]));
+    tail_inputs_.emplace_back(index, backend_->make_rows(spec.widths[index]));
 }
 
 void ModelStage::receive(Window& window) {
@@ -128,15 +128,15 @@ void ModelStage::run(Window& window) {
 void ModelStage::sample(Window& window) {
   const std::vector<int> rows = output_rows(window);
   if (std::ssize(rows) < window.rows()) {
-    for (auto& [index, spare] : narrowed_) {
-      backend_->select(*program_.rows(index), rows, *spare);
-      std::swap(program_.rows(index), spare);
+    for (auto& [index, gathered] : tail_inputs_) {
+      backend_->select(*program_.rows(index), rows, *gathered);
+      std::swap(program_.rows(index), gathered);
     }
   }
   run_all(tail_, window);
 
   const bool in_batches = rows.size() > kLogitRows;
-  std::unique_ptr<RowBuffer>& all = narrowed_[0].second;
+  std::unique_ptr<RowBuffer>& all = tail_inputs_[0].second;
   if (in_batches) std::swap(program_.rows(0), all);
   auto next = window.outputs.begin();
   for (size_t start = 0; start < rows.size(); start += kLogitRows) {
@@ -157,8 +157,8 @@ void ModelStage::sample(Window& window) {
 void ModelStage::sample_batch(Window& window, std::span<Output> outputs) {
   const RowBuffer& logits = *program_.rows(output_);
   const int vocabulary = limits_.output_vocabulary;
-  // A device puts its work off, and should do it now, while the masks are being made.
-  if (std::ranges::any_of(outputs, [](const Output& o) { return o.mask_slot != nullptr; }))
+  // A GPU back end queues its kernels. They should run now, while the masks are being made.
+  if (std::ranges::any_of(outputs, [](const Output& o) { return o.mask_inbox != nullptr; }))
     backend_->synchronize();
   await_masks(window, outputs, vocabulary);
   backend_->sample(logits, outputs);

@@ -24,7 +24,7 @@ class ModelStage final : public Stage {
   [[nodiscard]] int64_t cpu_ns() const override { return backend_->cpu_ns(); }
 
  private:
-  void find_tail(const ModelSpec& spec);
+  void split_off_tail(const ModelSpec& spec);
   void sample(Window& window);
   void sample_batch(Window& window, std::span<Output> outputs);
 
@@ -37,8 +37,8 @@ class ModelStage final : public Stage {
   // The tail is what follows the last op that needs every row, such as the last MLP. Only rows that
   // have outputs pass through it, and then through the exit.
   CompiledProgram::Ops body_, tail_, exit_;
-  // The registers that the tail reads, each with a spare buffer to gather those rows into.
-  std::vector<std::pair<int, std::unique_ptr<RowBuffer>>> narrowed_;
+  // The registers that the tail reads, each with a second buffer to gather those rows into.
+  std::vector<std::pair<int, std::unique_ptr<RowBuffer>>> tail_inputs_;
 };
 
 }  // namespace bellpull

@@ -1,8 +1,5 @@
 // How a token is sampled, and all of that work that needs no logits. Back ends do the rest.
-//
-// To add a sampler: give `Sampling` its settings, here and in bellpull_schemas/messages.py; read
-// them in bindings/window.cpp; and add a line to `kSamplers` in sampling.cpp. If no SamplerOp does
-// what it needs, add a kind to that, and to cpu/sampler.cpp and cuda/kernels/sample.cu.
+// docs/development.md has the steps for adding a sampler.
 #pragma once
 
 #include <algorithm>
@@ -15,11 +12,11 @@
 
 namespace bellpull {
 
-// The runs of tokens that no repetition crosses: a token of `heads`, then one of its group's tails.
+// The runs of tokens that no repetition crosses: a token of `heads`, then one of its list of tails.
 // Thousands of tokens end like the start of one string, so listing every run would take too much.
 struct DryBreakers {
-  std::vector<std::pair<int, int>> heads;            // a token and its group's index; sorted
-  std::vector<std::vector<std::vector<int>>> tails;  // by group
+  std::vector<std::pair<int, int>> heads;  // a token and its index in `tails`; sorted
+  std::vector<std::vector<std::vector<int>>> tails;
 };
 
 // Samplers' indices in `kSamplers`. A repeated name counts once, and an unknown one throws.

@@ -26,7 +26,7 @@ inline constexpr int kNoToken = -1;
 enum class Pool : int { kPages, kSlidingPages, kStates };
 inline constexpr int kPools = 3;
 
-class MaskSlot;
+class MaskInbox;
 
 struct NewSequence {
   SequenceId id = 0;
@@ -34,7 +34,7 @@ struct NewSequence {
   int prompt_length = 0;
   std::shared_ptr<const Sampling> sampling;
   int choice = 0;
-  std::shared_ptr<MaskSlot> masks{};  // set by the pipeline, if the sequence has a grammar
+  std::shared_ptr<MaskInbox> masks{};  // set by the pipeline, if the sequence has a grammar
 };
 
 struct TableEdit {
@@ -77,8 +77,8 @@ struct Output {
 
   // The last stage's SequenceTable sets these.
   SamplerInput sampler{};
-  MaskSlot* mask_slot = nullptr;  // if the sequence has a grammar
-  int masks_position = 0;         // of the Masks to wait for
+  MaskInbox* mask_inbox = nullptr;  // if the sequence has a grammar
+  int masks_position = 0;           // of the Masks to wait for
 
   // `await_masks` sets these.
   std::shared_ptr<const std::vector<uint32_t>> allowed{};  // null if every token is allowed

@@ -64,27 +64,27 @@ bool Pipeline::wait_ready(double timeout_s) {
   return true;
 }
 
-const std::shared_ptr<MaskSlot>& Pipeline::mask_slot(SequenceId sequence) {
-  std::shared_ptr<MaskSlot>& slot = mask_slots_[sequence];
-  if (!slot) slot = std::make_shared<MaskSlot>();
-  return slot;
+const std::shared_ptr<MaskInbox>& Pipeline::mask_inbox(SequenceId sequence) {
+  std::shared_ptr<MaskInbox>& inbox = mask_inboxes_[sequence];
+  if (!inbox) inbox = std::make_shared<MaskInbox>();
+  return inbox;
 }
 
-// A window may remove a sequence and add another with its id. Slots are assigned here and not at
-// the last stage, so that later masks reach the new one while windows in flight keep the old one's.
+// A window may remove a sequence and add another with its id. The new one gets its inbox here, so
+// that masks sent from now on reach it, while windows in flight still read the old one's.
 void Pipeline::submit(WindowPtr window) {
   for (const SequenceId sequence : window->removed) {
-    if (const auto removed = mask_slots_.extract(sequence)) removed.mapped()->close();
+    if (const auto removed = mask_inboxes_.extract(sequence)) removed.mapped()->close();
   }
   for (NewSequence& added : window->added) {
-    if (added.sampling->has_grammar) added.masks = mask_slot(added.id);
+    if (added.sampling->has_grammar) added.masks = mask_inbox(added.id);
   }
   ring(0, std::move(window));
 }
 
 void Pipeline::send_masks(Masks masks) {
-  MaskSlot& slot = *mask_slot(masks.sequence);
-  slot.put(std::move(masks));
+  MaskInbox& inbox = *mask_inbox(masks.sequence);
+  inbox.put(std::move(masks));
 }
 
 void Pipeline::close() {

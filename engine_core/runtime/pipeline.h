@@ -45,9 +45,9 @@ class Pipeline {
  private:
   void serve(size_t index, const StageSpec& spec, std::promise<void>& ready);
   void ring(size_t index, WindowPtr window);
-  const std::shared_ptr<MaskSlot>& mask_slot(SequenceId sequence);
+  const std::shared_ptr<MaskInbox>& mask_inbox(SequenceId sequence);
 
-  std::unordered_map<SequenceId, std::shared_ptr<MaskSlot>> mask_slots_;
+  std::unordered_map<SequenceId, std::shared_ptr<MaskInbox>> mask_inboxes_;
   Progress progress_;
   std::vector<Doorbell<Window>> doorbells_;
   LoopDoorbell finished_;

@@ -104,7 +104,7 @@ void SequenceTable::bind_tables(Span& span) {
       "a span has too few sliding pages");
 }
 
-// Replaces the span's kSampled tokens, so that no stage after the first finds any.
+// Waits for the earlier window that samples each kSampled token of the span, and writes it in.
 void SequenceTable::await_sampled(const Span& span, Window& window) {
   for (int row = 0; row < span.rows; ++row) {
     int& token = window.tokens[span.first_row + row];
@@ -153,7 +153,7 @@ void SequenceTable::bind_outputs(Window& window) {
     output.sampler.take_history(sequence.tokens, sequence.prompt_length);
     require(output.sampler.is_within(limits_.output_vocabulary), kUnknownToken);
     if (!sequence.masks) continue;
-    output.mask_slot = sequence.masks.get();
+    output.mask_inbox = sequence.masks.get();
     output.masks_position =
         first_positions.try_emplace(output.sequence, output.position).first->second;
   }

@@ -117,7 +117,7 @@ class Submit(Message):
     room: Count = 0  # the shortest context that an engine may have
     weights: str = ""  # a digest; if given, only an engine with these weights will do
     fingerprint: str | None = None  # of the engine on which the sequences began
-    twin_wait_s: float | None = None  # how long only that fingerprint will do; None is for ever
+    fingerprint_wait_s: float | None = None  # until another fingerprint will do; None is never
 
 
 class QueueNews(Message):

@@ -98,7 +98,10 @@ SETTINGS = [
     CUTS | {"order": ["min_p"]},
     EVERYTHING,
     EVERYTHING | {"order": LLAMA_ORDER},
-    *(EVERYTHING | {"order": random.Random(n).sample(USUAL_ORDER, 9)} for n in range(6)),
+    *(
+        EVERYTHING | {"order": random.Random(n).sample(USUAL_ORDER, len(USUAL_ORDER))}
+        for n in range(6)
+    ),
 ]
 
 

@@ -63,7 +63,7 @@ async def test_failover_fails_aloud_where_it_would_cut_or_change(survivor, cause
 
 @pytest.mark.parametrize(("step_s", "fingerprints"), [(0.01, ["w-a"]), (60, ["w-a", "w-q8"])])
 @simulated
-async def test_a_stream_waits_for_its_busy_twin_until_engine_wait(step_s, fingerprints):
+async def test_a_stream_waits_for_its_fingerprint_until_engine_wait(step_s, fingerprints):
     world, (first,) = await fleet({"config": SchedulerConfig(1)})
     request = world.request(words(5), 200)
     world.engine(SchedulerConfig(1), costs=(step_s, 0.001))

@@ -2,6 +2,8 @@
 
 import pytest
 
+from bellpull.gateway.http.generation_body import UNSUPPORTED
+from bellpull.gateway.http.samplers import LLAMA_ORDER, SamplerFields
 from testing.api import H, user
 from tests.support.stack import stack
 from tests.support.templates import TEMPLATES
@@ -101,3 +103,8 @@ async def test_a_field_of_any_shape(tiny, path, body, markup, fixed):
             assert response.status_code in (200, 400), (changed, response.text)
             statuses.add(response.status_code)
     assert statuses == {200, 400}
+
+
+def test_no_sampler_is_both_offered_and_listed_as_unsupported():
+    assert SamplerFields(samplers=LLAMA_ORDER).samplers == LLAMA_ORDER
+    assert not UNSUPPORTED.keys() & SamplerFields.model_fields.keys()

@@ -34,7 +34,7 @@ class Attention {
         thread_pool_(thread_pool),
         kv_(kv),
         spec_(spec),
-        group_(spec.heads / kv.kv_heads) {}
+        gqa_ratio_(spec.heads / kv.kv_heads) {}
 
   [[nodiscard]] bool fits(const KvShape& kv, const AttentionSpec& spec) const {
     return kv.kv_heads == kv_.kv_heads && kv.head_size == kv_.head_size &&
@@ -122,9 +122,9 @@ class Attention {
     bool is_long = false;
     for (int kv_head = 0; kv_head < kv_.kv_heads; ++kv_head) {
       for (const Span& span : window_->spans) {
-        for (int first = 0; first < span.rows * group_; first += kSegmentQueries) {
+        for (int first = 0; first < span.rows * gqa_ratio_; first += kSegmentQueries) {
           Bundle bundle{&span, kv_head, first,
-                        std::min(kSegmentQueries, (span.rows * group_) - first)};
+                        std::min(kSegmentQueries, (span.rows * gqa_ratio_) - first)};
           bundle.first_segment = seen(bundle, 0).first / kSegmentTokens;
           bundle.end_segment = ((seen(bundle, bundle.count - 1).end - 1) / kSegmentTokens) + 1;
           is_long |= bundle.end_segment > bundle.first_segment + 1;
@@ -154,7 +154,7 @@ class Attention {
           const int row = span.first_row + index;
           const int at = span.position + index;
           const float* cos_sin = rope_table_.data() + (ptrdiff_t{row} * pairs * 2);
-          for (int own = kv_head * group_; own < (kv_head + 1) * group_; ++own) {
+          for (int own = kv_head * gqa_ratio_; own < (kv_head + 1) * gqa_ratio_; ++own) {
             kernels_.rope(layer.queries.row(row) + (own * size), cos_sin, pairs);
           }
           if (keys == nullptr) continue;
@@ -175,16 +175,16 @@ class Attention {
   [[nodiscard]] Positions seen(const Bundle& bundle, int query) const {
     const Span& span = *bundle.span;
     const int end =
-        span.position + (spec_.causal ? ((bundle.first + query) / group_) + 1 : span.rows);
+        span.position + (spec_.causal ? ((bundle.first + query) / gqa_ratio_) + 1 : span.rows);
     return {kv_.sliding_window > 0 ? std::max(0, end - kv_.sliding_window) : 0, end};
   }
 
   [[nodiscard]] int head(const Bundle& bundle, int query) const {
-    return (bundle.kv_head * group_) + ((bundle.first + query) % group_);
+    return (bundle.kv_head * gqa_ratio_) + ((bundle.first + query) % gqa_ratio_);
   }
 
   [[nodiscard]] float* place(HostRows& rows, const Bundle& bundle, int query) const {
-    return rows.row(bundle.span->first_row + ((bundle.first + query) / group_)) +
+    return rows.row(bundle.span->first_row + ((bundle.first + query) / gqa_ratio_)) +
            (ptrdiff_t{head(bundle, query)} * kv_.head_size);
   }
 
@@ -236,7 +236,7 @@ class Attention {
   ThreadPool& thread_pool_;
   KvShape kv_;
   const AttentionSpec& spec_;  // of the first such layer
-  int group_;                  // query heads per KV head
+  int gqa_ratio_;              // query heads per KV head
   const Window* window_ = nullptr;
   std::vector<float> rope_table_;
   std::vector<Bundle> bundles_;  // empty until the window is planned

@@ -34,10 +34,10 @@ class Race {
   explicit Race(uint64_t key) : key_(key) {}
 
   void enter(int token, float weight) {
-    const double share = uniform(key_, token);
-    // The logarithm is at least `share`, which rules out nearly every token without it.
-    if (!(share < first_ * weight)) return;
-    if (const double time = -std::log1p(-share) / weight; time < first_) {
+    const double u = uniform(key_, token);
+    // -log(1 - u) is at least u, which rules out nearly every token without a logarithm.
+    if (!(u < first_ * weight)) return;
+    if (const double time = -std::log1p(-u) / weight; time < first_) {
       first_ = time;
       winner_ = token;
     }
@@ -68,14 +68,14 @@ void Sampler::mask(std::span<const uint32_t> allowed) {
 
 void Sampler::adjust(std::span<const Adjustment> adjustments) {
   auto apply = [&](float& logit, const Adjustment& a) {
-    if (logit > kOut) logit = adjusted(logit * factor_, a) / factor_;
+    if (logit > kOut) logit = adjusted(logit * scale_, a) / scale_;
   };
   is_weighed_ = false;
-  if (!is_listed_) {
+  if (!has_candidates_) {
     for (const Adjustment& a : adjustments) apply(logits_.data()[a.token], a);
     return;
   }
-  for (Candidate& c : kept_) {
+  for (Candidate& c : candidates_) {
     const auto found = std::ranges::lower_bound(adjustments, c.token, {}, &Adjustment::token);
     if (found != adjustments.end() && found->token == c.token) apply(c.logit, *found);
   }
@@ -84,64 +84,65 @@ void Sampler::adjust(std::span<const Adjustment> adjustments) {
 double Sampler::weigh_row() {
   const float* logits = logits_.data();
   is_weighed_ = true;
-  return kernels_->exponentiate(logits, count_, kernels_->largest(logits, count_), factor_,
+  return kernels_->exponentiate(logits, count_, kernels_->largest(logits, count_), scale_,
                                 weights_.data());
 }
 
-// Needs a weighed row, in which the heaviest weighs 1.
-void Sampler::list(float lightest) {
+// Makes candidates of a weighed row, in which the heaviest token weighs 1.
+void Sampler::keep_heavier(float lightest) {
   const float* logits = logits_.data();
   const float* weights = weights_.data();
-  kept_.clear();
+  candidates_.clear();
   for (int first = 0; first < count_; first += kTile) {
     if (kernels_->largest(weights + first, kTile) < lightest) continue;
     for (int token = first; token < first + kTile; ++token) {
       if (weights[token] >= lightest && logits[token] > kOut) {
-        kept_.push_back({logits[token], token, weights[token]});
+        candidates_.push_back({logits[token], token, weights[token]});
       }
     }
   }
-  is_listed_ = true;
+  has_candidates_ = true;
 }
 
-// Lists every token that is left, with its weight, and returns the total.
-double Sampler::weigh_list() {
-  if (!is_listed_) {
+// Makes every token that is left a candidate with a weight, and returns their total.
+double Sampler::weigh_candidates() {
+  if (!has_candidates_) {
     weigh_row();
-    list(0);
+    keep_heavier(0);
   }
   if (!is_weighed_) {
-    const float peak = peak_of(kept_);
-    for (Candidate& c : kept_) c.weight = std::exp((c.logit - peak) * factor_);
+    const float peak = peak_of(candidates_);
+    for (Candidate& c : candidates_) c.weight = std::exp((c.logit - peak) * scale_);
     is_weighed_ = true;
   }
   double total = 0;
-  for (const Candidate& c : kept_) total += c.weight;
+  for (const Candidate& c : candidates_) total += c.weight;
   return total;
 }
 
 // On a whole row, most tiles are skipped after one comparison with the lowest logit kept so far.
 void Sampler::top_k(int count) {
   auto trim = [&] {
-    if (std::ssize(kept_) <= count) return;
-    std::nth_element(kept_.begin(), kept_.begin() + count - 1, kept_.end(), likelier);
-    kept_.resize(count);
+    if (std::ssize(candidates_) <= count) return;
+    std::nth_element(candidates_.begin(), candidates_.begin() + count - 1, candidates_.end(),
+                     likelier);
+    candidates_.resize(count);
   };
-  if (!is_listed_) {
+  if (!has_candidates_) {
     const float* logits = logits_.data();
-    kept_.clear();
+    candidates_.clear();
     float bar = kOut;
     for (int first = 0; first < count_ && count > 0; first += kTile) {
       if (kernels_->largest(logits + first, kTile) <= bar) continue;
       for (int token = first; token < first + kTile; ++token) {
-        if (logits[token] > bar) kept_.push_back({logits[token], token});
+        if (logits[token] > bar) candidates_.push_back({logits[token], token});
       }
-      if (std::ssize(kept_) >= 2L * count) {
+      if (std::ssize(candidates_) >= 2L * count) {
         trim();
-        bar = kept_.back().logit;
+        bar = candidates_.back().logit;
       }
     }
-    is_listed_ = true;
+    has_candidates_ = true;
     is_weighed_ = false;
   }
   trim();
@@ -152,58 +153,59 @@ void Sampler::top_k(int count) {
 void Sampler::keep_lowest_ranks(double mass) {
   auto bin_of = [](const Candidate& c) { return c.rank >> 20U; };
   std::array<double, 2048> bins{};
-  for (const Candidate& c : kept_) bins[bin_of(c)] += c.weight;
+  for (const Candidate& c : candidates_) bins[bin_of(c)] += c.weight;
   size_t cut = 0;
   for (; cut + 1 < bins.size() && (bins[cut] == 0 || bins[cut] < mass); ++cut) mass -= bins[cut];
-  std::erase_if(kept_, [&](const Candidate& c) { return bin_of(c) > cut; });
-  auto edge =
-      std::partition(kept_.begin(), kept_.end(), [&](const auto& c) { return bin_of(c) < cut; });
-  std::sort(edge, kept_.end(), [](const Candidate& a, const Candidate& b) {
+  std::erase_if(candidates_, [&](const Candidate& c) { return bin_of(c) > cut; });
+  auto edge = std::partition(candidates_.begin(), candidates_.end(),
+                             [&](const auto& c) { return bin_of(c) < cut; });
+  std::sort(edge, candidates_.end(), [](const Candidate& a, const Candidate& b) {
     return a.rank != b.rank ? a.rank < b.rank : a.token < b.token;
   });
-  while (edge != kept_.end()) {
+  while (edge != candidates_.end()) {
     mass -= (edge++)->weight;
     if (mass <= 0) break;
   }
-  kept_.erase(edge, kept_.end());
+  candidates_.erase(edge, candidates_.end());
 }
 
-// `floor` is a min-p that follows, so that what it would drop need not be listed.
+// `floor` is a min-p that follows, so that what it would drop never becomes a candidate.
 void Sampler::top_p(float share, float floor) {
-  const double total = is_listed_ ? weigh_list() : weigh_row();
+  const double total = has_candidates_ ? weigh_candidates() : weigh_row();
   // All the weights under this bar together are less than what the nucleus leaves out.
-  if (!is_listed_) list(std::max(floor, static_cast<float>(total * (1 - share) / count_)));
-  for (Candidate& c : kept_) c.rank = bits_of(1) - bits_of(std::min(1.0F, c.weight));
+  if (!has_candidates_)
+    keep_heavier(std::max(floor, static_cast<float>(total * (1 - share) / count_)));
+  for (Candidate& c : candidates_) c.rank = bits_of(1) - bits_of(std::min(1.0F, c.weight));
   keep_lowest_ranks(total * share);
 }
 
 void Sampler::min_p(float floor) {
-  if (!is_listed_) {
+  if (!has_candidates_) {
     weigh_row();
-    list(floor);
+    keep_heavier(floor);
     return;
   }
-  const float bar = peak_of(kept_) + (std::log(floor) / factor_);
-  std::erase_if(kept_, [&](const Candidate& c) { return c.logit < bar; });
+  const float bar = peak_of(candidates_) + (std::log(floor) / scale_);
+  std::erase_if(candidates_, [&](const Candidate& c) { return c.logit < bar; });
 }
 
 // A surprisal differs from the entropy as the logit differs from the mean logit.
 void Sampler::typical_p(float share) {
-  const double total = weigh_list();
-  std::erase_if(kept_, [](const Candidate& c) { return c.weight < 1e-30F; });
+  const double total = weigh_candidates();
+  std::erase_if(candidates_, [](const Candidate& c) { return c.weight < 1e-30F; });
   double mean = 0;
-  for (const Candidate& c : kept_) mean += c.weight / total * c.logit;
-  for (Candidate& c : kept_) c.rank = bits_of(static_cast<float>(c.logit - mean));
+  for (const Candidate& c : candidates_) mean += c.weight / total * c.logit;
+  for (Candidate& c : candidates_) c.rank = bits_of(static_cast<float>(c.logit - mean));
   keep_lowest_ranks(total * share);
 }
 
 void Sampler::top_n_sigma(float sigmas) {
-  weigh_list();
-  const float peak = peak_of(kept_);
+  weigh_candidates();
+  const float peak = peak_of(candidates_);
   double count = 0;
   double sum = 0;
   double squares = 0;
-  for (const Candidate& c : kept_) {
+  for (const Candidate& c : candidates_) {
     if (c.logit <= kBannedLogit && c.logit < peak) continue;
     const double gap = peak - c.logit;
     count += 1;
@@ -211,26 +213,26 @@ void Sampler::top_n_sigma(float sigmas) {
     squares += gap * gap;
   }
   const double reach = sigmas * std::sqrt(std::max(0.0, (squares - (sum * sum / count)) / count));
-  std::erase_if(kept_, [&](const Candidate& c) { return peak - c.logit > reach; });
+  std::erase_if(candidates_, [&](const Candidate& c) { return peak - c.logit > reach; });
 }
 
 void Sampler::xtc(float threshold) {
-  const double bar = weigh_list() * threshold;
+  const double bar = weigh_candidates() * threshold;
   auto is_top = [&](const Candidate& c) { return c.weight >= bar && c.weight > 0; };
   const Candidate* last = nullptr;
-  for (const Candidate& c : kept_) {
+  for (const Candidate& c : candidates_) {
     if (is_top(c) && (last == nullptr || likelier(*last, c))) last = &c;
   }
   if (last == nullptr) return;
-  const int spared = last->token;
-  std::erase_if(kept_, [&](const Candidate& c) { return is_top(c) && c.token != spared; });
+  const int survivor = last->token;
+  std::erase_if(candidates_, [&](const Candidate& c) { return is_top(c) && c.token != survivor; });
 }
 
 int Sampler::pick(uint64_t key) {
   Race race(key);
-  if (is_listed_) {
-    weigh_list();
-    for (const Candidate& c : kept_) race.enter(c.token, c.weight);
+  if (has_candidates_) {
+    weigh_candidates();
+    for (const Candidate& c : candidates_) race.enter(c.token, c.weight);
   } else {
     weigh_row();
     for (int token = 0; token < count_; ++token) {
@@ -249,7 +251,7 @@ int Sampler::sample(const Output& output) {
     switch (op->kind) {
       case kAdjust: adjust(op->adjustments); break;
       case kTemperature:
-        factor_ /= op->value;
+        scale_ /= op->value;
         is_weighed_ = false;
         break;
       case kTopK:
@@ -270,8 +272,8 @@ int Sampler::sample(const Output& output) {
 void Sampler::run(const Kernels& kernels, std::span<const float> logits, Output& output) {
   kernels_ = &kernels;
   count_ = round_up(static_cast<int>(logits.size()), kTile);
-  factor_ = 1;
-  is_listed_ = false;
+  scale_ = 1;
+  has_candidates_ = false;
   float* copy = logits_.reserve(count_);
   weights_.reserve(count_);
   std::fill(std::copy(logits.begin(), logits.end(), copy), copy + count_, kOut);
@@ -279,9 +281,9 @@ void Sampler::run(const Kernels& kernels, std::span<const float> logits, Output&
   if (output.sampler.settings->logprobs >= 0) {
     log_total = kernels.largest(copy, count_) + std::log(static_cast<float>(weigh_row()));
     top_k(output.sampler.settings->logprobs);
-    std::sort(kept_.begin(), kept_.end(), likelier);
-    for (const Candidate& c : kept_) output.top.emplace_back(c.token, c.logit - log_total);
-    is_listed_ = false;
+    std::sort(candidates_.begin(), candidates_.end(), likelier);
+    for (const Candidate& c : candidates_) output.top.emplace_back(c.token, c.logit - log_total);
+    has_candidates_ = false;
   }
   output.token = output.scored >= 0 ? output.scored : sample(output);
   output.logprob = logits[output.token] - log_total;

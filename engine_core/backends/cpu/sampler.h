@@ -13,8 +13,8 @@ namespace bellpull::cpu {
 // Samples tokens, one at a time. Each thread has its own.
 //
 // It works on the whole row of logits, with vector kernels, until an op drops tokens. From then on
-// it works on a list of those that are left. Log-probabilities are the model's own, from before
-// the mask and all ops.
+// it works on the candidates, a list of those that are left. Log-probabilities are the model's own,
+// from before the mask and all ops.
 class Sampler {
  public:
   void run(const Kernels& kernels, std::span<const float> logits, Output& output);
@@ -40,16 +40,16 @@ class Sampler {
   int pick(uint64_t key);
 
   double weigh_row();
-  void list(float lightest);
-  double weigh_list();
+  void keep_heavier(float lightest);
+  double weigh_candidates();
 
   const Kernels* kernels_ = nullptr;
-  int count_ = 0;     // padded to whole tiles
-  float factor_ = 1;  // the temperatures so far, not yet applied to the logits
-  bool is_listed_ = false;
+  int count_ = 0;    // padded to whole tiles
+  float scale_ = 1;  // 1 / temperature, by which the logits are yet to be multiplied
+  bool has_candidates_ = false;
   bool is_weighed_ = false;  // whether the weights are those of the logits as they are now
   Scratch<float> logits_, weights_;
-  std::vector<Candidate> kept_;
+  std::vector<Candidate> candidates_;
 };
 
 }  // namespace bellpull::cpu

@@ -172,5 +172,5 @@ def _keeps_pages(engines: list[EngineView], queue: FairQueue, submit: Submit) ->
         return False
     wanted = queue.paused_tokens + (0 if submit.resumed else len(submit.prompt))
     growth = sum(min(slot.left, LIKELY_GROWTH) for view in engines for slot in view.slots)
-    # Twice, because requests that begin meanwhile write pages too.
+    # The paused tokens count double, to leave as much again for requests that begin meanwhile.
     return 2 * wanted + growth <= sum(view.free_tokens for view in engines)

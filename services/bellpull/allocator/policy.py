@@ -75,7 +75,7 @@ def usable_kinds(kinds: Iterable[EngineKind], submit: Submit, waited_s: float) -
         for kind in kinds
         if kind.longest >= submit.room and submit.weights in ("", weights_of(kind.fingerprint))
     ]
-    if submit.twin_wait_s is None or waited_s < submit.twin_wait_s:
+    if submit.fingerprint_wait_s is None or waited_s < submit.fingerprint_wait_s:
         fitting = [kind for kind in fitting if kind.fingerprint == submit.fingerprint] or fitting
     if not (steady := [kind for kind in fitting if not kind.is_draining]):
         return fitting if submit.weights else []  # a draining engine finishes what no other can

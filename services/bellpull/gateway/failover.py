@@ -201,7 +201,7 @@ class Failover:
             resumed=first.had_slot,
             fingerprint=first.fingerprint,
             # Load alone must never change a text, so what has only yielded waits without a limit.
-            twin_wait_s=self._engine_wait_s if first.was_lost else None,
+            fingerprint_wait_s=self._engine_wait_s if first.was_lost else None,
         )
         return self._bus.publish(subjects.ALLOCATOR, submit, tracing.headers_for(submission.trace))
 

@@ -35,8 +35,8 @@ def check_logprob_count(count: int) -> None:
 
 class GenerationRequest(Struct, frozen=True):
     model: str
-    token_ids: str  # these two are as in EngineStatus
-    longest: int
+    token_ids: str  # a digest of what each id stands for, which an engine must share
+    longest: int  # the most tokens of a prompt and its reply together
     output: OutputOptions
     prompts: list[list[int]]
     page_hashes: list[list[int]]  # by prompt
@@ -93,7 +93,7 @@ class RequestState:
         self.submissions: list[Submission] = []
         self.error: ApiError | None = None
         self.fingerprints: list[str] = []  # more than one if the arithmetic changed on the way
-        self.has_token = False
+        self.times_first_token = True  # until that has come
         self.accepted_prompts = 0
         self.unfinished = len(generation.prompts) * generation.choices
         self.taken_bytes = 0  # of the log-probabilities in the deltas that were last taken

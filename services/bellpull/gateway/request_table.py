@@ -30,11 +30,11 @@ class RequestTable:
         self._now = asyncio.get_running_loop().time
         self._states: dict[Submission, RequestState] = {}
 
-    def start(self, generation: GenerationRequest, origin: Origin, spare: int = 0) -> RequestState:
-        """A spare reply is given a number from 1, so that the same seed gives it another text."""
-        client = origin.client
+    def start(self, generation: GenerationRequest, origin: Origin, choice: int = 0) -> RequestState:
+        """A first `choice` above 0 makes a spare, to which the same seed gives another text."""
+        client, is_spare = origin.client, choice > 0
         state = RequestState(generation, origin, Charge(self._budget, client.owner))
-        state.has_token = spare > 0  # a spare's first token is not timed
+        state.times_first_token = not is_spare
         weights = self._choose_weights(generation) if state.unfinished > 1 else ""
         for index, prompt in enumerate(generation.prompts):
             submit = Submit(
@@ -49,7 +49,7 @@ class RequestTable:
                 sampling=generation.sampling,
                 attempts=[],
                 admitted=index > 0,  # a batch is accepted or refused with its first prompt
-                spare=spare > 0,
+                spare=is_spare,
                 images=generation.tiles,
                 prompt_index=index,
                 owner=client.owner,
@@ -61,7 +61,7 @@ class RequestTable:
             state.submissions.append(submission)
             self._states[submission] = state
             position = 1 if generation.scores_prompt else len(prompt)
-            self._failover.start(submission, range(spare, spare + generation.choices), position)
+            self._failover.start(submission, range(choice, choice + generation.choices), position)
         return state
 
     def _choose_weights(self, generation: GenerationRequest) -> str:
@@ -100,8 +100,8 @@ class RequestTable:
         generated, client = len(event.tokens) - event.in_prompt, state.origin.client
         if generated > 0 and client.tokens_per_minute:
             self._ledger.spend(client.tenant, generated)
-        if generated > 0 and not state.has_token:
-            state.has_token = True
+        if generated > 0 and state.times_first_token:
+            state.times_first_token = False
             self._metrics.first_token.observe(now - state.origin.arrived)
 
     def _remove(self, state: RequestState) -> None:

@@ -3,7 +3,7 @@
 // dot<Small>(total, codes, activations) adds to each lane the product of its 4 unsigned codes and 4
 // signed activations. Small codes are under 64. With kCentresBytes, 128 is first taken off others.
 //
-// With kShortSums the work is done in 16 bits: `pair_products` sums each lane's two pairs apart,
+// Sets with kSumsIn16Bits have no such instruction: `pair_products` sums a lane's two pairs apart,
 // and `add_pairs` joins them. For small codes that can wait until a part's end, because their sums
 // may wrap on the way. Larger ones need each pair of activations to sum to 128 at most. `settled`
 // stops the compiler from regrouping those sums, which would run it out of registers.
@@ -23,7 +23,7 @@ constexpr bool kCentresBytes = false;
 
 #ifdef BELLPULL_VNNI
 
-constexpr bool kShortSums = false;
+constexpr bool kSumsIn16Bits = false;
 
 template <bool Small>
 BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
@@ -34,7 +34,7 @@ BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
 
 #else
 
-constexpr bool kShortSums = true;
+constexpr bool kSumsIn16Bits = true;
 
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   return as<UnsignedShorts>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(activations)));
@@ -59,7 +59,7 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 #elif defined(BELLPULL_AVX2)
 
 constexpr bool kCentresBytes = false;
-constexpr bool kShortSums = true;
+constexpr bool kSumsIn16Bits = true;
 
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   return as<UnsignedShorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(activations)));
@@ -83,7 +83,7 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 
 // Both sides of the instruction are signed.
 constexpr bool kCentresBytes = true;
-constexpr bool kShortSums = false;
+constexpr bool kSumsIn16Bits = false;
 
 template <bool Small>
 BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {
@@ -99,7 +99,7 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 #else
 
 constexpr bool kCentresBytes = false;
-constexpr bool kShortSums = true;
+constexpr bool kSumsIn16Bits = true;
 
 BELLPULL_INLINE Ints add_pairs(Ints pairs) {
   return (as<Ints>(as<Words>(pairs) << 16) >> 16) + (pairs >> 16);
@@ -125,7 +125,7 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 // sum * scale, for an integer sum that started from kMagicBits. With `bias` = -kMagic * scale,
 // which the quantiser keeps exact, one fused operation both converts and scales.
 BELLPULL_INLINE Floats unbias(Ints total, float scale, float bias) {
-  if constexpr (kFuses) return fma(as<Floats>(total), splat(scale), splat(bias));
+  if constexpr (kHasFma) return fma(as<Floats>(total), splat(scale), splat(bias));
   return (as<Floats>(total) - kMagic) * scale;
 }
 

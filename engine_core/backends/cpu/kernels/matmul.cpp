@@ -27,20 +27,20 @@ template <class L>
 constexpr ptrdiff_t kBytesPerTile = L::kGroupBytes / L::kGroupTiles;
 
 // Up to this many blocks of rows take `matmul_decode`; for more, `matmul_prefill` was measured to
-// be faster. Floats and 8-bit codes need no unpacking, so they never take it. Rare schemes, and the
-// portable set, always do, which saves much code.
+// be faster. Floats and 8-bit codes need no unpacking, so they always take `matmul_decode`. Rare
+// schemes, and the portable set, always take `matmul_prefill`, which saves much code.
 template <class L>
 constexpr int max_decode_blocks() {
   if constexpr (!L::kQuantized || L::kTileBytes > kTile * kTile) {
     return kMaxStripRows;
-  } else if (!kFuses || (L::kParts == 2 && (L::kLevels || L::kMinimum))) {
+  } else if (!kHasFma || (L::kParts == 2 && (L::kLevels || L::kMinimum))) {
     return 0;
   } else if (L::kBits > 4 || L::kParts == 2) {
-    return kShortSums ? 2 : 3;
+    return kSumsIn16Bits ? 2 : 3;
   } else if (L::kGrouped) {
-    return kShortSums ? 2 : 6;
+    return kSumsIn16Bits ? 2 : 6;
   } else {
-    return kShortSums ? 4 : kMaxStripRows;
+    return kSumsIn16Bits ? 4 : kMaxStripRows;
   }
 }
 

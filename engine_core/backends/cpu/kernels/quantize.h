@@ -16,7 +16,7 @@ constexpr int kZeroOf = !L::kSmall && kCentresBytes ? 0 : L::kZero;
 // Whether each pair of activations is scaled to sum to 128 at most, so that `dot` can work in 16
 // bits. That saves a third of a matmul's time. It costs precision, for which more outliers make up.
 template <class L>
-constexpr bool kBoundsPairs = kShortSums && !L::kSmall;
+constexpr bool kBoundsPairs = kSumsIn16Bits && !L::kSmall;
 template <class L>
 constexpr int kOutliersOf = kBoundsPairs<L> ? kMaxOutliers : 4;
 
@@ -27,7 +27,7 @@ constexpr bool kHasZeroTerm = L::kParts == 1 || !L::kMinimum;
 // Whether that correction is folded into the float bias, which saves a load in a loop that is bound
 // by loads. Rounding the bias costs a tenth of what rounding the activations does, or less.
 template <class L>
-constexpr bool kZeroInBias = kHasZeroTerm<L> && kFuses && !kShort<L>;
+constexpr bool kZeroInBias = kHasZeroTerm<L> && kHasFma && !kShort<L>;
 
 // What a part's integer sum starts from.
 template <class L>

@@ -42,9 +42,9 @@ constexpr int kLanes = 4;
 constexpr int kRegisters = 16;
 #endif
 #if defined(BELLPULL_AVX512) || defined(BELLPULL_AVX2) || defined(BELLPULL_NEON)
-constexpr bool kFuses = true;
+constexpr bool kHasFma = true;
 #else
-constexpr bool kFuses = false;
+constexpr bool kHasFma = false;
 #endif
 // As many rows of a matmul as leave their sums in registers.
 constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;

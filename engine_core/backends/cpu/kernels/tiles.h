@@ -10,7 +10,7 @@ namespace {
 constexpr int kTileVectors = kTile / kLanes;
 
 template <class L>
-constexpr bool kShort = kShortSums && L::kSmall;
+constexpr bool kShort = kSumsIn16Bits && L::kSmall;
 
 // The layout that prefill unpacks weights into: a byte for each code, and a float for each scale
 // and negated minimum. Many rows share the work of unpacking, and all layouts share a few kernels.
@@ -19,7 +19,7 @@ struct Unpacked : Tiles<8, float, void, Parts, Minimum, false> {
   static constexpr bool kSmall = Small;
 };
 template <class L>
-using UnpackedOf = Unpacked<L::kParts, L::kMinimum, L::kSmall && (kShortSums || kCentresBytes)>;
+using UnpackedOf = Unpacked<L::kParts, L::kMinimum, L::kSmall && (kSumsIn16Bits || kCentresBytes)>;
 template <class L>
 constexpr bool kIsUnpacked = std::is_same_v<typename L::Scale, float>;
 

@@ -136,11 +136,6 @@ def offset_norm(reader: CheckpointReader, name: Name, size: int) -> Vector:
     return stored if reader.is_gguf else stored.then(lambda weights: weights + 1)
 
 
-def _fingerprinted(heads: Heads) -> str:
-    """The text is hashed into the fingerprint, so a field must keep its first name in it."""
-    return repr(heads).replace("sliding_window=", "window=")
-
-
 def decoder(
     reader: CheckpointReader,
     c: Config,
@@ -174,5 +169,5 @@ def decoder(
     reader.finish()
     return ModelGraph(
         *(program, entry, layers, exit_, logits, c.max_position_embeddings),
-        settings=repr((c, {_fingerprinted(cache.heads): 0 for cache in program.caches})),
+        settings=repr((c, [cache.heads for cache in program.caches])),
     )

@@ -77,9 +77,8 @@ class Planner:
         self._add_single_rows(batch, plain, [s.tokens[-1] for s in plain])
         for sequence, tokens in drafts.items():
             # Drafts share the budget of prefill rows, for which the stages' memory is sized.
-            self._add_drafted_span(
-                batch, sequence, tokens[: self._window_tokens - batch.draft_rows]
-            )
+            room = self._window_tokens - batch.draft_rows
+            self._add_drafted_span(batch, sequence, tokens[:room])
         batch.decode_rows = len(decoding)
 
     def add_decode_rows_ahead(self, batch: Batch, members: list[Sequence]) -> None:
@@ -95,9 +94,9 @@ class Planner:
         window.spans = [Span(s.id, s.next_output - 1, 1) for s in sequences]
         window.outputs = [Output(s.id, row, s.next_output) for row, s in enumerate(sequences)]
         batch.sequences, batch.recipients = list(sequences), list(sequences)
-        advance, known = self._kv_cache.advance, 0 if batch.is_ahead else 1
+        known_rows, unconfirmed_rows = (0, 1) if batch.is_ahead else (1, 0)
         for sequence in sequences:
-            advance(sequence, known, 1 - known)
+            self._kv_cache.advance(sequence, known_rows, unconfirmed_rows)
             sequence.expect_output()
 
     def _add_drafted_span(self, batch: Batch, sequence: Sequence, drafts: tuple[int, ...]) -> None:

@@ -147,10 +147,8 @@ class Scheduler:
         window = batch.window
         window.removed, self._removed = self._removed, []
         for s in self._added:
-            sampling, choice = s.submit.sampling, s.attempt.choice
-            window.added.append(
-                NewSequence(s.id, list(s.tokens), s.prompt_length, sampling, choice)
-            )
+            tokens, sampling, choice = list(s.tokens), s.submit.sampling, s.attempt.choice
+            window.added.append(NewSequence(s.id, tokens, s.prompt_length, sampling, choice))
         self._added.clear()
         self.kv_cache.seal(window, [] if batch.is_ahead else batch.sequences)
         batch.fair_rows = min(batch.decode_rows, -(-len(self.sequences) // self.config.groups))
@@ -167,7 +165,8 @@ class Scheduler:
         for index, (sequence, output, token) in enumerate(outputs):
             if sequence.finish or output.position != sequence.position:
                 continue
-            # `next_output` does not count the outputs of drafts' rows, since a draft may be wrong.
+            # Planning moved `next_output` past every output but those of drafts' rows. Such a one
+            # counts only if its row's draft is the token that was sampled just before it.
             follows_draft = output.position == sequence.next_output
             if follows_draft and batch.window.tokens[output.row] != sequence.tokens[-1]:
                 continue

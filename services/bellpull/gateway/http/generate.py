@@ -101,7 +101,8 @@ class GenerationResponse(Response):
         stream, (generation, make_writer) = body.stream, await body.prepare(self._gateway, model)
         del body  # it may be megabytes, and the reply may take minutes
         await self._admit(generation, stream)
-        state = (self._gateway.spares or self._gateway.requests).start(generation, origin)
+        starter = self._gateway.spares or self._gateway.requests  # the first with --spare-replies
+        state = starter.start(generation, origin)
         watcher = asyncio.create_task(self._watch_client(request.receive, state))
         try:
             await state.accepted()
