@@ -20,7 +20,7 @@ from bellpull import _testing
 from bellpull.bus.base import Ticker
 from bellpull.bus.memory import MemoryBus
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.scheduler.speculation import Speculation
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull.engine.service import Engine
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m

@@ -69,13 +69,13 @@ std::vector<Element> from_bytes(const nb::bytes& bytes) {
   return all;
 }
 
-std::shared_ptr<const DryBreakers> read_breakers(nb::handle groups) {
+std::shared_ptr<const DryBreakers> read_breakers(nb::handle list) {
   auto breakers = std::make_shared<DryBreakers>();
-  for (const nb::handle group : groups) {
-    for (const int head : to_ints(field<"heads">(group))) {
+  for (const nb::handle item : list) {
+    for (const int head : to_ints(field<"heads">(item))) {
       breakers->heads.emplace_back(head, static_cast<int>(breakers->tails.size()));
     }
-    breakers->tails.push_back(to_list(field<"tails">(group), to_ints));
+    breakers->tails.push_back(to_list(field<"tails">(item), to_ints));
   }
   std::ranges::sort(breakers->heads);
   return breakers;
@@ -119,9 +119,9 @@ std::shared_ptr<const Sampling> WindowConverter::read_sampling(nb::handle from) 
     s->order = sampler_order(nb::cast<std::vector<std::string>>(names));
   }
   if (s->dry_multiplier != 0) {
-    if (nb::object groups = field<"dry_breakers">(from); !groups.is(last_breakers_list_)) {
-      last_breakers_ = read_breakers(groups);
-      last_breakers_list_ = std::move(groups);
+    if (nb::object list = field<"dry_breakers">(from); !list.is(last_breakers_list_)) {
+      last_breakers_ = read_breakers(list);
+      last_breakers_list_ = std::move(list);
     }
     s->dry_breakers = last_breakers_;
   }

@@ -2,7 +2,6 @@
 
 #include <functional>
 #include <future>
-#include <memory>
 #include <optional>
 #include <span>
 #include <thread>

@@ -6,8 +6,8 @@ import pytest
 from llguidance import LLMatcher
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.scheduler.speculation import Speculation
 from bellpull.engine.scheduler.speculation.lookup import PromptLookup
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from tests.support.caller import Caller, serving
 from tests.support.families import write_family
 from tests.support.models import write_tiny

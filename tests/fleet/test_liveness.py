@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.scheduler.speculation import Speculation
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from tests.support.simulation import fleet, running, simulated, toy_draft
 from tests.support.toy import encoder, words
 

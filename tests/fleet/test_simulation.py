@@ -10,7 +10,7 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler import scheduler as scheduling
-from bellpull.engine.scheduler.speculation import Speculation
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull.engine.service import Engine
 from bellpull.gateway.service import Gateway
 from tests.support.rig import check_pools

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from msgspec import structs
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.scheduler.speculation import Speculation
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import Tile, Vision
 from tests.support.caller import Caller, serving

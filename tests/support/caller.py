@@ -12,7 +12,8 @@ from bellpull.bus.base import Ticker
 from bellpull.bus.memory import MemoryBus
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.settings import EngineSettings
-from bellpull.engine.scheduler.speculation import LoadedDraft, Speculation
+from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull.engine.service import Engine
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects

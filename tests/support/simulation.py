@@ -17,7 +17,7 @@ from bellpull.bus.base import Bus
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.pools import size_pools
 from bellpull.engine.loading.loaded_model import LoadedModel
-from bellpull.engine.scheduler.speculation import LoadedDraft
+from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
 from bellpull.engine.service import Engine
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.limits.context import Client

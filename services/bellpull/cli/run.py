@@ -115,9 +115,8 @@ class ServiceHost:
         from bellpull.allocator.service import Allocator
 
         tracing = self._tracing("allocator")
-        self._closing.callback(
-            Allocator(self._bus, tracing, flags.slot_policy, flags.max_queue).close
-        )
+        allocator = Allocator(self._bus, tracing, flags.slot_policy, flags.max_queue)
+        self._closing.callback(allocator.close)
 
     def add_gateway(self, flags: GatewayFlags, is_alone: bool) -> None:
         """`is_alone` says that no other model can ever join."""
@@ -157,16 +156,14 @@ class ServiceHost:
             loop.add_signal_handler(number, signals.put_nowait, number)
         self._bus.open()
 
-        async def drain(timeout_s: float) -> None:
+        async def drain(number: int) -> None:
+            timeout_s = self._flags.drain if number == signal.SIGTERM else INTERRUPT_DRAIN_S
             deadline = loop.time() + timeout_s
             for drain_one in self._drains:
                 await drain_one(max(0.0, deadline - loop.time()))
 
         async def until_drained() -> None:
-            is_term = await signals.get() == signal.SIGTERM
-            draining = asyncio.create_task(
-                drain(self._flags.drain if is_term else INTERRUPT_DRAIN_S)
-            )
+            draining = asyncio.create_task(drain(await signals.get()))
             second = asyncio.create_task(signals.get())
             await asyncio.wait([draining, second], return_when=asyncio.FIRST_COMPLETED)
             draining.cancel()

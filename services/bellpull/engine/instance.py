@@ -19,7 +19,7 @@ from bellpull.engine.observability.recorder import Recorder
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
 from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.scheduler import Scheduler
-from bellpull.engine.scheduler.speculation import Speculator
+from bellpull.engine.scheduler.speculation.speculator import Speculator
 from bellpull.engine.sequence import AttemptKey, Sequence
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m

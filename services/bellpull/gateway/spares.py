@@ -56,11 +56,8 @@ class Spares:
 
     def start(self, generation: GenerationRequest, origin: Origin) -> RequestState:
         """Hands out a spare if there is one, and starts the next spares."""
-        if (
-            origin.client.max_sequences
-            or origin.client.tokens_per_minute
-            or not _would_differ(generation)
-        ):
+        has_limits = origin.client.max_sequences or origin.client.tokens_per_minute
+        if has_limits or not _would_differ(generation):
             return self._requests.start(generation, origin)
         key = _key(generation, origin.client.tenant)
         pool = self._pools[key] = self._pools.pop(key, _SparePool(generation, origin))

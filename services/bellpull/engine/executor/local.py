@@ -50,9 +50,8 @@ class LocalExecutor:
         self._rows_in_flight: list[int] = []  # by window
 
     def start(self, on_results: Callable[[list[WindowResult]], None]) -> None:
-        asyncio.get_running_loop().add_reader(
-            self._pipeline.fd, lambda: on_results(self._collect())
-        )
+        loop = asyncio.get_running_loop()
+        loop.add_reader(self._pipeline.fd, lambda: on_results(self._collect()))
 
     def submit(self, window: Window) -> None:
         self._rows_in_flight.append(len(window.tokens))

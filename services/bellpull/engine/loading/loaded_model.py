@@ -9,7 +9,7 @@ from bellpull.engine.executor.base import Executor, WarmUp
 from bellpull.engine.images.queue import TileEncoder
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.experts import Experts
-from bellpull.engine.scheduler.speculation import Speculation
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull_schemas.messages import ModelCard
 
 

@@ -18,7 +18,8 @@ from bellpull.engine.loading.plan import LoadPlan, plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.digest import digest_of
-from bellpull.engine.scheduler.speculation import LoadedDraft, Speculation
+from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
+from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull.errors import SetupError
 
 log = logging.getLogger(__name__)
@@ -93,16 +94,12 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
     name = settings.alias or plan.model.name
     _announce(name, settings, plan)
     arithmetic = numerics([(stage.first, stage.device) for stage in c.stages])
-    has_pages_in_host = any(isinstance(stage.device, Cpu) for stage in c.stages)
-    speculation = None
-    if settings.draft_max and not model.is_recurrent:
-        drafter = None
-        if draft and drafting:
-            size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)
-            drafter = LoadedDraft(small, small.warm_up(size), size)
-        speculation = Speculation(settings.draft_max, drafter)
-    has_gpu = not all(isinstance(stage.device, Cpu) for stage in c.stages)
-    executor = LocalExecutor(pipeline, has_gpu)
+    on_cpu = [isinstance(stage.device, Cpu) for stage in c.stages]
+    drafter = None
+    if draft and drafting:
+        size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)
+        drafter = LoadedDraft(small, small.warm_up(size), size)
+    executor = LocalExecutor(pipeline, has_gpu=not all(on_cpu))
     return LoadedModel(
         name=name,
         card=card,
@@ -114,8 +111,8 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
         executor=executor,
         warm_up=executor.warm_up(card.vocabulary),
         experts=c.experts,
-        is_memory_short=machine.is_memory_short if has_pages_in_host else lambda: False,
+        is_memory_short=machine.is_memory_short if any(on_cpu) else lambda: False,
         encoder=encoder,
-        speculation=speculation,
+        speculation=Speculation(settings.draft_max, drafter),
         threads=_threads(settings, c.stages),
     )

@@ -28,19 +28,10 @@ class PipelineLoader:
         spec = weights.core_spec()
         sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
         expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
-        specs = [
-            _core.StageSpec.model(
-                s.device.backend(s.threads),
-                spec,
-                s.first,
-                s.end,
-                sizes,
-                slots,
-                s.cpus,
-                self.loading,
-            )
-            for s, slots in zip(stages, expert_slots, strict=True)
-        ]
+        specs, make = [], _core.StageSpec.model
+        for s, slots in zip(stages, expert_slots, strict=True):
+            backend = s.device.backend(s.threads)
+            specs.append(make(backend, spec, s.first, s.end, sizes, slots, s.cpus, self.loading))
         self._pipelines.append(_core.Pipeline(specs))
         self._elements += sum(linear.tensor.elements for linear in weights.matrices)
         return self._pipelines[-1]

@@ -1,7 +1,7 @@
 """Cuts a model into stages, and shares threads and CPUs out among them."""
 
 import re
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,10 +62,8 @@ def stage_cpus(stages: int, allowed: set[int], root: Path = machine.ROOT) -> lis
     for index, node in enumerate(nodes):
         cores, sharers = machine.cores(node, root), len(_share(stages, len(nodes), index))
         for sharer in range(sharers):
-            own = (
-                _share(len(cores), sharers, sharer) if len(cores) >= sharers else range(len(cores))
-            )
-            result.append(sorted(cpu for core in own for cpu in cores[core]))
+            own = [cores[n] for n in _share(len(cores), sharers, sharer)]
+            result.append(sorted(chain(*own if len(cores) >= sharers else cores)))
     return result
 
 

@@ -75,20 +75,16 @@ class EngineMetrics:
             self._recent_since = now
 
     def snapshot(self, labels: dict[str, str], lookups: Lookups | None) -> list[MetricFamily]:
-        totals = {
-            "preemptions": (
-                "Sequences that gave up their pages.",
-                self._scheduler.kv_cache.preemptions,
-            ),
-            "regroups": ("Sequences moved to a quieter group.", self._scheduler.slots.regroups),
-        }
+        found, scheduler = families(self._registry, labels), self._scheduler
+
+        def add(name: str, text: str, total: int) -> None:
+            samples = [(f"bellpull_{name}_total", labels, float(total))]
+            found.append(MetricFamily(f"bellpull_{name}", "counter", text, samples))
+
+        add("preemptions", "Sequences that gave up their pages.", scheduler.kv_cache.preemptions)
+        add("regroups", "Sequences moved to a quieter group.", scheduler.slots.regroups)
         if lookups:
-            totals["moe_cache_hits"] = ("Lookups of an expert that was held.", lookups.hits)
-            totals["moe_cache_misses"] = ("Lookups of one that had to be loaded.", lookups.misses)
-            totals["moe_cache_uploaded_bytes"] = ("Experts loaded.", lookups.loaded_bytes)
-        return families(self._registry, labels) + [
-            MetricFamily(
-                f"bellpull_{name}", "counter", text, [(f"bellpull_{name}_total", labels, n)]
-            )
-            for name, (text, n) in totals.items()
-        ]
+            add("moe_cache_hits", "Lookups of an expert that was held.", lookups.hits)
+            add("moe_cache_misses", "Lookups of one that had to be loaded.", lookups.misses)
+            add("moe_cache_uploaded_bytes", "Experts loaded.", lookups.loaded_bytes)
+        return found

@@ -84,10 +84,8 @@ class Recorder:
     def begin(self, sequence: Sequence, headers: Headers) -> None:
         request, submit, now = tracing.context_from(headers), sequence.submit, self._now()
         publish = (lambda _: None) if submit.spare else self._publish_stall  # nobody waits for it
-        trace_id = tracing.trace_id(request)
-        stalls = StallDetector(
-            self._status.engine, submit.request, trace_id, submit.tenant, publish
-        )
+        engine, trace_id = self._status.engine, tracing.trace_id(request)
+        stalls = StallDetector(engine, submit.request, trace_id, submit.tenant, publish)
         span = self._start_span("prefill", sequence, request, now)
         self._histories[sequence] = _History(request, stalls, span, now, now)
 

@@ -15,6 +15,10 @@ CLOCK_STEP_NS = 50_000_000
 Attributes = dict[str, str | int | float]
 
 
+def _ms(seconds: float) -> float:
+    return round(seconds * 1e3, 2)
+
+
 class SpanWriter:
     def __init__(self, tracer: Tracer, engine: str) -> None:
         self._tracer = tracer
@@ -61,25 +65,15 @@ class SpanWriter:
             self.end(self.start(name, context, start, attributes), end)
 
         for stage, t in enumerate(timings):
-            busy_ms = round(max(0.0, t.free - t.rung) * 1e3, 2)
-            child(
-                "doorbell", t.rung, t.answered, {names.TO: f"stage {stage}", names.BUSY_MS: busy_ms}
-            )
+            busy_ms = _ms(max(0.0, t.free - t.rung))
+            name, at = f"stage {stage}", {names.STAGE: stage}
+            child("doorbell", t.rung, t.answered, {names.TO: name, names.BUSY_MS: busy_ms})
             if stage > 0:
-                child("handoff", t.answered, t.received, {names.STAGE: stage})
-            costs: Attributes = {
-                names.STAGE: stage,
-                names.CPU_MS: round(t.cpu * 1e3, 2),
-                names.USUAL_MS: round(analysis.usual_s[stage] * 1e3, 2),
-            }
-            child("stage", t.received, t.finished, costs)
-            for fetch in t.fetches:
-                child("doorbell", fetch.rung, fetch.answered, {names.TO: f"stage {stage}'s loader"})
-                child(
-                    "expert_load",
-                    fetch.answered,
-                    fetch.finished,
-                    {names.STAGE: stage, names.EXPERTS: fetch.experts},
-                )
+                child("handoff", t.answered, t.received, {**at})
+            costs = {names.CPU_MS: _ms(t.cpu), names.USUAL_MS: _ms(analysis.usual_s[stage])}
+            child("stage", t.received, t.finished, {**at, **costs})
+            for f in t.fetches:
+                child("doorbell", f.rung, f.answered, {names.TO: f"{name}'s loader"})
+                child("expert_load", f.answered, f.finished, {**at, names.EXPERTS: f.experts})
         child("doorbell", timings[-1].finished, collected, {names.TO: "scheduler"})
         self.end(window, collected)

@@ -68,9 +68,8 @@ def error_response(
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     if path.removeprefix("/v1").startswith("/messages"):
-        return JSONResponse(
-            {"type": "error", "error": anthropic_error(error)}, error.status, headers
-        )
+        body = {"type": "error", "error": anthropic_error(error)}
+        return JSONResponse(body, error.status, headers)
     return JSONResponse({"error": openai_error(error)}, error.status, headers)
 
 

@@ -40,9 +40,9 @@ def breakers_for(tokenizer: Tokenizer, vocabulary: int, strings: Iterable[str]) 
         whole.update(spellings.holding(text.encode()))
         for cut in range(1, len(text)):
             rests[text[:cut]].add(text[cut:])
-    groups = [Breakers(sorted(whole), [[]])] if whole else []
+    breakers = [Breakers(sorted(whole), [[]])] if whole else []
     for beginning in sorted(rests):
         if heads := spellings.ending(beginning.encode()):
             tails = (tokenizer.encode(rest, with_bos=False) for rest in sorted(rests[beginning]))
-            groups.append(Breakers(heads, [tail[:LONGEST_TAIL] for tail in tails]))
-    return groups
+            breakers.append(Breakers(heads, [tail[:LONGEST_TAIL] for tail in tails]))
+    return breakers

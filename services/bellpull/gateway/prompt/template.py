@@ -92,12 +92,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         numbers = [abs(side) for side in (left, right) if isinstance(side, int)]
         if operator == "+":
             _check_sizes(sum(sizes))
-        elif operator == "*":
-            _check_sizes(
-                math.prod(sizes + numbers) if sizes else sum(n.bit_length() << 12 for n in numbers)
-            )
+        elif operator == "*" and not sizes:
+            _check_sizes(sum(n.bit_length() << 12 for n in numbers))
         else:
-            _check_sizes(math.prod(numbers))
+            _check_sizes(math.prod(sizes + numbers))
         return super().call_binop(context, operator, left, right)
 
 

@@ -32,11 +32,9 @@ def _too_long(model: ServedModel, length: str) -> ApiError:
 
 def encode(model: ServedModel, parts: list[str | int]) -> list[int]:
     """Makes one prompt of texts and token ids. One far too long is not tokenised to its end."""
-    tokens: list[int] = []
+    tokens, tokenizer = list[int](), model.card.tokenizer
     for at, part in enumerate(parts):
-        for chunk in (
-            model.card.tokenizer.chunks(part, at == 0) if isinstance(part, str) else [[part]]
-        ):
+        for chunk in tokenizer.chunks(part, at == 0) if isinstance(part, str) else [[part]]:
             if len(tokens) > 2 * model.longest:
                 raise _too_long(model, f"at least {len(tokens)} tokens")
             tokens += chunk
