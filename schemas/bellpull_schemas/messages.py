@@ -236,7 +236,7 @@ class Update(Struct, omit_defaults=True):
     position: Count
     tokens: list[Count] = []
     logprobs: list[Logprob] = []
-    record: Record | None = None
+    record: Record | None = None  # if it says "stop", the last token here is the end of text
 
 
 class Frame(Message):

@@ -14,7 +14,7 @@ from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull.engine.service import Engine
 from bellpull.gateway.service import Gateway
 from tests.support.rig import check_pools
-from tests.support.simulation import World, simulate, toy_draft
+from tests.support.simulation import World, simulate, toy_draft, toy_experts
 from tests.support.toy import words
 
 FAULTY_S = 2.5
@@ -26,6 +26,7 @@ class Scenario:
         self.world = World(seed)
         self.rng = self.world.rng
         self.requests = []
+        self.has_experts = seed % 8 in (2, 4)
         self.slowed, self.hangs = set(), 0
         self.may_fail = set()  # statuses that this run gives a reason for
         self.max_queue = self.rng.choice([1, 100, 100, 100])
@@ -40,6 +41,7 @@ class Scenario:
                 costs=(0.12 / config.stages, 0.001),
                 layers=rng.choice([(0, False), (0, False), (20, False), (0, True)]),
                 speculation=Speculation(3, toy_draft()) if rng.random() < 0.3 else None,
+                experts=toy_experts() if self.has_experts else None,
             )
         elif kind is Allocator:
             self.world.allocator(rng.choice(list(SlotPolicy)), self.max_queue)

@@ -16,6 +16,7 @@ from bellpull.allocator.service import Allocator
 from bellpull.bus.base import Bus
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.pools import size_pools
+from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
 from bellpull.engine.service import Engine
@@ -200,6 +201,11 @@ def toy_draft(model=None, costs=(0.002, 0.0001)):
     """A draft model, which is always right unless its cache or `model` is wrong."""
     stages = SimulatedStages(1, *costs, model=model)
     return LoadedDraft(stages, warmed_up(1, costs), shared_card().vocabulary)
+
+
+def toy_experts():
+    """With these, a record waits for the lookups of its sequence's rows in flight."""
+    return Experts(layers=1, per_layer=1, used=1, slot_bytes=1, stages=[], slots=1)
 
 
 class World:

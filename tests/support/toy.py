@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from bellpull.engine.kv_cache.pages import pages_for
-from bellpull_schemas.messages import Logprob
+from bellpull_schemas.messages import Logprob, Lookups
 from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import SAMPLED, Pool, WindowResult
 
@@ -140,7 +140,7 @@ class ToyModel:
         for (owner, at), fault in zip(rows, faults, strict=False):
             if fault:
                 self._full.write(owner.pages, at, -2)
-        result = WindowResult(window.id)
+        result = WindowResult(window.id, lookups=[Lookups(span.rows) for span in window.spans])
         for index, output in enumerate(window.outputs):
             (owner, at), sequence = rows[output.row], self.sequences[output.sequence]
             token = self.sample(sequence, self._full.read(owner.pages, 0, at + 1), output)

@@ -56,9 +56,12 @@ class Outbox:
             self._timer.cancel()
             self._timer = None
         by_gateway: dict[str, list[Update]] = {}
-        for sequence, update in self._updates.items():
+        pending, self._updates = self._updates, {}
+        for sequence, update in pending.items():
+            # The end-of-text token waits for the record, which may come a window later.
+            if sequence.finish == "stop" and update.record is None:
+                self._updates[sequence], update = update, Update(update.attempt, update.position)
             by_gateway.setdefault(sequence.submit.gateway, []).append(update)
-        self._updates = {}
         for gateway, updates in by_gateway.items():
             self._sent_at = self._loop.time()
             frame = Frame(self._engine, self._fingerprint, self._sent_at, updates)

@@ -167,7 +167,9 @@ class Engine:
             self._snapshots.publish()  # or the allocator would send them straight back
             self.instance.cancel(self.instance.scheduler.sequences)
             # Their full records may have to wait for the window that hangs, so these go first.
-            self._outbox.send([], [(s, m.Record("cancelled")) for s in self.instance.live.values()])
+            ended = self.instance.scheduler.ended
+            records = [(s, m.Record(s.finish, error=s.error)) for s in ended if s.finish]
+            self._outbox.send([], records)
             self._cores.set_busy(False)
 
     @property
