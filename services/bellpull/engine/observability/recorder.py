@@ -213,8 +213,7 @@ class Recorder:
             history.lose_until(now, history.page_wait)
         history.stalls.close()
         self._writer.end(history.span, now)
-        first = now if history.first_token is None else history.first_token
-        last = now if history.last_token is None else history.last_token
+        first, last = history.first_token or now, history.last_token or now
         assert sequence.finish is not None
         return m.Record(
             finish=sequence.finish,

@@ -27,9 +27,8 @@ def listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         is_port = getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES)
         flag = "--port" if is_port else "--host"
-        raise SetupError(
-            f"cannot listen on {host}:{port}: {error}; choose another {flag}"
-        ) from None
+        message = f"cannot listen on {host}:{port}: {error}; choose another {flag}"
+        raise SetupError(message) from None
     # A Python built against old headers, as conda's is, has no name for Linux's number.
     listener.setsockopt(socket.IPPROTO_TCP, getattr(socket, "TCP_NOTSENT_LOWAT", 25), UNSENT_BYTES)
     return listener

@@ -84,9 +84,8 @@ class TemplateCaps:
         self.needs_parts = not shows(_PROBE, "user") and shows(as_parts, "user")
         probe = as_parts if self.needs_parts else _PROBE
         self.takes_system = shows(probe, "system", "user")
-        self.takes_later_system = shows(
-            probe, "system", "user", "assistant", "system", "user", at=3
-        )
+        later = ("system", "user", "assistant", "system", "user")
+        self.takes_later_system = shows(probe, *later, at=3)
         self.takes_repeated_roles = shows(probe, "user", "user")
 
 
