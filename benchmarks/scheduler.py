@@ -91,11 +91,11 @@ def median_ms(seconds: list[float]) -> str:
 
 
 def main() -> None:
-    row("Sequences", "Context", "Result to next window", "Whole step", f"Idle at {QUICK_MS} ms")
+    row("Sequences", "Context", f"Idle at {QUICK_MS} ms", "Result to next window", "Whole step")
     for sequences, context in ((1, 64), (16, 64), (64, 64), (256, 64), (256, 6000)):
         slow, quick = (uvloop.run(run(sequences, context, ms)) for ms in (SLOW_MS, QUICK_MS))
         idle_s = [b.timings[0].answered - a.timings[0].finished for a, b in pairwise(quick.results)]
-        row(sequences, context, *map(median_ms, (slow.until_submit_s, slow.whole_step_s, idle_s)))
+        row(sequences, context, *map(median_ms, (idle_s, slow.until_submit_s, slow.whole_step_s)))
 
 
 if __name__ == "__main__":
