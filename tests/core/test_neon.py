@@ -61,7 +61,9 @@ def test_chunks_threads_and_stages_change_nothing_in_either_cache(tmp_path, name
 def test_the_real_model_at_q8_0_agrees_with_transformers(smol, smol_gguf, smol_tokenizer):
     tokens = smol_tokenizer.encode(PROSE).ids[:1001]
     expected = reference_logits(reference(smol), tokens[:-1])
-    off, divergence = compare_logits(logits(smol_gguf, tokens[:-1], {})[0], expected, tokens)
+    # Emulated, one window of all the rows would outlast the wait for a window.
+    (found,) = logits(smol_gguf, tokens[:-1], {"chunks": [100] * 10})
+    off, divergence = compare_logits(found, expected, tokens)
     assert off < 0.015
     assert divergence <= 0.002
 
