@@ -96,7 +96,7 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
     arithmetic = numerics([(stage.first, stage.device) for stage in c.stages])
     on_cpu = [isinstance(stage.device, Cpu) for stage in c.stages]
     drafter = None
-    if draft and drafting:
+    if settings.draft_max and draft and drafting:
         size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)
         drafter = LoadedDraft(small, small.warm_up(size), size)
     executor = LocalExecutor(pipeline, has_gpu=not all(on_cpu))

@@ -1,7 +1,7 @@
 """Cuts a model into stages, and shares threads and CPUs out among them."""
 
 import re
-from itertools import accumulate, chain, pairwise
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -62,8 +62,9 @@ def stage_cpus(stages: int, allowed: set[int], root: Path = machine.ROOT) -> lis
     for index, node in enumerate(nodes):
         cores, sharers = machine.cores(node, root), len(_share(stages, len(nodes), index))
         for sharer in range(sharers):
-            own = [cores[n] for n in _share(len(cores), sharers, sharer)]
-            result.append(sorted(chain(*own if len(cores) >= sharers else cores)))
+            has_enough = len(cores) >= sharers
+            own = _share(len(cores), sharers, sharer) if has_enough else range(len(cores))
+            result.append(sorted(cpu for core in own for cpu in cores[core]))
     return result
 
 
