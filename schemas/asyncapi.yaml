@@ -1183,6 +1183,20 @@ components:
             - type: number
             - type: string
           default: {}
+        tool_use_template:
+          anyOf:
+          - type: string
+          - type: 'null'
+          default: null
+        special_tokens:
+          type: object
+          additionalProperties:
+            anyOf:
+            - type: string
+            - type: array
+              items:
+                type: string
+          default: {}
       required:
       - type
       - digest

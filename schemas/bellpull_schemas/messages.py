@@ -392,6 +392,8 @@ class ModelCard(Message):
     vocabulary: int
     vision: Vision | None = None
     sampling: dict[str, float | str] = {}  # the model's defaults, by requests' field names
+    tool_use_template: str | None = None  # replaces chat_template in a request that has tools
+    special_tokens: dict[str, str | list[str]] = {}  # a template's variables, such as pad_token
 
 
 class ReportRequest(Message):

@@ -68,5 +68,17 @@ def make_card(v: Vocabulary, size: int, vision: VisionTower | None = None) -> m.
     tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
     if vision:
         seen = m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
-    facts = (tokenizer, v.chat_template, v.bos_token, v.eos_token, size, seen, v.sampling)
-    return m.ModelCard(_digest(facts), _digest(tokens[:size]), *facts)
+    card = m.ModelCard(
+        digest="",
+        token_ids=_digest(tokens[:size]),
+        tokenizer=tokenizer,
+        chat_template=v.chat_template,
+        bos_token=v.bos_token,
+        eos_token=v.eos_token,
+        vocabulary=size,
+        vision=seen,
+        sampling=v.sampling,
+        tool_use_template=v.tool_use_template,
+        special_tokens=v.special_tokens,
+    )
+    return msgspec.structs.replace(card, digest=_digest(card))

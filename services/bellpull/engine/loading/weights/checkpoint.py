@@ -151,7 +151,10 @@ class Vocabulary:
     bos_token: str
     eos_token: str
     eos_tokens: frozenset[int]
-    sampling: dict[str, float | str] = field(default_factory=dict)  # see ModelCard
+    # These are described in ModelCard.
+    sampling: dict[str, float | str] = field(default_factory=dict)
+    tool_use_template: str | None = None
+    special_tokens: dict[str, str | list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,9 @@ The safetensors package does not tell where a tensor lies, and the core reads th
 the header is parsed here.
 """
 
-import json
 import math
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 
@@ -22,13 +21,14 @@ from bellpull.engine.loading.weights.checkpoint import (
     explain_foreign_file,
 )
 from bellpull.engine.loading.weights.sampling import folder_sampling
+from bellpull.engine.loading.weights.text_files import parse_json, read_json, read_text
+from bellpull.engine.loading.weights.tokenizer_config import read_tokenizer_config
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
 MAX_HEADER_BYTES = 100 << 20  # the format's own limit
 _ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
 
-T = TypeVar("T")
 Size = Annotated[int, msgspec.Meta(ge=0)]
 
 
@@ -42,11 +42,8 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-class _Token(msgspec.Struct):
+class _AddedToken(msgspec.Struct):
     content: str
-
-
-class _AddedToken(_Token):
     id: int
 
 
@@ -54,36 +51,9 @@ class _AddedTokens(msgspec.Struct):
     added_tokens: list[_AddedToken] = []
 
 
-class _NamedTemplate(msgspec.Struct):
-    name: str
-    template: str
-
-
-class _TokenizerConfig(msgspec.Struct):
-    bos_token: str | _Token | None = None
-    eos_token: str | _Token | None = None
-    chat_template: str | list[_NamedTemplate] | None = None
-
-
 class _EosIds(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
     text_config: "_EosIds | None" = None
-
-
-def _read_bytes(path: Path) -> bytes:
-    if not path.is_file():
-        raise SetupError(f"{path} is missing; download the whole model folder")
-    return path.read_bytes()
-
-
-def _read_json(path: Path, kind: type[T], optional: bool = False) -> T:
-    data = b"{}" if optional and not path.exists() else _read_bytes(path)
-    try:
-        return msgspec.convert(json.loads(data), kind)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
-        if data.lstrip()[:1] in (b"v", b"<", b""):
-            raise explain_foreign_file(path, data[:256], "JSON") from None
-        raise SetupError(f"{path} is not valid: {error}; mend it or download it again") from None
 
 
 def _read_tensors(path: Path) -> dict[str, Tensor]:
@@ -122,33 +92,16 @@ def read_folder(folder: Path) -> Checkpoint:
             f"{adapter} describes a LoRA adapter, which is not applied; merge it into the model "
             "with peft's merge_and_unload(), or move the adapter's files out of the folder"
         )
-    config = _read_json(folder / "config.json", dict[str, Any])
+    config = read_json(folder / "config.json", dict[str, Any])
     index = folder / "model.safetensors.index.json"
     if index.exists():
-        shards = [
-            folder / name for name in sorted({*_read_json(index, _Index).weight_map.values()})
-        ]
+        shards = [folder / name for name in sorted({*read_json(index, _Index).weight_map.values()})]
     else:
         shards = sorted(folder.glob("*.safetensors"))
     if not shards:
         raise SetupError(f"{folder} has no .safetensors file; PyTorch .bin files are not read")
     tensors = {name: tensor for shard in shards for name, tensor in _read_tensors(shard).items()}
     return Checkpoint(folder, "safetensors", str(config.get("model_type")), config, tensors)
-
-
-def _text_of(token: str | _Token | None) -> str:
-    return token.content if isinstance(token, _Token) else token or ""
-
-
-def _chat_template(folder: Path, config: _TokenizerConfig) -> str | None:
-    """In the order in which transformers prefers them."""
-    if (separate := folder / "chat_template.jinja").exists():
-        return separate.read_text("utf-8-sig", errors="replace")
-    processor = _read_json(folder / "chat_template.json", _TokenizerConfig, optional=True)
-    template = processor.chat_template or config.chat_template
-    if isinstance(template, list):
-        return next((entry.template for entry in template if entry.name == "default"), None)
-    return template
 
 
 def _listed_ends(config: _EosIds | None) -> list[int]:
@@ -160,18 +113,25 @@ def _listed_ends(config: _EosIds | None) -> list[int]:
 
 def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     folder = checkpoint.path
-    added = _read_json(folder / "tokenizer.json", _AddedTokens).added_tokens
-    config = _read_json(folder / "tokenizer_config.json", _TokenizerConfig, optional=True)
-    template = _chat_template(folder, config)
-    eos = _text_of(config.eos_token)
+    tokenizer = read_text(folder / "tokenizer.json")
+    added = parse_json(folder / "tokenizer.json", tokenizer, _AddedTokens).added_tokens
+    templates, special = read_tokenizer_config(folder)
+    eos = special.get("eos_token", "")
     ends = {token.id for token in added if token.content == eos}
     ends |= turn_ends({token.content: token.id for token in added})
-    generation = _read_json(folder / "generation_config.json", dict[str, Any], optional=True)
+    generation = read_json(folder / "generation_config.json", dict[str, Any], optional=True)
     for name, given in (("config.json", checkpoint.config), ("generation_config.json", generation)):
         try:
             ends.update(_listed_ends(msgspec.convert(given, _EosIds)))
         except msgspec.ValidationError as error:
             raise SetupError(f"{folder / name} is not valid: {error}; mend it") from None
-    tokenizer = _read_bytes(folder / "tokenizer.json").decode("utf-8-sig", errors="replace")
-    bos, sampling = _text_of(config.bos_token), folder_sampling(generation)
-    return Vocabulary(tokenizer, template, bos, eos, frozenset(ends), sampling)
+    return Vocabulary(
+        tokenizer=tokenizer,
+        chat_template=templates.get("default"),
+        bos_token=special.get("bos_token", ""),
+        eos_token=eos,
+        eos_tokens=frozenset(ends),
+        sampling=folder_sampling(generation),
+        tool_use_template=templates.get("tool_use"),
+        special_tokens={**special},
+    )

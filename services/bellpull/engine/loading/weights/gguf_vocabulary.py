@@ -3,7 +3,7 @@
 from typing import Any
 
 import msgspec
-from gguf.constants import TokenType
+from gguf.constants import Keys, TokenType
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
 from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS, byte_level
@@ -15,6 +15,14 @@ from bellpull.errors import SetupError
 _PREFIX = "tokenizer.ggml."
 _ADVICE = "load the model from its safetensors folder or hub id instead"
 _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
+_NAMED_TOKENS = {  # a chat template's name for a token, and GGUF's key for its id
+    "bos_token": Keys.Tokenizer.BOS_ID,
+    "eos_token": Keys.Tokenizer.EOS_ID,
+    "unk_token": Keys.Tokenizer.UNK_ID,
+    "sep_token": Keys.Tokenizer.SEP_ID,
+    "pad_token": Keys.Tokenizer.PAD_ID,
+    "mask_token": Keys.Tokenizer.MASK_ID,
+}
 
 
 class _TokenizerKeys(msgspec.Struct):
@@ -110,6 +118,17 @@ def _sentence_piece_parts(keys: _TokenizerKeys) -> tuple[dict[str, Any], bool]:
     return {**spaces, "model": {**model, "merges": merges}}, keys.add_bos_token is not False
 
 
+def _special_tokens(metadata: dict[str, Any], tokens: list[str]) -> dict[str, str | list[str]]:
+    ids = {name: metadata.get(key) for name, key in _NAMED_TOKENS.items()}
+    # Old converters wrote -1 for a token that the model lacks.
+    return {name: tokens[i] for name, i in ids.items() if type(i) is int and 0 <= i < len(tokens)}
+
+
+def _template(metadata: dict[str, Any], key: str) -> str | None:
+    template = metadata.get(key)
+    return template if isinstance(template, str) else None
+
+
 def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     keys = _keys_of(checkpoint)
     tokens, kinds = keys.tokens, keys.token_type
@@ -128,12 +147,13 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     if adds_bos and bos:
         tokenizer["post_processor"] = _adds_bos(bos, ids[bos])
     ends = (keys.eos_token_id, keys.eot_token_id, keys.eom_token_id, *turn_ends(added))
-    template = checkpoint.config.get("tokenizer.chat_template")
     return Vocabulary(
         tokenizer=msgspec.json.encode({"version": "1.0", **tokenizer}).decode(),
-        chat_template=template if isinstance(template, str) else None,
+        chat_template=_template(checkpoint.config, "tokenizer.chat_template"),
         bos_token=bos,
         eos_token="" if keys.eos_token_id is None else tokens[keys.eos_token_id],
         eos_tokens=frozenset(token for token in ends if token is not None),
         sampling=gguf_sampling(checkpoint.config),
+        tool_use_template=_template(checkpoint.config, "tokenizer.chat_template.tool_use"),
+        special_tokens=_special_tokens(checkpoint.config, tokens),
     )

@@ -21,6 +21,8 @@ _TEXT_FILES = {
     "tokenizer_config.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
+    "special_tokens_map.json",
     "preprocessor_config.json",
     "processor_config.json",
     "model.safetensors.index.json",
