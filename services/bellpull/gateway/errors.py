@@ -41,6 +41,20 @@ class ApiError(Exception):
         return (self.code or "invalid_request") + (f" in {field[0]}" if field and field[0] else "")
 
 
+class PromptTooLongError(ApiError):
+    """Coding agents shorten their history when they get this, so each dialect has a signal for it.
+
+    Anthropic's clients look for the message's first words.
+    """
+
+    def __init__(self, prompt_tokens: int, context_tokens: int, explanation: str) -> None:
+        most = min(context_tokens, prompt_tokens - 1)  # one that just fits leaves no room to reply
+        message = f"prompt is too long: {prompt_tokens} tokens > {most} maximum; {explanation}"
+        super().__init__(400, message, "context_length_exceeded", "prompt", message)
+        self.prompt_tokens = prompt_tokens
+        self.context_tokens = context_tokens
+
+
 def as_api_error(error: Exception) -> ApiError:
     """Any other error is a bug. It is logged without its message, which may quote a prompt."""
     if isinstance(error, ApiError):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
+from bellpull.gateway.errors import PromptTooLongError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.output.markup.base import ExpectedReply
 from bellpull.gateway.output.processor import OutputOptions
 from bellpull.gateway.prompt.model import ServedModel
@@ -19,24 +19,26 @@ def check_tokens(model: ServedModel, tokens: list[int], param: str) -> None:
         raise bad_request(message, param)
 
 
-def _too_long(model: ServedModel, length: str) -> ApiError:
-    what, flag = "this model's context", "--ctx-size"
+def _too_long(model: ServedModel, tokens: int, is_whole: bool = True) -> PromptTooLongError:
+    what, flag = "this model's maximum context length", "--ctx-size"
     if model.longest < model.context:
         what, flag = "the KV pool", "--kv-tokens"
-    message = (
-        f"prompt is {length}, but {what} is {model.longest} tokens, reply included; "
-        f"shorten it or raise {flag}"
+    explanation = (
+        f"{what} is {model.longest} tokens, reply included; shorten the prompt or raise {flag}"
     )
-    return loggable_bad_request(message, "prompt", "context_length_exceeded")
+    if not is_whole:
+        explanation = f"the rest was not counted; {explanation}"
+    return PromptTooLongError(tokens, model.longest, explanation)
 
 
 def encode(model: ServedModel, parts: list[str | int]) -> list[int]:
     """Makes one prompt of texts and token ids. One far too long is not tokenised to its end."""
-    tokens, tokenizer = list[int](), model.card.tokenizer
+    tokenizer = model.card.tokenizer
+    tokens: list[int] = []
     for at, part in enumerate(parts):
         for chunk in tokenizer.chunks(part, at == 0) if isinstance(part, str) else [[part]]:
             if len(tokens) > 2 * model.longest:
-                raise _too_long(model, f"at least {len(tokens)} tokens")
+                raise _too_long(model, len(tokens), is_whole=False)
             tokens += chunk
     return tokens
 
@@ -54,7 +56,7 @@ def make_request(
         if not prompt:
             raise loggable_bad_request("the prompt is empty; send at least one token", "prompt")
         if len(prompt) + (fields.get("max_tokens") != 0) > model.longest:
-            raise _too_long(model, f"{len(prompt)} tokens")
+            raise _too_long(model, len(prompt))
         check_tokens(model, prompt, "prompt")
     hashes = [short_chain(tenant, prompt, fields.get("tiles", [])) for prompt in prompts]
     output = OutputOptions(model.card.tokenizer, model.card.markup, stops, expected)
