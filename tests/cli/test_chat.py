@@ -19,7 +19,7 @@ def delta(finish=None, **parts):
 
 def test_a_pipe_gets_only_the_reply(run, parrot):
     text = "Größe 🦊\n[red]:smile:"
-    status, out, err = run("chat", f"{parrot}/v1/", "-p", "Read:", stdin=text.encode("utf-16"))
+    status, out, err = run("chat", f"{parrot}/v1/", "-p", "Read:", stdin=text.encode("utf-8-sig"))
     assert (status, out) == (0, f"Read:\n\n{text}\n")
     tokens = len(out.encode())  # the end of the text in place of the last line break
     assert re.fullmatch(

@@ -174,16 +174,17 @@ def test_a_bad_field_is_a_400_that_names_it(api, path, body, named):
         (b'{"prompt": "a", "x": ' + b"[" * 40 + b"]" * 40 + b"}", 400, "32 levels"),
         (b"[" * 60_000, 400, "32 levels"),
         (b" " * (9 << 20), 413, "8 MiB"),
-        (json.dumps({"prompt": "a " * 3_000_000}).encode(), 400, "at least"),
+        (json.dumps({"prompt": "a " * 3_000_000}).encode(), 400, "the rest was not counted"),
+        ('{"prompt": "a"}'.encode("utf-16"), 400, "send it as UTF-8"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_bad_body_names_its_cause(api, content, status, cause):
     response = api.http.post(C, content=content)
     assert (response.status_code, cause in response.json()["error"]["message"]) == (status, True)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 def test_plain_curl_and_files_saved_on_windows(api, encoding):
     body = json.dumps({"prompt": COUNTING, "max_tokens": "1", "temperature": 0}).encode(encoding)
     headers = {"content-type": "application/x-www-form-urlencoded"}

@@ -1,6 +1,5 @@
 """`bellpull chat`: a conversation in the terminal, or one question through a pipe."""
 
-import codecs
 import contextlib
 import io
 import sys
@@ -152,9 +151,8 @@ def piped_text() -> str:
     data = sys.stdin.buffer.read(MOST_INPUT_BYTES + 1)
     if len(data) > MOST_INPUT_BYTES:
         raise SetupError(f"the input is over the limit of {MOST_INPUT_BYTES >> 20} MiB; send less")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig").rstrip("\r\n")
+        return data.decode("utf-8-sig").rstrip("\r\n")
     except UnicodeDecodeError:
         raise SetupError("the input is not UTF-8 text; convert it, as iconv does") from None
 

@@ -1,13 +1,13 @@
 """Reads a request's JSON, whatever content type it claims, within stated limits."""
 
 import asyncio
-import json
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, model_validator
 from starlette.requests import ClientDisconnect, Request
 
 from bellpull.gateway.errors import ApiError, bad_request, client_left, loggable_bad_request, quoted
+from bellpull.gateway.http.compression import content_encoding, decompressed
 from bellpull.gateway.limits.budget import Budgets, MemoryBudget
 from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.offload import offload
@@ -48,7 +48,7 @@ def _too_large(limit: int) -> ApiError:
 
 def parse(data: bytes | bytearray, kind: type[Body]) -> Body:
     try:
-        fields = json_text.loads(data.decode(json.detect_encoding(data), "surrogatepass"))
+        fields = json_text.loads(data.decode("utf-8-sig", "surrogatepass"))
     except UnicodeDecodeError:
         raise loggable_bad_request(
             "the request body is not UTF-8; save or send it as UTF-8"
@@ -104,14 +104,20 @@ async def _upload(budget: MemoryBudget, request: Request, limit: int) -> bytearr
 async def read_body(
     budgets: Budgets, request: Request, kind: type[Body], limit: int = MAX_BODY_BYTES
 ) -> Body:
-    ctx, data = request_context(), await _upload(budgets.uploads, request, limit)
-    ctx.body_bytes = len(data)
+    ctx, encoding = request_context(), content_encoding(request.headers)
+    sent = await _upload(budgets.uploads, request, limit)
 
-    def memory_needed() -> int:
+    # This runs twice, so that a request that waits for memory holds only what it has sent.
+    def plain() -> bytes | bytearray:
+        return decompressed(sent, encoding, limit + 1) if encoding else sent
+
+    def measure() -> tuple[int, int]:
+        if len(data := plain()) > limit:
+            raise _too_large(limit)
         signs = sum(data.count(sign) * each for sign, each in MEMORY_PER_SIGN.items())
-        return MEMORY_PER_BYTE * len(data) + signs
+        return len(data), MEMORY_PER_BYTE * len(data) + signs
 
-    size = await offload(len(data) // 16, memory_needed)
-    await ctx.charge("reading", budgets.reading, size)
+    ctx.body_bytes, memory = await offload(limit if encoding else len(sent) // 16, measure)
+    await ctx.charge("reading", budgets.reading, memory)
     ctx.release("upload")
-    return await offload(len(data), lambda: parse(data, kind))
+    return await offload(max(ctx.body_bytes, len(sent)), lambda: parse(plain(), kind))

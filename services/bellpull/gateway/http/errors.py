@@ -9,7 +9,8 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import Scope
 
-from bellpull.gateway.errors import ApiError
+from bellpull.gateway.errors import ApiError, PromptTooLongError
+from bellpull.gateway.http.compression import DECODERS
 from bellpull.gateway.limits.context import RequestContext
 from bellpull.telemetry import names, tracing
 
@@ -32,14 +33,17 @@ def new_id(prefix: str) -> str:
 def openai_error(error: ApiError) -> dict[str, Any]:
     usual = "server_error" if error.status >= 500 else "invalid_request_error"
     kind = _TYPES.get(error.status, usual)
-    return {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    body = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
+    if isinstance(error, PromptTooLongError):
+        # llama-server's clients use the same routes. They read `type`, and OpenAI's read `code`.
+        counts = {"n_ctx": error.context_tokens, "n_prompt_tokens": error.prompt_tokens}
+        return {**body, "type": "exceed_context_size_error", **counts}
+    return body
 
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
-    # Anthropic's clients shorten the conversation when they see these words.
-    opening = "prompt is too long: " if error.code == "context_length_exceeded" else ""
     kind = _ANTHROPIC_TYPES.get(error.status, "invalid_request_error")
-    return {"type": kind, "message": opening + error.message}
+    return {"type": kind, "message": error.message}
 
 
 def _route(scope: Scope) -> str:
@@ -65,6 +69,8 @@ def error_response(
         headers = ctx.id_headers()
     if error.status in (429, 503):
         headers["retry-after"] = str(error.retry_after_s)
+    if error.status == 415:
+        headers["accept-encoding"] = ", ".join(DECODERS)
     if error.status == 401:
         headers["www-authenticate"] = "Bearer"
     if path.removeprefix("/v1").startswith("/messages"):
