@@ -1,5 +1,6 @@
 """Declares a dataclass's field as a flag, so that one class is the flags and the settings."""
 
+import re
 from dataclasses import MISSING, field
 from typing import Any, TypeVar
 
@@ -11,3 +12,7 @@ T = TypeVar("T")
 def flag(default: T, names: str, text: str, **more: Any) -> T:
     """The first of the names also gives the BELLPULL_* variable. `more` is for `typer.Option`."""
     return field(default=default, metadata={"names": names.split(), "help": text, **more})
+
+
+def is_quoted(value: str) -> bool:
+    return re.fullmatch(r"""(?s)\s*(["']).*\1\s*""", value) is not None

@@ -63,6 +63,8 @@ def test_variables_configure_it_and_flags_win(processes, tiny):
         (["allocator", "--nats", "http://user:secret@127.0.0.1"], "nats://host:4222"),
         (["gateway", "--nats", "127.0.0.1:1", "--api-key", ""], "--api-key is empty"),
         (["gateway", "--nats", "127.0.0.1:1", "--port", "{taken}"], "another --port"),
+        (["gateway", "--nats", "127.0.0.1:1", "--port", "0", "--api-key", "'secret,b'"], "quotes"),
+        (["gateway", "--nats", "127.0.0.1:1", "--host", "/run/a.sock"], "no Unix socket"),
         (["stalls", "127.0.0.1:{free}"], "cannot read"),
     ],
 )
@@ -73,6 +75,14 @@ def test_a_mistake_gets_one_line_and_a_failing_status(arguments, cause):
     assert result.returncode == 1
     assert re.fullmatch(rf"error: .*{re.escape(cause)}.*\n", result.stderr)
     assert "secret" not in result.stderr
+
+
+@pytest.mark.parametrize("name", ["BELLPULL_API_KEY", "BELLPULL_ALLOW_ORIGIN"])
+def test_quotes_that_an_env_file_left_are_named(name):
+    env = {**os.environ, name: '"secret"'}
+    result = subprocess.run([*BELLPULL, "gateway"], capture_output=True, text=True, env=env)
+    assert (result.returncode, "secret" in result.stderr) == (1, False)
+    assert result.stderr.startswith(f"error: {name} has quotes around its value")
 
 
 @pytest.mark.parametrize(

@@ -197,8 +197,8 @@ def test_half_a_surrogate_pair_is_replaced(api):
 
 
 def test_an_unknown_route_is_an_openai_error(api):
-    for response, status in ((api.http.get("/v2"), 404), (api.http.get(C), 405)):
-        assert (response.status_code, H in response.json()["error"]["message"]) == (status, True)
+    response = api.http.get("/v2")
+    assert (response.status_code, H in response.json()["error"]["message"]) == (404, True)
 
 
 def test_two_names_for_one_limit(api):

@@ -190,6 +190,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(theirs):
         ({"default": ["temperature"]}, "FIELD=VALUE"),
         ({"chat_template_file": "{% if %}"}, "broken"),
         ({"api_key_file": "# none yet\n"}, "no keys"),
+        ({"api_key_file": '"abc" name=ann\n'}, "line 1 .* quotes"),
     ],
 )
 def test_a_bad_gateway_flag_names_its_cause(tmp_path, flags, cause):

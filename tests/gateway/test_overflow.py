@@ -24,6 +24,7 @@ async def test_openais_and_llama_servers_clients_each_find_their_field(tiny, pat
     assert (response.status_code, error["code"]) == (400, "context_length_exceeded")
     assert error["type"] == "exceed_context_size_error"
     assert (error["n_ctx"], error["n_prompt_tokens"]) == (context, context + over)
+    assert "exceeds the available context size" in error["message"]
     given, most = map(int, CLAUDE_CODE.match(error["message"]).groups())
     assert given == context + over > most
 

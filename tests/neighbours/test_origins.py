@@ -33,6 +33,12 @@ OTHER = "https://other.example"
             [{"host": "chat.example"}, {"origin": OTHER}],
             [{"host": "other.example"}, {"origin": "http://other.example"}],
         ),
+        (
+            {"allow_origin": ["localhost"]},
+            True,
+            [{"origin": f"http://{host}"} for host in ("localhost:3000", "127.0.0.1", "[::1]:81")],
+            [{"origin": f"http://{host}"} for host in ("localhost.example", "127.0.0.1.example")],
+        ),
         ({}, False, [{"host": "any.example"}], [{"origin": OTHER}]),
         ({"allow_host": ["a.example"]}, False, [{"host": "a.example"}], [{"host": "b.example"}]),
         ({"allow_host": ["*"], "allow_origin": ["*"]}, True, [{"host": "a", "origin": OTHER}], []),
@@ -54,3 +60,11 @@ def test_a_loopback_server_checks_the_name_by_default(processes, tiny):
     for path in ("/", "/health", "/slots"):
         assert http.get(path).status_code == 200
         assert http.get(path, headers={"host": "other.example"}).status_code == 403
+
+
+async def test_localhost_as_an_origin_passes_a_browsers_preflight(tiny):
+    asked = {"origin": "http://localhost:5173", "access-control-request-method": "POST"}
+    async with stack(tiny, allowed_origins=("localhost",), api_keys=("a",)) as client:
+        response = await client.options("/completion", headers=asked)
+    assert response.status_code == 200
+    assert response.headers["access-control-allow-origin"] == asked["origin"]

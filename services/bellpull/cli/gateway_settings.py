@@ -9,6 +9,7 @@ from typing import Any
 from bellpull.cli.options import GatewayFlags, listed
 from bellpull.errors import SetupError
 from bellpull.files import read_text
+from bellpull.flags import is_quoted
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.auth import host_name
 from bellpull.gateway.http.chat_body import checked_defaults
@@ -22,13 +23,15 @@ RESERVED_FILES = 128
 def _keys(given: list[str] | None, flag: str) -> tuple[str, ...]:
     if given and not listed(given):
         raise SetupError(f"{flag} is empty; give a key, or leave the flag out for no keys")
+    if any(map(is_quoted, (*(given or ()), *listed(given)))):
+        raise SetupError(f"{flag} has quotes around it, which no client would send; remove them")
     return listed(given)
 
 
 def _hosts(given: list[str] | None, own: str, is_loopback: bool) -> tuple[str, ...]:
     if not (names := listed(given)) and not is_loopback:
         return ("*",)
-    return tuple(map(host_name, (*names, own)))
+    return tuple(map(host_name, (*names, *listed([own]))))
 
 
 def _most_connections() -> int:

@@ -23,6 +23,7 @@ from bellpull.cli.options import (
     GatewayFlags,
     InspectFlags,
     listed,
+    refuse_quoted_variables,
     with_flag_groups,
 )
 from bellpull.engine.loading.settings import EngineSettings
@@ -243,6 +244,7 @@ def usage(url: Url = LOCAL_URL, api_key: Keys = None, as_json: AsJson = False) -
 def main() -> None:
     status = 0
     try:
+        refuse_quoted_variables(os.environ)
         app(args=from_llama_server(sys.argv[1:]), prog_name="bellpull")
     except SetupError as error:
         print(f"error: {error}", file=sys.stderr)

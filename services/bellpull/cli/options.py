@@ -1,7 +1,7 @@
 """The flags, in groups that the commands share. An engine's are in engine/loading/settings.py."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, dataclass, fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
@@ -12,12 +12,22 @@ import typer
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.cli.config_file import after_config, load_config
 from bellpull.engine.loading.settings import EngineSettings
-from bellpull.flags import flag
+from bellpull.errors import SetupError
+from bellpull.flags import flag, is_quoted
 
 
 def listed(values: list[str] | None) -> tuple[str, ...]:
     """A list flag may be repeated, and each value may hold several, between commas or spaces."""
     return tuple(word for value in values or [] for word in re.findall(r"[^,\s]+", value))
+
+
+def refuse_quoted_variables(environment: Mapping[str, str]) -> None:
+    """`docker run --env-file` keeps the quotes that a shell would take off."""
+    for name, value in environment.items():
+        if name.startswith("BELLPULL_") and is_quoted(value):
+            raise SetupError(
+                f"{name} has quotes around its value, as an env file leaves them; remove them"
+            )
 
 
 @dataclass(frozen=True)
@@ -35,7 +45,7 @@ class _ConfigFlag:
 class GatewayFlags:
     help_panel = "Gateway"
 
-    host: str = flag("127.0.0.1", "--host", "The address to listen on.")
+    host: str = flag("127.0.0.1", "--host", "The addresses to listen on (HOST,HOST...).")
     port: int = flag(8080, "--port", "0 picks a free one.", min=0, max=65535)
     api_key: list[str] | None = flag(None, "--api-key", "Require one of these keys (KEY,KEY...).")
     api_key_file: Path | None = flag(
@@ -45,7 +55,7 @@ class GatewayFlags:
         None, "--admin-key", "Keys that see everybody's requests and usage."
     )
     allow_origin: list[str] | None = flag(
-        None, "--allow-origin", "Web origins that may call the API, or *."
+        None, "--allow-origin", "Web origins that may call the API, localhost, or *."
     )
     allow_host: list[str] | None = flag(
         None,

@@ -121,14 +121,14 @@ class ServiceHost:
     def add_gateway(self, flags: GatewayFlags, is_alone: bool) -> None:
         """`is_alone` says that no other model can ever join."""
         from bellpull.cli.gateway_settings import settings_from
-        from bellpull.gateway.http.server import HttpServer, listen
+        from bellpull.gateway.http.server import HttpServer, listen_on_all
         from bellpull.gateway.service import Gateway
 
-        listener = listen(flags.host, flags.port)
-        is_loopback = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+        listeners = listen_on_all(listed([flags.host]), flags.port)
+        is_loopback = all(ipaddress.ip_address(s.getsockname()[0]).is_loopback for s in listeners)
         settings = settings_from(flags, is_alone, is_loopback)
         gateway = Gateway(self._bus, self._tracing("gateway"), settings)
-        server = HttpServer(gateway, listener)
+        server = HttpServer(gateway, *listeners)
         self._closing.callback(gateway.close)
         self._closing.push_async_callback(server.close)
         # The gateway drains before the engine, which must still take what it has queued.

@@ -7,10 +7,11 @@ from fastapi import APIRouter, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
-from bellpull.gateway.errors import ApiError, quoted
+from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http import operations
+from bellpull.gateway.http.absent import no_route
 from bellpull.gateway.http.anthropic import routes as anthropic
-from bellpull.gateway.http.auth import AuthMiddleware
+from bellpull.gateway.http.auth import LOCAL_ORIGIN, AuthMiddleware
 from bellpull.gateway.http.errors import error_response
 from bellpull.gateway.http.llama import routes as llama
 from bellpull.gateway.http.llama import tokenizing
@@ -25,12 +26,9 @@ from bellpull.gateway.service import Gateway
 async def _on_error(gateway: Gateway, request: Request, error: Exception) -> Response:
     headers = {}
     if isinstance(error, HTTPException):
-        message = (
-            f"there is no route {request.method} {quoted(request.scope['path'])}; try "
-            "POST /v1/chat/completions, POST /v1/completions or GET /v1/models"
-        )
         headers = dict(error.headers or {})
-        error = ApiError(error.status_code, message, cause="no such route")
+        asked = (request.method, request.scope["path"])
+        error = no_route(*asked, headers.get("Allow"), gateway.settings.has_pages)
     assert isinstance(error, ApiError)
     response = error_response(gateway.tracer, request_context(), request.scope, error)
     response.headers.update(headers)
@@ -41,7 +39,7 @@ def make_app(gateway: Gateway) -> FastAPI:
     # FastAPI's documentation pages load from a CDN, and would not know the bodies.
     # FastAPI's telemetry would repeat the request's span, and cost time for every token.
     off: Any = {"tracing": False, "metrics": False, "logs": False}
-    app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off)
+    app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off, redirect_slashes=False)
     versioned = APIRouter()
     for module in (openai, responses, anthropic):
         module.add_routes(versioned, gateway)
@@ -59,6 +57,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=origins,
+            allow_origin_regex=LOCAL_ORIGIN.pattern if "localhost" in origins else None,
             allow_methods=["GET", "POST"],
             allow_headers=["*"],
             expose_headers=["x-trace-id", "x-request-id", "retry-after"],

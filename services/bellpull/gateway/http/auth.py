@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import re
 from collections.abc import Collection
 from urllib.parse import urlsplit
 
@@ -14,6 +15,9 @@ from bellpull.gateway.http.pages import routes as pages
 from bellpull.gateway.limits.budget import Charge
 from bellpull.gateway.limits.context import Client, RequestContext, request_context
 from bellpull.gateway.service import Gateway
+
+# What `--allow-origin localhost` stands for.
+LOCAL_ORIGIN = re.compile(r"https?://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?")
 
 
 def host_name(authority: str) -> str:
@@ -43,6 +47,8 @@ def check_origin(headers: Headers, hosts: Collection[str], origins: Collection[s
         )
         raise ApiError(403, message, "host_not_allowed")
     if (origin := headers.get("origin")) is None or "*" in origins or origin.lower() in origins:
+        return
+    if "localhost" in origins and LOCAL_ORIGIN.fullmatch(origin):
         return
     # A proxy may have changed the Host, and then only the browser knows.
     is_own = headers.get("sec-fetch-site") == "same-origin"

@@ -5,8 +5,9 @@ from collections import OrderedDict
 from http import HTTPStatus
 from typing import Any
 
+import httptools
 from opentelemetry.trace import Tracer
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.errors import error_response, log_failure
@@ -20,6 +21,18 @@ KEEP_ALIVE_S = 120.0  # longer than a load balancer keeps an idle connection
 UNREAD_S = 120.0  # a client that takes nothing for this long is dropped
 # The limit on the kernel's buffer, and on the event loop's. Megabytes would hide a slow reader.
 UNSENT_BYTES = 4 << 10
+_CODES = {400: "invalid_http", 431: "headers_too_large", 503: "unavailable"}
+
+
+def _send_unchunked(cycle: RequestResponseCycle) -> None:
+    """HTTP/1.0 has no chunks, which uvicorn would send. Its body ends with the connection."""
+    cycle.chunked_encoding, send = False, cycle.send
+
+    async def send_part(message: Any) -> None:
+        cycle.expected_content_length = len(message.get("body", b""))
+        await send(message)
+
+    cycle.send = send_part  # type: ignore[method-assign]
 
 
 class Connections:
@@ -82,8 +95,9 @@ class Connection(HttpToolsProtocol):
         if self.cycle and not self.cycle.response_complete:
             self.drop()  # its request fails as one whose client has left
             return
-        ctx, code = RequestContext(), "unavailable" if status == 503 else "headers_too_large"
-        response = error_response(self._peers.tracer, ctx, {}, ApiError(status, message, code))
+        ctx, code = RequestContext(), _CODES[status]
+        error = ApiError(status, message, code)
+        response = error_response(self._peers.tracer, ctx, {}, error)
         log_failure(ctx, {})
         lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), b"connection: close"]
         lines += [b"%s: %s" % header for header in response.raw_headers]
@@ -94,9 +108,31 @@ class Connection(HttpToolsProtocol):
     def _refuse_head(self) -> None:
         self._refuse(431, f"the headers are over {MAX_HEAD_BYTES >> 10} KiB; send less")
 
+    def _parse(self, data: bytes) -> None:
+        """The parser skips the body of a request that offers an upgrade, as Java's do to h2c.
+
+        So such a request is parsed again without the offer. (uvicorn's other parser, h11, needs no
+        help, but a body of tiny chunks would hold the event loop over a hundred times as long.)
+        """
+        while not self.transport.is_closing():
+            try:
+                self.parser.feed_data(data)
+                return
+            except httptools.HttpParserError:
+                self._refuse(400, "this is not valid HTTP/1.1; TLS and HTTP/2 need a proxy")
+            except httptools.HttpParserUpgrade as upgrade:
+                method, version = self.parser.get_method(), self.parser.get_http_version()
+                if method == b"CONNECT":
+                    self._refuse(400, "this server is no proxy; make it the client's base URL")
+                lines = [b"%s %s HTTP/%s" % (method, self.url, version.encode())]
+                lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+                data = b"\r\n".join([*lines, b"", data[upgrade.args[0] :]])
+                self.parser = httptools.HttpRequestParser(self)
+
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self.transport.is_closing():
             return
         if self._head_bytes > MAX_HEAD_BYTES:
@@ -116,9 +152,11 @@ class Connection(HttpToolsProtocol):
             self._refuse_head()
         elif len(self.pipeline) >= MAX_PIPELINED:
             self.drop()
-        else:
+        elif not self.parser.should_upgrade():
             self._drop_after(None)
             super().on_headers_complete()
+            if self.parser.get_http_version() == "1.0":
+                _send_unchunked(self.cycle)
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
@@ -127,7 +165,7 @@ class Connection(HttpToolsProtocol):
 
     def on_message_complete(self) -> None:
         self._head_bytes = 0
-        if not self.transport.is_closing():
+        if not self.transport.is_closing() and not self.parser.should_upgrade():
             super().on_message_complete()
 
     def on_response_complete(self) -> None:

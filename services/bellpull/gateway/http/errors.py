@@ -20,6 +20,7 @@ _TYPES = {
     403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
+    501: "not_supported_error",
 }
 _ANTHROPIC_TYPES = {**_TYPES, 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
@@ -69,6 +70,8 @@ def error_response(
         headers = ctx.id_headers()
     if error.status in (429, 503):
         headers["retry-after"] = str(error.retry_after_s)
+    if error.status == 501:
+        headers["x-should-retry"] = "false"  # the SDKs would retry any other status from 500 up
     if error.status == 415:
         headers["accept-encoding"] = ", ".join(DECODERS)
     if error.status == 401:

@@ -1,5 +1,7 @@
 """The outermost middleware: it sets the request's context up, and logs the request's failure."""
 
+import re
+
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,6 +15,12 @@ from bellpull.gateway.service import Gateway
 PART_BYTES = 64 << 10
 
 
+def _plain_path(path: str) -> str:
+    """Without the extra slashes of a base URL or a client. Those in a model's name stay."""
+    route, models, name = path.partition("/models/")
+    return (re.sub("/+", "/", route + models) + name).rstrip("/") or "/"
+
+
 class ContextMiddleware:
     def __init__(self, app: ASGIApp, gateway: Gateway) -> None:
         self._app = app
@@ -20,6 +28,9 @@ class ContextMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         ctx, settings, has_started = RequestContext(), self._gateway.settings, False
+        # uvicorn keeps the original, and so still leaves the body out of its answer to a HEAD.
+        method = "GET" if scope["method"] == "HEAD" else scope["method"]
+        scope = {**scope, "method": method, "path": _plain_path(scope["path"])}
 
         async def send_in_parts(message: Message) -> None:
             nonlocal has_started

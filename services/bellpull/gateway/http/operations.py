@@ -32,7 +32,6 @@ def _stall_entry(stall: StallReport) -> dict[str, Any]:
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    @router.head("/health")
     @router.get("/health")
     @router.get("/v1/health")
     async def health() -> dict[str, str]:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,12 +19,16 @@ from bellpull.gateway.service import Gateway
 BACKLOG = 4096
 
 
-def listen(host: str, port: int) -> socket.socket:
+def listen(host: str, port: int, is_only: bool = True) -> socket.socket:
+    """`::` takes IPv4 too, unless it is one of several addresses."""
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
         family, _, _, _, address = min(found, key=lambda entry: entry[0])  # IPv4, if it has both
-        listener = socket.create_server(address[:2], family=family, backlog=BACKLOG)
-    except (OSError, UnicodeError) as error:
+        both = is_only and address[0] == "::"
+        listener = socket.create_server(
+            address, family=family, backlog=BACKLOG, dualstack_ipv6=both
+        )
+    except (OSError, ValueError) as error:
         is_port = getattr(error, "errno", 0) in (errno.EADDRINUSE, errno.EACCES)
         flag = "--port" if is_port else "--host"
         message = f"cannot listen on {host}:{port}: {error}; choose another {flag}"
@@ -34,6 +38,13 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+def listen_on_all(hosts: Sequence[str], port: int) -> list[socket.socket]:
+    if not hosts or any(host.endswith(".sock") for host in hosts):
+        raise SetupError("--host takes IP addresses and host names, and no Unix socket")
+    first = listen(hosts[0], port, is_only=len(hosts) == 1)
+    return [first, *(listen(host, first.getsockname()[1], is_only=False) for host in hosts[1:])]
+
+
 class _Uvicorn(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -41,7 +52,7 @@ class _Uvicorn(uvicorn.Server):
 
 
 class HttpServer:
-    def __init__(self, gateway: Gateway, listener: socket.socket) -> None:
+    def __init__(self, gateway: Gateway, *listeners: socket.socket) -> None:
         self._gateway = gateway
         connections = Connections(gateway.settings.max_connections, gateway.tracer)
         protocol: Any = partial(Connection, connections)
@@ -57,8 +68,8 @@ class HttpServer:
             timeout_keep_alive=int(KEEP_ALIVE_S),
         )
         self._server = _Uvicorn(config)
-        self._task = asyncio.create_task(self._server.serve([listener]))
-        host, port = listener.getsockname()[:2]
+        self._task = asyncio.create_task(self._server.serve(list(listeners)))
+        host, port = listeners[0].getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from bellpull.errors import SetupError
 from bellpull.files import read_text
+from bellpull.flags import is_quoted
 from bellpull.gateway.limits.context import Client
 from bellpull.gateway.settings import GatewaySettings
 
@@ -89,6 +90,8 @@ class Keyring:
             key, *settings = _FIRST_SETTING.split(line, 1)
             digest = _digest(key.encode())
             try:
+                if is_quoted(key):
+                    raise ValueError("the key has quotes around it, which no client would send")
                 known = found.get(digest) or self._given.get(digest) or self._client(key)
                 found[digest] = _with_settings(known, "".join(settings))
             except ValueError as error:

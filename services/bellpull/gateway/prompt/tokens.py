@@ -20,11 +20,13 @@ def check_tokens(model: ServedModel, tokens: list[int], param: str) -> None:
 
 
 def _too_long(model: ServedModel, tokens: int, is_whole: bool = True) -> PromptTooLongError:
-    what, flag = "this model's maximum context length", "--ctx-size"
+    what, flag = "the model's context", "--ctx-size"
     if model.longest < model.context:
         what, flag = "the KV pool", "--kv-tokens"
+    # Some of llama-server's clients look for "exceeds the available context size".
     explanation = (
-        f"{what} is {model.longest} tokens, reply included; shorten the prompt or raise {flag}"
+        f"with a reply it exceeds the available context size, as {what} is {model.longest} tokens; "
+        f"shorten it or raise {flag}"
     )
     if not is_whole:
         explanation = f"the rest was not counted; {explanation}"

@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from pydantic import Field, field_validator
 
 from bellpull.gateway.errors import bad_request, quoted
+from bellpull.gateway.http.absent import absent_feature
 from bellpull.gateway.http.body import Fields, Items
 from bellpull.gateway.http.chat_body import (
     MAX_MESSAGES,
@@ -185,4 +186,6 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
+        if error := absent_feature(f"/models/{name}"):
+            raise error
         return _model_entry(gateway.catalog.find(name))

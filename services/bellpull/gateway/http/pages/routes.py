@@ -9,6 +9,7 @@ import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.responses import RedirectResponse
 
 from bellpull.gateway.errors import bad_request, quoted, unavailable
 from bellpull.gateway.http.body import Items, read_body
@@ -77,13 +78,15 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
         name = request.path_params.get("name", _PAGES.get(request.scope["path"], ""))
         if name not in static:
             raise HTTPException(404)
+        if name == "monitor.html" and request.scope["raw_path"].endswith(b"/"):
+            return RedirectResponse("../monitor")  # the page's links are relative
         data, headers = static[name]
         if headers["etag"] in request.headers.get("if-none-match", ""):
             return Response(status_code=304, headers=headers)
         return Response(data, 200, headers, _TYPES[name.rpartition(".")[2]])
 
     for path in (*_PAGES, _ASSETS + "{name:path}"):
-        router.add_api_route(path, serve_file, methods=["GET", "HEAD"], include_in_schema=False)
+        router.add_api_route(path, serve_file, include_in_schema=False)
 
     @router.post("/pages/render")
     async def render(request: Request) -> Response:
