@@ -133,6 +133,7 @@ def test_a_rotation_tag_is_followed(kind):
         ("RGBA", (255, 0, 0, 128), "WEBP", {"lossless": True}, (255, 127, 127)),
         ("LA", (0, 0), "PNG", {}, (255, 255, 255)),
         ("P", 0, "PNG", {"transparency": 0}, (255, 255, 255)),
+        ("P", 0, "GIF", {"transparency": 0}, (255, 255, 255)),
         ("L", 100, "JPEG", {}, (100, 100, 100)),
         ("I;16", 100 * 257, "PNG", {}, (100, 100, 100)),
         ("CMYK", (0, 255, 255, 0), "JPEG", {}, (255, 0, 0)),
@@ -147,22 +148,40 @@ async def test_base64_as_tools_write_it(model):
     data = file_of(noise(9, 10))
     forms = (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"="))
     parts = [part(data), *(part(f"data:image/jpg;base64,{form.decode()}") for form in forms)]
+    parts += [part(form.decode()) for form in forms]
     tiles = (await prompt_for(model, parts, image_edge=512)).tiles
-    assert (len(tiles), len({tile.digest for tile in tiles})) == (3, 1)
+    assert (len(tiles), len({tile.digest for tile in tiles})) == (5, 1)
 
 
+async def test_a_gif_is_its_first_frame(model):
+    first = noise(40, 30).quantize()
+    moving = file_of(first, "GIF", save_all=True, append_images=[Image.new("RGB", (40, 30))])
+    parts = [part(moving), part(file_of(first.convert("RGB")))]
+    gif, png = (await prompt_for(model, parts, image_edge=512)).tiles
+    assert gif.digest == png.digest
+
+
+GIF_HEAD = b"GIF89a\x01\0\x01\0\0\0\0"
+# A frame of 65,535 pixels a side that is to be erased, for which Pillow would take 4 GB.
+HUGE_FRAME = b"!\xf9\x04\x08\0\0\0\0,\0\0\0\0\xff\xff\xff\xff\0\x02"
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (b"plain text", "not a PNG, JPEG or WebP"),
-        (file_of(noise(9, 9), "BMP"), "not a PNG, JPEG or WebP"),
+        (b"plain text", "not a PNG, JPEG, WebP or GIF"),
+        (file_of(noise(9, 9), "BMP"), "not a PNG, JPEG, WebP or GIF"),
         (file_of(noise(99, 99))[:999], "damaged"),
         # Only its header is there, so it is refused before anything is decoded.
         (file_of(Image.new("1", (9000, 9000)))[:99], "9000 x 9000"),
         ("data:image/png;base64,a*b=", "base64"),
         ("photo.png", "data:image/png"),
+        ("/home/somebody/pictures/of/the/holidays/photo.png", "data:image/png"),
+        (GIF_HEAD + HUGE_FRAME, "over 64,000,000 pixels"),
+        (GIF_HEAD + bytes(300_000) + HUGE_FRAME, "no frame in its first 256 KiB"),
     ],
-    ids=range(6),
+    ids=range(9),
 )
 async def test_a_bad_image_is_a_400_that_says_which_and_why(model, source, cause):
     with pytest.raises(ApiError, match=f"image 2 .*{cause}") as caught:

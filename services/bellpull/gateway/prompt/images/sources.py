@@ -12,7 +12,8 @@ MAX_REMOTE_BYTES = 20 << 20
 REMOTE_WAIT_S = 10.0
 MAX_REDIRECTS = 3
 
-_DATA_URL = re.compile(r"\s*data:[^,]{0,200};base64,", re.IGNORECASE)
+# A data URL's prefix, or none before what can only be base64. No image is shorter than that.
+_BASE64_START = re.compile(r"\s{0,200}data:[^,]{0,200};base64,|(?=[\w\s+/%-]{32})", re.IGNORECASE)
 # Splitting at these, as `unquote` and `str.split` do, could make millions of strings.
 _BLANKS = str.maketrans("", "", " \t\r\n")
 _ESCAPES = {form % ord(c): c for c in "+/= \t\r\n" for form in ("%%%02X", "%%%02x")}
@@ -40,7 +41,9 @@ def _decoded(number: int, text: str) -> bytes:
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:
-        raise bad_image(number, "is not valid base64; encode the file again") from None
+        raise bad_image(
+            number, "is not valid base64; send it as data:image/png;base64,..."
+        ) from None
 
 
 async def _download(number: int, url: str) -> bytes:
@@ -73,7 +76,7 @@ async def _download(number: int, url: str) -> bytes:
 
 async def file_of(number: int, source: ImageSource, allow_remote: bool) -> bytes:
     url = source.url
-    if start := _DATA_URL.match(url):
+    if start := _BASE64_START.match(url):
         return await offload(len(url), lambda: _decoded(number, url[start.end() :]))
     advice = "send it as data:image/png;base64,..."
     if not source.is_remote:

@@ -2,6 +2,7 @@
 
 import io
 import math
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -14,10 +15,13 @@ from bellpull_schemas.messages import Vision
 MAX_PIXELS = 64_000_000
 MAX_WEBP_PIXELS = 17_000_000  # its decoder holds four copies, and the GIL
 LONGEST_SIDE = 65_535  # as in JPEG; each row has a cost of its own
+MAX_GIF_HEADER_BYTES = 256 << 10  # Pillow reads it in Python, as little as a byte at a time
 STRIP_PIXELS = 1 << 20
 _BORDER, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
-Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS is lower, and is checked before decoding
+# Pillow refuses twice this. It must, since it makes room for a GIF's frame as it opens the file.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 class TiledImage(NamedTuple):
@@ -47,13 +51,20 @@ def _rgb(image: Image.Image) -> Image.Image:
 @contextmanager
 def _opened(number: int, data: bytes) -> Iterator[Image.Image]:
     try:
-        image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP"))
+        image = Image.open(io.BytesIO(data), formats=("PNG", "JPEG", "WEBP", "GIF"))
         most = MAX_WEBP_PIXELS if image.format == "WEBP" else MAX_PIXELS
         if image.width * image.height <= most and max(image.size) <= LONGEST_SIDE:
             yield image
             return
     except UnidentifiedImageError:
-        raise bad_image(number, "is not a PNG, JPEG or WebP file; convert it to one") from None
+        problem = "is not a PNG, JPEG, WebP or GIF file; convert it to one"
+        if data.startswith(b"GIF"):
+            problem = (
+                f"has no frame in its first {MAX_GIF_HEADER_BYTES >> 10} KiB; save it as a PNG"
+            )
+        raise bad_image(number, problem) from None
+    except Image.DecompressionBombError:
+        raise bad_image(number, f"has over {MAX_PIXELS:,} pixels; shrink it") from None
     except Exception as error:  # Pillow raises many kinds for a damaged file
         raise bad_image(number, f"is damaged ({str(error)[:100]}); send it again") from None
     limit = f"the limit is {most:,}, and {LONGEST_SIDE:,} a side"
@@ -81,7 +92,8 @@ def _grid(size: tuple[int, int], vision: Vision) -> tuple[int, int]:
 
 def count_tiles(number: int, data: bytes, vision: Vision, is_coarse: bool) -> int:
     """From the file's header alone."""
-    with _opened(number, data) as image:
+    header = data[:MAX_GIF_HEADER_BYTES] if data.startswith(b"GIF") else data
+    with _opened(number, header) as image:
         squares = math.prod(_grid(_first_size(image.size, vision.longest_edge), vision))
     return 1 if is_coarse or squares == 1 else squares + 1
 
