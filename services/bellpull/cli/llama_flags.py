@@ -7,124 +7,21 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from bellpull.cli.llama_tables import DEFAULTS, IDLE, OFF_AT, REFUSED, RENAMED, SPECIAL, SWITCHES
+from bellpull.cli.options import TAKES_VALUE
 from bellpull.errors import SetupError
 
 COMMANDS = ("serve", "gateway", "allocator", "engine", "inspect")
-
-
-def _by_flag(groups: dict[str, str]) -> dict[str, str]:
-    """Each key of `groups` is several flags, between spaces."""
-    return {flag: value for flags, value in groups.items() for flag in flags.split()}
-
-
-_RENAMED = _by_flag(
-    {
-        "-hf -hfr --hf-repo": "--model",
-        "--cors-origins": "--allow-origin",
-        "--draft --draft-n --spec-draft-n-max": "--draft-max",
-        "--spec-draft-model -hfd -hfrd --hf-repo-draft --spec-draft-hf": "--model-draft",
-    }
-)
-_DEFAULTS = _by_flag(
-    {
-        "--temp --temperature": "temperature",
-        "-n --predict --n-predict": "max_tokens",
-        "-s --seed": "seed",
-        "--typical --typical-p": "typical_p",
-        "--top-nsigma --top-n-sigma": "top_n_sigma",
-        "--samplers --sampler-seq --sampling-seq": "samplers",
-        **{
-            flag: flag[2:].replace("-", "_")
-            for flag in (
-                *("--top-k", "--top-p", "--min-p", "--xtc-probability", "--xtc-threshold"),
-                *("--repeat-last-n", "--repeat-penalty", "--presence-penalty"),
-                *("--frequency-penalty", "--dry-multiplier", "--dry-base", "--dry-allowed-length"),
-                *("--dry-penalty-last-n", "--chat-template-kwargs", "--reasoning-format"),
-            )
-        },
-    }
-)
-_SWITCHES = {
-    "--ignore-eos": ["--default", "ignore_eos=true"],
-    "--no-prefill-assistant": ["--default", "continue_final_message=false"],
-    "--no-ui": ["--no-webui"],
-    "--ui": ["--webui"],
-    **{flag: ["--log-level", "debug"] for flag in ("-v", "--verbose", "--log-verbose")},
-    "--log-disable": ["--log-level", "error"],
-}
-# Flags that change nothing, and why. A last = means that a value follows, and ? that one may.
-_IDLE = _by_flag(
-    {
-        "-fa? --flash-attn?": "attention never builds its whole matrix",
-        "--jinja --no-jinja": "chats always use the model's Jinja template",
-        "--metrics --slots --no-slots --props": "/metrics, /slots and GET /props are always on",
-        "-cb --cont-batching -nocb --no-cont-batching": "batching is always continuous",
-        "-b= --batch-size= -ub= --ubatch-size=": "--window-tokens sets a step's prompt rows",
-        "-tb= --threads-batch= --threads-http=": "--threads sets all compute threads",
-        "--mlock --mmap --no-mmap -lm= --load-mode= -nr --no-repack --no-host": (
-            "weights are always repacked into memory at load"
-        ),
-        "-kvu --kv-unified -no-kvu --no-kv-unified -dt= --defrag-thold= --swa-full": (
-            "all slots share one pool of pages, sized by --kv-tokens"
-        ),
-        "--cache-prompt --no-cache-prompt --cache-reuse= -cram= --cache-ram= -sps= "
-        "--slot-prompt-similarity= -ctxcp= --ctx-checkpoints= --swa-checkpoints=": (
-            "prefixes are always reused from the KV pool, and that never changes a reply"
-        ),
-        "--context-shift --no-context-shift --keep=": "a reply ends when the context is full",
-        "--warmup --no-warmup": "the engine always runs a short warm-up",
-        "-fit? --fit? -fitt= --fit-target=": "the KV pool is sized from free memory",
-        "-sm= --split-mode= -ts= --tensor-split= -mg= --main-gpu=": (
-            "--device and --layer-split place the layers"
-        ),
-        "--numa= --prio= --poll=": "threads are placed and woken automatically",
-        "-to= --timeout=": "a request has no deadline while its client reads",
-        "--log-colors? --log-prefix --log-timestamps -lv= --verbosity= --log-verbosity=": (
-            "--log-level is the log's only setting"
-        ),
-        "--draft-min= --draft-p-min= --spec-draft-n-min= --spec-draft-p-min= --spec-type= -ngld=": (
-            "--draft-max and --model-draft set speculation"
-        ),
-        "--no-mmproj --prefill-assistant --reasoning-preserve": "that is how it already is",
-    }
-)
-_REFUSED = _by_flag(
-    {
-        "--lora --lora-scaled --control-vector": "merge the adapter into the model",
-        "--embedding --embeddings --rerank --reranking --pooling": "Bellpull only generates text",
-        "--ssl-key-file --ssl-cert-file --api-prefix": "put a reverse proxy in front",
-        "-mm --mmproj -mmu --mmproj-url": "load a model with images from its safetensors",
-        "--chat-template": "give a Jinja file with --chat-template-file",
-        "--grammar --grammar-file -j --json-schema -jf --json-schema-file": (
-            "send it with each request"
-        ),
-        "--mirostat --dynatemp-range --adaptive-target": "use --min-p, --top-n-sigma or --typical",
-        "--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
-        "--override-kv": "change it in the model's config.json",
-        "-ot --override-tensor -ncmoe --n-cpu-moe": "use --cpu-moe and --moe-cache-mib",
-        "--rpc --models-dir --models-preset": "run several engines on one bus, with --nats",
-        "-mu --model-url": "download the file, and give it to -m",
-        "--slot-save-path": "slots own no memory, so there is none to save",
-        "--log-file": "redirect the standard error stream",
-    }
-)
-_SPECIAL = _by_flag(
-    {
-        "-ngl --gpu-layers --n-gpu-layers": "layers",
-        "-dev --device": "device",
-        "-ctk --cache-type-k -ctv --cache-type-v": "cache",
-        "-np --parallel": "slots",
-        "-rea --reasoning --reasoning-budget --reasoning-effort": "reasoning",
-        "-l --logit-bias": "bias",
-        "--dry-sequence-breaker": "breaker",
-        "-hff --hf-file": "file",
-        "-hft --hf-token": "token",
-    }
-)
 _QUANT = re.compile(r"(?i)(?:UD-)?(?:I?Q\d|MXFP4|BF16|F16|F32)[A-Z0-9_]*(?=(-\d+-of-\d+)?\.gguf$)")
+_ADVICE = {
+    "bias": "write 15043+1",
+    "file": "use -hf REPO:QUANT",
+    "budget": "Bellpull has no budget for reasoning; use 0 to turn it off, or --reasoning-effort",
+}
 
 
 @dataclass
@@ -134,12 +31,15 @@ class Translation:
     environment: dict[str, str] = field(default_factory=dict)
     lists: dict[str, list[Any]] = field(default_factory=dict)  # defaults that flags add to
     quant: str = ""
+    last_words: list[str] = field(default_factory=list)  # these win over the others
 
     def default(self, name: str, value: str) -> None:
+        if name == "temperature" and re.fullmatch(r"-[\d.]+", value):
+            value = "0"
         self.words += ["--default", f"{name}={value}"]
 
     def special(self, flag: str, value: str) -> None:
-        match _SPECIAL[flag], value.lower():
+        match SPECIAL[flag], value.lower():
             case "layers", "0":
                 self.words += ["--device", "cpu"]
             case "layers", _:
@@ -154,12 +54,16 @@ class Translation:
                 self.notes.append(f"{flag} sets --cache-type {ours}, for keys and values alike")
             case "slots", count:
                 self.words += [] if count == "-1" else ["--batch", value]
-            case "reasoning", "auto" | "default" | "-1":
+            case "context", _:
+                self.last_words += ["--ctx-size", value]
+            case "reasoning" | "budget", "auto" | "default" | "-1":
                 pass
-            case "reasoning", "off" | "0":
+            case "reasoning" | "budget", "off" | "0" | "false" | "disabled":
                 self.default("reasoning_effort", "none")
-            case "reasoning", level if flag != "--reasoning-budget":
-                self.default("reasoning_effort", level)
+            case "reasoning", level:
+                self.default(
+                    "reasoning_effort", "on" if level in ("1", "true", "enabled") else level
+                )
             case "bias", _ if found := re.fullmatch(r"(\d+)([+-](?:inf|\d*\.?\d+))", value):
                 bias = False if found[2] == "-inf" else min(float(found[2]), 1e9)
                 self.lists.setdefault("logit_bias", []).append([int(found[1]), bias])
@@ -171,44 +75,58 @@ class Translation:
             case "token", _:
                 self.environment["HF_TOKEN"] = value
             case kind, _:
-                advice = {"bias": "write 15043+1", "file": "use -hf REPO:QUANT"}
-                advice_now = advice.get(kind, "use 0 to turn reasoning off, or -1")
-                raise SetupError(f"{flag} cannot be {value!r}; {advice_now}")
+                raise SetupError(f"{flag} cannot be {value!r}; {_ADVICE[kind]}")
 
 
-def _value(flag: str, rest: list[str]) -> str:
-    if not rest:
-        raise SetupError(f"{flag} needs a value")
-    return rest.pop(0)
+def _is_off(flag: str, value: str) -> bool:
+    return re.fullmatch(rf"{OFF_AT[flag]}(\.0*)?", value) is not None
+
+
+def _take(found: Translation, rest: list[str]) -> None:
+    """Takes one flag and its value from `rest`."""
+    word = rest.pop(0)
+    flag, equals, attached = word.partition("=")
+    flag = flag.replace("_", "-")
+    idle = next((form for form in (flag, f"{flag}=", f"{flag}?") if form in IDLE), "")
+
+    def value() -> str:
+        if not equals and not rest:
+            raise SetupError(f"{flag} needs a value")
+        return attached if equals else rest.pop(0)
+
+    if flag in REFUSED:
+        if not (flag in OFF_AT and _is_off(flag, value())):
+            raise SetupError(f"llama-server's {flag} is not supported; {REFUSED[flag]}")
+        found.notes.append(f"{flag} changes nothing: at this value it is off")
+    elif flag in RENAMED:
+        found.words += [RENAMED[flag], value()]
+    elif flag in DEFAULTS:
+        found.default(DEFAULTS[flag], value())
+    elif flag in SPECIAL:
+        found.special(flag, value())
+    elif idle:
+        if idle.endswith("=") or (idle.endswith("?") and rest and rest[0][:1] != "-"):
+            value()
+        found.notes.append(f"{flag} changes nothing: {IDLE[idle]}")
+    elif flag in SWITCHES:
+        found.words += SWITCHES[flag].split()
+    elif flag == "--offline":
+        found.environment["HF_HUB_OFFLINE"] = "1"
+    elif flag in TAKES_VALUE:
+        found.words += [flag, value()] if TAKES_VALUE[flag] else [flag + equals + attached]
+    elif re.fullmatch(r"-[A-Za-z][A-Za-z-]+", flag):
+        # Typer would read -ctx as -c with the value tx.
+        raise SetupError(f"{flag} is no flag of Bellpull's or of llama-server's; see --help")
+    else:
+        found.words.append(word)
 
 
 def translate(arguments: list[str]) -> Translation:
     found, rest = Translation(), list(arguments)
-    tables = (_RENAMED, _DEFAULTS, _SPECIAL)
     while rest:
-        word = rest.pop(0)
-        flag, equals, value = word.partition("=")
-        flag = flag.replace("_", "-")
-        idle = next((form for form in (flag, f"{flag}=", f"{flag}?") if form in _IDLE), "")
-        if equals and (idle or any(flag in table for table in tables)):
-            rest.insert(0, value)
-        if flag in _REFUSED:
-            raise SetupError(f"llama-server's {flag} is not supported; {_REFUSED[flag]}")
-        if flag in _RENAMED:
-            found.words += [_RENAMED[flag], _value(flag, rest)]
-        elif flag in _DEFAULTS:
-            found.default(_DEFAULTS[flag], _value(flag, rest))
-        elif flag in _SPECIAL:
-            found.special(flag, _value(flag, rest))
-        elif idle:
-            if idle.endswith("=") or (idle.endswith("?") and rest and rest[0][:1] != "-"):
-                _value(flag, rest)
-            found.notes.append(f"{flag} changes nothing: {_IDLE[idle]}")
-        elif flag == "--offline":
-            found.environment["HF_HUB_OFFLINE"] = "1"
-        else:
-            found.words += _SWITCHES.get(flag, [word])
-    if sum(word.partition("=")[0] in ("-m", "--model") for word in found.words) > 1:
+        _take(found, rest)
+    found.words += found.last_words
+    if sum(word in ("-m", "--model") for word in found.words) > 1:
         raise SetupError(
             "-m is given more than once, and a process serves one model; for several, run a "
             "`bellpull engine --nats URL -m MODEL` for each"
@@ -221,12 +139,21 @@ def translate(arguments: list[str]) -> Translation:
     return found
 
 
+def unread_variables(environment: Mapping[str, str]) -> list[str]:
+    """They may be meant for a llama-server beside this one, so they are named and not obeyed."""
+    names = sorted(n for n in environment if n.startswith("LLAMA_ARG_") or n == "LLAMA_API_KEY")
+    advice = "give its flag, or the BELLPULL_* variable that --help names"
+    return [f"{name} is not read; {advice}" for name in names]
+
+
 def from_llama_server(arguments: list[str]) -> list[str]:
     """The arguments for Typer. The commands that are clients have flags of their own."""
     if not arguments or arguments[0] not in COMMANDS:
         return arguments
+    if "--version" in arguments:
+        return ["--version"]
     found = translate(arguments)
     os.environ.update(found.environment)
-    for note in found.notes:
+    for note in (*found.notes, *unread_variables(os.environ)):
         print(f"note: {note}", file=sys.stderr)
     return found.words

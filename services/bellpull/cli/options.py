@@ -153,6 +153,16 @@ class InspectFlags(_ConfigFlag, EngineSettings):
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 
 
+# By each name of each flag above.
+TAKES_VALUE = {
+    name: field.type is not bool
+    for group in (EngineSettings, GatewayFlags, AllocatorFlags, CommonFlags)
+    for field in fields(group)
+    for names in field.metadata["names"]
+    for name in names.split("/")
+}
+
+
 def _parameter(field: Field[Any], panel: str) -> Parameter:
     """A field as Typer wants it. One that `flag` did not make is annotated for Typer already."""
     annotation: Any = field.type
