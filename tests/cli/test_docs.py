@@ -171,7 +171,12 @@ LIMITS = {
     "`guided_choice`": (generation_body.MAX_CHOICES,),
     "Tools": (chat_body.MAX_TOOLS,),
     "Checking a grammar": (checker.LIMIT_S, checker.MEMORY_BYTES / 2**30),
-    "An image": (tiles.MAX_PIXELS / 1e6, tiles.MAX_WEBP_PIXELS / 1e6, tiles.LONGEST_SIDE),
+    "An image": (
+        tiles.MAX_PIXELS / 1e6,
+        tiles.MAX_WEBP_PIXELS / 1e6,
+        tiles.LONGEST_SIDE,
+        tiles.MAX_GIF_HEADER_BYTES / 2**10,
+    ),
     "A request's images": (loading.MAX_FILE_BYTES / 2**20, loading.MAX_TILE_BYTES / 2**20),
     "A remote image": (
         sources.MAX_REMOTE_BYTES / 2**20,

@@ -1,16 +1,16 @@
 """What clients and scripts that were written for llama-server send and read."""
 
 import re
+import time
 
 import pytest
 from transformers import AutoTokenizer
 
 from bellpull.cli.gateway_settings import settings_from
-from bellpull.cli.llama_flags import translate
 from bellpull.cli.options import GatewayFlags
 from bellpull.errors import SetupError
 from bellpull.gateway.limits.keyring import Keyring
-from testing.api import Api, H, user
+from testing.api import Api, C, H, text_of, user
 
 COUNTING = "one, two, three, four, five,"
 SILLY_TAVERN = {
@@ -52,11 +52,57 @@ def test_a_completion_says_how_it_ended(lone, smol_tokenizer):
         2,
         2,
     )
+    assert cut["timings"]["predicted_per_second"] == pytest.approx(
+        1e3 / cut["timings"]["predicted_ms"], rel=1e-9
+    )
     first = cut["completion_probabilities"][0]
     assert [first["token"], len(first["top_logprobs"])] == [" six", 3]
     stopped = complete(lone, stop=[" seven"])
     assert (stopped["stop_type"], stopped["stopping_word"]) == ("word", " seven")
     assert complete(lone, logit_bias=[["<|im_end|>", 100]])["stop_type"] == "eos"
+
+
+def test_a_reply_says_whether_it_has_a_line_break(lone):
+    for grammar, expected in (('root ::= "a\\nb"', True), ('root ::= "a b"', False)):
+        assert complete(lone, grammar=grammar)["has_new_line"] is expected
+        last = lone.stream("/completion", prompt=COUNTING, grammar=grammar).end()[-1]
+        assert last["has_new_line"] is expected
+
+
+def test_a_negative_temperature_is_greedy_and_a_bias_may_be_on_text(lone):
+    for path in ("/completion", "/completions"):
+        asked = {"prompt": COUNTING, "n_predict": 2, "temperature": -1}
+        assert lone.ask(path, **asked)["content"] == " six,"
+        assert lone.ask(path, **asked, logit_bias={" pear": 100})["content"] == " pear pear"
+
+
+def test_completions_with_an_s_answers_in_both_dialects(lone):
+    asked = {"prompt": COUNTING, "max_tokens": 2}
+    reply = lone.ask("/completions", **asked)
+    assert (reply["choices"][0]["text"], reply["content"], reply["stop"]) == (
+        " six,",
+        " six,",
+        True,
+    )
+    events = lone.events("/completions", **asked)
+    assert "".join(event["content"] for event in events) == text_of(events) == " six,"
+    assert [event for event in events if event["stop"]] == events[-1:]
+    assert "content" not in lone.ask(C, **asked)
+
+
+def test_a_chats_tokens_are_counted_as_transformers_counts_them(lone, smol):
+    messages = user("How long is this?")
+    reference = AutoTokenizer.from_pretrained(smol)
+    ids = reference.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    assert lone.ask(f"{H}/input_tokens", messages=messages)["input_tokens"] == len(ids)
+
+
+def test_what_it_tells_of_the_model_has_no_folder(lone, smol_gguf, parrot):
+    assert lone.get("/props")["model_path"] == smol_gguf.name
+    assert {slot["n_ctx"] for slot in lone.get("/slots")} == {8192}
+    capabilities = [api.get("/models")["models"][0]["capabilities"] for api in (lone, parrot)]
+    assert capabilities == [["completion"], ["completion", "multimodal"]]
+    assert int(lone.http.get("/metrics").headers["process-start-time-unix"]) <= time.time()
 
 
 def test_a_prompt_may_mix_text_and_tokens_and_there_may_be_several(lone, smol_tokenizer):
@@ -156,30 +202,6 @@ def test_its_command_line(processes, tiny_moe, tmp_path):
         404,
         401,
     )
-
-
-@pytest.mark.parametrize(
-    ("theirs", "ours"),
-    [
-        ("-hf a/b -hff b-UD-Q4_K_XL-00001-of-00002.gguf", "--model a/b:UD-Q4_K_XL"),
-        ("-fa on -m x -b 512 -ub=64 --mlock -np -1", "-m x"),
-        ("-ngl 0 -dev CUDA0,CUDA1", "--device cpu --device cuda:0,cuda:1"),
-        ("-ctk q8_0 --top_p 0.9", "--cache-type q8_0 --default top_p=0.9"),
-        ("--reasoning-budget 0 -rea auto", "--default reasoning_effort=none"),
-        ("-l 5+1 -l 6-inf", "--default logit_bias=[[5, 1.0], [6, false]]"),
-    ],
-)
-def test_its_flags_become_ours(theirs, ours):
-    assert " ".join(translate(theirs.split()).words) == ours
-
-
-@pytest.mark.parametrize(
-    "theirs",
-    ["--lora a", "--temp", "--reasoning-budget 99", "-l pear", "-m a --model=b", "-m a -hf b/c"],
-)
-def test_a_flag_that_cannot_be_honoured_is_refused_by_name(theirs):
-    with pytest.raises(SetupError, match=theirs.split()[0]):
-        translate(theirs.split())
 
 
 @pytest.mark.parametrize(

@@ -64,6 +64,7 @@ BODIES = [
     (C, {"prompt": "a", "json_schema": {"enum": ["a"]}}),
     (C, {"prompt": "a", "regex": "a"}),
     (H, CHAT),
+    ("/v1/chat/completions/input_tokens", {"messages": user("a")}),
     ("/apply-template", {"messages": user("a")}),
     ("/v1/messages/count_tokens", MESSAGES),
     ("/v1/messages", {"messages": user("a")}),

@@ -14,6 +14,7 @@ import shlex
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -66,6 +67,7 @@ class ServiceHost:
         self._drains: list[Callable[[float], Awaitable[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._is_loading = False
+        self._model_file = ""
         self._is_hung: Callable[[], bool] = lambda: False
         if flags.health_file:
             self._watch(self._show_health(flags.health_file))
@@ -92,6 +94,8 @@ class ServiceHost:
     def add_engine(self, settings: EngineSettings) -> None:
         from bellpull.cli.loading import start_loading
 
+        if settings.model.lower().endswith(".gguf"):
+            self._model_file = Path(settings.model).name
         self.add_loaded_engine(settings.model, start_loading(settings))
 
     def add_loaded_engine(self, model: str, loaded: "Future[LoadedModel]") -> None:
@@ -127,6 +131,8 @@ class ServiceHost:
         listeners = listen_on_all(listed([flags.host]), flags.port)
         is_loopback = all(ipaddress.ip_address(s.getsockname()[0]).is_loopback for s in listeners)
         settings = settings_from(flags, is_alone, is_loopback)
+        if is_alone:
+            settings = replace(settings, model_file=self._model_file)
         gateway = Gateway(self._bus, self._tracing("gateway"), settings)
         server = HttpServer(gateway, *listeners)
         self._closing.callback(gateway.close)

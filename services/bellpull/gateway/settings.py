@@ -17,6 +17,7 @@ class GatewaySettings:
     engine_wait_s: float = 30.0
     drain_delay_s: float = 0.0
     is_alone: bool = False  # no other model can ever join, so this one answers to any name
+    model_file: str = ""  # its GGUF file, without the folder, which is not for clients to know
     has_pages: bool = True
     jaeger_url: str | None = None
     chat_template: str | None = None  # instead of the models' own

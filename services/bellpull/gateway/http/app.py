@@ -45,6 +45,7 @@ def make_app(gateway: Gateway) -> FastAPI:
         module.add_routes(versioned, gateway)
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
         app.include_router(versioned, prefix=prefix)
+    openai.add_completions(app.router, gateway)
     for module in (llama, tokenizing, operations):
         module.add_routes(app.router, gateway)
     if gateway.settings.has_pages:

@@ -36,7 +36,8 @@ def content_encoding(headers: Headers) -> str | None:
 
 def decompressed(data: bytes | bytearray, encoding: str, max_bytes: int) -> bytes:
     """Stops after `max_bytes`."""
-    whole, problem = b"", f"it has over {MAX_FRAMES} frames"
+    whole: bytes = b""
+    problem = f"it has over {MAX_FRAMES} frames"
     try:
         for _ in range(MAX_FRAMES):
             decoder = DECODERS[encoding]()

@@ -49,7 +49,7 @@ def neutral(names: str, is_neutral: Callable[[Any], bool] = operator.not_) -> Ne
 
 # Fields that would change the reply and are not supported, and the values at which they do not.
 LLAMA_ONLY = {
-    **neutral("mirostat dynatemp_range lora n_indent post_sampling_probs"),
+    **neutral("mirostat dynatemp_range lora n_indent post_sampling_probs grammar_lazy"),
     **neutral("min_keep", lambda value: value in (0, 1)),
     **neutral("adaptive_target t_max_predict_ms", lambda v: isinstance(v, int | float) and v <= 0),
 }

@@ -1,5 +1,6 @@
 """The routes for operators."""
 
+import time
 from datetime import UTC, datetime
 from typing import Any
 
@@ -32,6 +33,8 @@ def _stall_entry(stall: StallReport) -> dict[str, Any]:
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
+    started = str(int(time.time()))  # when the gateway's counters began
+
     @router.get("/health")
     @router.get("/v1/health")
     async def health() -> dict[str, str]:
@@ -41,14 +44,17 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
 
     @router.get("/slots")
     async def slots() -> list[dict[str, Any]]:
+        reports = await gateway.reports.gather(gateway.fleet.engines)
+        contexts = {name: status.longest for name, status in gateway.fleet.engines.items()}
         return [
             {
                 "engine": report.engine,
                 "model": report.model,
+                "n_ctx": contexts.get(report.engine),
                 **slot_for(request_context().client, slot),
                 "is_processing": slot.state != "idle",
             }
-            for report in await gateway.reports.gather(gateway.fleet.engines)
+            for report in reports
             for slot in report.slots
         ]
 
@@ -59,7 +65,7 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
         own += families(gateway.metrics.llama_registry, {})
         own += gateway.ledger.metrics(request_context().client)
         text = exposition([*own, *(f for r in reports for f in (*r.metrics, *llama_families(r)))])
-        return Response(text, media_type=CONTENT_TYPE_LATEST)
+        return Response(text, 200, {"Process-Start-Time-Unix": started}, CONTENT_TYPE_LATEST)
 
     @router.get("/experts")
     async def experts() -> dict[str, Any]:

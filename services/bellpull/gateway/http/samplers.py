@@ -127,15 +127,17 @@ class SamplerFields(Fields):
     def _biased_tokens(self, model: ServedModel, key: Any) -> list[int]:
         vocabulary = model.card.vocabulary
         if isinstance(key, str | int) and len(text := str(key)) <= MAX_BIASED_CHARACTERS:
-            if isinstance(key, str) and isinstance(self.logit_bias, list):
+            # An object's keys are all strings, so there a number is an id.
+            is_id = isinstance(self.logit_bias, dict) and re.fullmatch(r"\s*-?\d+\s*", text)
+            if isinstance(key, str) and not is_id:
                 return model.card.tokenizer.encode(key, with_bos=False)
             if text.strip().isdecimal() and int(text) < vocabulary:
                 return [int(text)]
-        message = f"`logit_bias` has the key {quoted(key)}; use ids from 0 to {vocabulary - 1}"
-        raise bad_request(message, "logit_bias")
+        advice = f"use ids from 0 to {vocabulary - 1}, or up to {MAX_BIASED_CHARACTERS} characters"
+        raise bad_request(f"`logit_bias` has the key {quoted(key)}; {advice}", "logit_bias")
 
     def _biases(self, model: ServedModel) -> list[tuple[int, float]]:
-        """As {"id": bias}, or as llama-server's [[id or text, bias]], where `false` bans."""
+        """As {id or text: bias}, or as [[id or text, bias]], where `false` bans."""
         given = self.logit_bias
         too_many = f"`logit_bias` must map at most {MAX_BIASES} token ids to numbers"
         if not isinstance(given, dict | list | tuple) or len(given) > MAX_BIASES:

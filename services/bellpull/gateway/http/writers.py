@@ -69,9 +69,9 @@ def timings(totals: Totals) -> Json:
     def phase(name: str, tokens: int, ms: float, per_second: float) -> Json:
         return {
             f"{name}_n": tokens,
-            f"{name}_ms": round(ms, 3),
-            f"{name}_per_token_ms": round(1e3 / per_second, 3) if per_second else 0.0,
-            f"{name}_per_second": round(per_second, 2),
+            f"{name}_ms": ms,
+            f"{name}_per_token_ms": 1e3 / per_second if per_second else 0.0,
+            f"{name}_per_second": per_second,
         }
 
     computed = totals.prompt_tokens - totals.cached_tokens

@@ -2,11 +2,11 @@
 
 from functools import partial
 from importlib.metadata import version
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from bellpull.gateway.http.body import Items
 from bellpull.gateway.http.generate import generation_endpoint
@@ -18,8 +18,8 @@ from bellpull.gateway.http.generation_body import (
     neutral,
 )
 from bellpull.gateway.http.llama.tokenizing import MixedPrompt, mixed_prompt
-from bellpull.gateway.http.llama.writer import LlamaWriter
-from bellpull.gateway.http.openai.routes import ChatCompletionBody
+from bellpull.gateway.http.llama.writer import LlamaWriter, TwoDialectWriter
+from bellpull.gateway.http.openai.routes import ChatCompletionBody, CompletionBody
 from bellpull.gateway.http.samplers import LLAMA_ORDER, SamplerFields, Share
 from bellpull.gateway.http.writers import Json
 from bellpull.gateway.limits.offload import on_body
@@ -29,6 +29,17 @@ from bellpull.gateway.prompt.tokens import encode
 from bellpull.gateway.service import Gateway
 from bellpull_schemas.messages import SamplerName
 
+# llama-server's clients send -1 for greedy.
+Temperature = Annotated[float, Field(le=100), AfterValidator(lambda value: max(0.0, value))]
+
+
+class TwoDialectBody(CompletionBody):
+    """/completions is OpenAI's route without its /v1, and also llama-server's own."""
+
+    writer = TwoDialectWriter
+
+    temperature: Temperature = 1.0
+
 
 class LlamaCompletionBody(GenerationBody):
     """It has llama-server's defaults, and ignores the fields that llama-server ignores."""
@@ -36,7 +47,7 @@ class LlamaCompletionBody(GenerationBody):
     unsupported = LLAMA_ONLY | neutral("response_fields")
 
     prompt: Any = ""
-    temperature: float = Field(0.8, ge=0, le=100)
+    temperature: Temperature = 0.8
     top_k: int = Field(40, ge=-1)
     top_p: Share = 0.95
     min_p: Share = 0.05
@@ -74,7 +85,7 @@ def _props(gateway: Gateway, model: ServedModel) -> Json:
         "v1_generation_settings": on_v1.model_dump(),
         "total_slots": sum(status.slots for status in engines if not status.draining),
         "model_alias": model.name,
-        "model_path": model.name,
+        "model_path": gateway.settings.model_file or model.name,
         "modalities": {"vision": card.vision is not None, "audio": False},
         "chat_template": template.source,
         "chat_format": card.markup.name,
@@ -89,6 +100,7 @@ def _json(body: Json) -> Response:
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
     router.post("/completion")(generation_endpoint(gateway, LlamaCompletionBody))
+    router.post("/completions")(generation_endpoint(gateway, TwoDialectBody))
 
     @router.get("/props")
     async def props(model: str | None = None) -> Response:

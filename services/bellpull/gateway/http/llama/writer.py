@@ -1,5 +1,6 @@
-"""Replies for llama-server's /completion."""
+"""Replies for llama-server's /completion and /completions."""
 
+from bellpull.gateway.http.openai.writers import CompletionWriter
 from bellpull.gateway.http.writers import Json, ReplyWriter, data_event, encoded, timings
 from bellpull.gateway.output.processor import Delta
 from bellpull.gateway.request import RequestState
@@ -10,11 +11,14 @@ class LlamaWriter(ReplyWriter):
         super().__init__(state)
         self._settings = encoded(settings)
         self._lists_tokens = lists_tokens
+        self._with_new_line: set[int] = set()  # the choices whose text has had one
 
     def _token_entry(self, token: int, logprob: float) -> Json:
         return {"id": token, **super()._token_entry(token, logprob)}
 
     def _text(self, delta: Delta) -> Json:
+        if "\n" in delta.text:
+            self._with_new_line.add(delta.index)
         tokens = delta.tokens if self._lists_tokens else []
         body = {"index": delta.index, "content": delta.text, "tokens": tokens, "stop": False}
         if self._generation.sampling.logprobs is not None:
@@ -30,6 +34,7 @@ class LlamaWriter(ReplyWriter):
             "stop": True,
             "stop_type": "word" if delta.stop else "limit" if is_cut else "eos",
             "stopping_word": delta.stop,
+            "has_new_line": delta.index in self._with_new_line,
             "truncated": is_cut and totals.prompt_tokens + totals.tokens >= generation.longest,
             "model": generation.model,
             "generation_settings": self._settings,
@@ -52,3 +57,15 @@ class LlamaWriter(ReplyWriter):
             if delta.finish:
                 events.append(self._text(Delta(delta.index)) | self._ending(delta))
         return b"".join(map(data_event, events))
+
+
+class TwoDialectWriter(CompletionWriter):
+    """OpenAI's reply, with the text and its end also where llama-server's clients read them."""
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        body = super()._envelope(kind, choices)
+        if not choices:
+            return body
+        first = choices[0]
+        is_end = first["finish_reason"] is not None
+        return {**body, "index": first["index"], "content": first["text"], "stop": is_end}

@@ -1,9 +1,9 @@
 """The routes and the fields of OpenAI's chat completions, completions and models."""
 
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import Field, field_validator
 
 from bellpull.gateway.errors import bad_request, quoted
@@ -48,6 +48,8 @@ class _OpenAiBody(GenerationBody):
 
 
 class CompletionBody(_OpenAiBody):
+    writer: ClassVar[type[CompletionWriter]] = CompletionWriter
+
     prompt: Any
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
@@ -81,7 +83,7 @@ class CompletionBody(_OpenAiBody):
         if self.echo:
             echoes = await on_body(lambda: [p if isinstance(p, str) else decode(p) for p in given])
         usage = self.stream_options.include_usage
-        return generation, partial(CompletionWriter, include_usage=usage, echoes=echoes)
+        return generation, partial(self.writer, include_usage=usage, echoes=echoes)
 
 
 def _part(part: Any, param: str) -> str | ImageSource:
@@ -151,6 +153,10 @@ class ChatCompletionBody(_OpenAiBody, ChatBody):
         return [tool.function for tool in self.tools]
 
     def conversation(self) -> Conversation:
+        both = {"add_generation_prompt", "continue_final_message"} <= self.model_fields_set
+        if both and self.add_generation_prompt and self.continue_final_message:
+            message = "`add_generation_prompt` and `continue_final_message` are both true; send one"
+            raise bad_request(message, "add_generation_prompt")
         # With `continue_final_message`, vLLM demands `add_generation_prompt: false`. Ignore that.
         if not self.add_generation_prompt and "continue_final_message" not in self.model_fields_set:
             self.chat_template_kwargs = {"add_generation_prompt": False} | self.chat_template_kwargs
@@ -176,13 +182,33 @@ def _model_entry(model: ServedModel) -> dict[str, Any]:
     }
 
 
+def _capabilities(model: ServedModel) -> dict[str, Any]:
+    """Where llama-server's clients learn whether a model takes images."""
+    capabilities = ["completion", "multimodal"] if model.card.vision else ["completion"]
+    return {"name": model.name, "model": model.name, "capabilities": capabilities}
+
+
+def add_completions(router: APIRouter, gateway: Gateway) -> None:
+    """The one route that is another without its /v1."""
+    router.post("/v1/completions")(generation_endpoint(gateway, CompletionBody))
+
+
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
     router.post("/chat/completions")(generation_endpoint(gateway, ChatCompletionBody))
-    router.post("/completions")(generation_endpoint(gateway, CompletionBody))
+
+    @router.post("/chat/completions/input_tokens")
+    async def input_tokens(request: Request) -> dict[str, Any]:
+        tokens = await ChatCompletionBody.count_tokens(gateway, request)
+        return {"object": "response.input_tokens", "input_tokens": tokens}
 
     @router.get("/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [_model_entry(m) for m in gateway.catalog.served()]}
+        served = gateway.catalog.served()
+        return {
+            "object": "list",
+            "data": [_model_entry(model) for model in served],
+            "models": [_capabilities(model) for model in served],
+        }
 
     @router.get("/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
