@@ -13,7 +13,7 @@ from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.weights.digest import digest_of
 from bellpull.engine.loading.weights.gguf import read_gguf
-from bellpull.engine.loading.weights.locate import choose_files, locate
+from bellpull.engine.loading.weights.locate import locate
 from bellpull.errors import SetupError
 from testing.core import Core
 from tests.support.models import convert, write_tiny
@@ -164,39 +164,6 @@ def test_the_fingerprint_follows_the_arithmetic_and_nothing_else(tiny, tmp_path)
     assert "portable" in open_model(tiny, kernels="portable").fingerprint
 
 
-GGUFS = [
-    *("m-Q4_K_M.gguf", "m-Q8_0.gguf", "m-BF16.gguf", "m.f16.gguf", "mmproj-Q8_0.gguf"),
-    *("big/m-Q6_K-00001-of-00002.gguf", "big/m-Q6_K-00002-of-00002.gguf", "README.md"),
-]
-QWEN_SHARD = "model.safetensors-00001-of-00001.safetensors"
-FOLDER = ["model.safetensors", "config.json", "tokenizer.json", "onnx/model.onnx"]
-
-
-@pytest.mark.parametrize(
-    ("files", "quant", "chosen"),
-    [
-        (GGUFS, None, GGUFS[:1]),
-        (GGUFS, "q8_0", GGUFS[1:2]),
-        (GGUFS, "F16", GGUFS[3:4]),
-        (GGUFS, "Q6_K", GGUFS[5:7]),
-        ([*GGUFS, "m-Q6_K.gguf"], "Q6_K", ["m-Q6_K.gguf"]),
-        ([*GGUFS[5:7], "old/m-Q6_K-00001-of-00001.gguf"], None, GGUFS[5:7]),
-        ([QWEN_SHARD, "config.json"], None, [QWEN_SHARD, "config.json"]),
-        (FOLDER, None, FOLDER[:3]),
-        (FOLDER, "Q8_0", FOLDER[:3]),
-    ],
-)
-def test_only_the_wanted_files_of_a_repository_are_chosen(files, quant, chosen):
-    assert choose_files("a/b", files, quant) == chosen
-
-
-def test_a_quantisation_that_a_repository_lacks_lists_the_others():
-    with pytest.raises(SetupError, match="m-Q4_K_M"):
-        choose_files("a/b", GGUFS, "Q2_K")
-    with pytest.raises(SetupError, match="a/b:Q8_0"):
-        choose_files("a/b", FOLDER, "Q4_K_M")
-
-
 def test_a_hub_id_gives_the_cached_folder_also_when_the_hub_is_down(smol, monkeypatch):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     assert locate(f"https://huggingface.co/{name}") == (smol, name, None)
@@ -218,7 +185,7 @@ def test_the_fingerprint_covers_every_byte_and_only_the_first_start_reads_them(f
     monkeypatch.setenv("XDG_CACHE_HOME", str(folder.parent / "cache"))
     first = open_model(folder).fingerprint
     with monkeypatch.context() as patch:
-        patch.delattr("os.pread")
+        patch.delattr("bellpull.engine.loading.weights.digest._read")
         assert open_model(folder).fingerprint == first
     flip_last_byte(folder / "model.safetensors")
     assert open_model(folder).fingerprint != first

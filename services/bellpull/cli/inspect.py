@@ -33,6 +33,7 @@ def report(settings: EngineSettings) -> dict[str, Any]:
     return {
         "name": found.name,
         "path": str(found.checkpoint.path),
+        "download_bytes": found.download_bytes,
         "format": found.checkpoint.format,
         "family": found.checkpoint.architecture,
         "layers": len(model.layers),
@@ -108,6 +109,8 @@ def print_report(found: dict[str, Any]) -> None:
         facts.append(f"{experts['held']:,} of {experts['count']:,} experts in memory")
     facts += ["takes images"] * found["takes_images"]
     facts += ["no chat template"] * (not found["has_chat_template"])
+    if found["download_bytes"]:
+        facts.append(f"{_size(found['download_bytes'])} to download")
     verdict = (
         f"It fits: {found['slots']} slots share {found['kv_tokens']:,} tokens of KV cache, "
         f"and a request may use {min(found['context'], found['kv_tokens']):,}."

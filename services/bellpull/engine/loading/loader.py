@@ -10,11 +10,11 @@ from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.capacity import whole
-from bellpull.engine.loading.card import have_same_tokens, make_card
+from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.devices import MIB, Cpu, numerics
 from bellpull.engine.loading.loaded_model import LoadedModel, Threads
 from bellpull.engine.loading.pipelines import PipelineLoader, Progress
-from bellpull.engine.loading.plan import LoadPlan, plan_loading
+from bellpull.engine.loading.plan import LoadPlan, plan_and_download
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.digest import digest_of
@@ -57,10 +57,8 @@ def _threads(settings: EngineSettings, stages: list[StageLayout]) -> Threads | N
 
 
 def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
-    plan = plan_loading(settings)
+    plan = plan_and_download(settings)
     c, weights, draft = plan.capacity, plan.model.weights, plan.draft
-    if c.problem:
-        raise SetupError(c.problem)
     model, pipelines = weights.model, PipelineLoader(settings.cache_type)
     encoder = drafting = None
     try:
@@ -73,13 +71,8 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
         if draft:
             pools = PoolSizes(c.pools.pages, sliding_pages=c.pools.pages)
             drafting = pipelines.start(draft.weights, [whole(draft.weights, c.stages[0])], pools)
-        vocabulary = plan.model.vocabulary()
+        vocabulary = plan.vocabulary()
         card = make_card(vocabulary, model.vocabulary, model.vision)
-        if draft and not have_same_tokens(draft.vocabulary(), vocabulary):
-            raise SetupError(
-                f"{draft.name} has other tokens than the model that it is to draft for; "
-                "give --model-draft a smaller model of the same family"
-            )
         tensors = plan.model.checkpoint.tensors.values()
         digest = weights.digest(digest_of(tensors))
         pipelines.wait(progress)

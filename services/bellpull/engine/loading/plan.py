@@ -1,16 +1,19 @@
 """Works out from a model's headers how it would be loaded. It reads no weights."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from bellpull.engine.loading.capacity import Capacity, fit
+from bellpull.engine.loading.card import have_same_tokens
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
-from bellpull.engine.loading.weights.locate import locate
+from bellpull.engine.loading.weights.locate import Found, find
 from bellpull.engine.models import describe
 from bellpull.errors import SetupError
 
@@ -21,6 +24,7 @@ class ModelFiles(NamedTuple):
     name: str
     checkpoint: Checkpoint
     weights: Weights
+    download_bytes: int  # of weights that are still on the hub
 
     def vocabulary(self) -> Vocabulary:
         is_gguf = self.checkpoint.format == "gguf"
@@ -34,21 +38,42 @@ class LoadPlan:
     draft: ModelFiles | None
     capacity: Capacity
 
+    def vocabulary(self) -> Vocabulary:
+        """The model's, once it is known that a draft model has the same tokens."""
+        vocabulary = self.model.vocabulary()
+        if self.draft and not have_same_tokens(self.draft.vocabulary(), vocabulary):
+            raise SetupError(
+                f"{self.draft.name} has other tokens than the model that it is to draft for; "
+                "give --model-draft a smaller model of the same family"
+            )
+        return vocabulary
 
-def _open(model: str, quantize: str | None) -> ModelFiles:
-    located = locate(model)
-    checkpoint = (read_folder if located.path.is_dir() else read_gguf)(located.path)
-    return ModelFiles(
-        located.name, checkpoint, Weights(describe(checkpoint), quantize or located.quantize)
-    )
 
-
-def plan_loading(settings: EngineSettings) -> LoadPlan:
+@contextmanager
+def _explaining_os_errors() -> Iterator[None]:
     try:
-        files = _open(settings.model, settings.quantize)
-        draft = _open(settings.model_draft, None) if settings.model_draft else None
+        yield
     except OSError as error:
         raise SetupError(f"cannot read the model: {error}") from None
+
+
+def _open(found: Found, quantize: str | None) -> ModelFiles:
+    located, download = found
+    read = read_folder if located.path.is_dir() else read_gguf
+    checkpoint = read(located.path, download.weights if download else None)
+    weights = Weights(describe(checkpoint), quantize or located.quantize)
+    return ModelFiles(located.name, checkpoint, weights, download.size if download else 0)
+
+
+def _find(settings: EngineSettings) -> list[Found]:
+    """The model, and the draft model if there is one."""
+    draft = [settings.model_draft] if settings.model_draft else []
+    return [find(model) for model in (settings.model, *draft)]
+
+
+def _plan(settings: EngineSettings, found: list[Found]) -> LoadPlan:
+    files = _open(found[0], settings.quantize)
+    draft = _open(found[1], None) if settings.model_draft else None
     model = files.weights.model
     if draft and (model.is_recurrent or draft.weights.model.is_recurrent):
         raise SetupError(
@@ -57,3 +82,22 @@ def plan_loading(settings: EngineSettings) -> LoadPlan:
     encoder = Weights(model.vision.encoder, files.weights.quantize) if model.vision else None
     companions = [weights for weights in (encoder, draft and draft.weights) if weights]
     return LoadPlan(files, encoder, draft, fit(settings, files.weights, companions))
+
+
+def plan_loading(settings: EngineSettings) -> LoadPlan:
+    """Downloads no weights, so the plan for a model that is still on the hub cannot be loaded."""
+    with _explaining_os_errors():
+        return _plan(settings, _find(settings))
+
+
+def plan_and_download(settings: EngineSettings) -> LoadPlan:
+    """A plan that can be loaded. All that headers can show is refused before any download."""
+    with _explaining_os_errors():
+        found = _find(settings)
+        plan = _plan(settings, found)
+        if any(each.download for each in found) and not plan.capacity.problem:
+            plan.vocabulary()
+            plan = _plan(settings, [each.with_weights() for each in found])
+    if plan.capacity.problem:
+        raise SetupError(plan.capacity.problem)
+    return plan

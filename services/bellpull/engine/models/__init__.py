@@ -1,6 +1,7 @@
 """The model families. Each is one file, and one line here."""
 
 from collections.abc import Callable
+from typing import Any
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import gemma3, gemma4, gpt_oss, granite, llama, qwen, qwen3_5, smolvlm
@@ -21,10 +22,36 @@ _NAMES: dict[Callable[[Checkpoint], ModelGraph], str] = {
 FAMILIES = {name: family for family, names in _NAMES.items() for name in names.split()}
 
 
-def describe(checkpoint: Checkpoint) -> ModelGraph:
-    if (family := FAMILIES.get(checkpoint.architecture)) is None:
+def _check_family(model: object, architecture: str) -> None:
+    if architecture not in FAMILIES:
         raise SetupError(
-            f"{checkpoint.path} has the architecture {checkpoint.architecture!r}, which is not "
+            f"{model} has the architecture {architecture!r}, which is not "
             f"supported; choose a model of: {', '.join(FAMILIES)}"
         )
-    return family(checkpoint)
+
+
+def _check_quantisation(model: object, config: object) -> None:
+    given = config.get("quantization_config") if isinstance(config, dict) else None
+    if not isinstance(given, dict) or not given or given.get("quant_method") == "mxfp4":
+        return
+    # ModelOpt names its algorithm, and MLX only its bits.
+    method = given.get("quant_method") or given.get("quant_algo") or given
+    raise SetupError(
+        f"{model} is quantised for another program ({str(method)[:40]!r}), which is not "
+        "supported; use a GGUF file, or the original folder with --quantize"
+    )
+
+
+def check_config(model: object, config: dict[str, Any]) -> None:
+    """Refuses what a folder's config.json alone shows to be unsupported."""
+    _check_family(model, str(config.get("model_type")))
+    _check_quantisation(model, config)
+    _check_quantisation(model, config.get("text_config"))
+
+
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    if checkpoint.format == "gguf":
+        _check_family(checkpoint.path, checkpoint.architecture)
+    else:
+        check_config(checkpoint.path, checkpoint.config)
+    return FAMILIES[checkpoint.architecture](checkpoint)

@@ -66,12 +66,6 @@ class CheckpointReader:
             self.raw["rope_scaling"] = values("rope.scaling.", GGUF_ROPE_KEYS)
         else:
             self.raw = checkpoint.config | self.section(checkpoint.config, "text_config")
-            method = self.section(self.raw, "quantization_config").get("quant_method", "mxfp4")
-            if method != "mxfp4":
-                raise SetupError(
-                    f"{self.path} is quantised for another program ({str(method)[:40]!r}), which "
-                    "is not supported; use a GGUF file, or the original folder with --quantize"
-                )
             self.raw.setdefault("num_experts", self.raw.get("num_local_experts"))
             found = (p for p in TEXT_PREFIXES if f"{p}embed_tokens.weight" in self._tensors)
             self._prefix = next(found, TEXT_PREFIXES[-1])

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, BinaryIO, Literal
+from typing import Any, Literal
 
 import numpy as np
 from gguf.constants import GGMLQuantizationType
@@ -28,16 +28,11 @@ class WeightsFile:
         except RuntimeError as error:
             raise SetupError(f"cannot read the model: {error}") from None
         self.status = os.fstat(self.handle.fd)
-
-    def reader(self, offset: int = 0) -> BinaryIO:
-        """Use one reader at a time, since all share the file's position."""
-        file = os.fdopen(self.handle.fd, "rb", closefd=False)
-        file.seek(offset)
-        return file
+        self.size = self.status.st_size
 
     def read(self, offset: int, size: int) -> bytes:
-        with self.reader(offset) as file:
-            return file.read(size)
+        """Fewer bytes at the end of the file."""
+        return os.pread(self.handle.fd, size, offset)
 
 
 @dataclass(frozen=True)
@@ -186,9 +181,9 @@ def corrupt(path: Path, fault: object) -> SetupError:
     return SetupError(f"{path} is corrupt: {fault}; download it again")
 
 
-def cut_short(path: Path, needed: int) -> SetupError:
+def cut_short(file: WeightsFile, needed: int) -> SetupError:
     return SetupError(
-        f"{path} is cut short or corrupt: it has {path.stat().st_size} bytes, "
+        f"{file.path} is cut short or corrupt: it has {file.size} bytes, "
         f"but needs at least {needed}; download it again"
     )
 
@@ -200,5 +195,5 @@ def check_places(file: WeightsFile, tensors: Iterable[Tensor]) -> None:
         if tensor.offset < end:
             raise corrupt(path, f"{tensor.name!r} overlaps another tensor")
         end = tensor.offset + tensor.size
-    if end > file.status.st_size:
-        raise cut_short(path, end)
+    if end > file.size:
+        raise cut_short(file, end)

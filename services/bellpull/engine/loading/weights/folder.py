@@ -1,41 +1,22 @@
-"""Reads a Hugging Face model folder.
+"""Reads a Hugging Face model folder."""
 
-The safetensors package does not tell where a tensor lies, and the core reads the files itself, so
-the header is parsed here.
-"""
-
-import math
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 
-from bellpull.engine.loading.weights.checkpoint import (
-    Checkpoint,
-    Tensor,
-    Vocabulary,
-    WeightsFile,
-    check_places,
-    corrupt,
-    cut_short,
-    explain_foreign_file,
-)
+from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary, WeightsFile
+from bellpull.engine.loading.weights.choice import no_weights, safetensors_weights
+from bellpull.engine.loading.weights.safetensors import read_tensors
 from bellpull.engine.loading.weights.sampling import folder_sampling
 from bellpull.engine.loading.weights.text_files import parse_json, read_json, read_text
 from bellpull.engine.loading.weights.tokenizer_config import read_tokenizer_config
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
-MAX_HEADER_BYTES = 100 << 20  # the format's own limit
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
-
-Size = Annotated[int, msgspec.Meta(ge=0)]
-
-
-class _Entry(msgspec.Struct):
-    dtype: str
-    shape: Annotated[tuple[Size, ...], msgspec.Meta(max_length=8)]
-    data_offsets: tuple[Size, Size]
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json")  # the first that a folder has is read
+INDEX = "model.safetensors.index.json"
 
 
 class _Index(msgspec.Struct):
@@ -56,51 +37,36 @@ class _EosIds(msgspec.Struct):
     text_config: "_EosIds | None" = None
 
 
-def _read_tensors(path: Path) -> dict[str, Tensor]:
-    if not path.is_file():
-        raise SetupError(f"{path} is missing; download all of the model's shards")
-    opened = WeightsFile(path)
-    with opened.reader() as file:
-        start = file.read(256)
-        base = 8 + int.from_bytes(start[:8], "little")
-        if start[8:9] != b"{" or base > MAX_HEADER_BYTES:
-            raise explain_foreign_file(path, start, "safetensors")
-        if base > opened.status.st_size:
-            raise cut_short(path, base)
-        file.seek(8)
-        try:
-            header = msgspec.json.decode(file.read(base - 8), type=dict[str, Any])
-            header.pop("__metadata__", None)
-            entries = msgspec.convert(header, dict[str, _Entry])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise corrupt(path, error) from None
-    tensors = {}
-    for name, entry in entries.items():
-        begin, end = entry.data_offsets
-        width = _ELEMENT_BYTES.get(entry.dtype)
-        if end < begin or (width and end - begin != width * math.prod(entry.shape)):
-            raise corrupt(path, f"{name!r} has the wrong size")
-        kind = entry.dtype if width else f"{entry.dtype!r} in safetensors"
-        tensors[name] = Tensor(name, opened, base + begin, end - begin, kind, entry.shape)
-    check_places(opened, tensors.values())
-    return tensors
+def read_config(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json", dict[str, Any])
 
 
-def read_folder(folder: Path) -> Checkpoint:
+def shards_of(folder: Path, files: list[str]) -> list[str]:
+    """As in transformers, one whole file comes before an index, which may be from an older save."""
+    shards = safetensors_weights(files)
+    if INDEX in files and shards != ["model.safetensors"]:
+        shards = sorted({*read_json(folder / INDEX, _Index).weight_map.values()})
+    if not shards:
+        raise no_weights(folder, files)
+    return shards
+
+
+def read_folder(folder: Path, remote: Mapping[Path, WeightsFile] | None = None) -> Checkpoint:
+    """`remote` has the shards, if they are not downloaded yet."""
     if (adapter := folder / "adapter_config.json").exists():
         raise SetupError(
             f"{adapter} describes a LoRA adapter, which is not applied; merge it into the model "
             "with peft's merge_and_unload(), or move the adapter's files out of the folder"
         )
-    config = read_json(folder / "config.json", dict[str, Any])
-    index = folder / "model.safetensors.index.json"
-    if index.exists():
-        shards = [folder / name for name in sorted({*read_json(index, _Index).weight_map.values()})]
+    if remote:
+        config, shards = read_config(folder), list(remote.values())
     else:
-        shards = sorted(folder.glob("*.safetensors"))
-    if not shards:
-        raise SetupError(f"{folder} has no .safetensors file; PyTorch .bin files are not read")
-    tensors = {name: tensor for shard in shards for name, tensor in _read_tensors(shard).items()}
+        names = shards_of(folder, sorted(file.name for file in folder.iterdir()))
+        config = read_config(folder)
+        if missing := next((name for name in names if not (folder / name).is_file()), None):
+            raise SetupError(f"{folder / missing} is missing; download all of the model's shards")
+        shards = [WeightsFile(folder / name) for name in names]
+    tensors = {name: tensor for shard in shards for name, tensor in read_tensors(shard).items()}
     return Checkpoint(folder, "safetensors", str(config.get("model_type")), config, tensors)
 
 

@@ -1,9 +1,8 @@
 """Reads the header of a GGUF file. `gguf.GGUFReader` needs seconds for a vocabulary."""
 
 import math
-import mmap
-import re
 import struct
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,29 +18,43 @@ from bellpull.engine.loading.weights.checkpoint import (
     cut_short,
     explain_foreign_file,
 )
+from bellpull.engine.loading.weights.choice import SPLIT_NAME
 from bellpull.errors import SetupError
 
 MAX_ITEMS = 1 << 22  # in an array
 MAX_ENTRIES = 1 << 17  # keys, or tensors
 MAX_HEADER_BYTES = 100 << 20
 MAX_DEPTH = 4
-SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})\.gguf")
+FIRST_READ_BYTES = 64 << 10
+_COMPANIONS = {"imatrix": "an importance matrix", "mmproj": "an encoder of images or sound"}
 _LENGTH = struct.Struct("<Q").unpack_from
 _NUMBER_TYPES = GGUFReader.gguf_scalar_to_np
 
 
 class _Header:
-    def __init__(self, path: Path, data: mmap.mmap) -> None:
-        self._path = path
-        self._data = data
+    def __init__(self, file: WeightsFile) -> None:
+        self._file = file
+        self._path = file.path
+        self._data = file.read(0, FIRST_READ_BYTES)
+        if not self._data.startswith(b"GGUF"):
+            raise explain_foreign_file(file.path, self._data[:256], "GGUF")
         self.at = len(b"GGUF")
+
+    def _read_up_to(self, end: int) -> bytes:
+        """A header does not state its size, so what has been read is doubled until it is enough."""
+        if end > MAX_HEADER_BYTES:
+            raise corrupt(self._path, f"its header would be over {MAX_HEADER_BYTES >> 20} MiB")
+        held = len(self._data)
+        if end <= self._file.size:
+            self._data += self._file.read(held, min(max(end, 2 * held), MAX_HEADER_BYTES) - held)
+        if end > len(self._data):
+            raise cut_short(self._file, end)
+        return self._data
 
     def _skip(self, size: int) -> int:
         start, self.at = self.at, self.at + size
-        if self.at > MAX_HEADER_BYTES:
-            raise corrupt(self._path, f"its header would be over {MAX_HEADER_BYTES >> 20} MiB")
         if self.at > len(self._data):
-            raise cut_short(self._path, self.at)
+            self._read_up_to(self.at)
         return start
 
     def numbers(self, dtype: type[np.generic], count: int) -> list[Any]:
@@ -58,14 +71,15 @@ class _Header:
     def strings(self, count: int) -> list[str]:
         """One tight loop, because a vocabulary has up to a million strings."""
         data, end, found = self._data, self.at, []
-        limit = min(len(data), MAX_HEADER_BYTES)
         for _ in range(count):
             start = end + 8
-            end = start + _LENGTH(data, end)[0] if start <= limit else start
-            if end > limit:
-                break
+            if start > len(data):
+                data = self._read_up_to(start)
+            end = start + _LENGTH(data, end)[0]
+            if end > len(data):
+                data = self._read_up_to(end)
             found.append(data[start:end].decode("utf-8", "replace"))
-        self._skip(end - self.at)
+        self.at = end
         return found
 
     def string(self) -> str:
@@ -95,19 +109,14 @@ class _Header:
         return name, tuple(shape), self.numbers(np.uint32, 1)[0], self.numbers(np.uint64, 1)[0]
 
 
-def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    opened = WeightsFile(path)
-    with opened.reader() as file:
-        if not (start := file.read(256)).startswith(b"GGUF"):
-            raise explain_foreign_file(path, start, "GGUF")
-        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            header = _Header(path, data)
-            if (version := header.numbers(np.uint32, 1)[0]) not in (2, 3):
-                raise SetupError(f"{path} is GGUF version {version}; use a file of version 2 or 3")
-            tensor_count = header.integer(np.uint64, MAX_ENTRIES, "its tensor count")
-            key_count = header.integer(np.uint64, MAX_ENTRIES, "its key count")
-            metadata = {header.string(): header.value(header.kind()) for _ in range(key_count)}
-            entries = [header.tensor() for _ in range(tensor_count)]
+def _read_part(file: WeightsFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    path, header = file.path, _Header(file)
+    if (version := header.numbers(np.uint32, 1)[0]) not in (2, 3):
+        raise SetupError(f"{path} is GGUF version {version}; use a file of version 2 or 3")
+    tensor_count = header.integer(np.uint64, MAX_ENTRIES, "its tensor count")
+    key_count = header.integer(np.uint64, MAX_ENTRIES, "its key count")
+    metadata = {header.string(): header.value(header.kind()) for _ in range(key_count)}
+    entries = [header.tensor() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment <= 0:
         raise corrupt(path, "its alignment is not a positive number")
@@ -121,27 +130,31 @@ def _read_part(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
         if shape and shape[-1] % block:
             raise corrupt(path, f"the rows of {name!r} are not whole blocks")
         size = math.prod(shape) // block * block_bytes
-        tensors[name] = Tensor(name, opened, base + offset, size, kind.name, shape)
+        tensors[name] = Tensor(name, file, base + offset, size, kind.name, shape)
     if len(tensors) != len(entries) or any(offset % alignment for *_, offset in entries):
         raise corrupt(path, "a tensor's name or place is wrong")
-    check_places(opened, tensors.values())
+    check_places(file, tensors.values())
     return metadata, tensors
 
 
-def _parts_of(path: Path) -> list[Path]:
-    if (match := SPLIT_NAME.fullmatch(path.name)) is None:
-        return [path]
-    numbers = range(1, max(int(match[3]), 1) + 1)
-    parts = [path.with_name(f"{match[1]}-{n:05}-of-{match[3]}.gguf") for n in numbers]
-    if missing := next((part for part in parts if not part.is_file()), None):
-        raise SetupError(f"{missing} is missing; a split model needs all its parts in one folder")
-    return parts
+def _parts_of(path: Path, remote: Mapping[Path, WeightsFile]) -> list[WeightsFile]:
+    parts = [path]
+    if split := SPLIT_NAME.fullmatch(path.name):
+        numbers = range(1, max(int(split[3]), 1) + 1)
+        parts = [path.with_name(f"{split[1]}-{n:05}-of-{split[3]}{split[4]}") for n in numbers]
+        if missing := next((p for p in parts if p not in remote and not p.is_file()), None):
+            raise SetupError(
+                f"{missing} is missing; a split model needs all its parts in one folder"
+            )
+    return [remote.get(part) or WeightsFile(part) for part in parts]
 
 
-def read_gguf(path: Path) -> Checkpoint:
-    """Any part of a split model opens all of it."""
-    first, *others = _parts_of(path)
+def read_gguf(path: Path, remote: Mapping[Path, WeightsFile] | None = None) -> Checkpoint:
+    """Any part of a split model opens all of it. `remote` has those not downloaded yet."""
+    first, *others = _parts_of(path, remote or {})
     metadata, tensors = _read_part(first)
+    if companion := _COMPANIONS.get(str(metadata.get("general.type"))):
+        raise SetupError(f"{path} is {companion}, not a model; give -m the model that it goes with")
     if metadata.get("general.type") == "adapter":
         raise SetupError(
             f"{path} is a LoRA adapter, which is not applied; merge it into its model with "
@@ -154,4 +167,5 @@ def read_gguf(path: Path) -> Checkpoint:
         )
     for part in others:
         tensors |= _read_part(part)[1]
-    return Checkpoint(first, "gguf", str(metadata.get("general.architecture")), metadata, tensors)
+    architecture = str(metadata.get("general.architecture"))
+    return Checkpoint(first.path, "gguf", architecture, metadata, tensors)
