@@ -45,18 +45,20 @@ void bind_tensor(nb::module_& m) {
           "__init__",
           [](TensorSource* self, const FileHandle& file, int64_t offset, TensorType type, int rows,
              int columns, TensorType held_as, int paired_rows, int row_step, int column_step,
-             const FileHandle* scales_file, int64_t scales_offset, const CodebookHandle* book) {
+             const FileHandle* scales_file, int64_t scales_offset, const CodebookHandle* book,
+             float factor) {
             new (self)
                 TensorSource{file.file,     offset,
                              type,          rows,
                              columns,       held_as,
                              paired_rows,   row_step,
                              column_step,   scales_file != nullptr ? scales_file->file : nullptr,
-                             scales_offset, book != nullptr ? book->book : nullptr};
+                             scales_offset, book != nullptr ? book->book : nullptr,
+                             factor};
           },
           "file"_a, "offset"_a, "type"_a, "rows"_a, "columns"_a, "held_as"_a, "paired_rows"_a = 0,
           "row_step"_a = 1, "column_step"_a = 1, "scales_file"_a.none() = nb::none(),
-          "scales_offset"_a = 0, "codebook"_a.none() = nb::none());
+          "scales_offset"_a = 0, "codebook"_a.none() = nb::none(), "factor"_a = 1);
   m.def("held_bytes", nb::overload_cast<TensorType, int64_t, int>(&cpu::TiledMatrix::bytes_of),
         "type"_a, "rows"_a, "columns"_a);
 }

@@ -65,6 +65,8 @@ struct TensorSource {
   std::shared_ptr<const formats::File> scales_file = nullptr;
   int64_t scales_offset = 0;
   std::shared_ptr<const Codebook> codebook = nullptr;
+  // Multiplies every weight. NVFP4 has one for each matrix, beside the scales of its blocks.
+  float factor = 1;
 };
 
 }  // namespace bellpull

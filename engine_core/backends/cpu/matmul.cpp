@@ -14,6 +14,32 @@ void add_bias(const StripMatmul& p, const std::vector<float>& bias, int strip) {
   }
 }
 
+// Goes through a buffer, so that with `add` the factor does not reach what `out` already holds.
+void matmul_with_factor(const Kernels& kernels, const StripMatmul& p, float factor) {
+  alignas(64) float results[kMaxStripRows * kTile];
+  StripMatmul plain = p;
+  plain.out = results;
+  plain.out_stride = kTile;
+  plain.add = false;
+  kernels.matmul(plain);
+  for (ptrdiff_t row = 0; row < p.rows; ++row) {
+    float* out = p.out + (row * p.out_stride);
+    for (int i = 0; i < kTile; ++i) {
+      out[i] = (p.add ? out[i] : 0) + (results[(row * kTile) + i] * factor);
+    }
+  }
+}
+
+void matmul_strip(const Kernels& kernels, const StripMatmul& p, const TiledMatrix& weights,
+                  int strip) {
+  if (weights.factor() == 1) {
+    kernels.matmul(p);
+  } else {
+    matmul_with_factor(kernels, p, weights.factor());
+  }
+  add_bias(p, weights.bias(), strip);
+}
+
 }  // namespace
 
 // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
@@ -148,8 +174,7 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   if (panel.job.up == nullptr) {
     p.next = next == nullptr ? p.strip : next;
     p.add = add;
-    kernels_.matmul(p);
-    add_bias(p, panel.job.weights->bias(), strip);
+    matmul_strip(kernels_, p, *panel.job.weights, strip);
     return;
   }
   alignas(64) float results[2][kMaxStripRows * kTile];
@@ -160,10 +185,8 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   gates.out_stride = ups.out_stride = kTile;
   gates.next = ups.strip;
   ups.next = next == nullptr ? ups.strip : next;
-  kernels_.matmul(gates);
-  kernels_.matmul(ups);
-  add_bias(gates, panel.job.weights->bias(), strip);
-  add_bias(ups, panel.job.up->bias(), strip);
+  matmul_strip(kernels_, gates, *panel.job.weights, strip);
+  matmul_strip(kernels_, ups, *panel.job.up, strip);
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 

@@ -170,6 +170,7 @@ void TiledMatrix::fill(const Linear& linear, ThreadPool& thread_pool) {
   const TensorSource& source = linear.source;
   bias_ = linear.bias ? *linear.bias : std::vector<float>();
   bias_.resize(round_up<size_t>(bias_.size(), kTile));
+  factor_ = source.factor;
   layout_ = layout_for(source.held_as);
   strips_ = (source.rows + kTile - 1) / kTile;
   tiles_ = source.columns / kTile;
@@ -194,6 +195,7 @@ void TiledMatrix::read_row(int row, float* out) const {
   with_layout(layout_, [&]<class L>(L) {
     for (int tile = 0; tile < tiles_; ++tile, out += kTile) {
       get_run<L>(strip(row / kTile), tile, row % kTile, out);
+      for (int i = 0; i < kTile; ++i) out[i] *= factor_;
     }
   });
 }

@@ -29,6 +29,8 @@ class TiledMatrix final : public Matrix {
   [[nodiscard]] const uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
   // Padded to whole tiles, or empty.
   [[nodiscard]] const std::vector<float>& bias() const { return bias_; }
+  // The tiles hold the weights without it, because their 16-bit scales would round it.
+  [[nodiscard]] float factor() const { return factor_; }
   void read_row(int row, float* out) const;
 
  private:
@@ -36,6 +38,7 @@ class TiledMatrix final : public Matrix {
   bool quantized_ = false;
   int strips_ = 0;
   int tiles_ = 0;
+  float factor_ = 1;
   size_t strip_bytes_ = 0;
   uint8_t* data_;
   std::vector<float> bias_;

@@ -1,7 +1,8 @@
 // How weights lie in a GPU's memory.
 //
 // A matrix is a list of strips of 32 rows. A strip has a float factor for each row, then its tiles
-// of 32 columns. The factor is a power of two that brings the row into the range of 16-bit floats.
+// of 32 columns. The factor is a power of two that brings the row into the range of 16-bit floats,
+// times the source's own factor.
 //
 // A warp reads a tile with one 16-byte load per lane and plane. Lane 4g + t gets columns 8t to
 // 8t + 7 of rows g, g + 8, g + 16 and g + 24, its four quarters:

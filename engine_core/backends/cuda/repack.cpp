@@ -51,7 +51,7 @@ class Packer {
     quarter_ = row / 8;
     tiles_ = strip + kFactorBytes;
     const float factor = view_.layout == Layout::Halves ? pack_floats(from) : pack_runs(from);
-    write(strip + (row * sizeof(float)), factor);
+    write(strip + (row * sizeof(float)), factor * source_.factor);
   }
 
  private:
