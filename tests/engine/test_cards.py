@@ -26,8 +26,8 @@ def configure(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def card_of(folder):
-    return make_card(folder_vocabulary(read_folder(folder)), 300)
+def card_of(folder, size=300):
+    return make_card(folder_vocabulary(read_folder(folder)), size)
 
 
 def test_the_tool_use_template_is_found_in_a_list_in_its_own_file_and_in_gguf(folder):

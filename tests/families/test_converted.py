@@ -3,13 +3,16 @@
 import json
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from bellpull.engine.loading.weights.gguf import read_gguf
 from testing.core import Core, relative_error
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
+from tests.support.published import quantise_as_modelopt, write_gemma4_unified
 
 pytestmark = pytest.mark.full
 
@@ -40,6 +43,17 @@ def add_draft_layer(folder):
     (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
 
 
+def converted(peers, folder, *flags):
+    path = folder.with_suffix(".gguf")
+    tokenizer = json.loads((folder / "tokenizer.json").read_text())
+    tokenizer["model"]["vocab"] |= {f"pad{n}": n for n in range(259, 300)}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    command = [peers / "venv/bin/python", "-c", CONVERT, peers / "src/llama", folder, *flags]
+    done = subprocess.run([*command, "--outtype", "f32", "--outfile", path], capture_output=True)
+    assert done.returncode == 0, done.stderr[-1500:].decode()
+    return path
+
+
 @pytest.mark.parametrize(
     ("name", "flags"),
     [*((name, ()) for name in FAMILIES), ("qwen3_5_moe", ("--fuse-gate-up-exps",))]
@@ -47,13 +61,35 @@ def add_draft_layer(folder):
 )
 def test_a_converted_file_agrees(peers, tmp_path, name, flags):
     folder = write_family(tmp_path / "model", name, **NOT_STORED.get(name, {}))
-    path, expected = tmp_path / "model.gguf", reference_logits(reference(folder), TOKENS)
+    expected = reference_logits(reference(folder), TOKENS)
     if name.startswith("qwen3_5"):
         add_draft_layer(folder)
-    tokenizer = json.loads((folder / "tokenizer.json").read_text())
-    tokenizer["model"]["vocab"] |= {f"pad{n}": n for n in range(259, 300)}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    command = [peers / "venv/bin/python", "-c", CONVERT, peers / "src/llama", folder, *flags]
-    done = subprocess.run([*command, "--outtype", "f32", "--outfile", path], capture_output=True)
-    assert done.returncode == 0, done.stderr[-1500:].decode()
+    assert (
+        relative_error(Core(converted(peers, folder, *flags)).logits(TOKENS), expected) < TOLERANCE
+    )
+
+
+def test_a_converted_gemma4_unified_agrees_and_keeps_its_suppressed_tokens(peers, tmp_path):
+    folder = write_gemma4_unified(tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"suppress_tokens": [5, 6]}')
+    expected, path = reference_logits(reference(folder), TOKENS), converted(peers, folder)
     assert relative_error(Core(path).logits(TOKENS), expected) < TOLERANCE
+    assert read_gguf(path).config["tokenizer.ggml.suppress_tokens"] == [5, 6]
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3_moe", "qwen3_5", "gemma4", "gemma4_moe"])
+def test_a_file_converted_from_nvfp4_agrees(peers, tmp_path, name):
+    # The converter reorders value heads in whole blocks.
+    changes = {"linear_value_head_dim": 64} if name == "qwen3_5" else {}
+    source = write_family(tmp_path / "source", name, **changes)
+    folder = quantise_as_modelopt(source, tmp_path / "model")
+    if name == "qwen3_5":
+        add_draft_layer(folder)
+    path = converted(peers, folder)
+    assert read_gguf(path).tensors["blk.3.attn_q.weight"].type == "NVFP4"
+    expected = reference_logits(reference(source), TOKENS)
+    found, at_q8_0 = (
+        np.median(list(map(relative_error, core.logits(TOKENS), expected)))
+        for core in (Core(path), Core(source, quantize="q8_0"))
+    )
+    assert found < at_q8_0  # any quantised type rounds the activations to 8 bits

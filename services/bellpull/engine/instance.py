@@ -54,7 +54,8 @@ class Instance:
             speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
         images = ImageCache(card.vision.tile_tokens if card.vision else 0)
         self.scheduler = scheduler = Scheduler(
-            model.config, model.pools, model.eos_tokens, images, speculator, model.is_memory_short
+            *(model.config, model.pools, model.eos_tokens, images, speculator),
+            *(model.is_memory_short, model.suppressed_tokens),
         )
         setup = GrammarSetup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
         self._masks = MaskMaker(setup, model.executor, scheduler, wake)

@@ -87,9 +87,9 @@ class Weights:
             for stage, own in zip(stages, slots, strict=True)
         ]
 
-    def digest(self, tensors_digest: str) -> str:
+    def digest(self, tensors_digest: str, suppressed_tokens: frozenset[int]) -> str:
         """A hash of all that the model's results depend on, but for the device."""
-        facts = f"{self.model.settings}{self.quantize}{tensors_digest}"
+        facts = f"{self.model.settings}{self.quantize}{tensors_digest}{sorted(suppressed_tokens)}"
         return blake2b(facts.encode(), digest_size=6).hexdigest()
 
     def _source(self, linear: Linear) -> _core.TensorSource:

@@ -37,4 +37,5 @@ class LoadedModel:
     is_memory_short: Callable[[], bool] = lambda: False  # host memory, if KV pages are there
     encoder: TileEncoder | None = None  # for a model whose card has `vision`
     speculation: Speculation | None = None
+    suppressed_tokens: frozenset[int] = frozenset()  # never sampled
     threads: Threads | None = None  # if any stage is on the CPU

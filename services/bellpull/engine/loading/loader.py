@@ -74,7 +74,8 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
         vocabulary = plan.vocabulary()
         card = make_card(vocabulary, model.vocabulary, model.vision)
         tensors = plan.model.checkpoint.tensors.values()
-        digest = weights.digest(digest_of(tensors))
+        suppressed = frozenset(t for t in vocabulary.suppressed_tokens if 0 <= t < model.vocabulary)
+        digest = weights.digest(digest_of(tensors), suppressed)
         pipelines.wait(progress)
         for file in {tensor.file for tensor in tensors}:
             file.handle.check_unchanged()
@@ -107,5 +108,6 @@ def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
         is_memory_short=machine.is_memory_short if any(on_cpu) else lambda: False,
         encoder=encoder,
         speculation=Speculation(settings.draft_max, drafter),
+        suppressed_tokens=suppressed,
         threads=_threads(settings, c.stages),
     )

@@ -11,7 +11,7 @@ from bellpull.errors import SetupError
 # By a folder's `model_type` or a GGUF file's `general.architecture`.
 _NAMES: dict[Callable[[Checkpoint], ModelGraph], str] = {
     gemma3.describe: "gemma3 gemma3_text",
-    gemma4.describe: "gemma4 gemma4_text",
+    gemma4.describe: "gemma4 gemma4_text gemma4_unified gemma4_unified_text",
     gpt_oss.describe: "gpt-oss gpt_oss",
     granite.describe: "granite granitemoe",
     llama.describe: "llama mistral mistral3 ministral mixtral",

@@ -93,12 +93,10 @@ def _with_experts(block: Block, own: CheckpointReader, dense: Value, c: Config) 
     routed = block.rms_norm(block.stream, weights.then(lambda w: w * width**-0.5))
     logits = block.matmul(routed, read_router(own, "router.proj", count, width))
     stacks = ("experts.gate_up_proj", "experts.down_proj")
-    moe = MoE(
-        read_experts(own, count, width, c.moe_intermediate_size, stacks),
-        c.top_k_experts,
-        scales=own.vector(("router.per_expert_scale", "ffn_down_exps.scale"), count, suffix=""),
-        gating=GELU,
-    )
+    # Taken before the experts, or the reader would also make it the factor of their matrices.
+    scales = own.vector(("router.per_expert_scale", "ffn_down_exps.scale"), count, suffix="")
+    experts = read_experts(own, count, width, c.moe_intermediate_size, stacks)
+    moe = MoE(experts, c.top_k_experts, scales=scales, gating=GELU)
     mixed = block.moe(norm(block.stream, "pre", 2), logits, moe)
     return block.add(norm(mixed, "post", 2), norm(dense, "post", 1))
 
@@ -129,6 +127,8 @@ def _add_layer_input(block: Block, own: CheckpointReader, size: int) -> None:
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, GGUF_KEYS)
+    if checkpoint.architecture.startswith("gemma4_unified"):
+        reader.raw.setdefault("sliding_window", 1024)
     c = reader.parse(reader.raw, Config)
     width, count, per_layer = c.hidden_size, c.num_hidden_layers, c.hidden_size_per_layer_input
     size = next((o.head_dim for o in c.per_layer_config.values() if o.head_dim), c.global_head_dim)

@@ -1,11 +1,17 @@
 """A checkpoint's configuration and tensors, under the names of either format."""
 
 from copy import copy
+from dataclasses import replace
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor
+from bellpull.engine.loading.weights.checkpoint import (
+    FLOAT_TYPES,
+    Checkpoint,
+    Tensor,
+    unsupported_type,
+)
 from bellpull.engine.models.program import Linear, Vector
 from bellpull.errors import SetupError
 
@@ -53,6 +59,7 @@ class CheckpointReader:
         self.path = checkpoint.path
         self.is_gguf = checkpoint.format == "gguf"
         self._taken: set[str] = set()
+        self._factors: set[str] = set()  # the tensors that `take` added to their matrices
         self._tensors = checkpoint.tensors
         self._prefix = ""
         self.raw: dict[str, Any]
@@ -106,6 +113,8 @@ class CheckpointReader:
         full = self._name(name, suffix)
         if (tensor := self._tensors.get(full)) is None:
             raise SetupError(f"{self.path} lacks the tensor {full}; download the model again")
+        if not self.is_gguf and suffix == ".weight" and tensor.type not in FLOAT_TYPES:
+            raise unsupported_type(tensor)  # packed weights would fail below for their shape
         if len(shape) != len(tensor.shape) or any(
             wanted not in (None, found) or found == 0
             for wanted, found in zip(shape, tensor.shape, strict=True)
@@ -115,7 +124,23 @@ class CheckpointReader:
                 f"needs {shape}; they belong to different models"
             )
         self._taken.add(full)
-        return tensor
+        return self._with_factors(tensor) if self.is_gguf and suffix == ".weight" else tensor
+
+    def _with_factors(self, tensor: Tensor) -> Tensor:
+        """NVFP4 has a factor for each matrix, which GGUF keeps in a tensor of its own."""
+        stem = tensor.name.removesuffix(".weight")
+        # This one is for rounding activations to four bits, which Bellpull does not do.
+        self._taken.add(f"{stem}.input_scale")
+        factors, matrices = self._tensors.get(f"{stem}.scale"), tensor.shape[:-2] or (1,)
+        if factors is None or factors.name in self._taken:  # the family has its own use for it
+            return tensor
+        if (factors.type, factors.shape) != ("F32", matrices):
+            raise SetupError(
+                f"{self.path}: {factors.name} is not one F32 for each matrix of {tensor.name}; "
+                "convert the model again"
+            )
+        self._factors.add(factors.name)
+        return replace(tensor, factors=factors)
 
     def vector(self, name: Name, *shape: int, suffix: str = ".weight") -> Vector:
         return vector_of(self.take(name, *shape, suffix=suffix))
@@ -133,8 +158,9 @@ class CheckpointReader:
     def finish(self) -> None:
         """Refuses tensors that were not taken, since leaving one out gives fluent nonsense."""
         own = (name for name in self._tensors if name.startswith(self._prefix))
+        used = self._taken | self._factors
         for name in own:
-            if name not in self._taken and not name.endswith("rotary_emb.inv_freq"):
+            if name not in used and not name.endswith("rotary_emb.inv_freq"):
                 raise SetupError(
                     f"{self.path} has tensors that are not supported, such as {name!r}; "
                     "choose a plain model of its family"

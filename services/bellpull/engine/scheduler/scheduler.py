@@ -7,6 +7,8 @@ budget of rows. That one rule gives chunked prefill, prefix hits and recovery fr
 from collections import deque
 from collections.abc import Callable, Iterator
 
+from msgspec import structs
+
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.manager import KVCacheManager
 from bellpull.engine.kv_cache.pools import PoolSizes
@@ -17,7 +19,7 @@ from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.scheduler.planner import Drafter, Planner
 from bellpull.engine.scheduler.slots import Slots
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.messages import Failure, Finish
+from bellpull_schemas.messages import Failure, Finish, Sampling
 from bellpull_schemas.window import NO_TOKEN, NewSequence, Window, WindowResult
 
 # About how long a stage idles between two decode windows: two wake-ups, and Python for each row.
@@ -26,6 +28,7 @@ GAP_PER_ROW_S = 4e-6
 # Planning ahead removes that gap, but a new prompt then waits for one more window. So it is done
 # only where the gap is at least this share of a window's time, as on a GPU.
 LEAST_GAP_SHARE = 0.02
+BANNING_BIAS = -1e9
 
 
 class Scheduler:
@@ -37,6 +40,7 @@ class Scheduler:
         images: ImageCache,
         drafter: Drafter | None = None,
         is_memory_short: Callable[[], bool] = lambda: False,
+        suppressed_tokens: frozenset[int] = frozenset(),
     ) -> None:
         self.config = config
         self.slots = Slots(config)
@@ -51,6 +55,7 @@ class Scheduler:
         self.ended: list[Sequence] = []  # until the caller removes them
         self.rows = 0  # of all windows so far
         self._eos_tokens = eos_tokens
+        self._suppressed_tokens = suppressed_tokens
         self._drafter = drafter
         self._next_window = 0
         self._next_group = 0
@@ -147,7 +152,8 @@ class Scheduler:
         window = batch.window
         window.removed, self._removed = self._removed, []
         for s in self._added:
-            tokens, sampling, choice = list(s.tokens), s.submit.sampling, s.attempt.choice
+            tokens, choice = list(s.tokens), s.attempt.choice
+            sampling = _banning(self._suppressed_tokens, s.submit.sampling)
             window.added.append(NewSequence(s.id, tokens, s.prompt_length, sampling, choice))
         self._added.clear()
         self.kv_cache.seal(window, [] if batch.is_ahead else batch.sequences)
@@ -193,6 +199,14 @@ class Scheduler:
             sequence.cancel_output()
             if sequence.is_running:
                 self.kv_cache.take_back_row(sequence)
+
+
+def _banning(tokens: frozenset[int], sampling: Sampling) -> Sampling:
+    """A request's own bias cannot bring one of these tokens back."""
+    if not tokens:
+        return sampling
+    others = [(token, bias) for token, bias in sampling.logit_bias if token not in tokens]
+    return structs.replace(sampling, logit_bias=others + [(t, BANNING_BIAS) for t in tokens])
 
 
 def _stops_at_eos(sequence: Sequence) -> bool:

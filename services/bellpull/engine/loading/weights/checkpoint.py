@@ -49,6 +49,7 @@ class Tensor:
     row_step: int = 1
     column_step: int = 1
     scales: "Tensor | None" = None
+    factors: "Tensor | None" = None  # one F32 for each matrix of the stack, which multiplies it
 
     @property
     def path(self) -> Path:
@@ -74,7 +75,14 @@ class Tensor:
             shape=(count, self.shape[-1]),
             row_step=self.row_step * step,
             scales=self.scales and self.scales._view(first, count, step),
+            factors=self._factor_of_row(first),
         )
+
+    def _factor_of_row(self, row: int) -> "Tensor | None":
+        if self.factors is None:
+            return None
+        matrix = row * self.factors.elements // self.row_count
+        return replace(self.factors, offset=self.factors.offset + 4 * matrix, size=4, shape=(1,))
 
     def rows(self, first: int, count: int) -> "Tensor":
         return self._view(first, count, 1)
@@ -117,6 +125,8 @@ class Tensor:
             values = dequantize(data, GGMLQuantizationType[self.type])
         except (KeyError, NotImplementedError):
             raise unsupported_type(self) from None
+        if self.factors:
+            values = values.reshape(self.factors.elements, -1) * self.factors.floats()[:, None]
         return np.asarray(values, np.float32).ravel()
 
 
@@ -146,6 +156,7 @@ class Vocabulary:
     bos_token: str
     eos_token: str
     eos_tokens: frozenset[int]
+    suppressed_tokens: frozenset[int] = frozenset()  # never sampled
     # These are described in ModelCard.
     sampling: dict[str, float | str] = field(default_factory=dict)
     tool_use_template: str | None = None

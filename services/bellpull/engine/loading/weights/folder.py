@@ -10,6 +10,7 @@ from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary, W
 from bellpull.engine.loading.weights.choice import no_weights, safetensors_weights
 from bellpull.engine.loading.weights.safetensors import read_tensors
 from bellpull.engine.loading.weights.sampling import folder_sampling
+from bellpull.engine.loading.weights.tekken import NAMED_TOKENS, read_tekken
 from bellpull.engine.loading.weights.text_files import parse_json, read_json, read_text
 from bellpull.engine.loading.weights.tokenizer_config import read_tokenizer_config
 from bellpull.engine.loading.weights.turn_ends import turn_ends
@@ -32,9 +33,14 @@ class _AddedTokens(msgspec.Struct):
     added_tokens: list[_AddedToken] = []
 
 
-class _EosIds(msgspec.Struct):
+class _TokenIds(msgspec.Struct):
     eos_token_id: int | list[int] | None = None
-    text_config: "_EosIds | None" = None
+    suppress_tokens: list[int] | None = None
+    text_config: "_TokenIds | None" = None
+
+    def ends(self) -> list[int]:
+        own = [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id
+        return (own or []) + (self.text_config.ends() if self.text_config else [])
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -70,33 +76,36 @@ def read_folder(folder: Path, remote: Mapping[Path, WeightsFile] | None = None) 
     return Checkpoint(folder, "safetensors", str(config.get("model_type")), config, tensors)
 
 
-def _listed_ends(config: _EosIds | None) -> list[int]:
-    if config is None:
-        return []
-    own = config.eos_token_id
-    return ([own] if isinstance(own, int) else own or []) + _listed_ends(config.text_config)
+def _token_ids(path: Path, config: dict[str, Any]) -> _TokenIds:
+    try:
+        return msgspec.convert(config, _TokenIds)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{path} is not valid: {error}; mend it") from None
 
 
 def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     folder = checkpoint.path
-    tokenizer = read_text(folder / "tokenizer.json")
-    added = parse_json(folder / "tokenizer.json", tokenizer, _AddedTokens).added_tokens
     templates, special = read_tokenizer_config(folder)
-    eos = special.get("eos_token", "")
-    ends = {token.id for token in added if token.content == eos}
-    ends |= turn_ends({token.content: token.id for token in added})
+    template = templates.get("default")
+    usual, tekken = (folder / name for name in TOKENIZER_FILES)
+    if tekken.exists() and not usual.exists():
+        tokenizer, added, mistrals_template = read_tekken(tekken)
+        template, special = template or mistrals_template, NAMED_TOKENS | special
+    else:
+        tokenizer = read_text(usual)
+        added = {t.content: t.id for t in parse_json(usual, tokenizer, _AddedTokens).added_tokens}
     generation = read_json(folder / "generation_config.json", dict[str, Any], optional=True)
-    for name, given in (("config.json", checkpoint.config), ("generation_config.json", generation)):
-        try:
-            ends.update(_listed_ends(msgspec.convert(given, _EosIds)))
-        except msgspec.ValidationError as error:
-            raise SetupError(f"{folder / name} is not valid: {error}; mend it") from None
+    in_generation = _token_ids(folder / "generation_config.json", generation)
+    in_config = _token_ids(folder / "config.json", checkpoint.config)
+    eos = special.get("eos_token", "")
+    ends = {*turn_ends(added), *in_config.ends(), *in_generation.ends()}
     return Vocabulary(
         tokenizer=tokenizer,
-        chat_template=templates.get("default"),
+        chat_template=template,
         bos_token=special.get("bos_token", ""),
         eos_token=eos,
-        eos_tokens=frozenset(ends),
+        eos_tokens=frozenset(ends | {added[eos]} if eos in added else ends),
+        suppressed_tokens=frozenset(in_generation.suppress_tokens or ()),
         sampling=folder_sampling(generation),
         tool_use_template=templates.get("tool_use"),
         special_tokens={**special},

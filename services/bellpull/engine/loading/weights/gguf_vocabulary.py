@@ -9,6 +9,7 @@ from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
 from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS, byte_level
 from bellpull.engine.loading.weights.sampling import gguf_sampling
 from bellpull.engine.loading.weights.sentence_pieces import merges_by_score, space_handling
+from bellpull.engine.loading.weights.tokenizer_json import added_token, adding_bos
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
@@ -37,18 +38,9 @@ class _TokenizerKeys(msgspec.Struct):
     eot_token_id: int | None = None
     eom_token_id: int | None = None
     unknown_token_id: int | None = None
+    suppress_tokens: list[int] = []
     add_bos_token: bool | None = None
     add_space_prefix: bool | None = None
-
-
-def _adds_bos(bos: str, bos_id: int) -> dict[str, Any]:
-    text = {"Sequence": {"id": "A", "type_id": 0}}
-    return {
-        "type": "TemplateProcessing",
-        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
-        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
-        "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
-    }
 
 
 def _corrupt(checkpoint: Checkpoint, fault: object) -> SetupError:
@@ -138,14 +130,13 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     tokenizer, adds_bos = parts(keys)
     tokenizer["model"] |= {"type": "BPE", "vocab": ids}
     added = {tokens[index]: index for index, kind in enumerate(kinds) if kind in _ADDED}
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     tokenizer["added_tokens"] = [
-        {"id": index, "content": token, "special": kinds[index] == TokenType.CONTROL, **plain}
+        added_token(index, token, is_special=kinds[index] == TokenType.CONTROL)
         for token, index in added.items()
     ]
     bos = "" if keys.bos_token_id is None else tokens[keys.bos_token_id]
     if adds_bos and bos:
-        tokenizer["post_processor"] = _adds_bos(bos, ids[bos])
+        tokenizer["post_processor"] = adding_bos(bos, ids[bos])
     ends = (keys.eos_token_id, keys.eot_token_id, keys.eom_token_id, *turn_ends(added))
     return Vocabulary(
         tokenizer=msgspec.json.encode({"version": "1.0", **tokenizer}).decode(),
@@ -156,4 +147,5 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         sampling=gguf_sampling(checkpoint.config),
         tool_use_template=_template(checkpoint.config, "tokenizer.chat_template.tool_use"),
         special_tokens=_special_tokens(checkpoint.config, tokens),
+        suppressed_tokens=frozenset(keys.suppress_tokens),
     )

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from bellpull.engine.loading.weights.tokenizer_json import merges_in_order
+
 _SPACE = "\u2581"
 
 
@@ -12,12 +14,7 @@ def merges_by_score(pieces: dict[str, float]) -> list[tuple[str, str]]:
         # Among equal scores it joins the leftmost, so in a run of spaces the longest piece wins.
         order.sort(key=len, reverse=True)
         order.sort(key=pieces.__getitem__, reverse=True)
-    return [
-        (left, right)
-        for piece in order
-        for at in range(len(piece) - 1, 0, -1)
-        if (left := piece[:at]) in pieces and (right := piece[at:]) in pieces
-    ]
+    return merges_in_order(order)
 
 
 def _replace(old: str, new: str) -> dict[str, Any]:

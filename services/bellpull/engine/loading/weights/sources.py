@@ -47,4 +47,5 @@ def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.Ten
         tensor.scales.file.handle if tensor.scales else None,
         tensor.scales.offset if tensor.scales else 0,
         _codebook(tensor.type),
+        tensor.factors.floats().item() if tensor.factors else 1.0,
     )
