@@ -32,7 +32,7 @@ VERSIONS = {
     "v13": "Mistral",
 }
 SIZE = 3000
-TEXTS = [CORPUS, *ODD, "HTTPServer don't 12345 x/\n/y", "Привет, мир! 你好，世界 مرحبا नमस्ते"]  # noqa: RUF001
+TEXTS = [CORPUS, *ODD, "HTTPServer don't 12345 x/\n/y", "Привет, мир! 你好，世界 مرحبا नमस्ते"]
 WEATHER = {"type": "object", "properties": {"city": {"type": "string"}}}
 TOOLS = [
     {
