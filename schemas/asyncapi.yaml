@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Bellpull's bus
-  version: '3'
+  version: '4'
 defaultContentType: application/msgpack
 channels:
   allocator:
@@ -11,19 +11,19 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Submit'
       Snapshot:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Snapshot'
       Refusal:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Refusal'
   fromGateways:
     address: bellpull.gateways
@@ -32,13 +32,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Heartbeat'
       Cancel:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Cancel'
   status:
     address: bellpull.status
@@ -47,13 +47,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/EngineStatus'
       AllocatorStatus:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/AllocatorStatus'
   loading:
     address: bellpull.loading
@@ -62,7 +62,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/EngineLoading'
   machine:
     address: bellpull.machine.{id}
@@ -71,11 +71,23 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/CoreClaim'
     parameters:
       id:
         description: The machine's id.
+  cards:
+    address: bellpull.cards.{id}
+    messages:
+      CardPiece:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/CardPiece'
+    parameters:
+      id:
+        description: The cards's id.
   stalls:
     address: bellpull.stalls
     messages:
@@ -83,7 +95,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/StallReport'
   usage:
     address: bellpull.usage
@@ -92,7 +104,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Usage'
   engine:
     address: bellpull.engine.{id}
@@ -101,37 +113,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Placement'
       Probe:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Probe'
       Resync:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Resync'
       TilePixels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/TilePixels'
       CardRequest:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/CardRequest'
       ReportRequest:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/ReportRequest'
     parameters:
       id:
@@ -143,37 +155,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/QueueNews'
       Rejected:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Rejected'
       Frame:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Frame'
       TileRequest:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/TileRequest'
       ModelCard:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/ModelCard'
       Report:
         payload:
           type: array
           items:
-          - const: 3
+          - const: 4
           - $ref: '#/components/schemas/Report'
     parameters:
       id:
@@ -761,6 +773,34 @@ components:
       - engine
       - cores
       - threads
+    CardPiece:
+      title: CardPiece
+      description: Joined in order, the pieces are a ModelCard as it would travel
+        on the gateway's subject.
+      type: object
+      properties:
+        type:
+          enum:
+          - CardPiece
+        digest:
+          type: string
+        index:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        count:
+          type: integer
+          minimum: 1
+          maximum: 65536
+        data:
+          type: string
+          contentEncoding: base64
+      required:
+      - type
+      - digest
+      - index
+      - count
+      - data
     StallReport:
       title: StallReport
       description: A stall of one sequence. It is sent again, under the same id, while
@@ -898,7 +938,7 @@ components:
       - pixels
     CardRequest:
       title: CardRequest
-      description: Asks an engine for its model's card.
+      description: Asks an engine for a piece of its model's card.
       type: object
       properties:
         type:
@@ -907,9 +947,14 @@ components:
         gateway:
           type: string
           pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        piece:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
       required:
       - type
       - gateway
+      - piece
     ReportRequest:
       title: ReportRequest
       description: Asks an engine for a Report.

@@ -7,7 +7,7 @@ import msgspec
 
 from bellpull_schemas.messages import Message
 
-VERSION = 3
+VERSION = 4
 
 
 class DecodeError(Exception):

@@ -366,9 +366,19 @@ class Resync(Message):
 
 
 class CardRequest(Message):
-    """Asks an engine for its model's card."""
+    """Asks an engine for a piece of its model's card."""
 
     gateway: Id
+    piece: Count
+
+
+class CardPiece(Message):
+    """Joined in order, the pieces are a ModelCard as it would travel on the gateway's subject."""
+
+    digest: str
+    index: Count
+    count: Annotated[int, Meta(ge=1, le=1 << 16)]
+    data: bytes
 
 
 class Vision(Struct):

@@ -20,6 +20,10 @@ def gateway(gateway_id: str) -> str:
     return f"bellpull.gateway.{gateway_id}"
 
 
+def cards(gateway_id: str) -> str:
+    return f"bellpull.cards.{gateway_id}"
+
+
 def machine(machine_id: str) -> str:
     return f"bellpull.machine.{machine_id}"
 
@@ -35,6 +39,7 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "status": (STATUS, [m.EngineStatus, m.AllocatorStatus]),
     "loading": (LOADING, [m.EngineLoading]),
     "machine": (machine("{id}"), [m.CoreClaim]),
+    "cards": (cards("{id}"), [m.CardPiece]),
     "stalls": (STALLS, [m.StallReport]),
     "usage": (USAGE, [m.Usage]),
     "engine": (

@@ -16,21 +16,21 @@ CANCEL = {"type": "Cancel", "gateway": "g", "attempts": [1]}
 
 
 def test_a_message_is_plain_msgpack_with_its_version_first():
-    assert msgpack.unpackb(codec.encode(messages.Cancel("g", [1]))) == [3, CANCEL]
+    assert msgpack.unpackb(codec.encode(messages.Cancel("g", [1]))) == [4, CANCEL]
 
 
 def test_an_unknown_field_is_ignored():
-    assert codec.decode(msgpack.packb([3, {**CANCEL, "later": 1}])) == messages.Cancel("g", [1])
+    assert codec.decode(msgpack.packb([4, {**CANCEL, "later": 1}])) == messages.Cancel("g", [1])
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (msgpack.packb([1, CANCEL]), "version 1"),
-        (msgpack.packb([3, {"type": "Later"}]), "malformed"),
-        (msgpack.packb([3, {**CANCEL, "gateway": "a.> b"}]), "malformed"),
-        (msgpack.packb([3, {**CANCEL, "gateway": "a\n"}]), "malformed"),
-        (b"\x92\x03" + b"\x91" * 100_000, "malformed"),
+        (msgpack.packb([4, {"type": "Later"}]), "malformed"),
+        (msgpack.packb([4, {**CANCEL, "gateway": "a.> b"}]), "malformed"),
+        (msgpack.packb([4, {**CANCEL, "gateway": "a\n"}]), "malformed"),
+        (b"\x92\x04" + b"\x91" * 100_000, "malformed"),
         (b"", "malformed"),
     ],
     ids=range(6),

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from functools import partial
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.cards import cut_card
 from bellpull.bus.gateways import GatewayWatch
 from bellpull.engine.core_sharing import CoreSharing
 from bellpull.engine.executor.watchdog import FATAL_TICKS, HANG_TICKS
@@ -47,6 +48,7 @@ class Engine:
             *(model.context, kv_tokens, config.slots, config.groups, config.stages),
             started=time.time(),
         )
+        self._card_pieces = cut_card(model.card)
         publish_stall = partial(self._bus.publish, subjects.STALLS)
         self.instance = Instance(model, self._status, self._tracing, publish_stall, self._step_soon)
         self._outbox = Outbox(self._bus, self.id, model.fingerprint)
@@ -69,8 +71,8 @@ class Engine:
                 self._snapshots.start_over()
             case m.TilePixels(digest, pixels) if self.instance.encoder_queue:
                 self.instance.encoder_queue.take_pixels(digest, pixels)
-            case m.CardRequest(gateway):
-                self._bus.publish(subjects.gateway(gateway), self.instance.model.card)
+            case m.CardRequest(gateway, piece) if piece < len(self._card_pieces):
+                self._bus.publish(subjects.cards(gateway), self._card_pieces[piece])
             case m.ReportRequest():
                 task = asyncio.create_task(self._report(message))
                 self._reporting.add(task)

@@ -5,16 +5,21 @@ import logging
 import random
 import time
 
-from bellpull.bus.base import Bus
-from bellpull.bus.silence import Silence
+from bellpull.bus.base import Bus, Headers
+from bellpull.bus.cards import CardFetch
 from bellpull.gateway.errors import ApiError, bad_request, quoted, unavailable
 from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import CardRequest, EngineStatus, ModelCard, weights_of
-
-CARD_RETRY_TICKS = 7
+from bellpull_schemas.messages import (
+    CardPiece,
+    CardRequest,
+    EngineStatus,
+    Message,
+    ModelCard,
+    weights_of,
+)
 
 log = logging.getLogger(__name__)
 
@@ -32,8 +37,18 @@ class Catalog:
         self._models: dict[str, ServedModel] = {}
         self._weights: dict[str, set[str]] = {}  # that were last seen, by model
         self._cards: dict[str, ParsedCard] = {}  # these three are by digest
-        self._requested = Silence[str](CARD_RETRY_TICKS)
+        self._fetching: dict[str, CardFetch] = {}
         self._parsing: dict[str, asyncio.Task[None]] = {}
+        bus.subscribe(subjects.cards(gateway), self._on_piece)
+
+    def _on_piece(self, piece: Message, headers: Headers) -> None:
+        if not isinstance(piece, CardPiece) or piece.digest not in self._fetching:
+            return
+        if (card := self._fetching[piece.digest].add(piece)) is None:
+            self._request_card(piece.digest)
+            return
+        del self._fetching[piece.digest]
+        self._bus.deliver(subjects.gateway(self._gateway), card, {})  # which leads to `on_card`
 
     def on_card(self, card: ModelCard) -> None:
         if card.digest not in self._cards and card.digest not in self._parsing:
@@ -50,7 +65,10 @@ class Catalog:
         self.refresh()
 
     def tick(self) -> None:
-        self._requested.tick()
+        offered = {status.card for status in self._fleet.engines.values()}
+        self._fetching = {card: fetch for card, fetch in self._fetching.items() if card in offered}
+        for fetch in self._fetching.values():
+            fetch.tick()
         self.refresh()
 
     def refresh(self) -> None:
@@ -70,11 +88,14 @@ class Catalog:
             self._warn_if_mixed(name, engines)
 
     def _request_card(self, digest: str) -> None:
-        if digest in self._requested or digest in self._parsing or digest in self.broken:
+        engines = [
+            status.engine for status in self._fleet.engines.values() if status.card == digest
+        ]
+        if not engines or digest in self._parsing or digest in self.broken:
             return
-        self._requested.heard(digest)
-        engine = random.choice([s.engine for s in self._fleet.engines.values() if s.card == digest])
-        self._bus.publish(subjects.engine(engine), CardRequest(self._gateway))
+        for piece in self._fetching.setdefault(digest, CardFetch()).take_wanted():
+            request = CardRequest(self._gateway, piece)
+            self._bus.publish(subjects.engine(random.choice(engines)), request)
 
     def _warn_if_mixed(self, name: str, engines: list[EngineStatus]) -> None:
         weights = {weights_of(status.fingerprint) for status in engines}
