@@ -29,7 +29,9 @@ async def test_a_fault_between_the_last_token_and_its_record(fault):
     world.engine()
     await asyncio.sleep(0.02)
     assert scheduler.ended
-    {"kill": node.kill, "hang": node.stages.hang, "close": node.service.close}.get(fault, int)()
+    faults = {"kill": node.kill, "hang": node.stages.hang, "close": node.service.close}
+    if fault in faults:
+        faults[fault]()
     (await request).check()
     assert (request.error, request.state.totals().tokens) == (None, len(tokens))
     assert world.metric("recoveries_total") == (fault == "kill")

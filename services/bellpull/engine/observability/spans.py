@@ -69,7 +69,7 @@ class SpanWriter:
             name, at = f"stage {stage}", {names.STAGE: stage}
             child("doorbell", t.rung, t.answered, {names.TO: name, names.BUSY_MS: busy_ms})
             if stage > 0:
-                child("handoff", t.answered, t.received, {**at})
+                child("handoff", t.answered, t.received, {names.STAGE: stage})
             costs = {names.CPU_MS: _ms(t.cpu), names.USUAL_MS: _ms(analysis.usual_s[stage])}
             child("stage", t.received, t.finished, {**at, **costs})
             for f in t.fetches:

@@ -34,8 +34,9 @@ class Speculator:
         self._most = min(settings.most, MOST_DRAFTS)
         self._cost = WindowCost.of(warm_up)
         self._lookups: defaultdict[Sequence, PromptLookup] = defaultdict(PromptLookup)
-        draft = settings.draft
-        self._model = draft and DraftModel(draft, self._cost, self._most, vocabulary, wake)
+        self._model = None
+        if settings.draft:
+            self._model = DraftModel(settings.draft, self._cost, self._most, vocabulary, wake)
 
     def _least_chance(self, rows: int) -> float:
         """The fuller a window, the more a row costs beside the tokens that it gives anyway."""
