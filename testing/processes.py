@@ -31,8 +31,16 @@ def wait_for(look, what="it", timeout_s=60.0):
 
 
 def free_port():
+    """A port that stays free until its server starts.
+
+    A closed connection is left on it. For a minute the kernel then gives the port to nobody who
+    asks for any port, while a server that names it, with SO_REUSEADDR, gets it.
+    """
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+        address = listener.getsockname()
+        with socket.create_connection(address):
+            listener.accept()[0].close()
+        return address[1]
 
 
 def is_healthy(url):
