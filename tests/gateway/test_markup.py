@@ -13,16 +13,21 @@ from bellpull.gateway.http.body import validated
 from bellpull.gateway.http.openai.routes import ChatCompletionBody
 from bellpull.gateway.output.markup.base import ExpectedReply, MarkupParser, ReplyStart, Tool
 from bellpull.gateway.output.markup.parts import extend
+from bellpull.gateway.output.processor import OutputOptions, OutputProcessor
 from bellpull.gateway.prompt.chat import render
 from bellpull.gateway.prompt.model import ParsedCard
 from bellpull.gateway.text.json_schema import loose_value
+from bellpull.gateway.text.tokenizer import Tokenizer
 from testing.api import user
 from testing.paced_model import paced_card
+from tests.support.parrot import byte_card
 from tests.support.templates import MARKERS, TEMPLATES
 
 TYPES = {"text": "string", "n": "integer", "on": "boolean", "list": "array", "map": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
 TOOLS = (Tool("look", "Looks.", SCHEMA), Tool("look_up", "Looks up.", SCHEMA))
+
+BYTES = Tokenizer(byte_card())
 
 WORDS = st.text('ab1 \n"\\{}[]<>,:é🦊', max_size=12)
 PROSE = st.text("ab \n<[é", max_size=12).map(lambda text: f"A{text}.")
@@ -198,6 +203,58 @@ def test_what_the_request_allows_decides_how_a_reply_is_read():
     assert read(hermes, '["</think>"]', answer={"json_schema": {}})[1] == '["</think>"]'
     inline = read(hermes, "<think>Hm.</think>A", inlines_reasoning=True)
     assert inline == ("", "<think>\nHm.\n</think>\n\nA", [])
+
+
+def processed(name, text, stops, **expected):
+    """Through the whole output path, with one token for each byte."""
+    options = OutputOptions(
+        BYTES,
+        card_of(TEMPLATES[name]).markup,
+        stops,
+        ExpectedReply(**{"tools": TOOLS, **expected}),
+    )
+    output = OutputProcessor(0, options)
+    for byte in text.encode():
+        if not output.is_stopped:
+            output.add(byte, None, is_end=False)
+    output.finish(at_end_of_text=not output.is_stopped)
+    return [tuple(part) for part in output.delta.parts], output.delta.finish, output.delta.stop
+
+
+@pytest.mark.parametrize("name", TEMPLATES)
+def test_a_stop_string_cuts_neither_reasoning_nor_a_call(name):
+    turn = calling([("look", {"text": "the END\n"})], reasoning_content="No END yet.\n\nSo.")
+    text = reply_as_written(TEMPLATES[name], turn)[0].removesuffix("</s>")
+    unstopped = processed(name, text, ())
+    assert "END" in unstopped[0][-1][1]
+    assert processed(name, text, ("END", "\n", "look")) == unstopped
+
+
+CALL = '<tool_call>{"name": "look"}</tool_call>'
+CALLED = [("call", "look"), ("arguments", "{}")]
+
+
+@pytest.mark.parametrize(
+    ("text", "stop", "parts", "ending"),
+    [
+        ("<think>END</think>\n\nA END b", "END", [("reasoning", "END"), ("content", "A ")], "END"),
+        ("<think>a\nb</think>\n\nA\nb", "\n", [("reasoning", "a\nb"), ("content", "A")], "\n"),
+        ("A\n\n\n\n", "\n\n", [("content", "A")], "\n\n"),
+        ("\nA", "\n", [], "\n"),
+        ("A EN", "END", [("content", "A EN")], ""),
+        (f"EN{CALL}D", "END", [("content", "EN"), *CALLED, ("content", "D")], None),
+        (f"{CALL}A END b", "END", [*CALLED, ("content", "A ")], None),
+        ("<think>Hm.</think>A", "</think>", [("reasoning", "Hm.")], "</think>"),
+    ],
+)
+def test_a_stop_string_ends_the_answer(text, stop, parts, ending):
+    finish = ("tool_calls", "") if ending is None else ("stop", ending)
+    assert processed("Hermes", text, (stop,)) == (parts, *finish)
+
+
+def test_a_stop_string_spares_reasoning_that_is_shown_in_the_content():
+    parts, *_ = processed("Hermes", "<think>END</think>A END", ("END",), inlines_reasoning=True)
+    assert parts == [("content", "<think>\nEND\n</think>\n\nA ")]
 
 
 def test_a_last_turn_of_the_assistants_is_continued():

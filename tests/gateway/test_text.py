@@ -16,6 +16,7 @@ from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.output.detokenizer import Detokenizer
+from bellpull.gateway.output.stops import StopFinder
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text import chunks, special_tokens
 from bellpull.gateway.text.tokenizer import Tokenizer
@@ -104,9 +105,9 @@ def test_text_ends_at_the_first_complete_stop_however_it_was_cut(text, stops, cu
         if lengths := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(lengths)]
             break
-    data, stream = text.encode(), Detokenizer(stops)
-    pieces = [stream.add(data[a:b]) for a, b in pairwise([0, *sorted(cuts), 200])]
-    assert "".join(pieces) + stream.add(b"", is_last=True) == expected
+    data, stream, finder = text.encode(), Detokenizer(), StopFinder(stops)
+    pieces = [finder.add(stream.add(data[a:b])) for a, b in pairwise([0, *sorted(cuts), 200])]
+    assert "".join(pieces) + finder.add("", is_last=True) == expected
 
 
 def test_the_template_renders_as_transformers_does(smol):

@@ -34,7 +34,7 @@ TEMPLATE = (
 )
 
 
-def _card(vision):
+def byte_card(vision=None):
     pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
     tokenizer = Tokenizer(models.BPE(pieces, [], byte_fallback=True))
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
@@ -89,7 +89,7 @@ def main():
     paced = paced_model(SchedulerConfig(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
     parrot = replace(
         paced,
-        card=_card(args.vision),
+        card=byte_card(args.vision),
         eos_tokens=frozenset([END]),
         context=CONTEXT,
         executor=Parrot(paced.executor),

@@ -7,6 +7,7 @@ from msgspec import Struct
 from bellpull.gateway.output.detokenizer import Detokenizer
 from bellpull.gateway.output.markup.base import ExpectedReply, Markup, MarkupParser, ReplyStart
 from bellpull.gateway.output.markup.parts import Part, extend
+from bellpull.gateway.output.stops import StopFinder
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas.messages import Logprob
 
@@ -49,10 +50,16 @@ class OutputProcessor:
         self.is_stopped = False  # by a stop string, or by markup that ends the turn
         self._tokenizer = tokenizer
         starts_text = expected is not None and expected.begins is ReplyStart.FREELY
-        self._text = Detokenizer(stops, starts_text and tokenizer.pads_first_word)
+        self._text = Detokenizer(starts_text and tokenizer.pads_first_word)
         self._prompt_text = Detokenizer()
         markers = markup.markers(expected) if expected else ()
-        self._parser = MarkupParser(markup, expected) if expected and markers else None
+        self._parser = None
+        if expected and markers:
+            # A stop such as "</think>" is meant for the markup, which is no part of the answer.
+            in_answer = [stop for stop in stops if not any(m in stop for m in markers)]
+            stops = tuple(stop for stop in stops if stop not in in_answer)
+            self._parser = MarkupParser(markup, expected, in_answer)
+        self._stops = StopFinder(stops)
         self._markers = set(tokenizer.whole_tokens(markers).values())
 
     def take_delta(self) -> Delta:
@@ -71,22 +78,25 @@ class OutputProcessor:
         # A special token has no text, unless the parser must see it.
         if is_end or (token in self._tokenizer.special_tokens and token not in self._markers):
             return
-        text, parser = self._text.add(self._tokenizer.bytes_of(token)), self._parser
-        if parser:
+        text = self._stops.add(self._text.add(self._tokenizer.bytes_of(token)))
+        if parser := self._parser:
             extend(self.delta.parts, parser.add(text))
             self.reasoning_tokens += parser.out.is_reasoning
         else:
             self.delta.text += text
-        self.is_stopped = bool(self._text.stopped or (parser and parser.is_done))
+        self.is_stopped = bool(self._stops.found or (parser and parser.is_done))
 
     def finish(self, at_end_of_text: bool) -> None:
-        delta, parser, text = self.delta, self._parser, self._text.add(b"", is_last=True)
-        delta.stop = self._text.stopped
-        is_complete = at_end_of_text or (parser is not None and parser.is_done)
-        delta.finish = "stop" if is_complete or delta.stop else "length"
+        delta, parser, is_complete = self.delta, self._parser, at_end_of_text
+        text = self._stops.add(self._text.add(b"", is_last=True), is_last=True)
+        delta.stop = self._stops.found
         if parser is None:
             delta.text += text
         else:
+            is_complete = is_complete or parser.is_done
             extend(delta.parts, parser.add(text, is_last=True))
-            if is_complete and parser.out.calls and not delta.stop:
+            if parser.out.calls and is_complete and not delta.stop:
                 delta.finish = "tool_calls"
+                return
+            delta.stop = delta.stop or parser.out.stop
+        delta.finish = "stop" if is_complete or delta.stop else "length"

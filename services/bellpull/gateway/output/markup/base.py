@@ -1,6 +1,7 @@
 """The interface of a markup: one model family's way to write reasoning and tool calls."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
@@ -49,11 +50,12 @@ class ExpectedReply:
 
 
 class MarkupReader(Scanner):
-    def __init__(self, expected: ExpectedReply) -> None:
+    def __init__(self, expected: ExpectedReply, stops: Sequence[str]) -> None:
         super().__init__()
         self.expected = expected
         self.tools = {tool.name: tool for tool in expected.tools}
-        self.out = PartCollector(None if expected.is_parallel else 1, expected.inlines_reasoning)
+        max_calls = None if expected.is_parallel else 1
+        self.out = PartCollector(max_calls, expected.inlines_reasoning, stops)
 
 
 class Markup(ABC):
@@ -90,11 +92,11 @@ class Markup(ABC):
 class MarkupParser:
     """Takes one reply apart as it arrives."""
 
-    def __init__(self, markup: Markup, expected: ExpectedReply) -> None:
-        self._reader = MarkupReader(expected)
+    def __init__(self, markup: Markup, expected: ExpectedReply, stops: Sequence[str] = ()) -> None:
+        self._reader = MarkupReader(expected, stops)
         self._reading = markup.read(self._reader)
         self.out = self._reader.out
-        self.is_done = False  # the markup says that the turn is over
+        self.is_done = False  # the markup or a stop string says that the turn is over
 
     def add(self, text: str, is_last: bool = False) -> list[Part]:
         if self.is_done:

@@ -1,9 +1,10 @@
 """The parts of a chat reply: content, reasoning, and tool calls with their arguments."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
+
+from bellpull.gateway.output.stops import StopFinder
 
 Kind = Literal["content", "reasoning", "call", "arguments"]
 
@@ -22,34 +23,66 @@ def extend(parts: list[Part], more: Iterable[Part]) -> None:
             parts.append(part)
 
 
-@dataclass(slots=True)
 class _Prose:
-    has_begun: bool = False
-    follows_markup: bool = False
-    blank: str = ""  # held back, because white space beside markup belongs to the markup
+    """White space beside markup belongs to the markup, so it is held until words follow."""
+
+    def __init__(self, stops: Sequence[str] = (), follows_markup: bool = False) -> None:
+        self.stops = StopFinder(stops)
+        self._follows_markup = follows_markup
+        self._has_begun = False
+        self._before = ""  # white space since the start or since markup, which no stop has seen
+        self._after = ""  # white space since the last word
+
+    def _without_last_blanks(self, text: str) -> str:
+        words = text if self.stops.found else text.rstrip()
+        if not words and not self.stops.found:
+            self._after += text
+            return ""
+        ready, self._after = self._after + words, text[len(words) :]
+        return ready
 
     def add(self, text: str) -> str:
-        if not (words := text.rstrip()):
-            self.blank += text
+        if self._follows_markup or not self._has_begun:
+            self._before += text
+            if not text.strip():
+                return ""
+            text, self._before = self._before, ""
+            if self._follows_markup and not self._has_begun:
+                text = text.lstrip()
+            self._has_begun, self._follows_markup = True, False
+        return self._without_last_blanks(self.stops.add(text))
+
+    def pause(self) -> str:
+        """Markup follows, so what looked like the start of a stop string was none."""
+        self._follows_markup = True
+        return self._without_last_blanks(self.stops.add("", is_last=True))
+
+    def end(self) -> str:
+        if self._follows_markup:
             return ""
-        ready, self.blank = self.blank + words, text[len(words) :]
-        if self.follows_markup and not self.has_begun:
-            ready = ready.lstrip()
-        self.has_begun, self.follows_markup = True, False
-        return ready
+        return self._after + self.stops.add(self._before, is_last=True)
 
 
 class PartCollector:
-    def __init__(self, max_calls: int | None, inlines_reasoning: bool) -> None:
+    """`stops` end the answer only: in reasoning or in a call they would leave it broken."""
+
+    def __init__(
+        self, max_calls: int | None, inlines_reasoning: bool, stops: Sequence[str] = ()
+    ) -> None:
         self.parts: list[Part] = []
         self.calls = 0
-        self.is_full = False  # a call too many has begun, and the reply is over
+        self.is_full = False  # by a stop string, or by a call too many: the reply is over
         self.is_reasoning = False
         self._max_calls = max_calls
         self._inlines_reasoning = inlines_reasoning
         self._is_in_tags = False
-        self._content = _Prose()
+        self._content = _Prose(stops)
         self._reasoning = _Prose(follows_markup=True)
+
+    @property
+    def stop(self) -> str:
+        """The stop string that ended the answer."""
+        return self._content.stops.found
 
     def _add(self, kind: Kind, text: str) -> None:
         if not text or self.is_full:
@@ -62,7 +95,9 @@ class PartCollector:
         self.parts.append(Part("content" if self._is_in_tags else kind, text))
 
     def content(self, text: str) -> None:
-        self._add("content", self._content.add(text))
+        if not self.is_full:
+            self._add("content", self._content.add(text))
+            self.is_full = bool(self.stop)
 
     def reasoning(self, text: str) -> None:
         self.is_reasoning = True
@@ -70,7 +105,7 @@ class PartCollector:
 
     def markup(self) -> None:
         self.is_reasoning = False
-        self._content.follows_markup = True
+        self._add("content", self._content.pause())
 
     def call(self, name: str) -> None:
         self.markup()
@@ -86,5 +121,4 @@ class PartCollector:
         self._add("arguments", json.dumps(text, ensure_ascii=False)[1:-1])
 
     def end(self) -> None:
-        if not self._content.follows_markup:
-            self._add("content", self._content.blank)
+        self._add("content", self._content.end())

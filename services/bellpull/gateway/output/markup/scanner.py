@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
 
-from bellpull.gateway.output.detokenizer import partial_match_start
+from bellpull.gateway.output.stops import partial_match_start
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
