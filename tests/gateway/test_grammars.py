@@ -176,7 +176,7 @@ async def test_a_strict_tool_leaves_the_model_free_to_talk(tiny, name):
 
 
 async def test_only_a_strict_tool_must_have_a_schema_that_can_be_enforced(tiny):
-    tags = {"type": "array", "uniqueItems": True, "maxItems": 0}
+    tags = {"type": "array", "uniqueItems": True, "items": False}
     function = {"name": "f", "parameters": {"properties": {"tags": tags}, "required": ["tags"]}}
     asked = {"messages": user("a"), "tool_choice": "required", "parallel_tool_calls": False}
     async with stack(tiny) as client:

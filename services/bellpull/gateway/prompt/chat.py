@@ -152,9 +152,10 @@ def _constrained(
     if expected.answer and not markup.markers(expected):
         return expected, serialized(expected.answer)
     tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
+    expected = replace(expected, tools=tuple(tight))
     lark = Lark(card.tokenizer.whole_tokens(markup.markers(expected)))
     try:
-        grammars = lark.finish(markup.grammar(lark, replace(expected, tools=tuple(tight))))
+        grammars = lark.finish(markup.grammar(lark, expected))
         if problem := problem_with(*grammars):
             message = f"the tools' schemas cannot be enforced: {problem}; simplify them"
             raise bad_request(message, "tools", "invalid_grammar")

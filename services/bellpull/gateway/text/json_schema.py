@@ -18,9 +18,15 @@ _TYPES: dict[type, str] = {
     dict: "object",
     type(None): "null",
 }
-_COMBINERS = ("anyOf", "oneOf", "allOf")
+TYPES = tuple(_TYPES.values())
+# Hand-written schemas often have Python's names, and Gemini's have capitals.
+_TYPE_NAMES = {kind.__name__.lower(): (name,) for kind, name in _TYPES.items()} | {
+    **{name: (name,) for name in TYPES},
+    **dict.fromkeys(("number", "float"), ("number", "integer")),
+    "any": TYPES,
+}
 _LONGEST_LITERAL = 10_000
-_MAX_HOPS = 64
+_MAX_REFERENCES = 256
 # The white space in constrained JSON: enough to indent, and too little for a model to be stuck in.
 _BLANKS = r"[ ]|\n[ \t]{0,32}"
 
@@ -33,6 +39,13 @@ class Member(NamedTuple):
 
 def type_of(value: Any) -> str:
     return _TYPES[type(value)]
+
+
+def types_named(given: Any) -> frozenset[str]:
+    """For the value of `type`. It is empty if any name is unknown."""
+    names = given if isinstance(given, list) else [given]
+    found = [_TYPE_NAMES.get(name.lower() if isinstance(name, str) else "", ()) for name in names]
+    return frozenset().union(*found) if all(found) else frozenset()
 
 
 def loose_value(text: str) -> Any:
@@ -50,30 +63,34 @@ def _listed(schema: Schema, key: str) -> list[Any]:
     return found if isinstance(found := schema.get(key), list) else []
 
 
-def _target(reference: str, root: Schema) -> Any:
-    found: Any = root
-    for step in unquote(reference).split("/")[1:]:
+def at_pointer(root: Any, pointer: str) -> Any:
+    """Follows a JSON pointer such as "#/$defs/Name". It is None where that leads nowhere."""
+    for step in unquote(pointer).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
-    return found
+        if isinstance(root, list):
+            root = {str(index): item for index, item in enumerate(root)}
+        root = root.get(key) if isinstance(root, dict) else None
+    return root
 
 
 def _alternatives(schema: Any, root: Schema, seen: set[str]) -> Iterator[Schema]:
+    if schema is False:
+        return
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(reference := schema.get("$ref"), str):
-        if reference not in seen and len(seen) < _MAX_HOPS:
+        if reference not in seen and len(seen) < _MAX_REFERENCES:
             seen.add(reference)
-            yield from _alternatives(_target(reference, root), root, seen)
+            yield from _alternatives(at_pointer(root, reference), root, seen)
     elif values := [schema["const"]] if "const" in schema else _listed(schema, "enum"):
         yield from ({"type": type_of(value), "const": value} for value in values)
     elif options := _listed(schema, "anyOf") + _listed(schema, "oneOf"):
         for option in options:
             yield from _alternatives(option, root, seen)
-    elif len(parts := _listed(schema, "allOf")) == 1:
+    elif (parts := _listed(schema, "allOf")) and "type" not in schema:
         yield from _alternatives(parts[0], root, seen)
     else:
-        given = _listed(schema, "type") or [schema.get("type")]
-        kinds = [kind for kind in _TYPES.values() if kind in given] or _TYPES.values()
+        given = types_named(schema.get("type")) or TYPES
+        kinds = (k for k in TYPES if k in given and (k != "integer" or "number" not in given))
         yield from ({**schema, "type": kind} for kind in kinds)
 
 
@@ -82,42 +99,12 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
     return list(_alternatives(schema, root, set()))
 
 
-def members(schema: Schema, root: Schema) -> list[Member]:
-    found = next((o for o in alternatives(schema, root) if o["type"] == "object"), {})
-    listed, required = found.get("properties"), _listed(found, "required")
+def members(option: Schema) -> list[Member]:
+    """Of one of the `alternatives`."""
+    listed, required = option.get("properties"), _listed(option, "required")
     listed = listed if isinstance(listed, dict) else {}
-    keys = dict.fromkeys([*listed, *(key for key in required if isinstance(key, str))])
-    return [Member(k, listed.get(k, {}), k in required) for k in keys if listed.get(k) is not False]
+    return [Member(k, inner, k in required) for k, inner in listed.items() if inner is not False]
 
 
-def _closed(schema: Any) -> Any:
-    if not isinstance(schema, dict):
-        return schema
-    listed = schema.get("properties")
-    if listed and any(key in schema for key in (*_COMBINERS, "$ref")):
-        return schema  # its other keys are described elsewhere
-    found = dict(schema)
-    for key, value in schema.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            found[key] = {name: _closed(inner) for name, inner in value.items()}
-        elif key in ("anyOf", "oneOf", "prefixItems") and isinstance(value, list):
-            found[key] = [_closed(inner) for inner in value]
-        elif key in ("items", "additionalProperties"):
-            found[key] = _closed(value)
-    is_whole = isinstance(listed, dict) and all(
-        str(k) in listed for k in _listed(schema, "required")
-    )
-    if listed and is_whole and "minProperties" not in schema:
-        found.setdefault("additionalProperties", False)
-    return found
-
-
-def closed(schema: Any) -> Any:
-    """Forbids keys that the schema neither lists nor asks for, as a model would make them up."""
-    return schema if '"allOf"' in json.dumps(schema) else _closed(schema)
-
-
-def from_schema(schema: Any, is_lenient: bool = False) -> Grammar:
-    """A lenient grammar leaves out the keywords that cannot be enforced."""
-    options = {"whitespace_pattern": _BLANKS, "lenient": is_lenient, "coerce_one_of": is_lenient}
-    return {"json_schema": {**schema, "x-guidance": options}}
+def from_schema(schema: Schema) -> Grammar:
+    return {"json_schema": {**schema, "x-guidance": {"whitespace_pattern": _BLANKS}}}

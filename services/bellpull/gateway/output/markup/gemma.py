@@ -3,12 +3,22 @@
 import json
 
 from bellpull.gateway.output.markup.base import NAME, MarkupReader, Tool
-from bellpull.gateway.output.markup.lark import Lark
+from bellpull.gateway.output.markup.lark import Lark, matching
 from bellpull.gateway.output.markup.scanner import Reading
 from bellpull.gateway.output.markup.tagged import Tagged
 from bellpull.gateway.text.json_schema import Schema, alternatives, loose_value, members
 
 _QUOTE = '<|"|>'
+# A key is bare, so it cannot hold the signs that would end it.
+_KEY = r'/[^{}\[\],:"<\s]+/'
+_NAME = r"/[\w.-]+/"
+
+
+def _several(item: str, least: int, most: int | None) -> str:
+    """With commas between them. `least` is 1 or more."""
+    if most in (0, 1):
+        return item * (most or 0)
+    return f'{item} ("," {item}){{{least - 1},{most - 1 if most else ""}}}'
 
 
 class _Values:
@@ -42,19 +52,34 @@ class _Values:
 
     def _items(self, option: Schema) -> str:
         least, most = option.get("minItems", 0), option.get("maxItems")
-        if most == 0:
-            return ""
-        item = self.of(option.get("items", {}))
-        more = f'("," {item}){{{max(0, least - 1)},{most - 1 if most else ""}}}'
-        items = item if most == 1 else f"{item} {more}"
-        return items if least else f"({items})?"
+        prefix = [self.of(item) for item in option.get("prefixItems", [])][:most]
+        rest = None if most is None else most - len(prefix)
+        items = _several(self.of(option.get("items", {})), max(1, least - len(prefix)), rest)
+        for index in reversed(range(len(prefix))):
+            later = f'"," {items}' if index + 1 < least else f'("," {items})?'
+            items = self._lark.any_of([f"{prefix[index]} {later}" if items else prefix[index]])
+        return items if least or not items else f"({items})?"
+
+    def _unlisted_members(self, option: Schema) -> str:
+        """Of an object that is a map."""
+        lark, patterns = self._lark, option.get("patternProperties", {})
+        keys = [(matching(pattern), schema) for pattern, schema in patterns.items()]
+        other = " & ".join([_NAME, *(f"~{key}" for key, _ in keys)])
+        keys.append((other, option.get("additionalProperties", {})))
+        barred = "".join(f" & ~{lark.literal(key)}" for key in option.get("properties", {}) if key)
+        options = [
+            lark.lexeme(f'({_KEY} & {key}{barred}) ":"') + f" {self.of(schema)}"
+            for key, schema in keys
+            if schema is not False
+        ]
+        least, most = option.get("minProperties", 0), option.get("maxProperties")
+        listed = _several(lark.any_of(options), max(1, least), most) if options else ""
+        return listed if least or not listed else f"({listed})?"
 
     def _members(self, option: Schema) -> str:
-        lark, others = self._lark, option.get("additionalProperties", {})
-        listed = sorted(members(option, self._root), key=lambda member: member.key.lower())
-        if not listed and others is not False:
-            member = lark.any_of([f"/[A-Za-z_][A-Za-z0-9_-]*:/ {self.of(others)}"])
-            return f'({member} ("," {member})*)?'
+        lark = self._lark
+        if not (listed := sorted(members(option), key=lambda member: member.key.lower())):
+            return self._unlisted_members(option)
         first = later = '""'  # the members from here on: with none before them, and with some
         for key, schema, is_required in reversed(listed):
             here = f"{lark.literal(f'{key}:')} {self.of(schema)} {later}"

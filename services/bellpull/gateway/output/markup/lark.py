@@ -5,8 +5,11 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import count
 
+from llguidance import regex_to_lark
+
 from bellpull.gateway.errors import ApiError, bad_request
 from bellpull.gateway.text.json_schema import Grammar, Schema, from_schema
+from bellpull.gateway.text.regexes import whole_match
 
 MAX_CHARACTERS = 1 << 20
 
@@ -18,6 +21,31 @@ def too_large() -> ApiError:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def matching(pattern: str) -> str:
+    """The strings in which a schema's pattern is found."""
+    return f"/{regex_to_lark(whole_match(pattern), 'dw')}/"
+
+
+def _lacking(marker: str) -> str:
+    """The strings without `marker`, whose first character does not come again in it.
+
+    Lark has `~` for this, but beside a limit on the length that exhausts the lexer.
+    """
+    first, *middle, last = (re.sub(r"([^\w<>])", r"\\\1", character) for character in marker)
+    after_first = f"([^{first}{last}][^{first}]*)?"
+    for character in reversed(middle):
+        after_first = f"([^{first}{character}][^{first}]*|{character}{after_first})?"
+    return f"/[^{first}]*({first}{after_first})*/"
+
+
+def _string(without: str, schema: Schema) -> str:
+    terms = [_lacking(without)]
+    if schema.keys() & {"minLength", "maxLength"}:
+        terms.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
+    terms += (matching(s["pattern"]) for s in (schema, *schema.get("allOf", ())) if "pattern" in s)
+    return " & ".join(terms)
 
 
 class Lark:
@@ -51,21 +79,19 @@ class Lark:
         tokens = self._tokens
         return " ".join(f"<[{tokens[t]}]>" if t in tokens else _quoted(t) for t in texts if t)
 
-    def _without(self, marker: str, lengths: Schema) -> str:
-        most = lengths.get("maxLength", "")
-        pattern = re.sub(r"([^\w<>])", r"\\\1", marker)
-        return f"/(?s:.){{{lengths.get('minLength', 0)},{most}}}/ & ~/(?s:.*){pattern}(?s:.*)/"
+    def lexeme(self, expression: str) -> str:
+        return self.define(self.new_name().upper(), expression)
 
     def text(self, without: str) -> str:
-        return self.define(self.new_name().upper(), self._without(without, {}))
+        return self.lexeme(_string(without, {}))
 
-    def text_then(self, end: str, lengths: Schema | None = None, without: str = "") -> str:
-        """Any text and then `end`. The text may not hold `without`, which is `end` by default."""
-        text = self._without(without or end, lengths or {})
+    def text_then(self, end: str, string: Schema | None = None, without: str = "") -> str:
+        """Text that fits the schema `string` and holds no `without` (or no `end`), then `end`."""
+        text = _string(without or end, string or {})
         if end in self._tokens:
-            return f"{self.define(self.new_name().upper(), text)} {self.literal(end)}"
+            return f"{self.lexeme(text)} {self.literal(end)}"
         # One lexeme, because a greedy lexer would take the start of `end` for more text.
-        return self.define(self.new_name().upper(), f"({text}) {_quoted(end)}")
+        return self.lexeme(f"({text}) {_quoted(end)}")
 
     def include(self, grammar: Grammar) -> str:
         self._grow(len(json.dumps(grammar)))
@@ -74,9 +100,9 @@ class Lark:
 
     def json(self, schema: Schema, root: Schema | None = None) -> str:
         """`root` is the schema that this one is a part of."""
-        if root and "$ref" in json.dumps(schema):
-            schema = {key: root[key] for key in ("$defs", "definitions") if key in root} | schema
-        return self.include(from_schema(schema, is_lenient=True))
+        if root and "$defs" in root and '"$ref"' in json.dumps(schema):
+            schema = {"$defs": root["$defs"], **schema}
+        return self.include(from_schema(schema))
 
     def finish(self, start: str) -> list[Grammar]:
         return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._included]

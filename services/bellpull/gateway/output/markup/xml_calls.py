@@ -1,6 +1,7 @@
 """The calls of Qwen3.5 and Qwen3-Coder, whose arguments have no types but their schema's."""
 
 import json
+from collections import defaultdict
 from typing import Any
 
 from bellpull.gateway.output.markup.base import NAME, MarkupReader, Tool
@@ -40,7 +41,10 @@ class Xml(Tagged):
             return
         out, comma = reader.out, ""
         root = reader.tools.get(name, Tool(name)).parameters
-        schemas = {member.key: member.schema for member in members(root, root)}
+        schemas = defaultdict(list)
+        for option in alternatives(root, root):
+            for member in members(option):
+                schemas[member.key].append(member.schema)
         out.call(name)
         out.arguments("{")
         while (yield from self._has_parameter(reader)):
@@ -48,7 +52,7 @@ class Xml(Tagged):
             yield from reader.take(">")
             yield from reader.take("\n")
             out.arguments(f"{comma}{json.dumps(key, ensure_ascii=False)}: ")
-            types = {option["type"] for option in alternatives(schemas.get(key), root)}
+            types = {option["type"] for option in alternatives({"anyOf": schemas[key]}, root)}
             if not (yield from self._read_value(reader, types)):
                 return
             comma = ", "
@@ -80,12 +84,17 @@ class Xml(Tagged):
             return lark.literal(option["const"] + end)
         return lark.text_then(end, option, without=_END)
 
-    def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        root = tool.parameters
-        steps = [lark.literal(f"\n{_FUNCTION}{tool.name}>\n")]
-        for key, schema, is_required in members(root, root):
+    def _parameters_grammar(self, lark: Lark, arguments: Schema, root: Schema) -> str:
+        steps = []
+        for key, schema, is_required in members(arguments):
             options = alternatives(schema, root)
             value = lark.any_of(self._value_grammar(lark, option, root) for option in options)
             start = lark.literal(f"{_PARAMETER}{key}>\n")
             steps.append(f"{start} {value}" if is_required else f"({start} {value})?")
         return " ".join([*steps, lark.literal("</function>\n", "</tool_call>")])
+
+    def call_grammar(self, lark: Lark, tool: Tool) -> str:
+        root = tool.parameters
+        options = (self._parameters_grammar(lark, o, root) for o in alternatives(root, root))
+        start = lark.literal(f"\n{_FUNCTION}{tool.name}>\n")
+        return f"{start} {lark.any_of(options)}"

@@ -13,17 +13,27 @@ import threading
 from llguidance import LLMatcher
 
 from bellpull.gateway.prompt.grammars.gbnf import to_lark
+from bellpull.gateway.prompt.grammars.schemas.canonical import canonical
+from bellpull.gateway.text.json_schema import from_schema
 from bellpull.workers import child
 
 LIMIT_S = 2.0  # of processor time
 STACK_BYTES = 1 << 20
 MEMORY_BYTES = 2 << 30
+MAX_CANONICAL_CHARACTERS = 1 << 20
 
 
 def _answer(task: str, text: str) -> tuple[str, str]:
-    """The grammar as Lark if the task is "convert", and what is wrong with it, if anything."""
+    """The converted text, if the task has one, and what is wrong with it, if anything."""
     try:
-        return (to_lark(text), "") if task == "convert" else ("", LLMatcher.validate_grammar(text))
+        if task == "check":
+            return "", LLMatcher.validate_grammar(text)
+        if task == "gbnf":
+            return to_lark(text), ""
+        schema = canonical(json.loads(text), is_strict=task == "strict schema")
+        if len(written := json.dumps(schema)) > MAX_CANONICAL_CHARACTERS:
+            return "", f"its choices multiply out to over {MAX_CANONICAL_CHARACTERS} characters"
+        return written, LLMatcher.validate_grammar(json.dumps({"grammars": [from_schema(schema)]}))
     except RecursionError:
         return "", "it is nested too deeply"
     except BaseException as error:  # a panic in Rust is not an Exception

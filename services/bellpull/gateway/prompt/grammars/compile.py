@@ -12,12 +12,14 @@ from llguidance import regex_to_lark
 
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request
 from bellpull.gateway.text import json_text
-from bellpull.gateway.text.json_schema import Grammar, Schema, closed, from_schema
+from bellpull.gateway.text.json_schema import Grammar, Schema, from_schema
 from bellpull.gateway.worker import WorkerPool
 
 MAX_CHARACTERS = {"schema": 256 << 10, "GBNF grammar": 64 << 10, "regex": 64 << 10}
 
 CHECKER = WorkerPool("bellpull.gateway.prompt.grammars.checker", "for their grammars to be checked")
+
+_KEY_SOURCES = {"additionalProperties", "patternProperties", "$ref", "allOf", "anyOf", "oneOf"}
 
 GrammarKind = Literal["schema", "GBNF grammar", "regex"]
 
@@ -35,7 +37,7 @@ def serialized(*grammars: Grammar) -> str:
     return json.dumps({"grammars": grammars})
 
 
-def _ask(task: Literal["convert", "check"], text: str) -> tuple[str, str]:
+def _ask(task: Literal["check", "gbnf", "schema", "strict schema"], text: str) -> tuple[str, str]:
     """Returns the checker's result, and what it found wrong, in one line."""
     if (answer := CHECKER.ask(json.dumps([task, text]).encode())) is None:
         message = "the grammar or schema takes too much time or memory to compile; simplify it"
@@ -56,19 +58,15 @@ def _unusable(kind: GrammarKind, param: str, problem: object) -> ApiError:
 
 @functools.lru_cache(64)
 def _compiled(kind: GrammarKind, text: str, param: str) -> Grammar:
-    if kind == "schema":
-        grammar = from_schema(json.loads(text))
-    elif kind == "regex":
-        grammar = {"lark_grammar": f"start: /{regex_to_lark(text, 'dw')}/"}
+    if kind == "regex":
+        result, problem = f"start: /{regex_to_lark(text, 'dw')}/", ""
     else:
-        lark, problem = _ask("convert", text)
-        if problem:
-            raise _unusable(kind, param, problem)
-        grammar = {"lark_grammar": lark}
-    if problem := problem_with(grammar):
+        result, problem = _ask("strict schema" if kind == "schema" else "gbnf", text)
+    if kind == "schema" and not problem:
+        return from_schema(json.loads(result))
+    grammar = {"lark_grammar": result}
+    if problem := problem or problem_with(grammar):
         raise _unusable(kind, param, problem)
-    if kind == "schema" and not problem_with(tight := from_schema(closed(json.loads(text)))):
-        return tight
     return grammar
 
 
@@ -94,11 +92,15 @@ def compiled(given: GrammarSource) -> Grammar:
 def enforceable(parameters: Schema, is_strict: bool, param: str) -> Schema:
     """A tool's schema, or as much of it as a grammar can hold a model to."""
     schema = {**parameters, "type": "object"}
-    if schema.get("properties", None if parameters else {}) == {}:
-        schema.setdefault("additionalProperties", False)
+    if (
+        not schema.keys() & _KEY_SOURCES
+        and schema.get("properties", None if parameters else {}) == {}
+    ):
+        schema["additionalProperties"] = False  # a tool that takes no arguments
     if is_strict:
         return dict(compiled(GrammarSource("schema", schema, param))["json_schema"])
-    is_small = len(json.dumps(schema)) <= MAX_CHARACTERS["schema"]
-    if is_small and not problem_with(from_schema(tight := closed(schema), is_lenient=True)):
-        return dict(tight)
+    if len(text := json.dumps(schema)) <= MAX_CHARACTERS["schema"]:
+        result, problem = _ask("schema", text)
+        if not problem and (found := json.loads(result)):
+            return dict(found)
     return {"type": "object"}
