@@ -1,5 +1,8 @@
 """Replies for llama-server's /completion and /completions."""
 
+from collections import Counter
+from itertools import pairwise
+
 from bellpull.gateway.http.openai.writers import CompletionWriter
 from bellpull.gateway.http.writers import Json, ReplyWriter, data_event, encoded, timings
 from bellpull.gateway.output.processor import Delta
@@ -12,6 +15,7 @@ class LlamaWriter(ReplyWriter):
         self._settings = encoded(settings)
         self._lists_tokens = lists_tokens
         self._with_new_line: set[int] = set()  # the choices whose text has had one
+        self._sent_characters: Counter[int] = Counter()  # by choice
 
     def _token_entry(self, token: int, logprob: float) -> Json:
         return {"id": token, **super()._token_entry(token, logprob)}
@@ -48,12 +52,24 @@ class LlamaWriter(ReplyWriter):
         results = [self._text(delta) | self._ending(delta) for delta in deltas]
         return results if len(results) > 1 else results[0]
 
+    def _by_token(self, delta: Delta) -> list[Delta]:
+        """With `n_probs`, clients pair each event's text with its one token's probabilities."""
+        sent = self._sent_characters[delta.index]
+        self._sent_characters[delta.index] += len(delta.text)
+        if len(delta.scored) < 2:
+            return [delta]
+        cuts = [0, *(max(0, scored.offset - sent) for scored in delta.scored[1:]), None]
+        return [
+            Delta(delta.index, delta.text[start:end], scored=[scored], tokens=[scored.token])
+            for scored, (start, end) in zip(delta.scored, pairwise(cuts), strict=True)
+        ]
+
     def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         """Some clients do not read the text of the event that ends a reply, so it has none."""
         events = []
         for delta in deltas:
             if delta.text or delta.tokens:
-                events.append(self._text(delta))
+                events += map(self._text, self._by_token(delta))
             if delta.finish:
                 events.append(self._text(Delta(delta.index)) | self._ending(delta))
         return b"".join(map(data_event, events))
