@@ -36,12 +36,13 @@ def content_encoding(headers: Headers) -> str | None:
 
 def decompressed(data: bytes | bytearray, encoding: str, max_bytes: int) -> bytes:
     """Stops after `max_bytes`."""
-    whole: bytes = b""
+    whole = b""
     problem = f"it has over {MAX_FRAMES} frames"
     try:
         for _ in range(MAX_FRAMES):
             decoder = DECODERS[encoding]()
-            whole += decoder.decompress(data, max_bytes - len(whole))
+            part: bytes = decoder.decompress(data, max_bytes - len(whole))
+            whole += part
             data = decoder.unused_data
             if len(whole) == max_bytes or (decoder.eof and not data):
                 return whole

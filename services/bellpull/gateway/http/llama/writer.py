@@ -66,7 +66,7 @@ class LlamaWriter(ReplyWriter):
 
     def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         """Some clients do not read the text of the event that ends a reply, so it has none."""
-        events = []
+        events: list[Json] = []
         for delta in deltas:
             if delta.text or delta.tokens:
                 events += map(self._text, self._by_token(delta))
