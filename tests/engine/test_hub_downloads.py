@@ -65,6 +65,13 @@ def test_a_folder_is_refused_from_its_config(processes, hub, sharded, change, ca
     assert (status, cause in log, weight_bytes_sent(hub)) == (1, True, {})
 
 
+def test_an_adapter_beside_the_weights_is_refused_by_name(processes, hub, sharded):
+    hub.add_folder(sharded)
+    hub.files["adapter_config.json"] = b"{}"
+    status, log = run(processes, hub, "serve", "-m", REPO)
+    assert (status, "describes a LoRA adapter" in log) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("metadata", "flags", "cause"),
     [

@@ -27,6 +27,7 @@ HUB_WAIT_S = 2.0  # for the hub's answer, before a cached model is used without 
 PARALLEL_HEADERS = 8
 _SETTINGS_FILES = {
     "config.json",
+    "adapter_config.json",  # to be refused, as in a local folder
     "generation_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
