@@ -6,8 +6,10 @@ import pytest
 import typer
 
 from bellpull.cli import llama_tables
+from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import from_llama_server, translate
 from bellpull.cli.main import app
+from bellpull.cli.options import GatewayFlags
 from bellpull.errors import SetupError
 
 SERVE = typer.main.get_command(app).commands["serve"]
@@ -77,6 +79,14 @@ def test_its_variables_are_named_and_their_values_are_not(monkeypatch, capsys):
     said = capsys.readouterr().err
     assert all(f"note: {name} is not read" in said for name in ("LLAMA_ARG_HOST", "LLAMA_API_KEY"))
     assert "secret" not in said
+
+
+@pytest.mark.parametrize("name", ["LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"])
+def test_a_server_is_not_left_open_because_its_keys_are_llama_servers(monkeypatch, name):
+    monkeypatch.setenv(name, "secret")
+    with pytest.raises(SetupError, match=f"{name} is not read"):
+        settings_from(GatewayFlags(), is_alone=True)
+    assert settings_from(GatewayFlags(api_key=["own"]), is_alone=True).api_keys == ("own",)
 
 
 def llama_flags(source):

@@ -1,6 +1,7 @@
 """A gateway's settings, from its flags."""
 
 import json
+import os
 import re
 import resource
 from pathlib import Path
@@ -26,6 +27,17 @@ def _keys(given: list[str] | None, flag: str) -> tuple[str, ...]:
     if any(map(is_quoted, (*(given or ()), *listed(given)))):
         raise SetupError(f"{flag} has quotes around it, which no client would send; remove them")
     return listed(given)
+
+
+def _check_not_left_open(flags: GatewayFlags) -> None:
+    """Whoever has set llama-server's variables for keys expects this server to ask for one."""
+    has_keys = flags.api_key or flags.admin_key or flags.api_key_file
+    for name in ("LLAMA_API_KEY", "LLAMA_ARG_API_KEY_FILE"):
+        if os.environ.get(name) and not has_keys:
+            raise SetupError(
+                f"{name} is not read, so this server would be open to all; "
+                "give --api-key or --api-key-file, or unset it"
+            )
 
 
 def _hosts(given: list[str] | None, own: str, is_loopback: bool) -> tuple[str, ...]:
@@ -75,6 +87,7 @@ def _jaeger_url(given: str | None) -> str | None:
 
 
 def settings_from(flags: GatewayFlags, is_alone: bool, is_loopback: bool = True) -> GatewaySettings:
+    _check_not_left_open(flags)
     return GatewaySettings(
         api_keys=_keys(flags.api_key, "--api-key"),
         admin_keys=_keys(flags.admin_key, "--admin-key"),
