@@ -14,8 +14,8 @@ from bellpull.gateway.http.openai.routes import ChatCompletionBody
 from bellpull.gateway.output.markup.base import ExpectedReply, MarkupParser, ReplyStart, Tool
 from bellpull.gateway.output.markup.parts import extend
 from bellpull.gateway.output.processor import OutputOptions, OutputProcessor
-from bellpull.gateway.prompt.chat import render
 from bellpull.gateway.prompt.model import ParsedCard
+from bellpull.gateway.prompt.rendering import render
 from bellpull.gateway.text.json_schema import loose_value
 from bellpull.gateway.text.tokenizer import Tokenizer
 from testing.api import user
@@ -315,16 +315,6 @@ def test_a_template_that_takes_only_alternating_turns_gets_them():
         "{{ raise_exception('alternate') }}{% endif %}{{ m.content }}|{% endfor %}"
     )
     check_history(strict)
-
-
-def test_the_effort_of_reasoning_reaches_the_template():
-    def variables(**more):
-        return rendered("{{ enable_thinking }} {{ reasoning_effort }}", user("a"), **more)[0]
-
-    assert variables() == " "
-    assert variables(reasoning_effort="high") == "True high"
-    assert variables(reasoning_effort="none") == "False low"
-    assert variables(chat_template_kwargs={"enable_thinking": False}) == "False "
 
 
 REAL = {

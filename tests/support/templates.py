@@ -55,6 +55,32 @@ TEMPLATES = {
     ),
     "generic": _template("").replace(_TOOLS, ""),
 }
+
+
+def _declaring(properties):
+    """Hermes's calls, with tools whose schemas are printed keyword by keyword."""
+    listed = "{% for t in tools or [] %}{{ t.function.name }}: {{ t.function.description }}"
+    loop = f"{{% for k, p in s.properties | items %}}{properties}{{% endfor %}}"
+    macro = "{% macro show(s) %}" + loop + "{% endmacro %}"
+    tools = macro + listed + "{{ show(t.function.parameters) }}{% endfor %}"
+    return TEMPLATES["Hermes"].replace(_TOOLS, tools)
+
+
+_PROPERTY = "{{ k + ' ' + p.type }} {{ p.description }} {{ p.enum if p.type == 'string' }}"
+LOSSY_TEMPLATES = {
+    "JSON, if it has properties": TEMPLATES["Hermes"].replace(
+        _TOOLS,
+        "{% for t in tools or [] %}{{ t.function.description }}"
+        "{{ t | tojson if t.function.parameters.properties }}{% endfor %}",
+    ),
+    "names only": _declaring("{{ k }}"),
+    "flat": _declaring(_PROPERTY),
+    "nested": _declaring(
+        f"{{% if k not in ('type', 'description') %}}{_PROPERTY}{{{{ show(p) }}}}"
+        "{% if 'items' in p %}{{ show({'properties': {'item': p['items']}}) }}"
+        "{% endif %}{% endif %}"
+    ),
+}
 MARKERS = [
     *("<tool_call>", "</tool_call>", "<think>", "</think>", "<|python_tag|>", "<|tool_call|>"),
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),

@@ -39,6 +39,8 @@ DEFAULTS = _by_flag(
 SWITCHES = _by_flag(
     {
         "--ignore-eos": "--default ignore_eos=true",
+        "--reasoning-preserve": "--default preserve_reasoning=true",
+        "--no-reasoning-preserve": "--default preserve_reasoning=false",
         "--no-prefill-assistant": "--default continue_final_message=false",
         "--no-ui": "--no-webui",
         "--ui": "--webui",
@@ -70,9 +72,6 @@ IDLE = _by_flag(
             "attention never builds its whole matrix"
         ),
         "--jinja --no-jinja --peg": "chats always use the model's Jinja template",
-        "--reasoning-preserve --no-reasoning-preserve": (
-            "the template decides which earlier reasoning it shows; see --chat-template-kwargs"
-        ),
         "--reasoning-budget-message=": "reasoning has no budget",
         "--metrics --slots --no-slots --props": "/metrics, /slots and GET /props are always on",
         "-cb --cont-batching -nocb --no-cont-batching": "batching is always continuous",

@@ -14,7 +14,8 @@ from bellpull.gateway.http.generation_body import GenerationBody
 from bellpull.gateway.http.samplers import BANNED, SamplerFields, aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import NAME, Message, Tool
-from bellpull.gateway.prompt.chat import Conversation, ToolChoice, build_prompt, count_tokens
+from bellpull.gateway.prompt.chat import build_prompt, count_tokens
+from bellpull.gateway.prompt.conversation import Conversation, ToolChoice
 from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.request import GenerationRequest
@@ -94,10 +95,25 @@ def _openai_tool_choice(given: Any) -> ToolChoice:
     return tool_choice_of(given.get("type"))
 
 
+def _reasoning_variables(effort: str, preserves: bool) -> dict[str, Any]:
+    """As llama-server sets them, under each family's name for them."""
+    variables: dict[str, Any] = {"enable_thinking": effort != "none"}
+    variables |= dict.fromkeys(("preserve_reasoning", "preserve_thinking"), preserves)
+    dropping = ("clear_thinking", "drop_thinking", "truncate_history_thinking")
+    variables |= dict.fromkeys(dropping, not preserves)
+    if effort:
+        variables["thinking"] = effort != "none"
+    if effort not in ("", "on"):
+        level = "low" if effort in ("none", "minimal") else effort  # gpt-oss always reasons
+        variables |= dict.fromkeys(("reasoning_effort", "reasoning_strength"), level)
+    return variables
+
+
 class ChatOptions(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: str = ""
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
+    preserve_reasoning: bool = True
     continue_final_message: bool = True
 
 
@@ -137,12 +153,9 @@ class ChatBody(GenerationBody, ChatOptions):
     def conversation(self) -> Conversation:
         """Call it off the loop, since earlier calls' arguments may be megabytes of JSON."""
         choice, is_parallel = self.choice()
-        variables: dict[str, Any] = {}
-        if effort := self.effort():
-            variables = dict.fromkeys(("enable_thinking", "thinking"), effort != "none")
-            if effort != "on":  # gpt-oss always reasons
-                variables["reasoning_effort"] = "low" if effort in ("none", "minimal") else effort
-        variables |= {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        given = {k: v for k, v in self.chat_template_kwargs.items() if v is not None}
+        preserves = bool(given.get("preserve_reasoning", self.preserve_reasoning))
+        variables = _reasoning_variables(self.effort(), preserves) | given
         return Conversation(
             messages=self.turns(),
             tools=tuple({f.name: f.tool() for f in self.functions()}.values()),

@@ -1,19 +1,19 @@
-"""A conversation, whatever API dialect it came in, and how it becomes a prompt."""
+"""Makes a conversation into a prompt: its tokens, its images and the grammar of its reply."""
 
-import contextlib
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
 
-from bellpull.gateway.errors import ApiError, bad_request, quoted
+from bellpull.gateway.errors import bad_request
 from bellpull.gateway.limits.budget import Budget
 from bellpull.gateway.limits.offload import SMALL, on_body
-from bellpull.gateway.output.markup.base import ExpectedReply, Message, ReplyStart, Tool
+from bellpull.gateway.output.markup.base import ExpectedReply, ReplyStart
 from bellpull.gateway.output.markup.lark import MAX_CHARACTERS, Lark, too_large
+from bellpull.gateway.prompt.conversation import Conversation
 from bellpull.gateway.prompt.grammars.compile import (
     CHECKER,
     GrammarSource,
@@ -22,9 +22,8 @@ from bellpull.gateway.prompt.grammars.compile import (
     problem_with,
     serialized,
 )
-from bellpull.gateway.prompt.history import fit_to_template, strictly_alternating
-from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
+from bellpull.gateway.prompt.rendering import render
 from bellpull.gateway.prompt.tokens import encode
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.messages import Tile, Vision
@@ -35,109 +34,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class ToolChoice(NamedTuple):
-    """Whether the model calls a tool, and among which it chooses."""
-
-    mode: Literal["auto", "none", "required"] = "auto"
-    names: tuple[str, ...] = ()  # all, if there are none
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """Its messages are as chat templates take them, but `content` is a list of text and images."""
-
-    messages: list[Message]
-    tools: tuple[Tool, ...] = ()
-    choice: ToolChoice = field(default_factory=ToolChoice)
-    is_parallel: bool = True
-    answer: GrammarSource | None = None
-    variables: dict[str, Any] = field(default_factory=dict)
-    continues: bool = False  # whether a last turn of the assistant's is to be carried on
-    inlines_reasoning: bool = False
-
-    def images(self) -> list[ImageSource]:
-        return [
-            p for message in self.messages for p in message["content"] if type(p) is ImageSource
-        ]
-
-    def callable_tools(self) -> tuple[Tool, ...]:
-        mode, names = self.choice
-        if unknown := set(names) - {tool.name for tool in self.tools}:
-            message = f"`tool_choice` names {quoted(min(unknown))}, which is not among the `tools`"
-            raise bad_request(message, "tool_choice")
-        if mode == "required" and not self.tools:
-            raise bad_request("`tool_choice` asks for a call; send `tools` too", "tool_choice")
-        return tuple(t for t in self.tools if mode != "none" and (t.name in names or not names))
-
-
 class ChatPrompt(NamedTuple):
     tokens: list[int]
     tiles: list[Tile]
     pixels: dict[bytes, bytes]  # by digest
     expected: ExpectedReply
     grammar: str
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {change(key): _map_strings(item, change) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value
-
-
-def _joined(parts: list[str | ImageSource], image: str) -> str:
-    pairs = zip([None, *parts], parts, strict=False)
-    return "".join(
-        "\n" * isinstance(last, str) + part if isinstance(part, str) else image
-        for last, part in pairs
-    )
-
-
-def _as_parts(text: str, image: str) -> list[dict[str, str]]:
-    parts = []
-    for piece in text.split(image) if image else [text]:
-        parts += [{"type": "image"}, *([{"type": "text", "text": piece}] if piece else [])]
-    return parts[1:] or [{"type": "text", "text": ""}]
-
-
-def _rendered(card: ParsedCard, messages: list[Message], variables: dict[str, Any]) -> str:
-    image = card.image_marker
-
-    def attempt(turns: list[Message], **defaults: Any) -> str:
-        turns = [
-            {**turn, "content": _as_parts(turn["content"], image)}
-            if card.caps.needs_parts or (image and image in turn["content"])
-            else turn
-            for turn in turns
-        ]
-        return card.template.render(turns, defaults | variables)
-
-    try:
-        return attempt(messages)
-    except ApiError:
-        with contextlib.suppress(ApiError):
-            return attempt(strictly_alternating(messages))
-        with contextlib.suppress(ApiError):  # some templates loop over `tools` even if it is None
-            return attempt(messages, tools=[])
-        raise
-
-
-def render(card: ParsedCard, chat: Conversation) -> tuple[str, ReplyStart]:
-    """Only the template may write special tokens. The client's are escaped, and stay text."""
-    markup, image = card.markup, card.image_marker
-    escape = partial(_map_strings, change=card.tokenizer.escape_special)
-    shown = () if chat.choice.mode == "none" else chat.tools
-    tools = tuple(Tool(t.name, escape(t.description), escape(t.parameters)) for t in shown)
-    messages = [{**m, "content": _joined(m["content"], image)} for m in escape(chat.messages)]
-    prefill, last = "", messages[-1]
-    if chat.continues and messages[1:] and last["role"] == "assistant" and "tool_calls" not in last:
-        prefill = messages.pop()["content"]
-    variables = escape(chat.variables)
-    if tools and markup.is_in_template:
-        variables["tools"] = [markup.declared(tool) for tool in tools]
-    text = _rendered(card, fit_to_template(messages, tools, markup, card.caps), variables)
-    return markup.finish_prompt(text, prefill)
 
 
 def _constrained(
@@ -190,9 +92,10 @@ def _tiles(
 async def _images(
     model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
 ) -> "list[TiledImage]":
-    if not (sources := chat.images()):
+    vision = model.card.vision
+    if not (sources := chat.images(with_results=vision is not None)):
         return []
-    if (vision := model.card.vision) is None:
+    if vision is None:
         message = f"{model.name!r} takes no images; leave them out, or serve a model that does"
         raise bad_request(message, "messages", "invalid_image", message)
     from bellpull.gateway.prompt.images.loading import load  # Pillow is slow to import

@@ -6,14 +6,17 @@ from bellpull.gateway.prompt.model import TemplateCaps
 _OPENING: Message = {"role": "user", "content": "Begin."}
 
 
-def _with_names(messages: list[Message]) -> list[Message]:
-    """Adds the tool's name to each result, which names only its call. Some templates want it."""
+def _with_aliases(messages: list[Message]) -> list[Message]:
+    """Some templates want a result's tool by name, and some call reasoning `thinking`."""
     names, aliased = {}, []
     for message in messages:
         for call in message.get("tool_calls", ()):
             names[call["id"]] = call["function"]["name"]
-        name = names.get(message.get("tool_call_id"))
-        aliased.append({"name": name, **message} if name else message)
+        aliases = {
+            "name": names.get(message.get("tool_call_id")),
+            "thinking": message.get("reasoning_content"),
+        }
+        aliased.append({key: value for key, value in aliases.items() if value} | message)
     return aliased
 
 
@@ -41,11 +44,11 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
 def _merged(messages: list[Message], caps: TemplateCaps) -> list[Message]:
     """Joins turns that the template cannot take apart. A misplaced system turn is the user's."""
     fitted: list[Message] = []
+    ends_in_result = bool(messages) and messages[-1]["role"] == "tool"
+    takes_system = caps.takes_system and not (ends_in_result and caps.drops_system_after_result)
     for message in messages:
         role, last = message["role"], fitted[-1]["role"] if fitted else None
-        is_stray = role == "system" and not (
-            caps.takes_later_system if fitted else caps.takes_system
-        )
+        is_stray = role == "system" and not (caps.takes_later_system if fitted else takes_system)
         is_repeat = role == last and role in ("user", "assistant")
         if (is_stray and last in ("system", "user", "tool")) or (
             is_repeat and not caps.takes_repeated_roles and "tool_calls" not in fitted[-1]
@@ -60,7 +63,7 @@ def _merged(messages: list[Message], caps: TemplateCaps) -> list[Message]:
 def fit_to_template(
     messages: list[Message], tools: tuple[Tool, ...], markup: Markup, caps: TemplateCaps
 ) -> list[Message]:
-    messages = _with_names(messages)
+    messages = _with_aliases(messages)
     if not markup.is_parallel:
         messages = _one_call_a_turn(messages)
     return _merged(markup.fit_history(messages, tools), caps)

@@ -18,6 +18,7 @@ from bellpull.gateway.output.markup.json_calls import (
 )
 from bellpull.gateway.output.markup.tagged import ThinkingTags
 from bellpull.gateway.output.markup.xml_calls import Xml
+from bellpull.gateway.prompt.declarations import SchemaCaps
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
 from bellpull_schemas.messages import ModelCard
@@ -77,7 +78,9 @@ class TemplateCaps:
         def shows(content: Any, *roles: str, at: int = 0) -> bool:
             messages = [{"role": role, "content": "a"} for role in roles]
             messages[at]["content"] = content
-            return _PROBE in _rendered(template, messages)
+            # Some templates loop over `tools` even if it is None.
+            text = _rendered(template, messages) or _rendered(template, messages, tools=[])
+            return _PROBE in text
 
         # Some templates want `content` as a list of parts, and not as a string.
         as_parts = [{"type": "text", "text": _PROBE}]
@@ -86,6 +89,9 @@ class TemplateCaps:
         self.takes_system = shows(probe, "system", "user")
         later = ("system", "user", "assistant", "system", "user")
         self.takes_later_system = shows(probe, *later, at=3)
+        # Mistral Nemo's puts the system message in the last turn, and only if that is the user's.
+        after_result = _rendered(template, [{"role": "system", "content": probe}, *_CALLED])
+        self.drops_system_after_result = "Zq7value" in after_result and _PROBE not in after_result
         self.takes_repeated_roles = shows(probe, "user", "user")
 
 
@@ -96,9 +102,17 @@ class ParsedCard:
         self.vision = card.vision
         self.sampling = card.sampling
         self.tokenizer = Tokenizer(card)
-        self.template = ChatTemplate(template or card.chat_template, card.bos_token, card.eos_token)
-        self.caps = TemplateCaps(self.template)
-        self.markup = detect_markup(self.template, self.tokenizer)
+        tokens: dict[str, Any] = {**card.special_tokens}
+        tokens |= {"bos_token": card.bos_token, "eos_token": card.eos_token}
+        self.template = self.tool_template = ChatTemplate(template or card.chat_template, **tokens)
+        self.caps = self.tool_caps = TemplateCaps(self.template)
+        if card.tool_use_template and not template:
+            self.tool_template = ChatTemplate(card.tool_use_template, **tokens)
+            self.tool_caps = TemplateCaps(self.tool_template)
+        self.markup = detect_markup(self.tool_template, self.tokenizer)
+        self.schema_caps = SchemaCaps(
+            lambda tool: _rendered(self.tool_template, _CALLED[:1], tools=[tool.for_template()])
+        )
         self.image_marker = self.tokenizer.decode([card.vision.token] if card.vision else [])
 
 

@@ -14,6 +14,7 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from timed_threads import ThreadingTimeout, async_raise
 
 from bellpull.gateway.errors import bad_request, loggable_bad_request
@@ -82,6 +83,18 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Generator
     intercepted_binops = frozenset({"*", "**", "+"})
 
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """A namespace holds only what the template put there, so it needs none of the checks.
+
+        They are most of the time of Gemma 4's template, which reads one for each pair of messages.
+        """
+        if type(obj) is Namespace and attribute[0] != "_":
+            try:
+                return getattr(obj, attribute)
+            except AttributeError:
+                pass
+        return super().getattr(obj, attribute)
+
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if getattr(function, "__name__", "") in _PADDING_METHODS:
             _check_sizes(*args, *kwargs.values())
@@ -108,10 +121,26 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
+def _defaults() -> dict[str, Any]:
+    """What transformers or llama-server gives every template."""
+    today = datetime.now()
+    return {
+        "add_generation_prompt": True,
+        "tools": None,
+        "functions": "",
+        "documents": None,
+        "date_string": f"{today:%d %b %Y}",
+        "datetime": f"{today:%b %d %Y}",
+    }
+
+
 class ChatTemplate:
-    def __init__(self, source: str | None, bos_token: str = "", eos_token: str = "") -> None:
+    def __init__(
+        self, source: str | None, bos_token: str = "", eos_token: str = "", **other_tokens: Any
+    ) -> None:
         self.source = source or ""
         self.tokens = {"bos_token": bos_token, "eos_token": eos_token}
+        self._other_tokens = other_tokens
         self._template: Template | None = None
         self.problem = "there is no chat template"
         sandbox = _Sandbox(
@@ -136,8 +165,8 @@ class ChatTemplate:
         if self._template is None:
             message = f"{self.problem}; use /v1/completions, or give --chat-template-file"
             raise loggable_bad_request(message)
-        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        context = {**defaults, **variables, **self.tokens, "messages": messages}
+        tokens = self._other_tokens | self.tokens
+        context = {**_defaults(), **variables, **tokens, "messages": messages}
         parts, length = [], 0
         try:
             with _TimeLimit(MAX_RENDER_S):

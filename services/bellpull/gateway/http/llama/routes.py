@@ -23,8 +23,9 @@ from bellpull.gateway.http.openai.routes import ChatCompletionBody, CompletionBo
 from bellpull.gateway.http.samplers import LLAMA_ORDER, SamplerFields, Share
 from bellpull.gateway.http.writers import Json
 from bellpull.gateway.limits.offload import on_body
-from bellpull.gateway.prompt.chat import render, with_template
+from bellpull.gateway.prompt.chat import with_template
 from bellpull.gateway.prompt.model import ServedModel
+from bellpull.gateway.prompt.rendering import render
 from bellpull.gateway.prompt.tokens import encode
 from bellpull.gateway.service import Gateway
 from bellpull_schemas.messages import SamplerName

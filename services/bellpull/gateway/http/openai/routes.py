@@ -26,7 +26,7 @@ from bellpull.gateway.http.openai.writers import ChatWriter, CompletionWriter
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import Conversation
+from bellpull.gateway.prompt.conversation import Conversation
 from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.tokens import encode

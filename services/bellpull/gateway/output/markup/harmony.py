@@ -116,9 +116,9 @@ class Harmony(Markup):
         return dict(_with_text_defaults(tool.for_template()))
 
     def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-        """The template calls reasoning `thinking`, and refuses a call with both it and content."""
+        """The template refuses a call that has both reasoning and content."""
         return [
-            {**message, "thinking": message["reasoning_content"], "content": ""}
+            {**message, "content": ""}
             if "tool_calls" in message and message.get("reasoning_content")
             else message
             for message in messages

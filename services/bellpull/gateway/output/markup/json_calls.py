@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import re
 from collections.abc import Callable, Sequence
 
 from bellpull.gateway.output.markup.base import NAME, ExpectedReply, MarkupReader, Message, Tool
@@ -135,7 +136,7 @@ class Hermes(_JsonCalls):
     """<tool_call>{"name": ..., "arguments": ...}</tool_call>"""
 
     name = "Hermes"
-    signature = r"<tool_call>\s*\{"
+    signature = r'<tool_call>\s*\{\s*"'
     openers = ("<tool_call>",)
     closers: tuple[str, ...] = ("</tool_call>",)
     separator = "\n"
@@ -204,7 +205,8 @@ class _MistralBase(Tagged):
         """Mistral's templates refuse an id that is not nine letters and digits."""
 
         def short(given: object) -> str:
-            return hashlib.sha256(str(given).encode()).hexdigest()[:9]
+            is_fit = re.fullmatch("[A-Za-z0-9]{9}", text := str(given))
+            return text if is_fit else hashlib.sha256(text.encode()).hexdigest()[:9]
 
         fitted = [dict(message) for message in messages]
         for message in fitted:

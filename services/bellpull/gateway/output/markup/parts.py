@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from pydantic_core import from_json
 
 from bellpull.gateway.output.stops import StopFinder
 
@@ -21,6 +23,15 @@ def extend(parts: list[Part], more: Iterable[Part]) -> None:
             parts[-1] = Part(part.kind, parts[-1].text + part.text)
         else:
             parts.append(part)
+
+
+def partial_object(arguments: str) -> dict[str, Any]:
+    """As much of a call's arguments as is whole, for an API that gives them as an object."""
+    try:
+        given = from_json(arguments, allow_partial=True, allow_inf_nan=False)
+    except ValueError:
+        return {}
+    return given if isinstance(given, dict) else {}
 
 
 class _Prose:
