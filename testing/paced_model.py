@@ -38,8 +38,10 @@ def paced_model(
     paces: list[_testing.Pace],
     name: str = "paced",
     kv_tokens: int | None = None,
+    vocabulary: int = WORDS,
 ) -> LoadedModel:
-    executor = LocalExecutor(_core.Pipeline([_testing.paced_stage(pace, WORDS) for pace in paces]))
+    stages = [_testing.paced_stage(pace, vocabulary) for pace in paces]
+    executor = LocalExecutor(_core.Pipeline(stages))
     return LoadedModel(
         name=name,
         card=paced_card(),
@@ -49,5 +51,5 @@ def paced_model(
         pools=PoolSizes(pages_for(kv_tokens or config.slots * CONTEXT)),
         config=config,
         executor=executor,
-        warm_up=executor.warm_up(WORDS),
+        warm_up=executor.warm_up(vocabulary),
     )

@@ -20,6 +20,7 @@ from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
+from bellpull.gateway.http import generate
 from bellpull_schemas.messages import Vision
 from testing.paced_model import paced_model
 from tests.support.toy import encoder
@@ -43,12 +44,25 @@ def byte_card(vision=None):
     return structs.replace(make_card(vocabulary, END + 2), vision=vision)
 
 
-class Parrot:
-    """Wraps the paced executor, and replaces the tokens that it samples."""
+def _repeating(prompt, choice):
+    *_, start, end = [0, *(at + 1 for at, token in enumerate(prompt) if token == END)]
+    message = bytes(token for token in prompt[start:end] if token < END)
+    script = message.replace(b"{n}", b"%d" % (choice + 1))
+    if script.endswith(b"..."):
+        return lambda at: script[at] if at < len(script) else b" la"[(at - len(script)) % 3]
+    return lambda at: script[at] if at < len(script) else END
 
-    def __init__(self, executor):
+
+class Scripted:
+    """Wraps the paced executor, and replaces the tokens that it samples.
+
+    `script(prompt, choice)` gives a function from a place in the reply to the token there.
+    """
+
+    def __init__(self, executor, script):
         self._executor = executor
-        self._scripts = {}
+        self._script = script
+        self._replies = {}
         self._tokens = {}  # by window
 
     def __getattr__(self, name):
@@ -56,10 +70,8 @@ class Parrot:
 
     def submit(self, window):
         for new in window.added:
-            prompt = new.tokens[: new.prompt_length]
-            *_, start, end = [0, *(at + 1 for at, token in enumerate(prompt) if token == END)]
-            message = bytes(token for token in prompt[start:end] if token < END)
-            self._scripts[new.id] = (message.replace(b"{n}", b"%d" % (new.choice + 1)), end)
+            reply = self._script(new.tokens[: new.prompt_length], new.choice)
+            self._replies[new.id] = (reply, new.prompt_length)
         self._tokens[window.id] = [self._recite(output) for output in window.outputs]
         self._executor.submit(window)
 
@@ -70,11 +82,21 @@ class Parrot:
         self._executor.start(lambda results: on_results([replaced(r) for r in results]))
 
     def _recite(self, output):
-        script, begins = self._scripts[output.sequence]
-        at = output.position - begins
-        if at < len(script):
-            return script[at]
-        return b" la"[(at - len(script)) % 3] if script.endswith(b"...") else END
+        reply, begins = self._replies[output.sequence]
+        return reply(output.position - begins)
+
+
+def serve(loaded, **gateway_flags):
+    model = Future()
+    model.set_result(loaded)
+
+    def add(process):
+        process.add_loaded_engine(loaded.name, model)
+        process.add_allocator(AllocatorFlags())
+        process.add_gateway(GatewayFlags(port=0, **gateway_flags), is_alone=True)
+
+    run_services(CommonFlags(log_level="warning"), add)
+    os._exit(0)  # as the `bellpull` command does
 
 
 def main():
@@ -83,7 +105,9 @@ def main():
     parser.add_argument("--api-key", action="append")
     parser.add_argument("--jaeger-url")
     parser.add_argument("--vision", action="store_const", const=VISION)
+    parser.add_argument("--keep-alive-s", type=float, default=generate.KEEP_ALIVE_S)
     args = parser.parse_args()
+    generate.KEEP_ALIVE_S = args.keep_alive_s
     pace = _testing.Pace()
     pace.set(int(args.byte_ms * 1e6), 0)
     paced = paced_model(SchedulerConfig(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
@@ -92,20 +116,10 @@ def main():
         card=byte_card(args.vision),
         eos_tokens=frozenset([END]),
         context=CONTEXT,
-        executor=Parrot(paced.executor),
+        executor=Scripted(paced.executor, _repeating),
         encoder=encoder(lambda _: np.zeros((VISION.tile_tokens, 1), np.float32)),
     )
-    model = Future()
-    model.set_result(parrot)
-
-    def add(process):
-        process.add_loaded_engine("parrot", model)
-        process.add_allocator(AllocatorFlags())
-        flags = GatewayFlags(port=0, api_key=args.api_key, jaeger_url=args.jaeger_url)
-        process.add_gateway(flags, is_alone=True)
-
-    run_services(CommonFlags(log_level="warning"), add)
-    os._exit(0)  # as the `bellpull` command does
+    serve(parrot, api_key=args.api_key, jaeger_url=args.jaeger_url)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from bellpull.gateway.errors import ApiError, client_left, unavailable
+from bellpull.gateway.errors import ApiError, PromptTooLongError, client_left, unavailable
 from bellpull.gateway.http.errors import new_id
 from bellpull.gateway.http.generation_body import GenerationBody
 from bellpull.gateway.http.writers import ReplyWriter
@@ -34,6 +34,9 @@ TOKEN_BYTES = 40
 OBJECT_BYTES = 250
 BIAS_BYTES = 30  # /completion repeats `logit_bias` in each reply
 
+# From a request's id, its model's name and the error, the whole of its stream.
+OverflowEvents = Callable[[str, str, ApiError], bytes]
+
 log = logging.getLogger(__name__)
 
 
@@ -46,10 +49,12 @@ def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
 
 
 def generation_endpoint(
-    gateway: Gateway, kind: type[GenerationBody]
+    gateway: Gateway, kind: type[GenerationBody], overflow_events: OverflowEvents | None = None
 ) -> Callable[[], Awaitable[Response]]:
+    """With `overflow_events`, a stream whose prompt is too long gets those in place of a 400."""
+
     async def generate() -> Response:
-        return GenerationResponse(gateway, kind)
+        return GenerationResponse(gateway, kind, overflow_events)
 
     return generate
 
@@ -57,8 +62,11 @@ def generation_endpoint(
 class GenerationResponse(Response):
     """It reads the request too, so that a refusal has a trace and a trace id like any reply."""
 
-    def __init__(self, gateway: Gateway, kind: type[GenerationBody]) -> None:
+    def __init__(
+        self, gateway: Gateway, kind: type[GenerationBody], overflow_events: OverflowEvents | None
+    ) -> None:
         super().__init__()
+        self._overflow_events = overflow_events
         self._gateway = gateway
         self._kind = kind
         self._ctx = request_context()
@@ -98,7 +106,17 @@ class GenerationResponse(Response):
 
     async def _serve(self, request: Request, origin: Origin, send: Send) -> None:
         body, model = await self._kind.read(self._gateway, request)
-        stream, (generation, make_writer) = body.stream, await body.prepare(self._gateway, model)
+        stream = body.stream
+        try:
+            generation, make_writer = await body.prepare(self._gateway, model)
+        except PromptTooLongError as error:
+            if not stream or not self._overflow_events:
+                raise
+            self._ctx.error = error
+            await self._start_stream(send)
+            events = self._overflow_events(origin.id, model.name, error)
+            await send({"type": "http.response.body", "body": events})
+            return
         del body  # it may be megabytes, and the reply may take minutes
         await self._admit(generation, stream)
         starter = self._gateway.spares or self._gateway.requests  # the first with --spare-replies
@@ -161,7 +179,7 @@ class GenerationResponse(Response):
         headers = {**self._ctx.id_headers(), FINGERPRINT: "+".join(state.fingerprints)}
         return Response(body, 200, headers, "application/json")
 
-    async def _stream(self, state: RequestState, writer: ReplyWriter, send: Send) -> None:
+    async def _start_stream(self, send: Send) -> None:
         headers = {
             **self._ctx.id_headers(),
             "content-type": "text/event-stream; charset=utf-8",
@@ -170,6 +188,9 @@ class GenerationResponse(Response):
         }
         raw_headers = [(name.encode(), value.encode()) for name, value in headers.items()]
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
+
+    async def _stream(self, state: RequestState, writer: ReplyWriter, send: Send) -> None:
+        await self._start_stream(send)
         self._written = self._loop.time()
         self._timer = self._loop.call_later(TICK_S, self._check_stream, state)
         try:

@@ -1,101 +1,31 @@
 """The routes and the fields of /v1/messages."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from fastapi import APIRouter, Request
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from bellpull.gateway.errors import bad_request
+from bellpull.gateway.http.anthropic.blocks import AnthropicMessage, AnthropicTool, Blocks
 from bellpull.gateway.http.anthropic.writer import MessagesWriter
 from bellpull.gateway.http.body import Fields, Items
 from bellpull.gateway.http.chat_body import (
     MAX_MESSAGES,
     MAX_TOOLS,
     ChatBody,
-    Content,
-    Function,
-    tool_call,
     tool_choice_of,
     turn,
-    unknown_part,
 )
 from bellpull.gateway.http.generate import generation_endpoint
 from bellpull.gateway.http.generation_body import Prepared, grammar_of_format, neutral
 from bellpull.gateway.output.markup.base import Message
-from bellpull.gateway.prompt.chat import ToolChoice
+from bellpull.gateway.prompt.conversation import ToolChoice
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
-from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.service import Gateway
 
 # A system block that starts so is dropped: it differs in each request, and would defeat the cache.
 _BILLING = "x-anthropic-billing-header"
-
-
-def _as_blocks(given: Any) -> Any:
-    if isinstance(given, dict):
-        return [given]
-    return [{"text": given}] if isinstance(given, str) else given
-
-
-Blocks = Annotated[Items["_ContentBlock"], BeforeValidator(_as_blocks)]
-
-
-class _Source(Fields):
-    type: str = ""
-    data: str = ""
-    url: str = ""
-
-
-class _ContentBlock(Fields):
-    type: str = "text"
-    text: str = ""
-    thinking: str = ""
-    source: _Source | str = ""
-    id: str = ""
-    name: str = ""
-    input: Any = Field(default={})
-    tool_use_id: str = ""
-    tool_name: str = ""
-    content: Blocks = Field(default=[])
-    is_error: bool = False
-
-    def part(self) -> str | ImageSource:
-        if self.type in ("text", "tool_reference"):
-            return self.text or self.tool_name
-        if isinstance(source := self.source, _Source):
-            if self.type == "image":
-                return ImageSource(source.url or f"data:;base64,{source.data}")
-            if self.type == "document" and source.type == "text":
-                return source.data
-        raise unknown_part(self.type, "messages")
-
-    def result(self) -> Message:
-        content: Content = [block.part() for block in self.content]
-        flagged: Content = ["Error:", *content] if self.is_error else content
-        return turn("tool", flagged, tool_call_id=self.tool_use_id)
-
-
-class _AnthropicMessage(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: Blocks = Field(default=[])
-
-    def turns(self) -> list[Message]:
-        def of(kind: str) -> list[_ContentBlock]:
-            return [block for block in self.content if block.type == kind]
-
-        # These endings also match the blocks of Anthropic's server-side tools, which are dropped.
-        apart = ("thinking", "tool_use", "tool_result")
-        content = [block.part() for block in self.content if not block.type.endswith(apart)]
-        calls = [tool_call(block.id, block.name, block.input) for block in of("tool_use")]
-        reasoning = "\n".join(block.thinking for block in of("thinking"))
-        results = [block.result() for block in of("tool_result")]
-        own = turn(self.role, content, tool_calls=calls, reasoning_content=reasoning)
-        return [*results, own] if content or not results else results
-
-
-class _AnthropicTool(Function):
-    type: str = "custom"
 
 
 class _AnthropicToolChoice(Fields):
@@ -118,9 +48,9 @@ class MessagesBody(ChatBody):
     unsupported = ChatBody.unsupported | neutral("mcp_servers container")
 
     n: Literal[1] = 1
-    messages: Items[_AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
+    messages: Items[AnthropicMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
     system: Blocks = Field(default=[])
-    tools: Items[_AnthropicTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[AnthropicTool] = Field([], max_length=MAX_TOOLS)
     tool_choice: _AnthropicToolChoice = _AnthropicToolChoice()
     thinking: _ThinkingConfig = _ThinkingConfig()
     output_config: _OutputConfig = _OutputConfig()
@@ -131,13 +61,24 @@ class MessagesBody(ChatBody):
         opening = [turn("system", system)] if any(system) else []
         return opening + [turn for message in self.messages for turn in message.turns()]
 
-    def functions(self) -> list[_AnthropicTool]:
+    def functions(self) -> list[AnthropicTool]:
+        known = {tool.name: tool for tool in self.tools}
+        withdrawn: set[str] = set()
+        for block in (block for message in self.messages for block in message.content):
+            if block.type == "tool_removal":
+                withdrawn.add(block.tool.tool_name)
+            elif block.type == "tool_addition":
+                withdrawn.discard(block.tool.tool_name)
+                if tool := block.tool.definition:
+                    known[tool.name] = tool
         # Tools with a type are Anthropic's own, and come with no schema.
-        functions = [tool for tool in self.tools if tool.type == "custom"]
-        if self.tools and not functions:
-            message = "none of the `tools` is the client's own; give each an `input_schema`"
-            raise bad_request(message, "tools")
-        return functions
+        functions = [tool for tool in known.values() if tool.type == "custom"]
+        if known and not functions:
+            problem = "none of the `tools` is the client's own; give each an `input_schema`"
+            raise bad_request(problem, "tools")
+        if len(functions) > MAX_TOOLS:
+            raise bad_request(f"there are over {MAX_TOOLS} `tools`; offer fewer", "tools")
+        return [tool for tool in functions if tool.name not in withdrawn]
 
     def choice(self) -> tuple[ToolChoice, bool]:
         given = self.tool_choice

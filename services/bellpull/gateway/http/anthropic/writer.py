@@ -1,13 +1,9 @@
 """Replies for Anthropic's Messages API."""
 
-import contextlib
-
-from pydantic_core import from_json
-
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.errors import anthropic_error, new_id
 from bellpull.gateway.http.writers import Json, ReplyWriter, named_event
-from bellpull.gateway.output.markup.parts import Kind, Part
+from bellpull.gateway.output.markup.parts import Kind, Part, partial_object
 from bellpull.gateway.output.processor import Delta
 from bellpull.gateway.request import RequestState
 
@@ -63,12 +59,10 @@ class MessagesWriter(ReplyWriter):
     def whole(self, deltas: list[Delta]) -> Json:
         blocks: list[Json] = []
         for kind, text in deltas[0].chat_parts():
-            if kind != "arguments":
+            if kind == "arguments":
+                blocks[-1]["input"] = partial_object(text)
+            else:
                 blocks.append(_block(kind, text))
-                continue
-            with contextlib.suppress(ValueError):
-                given = from_json(text, allow_partial=True, allow_inf_nan=False)
-                blocks[-1]["input"] = given if isinstance(given, dict) else {}
         return self._message(blocks) | _ending(deltas[0])
 
     def _close(self) -> bytes:

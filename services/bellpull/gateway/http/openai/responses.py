@@ -1,6 +1,6 @@
 """OpenAI's Responses API, for clients that send the whole history each time."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Request
@@ -13,18 +13,27 @@ from bellpull.gateway.http.chat_body import (
     MAX_TOOLS,
     ROLE,
     ChatBody,
+    Content,
     Function,
     tool_call,
     turn,
 )
 from bellpull.gateway.http.generate import generation_endpoint
 from bellpull.gateway.http.generation_body import Prepared, grammar_of_format, neutral
-from bellpull.gateway.http.openai.responses_writer import ResponsesWriter
+from bellpull.gateway.http.openai.responses_tools import (
+    SEARCH,
+    Callee,
+    ResponsesTool,
+    by_function_name,
+    offered,
+)
+from bellpull.gateway.http.openai.responses_writer import ResponsesWriter, overflow_events
 from bellpull.gateway.http.openai.routes import content_of
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.http.writers import encoded
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
+from bellpull.gateway.prompt.conversation import ToolChoice, left_out
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.service import Gateway
@@ -39,8 +48,10 @@ class _InputItem(Fields):
     summary: Any = ""
     call_id: str = ""
     name: str = ""
+    namespace: str = ""
     arguments: Any = aliased("arguments", "input", default="")
     output: Any = ""
+    tools: Items[ResponsesTool] = Field([], max_length=MAX_TOOLS)  # that this item makes available
 
     def reasoning(self) -> str:
         parts = self.content or self.summary
@@ -48,25 +59,35 @@ class _InputItem(Fields):
         texts = (part.get("text") for part in listed if isinstance(part, dict))
         return "\n".join(text for text in texts if isinstance(text, str))
 
+    def result(self) -> Content:
+        def readable(part: Any) -> Any:
+            kind = part.get("type") if isinstance(part, dict) else None
+            return left_out("A file") if kind in ("input_file", "input_audio") else part
+
+        parts = self.output if isinstance(self.output, list) else [self.output]
+        return content_of([readable(part) for part in parts], "input")
+
     def as_turn(self) -> Message:
         match self.type:
             case "message":
                 return turn(self.role, content_of(self.content, "input"))
             case "reasoning":
                 return turn("assistant", [], reasoning_content=self.reasoning())
-            case "function_call" | "custom_tool_call":
-                call = tool_call(self.call_id, self.name, self.arguments)
-                return turn("assistant", [], tool_calls=[call])
+            case "function_call" | "custom_tool_call" | "tool_search_call":
+                name = Callee(self.name or SEARCH, self.namespace).function_name
+                is_text = self.type == "custom_tool_call"
+                arguments = {"input": self.arguments} if is_text else self.arguments
+                return turn("assistant", [], tool_calls=[tool_call(self.call_id, name, arguments)])
             case "web_search_call":  # from a conversation that began on OpenAI's servers
                 return turn("assistant", [])
             case "function_call_output" | "custom_tool_call_output":
-                return turn("tool", content_of(self.output, "input"), tool_call_id=self.call_id)
+                return turn("tool", self.result(), tool_call_id=self.call_id)
+            case "tool_search_output":
+                names = ", ".join(function.name for _, function in offered(self.tools))
+                found = f"You can now call these tools: {names}" if names else "No tool was found."
+                return turn("tool", [found], tool_call_id=self.call_id)
         advice = "send messages, reasoning, function calls and their outputs, each in full"
         raise bad_request(f"`input` has an item of type {quoted(self.type)}; {advice}", "input")
-
-
-class _ResponsesTool(Function):
-    type: str = "function"
 
 
 class _TextConfig(Fields):
@@ -90,7 +111,7 @@ class ResponsesBody(ChatBody):
         min_length=1, max_length=MAX_MESSAGES
     )
     instructions: str | None = None
-    tools: Items[_ResponsesTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ResponsesTool] = Field([], max_length=MAX_TOOLS)
     text: _TextConfig = _TextConfig()
     reasoning: _ReasoningConfig = _ReasoningConfig()
     metadata: dict[str, Any] = Field(default={})
@@ -106,19 +127,27 @@ class ResponsesBody(ChatBody):
     def turns(self) -> list[Message]:
         """Consecutive items of the assistant's make one turn."""
         turns = [turn("system", [self.instructions])] if self.instructions else []
-        for new in map(_InputItem.as_turn, self.input):
+        for new in (item.as_turn() for item in self.input if item.type != "additional_tools"):
             if not turns or not turns[-1]["role"] == new["role"] == "assistant":
                 turns.append(new)
                 continue
             for key in new.keys() - {"role"}:
                 turns[-1][key] = turns[-1][key] + new[key] if key in turns[-1] else new[key]
-        return turns
+        return turns or [turn("user", [])]
 
-    def functions(self) -> list[_ResponsesTool]:
-        functions = [tool for tool in self.tools if tool.type == "function"]
-        if self.tools and not functions:
-            raise bad_request('none of the `tools` has the type "function"; use that', "tools")
-        return functions
+    @cached_property
+    def offered(self) -> dict[str, tuple[Callee, Function]]:
+        return by_function_name(self.tools + [tool for item in self.input for tool in item.tools])
+
+    def functions(self) -> list[Function]:
+        return [function for _, function in self.offered.values()]
+
+    def choice(self) -> tuple[ToolChoice, bool]:
+        """A client names a tool without its namespace."""
+        (mode, names), is_parallel = super().choice()
+        full = {callee.name: name for name, (callee, _) in self.offered.items()}
+        names = tuple(name if name in self.offered else full.get(name, name) for name in names)
+        return ToolChoice(mode, names), is_parallel
 
     def effort(self) -> str:
         return self.reasoning.effort or super().effort()
@@ -132,17 +161,19 @@ class ResponsesBody(ChatBody):
             **self.model_dump(include=_ECHOED),
             "max_output_tokens": self.limit(),
             "text": {"format": self.text.format or {"type": "text"}},
-            "tools": [function.model_dump() for function in self.functions()],
+            "tools": [tool.echoed() for tool in self.tools if any(offered([tool]))],
         }
         return {name: encoded(value) for name, value in fields.items()}
 
     async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
         generation = await self.to_chat_request(gateway, model)
-        return generation, partial(ResponsesWriter, echoed=await on_body(self.echoed))
+        callees = {name: callee for name, (callee, _) in self.offered.items()}
+        echoed = await on_body(self.echoed)
+        return generation, partial(ResponsesWriter, echoed=echoed, callees=callees)
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    router.post("/responses")(generation_endpoint(gateway, ResponsesBody))
+    router.post("/responses")(generation_endpoint(gateway, ResponsesBody, overflow_events))
 
     @router.post("/responses/input_tokens")
     async def count(request: Request) -> dict[str, Any]:

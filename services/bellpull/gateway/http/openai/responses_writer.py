@@ -1,13 +1,15 @@
 """Replies for OpenAI's Responses API."""
 
+import time
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.errors import new_id
+from bellpull.gateway.http.openai.responses_tools import Callee, custom_input
 from bellpull.gateway.http.writers import Json, ReplyWriter, named_event
-from bellpull.gateway.output.markup.parts import Kind, Part
+from bellpull.gateway.output.markup.parts import Kind, Part, partial_object
 from bellpull.gateway.output.processor import Delta
 from bellpull.gateway.request import RequestState
 
@@ -19,11 +21,37 @@ _NAMES = {
 }
 
 
+def _call(callee: Callee, arguments: str) -> Json:
+    if callee.kind == "tool_search":
+        query = partial_object(arguments)
+        return {"type": "tool_search_call", "execution": "client", "arguments": query}
+    names = {"name": callee.name} | ({"namespace": callee.namespace} if callee.namespace else {})
+    if callee.kind == "custom":
+        return {"type": "custom_tool_call", **names, "input": custom_input(arguments)}
+    return {"type": "function_call", **names, "arguments": arguments}
+
+
+def _failure(error: ApiError) -> Json:
+    usual = "server_error" if error.status >= 500 else "invalid_prompt"
+    code = error.code if error.code == "context_length_exceeded" else usual
+    return {"status": "failed", "error": {"code": code, "message": error.message}}
+
+
+def overflow_events(request_id: str, model: str, error: ApiError) -> bytes:
+    """The stream for a prompt that is too long. Codex compacts on this, and gives up on a 400."""
+    response: Json = {"id": request_id, "object": "response", "created_at": int(time.time())}
+    response |= {"model": model, "status": "in_progress", "output": [], "tools": []}
+    response |= {"tool_choice": "auto", "parallel_tool_calls": True}
+    created = named_event("response.created", sequence_number=0, response=response)
+    failed = response | _failure(error)
+    return created + named_event("response.failed", sequence_number=1, response=failed)
+
+
 @dataclass
 class _OutputItem:
     kind: Kind
     id: str
-    name: str  # of the tool
+    callee: Callee | None  # of a call
     status: str = "in_progress"
     texts: list[str] = field(default_factory=list)
 
@@ -33,9 +61,9 @@ class _OutputItem:
 
     def as_json(self) -> Json:
         item = {"id": self.id, "status": self.status}
-        if self.kind == "call":
-            call = {"call_id": self.id.replace("fc_", "call_"), "name": self.name}
-            return {**item, "type": "function_call", **call, "arguments": "".join(self.texts)}
+        if self.callee:
+            call_id = self.id.replace("fc_", "call_")
+            return {**item, "call_id": call_id, **_call(self.callee, "".join(self.texts))}
         content = [self.part()] if self.texts else []
         if self.kind == "reasoning":
             return {**item, "type": "reasoning", "summary": [], "content": content}
@@ -43,8 +71,9 @@ class _OutputItem:
 
 
 class ResponsesWriter(ReplyWriter):
-    def __init__(self, state: RequestState, echoed: Json) -> None:
+    def __init__(self, state: RequestState, echoed: Json, callees: dict[str, Callee]) -> None:
         super().__init__(state)
+        self._callees = callees
         self._echoed = echoed
         self._items: list[_OutputItem] = []
         self._numbers = count()
@@ -95,26 +124,31 @@ class ResponsesWriter(ReplyWriter):
             return
         item = self._items[-1]
         item.status, text = status, "".join(item.texts)
-        if item.kind == "call":
-            self._emit_for_item("function_call_arguments.done", name=item.name, arguments=text)
-        else:
+        if item.callee is None:
             self._emit_for_item(f"{_NAMES[item.kind][1]}.done", text=text)
             self._emit_for_item("content_part.done", part=item.part())
+        elif item.callee.kind == "function":
+            name = item.callee.name
+            self._emit_for_item("function_call_arguments.done", name=name, arguments=text)
+        elif item.callee.kind == "custom":  # its text is known only once the JSON is whole
+            self._emit_for_item("custom_tool_call_input.delta", delta=custom_input(text))
+            self._emit_for_item("custom_tool_call_input.done", input=custom_input(text))
         self._emit("output_item.done", output_index=len(self._items) - 1, item=item.as_json())
 
     def _add(self, part: Part) -> None:
         open_kind = self._items[-1].kind if self._items else None
         if part.kind == "call" or part.kind not in (open_kind, "arguments"):
             self._close()
-            self._items.append(
-                item := _OutputItem(part.kind, new_id(_NAMES[part.kind][0]), part.text)
-            )
+            is_call = part.kind == "call"
+            callee = self._callees.get(part.text, Callee(part.text)) if is_call else None
+            self._items.append(item := _OutputItem(part.kind, new_id(_NAMES[part.kind][0]), callee))
             self._emit("output_item.added", output_index=len(self._items) - 1, item=item.as_json())
-            if part.kind == "call":
+            if is_call:
                 return
             self._emit_for_item("content_part.added", part=item.part())
-        self._items[-1].texts.append(part.text)
-        self._emit_for_item(f"{_NAMES[self._items[-1].kind][1]}.delta", delta=part.text)
+        (item := self._items[-1]).texts.append(part.text)
+        if item.callee is None or item.callee.kind == "function":
+            self._emit_for_item(f"{_NAMES[item.kind][1]}.delta", delta=part.text)
 
     def _take(self, deltas: list[Delta]) -> str:
         """Returns the response's status."""
@@ -135,12 +169,11 @@ class ResponsesWriter(ReplyWriter):
 
     def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         status = self._take(deltas)
-        if is_last:
+        # A waiting stream repeats `in_progress`, because Codex's idle timer ignores comments.
+        if is_last or not deltas:
             self._emit(status, response=self._response(status))
         return self._written()
 
     def error_event(self, error: ApiError) -> bytes:
-        code = "server_error" if error.status >= 500 else "invalid_prompt"
-        failure = {"error": {"code": code, "message": error.message}}
-        self._emit("failed", response=self._response("failed") | failure)
+        self._emit("failed", response=self._response("failed") | _failure(error))
         return self._written()
