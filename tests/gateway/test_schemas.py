@@ -135,7 +135,7 @@ SCALARS = [
     *(datetime.date, datetime.datetime, datetime.time, uuid.UUID, pydantic.UUID4),
     *(ipaddress.IPv4Address, ipaddress.IPv6Address, pydantic.NegativeInt),
     Annotated[int, Field(ge=-(2**63), le=2**63 - 1)],
-    Annotated[int, Field(gt=3, lt=90, multiple_of=7, description="A week.", deprecated=True)],
+    Annotated[int, Field(gt=3, lt=90, multiple_of=7, description="A week.")],
     Annotated[float, Field(ge=-0.5, le=2.25)],
     Annotated[str, Field(min_length=2, max_length=300, examples=["ab"])],
     Annotated[str, Field(pattern=r"^[A-Z]{2}-\d+$")],

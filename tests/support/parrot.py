@@ -48,9 +48,14 @@ def _repeating(prompt, choice):
     *_, start, end = [0, *(at + 1 for at, token in enumerate(prompt) if token == END)]
     message = bytes(token for token in prompt[start:end] if token < END)
     script = message.replace(b"{n}", b"%d" % (choice + 1))
-    if script.endswith(b"..."):
-        return lambda at: script[at] if at < len(script) else b" la"[(at - len(script)) % 3]
-    return lambda at: script[at] if at < len(script) else END
+
+    def token(at):
+        at += len(prompt) - end  # the prompt may hold the start of the reply
+        if at < len(script):
+            return script[at]
+        return b" la"[(at - len(script)) % 3] if script.endswith(b"...") else END
+
+    return token
 
 
 class Scripted:
