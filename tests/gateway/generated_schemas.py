@@ -152,6 +152,13 @@ _KEYWORDS = {
         ["aB1"],
         ["ab1", "aBc", "aB1-"],
     ),
+    "words that must not come": (
+        {**STRING, "pattern": r"^(?!.*(node_modules|root))(?!.*\.(exe|bat)$).+$"},
+        ["node_module/a.exe.txt"],
+        ["a/node_modules/b", "rroot", "a.bat"],
+    ),
+    "an example with an id": ({**INT, "examples": [{"id": "https://[host]/"}]}, [1], ["a"]),
+    "a key with a colon": (record(**{"dc:title": INT}), [{"dc:title": 1}], [{"dc": 1}]),
     "date": (formatted("date"), ["2000-02-29", "1999-12-31"], ["1900-02-29", "2023-04-31"]),
     "date-time": (formatted("date-time"), ["2024-02-29T23:59:59.5+01:00"], ["2024-02-29"]),
     "duration": (formatted("duration"), ["P1DT2H", "PT5S", "P2W"], ["P", "PT"]),
@@ -199,7 +206,7 @@ KEYWORDS = {
     for name, (schema, good, bad) in _KEYWORDS.items()
 }
 
-# No validator takes these as they were meant.
+# jsonschema does not take these as they were meant.
 MISSPELT = {
     "Go: null for what is unset": (
         {**record(a={**STRING, "enum": None, "items": None}), "required": None},
@@ -224,6 +231,16 @@ MISSPELT = {
         [{"a": "x", "b": 1}],
         [{"a": 1, "b": 1}],
     ),
+    "pydantic: numbers as keys": (
+        record(a=mapping({**INT, "enum": [1, 2]}), b=mapping(INT)),
+        [{"a": {"2": 0}, "b": {"-7": 0}}],
+        [{"a": {"3": 0}, "b": {}}, {"a": {}, "b": {"x": 0}}],
+    ),
+    "Go's and Java's classes": (
+        record(v={**STRING, "pattern": "^[[:upper:]][a-z&&[^b]]+$"}),
+        [{"v": "Acd"}],
+        [{"v": "A]"}, {"v": "Ab"}],
+    ),
     "PHP's empty object": ({"type": "object", "properties": []}, [{}], [[]]),
 }
 
@@ -232,6 +249,12 @@ UNENFORCEABLE = [
     ("pattern", {**STRING, "maxLength": 2, "pattern": r"a(?=b)"}, "abc"),
     ("pattern", {**STRING, "maxLength": 2, "pattern": r"(a)\1"}, "aaa"),
     ("pattern", {**STRING, "maxLength": 2, "pattern": "(a"}, "abc"),
+    ("pattern", {**STRING, "maxLength": 2, "pattern": r"^(?!.*a.{20})"}, "abc"),
+    (
+        "anyOf",
+        {**INT, "allOf": [{"anyOf": [{"minimum": n}, {"maximum": -n}]} for n in range(12)]},
+        "a",
+    ),
     ("uniqueItems", listing(INT, uniqueItems=True), ["a"]),
     ("contains", listing(INT, contains={"const": 1}), ["a"]),
     ("multipleOf", {"type": "number", "minimum": 0, "multipleOf": 0.07}, -7),

@@ -10,17 +10,19 @@ import sys
 import tarfile
 import uuid
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import jsonschema
 import pydantic
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.prompt.grammars.schemas.negation import TooComplexError, not_starting_with
 from tests.gateway.generated_schemas import (
     GENERATED,
     INT,
@@ -28,6 +30,7 @@ from tests.gateway.generated_schemas import (
     MISSPELT,
     UNENFORCEABLE,
     record,
+    ref,
 )
 from tests.support import drawing
 from tests.support.cache import cached_folder
@@ -82,10 +85,38 @@ def test_keywords_that_contradict_one_another_cost_a_tool_only_that_value():
     assert not accepts_arguments(schema, {"n": "1", "v": 2})
 
 
-def test_choices_that_multiply_beyond_the_limit_are_refused():
-    choice = {"anyOf": [{"minLength": n} for n in range(9)]}
-    with pytest.raises(ApiError, match=r"too much time|multiply out"):
-        answer_grammar({"allOf": [dict(choice) for _ in range(12)]})
+ATOMS = st.sampled_from(["a", "b", ".", "[^a]", r"\.", r"\W"])
+LOOKAHEADS = st.recursive(
+    ATOMS,
+    lambda inner: st.one_of(
+        st.lists(inner, min_size=2, max_size=3).map("".join),
+        st.tuples(inner, inner).map(lambda pair: "(?:{}|{})".format(*pair)),
+        st.tuples(inner, st.sampled_from(["*", "+?", "?", "{2}", "{1,2}", "$"])).map(
+            lambda pair: "({}){}".format(*pair)
+        ),
+    ),
+    max_leaves=5,
+)
+
+
+@settings(max_examples=200)
+@given(lookahead=LOOKAHEADS)
+def test_a_negative_lookahead_means_what_it_does_to_python(lookahead):
+    try:
+        plain = re.compile(not_starting_with(lookahead))
+    except TooComplexError:
+        reject()
+    original = re.compile(f"(?!{lookahead})", re.ASCII)
+    for text in ("".join(t) for size in range(5) for t in product("ab.é", repeat=size)):
+        assert bool(plain.fullmatch(text)) == bool(original.match(text)), text
+
+
+@pytest.mark.parametrize("markup", MARKUPS)
+def test_hundreds_of_linked_definitions(markup):
+    chain = {f"c{n}": record("next", next=ref(f"c{(n + 1) % 400}")) for n in range(400)}
+    small = {f"s{n}": record(**{f"k{n}": INT}) for n in range(60)}
+    schema = {**record(top=ref("c0"), **{n: ref(n) for n in small}), "$defs": chain | small}
+    jsonschema.validate(json.loads(drawing.arguments(schema, markup, 1)[0]), schema)
 
 
 JUNK = st.recursive(

@@ -21,6 +21,7 @@ from bellpull_schemas.messages import TICK_S
 
 # Threads start only when all others are busy, so that no grammar waits for a slow one.
 MOST_THREADS = 64
+STACK_BYTES = 32 << 20  # more than in the gateway's checker, so that what it passes fits here
 COMPILED_GRAMMARS = 8
 # More compiles at once would take the cores from the stages.
 COMPILES_PER_OWNER = 2
@@ -138,6 +139,7 @@ def _masks(matcher: LLMatcher, order: MaskOrder) -> list[bytes]:
 
 
 def main() -> None:
+    threading.stack_size(STACK_BYTES)
     requests = child.requests()
     signal.setitimer(signal.ITIMER_PROF, LONGEST_START_S)  # whose signal ends the process
     worker = MaskWorker(msgspec.msgpack.decode(next(requests), type=GrammarSetup))

@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
@@ -67,9 +68,10 @@ def at_pointer(root: Any, pointer: str) -> Any:
     """Follows a JSON pointer such as "#/$defs/Name". It is None where that leads nowhere."""
     for step in unquote(pointer).split("/")[1:]:
         key = step.replace("~1", "/").replace("~0", "~")
-        if isinstance(root, list):
-            root = {str(index): item for index, item in enumerate(root)}
-        root = root.get(key) if isinstance(root, dict) else None
+        if isinstance(root, list) and re.fullmatch("[0-9]{1,9}", key) and int(key) < len(root):
+            root = root[int(key)]
+        else:
+            root = root.get(key) if isinstance(root, dict) else None
     return root
 
 
@@ -104,6 +106,18 @@ def members(option: Schema) -> list[Member]:
     listed, required = option.get("properties"), _listed(option, "required")
     listed = listed if isinstance(listed, dict) else {}
     return [Member(k, inner, k in required) for k, inner in listed.items() if inner is not False]
+
+
+def with_definitions(schema: Schema, root: Schema) -> Schema:
+    """A part of a canonical schema, with those of the root's `$defs` that it leads to."""
+    needed: Schema = {}
+    unread = [schema]
+    while unread:
+        for name in re.findall(r'"\$ref": "#/\$defs/(\w+)"', json.dumps(unread.pop())):
+            if name not in needed:
+                needed[name] = root["$defs"][name]
+                unread.append(needed[name])
+    return {**schema, "$defs": needed} if needed else schema
 
 
 def from_schema(schema: Schema) -> Grammar:

@@ -4,12 +4,13 @@ import re
 
 _PIECE = re.compile(
     r"""\\[pPux]\{[^}]*\} | \\.      # an escape
-      | \[\^?(?:\\.|[^\]\\])*\]      # a class
+      | \[\^?(?:\\.|\[:\^?\w+:\]|[^\]\\])*+\]  # a class
       | \(\?<?[=!]                   # the start of a lookaround
       | \{\d+,?\d*\}                 # a count
       | .""",
     re.VERBOSE | re.DOTALL,
 )
+_COUNTS = {"*": "{0,}", "+": "{1,}", "?": "{0,1}"}
 
 
 def pieces(pattern: str) -> list[str]:
@@ -27,6 +28,28 @@ def branches(pattern: str) -> list[str]:
         else:
             found[-1].append(piece)
     return ["".join(branch) for branch in found]
+
+
+def terms(branch: str) -> list[tuple[str, int, int | None]]:
+    """Each character, class or whole group, with the least and the most times that it comes."""
+    found: list[tuple[str, int, int | None]] = []
+    atom, depth, was_count = "", 0, False
+    for piece in pieces(branch):
+        count = (
+            None
+            if depth or not found
+            else re.fullmatch(r"\{(\d{1,9})(,?)(\d{0,9})\}", _COUNTS.get(piece, piece))
+        )
+        if count and not was_count:  # a second one only makes the first lazy
+            most = int(count[3]) if count[3] else None if count[2] else int(count[1])
+            found[-1] = (found[-1][0], int(count[1]), most)
+        elif not count:
+            atom += piece
+            if (depth := depth + piece.startswith("(") - (piece == ")")) <= 0:
+                found.append((atom, 1, 1))
+                atom = ""
+        was_count = bool(count)
+    return found
 
 
 def whole_match(pattern: str) -> str:

@@ -1,10 +1,14 @@
 """The interface of a markup: one model family's way to write reasoning and tool calls."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any
+
+import msgspec
 
 from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.output.markup.parts import Part, PartCollector
@@ -22,6 +26,15 @@ class Tool:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     is_strict: bool = False
+
+    @cached_property
+    def qualified_keys(self) -> frozenset[str]:
+        """What comes before a colon in a key, as "dc" does in "dc:title", and is no key itself."""
+        keys = set(
+            re.findall(r'"([^"\\]{1,128})":\{', msgspec.json.encode(self.parameters).decode())
+        )
+        starts = {key[: colon.start()] for key in keys for colon in re.finditer(":", key)}
+        return frozenset(starts - keys)
 
     def for_template(self) -> dict[str, Any]:
         parameters = self.parameters or {"type": "object", "properties": {}}

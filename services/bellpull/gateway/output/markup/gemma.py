@@ -10,8 +10,7 @@ from bellpull.gateway.text.json_schema import Schema, alternatives, loose_value,
 
 _QUOTE = '<|"|>'
 # A key is bare, so it cannot hold the signs that would end it.
-_KEY = r'/[^{}\[\],:"<\s]+/'
-_NAME = r"/[\w.-]+/"
+_KEY = r'/[^{}\[\],:"<\s]+( [^{}\[\],:"<\s]+)*/'
 
 
 def _several(item: str, least: int, most: int | None) -> str:
@@ -28,14 +27,23 @@ class _Values:
         self._lark = lark
         self._root = root
         self._rules: dict[str, str] = {}
+        self._unwritten: list[tuple[str, object]] = []
 
     def of(self, schema: object) -> str:
-        key = json.dumps(schema)
-        if key not in self._rules:  # named before it is built, as a schema may hold itself
-            self._rules[key] = name = self._lark.new_name()
+        """The name of its rule, which is written later, as a schema may hold itself."""
+        if (key := json.dumps(schema)) not in self._rules:
+            self._rules[key] = self._lark.new_name()
+            self._unwritten.append((self._rules[key], schema))
+        return self._rules[key]
+
+    def write_all(self) -> str:
+        """Returns the name of the root's rule."""
+        root = self.of(self._root)
+        while self._unwritten:
+            name, schema = self._unwritten.pop()
             options = [self._option(option) for option in alternatives(schema, self._root)]
             self._lark.define(name, " | ".join(options))
-        return self._rules[key]
+        return root
 
     def _option(self, option: Schema) -> str:
         lark = self._lark
@@ -64,7 +72,7 @@ class _Values:
         """Of an object that is a map."""
         lark, patterns = self._lark, option.get("patternProperties", {})
         keys = [(matching(pattern), schema) for pattern, schema in patterns.items()]
-        other = " & ".join([_NAME, *(f"~{key}" for key, _ in keys)])
+        other = " & ".join([_KEY, *(f"~{key}" for key, _ in keys)])
         keys.append((other, option.get("additionalProperties", {})))
         barred = "".join(f" & ~{lark.literal(key)}" for key in option.get("properties", {}) if key)
         options = [
@@ -105,12 +113,18 @@ class Gemma4(Tagged):
             return
         out, depth = reader.out, 0
         out.call(name)
+        qualified = reader.tools[name].qualified_keys if name in reader.tools else frozenset()
+        before: list[str] = []
         while True:
-            before: list[str] = []
             found = yield from reader.until((_QUOTE, *"{}[],:", *self.closers), before.append)
             if found in ("", *self.closers):
                 return
-            if word := "".join(before).strip():
+            word = "".join(before).strip()
+            if found == ":" and word in qualified:
+                before.append(found)
+                continue
+            before.clear()
+            if word:
                 value = word.strip('"') if found == ":" else loose_value(word)
                 out.arguments(json.dumps(value, ensure_ascii=False))
             if found == _QUOTE:
@@ -122,5 +136,5 @@ class Gemma4(Tagged):
                 return
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
-        arguments = _Values(lark, tool.parameters).of(tool.parameters)
+        arguments = _Values(lark, tool.parameters).write_all()
         return f"{lark.literal(f'call:{tool.name}')} {arguments} {lark.literal(*self.closers)}"

@@ -8,7 +8,7 @@ from itertools import count
 from llguidance import regex_to_lark
 
 from bellpull.gateway.errors import ApiError, bad_request
-from bellpull.gateway.text.json_schema import Grammar, Schema, from_schema
+from bellpull.gateway.text.json_schema import Grammar, Schema, from_schema, with_definitions
 from bellpull.gateway.text.regexes import whole_match
 
 MAX_CHARACTERS = 1 << 20
@@ -56,6 +56,7 @@ class Lark:
         self._tokens = tokens
         self._numbers = count()
         self._rules: list[str] = []
+        self._lexemes: dict[str, str] = {}  # their names
         self._included: list[Grammar] = []
         self._size = 0
 
@@ -80,7 +81,9 @@ class Lark:
         return " ".join(f"<[{tokens[t]}]>" if t in tokens else _quoted(t) for t in texts if t)
 
     def lexeme(self, expression: str) -> str:
-        return self.define(self.new_name().upper(), expression)
+        if expression not in self._lexemes:
+            self._lexemes[expression] = self.define(self.new_name().upper(), expression)
+        return self._lexemes[expression]
 
     def text(self, without: str) -> str:
         return self.lexeme(_string(without, {}))
@@ -100,9 +103,7 @@ class Lark:
 
     def json(self, schema: Schema, root: Schema | None = None) -> str:
         """`root` is the schema that this one is a part of."""
-        if root and "$defs" in root and '"$ref"' in json.dumps(schema):
-            schema = {"$defs": root["$defs"], **schema}
-        return self.include(from_schema(schema))
+        return self.include(from_schema(with_definitions(schema, root) if root else schema))
 
     def finish(self, start: str) -> list[Grammar]:
         return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._included]

@@ -18,7 +18,7 @@ from bellpull.gateway.text.json_schema import from_schema
 from bellpull.workers import child
 
 LIMIT_S = 2.0  # of processor time
-STACK_BYTES = 1 << 20
+STACK_BYTES = 16 << 20  # llguidance recurses along a chain of references
 MEMORY_BYTES = 2 << 30
 MAX_CANONICAL_CHARACTERS = 1 << 20
 

@@ -4,6 +4,7 @@ In the result, a schema is `false`, `{}`, a `$ref` into the root's `$defs`, an `
 scalars, or one type with its own keywords. An object lists every key that it requires.
 """
 
+import json
 from typing import Any, Literal
 
 from bellpull.gateway.prompt.grammars.schemas import lexer
@@ -40,6 +41,16 @@ def _any_of(options: list[Schema]) -> Canonical:
     options = [option for option in options if "enum" not in option]
     options += [{"enum": values}] if values else []
     return {"anyOf": options} if options[1:] else options[0] if options else False
+
+
+def _as_key(option: Schema) -> Schema:
+    if "enum" in option:
+        return {"enum": [json.dumps(value) for value in option["enum"]]}
+    fraction = r"(\.\d+)?" if option.get("type") == "number" else ""
+    is_number = option.get("type") in ("integer", "number")
+    return (
+        {"type": "string", "pattern": rf"^-?(0|[1-9]\d*){fraction}$"} if is_number else {"enum": []}
+    )
 
 
 def _constrains(part: Constraints) -> bool:
@@ -152,6 +163,8 @@ class _Writer:
         if not (given := tuple(part.names for part in case.parts if part.names)):
             return []
         options = [o for each in self._cases.of((_STRING, *given)) for o in self._options(each)]
+        if not options:  # pydantic and zod describe a key by what it is parsed into
+            options = [_as_key(o) for each in self._cases.of(given) for o in self._options(each)]
         return [] if {"type": "string"} in options else options or [{"enum": []}]
 
     def _object(self, case: Case) -> Canonical:

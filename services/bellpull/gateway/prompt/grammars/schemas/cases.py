@@ -17,6 +17,8 @@ from bellpull.gateway.text.json_schema import type_of
 
 # How deep in their required properties two branches of a oneOf are compared.
 _COMPARED_LEVELS = 3
+# Choices side by side multiply. One that would make more cases than this is not enforced.
+MAX_PRODUCT = 256
 
 Parts = tuple[Constraints, ...]
 
@@ -86,9 +88,7 @@ class Cases:
         self.of = functools.cache(self._of)
         self._requiring = functools.cache(lambda key: Constraints(required=[key]))
         self._forbidding = functools.cache(lambda key: Constraints(properties={key: NOTHING}))
-        self._ambiguous = functools.cache(
-            lambda path: Constraints(gaps=[Gap("oneOf", path, "has branches that overlap")])
-        )
+        self._losing = functools.cache(lambda *gap: Constraints(gaps=[Gap(*gap)]))
 
     def _of(self, parts: Parts, is_exact: bool = True) -> list[Case]:
         """Unless `is_exact`, a oneOf counts as an anyOf."""
@@ -100,7 +100,11 @@ class Cases:
         return self._choosing(Case(known + new), choices, is_exact)
 
     def _choosing(
-        self, case: Case, choices: list[tuple[Constraints, Choice]], is_exact: bool
+        self,
+        case: Case,
+        choices: list[tuple[Constraints, Choice]],
+        is_exact: bool,
+        product: int = 1,
     ) -> Iterator[Case]:
         if not case.types:
             return
@@ -109,19 +113,25 @@ class Cases:
             return
         (owner, choice), *later = choices
         groups = [list(self._adding((b,), case.parts, is_exact)) for b in choice.branches]
+        count = sum(map(len, groups))
+        if min(product, count) > 1 and product * count > MAX_PRODUCT:
+            keyword = "oneOf" if choice.is_exclusive else "anyOf"
+            lost = self._losing(keyword, owner.path, f"multiplies out to over {MAX_PRODUCT} cases")
+            yield from self._choosing(Case((*case.parts, lost)), later, is_exact, product)
+            return
         for group in groups:
             for chosen in group:
                 if choice.is_exclusive and is_exact:
                     rivals = (rival for other in groups if other is not group for rival in other)
                     chosen = self._excluding(chosen, rivals, owner.path)
-                yield from self._choosing(chosen, later, is_exact)
+                yield from self._choosing(chosen, later, is_exact, product * count)
 
     def _excluding(self, case: Case, rivals: Iterable[Case], path: str) -> Case:
         """Narrows a branch of a oneOf until no value of it fits another branch."""
         for rival in rivals:
             if self._are_apart(case, rival, _COMPARED_LEVELS):
                 continue
-            more = self._ambiguous(path)
+            more = self._losing("oneOf", path, "has branches that overlap")
             if case.written_types & rival.types == {"object"}:
                 shared = (key for key in case.listed if key in rival.listed)
                 # pydantic leaves a discriminator out of `required` if it has a default.

@@ -2,9 +2,9 @@
 
 import re
 
-import greenery
-
-from bellpull.gateway.text.regexes import branches, pieces
+from bellpull.gateway.prompt.grammars.schemas import lexer
+from bellpull.gateway.prompt.grammars.schemas.negation import TooComplexError, not_starting_with
+from bellpull.gateway.text.regexes import branches, pieces, terms
 
 # These are a little narrower than their RFCs, so that parsers take whatever fits: there is no year
 # 0, no leap second, and no 29 February outside leap years.
@@ -31,7 +31,8 @@ def _groups(least: int, most: int) -> str:
 
 
 _IPV6 = "|".join([_groups(8, 8), *(f"{_groups(n, n)}::{_groups(0, 7 - n)}" for n in range(8))])
-_AUTHORITY = rf"(([\w.~:-]|%{_HEX}{{2}})+@)?([\w.~-]*|\[({_IPV6})\])(:\d{{1,5}})?"
+_SHORT_IPV6 = f"{_groups(0, 3)}::{_groups(0, 4)}"  # all of it would make every URI's grammar long
+_AUTHORITY = rf"(([\w.~:-]|%{_HEX}{{2}})+@)?([\w.~-]*|\[{_SHORT_IPV6}\])(:\d{{1,5}})?"
 _URI = (
     rf"[A-Za-z][A-Za-z0-9+.-]*:(//{_AUTHORITY}(/{_IN_URI}*)*|/?{_IN_URI}+(/{_IN_URI}*)*)"
     rf"(\?({_IN_URI}|[/?])*)?(#({_IN_URI}|[/?])*)?"
@@ -63,26 +64,15 @@ _RESPELT = {"[^]": r"[\s\S]", r"\Z": "$", r"\z": "$", r"\A": "^", r"\<": "<", r"
 
 def _respelt(piece: str) -> str:
     if piece.startswith("[") and piece != "[^]":  # in Rust, classes nest and have operators
-        special = re.compile(r"(\\.)|([\[&~])", re.DOTALL)
+        special = re.compile(r"(\\.|\[:\^?\w+:\])|([\[&~])", re.DOTALL)
         return "[" + special.sub(lambda found: found[1] or rf"\{found[2]}", piece[1:])
     return _RESPELT.get(piece, rf"\{piece}" if piece in ("{", "}") else piece)
 
 
-def _not_starting_with(pattern: str) -> str:
-    def for_greenery(piece: str) -> str:
-        if piece.startswith("["):  # it wants a class's own dashes escaped, and no other sign
-            piece = re.sub(r"\\([^\w\\\[\]^-])", r"\1", piece)
-            return re.sub(r"^(\[\^?)-|(?<!\\)-(?=\]$)", r"\1\\-", piece)
-        return re.sub(r"\\([/-])", r"\1", piece)
-
-    options = []
-    for branch in branches(pattern):
-        listed = pieces(branch.removeprefix("^"))
-        listed = listed[:-1] if listed[-1:] == ["$"] else [*listed, ".*"]
-        if "^" in listed or "$" in listed:  # greenery would take them for characters
-            raise ValueError(branch)
-        options.append("".join(map(for_greenery, listed)))
-    return f"^(?s:{greenery.parse('|'.join(options)).everythingbut()})$"
+def _for_lexer(pattern: str) -> str:
+    if not lexer.problem_with({"type": "string", "pattern": pattern}):
+        return pattern
+    return "".join(map(_respelt, pieces(pattern)))
 
 
 def without_lookaheads(pattern: str) -> list[str]:
@@ -91,16 +81,15 @@ def without_lookaheads(pattern: str) -> list[str]:
     Only lookaheads at the very start can go: zod's e-mail address has them, and so do rules for
     passwords. Any other stays, for the lexer to refuse.
     """
-    listed, found = [_respelt(piece) for piece in pieces(pattern)], []
-    while len(branches(pattern)) == 1 and listed[:2] in (["^", "(?="], ["^", "(?!"]):
-        depth = 0
-        for end, piece in enumerate(listed[1:], 1):  # noqa: B007
-            if (depth := depth + piece.startswith("(") - (piece == ")")) == 0:
+    found = []
+    if pattern.startswith(("^(?=", "^(?!")) and len(branches(pattern)) == 1:
+        for group, *times in terms(pattern)[1:]:
+            if not group.startswith(("(?=", "(?!")) or times != [1, 1]:
                 break
-        inner = "".join(listed[2:end])
-        try:
-            found.append(f"^({inner})" if listed[1] == "(?=" else _not_starting_with(inner))
-        except Exception:  # greenery raises the base class for what it cannot parse
-            break
-        del listed[1 : end + 1]
-    return [*found, "".join(listed)]
+            inner = group[3:-1]
+            try:
+                found.append(f"^({inner})" if group[2] == "=" else not_starting_with(inner))
+            except TooComplexError:
+                break
+            pattern = "^" + pattern[1 + len(group) :]
+    return [_for_lexer(each) for each in (*found, pattern)]

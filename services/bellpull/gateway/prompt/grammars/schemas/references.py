@@ -8,6 +8,13 @@ from bellpull.gateway.text.json_schema import Schema, at_pointer
 _ROOT = "file:///root.json"  # any URL does, as the base of a document that names none
 
 
+def _absolute(base: str, reference: str) -> str:
+    try:
+        return base + reference if reference.startswith("#") else urljoin(base, reference)
+    except ValueError:  # no URL, as an `id` in an example may well be
+        return reference
+
+
 class References:
     def __init__(self, root: Any) -> None:
         self._root = root
@@ -21,24 +28,20 @@ class References:
             # Up to draft 7, an `$id` beside a `$ref` does not count.
             uri = None if self._is_old_draft and "$ref" in value else value.get("$id")
             if isinstance(uri, str) and not uri.startswith("#"):
-                base = urljoin(base, uri).rstrip("#")
-                self._named[base] = value
+                base = _absolute(base, uri).rstrip("#")
+                self._named.setdefault(base, value)
             self._bases[id(value)] = base
             # Jackson and draft 4 name a schema with `id`, and draft 7 writes an anchor as an `$id`.
             for keyword, prefix in (("$anchor", "#"), ("$id", ""), ("id", "")):
                 if isinstance(name := value.get(keyword), str):
-                    self._named.setdefault(self._absolute(base, prefix + name), value)
+                    self._named.setdefault(_absolute(base, prefix + name), value)
         if isinstance(value, dict | list):
             for inner in value.values() if isinstance(value, dict) else value:
                 self._index(inner, base)
 
-    @staticmethod
-    def _absolute(base: str, reference: str) -> str:
-        return base + reference if reference.startswith("#") else urljoin(base, reference)
-
     def target(self, schema: Schema) -> Any:
         """Of the schema's `$ref`, or None."""
-        uri = self._absolute(self._bases[id(schema)], schema["$ref"])
+        uri = _absolute(self._bases[id(schema)], schema["$ref"])
         document, _, fragment = uri.partition("#")
         if fragment and not fragment.startswith("/"):
             return self._named.get(uri)
