@@ -55,6 +55,24 @@ def test_each_kind_of_tool_is_called_in_its_own_kind_of_item(parrot):
         pydantic.TypeAdapter(ResponseStreamEvent).validate_python(event)
 
 
+@pytest.mark.parametrize(
+    "choice",
+    [
+        {"type": "function", "name": "f", "namespace": "a"},
+        {
+            "type": "allowed_tools",
+            "mode": "required",
+            "tools": [{"type": "namespace", "name": "a"}, {"type": "web_search"}],
+        },
+    ],
+)
+async def test_a_tool_is_chosen_with_its_namespace(tiny, choice):
+    tools = [{"type": "namespace", "name": name, "tools": [{"name": "f"}]} for name in "bac"]
+    async with stack(tiny) as client:
+        reply = await client.ask(R, input="a", tools=tools, tool_choice=choice)
+    assert [(call["namespace"], call["name"]) for call in reply["output"]] == [("a", "f")]
+
+
 @pytest.fixture
 async def shown(tiny, monkeypatch):
     """The prompt that a request makes, on a model that takes no images."""

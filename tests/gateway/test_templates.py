@@ -162,6 +162,12 @@ def test_references_that_would_multiply_stay_references():
     shown = prompt(LOSSY_TEMPLATES["nested"], tools=[tool(schema)])
     assert "Qbottom" in shown
     assert len(shown) < 200_000
+    long = {"$defs": {"a": text("x" * 20_000)}, "anyOf": [ref("a")] * 2000}
+    assert len(prompt(LOSSY_TEMPLATES["nested"], tools=[tool(long)])) < 200_000
+
+
+def test_a_key_that_is_required_and_not_described_is_shown():
+    assert "Qkey" in prompt(LOSSY_TEMPLATES["flat"], tools=[tool({"required": ["Qkey"]})])
 
 
 @pytest.fixture(scope="module")

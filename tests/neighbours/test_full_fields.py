@@ -58,6 +58,7 @@ RESPONSES = {
     "instructions": "a",
     "metadata": {"a": "b"},
 }
+NAMESPACE = {"type": "namespace", "name": "a", "tools": [{"name": f"f{n}"} for n in range(24)]}
 BODIES = [
     (C, {"prompt": [[5]], **COMMON}),
     (C, {"prompt": "a", "guided_choice": ["a"]}),
@@ -70,6 +71,11 @@ BODIES = [
     ("/v1/messages", {"messages": user("a")}),
     ("/v1/responses", RESPONSES),
     ("/v1/responses/input_tokens", {"input": "a"}),
+    ("/v1/responses", {"input": "a", "tools": [NAMESPACE], "tool_choice": "none"}),
+    (
+        "/v1/responses/input_tokens",
+        {"input": [{"type": "tool_search_output", "tools": [NAMESPACE]}]},
+    ),
     ("/completion", {"prompt": [["a", 5]], "n": 2, "logit_bias": {"5": 1}}),
     ("/tokenize", {"content": ["a", 5], "with_pieces": True}),
     ("/detokenize", {"tokens": [5]}),

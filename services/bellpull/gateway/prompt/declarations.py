@@ -10,11 +10,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from bellpull.gateway.output.markup.base import Tool
 from bellpull.gateway.text.json_schema import TYPES, Schema, alternatives, at_pointer
 
 # References can multiply a schema's size many times. Those beyond these limits stay references.
-MAX_INLINED_VALUES = 4096
+MAX_INLINED_BYTES = 32 << 10
+MAX_GROWTH = 8
 MAX_INLINED_DEPTH = 8
 
 _PROBE = "Zq7schema"
@@ -51,11 +54,10 @@ class SchemaCaps:
 class _Inliner:
     def __init__(self, root: Schema) -> None:
         self._root = root
-        self._room = MAX_INLINED_VALUES
+        self._room = min(MAX_INLINED_BYTES, MAX_GROWTH * len(msgspec.json.encode(root)))
         self.has_references = False  # that were left in place
 
     def of(self, value: Any, inside: tuple[str, ...] = ()) -> Any:
-        self._room -= bool(inside)
         if isinstance(value, list):
             return [self.of(item, inside) for item in value]
         if not isinstance(value, dict):
@@ -64,12 +66,10 @@ class _Inliner:
         if not isinstance(reference := value.get("$ref"), str):
             return own
         target = at_pointer(self._root, reference) if reference.startswith("#/") else None
-        if (
-            reference in inside
-            or len(inside) >= MAX_INLINED_DEPTH
-            or self._room < 0
-            or not isinstance(target, dict)
-        ):
+        fits = reference not in inside and len(inside) < MAX_INLINED_DEPTH and self._room > 0
+        if fits:
+            self._room -= len(msgspec.json.encode(target))
+        if not fits or self._room < 0 or not isinstance(target, dict):
             self.has_references = True
             return own
         del own["$ref"]
@@ -108,6 +108,8 @@ def _split(schema: Schema, caps: SchemaCaps, is_root: bool) -> tuple[Schema, Sch
         required = rest.get("required")
         if isinstance(required, list) and all(isinstance(key, str) for key in required):
             shown["required"] = rest.pop("required")
+            unlisted = (key for key in required if key not in shown["properties"])
+            shown["properties"] |= {key: {"type": "any"} for key in unlisted}
     items = rest.get("items") if kind == "array" else None
     if isinstance(items, dict) and (caps.shows_nested or items.keys() == {"type"}):
         shown["items"] = _shown(rest.pop("items"), caps)

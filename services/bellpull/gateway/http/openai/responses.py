@@ -16,6 +16,7 @@ from bellpull.gateway.http.chat_body import (
     Content,
     Function,
     tool_call,
+    tool_choice_of,
     turn,
 )
 from bellpull.gateway.http.generate import generation_endpoint
@@ -61,8 +62,8 @@ class _InputItem(Fields):
 
     def result(self) -> Content:
         def readable(part: Any) -> Any:
-            kind = part.get("type") if isinstance(part, dict) else None
-            return left_out("A file") if kind in ("input_file", "input_audio") else part
+            has_content = not isinstance(part, dict) or part.keys() & {"text", "image_url"}
+            return part if has_content else left_out("A file")
 
         parts = self.output if isinstance(self.output, list) else [self.output]
         return content_of([readable(part) for part in parts], "input")
@@ -142,12 +143,29 @@ class ResponsesBody(ChatBody):
     def functions(self) -> list[Function]:
         return [function for _, function in self.offered.values()]
 
+    def _function_names(self, chosen: Any) -> list[object]:
+        """For one tool in `tool_choice`. One that runs on OpenAI's servers has none."""
+        match chosen:
+            case {"type": "namespace", "name": space}:
+                return [n for n, (callee, _) in self.offered.items() if callee.namespace == space]
+            case {"name": str(name), "namespace": str(space)}:
+                return [Callee(name, space).function_name]
+            case {"name": str(name)} | {"function": {"name": str(name)}}:
+                inside = (n for n, (callee, _) in self.offered.items() if callee.name == name)
+                return [name if name in self.offered else next(inside, name)]
+            case {"type": "tool_search"}:
+                return [SEARCH]
+        return []
+
     def choice(self) -> tuple[ToolChoice, bool]:
-        """A client names a tool without its namespace."""
-        (mode, names), is_parallel = super().choice()
-        full = {callee.name: name for name, (callee, _) in self.offered.items()}
-        names = tuple(name if name in self.offered else full.get(name, name) for name in names)
-        return ToolChoice(mode, names), is_parallel
+        match self.tool_choice:
+            case {"tools": [_, *_] as tools} if len(tools) <= MAX_TOOLS:
+                names = dict.fromkeys(name for tool in tools for name in self._function_names(tool))
+                mode = self.tool_choice.get("mode") if names else "none"
+                return tool_choice_of(mode, names), self.parallel_tool_calls
+            case chosen if named := self._function_names(chosen):
+                return tool_choice_of("required", named), self.parallel_tool_calls
+        return super().choice()
 
     def effort(self) -> str:
         return self.reasoning.effort or super().effort()

@@ -34,6 +34,7 @@ class _InputFormat(Fields):
 
 class ResponsesTool(Function):
     type: str = "function"
+    name: str = Field("", max_length=128)  # a namespace's is repeated for each of its tools
     format: _InputFormat = _InputFormat()  # of a custom tool
     tools: Items["ResponsesTool"] = Field([], max_length=MAX_TOOLS)  # of a namespace
     execution: str = "server"  # of a tool search
