@@ -241,6 +241,8 @@ CALLED = [("call", "look"), ("arguments", "{}")]
         ("<think>a\nb</think>\n\nA\nb", "\n", [("reasoning", "a\nb"), ("content", "A")], "\n"),
         ("A\n\n\n\n", "\n\n", [("content", "A")], "\n\n"),
         ("\nA", "\n", [], "\n"),
+        (f"{CALL}\n\nSeen: a", "\nSeen:", CALLED, None),
+        (f"{CALL}\n\nSee", "\nSeen:", [*CALLED, ("content", "See")], None),
         ("A EN", "END", [("content", "A EN")], ""),
         (f"EN{CALL}D", "END", [("content", "EN"), *CALLED, ("content", "D")], None),
         (f"{CALL}A END b", "END", [*CALLED, ("content", "A ")], None),

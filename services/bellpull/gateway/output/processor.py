@@ -95,8 +95,9 @@ class OutputProcessor:
         else:
             is_complete = is_complete or parser.is_done
             extend(delta.parts, parser.add(text, is_last=True))
-            if parser.out.calls and is_complete and not delta.stop:
-                delta.finish = "tool_calls"
+            # A stop in the answer came first, since the parser sees nothing after any other.
+            if parser.out.calls and (parser.out.stop or (is_complete and not delta.stop)):
+                delta.finish, delta.stop = "tool_calls", ""
                 return
-            delta.stop = delta.stop or parser.out.stop
+            delta.stop = parser.out.stop or delta.stop
         delta.finish = "stop" if is_complete or delta.stop else "length"

@@ -10,6 +10,11 @@ class StopFinder:
         self.found = ""
         self._stops = stops
         self._held = ""
+        self._skipped = 0  # characters at the start of what is held
+
+    def skip(self, blanks: str) -> None:
+        """White space before the text. A stop may begin in it, but not lie wholly within it."""
+        self._held, self._skipped = blanks, len(blanks)
 
     def add(self, new: str, is_last: bool = False) -> str:
         """Returns the text that is now known to come before any stop."""
@@ -17,18 +22,17 @@ class StopFinder:
             return new
         if self.found:
             return ""
-        text = self._held + new
+        text, skipped = self._held + new, self._skipped
+        starts = [(stop, 0 if not skipped or stop.strip() else skipped) for stop in self._stops]
         # The stop that is complete first wins, however the text was cut into tokens.
-        found = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        found = [(at + len(s), at) for s, start in starts if (at := text.find(s, start)) >= 0]
         if found:
             end, start = min(found)
             self.found = text[start:end]
-            return text[:start]
-        safe = (
-            len(text) if is_last else min(partial_match_start(text, stop) for stop in self._stops)
-        )
-        self._held = text[safe:]
-        return text[:safe]
+            return text[skipped:start]
+        safe = len(text) if is_last else min(partial_match_start(text, *pair) for pair in starts)
+        self._held, self._skipped = text[safe:], max(0, skipped - safe)
+        return text[skipped:safe]
 
 
 def partial_match_start(text: str, stop: str, start: int = 0) -> int:

@@ -59,7 +59,9 @@ class _Prose:
                 return ""
             text, self._before = self._before, ""
             if self._follows_markup and not self._has_begun:
-                text = text.lstrip()
+                words = text.lstrip()
+                self.stops.skip(text.removesuffix(words))
+                text = words
             self._has_begun, self._follows_markup = True, False
         return self._without_last_blanks(self.stops.add(text))
 
