@@ -74,7 +74,10 @@ def test_codex_with_its_default_model_which_calls_tools_from_javascript(stage):
 def claude(stage, *arguments):
     env = dict(re.findall(r"export (\w+)=(\S+)", stage.documented("sh")))
     env["CLAUDE_CODE_MAX_CONTEXT_TOKENS"] = str(5 * CONTEXT)  # so that it runs into the limit
-    env |= {"CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(IDLE_S * 1000), "CLAUDE_CODE_MAX_RETRIES": "0"}
+    env |= {
+        "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS": str(IDLE_S * 1000),
+        "CLAUDE_CODE_MAX_RETRIES": "0",
+    }
     flags = ["--output-format", "stream-json", "--verbose", "--allowedTools", "Read,Edit,mcp__desk"]
     servers = json.dumps({"mcpServers": {"desk": stage.mcp}})
     return stage.run("claude", *flags, "--mcp-config", servers, "-p", *arguments, **env)

@@ -155,8 +155,10 @@ def test_a_stream_whose_prompt_is_too_long_fails_with_the_event_that_codex_knows
 
 
 def test_a_stream_that_waits_has_events_and_no_mere_comments(processes):
-    server = processes.parrot("--byte-ms", 1500, "--keep-alive-s", 0.1)
-    api, asked = Api(server.ready()), {"messages": user("a"), "input": "a"}
-    response, message = api.stream(R, **asked), api.stream(M, **asked)
+    api = Api(processes.parrot("--byte-ms", 2500, "--restless").ready())
+    response = api.stream(R, input="a")
+    with claude(api).messages.stream(model="m", max_tokens=9, messages=user("a")) as stream:
+        changes = [event.delta.stop_reason for event in stream if event.type == "message_delta"]
+        message = stream.get_final_message()
+    assert (changes[0], message.stop_reason, message.content[0].text) == (None, "end_turn", "a")
     assert [event["type"] for event in response.end()].count("response.in_progress") > 1
-    assert "ping" in [event["type"] for event in message.end()]

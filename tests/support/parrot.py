@@ -21,6 +21,7 @@ from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
 from bellpull.gateway.http import generate
+from bellpull.gateway.http.anthropic import writer as anthropic_writer
 from bellpull_schemas.messages import Vision
 from testing.paced_model import paced_model
 from tests.support.toy import encoder
@@ -110,9 +111,10 @@ def main():
     parser.add_argument("--api-key", action="append")
     parser.add_argument("--jaeger-url")
     parser.add_argument("--vision", action="store_const", const=VISION)
-    parser.add_argument("--keep-alive-s", type=float, default=generate.KEEP_ALIVE_S)
+    parser.add_argument("--restless", action="store_true", help="send keep-alives at every chance")
     args = parser.parse_args()
-    generate.KEEP_ALIVE_S = args.keep_alive_s
+    if args.restless:
+        generate.KEEP_ALIVE_S, anthropic_writer.PINGS_BETWEEN_EVENTS = 0, 2
     pace = _testing.Pace()
     pace.set(int(args.byte_ms * 1e6), 0)
     paced = paced_model(SchedulerConfig(16, 1, 1), [pace], "parrot", 16 * CONTEXT)

@@ -7,6 +7,9 @@ from bellpull.gateway.output.markup.parts import Kind, Part, partial_object
 from bellpull.gateway.output.processor import Delta
 from bellpull.gateway.request import RequestState
 
+# Claude Code takes ten minutes of nothing but pings for a stall, and a long prompt can take more.
+PINGS_BETWEEN_EVENTS = 12
+
 _DELTAS = {
     "content": ("text_delta", "text"),
     "reasoning": ("thinking_delta", "thinking"),
@@ -32,6 +35,7 @@ class MessagesWriter(ReplyWriter):
     def __init__(self, state: RequestState) -> None:
         super().__init__(state)
         self._has_begun = False
+        self._pings = 0  # in a row
         self._index = -1  # of the block that is open
         self._kind: Kind | None = None
 
@@ -90,7 +94,15 @@ class MessagesWriter(ReplyWriter):
         if is_last:
             ending = named_event("message_delta", delta=_ending(deltas[0]), usage=self._usage())
             events += [self._close(), ending, named_event("message_stop")]
-        return b"".join(events) or named_event("ping")
+        self._pings = 0 if events else self._pings + 1
+        return b"".join(events) or self._keep_alive()
+
+    def _keep_alive(self) -> bytes:
+        if self._pings % PINGS_BETWEEN_EVENTS:
+            return named_event("ping")
+        no_change = {"stop_reason": None, "stop_sequence": None}
+        usage = {"output_tokens": self._state.totals().tokens}
+        return named_event("message_delta", delta=no_change, usage=usage)
 
     def error_event(self, error: ApiError) -> bytes:
         return named_event("error", error=anthropic_error(error))
