@@ -11,7 +11,14 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.prompt.grammars.compile import GrammarSource, compiled, serialized
+from bellpull.gateway.output.markup.base import ReplyStart
+from bellpull.gateway.prompt import chat
+from bellpull.gateway.prompt.grammars.compile import (
+    GrammarSource,
+    compiled,
+    enforceable,
+    serialized,
+)
 from testing.api import H, user
 from tests.support.stack import stack
 from tests.support.templates import MARKERS, TEMPLATES
@@ -185,3 +192,15 @@ async def test_only_a_strict_tool_must_have_a_schema_that_can_be_enforced(tiny):
         assert json.loads(call["function"]["arguments"]) == {"tags": []}
         strict = [{"function": {**function, "strict": True}}]
         assert "uniqueItems" in await client.refusal(H, tools=strict, **asked)
+
+
+async def test_small_schemas_that_multiply_out_are_refused_before_all_are_held(tiny, monkeypatch):
+    letters = dict.fromkeys("abcdefghijklmnop", SHORT)
+    choices = [{"anyOf": [{"required": [letter]} for letter in letters]}] * 2
+    tool = {"parameters": {"properties": letters, "allOf": choices}}
+    tools, written = [{"function": {"name": f"f{n}", **tool}} for n in range(50)], []
+    monkeypatch.setattr(chat, "render", lambda *_: ("a", ReplyStart.FREELY))  # they fill a context
+    monkeypatch.setattr(chat, "enforceable", lambda *a: written.append(1) or enforceable(*a))
+    async with stack(tiny) as client:
+        assert "offer fewer tools" in await client.refusal(H, messages=user("a"), tools=tools)
+    assert len(written) < 10

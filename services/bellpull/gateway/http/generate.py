@@ -44,7 +44,9 @@ def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
     sampling = generation.sampling  # the allocator holds a copy of it for each prompt
     each_choice = SEQUENCE_BYTES + BIAS_BYTES * len(sampling.logit_bias)
     each_prompt = len(msgspec.msgpack.encode(sampling)) + each_choice * generation.choices
-    body = ctx.body_bytes + OBJECT_BYTES * ctx.parsed["objects and lists"]
+    # The schemas in a grammar are kept as objects too, and may be many more than the body had.
+    objects = ctx.parsed["objects and lists"] + sampling.grammar.count("{")
+    body = ctx.body_bytes + OBJECT_BYTES * objects
     return each_prompt * len(generation.prompts) + TOKEN_BYTES * generation.prompt_tokens + body
 
 

@@ -1,6 +1,6 @@
 """Makes a conversation into a prompt: its tokens, its images and the grammar of its reply."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from hashlib import sha256
@@ -11,7 +11,7 @@ import msgspec
 from bellpull.gateway.errors import bad_request
 from bellpull.gateway.limits.budget import Budget
 from bellpull.gateway.limits.offload import SMALL, on_body
-from bellpull.gateway.output.markup.base import ExpectedReply, ReplyStart
+from bellpull.gateway.output.markup.base import ExpectedReply, ReplyStart, Tool
 from bellpull.gateway.output.markup.lark import MAX_CHARACTERS, Lark, too_large
 from bellpull.gateway.prompt.conversation import Conversation
 from bellpull.gateway.prompt.grammars.compile import (
@@ -42,6 +42,16 @@ class ChatPrompt(NamedTuple):
     grammar: str
 
 
+def _enforceable_tools(tools: tuple[Tool, ...]) -> Iterator[Tool]:
+    """A small schema can multiply out to a large one, so their size is counted as they come."""
+    size = 0
+    for tool in tools:
+        parameters = enforceable(tool.parameters, tool.is_strict, "tools")
+        if (size := size + len(msgspec.json.encode(parameters))) > MAX_CHARACTERS:
+            raise too_large()
+        yield replace(tool, parameters=parameters)
+
+
 def _constrained(
     card: ParsedCard, expected: ExpectedReply, answer: GrammarSource | None
 ) -> tuple[ExpectedReply, str]:
@@ -53,8 +63,7 @@ def _constrained(
         raise too_large()
     if expected.answer and not markup.markers(expected):
         return expected, serialized(expected.answer)
-    tight = [replace(t, parameters=enforceable(t.parameters, t.is_strict, "tools")) for t in tools]
-    expected = replace(expected, tools=tuple(tight))
+    expected = replace(expected, tools=tuple(_enforceable_tools(tools)))
     lark = Lark(card.tokenizer.whole_tokens(markup.markers(expected)))
     try:
         grammars = lark.finish(markup.grammar(lark, expected))

@@ -57,17 +57,19 @@ def _unusable(kind: GrammarKind, param: str, problem: object) -> ApiError:
 
 
 @functools.lru_cache(64)
-def _compiled(kind: GrammarKind, text: str, param: str) -> Grammar:
-    if kind == "regex":
+def _compiled(kind: GrammarKind, text: str, param: str) -> str:
+    """A canonical schema or a Lark grammar. As text, it takes a tenth of the memory to keep."""
+    if kind == "schema":
+        result, problem = _ask("strict schema", text)
+    elif kind == "regex":
         result, problem = f"start: /{regex_to_lark(text, 'dw')}/", ""
     else:
-        result, problem = _ask("strict schema" if kind == "schema" else "gbnf", text)
-    if kind == "schema" and not problem:
-        return from_schema(json.loads(result))
-    grammar = {"lark_grammar": result}
-    if problem := problem or problem_with(grammar):
+        result, problem = _ask("gbnf", text)
+    if not problem and kind != "schema":
+        problem = problem_with({"lark_grammar": result})
+    if problem:
         raise _unusable(kind, param, problem)
-    return grammar
+    return result
 
 
 def compiled(given: GrammarSource) -> Grammar:
@@ -84,7 +86,9 @@ def compiled(given: GrammarSource) -> Grammar:
     if size > (limit := MAX_CHARACTERS[kind]):
         raise _unusable(kind, param, f"it has {size} characters, and the limit is {limit}")
     try:
-        return _compiled(kind, json.dumps(source) if kind == "schema" else str(source), param)
+        if kind == "schema":
+            return from_schema(json.loads(_compiled(kind, json.dumps(source), param)))
+        return {"lark_grammar": _compiled(kind, str(source), param)}
     except RecursionError:
         raise _unusable(kind, param, "it is nested too deeply") from None
 
@@ -92,11 +96,9 @@ def compiled(given: GrammarSource) -> Grammar:
 def enforceable(parameters: Schema, is_strict: bool, param: str) -> Schema:
     """A tool's schema, or as much of it as a grammar can hold a model to."""
     schema = {**parameters, "type": "object"}
-    if (
-        not schema.keys() & _KEY_SOURCES
-        and schema.get("properties", None if parameters else {}) == {}
-    ):
-        schema["additionalProperties"] = False  # a tool that takes no arguments
+    lists_no_arguments = not parameters or parameters.get("properties") == {}
+    if lists_no_arguments and not schema.keys() & _KEY_SOURCES:
+        schema["additionalProperties"] = False
     if is_strict:
         return dict(compiled(GrammarSource("schema", schema, param))["json_schema"])
     if len(text := json.dumps(schema)) <= MAX_CHARACTERS["schema"]:
