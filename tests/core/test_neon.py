@@ -19,8 +19,8 @@ WITH_DOT_PRODUCTS, WITHOUT = "neoverse-n1", "cortex-a72"
 
 
 @pytest.fixture(scope="module")
-def installed():
-    arm.install()
+def installed(testrun_uid):
+    arm.install(testrun_uid)
 
 
 def python(*arguments, given=b""):

@@ -8,6 +8,7 @@ import tomllib
 from importlib.metadata import distribution
 
 import nanobind
+from filelock import FileLock
 
 from testing.processes import ROOT, tool
 
@@ -69,10 +70,16 @@ def build_project():
     )
 
 
-def install():
-    fetch_python()
-    fetch_wheels()
-    build_project()
+def install(run_id):
+    """Once in a run, or a second worker would replace the files under the first one's tests."""
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    stamp = FOLDER / "installed"
+    with FileLock(FOLDER / "lock"):
+        if not stamp.exists() or stamp.read_text() != run_id:
+            fetch_python()
+            fetch_wheels()
+            build_project()
+            stamp.write_text(run_id)
 
 
 def python_on(cpu):
