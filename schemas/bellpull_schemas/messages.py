@@ -34,6 +34,9 @@ class Breakers(Struct, array_like=True):
     tails: list[list[Count]]
 
 
+BANNED = -1e9  # the bias in `logit_bias` that keeps a token from being sampled
+
+
 class Sampling(Struct, omit_defaults=True):
     """How tokens are sampled."""
 

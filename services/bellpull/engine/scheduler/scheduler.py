@@ -19,7 +19,7 @@ from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.scheduler.planner import Drafter, Planner
 from bellpull.engine.scheduler.slots import Slots
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.messages import Failure, Finish, Sampling
+from bellpull_schemas.messages import BANNED, Failure, Finish, Sampling
 from bellpull_schemas.window import NO_TOKEN, NewSequence, Window, WindowResult
 
 # About how long a stage idles between two decode windows: two wake-ups, and Python for each row.
@@ -28,7 +28,6 @@ GAP_PER_ROW_S = 4e-6
 # Planning ahead removes that gap, but a new prompt then waits for one more window. So it is done
 # only where the gap is at least this share of a window's time, as on a GPU.
 LEAST_GAP_SHARE = 0.02
-BANNING_BIAS = -1e9
 
 
 class Scheduler:
@@ -206,7 +205,7 @@ def _banning(tokens: frozenset[int], sampling: Sampling) -> Sampling:
     if not tokens:
         return sampling
     others = [(token, bias) for token, bias in sampling.logit_bias if token not in tokens]
-    return structs.replace(sampling, logit_bias=others + [(t, BANNING_BIAS) for t in tokens])
+    return structs.replace(sampling, logit_bias=others + [(t, BANNED) for t in tokens])
 
 
 def _stops_at_eos(sequence: Sequence) -> bool:

@@ -11,7 +11,7 @@ from starlette.requests import Request
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.http.body import Fields, validated
 from bellpull.gateway.http.generation_body import GenerationBody
-from bellpull.gateway.http.samplers import BANNED, SamplerFields, aliased
+from bellpull.gateway.http.samplers import SamplerFields, aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import NAME, Message, Tool
 from bellpull.gateway.prompt.chat import build_prompt, count_tokens
@@ -21,6 +21,7 @@ from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.request import GenerationRequest
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.text import json_text
+from bellpull_schemas.messages import BANNED
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512

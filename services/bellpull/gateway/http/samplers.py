@@ -17,14 +17,13 @@ from bellpull.gateway.limits.offload import SMALL, offload
 from bellpull.gateway.prompt.breakers import breakers_for
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.text import json_text
-from bellpull_schemas.messages import Breakers, SamplerName, Sampling
+from bellpull_schemas.messages import BANNED, Breakers, SamplerName, Sampling
 
 MAX_BIASES = 4096
 MAX_BIASED_CHARACTERS = 64
 MAX_BREAKERS = 64
 MAX_BREAKER_CHARACTERS = 40
 MAX_SAMPLER_NAMES = 64  # in `samplers`, the unsupported ones included
-BANNED = -1e9
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,13 @@ from typing import Any
 import msgspec
 
 from bellpull.gateway.output.markup.base import Tool
-from bellpull.gateway.text.json_schema import TYPES, Schema, alternatives, at_pointer
+from bellpull.gateway.text.json_schema import (
+    TYPES,
+    Schema,
+    alternatives,
+    at_pointer,
+    distinct_types,
+)
 
 # References can multiply a schema's size many times. Those beyond these limits stay references.
 MAX_INLINED_BYTES = 32 << 10
@@ -91,7 +97,7 @@ def _split(schema: Schema, caps: SchemaCaps, is_root: bool) -> tuple[Schema, Sch
         del rest["additionalProperties"]
     # Templates need one type, and one of several is better than none.
     types = dict.fromkeys(option["type"] for option in alternatives(schema, {}))
-    is_any = len(types) >= len(TYPES) - 1  # a number stands for an integer too
+    is_any = len(types) >= len(distinct_types(TYPES))
     kind = "any" if is_any else next((k for k in types if k != "null"), "null")
     shown: Schema = {"type": "object" if is_root else kind}
     if rest.get("type") == shown["type"]:

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -49,6 +49,13 @@ def types_named(given: Any) -> frozenset[str]:
     return frozenset().union(*found) if all(found) else frozenset()
 
 
+def distinct_types(types: Collection[str]) -> list[str]:
+    """In a fixed order, and without "integer" where "number" covers it."""
+    return [
+        kind for kind in TYPES if kind in types and (kind != "integer" or "number" not in types)
+    ]
+
+
 def loose_value(text: str) -> Any:
     """What a model meant by a value: JSON, a Python literal, or else the text itself."""
     for parse in (json.loads, ast.literal_eval)[: 1 + (len(text) <= _LONGEST_LITERAL)]:
@@ -91,8 +98,7 @@ def _alternatives(schema: Any, root: Schema, seen: set[str]) -> Iterator[Schema]
     elif (parts := _listed(schema, "allOf")) and "type" not in schema:
         yield from _alternatives(parts[0], root, seen)
     else:
-        given = types_named(schema.get("type")) or TYPES
-        kinds = (k for k in TYPES if k in given and (k != "integer" or "number" not in given))
+        kinds = distinct_types(types_named(schema.get("type")) or TYPES)
         yield from ({**schema, "type": kind} for kind in kinds)
 
 

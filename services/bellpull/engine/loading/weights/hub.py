@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from bellpull.engine.loading.weights.checkpoint import WeightsFile
 from bellpull.engine.loading.weights.choice import choose_weights
-from bellpull.engine.loading.weights.folder import TOKENIZER_FILES, read_config, shards_of
+from bellpull.engine.loading.weights.folder import INDEX, TOKENIZER_FILES, read_config, shards_of
 from bellpull.engine.loading.weights.hub_file import TIMEOUT_S, HubFile, not_given
 from bellpull.engine.loading.weights.tokenizer_config import TEMPLATE_FILES
 from bellpull.engine.models import check_config
@@ -35,7 +35,7 @@ _SETTINGS_FILES = {
     *TEMPLATE_FILES.values(),
     "preprocessor_config.json",
     "processor_config.json",
-    "model.safetensors.index.json",
+    INDEX,
 }
 
 log = logging.getLogger(__name__)

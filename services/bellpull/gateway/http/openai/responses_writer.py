@@ -131,8 +131,9 @@ class ResponsesWriter(ReplyWriter):
             name = item.callee.name
             self._emit_for_item("function_call_arguments.done", name=name, arguments=text)
         elif item.callee.kind == "custom":  # its text is known only once the JSON is whole
-            self._emit_for_item("custom_tool_call_input.delta", delta=custom_input(text))
-            self._emit_for_item("custom_tool_call_input.done", input=custom_input(text))
+            given = custom_input(text)
+            self._emit_for_item("custom_tool_call_input.delta", delta=given)
+            self._emit_for_item("custom_tool_call_input.done", input=given)
         self._emit("output_item.done", output_index=len(self._items) - 1, item=item.as_json())
 
     def _add(self, part: Part) -> None:

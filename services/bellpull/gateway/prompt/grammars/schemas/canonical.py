@@ -23,7 +23,7 @@ from bellpull.gateway.prompt.grammars.schemas.scalars import (
     number_keywords,
     string_keywords,
 )
-from bellpull.gateway.text.json_schema import TYPES, Schema, type_of
+from bellpull.gateway.text.json_schema import Schema, distinct_types, type_of
 
 Canonical = Schema | Literal[False]
 
@@ -94,7 +94,7 @@ class _Writer:
 
     def _options(self, case: Case) -> list[Schema]:
         types = case.written_types
-        kinds = [k for k in TYPES if k in types and (k != "integer" or "number" not in types)]
+        kinds = distinct_types(types)
         for gap in (gap for part in case.parts for gap in part.gaps):
             if any(map(gap.applies_to, kinds)):
                 self._lose(gap)
