@@ -148,6 +148,57 @@ channels:
     parameters:
       id:
         description: The engine's id.
+  stages:
+    address: bellpull.stages
+    messages:
+      StageOffer:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/StageOffer'
+  stage:
+    address: bellpull.stage.{id}
+    messages:
+      Assignment:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/Assignment'
+      Release:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/Release'
+      OfferRefusal:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/OfferRefusal'
+      StageStatus:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/StageStatus'
+      Handoff:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/Handoff'
+      StageMasks:
+        payload:
+          type: array
+          items:
+          - const: 4
+          - $ref: '#/components/schemas/StageMasks'
+    parameters:
+      id:
+        description: The stage's id.
   gateway:
     address: bellpull.gateway.{id}
     messages:
@@ -582,6 +633,9 @@ components:
         halted:
           type: boolean
           default: false
+        waits_for:
+          type: string
+          default: ''
       required:
       - type
       - engine
@@ -740,6 +794,9 @@ components:
         error:
           type: string
           default: ''
+        waits_for:
+          type: string
+          default: ''
       required:
       - type
       - model
@@ -853,6 +910,9 @@ components:
           - type: 'null'
         lost_ms:
           type: number
+        link:
+          type: string
+          default: ''
       required:
       - cause
       - stage
@@ -980,6 +1040,640 @@ components:
       - type
       - gateway
       - id
+    StageOffer:
+      title: StageOffer
+      description: A stage that serves no engine. Repeated every tick.
+      type: object
+      properties:
+        type:
+          enum:
+          - StageOffer
+        stage:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        host:
+          type: string
+        service:
+          type: string
+        model:
+          type: string
+        weights:
+          type: string
+        kernel_version:
+          type: integer
+        hardware:
+          $ref: '#/components/schemas/Hardware'
+        loaded:
+          anyOf:
+          - $ref: '#/components/schemas/Layers'
+          - type: 'null'
+          default: null
+      required:
+      - type
+      - stage
+      - host
+      - service
+      - model
+      - weights
+      - kernel_version
+      - hardware
+    Hardware:
+      title: Hardware
+      description: A stage's device, as an engine needs to know it to choose a split.
+      type: object
+      properties:
+        description:
+          type: string
+        numerics:
+          type: string
+        free_bytes:
+          type: integer
+        sample_s:
+          type: number
+        is_gpu:
+          type: boolean
+          default: false
+        matrix_bytes:
+          type: object
+          additionalProperties:
+            type: integer
+          default: {}
+      required:
+      - description
+      - numerics
+      - free_bytes
+      - sample_s
+    Layers:
+      title: Layers
+      description: 'What a stage holds: layers [first, end), and its part of the pools''
+        entries.'
+      type: object
+      properties:
+        first:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        end:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        pages:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        sliding_pages:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        states:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        cache_type:
+          enum:
+          - f16
+          - q8_0
+          default: f16
+        expert_slots:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        experts_in_host:
+          type: boolean
+          default: false
+      required:
+      - first
+      - end
+      - pages
+    Assignment:
+      title: Assignment
+      description: Takes a stage, and keeps it. Repeated every tick, and answered
+        at once by a StageStatus.
+      type: object
+      properties:
+        type:
+          enum:
+          - Assignment
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        epoch:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        hop:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        next:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        layers:
+          $ref: '#/components/schemas/Layers'
+        sent:
+          type: number
+      required:
+      - type
+      - engine
+      - epoch
+      - hop
+      - next
+      - layers
+      - sent
+    Release:
+      title: Release
+      description: Sets a stage free.
+      type: object
+      properties:
+        type:
+          enum:
+          - Release
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        epoch:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+      required:
+      - type
+      - engine
+      - epoch
+    OfferRefusal:
+      title: OfferRefusal
+      description: Tells a stage why an engine that needs one does not take it.
+      type: object
+      properties:
+        type:
+          enum:
+          - OfferRefusal
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        reason:
+          type: string
+      required:
+      - type
+      - engine
+      - reason
+    StageStatus:
+      title: StageStatus
+      description: The answer to an Assignment.
+      type: object
+      properties:
+        type:
+          enum:
+          - StageStatus
+        stage:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        epoch:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        state:
+          enum:
+          - failed
+          - loading
+          - ready
+          - taken
+        asked:
+          type: number
+          default: 0.0
+        answered:
+          type: number
+          default: 0.0
+        progress:
+          type: integer
+          default: 0
+        is_draining:
+          type: boolean
+          default: false
+        is_memory_short:
+          type: boolean
+          default: false
+        warm_up:
+          type: array
+          items:
+            type: array
+            minItems: 2
+            maxItems: 2
+            prefixItems:
+            - type: integer
+            - type: array
+              items:
+                $ref: '#/components/schemas/StageTiming'
+            items: false
+          default: []
+        error:
+          type: string
+          default: ''
+      required:
+      - type
+      - stage
+      - epoch
+      - state
+    StageTiming:
+      title: StageTiming
+      description: A window's way through one stage, in seconds of the monotonic clock.
+      type: array
+      prefixItems:
+      - type: number
+      - type: number
+      - type: number
+      - type: number
+      - type: number
+      - type: number
+      - type: array
+        items:
+          $ref: '#/components/schemas/ExpertFetch'
+        default: []
+      minItems: 6
+    ExpertFetch:
+      title: ExpertFetch
+      description: Experts that a stage asked its loader threads for at one time.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: number
+      - type: number
+      - type: number
+      minItems: 4
+    Handoff:
+      title: Handoff
+      description: A window on its way to a hop, or after the last one to its engine.
+      type: object
+      properties:
+        type:
+          enum:
+          - Handoff
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        epoch:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        serial:
+          type: integer
+        hop:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        window:
+          $ref: '#/components/schemas/Window'
+        visits:
+          type: array
+          items:
+            $ref: '#/components/schemas/Visit'
+          default: []
+        padding:
+          type: string
+          contentEncoding: base64
+          default: ''
+      required:
+      - type
+      - engine
+      - epoch
+      - serial
+      - hop
+      - window
+    Window:
+      title: Window
+      description: One forward pass. Its parts take effect in the order of these fields.
+      type: object
+      properties:
+        id:
+          type: integer
+        removed:
+          type: array
+          items:
+            type: integer
+          default: []
+        added:
+          type: array
+          items:
+            $ref: '#/components/schemas/NewSequence'
+          default: []
+        edits:
+          type: array
+          items:
+            $ref: '#/components/schemas/TableEdit'
+          default: []
+        copies:
+          type: array
+          items:
+            $ref: '#/components/schemas/Copy'
+          default: []
+        imports:
+          type: array
+          items:
+            $ref: '#/components/schemas/Import'
+          default: []
+        exports:
+          type: array
+          items:
+            $ref: '#/components/schemas/Export'
+          default: []
+        tokens:
+          type: array
+          items:
+            type: integer
+          default: []
+        embeddings:
+          type: array
+          items:
+            $ref: '#/components/schemas/Embeddings'
+          default: []
+        handoffs:
+          type: array
+          items:
+            type: string
+            contentEncoding: base64
+          default: []
+        spans:
+          type: array
+          items:
+            $ref: '#/components/schemas/Span'
+          default: []
+        outputs:
+          type: array
+          items:
+            $ref: '#/components/schemas/Output'
+          default: []
+        keep_logits:
+          type: boolean
+          default: false
+      required:
+      - id
+    NewSequence:
+      title: NewSequence
+      description: A sequence that this window and later ones may name. Its tables
+        start empty.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: array
+        items:
+          type: integer
+      - type: integer
+      - anyOf:
+        - $ref: '#/components/schemas/Sampling'
+        - type: 'null'
+      - type: integer
+        default: 0
+      minItems: 4
+    TableEdit:
+      title: TableEdit
+      description: Overwrites a sequence's table from index `first` on. The table
+        grows, and never shrinks.
+      type: array
+      prefixItems:
+      - type: integer
+      - $ref: '#/components/schemas/Pool'
+      - type: integer
+      - type: array
+        items:
+          type: integer
+      minItems: 4
+    Pool:
+      title: Pool
+      description: A kind of per-sequence memory. A sequence has one table of entries
+        for each.
+      enum:
+      - 0
+      - 1
+      - 2
+    Copy:
+      title: Copy
+      description: Copies the contents of one entry of a pool into another.
+      type: array
+      prefixItems:
+      - $ref: '#/components/schemas/Pool'
+      - type: integer
+      - type: integer
+      minItems: 3
+    Import:
+      title: Import
+      description: Fills an entry of a pool with what an Export gave.
+      type: array
+      prefixItems:
+      - $ref: '#/components/schemas/Pool'
+      - type: integer
+      - type: array
+        items:
+          type: string
+          contentEncoding: base64
+      minItems: 3
+    Export:
+      title: Export
+      description: Asks for the contents of an entry. Joined, the stages' parts are
+        the same for any split.
+      type: array
+      prefixItems:
+      - $ref: '#/components/schemas/Pool'
+      - type: integer
+      minItems: 2
+    Embeddings:
+      title: Embeddings
+      description: Input rows, such as an image's, that replace the embeddings of
+        their tokens.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: string
+        contentEncoding: base64
+      minItems: 2
+    Span:
+      title: Span
+      description: Rows that are consecutive tokens of one sequence. They follow those
+        of the span before.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: integer
+      - type: integer
+      minItems: 3
+    Output:
+      title: Output
+      description: A token to sample from a row's logits. The replies to one prompt
+        share its last row.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: integer
+      - type: integer
+      - type: integer
+        default: -1
+      minItems: 3
+    Visit:
+      title: Visit
+      description: What one hop made of a window. All times are on the clock of that
+        hop's process.
+      type: array
+      prefixItems:
+      - $ref: '#/components/schemas/WindowResult'
+      - type: number
+      - type: number
+      minItems: 3
+    WindowResult:
+      title: WindowResult
+      type: object
+      properties:
+        id:
+          type: integer
+        tokens:
+          type: array
+          items:
+            type: integer
+          default: []
+        logprobs:
+          type: object
+          additionalProperties:
+            $ref: '#/components/schemas/Logprob'
+          default: {}
+        vectors:
+          type: array
+          items:
+            type: string
+            contentEncoding: base64
+          default: []
+        timings:
+          type: array
+          items:
+            $ref: '#/components/schemas/StageTiming'
+          default: []
+        links:
+          type: array
+          items:
+            $ref: '#/components/schemas/Link'
+          default: []
+        handoffs:
+          type: array
+          items:
+            type: string
+            contentEncoding: base64
+          default: []
+        exported:
+          type: array
+          items:
+            type: array
+            items:
+              type: string
+              contentEncoding: base64
+          default: []
+        mask_wait_s:
+          type: number
+          default: 0.0
+        lookups:
+          type: array
+          items:
+            $ref: '#/components/schemas/Lookups'
+          default: []
+        expert_demand:
+          type: string
+          contentEncoding: base64
+          default: ''
+        error:
+          anyOf:
+          - $ref: '#/components/schemas/Failure'
+          - type: 'null'
+          default: null
+      required:
+      - id
+    Logprob:
+      title: Logprob
+      description: A token's log-probability, and the likeliest tokens at its position.
+      type: array
+      prefixItems:
+      - type: number
+      - type: string
+        contentEncoding: base64
+        default: ''
+      minItems: 1
+    Link:
+      title: Link
+      description: A window's way from one process to the next, on the clock of its
+        timings.
+      type: array
+      prefixItems:
+      - type: integer
+      - type: number
+      - type: number
+      minItems: 3
+    Lookups:
+      title: Lookups
+      description: Lookups in the expert cache. Each is one (row, layer, chosen expert).
+      type: array
+      prefixItems:
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
+      minItems: 0
+    Failure:
+      title: Failure
+      description: Programs decide by the code. The message is for people.
+      type: object
+      properties:
+        code:
+          enum:
+          - grammar_failed
+          - image_failed
+          - invalid_sequence
+          - window_failed
+        message:
+          type: string
+      required:
+      - code
+      - message
+    StageMasks:
+      title: StageMasks
+      description: A grammar's masks, which go straight to the last stage.
+      type: object
+      properties:
+        type:
+          enum:
+          - StageMasks
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        epoch:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        masks:
+          $ref: '#/components/schemas/Masks'
+      required:
+      - type
+      - engine
+      - epoch
+      - masks
+    Masks:
+      title: Masks
+      description: 'The tokens that a sequence''s grammar allows. They are made while
+        their window runs.
+
+
+        An output of a sequence that has a grammar waits briefly for the Masks whose
+        `position` is that
+
+        of the sequence''s first sampled output in the window. The core keeps each
+        sequence''s latest.'
+      type: array
+      prefixItems:
+      - type: integer
+      - type: integer
+      - type: array
+        items:
+          type: string
+          contentEncoding: base64
+      minItems: 3
     QueueNews:
       title: QueueNews
       description: 'Changes to the attempts of one gateway that wait at an allocator.
@@ -1093,16 +1787,6 @@ components:
       required:
       - attempt
       - position
-    Logprob:
-      title: Logprob
-      description: A token's log-probability, and the likeliest tokens at its position.
-      type: array
-      prefixItems:
-      - type: number
-      - type: string
-        contentEncoding: base64
-        default: ''
-      minItems: 1
     Record:
       title: Record
       description: How an attempt ended, and what it cost.
@@ -1142,34 +1826,6 @@ components:
           default: 0
       required:
       - finish
-    Failure:
-      title: Failure
-      description: Programs decide by the code. The message is for people.
-      type: object
-      properties:
-        code:
-          enum:
-          - grammar_failed
-          - image_failed
-          - invalid_sequence
-          - window_failed
-        message:
-          type: string
-      required:
-      - code
-      - message
-    Lookups:
-      title: Lookups
-      description: Lookups in the expert cache. Each is one (row, layer, chosen expert).
-      type: array
-      prefixItems:
-      - type: integer
-        default: 0
-      - type: integer
-        default: 0
-      - type: integer
-        default: 0
-      minItems: 0
     TileRequest:
       title: TileRequest
       description: Asks a gateway for the pixels of a tile in this attempt's prompt.
@@ -1302,6 +1958,11 @@ components:
           type: array
           items:
             $ref: '#/components/schemas/WindowReport'
+          default: []
+        remote_stages:
+          type: array
+          items:
+            $ref: '#/components/schemas/StageReport'
           default: []
       required:
       - type
@@ -1439,4 +2100,31 @@ components:
           - type: number
           - type: number
           items: false
+      - type: array
+        items:
+          type: array
+          minItems: 3
+          maxItems: 3
+          prefixItems:
+          - type: integer
+          - type: number
+          - type: number
+          items: false
+        default: []
       minItems: 5
+    StageReport:
+      title: StageReport
+      description: A stage that is in another process than its engine.
+      type: object
+      properties:
+        stage:
+          type: integer
+        id:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        service:
+          type: string
+      required:
+      - stage
+      - id
+      - service

@@ -78,7 +78,8 @@ class Core:
         self.experts = weights.experts(stages, None)
         if expert_slots:
             self.experts.slots = expert_slots
-        self.pipeline = loader.start(weights, stages, POOLS, self.experts)
+        slots = self.experts and self.experts.stage_slots(self.experts.slots)
+        self.pipeline = loader.start(weights, stages, POOLS, slots)
         assert self.pipeline.wait_ready(120)
 
     def run(self, *windows):

@@ -4,8 +4,8 @@ Each stage sleeps for `window-ms + row-ms x rows`. With --nats only the engine r
 """
 
 import argparse
+import asyncio
 import os
-from concurrent.futures import Future
 
 from bellpull import _testing
 from bellpull.allocator.policy import SlotPolicy
@@ -13,7 +13,6 @@ from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.cli.run import ServiceHost
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.loading.loaded_model import LoadedModel
 from testing.paced_model import paced_model
 
 
@@ -33,12 +32,11 @@ def main() -> None:
     config = SchedulerConfig(args.batch, args.stages, args.stages, regroup=args.regroup)
     # A test may ask for windows that never end, and the warm-up has to.
     pace.set(int(min(args.window_ms, 100) * 1e6), int(args.row_ms * 1e6))
-    model: Future[LoadedModel] = Future()
-    model.set_result(paced_model(config, [pace] * args.stages, kv_tokens=args.kv_tokens))
+    model = paced_model(config, [pace] * args.stages, kv_tokens=args.kv_tokens)
     pace.set(int(args.window_ms * 1e6), int(args.row_ms * 1e6))
 
     def add(process: ServiceHost) -> None:
-        process.add_loaded_engine("paced", model)
+        process.add_loaded_engine("paced", asyncio.sleep(0, model))
         if not args.nats:
             process.add_allocator(AllocatorFlags(args.slot_policy))
             process.add_gateway(GatewayFlags(port=0), is_alone=True)

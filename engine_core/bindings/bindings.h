@@ -22,9 +22,10 @@ using namespace nb::literals;
 using FloatArray = nb::ndarray<const float, nb::numpy, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-template <class Element>
-nb::bytes to_bytes(const std::vector<Element>& all) {
-  return nb::bytes(all.data(), all.size() * sizeof(Element));
+// Of a vector or a span.
+template <class Values>
+nb::bytes to_bytes(const Values& all) {
+  return nb::bytes(all.data(), all.size() * sizeof(typename Values::value_type));
 }
 
 class Backend;

@@ -1,7 +1,8 @@
 #include "bindings/bindings.h"
 #include "model/sizes.h"
 
-// Raised whenever a change to the arithmetic changes any bit of any result.
+// Raised whenever a change to the arithmetic changes any bit of any result, and whenever a page
+// or a state is laid out otherwise, since stored pages are found by it.
 constexpr int kKernelVersion = 2;
 
 NB_MODULE(_core, m) {

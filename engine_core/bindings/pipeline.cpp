@@ -52,7 +52,7 @@ void bind_pipeline(nb::module_& m) {
       .def_static("model", model_stage, "backend"_a, "spec"_a, "first"_a, "end"_a, "pools"_a,
                   "expert_slots"_a, "cpus"_a, "loading"_a);
   nb::class_<PythonPipeline>(m, "Pipeline")
-      .def(nb::init<std::vector<StageSpec>>(), "stages"_a)
+      .def(nb::init<std::vector<StageSpec>, bool>(), "stages"_a, "hands_off"_a = false)
       .def_prop_ro("fd", &Pipeline::fd)
       .def("wait_ready", &Pipeline::wait_ready, "timeout_s"_a, Unlocked())
       .def(

@@ -69,6 +69,12 @@ std::vector<Element> from_bytes(const nb::bytes& bytes) {
   return all;
 }
 
+Bytes read_part(nb::handle from) {
+  const nb::bytes bytes(from);
+  const auto* first = static_cast<const uint8_t*>(bytes.data());
+  return {first, first + bytes.size()};
+}
+
 std::shared_ptr<const DryBreakers> read_breakers(nb::handle list) {
   auto breakers = std::make_shared<DryBreakers>();
   for (const nb::handle item : list) {
@@ -128,15 +134,26 @@ std::shared_ptr<const Sampling> WindowConverter::read_sampling(nb::handle from) 
   return s;
 }
 
+NewSequence WindowConverter::read_sequence(nb::handle from, const NewSequence* before) {
+  NewSequence s{int_field<"id", SequenceId>(from), to_ints(field<"tokens">(from)),
+                int_field<"prompt_length">(from), nullptr, int_field<"choice">(from)};
+  if (const nb::object sampling = field<"sampling">(from); !sampling.is_none()) {
+    s.sampling = read_sampling(sampling);
+    return s;
+  }
+  if (before == nullptr) throw nb::type_error("a window's first new sequence needs its sampling");
+  const auto shared = std::clamp<ptrdiff_t>(s.prompt_length, 0, std::ssize(before->tokens));
+  s.tokens.insert(s.tokens.begin(), before->tokens.begin(), before->tokens.begin() + shared);
+  s.sampling = before->sampling;
+  return s;
+}
+
 WindowPtr WindowConverter::read_window(nb::handle from) {
   auto w = std::make_shared<Window>();
   w->id = int_field<"id", int64_t>(from);
   w->removed = to_list(field<"removed">(from), to_int<SequenceId>);
-  w->added = to_list(field<"added">(from), [&](nb::handle s) {
-    return NewSequence{int_field<"id", SequenceId>(s), to_ints(field<"tokens">(s)),
-                       int_field<"prompt_length">(s), read_sampling(field<"sampling">(s)),
-                       int_field<"choice">(s)};
-  });
+  for (const nb::handle added : nb::list(field<"added">(from)))
+    w->added.push_back(read_sequence(added, w->added.empty() ? nullptr : &w->added.back()));
   w->edits = to_list(field<"edits">(from), [](nb::handle e) {
     return TableEdit{sequence_field(e), pool_field(e), int_field<"first">(e),
                      to_ints(field<"entries">(e))};
@@ -144,11 +161,22 @@ WindowPtr WindowConverter::read_window(nb::handle from) {
   w->copies = to_list(field<"copies">(from), [](nb::handle c) {
     return Copy{pool_field(c), int_field<"source">(c), int_field<"target">(c)};
   });
+  w->imports = to_list(field<"imports">(from), [](nb::handle i) {
+    return Transfer{pool_field(i), int_field<"entry">(i), to_list(field<"parts">(i), read_part)};
+  });
+  w->exports = to_list(field<"exports">(from),
+                       [](nb::handle e) { return Transfer{pool_field(e), int_field<"entry">(e)}; });
   w->tokens = to_ints(field<"tokens">(from));
+  auto to_floats = [&](nb::handle item) {
+    const nb::bytes floats(item);
+    if (floats.size() % sizeof(float) != 0) w->error = "rows are not whole floats";
+    return from_bytes<float>(floats);
+  };
   w->embeddings = to_list(field<"embeddings">(from), [&](nb::handle e) {
-    const nb::bytes floats(field<"floats">(e));
-    if (floats.size() % sizeof(float) != 0) w->error = "embeddings are not whole floats";
-    return Embeddings{int_field<"first_row">(e), from_bytes<float>(floats)};
+    return Embeddings{int_field<"first_row">(e), to_floats(field<"floats">(e))};
+  });
+  w->handoffs = to_list(field<"handoffs">(from), [&](nb::handle h) -> std::shared_ptr<Handoff> {
+    return std::make_shared<HostHandoff>(to_floats(h));
   });
   w->spans = to_list(field<"spans">(from), [](nb::handle s) {
     return Span{sequence_field(s), int_field<"position">(s), int_field<"rows">(s)};
@@ -192,6 +220,7 @@ nb::object WindowConverter::write_result(const Window& window) const {
   nb::list vectors;
   for (size_t index = 0; index < tokens.size() && window.error.empty(); ++index) {
     const Output& output = window.outputs[index];
+    if (!output.sampler.settings) break;  // the last stage is in another process
     if (output.sampler.settings->logprobs >= 0 && tokens[index] != kNoToken) {
       logprobs[nb::int_(index)] = write_logprob(output);
     }
@@ -205,14 +234,23 @@ nb::object WindowConverter::write_result(const Window& window) const {
     const auto [hits, misses, loaded_bytes] = window.spans[index].lookups;
     lookups.append(field<"Lookups">(messages_)(hits, misses, loaded_bytes));
   }
+  nb::list handoffs;
+  nb::list exported;
   nb::object error = nb::none();
-  if (!window.error.empty()) {
+  if (window.error.empty()) {
+    for (const auto& handoff : window.handoffs) handoffs.append(to_bytes(handoff->floats()));
+    for (const Transfer& transfer : window.exports) {
+      nb::list parts;
+      for (const Bytes& part : transfer.parts) parts.append(to_bytes(part));
+      exported.append(parts);
+    }
+  } else {
     // The text may quote a path, which need not be UTF-8.
     const nb::bytes text(window.error.data(), window.error.size());
     error = field<"Failure">(messages_)("window_failed", text.attr("decode")("utf-8", "replace"));
   }
-  return field<"WindowResult">(contract_)(window.id, tokens, logprobs, vectors, timings,
-                                          seconds(window.mask_wait_ns), lookups,
+  return field<"WindowResult">(contract_)(window.id, tokens, logprobs, vectors, timings, nb::list(),
+                                          handoffs, exported, seconds(window.mask_wait_ns), lookups,
                                           to_bytes(window.expert_demand), error);
 }
 

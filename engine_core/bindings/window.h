@@ -17,6 +17,7 @@ class WindowConverter {
   [[nodiscard]] nb::object write_result(const Window& window) const;
 
  private:
+  NewSequence read_sequence(nb::handle from, const NewSequence* before);
   std::shared_ptr<const Sampling> read_sampling(nb::handle from);
   [[nodiscard]] nb::object write_logprob(const Output& output) const;
   [[nodiscard]] nb::object write_timing(const StageTiming& timing) const;

@@ -27,16 +27,27 @@ class Resource {
 class Matrix : public Resource {};     // weights
 class RowBuffer : public Resource {};  // activations: floats of a fixed width, any number of rows
 
+// The ranges of the device's memory that hold one page or one state, in the order of the layers.
+using Extents = std::vector<std::span<uint8_t>>;
+
+inline size_t bytes_in(const Extents& extents) {
+  size_t bytes = 0;
+  for (const std::span<uint8_t> extent : extents) bytes += extent.size();
+  return bytes;
+}
+
 // The keys and values of a stage's layers.
 class KvCache : public Resource {
  public:
   virtual void copy_page(bool sliding, int from, int to) = 0;
+  [[nodiscard]] virtual Extents extents(bool sliding, int page) const = 0;
 };
 
 // The states of a stage's Gated DeltaNet layers.
 class States : public Resource {
  public:
   virtual void copy(int from, int to) = 0;
+  [[nodiscard]] virtual Extents extents(int state) const = 0;
   // Advances each span's state by its rows, one after another. `in` is overwritten.
   virtual void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
                        const RowBuffer& b, RowBuffer& out) = 0;
@@ -90,6 +101,9 @@ class Backend : public Resource {
   // Overwrites some of the rows that `to` has.
   virtual void write_rows(std::span<const float> from, int first_row, RowBuffer& to) = 0;
   virtual std::vector<float> download(const RowBuffer& from) = 0;
+  // The bytes are those of the extents, one after another.
+  virtual Bytes read_memory(const Extents& from) = 0;
+  virtual void write_memory(std::span<const uint8_t> from, const Extents& to) = 0;
   virtual std::shared_ptr<Handoff> send(const RowBuffer& from) {
     return std::make_shared<HostHandoff>(download(from));
   }

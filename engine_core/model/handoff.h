@@ -11,12 +11,14 @@ class Handoff {
  public:
   virtual ~Handoff() = default;
 
+  [[nodiscard]] virtual size_t size() const = 0;  // in floats
   // Waits until they are in host memory.
   virtual std::span<const float> floats() = 0;
 };
 
 struct HostHandoff final : Handoff {
   explicit HostHandoff(std::vector<float> rows) : values(std::move(rows)) {}
+  [[nodiscard]] size_t size() const override { return values.size(); }
   std::span<const float> floats() override { return values; }
 
   std::vector<float> values;

@@ -61,13 +61,15 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
     : backend_(std::move(backend)),
       limits_(limits_of(spec, pools)),
       program_(*backend_, spec, on_loaded),
+      is_first_(first == 0),
       is_last_(end == std::ssize(spec.layers)),
       is_encoder_(spec.is_encoder),
       carried_(spec.carried),
       output_(spec.output) {
   require(0 <= first && first < end && end <= std::ssize(spec.layers), "a stage has no layers");
   require(0 < carried_ && carried_ <= std::ssize(spec.widths), "no register is carried");
-  if (first == 0) {
+  for (int index = 0; index < carried_; ++index) carried_widths_.push_back(spec.widths[index]);
+  if (is_first_) {
     program_.compile(spec.entry, 0, body_);
     for (int index = 0; index < carried_; ++index) {
       require(program_.is_written(index), "the entry leaves a carried register empty");
@@ -98,14 +100,34 @@ void ModelStage::split_off_tail(const ModelSpec& spec) {
 }
 
 void ModelStage::receive(Window& window) {
-  for (int index = 0; index < std::ssize(window.handoffs); ++index) {
+  const int expected = is_first_ || window.rows() == 0 ? 0 : carried_;
+  require(std::ssize(window.handoffs) == expected, "a hand-off is missing, or not wanted");
+  for (int index = 0; index < expected; ++index) {
+    require(window.handoffs[index]->size() == carried_widths_[index] * window.tokens.size(),
+            "a hand-off does not fit its window");
     backend_->receive(window.handoffs[index], *program_.rows(index));
   }
   window.handoffs.clear();
 }
 
+void ModelStage::transfer(Window& window) {
+  const size_t stage = window.timings.size() - 1;
+  for (Transfer& import : window.imports) {
+    const Extents extents = program_.extents(import.pool, import.entry);
+    require(stage < import.parts.size() && import.parts[stage].size() == bytes_in(extents),
+            "an import has another size than its entry");
+    backend_->write_memory(std::exchange(import.parts[stage], {}), extents);
+    Progress::note();
+  }
+  for (Transfer& wanted : window.exports) {
+    wanted.parts.push_back(backend_->read_memory(program_.extents(wanted.pool, wanted.entry)));
+    Progress::note();
+  }
+}
+
 void ModelStage::run(Window& window) {
   program_.copy(window.copies);
+  transfer(window);
   if (window.rows() == 0) {
     backend_->finish(window.timings.back());
     return;

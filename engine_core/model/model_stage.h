@@ -25,14 +25,16 @@ class ModelStage final : public Stage {
 
  private:
   void split_off_tail(const ModelSpec& spec);
+  void transfer(Window& window);
   void sample(Window& window);
   void sample_batch(Window& window, std::span<Output> outputs);
 
   std::unique_ptr<Backend> backend_;
   WindowLimits limits_;
   CompiledProgram program_;
-  bool is_last_, is_encoder_;
+  bool is_first_, is_last_, is_encoder_;
   int carried_;
+  std::vector<size_t> carried_widths_;
   int output_;
   // The tail is what follows the last op that needs every row, such as the last MLP. Only rows that
   // have outputs pass through it, and then through the exit.

@@ -61,6 +61,11 @@ void CompiledProgram::copy(std::span<const Copy> copies) {
   }
 }
 
+Extents CompiledProgram::extents(Pool pool, int entry) const {
+  if (pool != Pool::kStates) return cache_->extents(pool == Pool::kSlidingPages, entry);
+  return states_ ? states_->extents(entry) : Extents{};
+}
+
 void CompiledProgram::finish(Window& window) {
   if (moe_) moe_->finish(window);
   backend_.finish(window.timings.back());

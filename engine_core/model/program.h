@@ -34,6 +34,7 @@ class CompiledProgram {
   void allocate(const Pools& pools, int expert_slots);
 
   void copy(std::span<const Copy> copies);
+  [[nodiscard]] Extents extents(Pool pool, int entry) const;
   void finish(Window& window);
   [[nodiscard]] std::unique_ptr<RowBuffer>& rows(int index) { return registers_[index]; }
   [[nodiscard]] bool is_written(int index) const { return written_.contains(index); }

@@ -50,6 +50,15 @@ struct Copy {
   int target = 0;
 };
 
+using Bytes = std::vector<uint8_t>;
+
+// An Import or an Export.
+struct Transfer {
+  Pool pool = Pool::kPages;
+  int entry = 0;
+  std::vector<Bytes> parts{};  // by stage
+};
+
 struct Lookups {
   int64_t hits = 0;
   int64_t misses = 0;
@@ -127,6 +136,7 @@ struct Window {
   std::vector<NewSequence> added;
   std::vector<TableEdit> edits;
   std::vector<Copy> copies;
+  std::vector<Transfer> imports, exports;
   std::vector<int> tokens;
   std::vector<Embeddings> embeddings;
   std::vector<Span> spans;

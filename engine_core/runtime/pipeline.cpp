@@ -23,7 +23,16 @@ void pin(const std::vector<int>& cpus) {
   if (error != 0) throw std::system_error(error, std::generic_category(), "cannot pin a stage");
 }
 
-void run_window(Stage& stage, SequenceTable& sequences, Window& window, StageTiming& timing) {
+// On the stage's thread, so that the event loop never waits for a GPU.
+void download_handoffs(Window& window) {
+  for (std::shared_ptr<Handoff>& handoff : window.handoffs) {
+    const std::span<const float> floats = handoff->floats();
+    handoff = std::make_shared<HostHandoff>(std::vector(floats.begin(), floats.end()));
+  }
+}
+
+void run_window(Stage& stage, SequenceTable& sequences, Window& window, bool leaves_process) {
+  StageTiming& timing = window.timings.back();
   timing.answered = timing.received = now_ns();
   try {
     sequences.apply_changes(window);
@@ -33,6 +42,7 @@ void run_window(Stage& stage, SequenceTable& sequences, Window& window, StageTim
       timing.received = now_ns();
       const int64_t cpu_before = stage.cpu_ns();
       stage.run(window);
+      if (leaves_process) download_handoffs(window);
       timing.cpu = stage.cpu_ns() - cpu_before;
     }
   } catch (const std::exception& error) {
@@ -44,7 +54,8 @@ void run_window(Stage& stage, SequenceTable& sequences, Window& window, StageTim
 
 }  // namespace
 
-Pipeline::Pipeline(std::vector<StageSpec> specs) : doorbells_(specs.size()) {
+Pipeline::Pipeline(std::vector<StageSpec> specs, bool hands_off)
+    : hands_off_(hands_off), doorbells_(specs.size()) {
   if (specs.empty()) throw std::invalid_argument("a pipeline needs a stage");
   for (size_t index = 0; index < specs.size(); ++index) {
     std::promise<void> ready;
@@ -114,14 +125,15 @@ void Pipeline::serve(size_t index, const StageSpec& spec, std::promise<void>& re
     ready.set_exception(std::current_exception());
     return;
   }
-  const bool is_last = index + 1 == doorbells_.size();
+  const bool ends_here = index + 1 == doorbells_.size();
+  const bool is_last = ends_here && !hands_off_;
   SequenceTable sequences(stage->limits(), is_last);
   int64_t free = now_ns();
   ready.set_value();
   while (WindowPtr window = doorbells_[index].answer()) {
     StageTiming& timing = window->timings.back();
     timing.free = free;
-    run_window(*stage, sequences, *window, timing);
+    run_window(*stage, sequences, *window, ends_here && hands_off_);
     if (index == 0) sequences.expect_samples(*window);
     if (is_last) window->sampled.set_value({window->output_tokens(), timing.finished});
     free = timing.finished;

@@ -27,7 +27,9 @@ struct StageSpec {
 // window may read a page that an earlier one writes, or overwrite a page that it reads.
 class Pipeline {
  public:
-  explicit Pipeline(std::vector<StageSpec> specs);
+  // With `hands_off`, the model's last stage is in another process. Windows then end with their
+  // hand-offs in host memory, and cannot have kSampled tokens.
+  explicit Pipeline(std::vector<StageSpec> specs, bool hands_off = false);
   ~Pipeline() { close(); }
 
   // Whether every stage is ready within the time. Throws what a stage threw while loading.
@@ -47,6 +49,7 @@ class Pipeline {
   void ring(size_t index, WindowPtr window);
   const std::shared_ptr<MaskInbox>& mask_inbox(SequenceId sequence);
 
+  bool hands_off_;
   std::unordered_map<SequenceId, std::shared_ptr<MaskInbox>> mask_inboxes_;
   Progress progress_;
   std::vector<Doorbell<Window>> doorbells_;

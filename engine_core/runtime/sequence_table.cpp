@@ -69,6 +69,12 @@ void SequenceTable::bind(Window& window) {
     require(all_within(std::array{source, target}, 0, size_of(pool)) && source != target,
             "a copy is outside its pool");
   }
+  for (const auto* transfers : {&window.imports, &window.exports}) {
+    for (const Transfer& transfer : *transfers) {
+      require(0 <= transfer.entry && transfer.entry < size_of(transfer.pool),
+              "an import or an export is outside its pool");
+    }
+  }
   int rows = 0;
   std::set<int> states;
   for (Span& span : window.spans) {

@@ -13,6 +13,7 @@ def document() -> dict[str, Any]:
     refs, schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )
+    schemas = msgspec.json.decode(msgspec.json.encode(schemas))  # a default may be a tuple
     payloads = {
         kind: {"type": "array", "items": [{"const": VERSION}, ref]}
         for kind, ref in zip(types, refs, strict=True)

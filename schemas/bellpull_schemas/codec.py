@@ -6,6 +6,7 @@ import operator
 import msgspec
 
 from bellpull_schemas.messages import Message
+from bellpull_schemas.subjects import CHANNELS
 
 VERSION = 4
 
@@ -16,7 +17,8 @@ class DecodeError(Exception):
 
 _encoder = msgspec.msgpack.Encoder()
 _envelope = msgspec.msgpack.Decoder(tuple[int, msgspec.Raw])
-_body = msgspec.msgpack.Decoder(functools.reduce(operator.or_, Message.__subclasses__()))
+_kinds = [kind for _, kinds in CHANNELS.values() for kind in kinds]
+_body = msgspec.msgpack.Decoder(functools.reduce(operator.or_, _kinds))
 
 
 def encode(message: Message) -> bytes:

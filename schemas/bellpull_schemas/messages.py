@@ -279,7 +279,8 @@ class EngineStatus(Message):
     stages: int
     draining: bool = False
     started: float = 0.0  # seconds since 1970
-    halted: bool = False  # it is hung, or has closed
+    halted: bool = False  # it is hung, has lost a stage, or has closed
+    waits_for: str = ""  # once it has lost a stage
 
     @property
     def longest(self) -> int:
@@ -312,6 +313,7 @@ class EngineLoading(Message):
 
     model: str  # as --model names it
     error: str = ""
+    waits_for: str = ""  # while it lacks remote stages
 
 
 class CoreClaim(Message):
@@ -467,6 +469,15 @@ class WindowReport(Struct, array_like=True):
     decode_rows: int
     prompt_rows: int
     stages: list[tuple[float, float, float]]  # each stage's doorbell, start and end
+    links: list[tuple[int, float, float]] = []  # the stage that each leads to, start and end
+
+
+class StageReport(Struct):
+    """A stage that is in another process than its engine."""
+
+    stage: int
+    id: Id
+    service: str
 
 
 class Report(Message):
@@ -479,14 +490,16 @@ class Report(Message):
     metrics: list[MetricFamily]
     experts: ExpertReport | None = None
     windows: list[WindowReport] = []
+    remote_stages: list[StageReport] = []
 
 
-class Loss(Struct):
+class Loss(Struct, omit_defaults=True):
     """Time lost to one cause."""
 
     cause: str
     stage: int | None
     lost_ms: float
+    link: str = ""  # the two ends of a slow link
 
 
 class StallReport(Message):

@@ -3,17 +3,24 @@
 import secrets
 
 from bellpull_schemas import messages as m
+from bellpull_schemas import stages as s
 
 ALLOCATOR = "bellpull.allocator"
 FROM_GATEWAYS = "bellpull.gateways"
 STATUS = "bellpull.status"
 LOADING = "bellpull.loading"
+STAGES = "bellpull.stages"
 STALLS = "bellpull.stalls"
 USAGE = "bellpull.usage"
 
 
 def engine(engine_id: str) -> str:
     return f"bellpull.engine.{engine_id}"
+
+
+def stage(service_id: str) -> str:
+    """Of a stage, or of an engine for what its stages send it."""
+    return f"bellpull.stage.{service_id}"
 
 
 def gateway(gateway_id: str) -> str:
@@ -45,6 +52,11 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "engine": (
         engine("{id}"),
         [m.Placement, m.Probe, m.Resync, m.TilePixels, m.CardRequest, m.ReportRequest],
+    ),
+    "stages": (STAGES, [s.StageOffer]),
+    "stage": (
+        stage("{id}"),
+        [s.Assignment, s.Release, s.OfferRefusal, s.StageStatus, s.Handoff, s.StageMasks],
     ),
     "gateway": (
         gateway("{id}"),

@@ -32,7 +32,9 @@ class NewSequence(Struct, array_like=True):
     id: int
     tokens: list[int]  # those known so far, for the penalties; rows add the later ones
     prompt_length: int
-    sampling: Sampling
+    # None for a further reply to the prompt of the sequence that is listed before it. It has that
+    # one's settings, and its `tokens` leave the prompt out.
+    sampling: Sampling | None
     choice: int = 0  # which of its request's `n` replies it is; a part of the seed
 
 
@@ -51,6 +53,21 @@ class Copy(Struct, array_like=True, gc=False):
     pool: Pool
     source: int
     target: int
+
+
+class Import(Struct, array_like=True):
+    """Fills an entry of a pool with what an Export gave."""
+
+    pool: Pool
+    entry: int
+    parts: list[bytes]  # one for each stage
+
+
+class Export(Struct, array_like=True, gc=False):
+    """Asks for the contents of an entry. Joined, the stages' parts are the same for any split."""
+
+    pool: Pool
+    entry: int
 
 
 class Span(Struct, array_like=True, gc=False):
@@ -85,8 +102,11 @@ class Window(Struct, omit_defaults=True):
     added: list[NewSequence] = []
     edits: list[TableEdit] = []
     copies: list[Copy] = []
+    imports: list[Import] = []
+    exports: list[Export] = []
     tokens: list[int] = []  # one for each row
     embeddings: list[Embeddings] = []
+    handoffs: list[bytes] = []  # for a pipeline that lacks the first stage; see WindowResult
     spans: list[Span] = []
     outputs: list[Output] = []  # in the order of their rows
     keep_logits: bool = False
@@ -127,6 +147,14 @@ class StageTiming(Struct, array_like=True):
     fetches: tuple[ExpertFetch, ...] = ()
 
 
+class Link(Struct, array_like=True):
+    """A window's way from one process to the next, on the clock of its timings."""
+
+    stage: int  # that it went to; the number of stages for its way back to the scheduler
+    sent: float
+    arrived: float
+
+
 class WindowResult(Struct, omit_defaults=True):
     id: int
     tokens: list[int] = []  # one for each output
@@ -134,7 +162,23 @@ class WindowResult(Struct, omit_defaults=True):
     # float32. With `keep_logits`, each output's logits. From an encoder, one entry with all rows.
     vectors: list[bytes] = []
     timings: list[StageTiming] = []  # one for each stage
+    links: list[Link] = []  # if some stages are in other processes
+    # From a pipeline that lacks the last stage: float32 rows, for each register that is carried.
+    handoffs: list[bytes] = []
+    exported: list[list[bytes]] = []  # by export, and then by stage
     mask_wait_s: float = 0.0  # a part of the last stage's time
     lookups: list[Lookups] = []  # by span, for a model with experts
     expert_demand: bytes = b""  # int16 [layer][expert]; see Demand in the core's expert_policy.h
     error: Failure | None = None
+
+    @property
+    def submitted(self) -> float:
+        first = self.links[0] if self.links else None
+        return first.sent if first and first.stage == 0 else self.timings[0].rung
+
+    @property
+    def returned(self) -> float:
+        """When the scheduler's doorbell was rung."""
+        last = self.links[-1] if self.links else None
+        is_remote = last and last.stage == len(self.timings)
+        return last.arrived if last and is_remote else self.timings[-1].finished

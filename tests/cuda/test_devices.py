@@ -158,9 +158,12 @@ def test_handoffs_are_peer_copies_where_those_work_and_are_stamped(shim, tmp_pat
 def test_the_fingerprint_has_each_layers_arithmetic_and_not_the_split(shim):
     shim.configure(gpus="1024:80,1024:80,1024:90")
     first, twin, newer = devices.find_gpus()
-    assert devices.numerics([(0, first), (2, twin)]) == devices.numerics([(0, first)])
-    others = [[(0, first), (cut, device)] for cut in (1, 2) for device in (newer, CPU)]
-    assert len({devices.numerics(stages) for stages in [[(0, first)], *others]}) == 5
+
+    def split(cut, device):
+        return devices.numerics([0, cut], [first.numerics, device.numerics])
+
+    assert split(2, twin) == devices.numerics([0], [first.numerics])
+    assert len({split(2, twin)} | {split(cut, d) for cut in (1, 2) for d in (newer, CPU)}) == 5
 
 
 def test_a_cuda_error_ends_the_engine_and_its_stream_moves_on(shim, processes, tmp_path):

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from bellpull.engine.loading import machine
-from bellpull.engine.loading.stages import even_split, share_threads, stage_cpus
+from bellpull.engine.loading.split import balanced_cuts
+from bellpull.engine.loading.stages import share_threads, stage_cpus
 
 GROUPS = "sys/fs/cgroup"
 
@@ -69,8 +70,8 @@ def test_stages_are_pinned_to_nodes_and_whole_cores(tmp_path, stages, expected):
 
 
 def test_an_even_split_counts_the_output_head():
-    assert even_split([10] * 32, 40, 2) == [18]
-    assert even_split([10] * 4, 1000, 4) == [1, 2, 3]
+    assert balanced_cuts([10] * 31 + [10 + 40], [1, 1], 31) == [18]
+    assert balanced_cuts([10] * 3 + [10 + 1000], [1] * 4, 3) == [1, 2, 3]
 
 
 def test_threads_follow_the_cores_that_each_stage_has():

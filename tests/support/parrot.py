@@ -6,8 +6,8 @@ python -m tests.support.parrot [--byte-ms 2] [--api-key KEY] [--jaeger-url URL] 
 """
 
 import argparse
+import asyncio
 import os
-from concurrent.futures import Future
 from dataclasses import replace
 
 import numpy as np
@@ -93,11 +93,8 @@ class Scripted:
 
 
 def serve(loaded, **gateway_flags):
-    model = Future()
-    model.set_result(loaded)
-
     def add(process):
-        process.add_loaded_engine(loaded.name, model)
+        process.add_loaded_engine(loaded.name, asyncio.sleep(0, loaded))
         process.add_allocator(AllocatorFlags())
         process.add_gateway(GatewayFlags(port=0, **gateway_flags), is_alone=True)
 

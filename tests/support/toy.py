@@ -62,8 +62,10 @@ class _Cache:
 class _Sequence:
     """All that the windows have said of one."""
 
-    def __init__(self, new):
-        self.history, self.sampling, self.choice = list(new.tokens), new.sampling, new.choice
+    def __init__(self, new, before):
+        shared = [] if new.sampling else before.history[: new.prompt_length]
+        self.history, self.choice = shared + new.tokens, new.choice
+        self.sampling = new.sampling or before.sampling
         self.tables = {pool: [] for pool in Pool}
         self.pages, self.sliding_pages, self.states = self.tables.values()
         self.sampled = {}  # by position; only the latest
@@ -85,9 +87,10 @@ class ToyModel:
     def _apply_changes(self, window):
         for removed in window.removed:
             self.sequences.pop(removed, None)
+        before = None
         for new in window.added:
             assert new.id not in self.sequences
-            self.sequences[new.id] = _Sequence(new)
+            self.sequences[new.id] = before = _Sequence(new, before)
         for edit in window.edits:
             table = self.sequences[edit.sequence].tables[edit.pool]
             assert edit.first <= len(table)

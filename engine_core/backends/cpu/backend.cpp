@@ -69,6 +69,17 @@ class CpuBackend final : public Backend {
     }
     return to;
   }
+  Bytes read_memory(const Extents& from) override {
+    Bytes to;
+    for (const auto extent : from) to.insert(to.end(), extent.begin(), extent.end());
+    return to;
+  }
+  void write_memory(std::span<const uint8_t> from, const Extents& to) override {
+    for (const auto extent : to) {
+      std::ranges::copy(from.first(extent.size()), extent.begin());
+      from = from.subspan(extent.size());
+    }
+  }
   void begin(const Window& window) override {
     window_ = &window;
     for (Attention& attention : attentions_) attention.begin(window);

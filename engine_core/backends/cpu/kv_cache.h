@@ -18,9 +18,9 @@ class HostCache final : public KvCache {
   HostCache(std::span<const KvShape> layers, const Pools& pools)
       : layers_(layers.begin(), layers.end()), quantized_(pools.type == CacheType::Q8_0) {
     for (const KvShape& layer : layers) {
-      ptrdiff_t& stride = pools_[layer.sliding_window > 0 ? 1 : 0].stride;
-      offsets_.push_back(stride);
-      stride += layer.kv_heads * head_bytes(layer.head_size, quantized_);
+      ptrdiff_t& bytes = pools_[layer.sliding_window > 0 ? 1 : 0].page_bytes;
+      offsets_.push_back(bytes);
+      bytes += layer.kv_heads * head_bytes(layer.head_size, quantized_);
     }
     pools_[0].allocate(pools.pages);
     pools_[1].allocate(pools.sliding_pages);
@@ -35,17 +35,22 @@ class HostCache final : public KvCache {
   }
   void copy_page(bool sliding, int from, int to) override {
     const PagePool& pool = pools_[sliding ? 1 : 0];
-    std::memcpy(pool.page(to), pool.page(from), pool.stride);
+    std::memcpy(pool.page(to), pool.page(from), pool.page_bytes);
+  }
+  [[nodiscard]] Extents extents(bool sliding, int page) const override {
+    const PagePool& pool = pools_[sliding ? 1 : 0];
+    return {std::span(pool.page(page), pool.page_bytes)};
   }
 
  private:
   struct PagePool {
+    ptrdiff_t page_bytes = 0;
     ptrdiff_t stride = 0;
     std::unique_ptr<Mapping> memory;
 
     void allocate(int pages) {
       // An odd multiple of 2 KiB, or one head's pages would all compete for the same cache sets.
-      if (stride > 0) stride = round_up<ptrdiff_t>(stride, 4096) + 2048;
+      if (page_bytes > 0) stride = round_up<ptrdiff_t>(page_bytes, 4096) + 2048;
       memory = std::make_unique<Mapping>(pages * stride);
     }
     [[nodiscard]] uint8_t* page(int index) const { return memory->data() + (index * stride); }

@@ -45,6 +45,10 @@ class HostStates final : public States {
     });
   }
 
+  [[nodiscard]] Extents extents(int state) const override {
+    return {std::span(reinterpret_cast<uint8_t*>(of(state, 0)), offsets_.back() * sizeof(float))};
+  }
+
   void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
                const RowBuffer& b, RowBuffer& out) override {
     const GatedDeltaNetSpec& r = layers_[layer];

@@ -49,6 +49,15 @@ class DeviceCache final : public KvCache {
     }
   }
 
+  [[nodiscard]] Extents extents(bool sliding, int page) const override {
+    Extents all;
+    for (const CacheView& layer : layers_) {
+      if ((layer.sliding_window > 0) != sliding) continue;
+      all.emplace_back(layer.data + (page * page_bytes(layer)), page_bytes(layer));
+    }
+    return all;
+  }
+
  private:
   Queue& queue_;
   std::vector<CacheView> layers_;

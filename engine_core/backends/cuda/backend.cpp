@@ -7,6 +7,7 @@
 #include "backends/cuda/router.h"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/states.h"
+#include "backends/cuda/transfers.h"
 #include "backends/cuda/weights.h"
 #include "runtime/clock.h"
 
@@ -74,6 +75,10 @@ class CudaBackend final : public Backend {
               {result.device, nullptr, rows.stride});
     queue_.wait();
     return {result.host.begin(), result.host.end()};
+  }
+  Bytes read_memory(const Extents& from) override { return transfers_.read(from); }
+  void write_memory(std::span<const uint8_t> from, const Extents& to) override {
+    transfers_.write(from, to);
   }
   std::shared_ptr<Handoff> send(const RowBuffer& from) override {
     return handoffs_.send(own(from));
@@ -186,6 +191,7 @@ class CudaBackend final : public Backend {
   Attention attention_;
   Buffer sampler_scratch_;
   Handoffs handoffs_;
+  Transfers transfers_{queue_};
 };
 
 }  // namespace

@@ -16,6 +16,8 @@ class DeviceHandoff final : public Handoff {
  public:
   explicit DeviceHandoff(int sender) : device(sender) {}
 
+  [[nodiscard]] size_t size() const override { return count; }
+
   // Changes the calling thread's current device.
   std::span<const float> floats() override {
     check(cudaSetDevice(device));

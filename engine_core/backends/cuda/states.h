@@ -34,6 +34,10 @@ class DeviceStates final : public States {
 
   void copy(int from, int to) override { queue_.copy(of(from), of(to), stride_ * sizeof(float)); }
 
+  [[nodiscard]] Extents extents(int state) const override {
+    return {std::span(reinterpret_cast<uint8_t*>(of(state)), stride_ * sizeof(float))};
+  }
+
   void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
                const RowBuffer& b, RowBuffer& out) override {
     GatedDeltaNetArgs args = layers_[layer];

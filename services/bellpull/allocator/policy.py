@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple, Protocol, TypeVar
 
+from bellpull_schemas.groups import slots_of
 from bellpull_schemas.messages import Slot, Submit, weights_of
 from bellpull_schemas.pages import PAGE_TOKENS
 
@@ -103,27 +104,30 @@ def worth_waiting(held_tokens: int, prompt_token_s: float, wait_s: float) -> boo
 
 def pick_slot(slots: Sequence[Slot], groups: int, policy: SlotPolicy) -> tuple[int, str]:
     """Pages are shared within an engine, so a held prefix favours none of its slots."""
-    size = len(slots) // groups
+    spans = [slots_of(group, len(slots), groups) for group in range(groups)]
+    group = [number for number, span in enumerate(spans) for _ in span]  # by slot
     busy = [slot.busy and not slot.spare for slot in slots]
     rules: list[Rule[int]] = [
         ("empty slot", lambda left: [n for n in left if slots[n].uses == 0]),
         ("least recently used", lambda left: _lowest(left, [slots[n].last_used for n in left])),
     ]
     if groups > 1 and policy is SlotPolicy.SPREAD:
-        counts = [sum(busy[first : first + size]) for first in range(0, len(slots), size)]
+        counts = [sum(busy[span.start : span.stop]) for span in spans]
         rules.insert(
-            0, ("quietest group", lambda left: _lowest(left, [counts[n // size] for n in left]))
+            0, ("quietest group", lambda left: _lowest(left, [counts[group[n]] for n in left]))
         )
     elif groups > 1 and policy is SlotPolicy.REPAIR:
         rules = [
             (
                 "below a busy slot",
-                lambda left: [n for n in left if any(busy[n : n - n % size + size])],
+                lambda left: [n for n in left if any(busy[n : spans[group[n]].stop])],
             ),
             # Every group's first slot, then every group's second.
             (
                 "slot order",
-                lambda left: _lowest(left, [n % size * groups + n // size for n in left]),
+                lambda left: _lowest(
+                    left, [(n - spans[group[n]].start) * groups + group[n] for n in left]
+                ),
             ),
         ]
     free = [n for n, slot in enumerate(slots) if not slot.busy]

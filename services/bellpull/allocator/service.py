@@ -20,6 +20,7 @@ from bellpull.telemetry import names
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.groups import group_of
 from bellpull_schemas.pages import short_id
 
 # Less than a gateway waits for a silent engine, so that its next attempt goes elsewhere.
@@ -100,7 +101,7 @@ class Allocator:
 
     def _update(self, snapshot: m.Snapshot) -> None:
         status = snapshot.status
-        if len(snapshot.slots) != status.slots or status.slots % status.groups:
+        if len(snapshot.slots) != status.slots or status.groups > status.slots:
             log.warning("dropped a snapshot of %s: its slots and groups disagree", status.engine)
             return
         if status.halted:
@@ -150,7 +151,7 @@ class Allocator:
         waiting, status, booked = assignment
         submit, to_engine = waiting.submit, subjects.engine(status.engine)
         for booking, rule in booked:
-            slot, group = booking.slot, booking.slot * status.groups // status.slots
+            slot, group = booking.slot, group_of(booking.slot, status.slots, status.groups)
             log.info(
                 "%s: %s, slot %d, group %d (%s)", submit.request, status.engine, slot, group, rule
             )

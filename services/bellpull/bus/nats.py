@@ -83,6 +83,11 @@ class NatsBus(Bus):
     def is_connected(self) -> bool:
         return self._client is not None
 
+    @property
+    def client(self) -> Client | None:
+        """For JetStream, while there is a connection."""
+        return self._client
+
     def open(self) -> None:
         self._task = asyncio.create_task(self._stay_connected())
 

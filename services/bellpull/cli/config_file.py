@@ -16,7 +16,7 @@ VERSION = 1
 # These take a hub id too, so they are paths only if there is such a file.
 MODEL_FLAGS = ("model", "model-draft")
 FILE_FLAGS = (
-    *("api-key-file", "chat-template-file", "health-file"),
+    *("api-key-file", "chat-template-file", "health-file", "cache-dir"),
     *("nats-login", "nats-ca", "nats-cert", "nats-key"),
 )
 

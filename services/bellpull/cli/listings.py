@@ -14,11 +14,16 @@ _USAGE_HEADINGS = {
 }
 
 
+def _where(loss: dict[str, Any]) -> str:
+    if link := loss.get("link"):
+        return f", {link}"
+    return "" if loss["stage"] is None else f", stage {loss['stage']}"
+
+
 def _causes(stall: dict[str, Any]) -> str:
     """The causes of at least a tenth of the loss."""
     return "\n".join(
-        f"{loss['cause']}{'' if loss['stage'] is None else ', stage ' + str(loss['stage'])}"
-        f" ({loss['lost_ms'] / stall['lost_ms']:.0%})"
+        f"{loss['cause']}{_where(loss)} ({loss['lost_ms'] / stall['lost_ms']:.0%})"
         for loss in stall["losses"]
         if loss["lost_ms"] >= stall["lost_ms"] / 10
     )

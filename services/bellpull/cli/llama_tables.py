@@ -202,7 +202,8 @@ REFUSED = _by_flag(
         --smart-expert-reduction""": "change it in the model's config.json",
         "-ot --override-tensor -ncmoe --n-cpu-moe": "use --cpu-moe and --moe-cache-mib",
         "-ncffn --n-cpu-ffn": "put whole layers on the CPU, with --device and --layer-split",
-        "--rpc --models-dir --models-preset --models-max --models-autoload": (
+        "--rpc": "run `bellpull stage` on the other machine, and give --device cpu,remote here",
+        "--models-dir --models-preset --models-max --models-autoload": (
             "a process serves one model; run several engines on one bus, with --nats"
         ),
         "-mu --model-url -dr --docker-repo": "download the file, and give it to -m",

@@ -3,13 +3,16 @@
 import logging
 import sys
 import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.progress import Progress
 
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.remote import RemoteLoader
 from bellpull.engine.loading.settings import EngineSettings
 
 LOG_EVERY_S = 2.0
@@ -17,7 +20,8 @@ LOG_EVERY_S = 2.0
 log = logging.getLogger(__name__)
 
 
-def _load_with_progress(settings: EngineSettings) -> LoadedModel:
+@contextmanager
+def _progress_shown() -> Iterator[Callable[[float], None]]:
     """Shows a bar on a terminal, and logs a line now and then anywhere else."""
     bar = Progress(console=Console(stderr=True), transient=True, auto_refresh=False)
     task = bar.add_task("loading weights", total=1.0)
@@ -33,14 +37,22 @@ def _load_with_progress(settings: EngineSettings) -> LoadedModel:
             log.info("loading weights: %.0f%%", share * 100)
 
     try:
-        return load(settings, show)
+        yield show
     finally:
         if bar.live.is_started:
             bar.stop()
 
 
+def _load(settings: EngineSettings) -> LoadedModel:
+    with _progress_shown() as show:
+        return load(settings, show)
+
+
 def start_loading(settings: EngineSettings) -> Future[LoadedModel]:
-    if settings.trim_stage_weights:
-        log.info("--trim-stage-weights changes nothing: a stage always holds only its own layers")
     # Not on the event loop's executor, because then Ctrl-C would have to wait for a download.
-    return ThreadPoolExecutor(1).submit(_load_with_progress, settings)
+    return ThreadPoolExecutor(1).submit(_load, settings)
+
+
+async def load_with_remote_stages(loader: RemoteLoader) -> LoadedModel:
+    with _progress_shown() as show:
+        return await loader.load(show)

@@ -27,6 +27,7 @@ from bellpull.cli.options import (
     with_flag_groups,
 )
 from bellpull.engine.loading.settings import EngineSettings
+from bellpull.engine.stage.settings import StageSettings
 from bellpull.errors import SetupError
 
 if TYPE_CHECKING:
@@ -130,6 +131,13 @@ def allocator(flags: AllocatorFlags, common: CommonFlags) -> None:
 def engine(flags: EngineSettings, common: CommonFlags) -> None:
     """Run an engine: one model."""
     run_services(_on_nats(common), lambda host: host.add_engine(flags))
+
+
+@app.command()
+@with_flag_groups
+def stage(flags: StageSettings, common: CommonFlags) -> None:
+    """Offer this machine's devices to engines that have a `remote` in their --device."""
+    run_services(_on_nats(common), lambda host: host.add_stages(flags))
 
 
 @app.command()

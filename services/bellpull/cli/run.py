@@ -13,17 +13,19 @@ import logging
 import shlex
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bellpull.bus.base import Bus
+from bellpull.cli.connections import make_bus, open_store
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, listed
 from bellpull.engine.loading.settings import EngineSettings
+from bellpull.engine.stage.settings import StageSettings
+from bellpull.engine.store.base import Store
 from bellpull.errors import SetupError
-from bellpull.files import read_text
-from bellpull.telemetry.tracing import Tracing
+from bellpull.telemetry.tracing import Tracing, service_name
+from bellpull_schemas import subjects
 
 if TYPE_CHECKING:
     from bellpull.engine.loading.loaded_model import LoadedModel
@@ -33,18 +35,6 @@ if TYPE_CHECKING:
 INTERRUPT_DRAIN_S = 0.5
 
 log = logging.getLogger(__name__)
-
-
-def make_bus(flags: CommonFlags) -> Bus:
-    if not (urls := listed(flags.nats)):
-        from bellpull.bus.memory import MemoryBus
-
-        return MemoryBus()
-    from bellpull.bus.nats import NatsBus, tls_context
-
-    files = (flags.nats_ca, flags.nats_cert, flags.nats_key)
-    login = read_text(flags.nats_login, "--nats-login").strip() if flags.nats_login else ""
-    return NatsBus(urls, tls_context(*files) if any(files) else None, login)
 
 
 def welcome(url: str, model: str, settings: "GatewaySettings") -> str:
@@ -92,27 +82,79 @@ class ServiceHost:
         self._tasks.append(asyncio.create_task(work))
 
     def add_engine(self, settings: EngineSettings) -> None:
-        from bellpull.cli.loading import start_loading
+        from bellpull.cli.loading import load_with_remote_stages, start_loading
+        from bellpull.engine.executor.remote import RemoteExecutor
+        from bellpull.engine.loading.devices import names_remote
+        from bellpull.engine.loading.remote import RemoteLoader
 
         if settings.model.lower().endswith(".gguf"):
             self._model_file = Path(settings.model).name
-        self.add_loaded_engine(settings.model, start_loading(settings))
+        if settings.trim_stage_weights:
+            log.info("--trim-stage-weights changes nothing: a stage holds only its own layers")
+        if store := open_store(settings, self._flags):
+            self._closing.push_async_callback(store.close)
+        if not names_remote(settings.device):
+            loading = asyncio.wrap_future(start_loading(settings))
+            self.add_loaded_engine(settings.model, loading, store)
+            return
+        if not listed(self._flags.nats):
+            raise SetupError("a `remote` in --device is reached over NATS; give --nats URL")
+        engine = subjects.new_id("engine")
+        executor = RemoteExecutor(self._bus, engine)
+        self._closing.callback(executor.roster.close)  # for an engine that never came to serve
+        loader = RemoteLoader(settings, executor)
+        self.add_loaded_engine(
+            *(settings.model, load_with_remote_stages(loader), store),
+            *(engine, lambda: loader.waits_for()),
+        )
 
-    def add_loaded_engine(self, model: str, loaded: "Future[LoadedModel]") -> None:
+    def add_loaded_engine(
+        self,
+        model: str,
+        loading: "Awaitable[LoadedModel]",
+        store: Store | None = None,
+        engine_id: str | None = None,
+        waits_for: Callable[[], str] = str,
+    ) -> None:
         from bellpull.engine.loading.startup import announced
         from bellpull.engine.service import Engine
 
-        engine = Engine(self._bus, self._tracing("engine"))
+        engine = Engine(self._bus, self._tracing("engine"), engine_id)
         self._closing.callback(engine.close)
         self._drains.append(engine.drain)
         self._is_loading, self._is_hung = True, lambda: engine.is_hung
 
         async def serve() -> None:
-            engine.serve(await announced(self._bus, model, asyncio.wrap_future(loaded)))
+            engine.serve(await announced(self._bus, model, loading, waits_for), store)
             self._is_loading = False
             gc.freeze()  # or each full collection would walk all the imported modules, mid-stream
             raise SetupError(f"the engine failed: {await engine.failure}")
 
+        self._watch(serve())
+
+    def add_stages(self, settings: StageSettings) -> None:
+        from bellpull.engine.stage.device import open_devices, places
+        from bellpull.engine.stage.service import Stage
+
+        found = places(settings)
+        stages = [Stage(self._bus, service_name("stage")) for _ in found]
+        for stage in stages:
+            self._closing.callback(stage.close)
+        self._is_loading, self._is_hung = True, lambda: any(stage.is_hung for stage in stages)
+
+        async def drain(timeout_s: float) -> None:
+            await asyncio.gather(*(stage.drain(timeout_s) for stage in stages))
+
+        async def serve() -> None:
+            opening = ThreadPoolExecutor(1).submit(open_devices, settings, found)
+            for stage, device in zip(stages, await asyncio.wrap_future(opening), strict=True):
+                stage.serve(device)
+            self._is_loading = False
+            gc.freeze()
+            for failure in asyncio.as_completed([stage.failure for stage in stages]):
+                raise SetupError(f"the stage failed: {await failure}")
+
+        self._drains.append(drain)
         self._watch(serve())
 
     def add_allocator(self, flags: AllocatorFlags) -> None:

@@ -4,11 +4,13 @@ It knows nothing of the bus. The service hands it placements and results, calls 
 publishes what that returns.
 """
 
+import logging
 from collections.abc import Callable, Iterable
 from itertools import count
 from typing import NamedTuple
 
 from bellpull.bus.base import Headers
+from bellpull.engine.executor.links import message_bytes
 from bellpull.engine.executor.watchdog import Watchdog
 from bellpull.engine.grammar.masks import MaskMaker
 from bellpull.engine.grammar.protocol import GrammarSetup
@@ -17,16 +19,22 @@ from bellpull.engine.intake import problem_of
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.observability.recorder import Recorder
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
+from bellpull.engine.scheduler.chunks import FEWEST_ROWS
+from bellpull.engine.scheduler.groups import GroupChooser
 from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.scheduler.speculation.speculator import Speculator
 from bellpull.engine.sequence import AttemptKey, Sequence
+from bellpull.engine.store.base import Store
+from bellpull.engine.stored_pages import StoredPages
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas.window import WindowResult
 
 # Closing a stuck pipeline, or freeing it, would wait for its threads for ever.
 _never_freed: list[object] = []
+
+log = logging.getLogger(__name__)
 
 
 class StepOutput(NamedTuple):
@@ -43,6 +51,7 @@ class Instance:
         tracing: Tracing,
         publish_stall: Callable[[m.StallReport], object],
         wake: Callable[[], None],  # asks for a step soon, because a mask, image or draft is ready
+        store: Store | None = None,
     ) -> None:
         self.model = model
         self.live: dict[AttemptKey, Sequence] = {}  # from `add` until its record is given out
@@ -56,11 +65,14 @@ class Instance:
         self.scheduler = scheduler = Scheduler(
             *(model.config, model.pools, model.eos_tokens, images, speculator),
             *(model.is_memory_short, model.suppressed_tokens),
+            GroupChooser(model.warm_up) if model.remote else None,
         )
         setup = GrammarSetup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
         self._masks = MaskMaker(setup, model.executor, scheduler, wake)
         self.encoder_queue = model.encoder and EncoderQueue(model.encoder, images, scheduler, wake)
         self.recorder = Recorder(model, status, scheduler, tracing, publish_stall)
+        self.stored = store and StoredPages(store, model, status, scheduler, self.recorder, wake)
+        self._status = status
         self._draft = speculation.draft.executor if speculation and speculation.draft else None
         parts = {"a stage": model.executor.is_stuck}
         if model.encoder:
@@ -68,6 +80,20 @@ class Instance:
         if self._draft:
             parts["the draft model"] = self._draft.is_stuck
         self.watchdog = Watchdog(parts)
+        self.follow_stages()
+
+    def follow_stages(self) -> None:
+        """Adapts to the remote stages, and to their links, when they have all come."""
+        if (remote := self.model.remote) is None:
+            return
+        config, bytes_per_s = self.model.config, remote.executor.bytes_per_s
+        self._status.fingerprint = remote.fingerprint()
+        rows = max(FEWEST_ROWS, message_bytes(bytes_per_s, config.stages) // remote.row_bytes)
+        if rows < config.window_tokens:
+            log.info("a window has %d prompt rows at most, or it would fill a link", rows)
+        self.scheduler.planner.limit_window_tokens(min(rows, config.window_tokens))
+        if self.stored:
+            self.stored.follow_links(bytes_per_s)
 
     def add(self, submit: m.Submit, attempt: m.Attempt, slot: int, headers: Headers) -> Sequence:
         sequence = Sequence(next(self._ids), submit, attempt, slot, self._longest)
@@ -79,6 +105,8 @@ class Instance:
             self.scheduler.end(sequence, "error", m.Failure("invalid_sequence", problem))
         elif sequence.position >= sequence.limit:
             self.scheduler.end(sequence, "length")
+        elif self.stored:
+            self.stored.add(sequence)
         return sequence
 
     def cancel(self, sequences: Iterable[Sequence]) -> None:
@@ -86,9 +114,10 @@ class Instance:
         for sequence in list(sequences):
             self.scheduler.end(sequence, "cancelled")
 
-    def step(self, results: Iterable[WindowResult]) -> StepOutput:
+    def step(self, results: list[WindowResult]) -> StepOutput:
         """Takes in any finished windows, and starts all that can start now."""
         collected = self.model.executor.now()
+        results = self.stored.take_own(results) if self.stored else results
         finished = [self.scheduler.commit(result, collected) for result in results]
         for sequence in self.scheduler.ended:
             self._masks.remove(sequence)
@@ -99,6 +128,8 @@ class Instance:
             self.recorder.finished(batch)
         records = self._retire_ended() if self.scheduler.ended else []
         self.recorder.scheduled(started)
+        if self.stored:
+            self.stored.after_step(finished)
         return StepOutput(finished, records, wanted_tiles)
 
     def _submit_windows(self) -> list[Batch]:
@@ -118,19 +149,29 @@ class Instance:
     def _retire(self, sequence: Sequence) -> tuple[Sequence, m.Record]:
         del self.live[sequence.key]
         self.scheduler.ended.remove(sequence)
+        if self.stored:
+            self.stored.end(sequence)
         return sequence, self.recorder.end(sequence)
 
     def tick(self) -> None:
         self._masks.tick()
         if self.encoder_queue:
             self.encoder_queue.tick()
+        self.scheduler.choose_groups()
+        self._status.groups = self.scheduler.slots.groups
         self.watchdog.tick()
         self.recorder.tick()
 
     def stop(self) -> list[tuple[Sequence, m.Record]]:
-        """Ends every sequence, without waiting for the windows in flight."""
+        """Ends every sequence, and forgets the windows in flight and the KV cache."""
         self.cancel(self.scheduler.sequences)
-        return [self._retire(sequence) for sequence in list(self.scheduler.ended)]
+        for sequence in self.scheduler.ended:
+            self._masks.remove(sequence)
+        records = [self._retire(sequence) for sequence in list(self.scheduler.ended)]
+        self.scheduler.start_over()
+        if self.stored:
+            self.stored.start_over()
+        return records
 
     def close(self) -> None:
         self._masks.close()

@@ -6,7 +6,7 @@ from bellpull.bus.base import Bus
 from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import Frame, Record, Update
+from bellpull_schemas.messages import EngineStatus, Frame, Record, Update
 
 # The work for each message saturates Python long before it saturates the bus. First and last
 # tokens do not wait for the interval.
@@ -14,10 +14,9 @@ FRAME_INTERVAL_S = 0.015
 
 
 class Outbox:
-    def __init__(self, bus: Bus, engine: str, fingerprint: str) -> None:
+    def __init__(self, bus: Bus, status: EngineStatus) -> None:
         self._bus = bus
-        self._engine = engine
-        self._fingerprint = fingerprint
+        self._status = status
         self._loop = asyncio.get_running_loop()
         self._updates: dict[Sequence, Update] = {}
         self._sent_at = float("-inf")
@@ -64,5 +63,5 @@ class Outbox:
             by_gateway.setdefault(sequence.submit.gateway, []).append(update)
         for gateway, updates in by_gateway.items():
             self._sent_at = self._loop.time()
-            frame = Frame(self._engine, self._fingerprint, self._sent_at, updates)
+            frame = Frame(self._status.engine, self._status.fingerprint, self._sent_at, updates)
             self._bus.publish(subjects.gateway(gateway), frame)

@@ -15,6 +15,7 @@ from bellpull.engine.instance import Instance, StepOutput
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.outbox import Outbox
 from bellpull.engine.snapshots import Snapshots
+from bellpull.engine.store.base import Store
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
@@ -38,10 +39,11 @@ class Engine:
         self._cores = CoreSharing(bus, self.id)
         self._reporting: set[asyncio.Task[None]] = set()
         self._is_step_due = False
+        self._hung_part: str | None = None
         self._has_evicted = False  # whether a placement has ever taken a busy slot
         bus.subscribe(subjects.engine(self.id), self._receive)
 
-    def serve(self, model: LoadedModel) -> None:
+    def serve(self, model: LoadedModel, store: Store | None = None) -> None:
         config, kv_tokens = model.config, model.pools.pages * PAGE_TOKENS
         self._status = m.EngineStatus(
             *(self.id, model.name, model.card.digest, model.card.token_ids, model.fingerprint),
@@ -50,12 +52,16 @@ class Engine:
         )
         self._card_pieces = cut_card(model.card)
         publish_stall = partial(self._bus.publish, subjects.STALLS)
-        self.instance = Instance(model, self._status, self._tracing, publish_stall, self._step_soon)
-        self._outbox = Outbox(self._bus, self.id, model.fingerprint)
+        self.instance = Instance(
+            model, self._status, self._tracing, publish_stall, self._step_soon, store
+        )
+        self._outbox = Outbox(self._bus, self._status)
         self._snapshots = Snapshots(self._bus, self._status, self.instance)
         if model.threads:
             self._cores.start(model.threads)
         model.executor.start(self._step)
+        if model.remote:
+            model.remote.executor.on_outage = self._note_outage
         self._ticker = Ticker(self._tick)
         log.info("%s is ready, with the fingerprint %s", self.id, model.fingerprint)
 
@@ -127,7 +133,7 @@ class Engine:
             self._give_up(failure.message)
             return
         try:
-            self._publish(self.instance.step(results))
+            self._publish(self.instance.step(list(results)))
         except Exception as error:
             # A scheduler that broke off half-way would keep its streams waiting for ever.
             log.exception("%s stops", self.id)
@@ -154,6 +160,7 @@ class Engine:
             self._announce()
 
     def _announce(self) -> None:
+        self._update_halted()
         self._snapshots.publish_with_progress()
         self._bus.publish(subjects.STATUS, self._status)
         for sequence in () if self._status.halted else self.instance.live.values():
@@ -161,7 +168,8 @@ class Engine:
         self._outbox.flush()
 
     def _note_hang(self, part: str | None) -> None:
-        was_hung, self._status.halted = self._status.halted, part is not None
+        was_hung, self._hung_part = self._hung_part, part
+        self._update_halted()
         if was_hung and not part:
             log.warning("%s works again", self.id)
         elif part and not was_hung:
@@ -173,6 +181,26 @@ class Engine:
             records = [(s, m.Record(s.finish, error=s.error)) for s in ended if s.finish]
             self._outbox.send([], records)
             self._cores.set_busy(False)
+
+    def _update_halted(self) -> None:
+        remote, status = self.instance.model.remote, self._status
+        status.waits_for = remote.executor.waits_for if remote else ""
+        status.halted = bool(self._hung_part or status.waits_for)
+
+    def _note_outage(self, has_begun: bool) -> None:
+        """A lost stage is a lost engine: gateways submit its sequences again, here or elsewhere."""
+        if self._ticker is None:
+            return
+        self._update_halted()
+        if has_begun:
+            log.warning("%s has lost its KV cache; its streams move on, or wait", self.id)
+            self._snapshots.publish()  # or the allocator would send them straight back
+            self._outbox.send([], self.instance.stop())
+            self._cores.set_busy(False)
+        else:
+            self.instance.follow_stages()
+            log.info("%s serves again, with the fingerprint %s", self.id, self._status.fingerprint)
+        self._announce()
 
     @property
     def is_hung(self) -> bool:
@@ -190,7 +218,10 @@ class Engine:
         # A sequence that has yielded its slot may have no other engine to come back to.
         linger_s = 2 * m.TICK_S if self._has_evicted else 0.0
         deadline, idle_at = now() + timeout_s, now() + linger_s
-        while (live or now() < idle_at) and now() < deadline and not self._status.halted:
+        stored = self.instance.stored
+        while now() < deadline and not self._status.halted:
+            if not live and now() >= idle_at and not (stored and stored.is_writing):
+                return
             if live:
                 idle_at = now() + linger_s
             await asyncio.sleep(0.05)

@@ -13,6 +13,7 @@ class FleetStatus:
         self.engines: dict[str, EngineStatus] = {}
         self.version = 0  # of `engines`
         self.load_error = ""  # the latest; it may name paths, so /health does not show it
+        self.loading_waits_for = ""  # what the engine that was last heard loading lacks
         self._live_engines = Silence[str](SILENCE_TICKS)
         self._allocator = Silence[None](SILENCE_TICKS)
         self._loading = Silence[str](SILENCE_TICKS)  # these two hold models
@@ -32,6 +33,7 @@ class FleetStatus:
     def on_loading(self, engine: EngineLoading) -> None:
         (self._failed if engine.error else self._loading).heard(engine.model)
         self.load_error = engine.error or self.load_error
+        self.loading_waits_for = engine.waits_for
 
     def tick(self) -> None:
         self._allocator.tick()

@@ -22,6 +22,8 @@ class Cause(StrEnum):
     LATE_DOORBELL = "late_doorbell"
     SLOW_STAGE = "slow_stage"
     HANDOFF = "handoff_wait"
+    SLOW_LINK = "slow_link"
+    PAGE_STORE = "page_store"
     UNEVEN_GROUPS = "uneven_groups"
     PROMPT = "another_prompt"
     IMAGE = "another_image"

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from importlib.metadata import entry_points
 
 from opentelemetry import trace
@@ -49,13 +50,18 @@ def _exporter(name: str) -> SpanExporter:
     )
 
 
+def service_name(service: str) -> str:
+    name = str(Resource.create().attributes[SERVICE_NAME])
+    return f"bellpull-{service}" if name.startswith("unknown_service") else name
+
+
 class Tracing:
     """One service's tracer. Spans are exported from a bounded queue, on a thread of their own."""
 
-    def __init__(self, service: str) -> None:
-        resource = Resource.create()
-        if str(resource.attributes[SERVICE_NAME]).startswith("unknown_service"):
-            resource = resource.merge(Resource({SERVICE_NAME: f"bellpull-{service}"}))
+    def __init__(self, service: str, given_name: str | None = None) -> None:
+        self.name = given_name or service_name(service)
+        self._others: dict[str, Tracing] = {}
+        resource = Resource.create({SERVICE_NAME: self.name})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         # A stall is always worth its spans, whether or not its request was sampled.
         always = TracerProvider(ALWAYS_ON, resource, shutdown_on_exit=False)
@@ -75,10 +81,20 @@ class Tracing:
             return trace.INVALID_SPAN
         return self.tracer.start_span(name, context_from(headers), attributes=attributes)
 
+    def on_behalf_of(self, name: str) -> "Tracing":
+        """For spans of another service. Zipkin's exporter takes only one name for each queue."""
+        if name not in self._others:
+            self._others[name] = Tracing("", name)
+        return self._others[name]
+
     def close(self) -> None:
-        flush = threading.Thread(target=self._provider.shutdown, daemon=True)
-        flush.start()
-        flush.join(FLUSH_S)
+        providers = [each._provider for each in (self, *self._others.values())]
+        flushes = [threading.Thread(target=p.shutdown, daemon=True) for p in providers]
+        deadline = time.monotonic() + FLUSH_S
+        for flush in flushes:
+            flush.start()
+        for flush in flushes:
+            flush.join(max(0.0, deadline - time.monotonic()))
 
 
 def context_from(headers: object) -> Context:

@@ -3,7 +3,9 @@
 import asyncio
 import select
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+
+import numpy as np
 
 from bellpull import _core
 from bellpull.engine.executor.base import WarmUp
@@ -22,6 +24,8 @@ from bellpull_schemas.window import (
 )
 
 WARM_UP_ROWS = (1, 1, 8, 32)
+# With remote stages, the number of groups is chosen by what small windows cost.
+SPLIT_WARM_UP_ROWS = (1, 1, 4, 8, 4, 8, 32)
 WARM_UP_S = 1.0  # a large model makes do with the first of those windows
 # With a long context, a row may cost this many times what it does in the warm-up.
 LONG_CONTEXT_FACTOR = 4
@@ -39,6 +43,10 @@ def scratch_window(tokens: list[int], pages: list[int]) -> Window:
         tokens=tokens,
         spans=[Span(SCRATCH, 0, len(tokens))],
     )
+
+
+def _noise(floats: int) -> bytes:
+    return np.random.default_rng(0).standard_normal(floats, np.float32).tobytes()
 
 
 class LocalExecutor:
@@ -72,15 +80,21 @@ class LocalExecutor:
             select.select([self._pipeline.fd], [], [])
         return results[0]
 
-    def warm_up(self, vocabulary: int) -> WarmUp:
-        """Times a few windows, as a first baseline for stall reports and for the cost of drafts."""
+    def warm_up(
+        self, vocabulary: int, carried: Sequence[int] = (), sizes: Sequence[int] = WARM_UP_ROWS
+    ) -> WarmUp:
+        """Times a few windows, as a first baseline for stall reports and for the cost of drafts.
+
+        Without the model's first stage, it needs the widths of the registers that are `carried`.
+        """
         timed: WarmUp = []
         deadline = time.monotonic() + WARM_UP_S
-        for rows in WARM_UP_ROWS:
+        for rows in sizes:
             # Different tokens, or all rows would choose the same experts.
             tokens = [row * vocabulary // rows for row in range(rows)]
             window = scratch_window(tokens, [0] * pages_for(rows))
             window.outputs = [Output(SCRATCH, row, row + 1) for row in range(rows)]
+            window.handoffs = [_noise(rows * width) for width in carried]
             result = self.run(window)
             if result.error:
                 raise SetupError(f"the model does not run: {result.error.message}")

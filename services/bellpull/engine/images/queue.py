@@ -85,6 +85,8 @@ class EncoderQueue:
         # Until it is admitted, nobody knows which of its tiles lie in a cached prefix.
         if not sequence.submit.images or not sequence.is_running:
             return []
+        if sequence in self._scheduler.planner.reading:  # nor which of them in a stored one
+            return []
         return [key for _, key in islice(self._cache.tiles_ahead(sequence), TILES_AHEAD)]
 
     def take_pixels(self, digest: bytes, pixels: bytes) -> None:

@@ -11,7 +11,7 @@ from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.changes import PoolChanges
 from bellpull.engine.kv_cache.page_shares import PageShares
 from bellpull.engine.kv_cache.pages import PagePool, pages_for
-from bellpull.engine.kv_cache.partial import PartialCache
+from bellpull.engine.kv_cache.partial import PartialCache, can_resume
 from bellpull.engine.kv_cache.pools import PoolSizes, most_sliding_pages
 from bellpull.engine.kv_cache.sliding import SlidingPages
 from bellpull.engine.kv_cache.states import RecurrentStates
@@ -40,11 +40,14 @@ class KVCacheManager:
             self.states = RecurrentStates(PagePool(sizes.states, is_memory_short), self._changes)
         self.running = 0  # sequences that hold pages
         self.preemptions = 0
-        self._partials: list[PartialCache] = [p for p in (self.sliding, self.states) if p]
+        self.partials: list[PartialCache] = [p for p in (self.sliding, self.states) if p]
         self._by_rank = by_rank
 
     def shares(self) -> PageShares:
         return PageShares(self._by_rank, self.pool.size)
+
+    def pool_of(self, kind: Pool) -> PagePool:
+        return next((partial.pool for partial in self.partials if partial.kind is kind), self.pool)
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives it pages for all its known tokens, so that a prefill never stops half-way."""
@@ -59,7 +62,7 @@ class KVCacheManager:
         self._start_running(sequence, hits + [self.pool.take() for _ in range(pages - len(hits))])
         sequence.kv.matched = len(hits) * PAGE_TOKENS
         # Sliding or recurrent layers may need some hits computed again, to the very same bits.
-        self._resume(sequence, self._resumable(sequence, 0, len(hits)))
+        self._resume(sequence, self.resumable(sequence, 0, len(hits)))
         return True
 
     def _start_running(self, sequence: Sequence, pages: list[int]) -> None:
@@ -99,7 +102,7 @@ class KVCacheManager:
         """Takes over pages that another sequence has computed since this one was admitted."""
         pages, first = sequence.kv.pages, sequence.kv.computed // PAGE_TOKENS
         hits = self._cached_pages(sequence, first)
-        end = self._resumable(sequence, first, first + len(hits))
+        end = self.resumable(sequence, first, first + len(hits))
         if end > first:
             self.pool.share(hits[: end - first])
             self.pool.release(pages[first:end])
@@ -107,25 +110,28 @@ class KVCacheManager:
             self._changes.edit(sequence.id, Pool.PAGES, pages, first)
             self._resume(sequence, end)
 
-    def _cached_pages(self, sequence: Sequence, first: int) -> list[int]:
+    def skippable_hashes(self, sequence: Sequence) -> list[bytes]:
+        """The row before the next output has to be computed, for its logits."""
         _hash_full_pages(sequence)
+        return sequence.kv.hashes[: (sequence.next_output - 1) // PAGE_TOKENS]
+
+    def _cached_pages(self, sequence: Sequence, first: int) -> list[int]:
         hits = []
-        # The row before the next output has to be computed, for its logits.
-        for page_hash in sequence.kv.hashes[first : (sequence.next_output - 1) // PAGE_TOKENS]:
+        for page_hash in self.skippable_hashes(sequence)[first:]:
             if (page := self.pool.find(page_hash)) is None:
                 break
             hits.append(page)
         return hits
 
-    def _resumable(self, sequence: Sequence, least: int, most: int) -> int:
+    def resumable(self, sequence: Sequence, least: int, most: int) -> int:
         """The most pages in this range that every partial cache lets the sequence skip."""
         for pages in range(most, least, -1):
-            if all(partial.can_resume(sequence, pages) for partial in self._partials):
+            if all(can_resume(partial, sequence, pages) for partial in self.partials):
                 return pages
         return least
 
     def _resume(self, sequence: Sequence, pages: int) -> None:
-        for partial in self._partials:
+        for partial in self.partials:
             partial.resume(sequence, pages)
         kv = sequence.kv
         if not kv.preempted:
@@ -224,7 +230,7 @@ class KVCacheManager:
         self._start_running(follower, list(source.pages))
         kv.hashes, kv.computed = list(source.hashes), source.computed
         kv.matched, kv.cached_tokens = source.matched, source.cached_tokens
-        for partial in self._partials:
+        for partial in self.partials:
             partial.fork(leader, follower)
         return True
 
@@ -234,8 +240,19 @@ class KVCacheManager:
         if self.states:
             self.states.copy_after_window(advanced)
 
+    def take_copies(self) -> list[Copy]:
+        """For a window that is submitted between two of the scheduler's."""
+        copies, self._changes.copies = self._changes.copies, []
+        return copies
+
+    def clear(self) -> None:
+        """Forgets what the pools hold, once no sequence holds any of it."""
+        self.take_copies()
+        for pool in (self.pool, *(partial.pool for partial in self.partials)):
+            pool.forget_idle()
+
     def release(self, sequence: Sequence) -> None:
-        for partial in self._partials:
+        for partial in self.partials:
             partial.release(sequence)
         self.running -= sequence.is_running
         self.pool.release(sequence.kv.pages)

@@ -96,6 +96,10 @@ class PagePool:
             self._unpublish(page)
             self._free.append(page)
 
+    def forget_idle(self) -> None:
+        for page in list(self._idle):
+            self.forget(self._hash_of[page])
+
     def _unpublish(self, page: int) -> None:
         page_hash = self._hash_of.pop(page)
         del self._by_hash[page_hash]

@@ -6,8 +6,10 @@ was kept too.
 
 from typing import Protocol
 
+from bellpull.engine.kv_cache.pages import PagePool
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.window import Pool
 
 # A chat template may write the end of a prompt differently once a reply follows it.
 REWRITTEN_TOKENS = 8
@@ -19,8 +21,11 @@ def next_turn_start(sequence: Sequence) -> int:
 
 
 class PartialCache(Protocol):
-    def can_resume(self, sequence: Sequence, pages: int) -> bool:
-        """Whether this cache holds what the row after the sequence's first `pages` pages needs."""
+    kind: Pool
+    pool: PagePool
+
+    def needed(self, sequence: Sequence, pages: int) -> list[bytes]:
+        """The hashes of the entries that the row after the sequence's first `pages` pages needs."""
 
     def resume(self, sequence: Sequence, pages: int) -> None:
         """Gives the sequence those entries, in place of any that it has."""
@@ -28,3 +33,7 @@ class PartialCache(Protocol):
     def fork(self, leader: Sequence, follower: Sequence) -> None: ...
 
     def release(self, sequence: Sequence) -> None: ...
+
+
+def can_resume(partial: PartialCache, sequence: Sequence, pages: int) -> bool:
+    return None not in map(partial.pool.find, partial.needed(sequence, pages))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from bellpull.engine.config import MOST_DRAFTS, SchedulerConfig
 from bellpull.engine.kv_cache.pages import pages_for
 
+SMALLEST_POOL = 256  # tokens
 # One live state, and snapshots of the prompt, of the reply and of an earlier conversation.
 STATES_PER_SLOT = 4
 TOKENS_PER_STATE = 1024

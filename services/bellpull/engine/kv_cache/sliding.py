@@ -15,6 +15,8 @@ UNSEEN = -1  # in a page table: the sliding window has moved past this page
 class SlidingPages:
     """A PartialCache."""
 
+    kind = Pool.SLIDING_PAGES
+
     def __init__(self, pool: PagePool, changes: PoolChanges, window: int, most_each: int) -> None:
         self.pool = pool
         self._sliding_window = window
@@ -30,15 +32,12 @@ class SlidingPages:
         """The index of the first page that the row at `position` attends to."""
         return max(0, position - self._sliding_window + 1) // PAGE_TOKENS
 
-    def _cached(self, sequence: Sequence, pages: int) -> Iterable[int | None]:
-        first = self._first_seen(pages * PAGE_TOKENS)
-        return map(self.pool.find, sequence.kv.hashes[first:pages])
-
-    def can_resume(self, sequence: Sequence, pages: int) -> bool:
-        return None not in self._cached(sequence, pages)
+    def needed(self, sequence: Sequence, pages: int) -> list[bytes]:
+        return sequence.kv.hashes[self._first_seen(pages * PAGE_TOKENS) : pages]
 
     def resume(self, sequence: Sequence, pages: int) -> None:
-        hits = [page for page in self._cached(sequence, pages) if page is not None]
+        cached = map(self.pool.find, self.needed(sequence, pages))
+        hits = [page for page in cached if page is not None]
         self._replace_table(sequence, [UNSEEN] * (pages - len(hits)) + hits)
 
     def fork(self, leader: Sequence, follower: Sequence) -> None:

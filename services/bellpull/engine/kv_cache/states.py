@@ -31,14 +31,16 @@ class _LiveState:
 class RecurrentStates:
     """A PartialCache."""
 
+    kind = Pool.STATES
+
     def __init__(self, pool: PagePool, changes: PoolChanges) -> None:
         self.pool = pool
         self._live: dict[Sequence, _LiveState] = {}
         self._changes = changes
         self._forks: list[Copy] = []  # they must wait for the rows of the window being planned
 
-    def can_resume(self, sequence: Sequence, pages: int) -> bool:
-        return self.pool.find(sequence.kv.hashes[pages - 1]) is not None
+    def needed(self, sequence: Sequence, pages: int) -> list[bytes]:
+        return [sequence.kv.hashes[pages - 1]]
 
     def resume(self, sequence: Sequence, pages: int) -> None:
         snapshot = self.pool.find(sequence.kv.hashes[pages - 1]) if pages else None

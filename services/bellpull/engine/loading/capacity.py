@@ -4,50 +4,42 @@ import logging
 import os
 from bisect import bisect_right
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.kv_cache.pools import PoolSizes, size_pools
+from bellpull.engine.executor.links import MOST_MESSAGE_BYTES
+from bellpull.engine.kv_cache.pools import SMALLEST_POOL, PoolSizes, size_pools
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.core_spec import Weights
-from bellpull.engine.loading.devices import MIB, Device, Gpu, choices, is_auto
+from bellpull.engine.loading.costs import (
+    StageBytes,
+    handoff_row_bytes,
+    row_activations,
+    stage_bytes,
+)
+from bellpull.engine.loading.devices import MIB, Cpu, Device, Gpu, Remote, choices, is_auto
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.settings import EngineSettings
-from bellpull.engine.loading.stages import StageLayout, lay_out, parse_split
-from bellpull.engine.models.program import Block, Heads, ModelGraph
+from bellpull.engine.loading.split import choose_cuts, given_cuts
+from bellpull.engine.loading.stages import StageLayout, for_each_stage, lay_out
 from bellpull.errors import SetupError
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.stages import StageOffer
 
 DEFAULT_SLOTS = 16
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 LARGEST_POOL_SHARE = 0.9  # taken instead, if one whole context needs it
-SMALLEST_POOL = 256
 EXPERT_SHARE = 0.6  # of what the other weights leave of a GPU, with --cpu-moe alone
 
 log = logging.getLogger(__name__)
 
 
-class StageBytes(NamedTuple):
-    """A stage's weights, and its cache for one token or one recurrent state."""
-
-    weights: int = 0
-    token: int = 0
-    sliding_token: int = 0
-    state: int = 0
-
-    def plus(self, other: "StageBytes") -> "StageBytes":
-        return StageBytes(*map(sum, zip(self, other, strict=True)))
-
-    def cache_bytes(self, pools: PoolSizes) -> int:
-        tokens = self.token * pools.pages + self.sliding_token * pools.sliding_pages
-        return tokens * PAGE_TOKENS + self.state * pools.states
-
-
 @dataclass(frozen=True)
 class Capacity:
     stages: list[StageLayout]
+    beside: StageLayout  # whose device and threads an encoder and a draft model share
     costs: list[StageBytes]  # by stage
     config: SchedulerConfig
     experts: Experts | None
@@ -59,20 +51,11 @@ class Capacity:
     def kv_tokens(self) -> int:
         return self.pools.pages * PAGE_TOKENS
 
-
-def _token_bytes(heads: Heads, cache_type: str) -> int:
-    head = 2 * heads.size if cache_type == "f16" else heads.size + 2 * -(-heads.size // 32)
-    return 2 * heads.keys * head
-
-
-def _stage_bytes(weights: int, layers: list[Block], cache_type: str) -> StageBytes:
-    own = [b.cache.heads for b in layers if b.cache and b.cache.layer == b.layer]
-    return StageBytes(
-        weights,
-        sum(_token_bytes(heads, cache_type) for heads in own if not heads.sliding_window),
-        sum(_token_bytes(heads, cache_type) for heads in own if heads.sliding_window),
-        sum(layer.delta_net.state_bytes for layer in layers if layer.delta_net),
-    )
+    @property
+    def expert_slots(self) -> list[int]:
+        """By stage; 0 for all of its experts."""
+        experts = self.experts
+        return experts.stage_slots(experts.slots) if experts else [0] * len(self.stages)
 
 
 def whole(weights: Weights, beside: StageLayout) -> StageLayout:
@@ -80,49 +63,52 @@ def whole(weights: Weights, beside: StageLayout) -> StageLayout:
     return beside._replace(first=0, end=len(weights.model.layers))
 
 
-def _companion_bytes(weights: Weights, beside: StageLayout, cache_type: str) -> StageBytes:
-    (held,) = weights.stage_bytes([whole(weights, beside)], None)
-    cost = _stage_bytes(held, weights.model.layers, cache_type)
+def _companion_bytes(weights: Weights, device: Device, cache_type: str) -> StageBytes:
+    held = sum(weights.layers_bytes(device, 0, len(weights.model.layers)))
+    cost = stage_bytes(held, weights.model.layers, cache_type)
     if weights.model.is_encoder:
         return StageBytes(held + cost.token * weights.model.context)
     return StageBytes(held, cost.token + cost.sliding_token)  # it shares the main model's page ids
 
 
-def choose_config(settings: EngineSettings, stages: int) -> SchedulerConfig:
+def _choose_config(settings: EngineSettings, devices: list[Device]) -> SchedulerConfig:
+    stages, is_remote = len(devices), any(isinstance(device, Remote) for device in devices)
+    chooses_groups = is_remote and settings.regroup and not settings.batch_groups
     groups = settings.batch_groups or stages
     slots = settings.batch or -(-DEFAULT_SLOTS // groups) * groups
-    if slots % groups:
+    if chooses_groups:
+        groups = min(groups, slots)
+    elif slots % groups:
         origin = "" if settings.batch_groups else " (one for each stage)"
         raise SetupError(
             f"--batch-groups is {groups}{origin}, which "
             f"does not divide --batch {slots}; use --batch {-(-slots // groups) * groups}"
         )
-    return SchedulerConfig(slots, groups, stages, settings.window_tokens, settings.regroup)
+    rows, regroup = settings.window_tokens, settings.regroup
+    return SchedulerConfig(slots, groups, stages, rows, regroup, is_remote, chooses_groups)
 
 
-def choose_stages(
-    settings: EngineSettings, weights: Weights, devices: list[Device]
-) -> list[StageLayout]:
-    model, allowed = weights.model, os.sched_getaffinity(0)
-    *layer_bytes, head = (weights.decode_bytes(devices[0], b) for b in (*model.layers, model.exit))
-    if len(devices) > len(layer_bytes):
+def _count_stages(settings: EngineSettings, weights: Weights, devices: int) -> tuple[int, bool]:
+    """How many there are, and whether the cuts between them are left to the engine."""
+    layers = len(weights.model.layers)
+    if devices > layers:
+        raise SetupError(f"--device names {devices} devices, but this model has {layers} layers")
+    cuts = given_cuts(settings.layer_split, layers, weights.model.last_cut)
+    if devices > 1 and not settings.layer_split:
+        cuts = None
+    if cuts is not None:
+        return len(cuts) + 1, False
+    nodes = len(machine.numa_nodes(os.sched_getaffinity(0)))
+    return devices if devices > 1 else min(max(nodes, 2), layers), True
+
+
+def _check_handoffs(config: SchedulerConfig, weights: Weights) -> None:
+    most_rows = MOST_MESSAGE_BYTES // handoff_row_bytes(weights.model)
+    if config.is_remote and config.slots > most_rows * config.groups:
         raise SetupError(
-            f"--device names {len(devices)} devices, but this model has {len(layer_bytes)} layers"
+            f"a hand-off to a remote stage can have {most_rows} of this model's rows; use --batch "
+            f"{most_rows * config.groups} at most, or more --batch-groups"
         )
-    split, stages = settings.layer_split, len(machine.numa_nodes(allowed))
-    if len(devices) > 1:
-        split, stages = split or "auto", len(devices)
-    cuts = parse_split(split, layer_bytes, head, stages)
-    if cuts and cuts[-1] > model.last_cut:
-        if not any(map(str.isdecimal, settings.layer_split or "")) and len(cuts) <= model.last_cut:
-            cuts = [min(cut, model.last_cut - len(cuts) + n) for n, cut in enumerate(cuts, 1)]
-        else:
-            raise SetupError(
-                f"this model's layers from {model.last_cut} on share keys and values, so they "
-                f"must be in one stage; --layer-split can be {model.last_cut} at most"
-            )
-    threads = settings.threads if settings.threads > 0 else machine.default_threads()
-    return lay_out(cuts, len(layer_bytes), threads, allowed, devices)
 
 
 class DeviceMemory(NamedTuple):
@@ -140,14 +126,6 @@ class DeviceMemory(NamedTuple):
         )
 
 
-def _row_activations(model: ModelGraph) -> int:
-    """Activations for each row of a window, not counting the logits, which few rows have."""
-    count = sum(model.program.widths) - model.output.width
-    if moe := model.layers[0].experts:
-        count += moe.used * sum(moe.mlps[0][0].tensor.shape[-2:])
-    return count
-
-
 def _device_memories(
     stages: list[StageLayout], costs: list[StageBytes], activations: int
 ) -> list[DeviceMemory]:
@@ -163,14 +141,11 @@ def _size_expert_cache(
     weights: Weights, stages: list[StageLayout], experts: Experts, activations: int
 ) -> None:
     """Expert slots are divided by layers, so the GPU with the least room for each layer decides."""
-    others = [
-        held - weights.expert_bytes(s)
-        for held, s in zip(weights.stage_bytes(stages, None), stages, strict=True)
-    ]
+    others = [weights.layers_bytes(s.device, s.first, s.end)[0] for s in stages]
     for device, free, cost in _device_memories(
         stages, [StageBytes(held) for held in others], activations
     ):
-        if isinstance(device, Gpu):
+        if device.is_gpu:
             layers = sum(s.end - s.first for s in stages if s.device == device)
             room = (free - cost.weights) * EXPERT_SHARE * experts.layers / layers
             experts.slots = min(experts.slots, max(len(stages), int(room // experts.slot_bytes)))
@@ -179,7 +154,9 @@ def _size_expert_cache(
 def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Experts) -> str | None:
     cached = zip(stages, experts.stage_slots(experts.slots), strict=True)
     pinned = sum(
-        weights.expert_bytes(s) for s, slots in cached if slots and s.device.experts_in_host
+        weights.layers_bytes(s.device, s.first, s.end)[1]
+        for s, slots in cached
+        if slots and isinstance(s.device, Gpu) and s.device.experts_in_host
     )
     if pinned and pinned > (free := machine.free_memory()):
         return (
@@ -192,9 +169,7 @@ def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Exper
 def _shortage(memory: DeviceMemory, is_split: bool, pools: PoolSizes, has_experts: bool) -> str:
     device, free, cost = memory
     advice = ["--moe-cache-mib" if has_experts else "--quantize"]
-    advice += ["--cpu-moe"] * (
-        has_experts and isinstance(device, Gpu) and not device.experts_in_host
-    )
+    advice += ["--cpu-moe"] * (has_experts and device.is_gpu and not device.experts_in_host)
     advice += ["a lower --batch"] * (cost.state > 0) + ["another --layer-split"] * is_split
     return (
         f"the weights need {cost.weights // MIB} MiB and the KV cache "
@@ -204,30 +179,52 @@ def _shortage(memory: DeviceMemory, is_split: bool, pools: PoolSizes, has_expert
 
 
 def _on(device: Device) -> str:
-    return f" on {device.name}" if isinstance(device, Gpu) else ""
+    if isinstance(device, Remote) and device.offer:
+        return f" on {device.offer.stage}"
+    return "" if isinstance(device, Cpu) else f" on {device.name}"
 
 
-def _fit_on(
-    devices: list[Device], settings: EngineSettings, weights: Weights, companions: list[Weights]
+def fit_on(
+    devices: list[Device],
+    settings: EngineSettings,
+    weights: Weights,
+    companions: list[Weights],
+    sample_s: list[float] | None = None,  # by stage, if their speeds were measured
 ) -> Capacity:
-    model = weights.model
-    stages = choose_stages(settings, weights, devices)
-    config = choose_config(settings, len(stages))
+    model, layers = weights.model, len(weights.model.layers)
+    count, is_ours = _count_stages(settings, weights, len(devices))
+    devices = for_each_stage(devices, count)
+    config = _choose_config(settings, devices)
+    _check_handoffs(config, weights)
+    home = next((n for n, device in enumerate(devices) if not isinstance(device, Remote)), None)
+    extras = [StageBytes()] * count
+    for companion in companions:
+        if home is not None:
+            held = _companion_bytes(companion, devices[home], settings.cache_type)
+            extras[home] = extras[home].plus(held)
+    cuts = given_cuts(settings.layer_split, layers, model.last_cut) or []
+    if is_ours:
+        taken = [extra.weights for extra in extras]
+        cuts = choose_cuts(settings, weights, config, devices, taken, sample_s)
+    threads = settings.threads if settings.threads > 0 else machine.default_threads()
+    stages = lay_out(cuts, layers, threads, os.sched_getaffinity(0), devices)
+    beside = stages[home or 0]
+    if isinstance(beside.device, Remote):
+        beside = beside._replace(device=beside.device.stand_in)
     experts = weights.experts(stages, settings.moe_cache_mib)
-    activations = (settings.window_tokens + config.slots) * _row_activations(model)
+    activations = (settings.window_tokens + config.slots) * row_activations(model)
     if experts and settings.cpu_moe and settings.moe_cache_mib is None:
         _size_expert_cache(weights, stages, experts, activations)
     costs = [
-        _stage_bytes(held, model.layers[stage.first : stage.end], settings.cache_type)
+        stage_bytes(held, model.layers[stage.first : stage.end], settings.cache_type)
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
     ]
-    is_recurrent = any(cost.state for cost in costs)
-    for companion in companions:
-        costs[0] = costs[0].plus(_companion_bytes(companion, stages[0], settings.cache_type))
+    costs = list(map(StageBytes.plus, costs, extras))
     memories = _device_memories(stages, costs, activations)
 
     def pools_for(tokens: int) -> PoolSizes:
-        return size_pools(config, tokens, model.sliding_window, is_recurrent, settings.ctx_size)
+        kinds = (model.sliding_window, model.is_recurrent)
+        return size_pools(config, tokens, *kinds, settings.ctx_size)
 
     def most_tokens(share: float) -> int:
         return min(memory.most_tokens(share, pools_for) for memory in memories)
@@ -246,18 +243,35 @@ def _fit_on(
             f"{(free - cost.weights) // MIB} MiB are free{_on(device)} beside the weights; "
             f"use {room} at most"
         )
-    return Capacity(stages, costs, config, experts, context, pools, problem)
+    return Capacity(stages, beside, costs, config, experts, context, pools, problem)
+
+
+def stage_needs(
+    settings: EngineSettings, weights: Weights, c: Capacity, index: int, offer: StageOffer
+) -> int:
+    """The bytes that another remote stage would need, to take this one's place."""
+    stage = c.stages[index]
+    assert isinstance(stage.device, Remote)
+    device = replace(stage.device, offer=offer)
+    dense, experts = weights.layers_bytes(device, stage.first, stage.end)
+    if c.experts and c.expert_slots[index]:
+        experts = c.expert_slots[index] * c.experts.slot_bytes
+    activations = (settings.window_tokens + c.config.slots) * row_activations(weights.model)
+    return (
+        dense + experts + c.costs[index].cache_bytes(c.pools) + device.reserved_bytes(activations)
+    )
 
 
 def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:
     """Takes the first choice of devices that has room, or else the last.
 
-    The companions, an image encoder and a draft model, share the first stage's device.
+    The companions, an image encoder and a draft model, share the device of the first stage that
+    is in this process.
     """
     for devices in choices(settings.device, settings.kernels, settings.cpu_moe):
         is_last = not is_auto(settings.device) or not isinstance(devices[0], Gpu)
         try:
-            capacity = _fit_on(devices, settings, weights, companions)
+            capacity = fit_on(devices, settings, weights, companions)
             problem = capacity.problem
         except SetupError as error:
             # `auto` chose a stage for each GPU. If other flags rule that out, try the next choice.

@@ -29,8 +29,7 @@ class Weights:
         self.model = model
         self.quantize = quantize and quantize.upper()
         self._head = model.exit.matrices[-1].tensor
-        blocks = model.blocks(0, len(model.layers))
-        self.matrices = _matrices(blocks) + _expert_matrices(blocks)
+        self.matrices = self.matrices_of(0, len(model.layers))
         for linear in self.matrices:
             check_type(linear.tensor)
         stored = model.layers[0].matrices[0].tensor
@@ -73,18 +72,25 @@ class Weights:
         experts.limit_to(cache_mib)
         return experts
 
-    def expert_bytes(self, stage: StageLayout) -> int:
-        """The bytes of all of the stage's experts."""
-        return self.held_bytes(
-            stage.device, *_expert_matrices(self.model.layers[stage.first : stage.end])
-        )
+    def matrices_of(self, first: int, end: int) -> list[Linear]:
+        blocks = self.model.blocks(first, end)
+        return _matrices(blocks) + _expert_matrices(blocks)
+
+    def file_bytes(self, first: int, end: int) -> int:
+        return sum(linear.tensor.size for linear in self.matrices_of(first, end))
+
+    def layers_bytes(self, device: Device, first: int, end: int) -> tuple[int, int]:
+        """What a stage with these layers holds beside its experts, and what those take."""
+        blocks = self.model.blocks(first, end)
+        dense, experts = _matrices(blocks), _expert_matrices(blocks)
+        return self.held_bytes(device, *dense), self.held_bytes(device, *experts)
 
     def stage_bytes(self, stages: list[StageLayout], experts: Experts | None) -> list[int]:
         slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
+        sizes = (self.layers_bytes(stage.device, stage.first, stage.end) for stage in stages)
         return [
-            self.held_bytes(stage.device, *_matrices(self.model.blocks(stage.first, stage.end)))
-            + (own * experts.slot_bytes if experts and own else self.expert_bytes(stage))
-            for stage, own in zip(stages, slots, strict=True)
+            dense + (own * experts.slot_bytes if experts and own else whole)
+            for (dense, whole), own in zip(sizes, slots, strict=True)
         ]
 
     def digest(self, tensors_digest: str, suppressed_tokens: frozenset[int]) -> str:

@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +13,7 @@ from bellpull import _core
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.errors import SetupError
+from bellpull_schemas.stages import StageOffer
 
 MIB = 1 << 20
 OLDEST_CAPABILITY = 75
@@ -33,6 +34,7 @@ class UnusableError(SetupError):
 class Cpu:
     kernels: str
     name = "cpu"
+    is_gpu = False
     experts_in_host = False
 
     @property
@@ -63,6 +65,7 @@ class Gpu:
     capability: int
     total_bytes: int
     experts_in_host: bool = False
+    is_gpu = True
 
     @property
     def name(self) -> str:
@@ -97,7 +100,62 @@ class Gpu:
         return self.cuda.backend(self.index, threads, self.experts_in_host)
 
 
-Device = Cpu | Gpu
+def matrix_key(tensor: Tensor, held_as: str) -> str:
+    return f"{held_as} {tensor.row_count} {tensor.shape[-1]}"
+
+
+@dataclass(frozen=True, eq=False)
+class Remote:
+    """A device of a `bellpull stage`. Until one is found, it is a CPU with endless memory."""
+
+    stand_in: Cpu
+    wants_experts_in_host: bool = False
+    offer: StageOffer | None = None
+    name = "remote"
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.offer is not None and self.offer.hardware.is_gpu
+
+    @property
+    def experts_in_host(self) -> bool:
+        return self.is_gpu and self.wants_experts_in_host
+
+    @property
+    def numerics(self) -> str:
+        return self.offer.hardware.numerics if self.offer else self.name
+
+    def __str__(self) -> str:
+        offer = self.offer
+        return (
+            f"{offer.stage} on {offer.host}: {offer.hardware.description}" if offer else self.name
+        )
+
+    def free_bytes(self) -> int:
+        return self.offer.hardware.free_bytes if self.offer else 1 << 60
+
+    def reserved_bytes(self, activations: int) -> int:
+        return self.is_gpu * (RESERVED_BYTES + activations * ACTIVATION_BYTES)
+
+    def held_bytes(self, tensor: Tensor, held_as: str) -> int:
+        if self.offer is None:
+            return self.stand_in.held_bytes(tensor, held_as)
+        return self.offer.hardware.matrix_bytes[matrix_key(tensor, held_as)]
+
+
+Device = Cpu | Gpu | Remote
+
+
+def with_experts_in_host(device: Device, is_wanted: bool) -> Device:
+    return replace(device, experts_in_host=is_wanted) if isinstance(device, Gpu) else device
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"[^,\s]+", text.lower())
+
+
+def names_remote(text: str) -> bool:
+    return Remote.name in _words(text)
 
 
 def choose_cpu(kernels: str | None = None) -> Cpu:
@@ -139,21 +197,28 @@ def find_gpus(experts_in_host: bool = False) -> list[Gpu]:
 
 def parse(text: str, cpu: Cpu, experts_in_host: bool = False) -> list[Device]:
     """One device for all the stages, or one for each."""
-    words = re.findall(r"[^,\s]+", text.lower())
-    matches = [re.fullmatch(r"cpu|none|(?:cuda|gpu)(?::?([0-9]{1,4}))?", word) for word in words]
-    if not matches or not all(matches):
+    words = _words(text)
+    pattern = r"cpu|none|remote|((?:cuda|gpu)(?::?([0-9]{1,4}))?)"
+    matches = [found for word in words if (found := re.fullmatch(pattern, word))]
+    if not words or len(matches) < len(words):
         raise SetupError(
-            f"--device is {text!r}; give auto, cpu, cuda, or one for each stage, such as cuda:0,cpu"
+            f"--device is {text!r}; give auto, cpu, cuda, or one for each stage, such as "
+            "cuda:0,cpu or cpu,remote"
         )
-    indices = [None if m[0] in ("cpu", "none") else int(m[1] or 0) for m in matches if m]
-    wanted = [index for index in indices if index is not None]
+    wanted = [int(found[2] or 0) for found in matches if found[1]]
     try:
         gpus = find_gpus(experts_in_host) if wanted else []
     except UnusableError as error:
         raise SetupError(f"--device is {text}, but {error}") from None
     if wanted and max(wanted) >= len(gpus):
         raise SetupError(f"--device is {text}, but the GPUs are {', '.join(map(str, gpus))}")
-    return [cpu if index is None else gpus[index] for index in indices]
+
+    def device(found: re.Match[str]) -> Device:
+        if found[1]:
+            return gpus[int(found[2] or 0)]
+        return Remote(cpu, experts_in_host) if found[0] == Remote.name else cpu
+
+    return [device(found) for found in matches]
 
 
 def _gpu_choices(experts_in_host: bool) -> Iterator[list[Device]]:
@@ -192,7 +257,18 @@ def choices(text: str, kernels: str | None, experts_in_host: bool) -> Iterator[l
         yield parse(text, cpu, experts_in_host)
 
 
-def numerics(stages: list[tuple[int, Device]]) -> str:
-    """The part of a fingerprint that names the arithmetic, by first layers and devices."""
-    runs = [next(run) for _, run in groupby(stages, key=lambda stage: stage[1].numerics)]
-    return "-".join(f"{device.numerics}{f'@{first}' if first else ''}" for first, device in runs)
+def offered(text: str, kernels: str | None) -> list[Device]:
+    """What a stage offers: with `auto`, every GPU, or else the CPU.
+
+    It passes over `remote`, so that an engine and its stages can share one file of settings.
+    """
+    cpu, own = choose_cpu(kernels), ",".join(w for w in _words(text) if w != Remote.name)
+    if not is_auto(own):
+        return parse(own, cpu)
+    return max(_gpu_choices(False), key=len, default=[cpu])
+
+
+def numerics(firsts: list[int], by_stage: list[str]) -> str:
+    """The part of a fingerprint that names the arithmetic, from each stage's first layer on."""
+    runs = [next(run) for _, run in groupby(zip(firsts, by_stage, strict=True), lambda s: s[1])]
+    return "-".join(f"{name}{f'@{first}' if first else ''}" for first, name in runs)

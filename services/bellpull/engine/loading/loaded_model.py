@@ -1,16 +1,18 @@
 """All that an engine needs of a model that is ready to run."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.executor.base import Executor, WarmUp
+from bellpull.engine.executor.remote import RemoteExecutor
 from bellpull.engine.images.queue import TileEncoder
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.window import Pool
 
 
 class Threads(NamedTuple):
@@ -20,6 +22,12 @@ class Threads(NamedTuple):
     cores: list[int]  # on which they may run
     is_fixed: bool  # by --threads
     use_share: Callable[[float], None]  # lets only this share of the threads work from now on
+
+
+class RemoteStages(NamedTuple):
+    executor: RemoteExecutor
+    row_bytes: int  # in a hand-off
+    fingerprint: Callable[[], str]  # it changes if a stage with other numerics takes over
 
 
 @dataclass
@@ -39,3 +47,6 @@ class LoadedModel:
     speculation: Speculation | None = None
     suppressed_tokens: frozenset[int] = frozenset()  # never sampled
     threads: Threads | None = None  # if any stage is on the CPU
+    remote: RemoteStages | None = None
+    # What an entry of each pool takes, by stage.
+    entry_bytes: dict[Pool, list[int]] = field(default_factory=dict)

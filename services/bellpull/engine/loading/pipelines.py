@@ -1,12 +1,16 @@
 """Starts the core's pipelines, whose stages load their weights on their own threads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from bellpull import _core
+from bellpull.engine.executor.base import WarmUp
+from bellpull.engine.executor.local import SPLIT_WARM_UP_ROWS, WARM_UP_ROWS, LocalExecutor
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.core_spec import Weights
-from bellpull.engine.loading.experts import Experts
+from bellpull.engine.loading.devices import Remote
 from bellpull.engine.loading.stages import StageLayout
+from bellpull.engine.models.program import ModelGraph
 
 Progress = Callable[[float], None]  # the share that is loaded; it may raise, to give up
 
@@ -23,17 +27,18 @@ class PipelineLoader:
         weights: Weights,
         stages: list[StageLayout],
         pools: PoolSizes,
-        experts: Experts | None = None,
+        expert_slots: list[int] | None = None,  # by stage
     ) -> _core.Pipeline:
         spec = weights.core_spec()
         sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
-        expert_slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
         specs, make = [], _core.StageSpec.model
-        for s, slots in zip(stages, expert_slots, strict=True):
+        for s, slots in zip(stages, expert_slots or [0] * len(stages), strict=True):
+            assert not isinstance(s.device, Remote)
             backend = s.device.backend(s.threads)
             specs.append(make(backend, spec, s.first, s.end, sizes, slots, s.cpus, self.loading))
-        self._pipelines.append(_core.Pipeline(specs))
-        self._elements += sum(linear.tensor.elements for linear in weights.matrices)
+        first, end = stages[0].first, stages[-1].end
+        self._pipelines.append(_core.Pipeline(specs, hands_off=end < len(weights.model.layers)))
+        self._elements += sum(m.tensor.elements for m in weights.matrices_of(first, end))
         return self._pipelines[-1]
 
     def wait(self, progress: Progress) -> None:
@@ -45,3 +50,21 @@ class PipelineLoader:
         self.loading.cancel()
         for pipeline in self._pipelines:
             pipeline.close()
+
+    @contextmanager
+    def given_up_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.give_up()
+            raise
+
+
+def warmed_up(
+    pipeline: _core.Pipeline, model: ModelGraph, stages: list[StageLayout]
+) -> tuple[LocalExecutor, WarmUp]:
+    executor = LocalExecutor(pipeline, has_gpu=any(stage.device.is_gpu for stage in stages))
+    is_first, is_last = stages[0].first == 0, stages[-1].end == len(model.layers)
+    carried = [] if is_first else model.carried_widths
+    sizes = WARM_UP_ROWS if is_first and is_last else SPLIT_WARM_UP_ROWS
+    return executor, executor.warm_up(model.vocabulary, carried, sizes)

@@ -10,12 +10,19 @@ from bellpull.engine.loading.card import have_same_tokens
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
+from bellpull.engine.loading.weights.digest import digest_of
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.engine.loading.weights.locate import Found, find
 from bellpull.engine.models import describe
 from bellpull.errors import SetupError
+
+
+class Identity(NamedTuple):
+    vocabulary: Vocabulary
+    suppressed_tokens: frozenset[int]
+    digest: str  # of all that the results depend on, but for the devices
 
 
 class ModelFiles(NamedTuple):
@@ -30,6 +37,17 @@ class ModelFiles(NamedTuple):
         is_gguf = self.checkpoint.format == "gguf"
         return (gguf_vocabulary if is_gguf else folder_vocabulary)(self.checkpoint)
 
+    def identity(self, vocabulary: Vocabulary) -> Identity:
+        """The first time, it reads all the weights."""
+        size = self.weights.model.vocabulary
+        suppressed = frozenset(token for token in vocabulary.suppressed_tokens if 0 <= token < size)
+        digest = self.weights.digest(digest_of(self.checkpoint.tensors.values()), suppressed)
+        return Identity(vocabulary, suppressed, digest)
+
+    def check_unchanged(self) -> None:
+        for file in {tensor.file for tensor in self.checkpoint.tensors.values()}:
+            file.handle.check_unchanged()
+
 
 @dataclass(frozen=True)
 class LoadPlan:
@@ -37,6 +55,10 @@ class LoadPlan:
     encoder: Weights | None
     draft: ModelFiles | None
     capacity: Capacity
+
+    @property
+    def companions(self) -> list[Weights]:
+        return _companions(self.encoder, self.draft)
 
     def vocabulary(self) -> Vocabulary:
         """The model's, once it is known that a draft model has the same tokens."""
@@ -47,6 +69,10 @@ class LoadPlan:
                 "give --model-draft a smaller model of the same family"
             )
         return vocabulary
+
+
+def _companions(encoder: Weights | None, draft: ModelFiles | None) -> list[Weights]:
+    return [weights for weights in (encoder, draft and draft.weights) if weights]
 
 
 @contextmanager
@@ -80,8 +106,9 @@ def _plan(settings: EngineSettings, found: list[Found]) -> LoadPlan:
             "a recurrent layer cannot take a wrong draft back; leave --model-draft out"
         )
     encoder = Weights(model.vision.encoder, files.weights.quantize) if model.vision else None
-    companions = [weights for weights in (encoder, draft and draft.weights) if weights]
-    return LoadPlan(files, encoder, draft, fit(settings, files.weights, companions))
+    return LoadPlan(
+        files, encoder, draft, fit(settings, files.weights, _companions(encoder, draft))
+    )
 
 
 def plan_loading(settings: EngineSettings) -> LoadPlan:
@@ -101,3 +128,11 @@ def plan_and_download(settings: EngineSettings) -> LoadPlan:
     if plan.capacity.problem:
         raise SetupError(plan.capacity.problem)
     return plan
+
+
+def open_and_download(model: str, quantize: str | None) -> ModelFiles:
+    """For a stage, which cannot know yet how much of the model it will hold."""
+    with _explaining_os_errors():
+        found = find(model)
+        files = _open(found, quantize)  # what its headers rule out is refused before any download
+        return _open(found.with_weights(), quantize) if found.download else files

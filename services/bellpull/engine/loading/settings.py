@@ -1,9 +1,13 @@
 """An engine's flags."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from bellpull.flags import REQUIRED, flag
+
+Quantize = Literal["q8_0", "q4_0"]
+Kernels = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
 
 
 @dataclass(frozen=True)
@@ -44,14 +48,20 @@ class EngineSettings:
         show_default="one per core, shared with other engines",
     )
     device: str = flag(
-        "auto", "--device -dev", "auto, cpu, cuda, or one for each stage (cuda:0,cpu)."
+        "auto", "--device -dev", "auto, cpu, cuda, or one for each stage (cuda:0,cpu,remote)."
     )
     cache_type: Literal["f16", "q8_0"] = flag(
         "f16", "--cache-type", "How keys and values are held."
     )
-    quantize: Literal["q8_0", "q4_0"] | None = flag(
-        None, "--quantize", "Quantise float weights at load."
+    cache_dir: Path | None = flag(
+        None, "--cache-dir", "Keep conversations' KV pages in this folder, across restarts."
     )
+    cache_dir_mib: int = flag(10240, "--cache-dir-mib", "The most that it may hold.", min=1)
+    cache_bucket: str | None = flag(
+        None, "--cache-bucket", "Keep them in JetStream instead, under this name, for a fleet."
+    )
+    cache_bucket_mib: int = flag(10240, "--cache-bucket-mib", "The most that it may hold.", min=1)
+    quantize: Quantize | None = flag(None, "--quantize", "Quantise float weights at load.")
     layer_split: str | None = flag(
         None, "--layer-split", "The first layer of each later stage (K,K...), or auto."
     )
@@ -95,6 +105,6 @@ class EngineSettings:
         "A small model with the same tokenizer, to guess ahead.",
         show_default="guesses come from the prompt",
     )
-    kernels: Literal["avx512", "avx512bw", "avx2", "neon", "portable"] | None = flag(
+    kernels: Kernels | None = flag(
         None, "--kernels", "Force an instruction set.", show_default="the fastest"
     )

@@ -1,12 +1,11 @@
-"""Cuts a model into stages, and shares threads and CPUs out among them."""
+"""A model's stages, and the sharing of threads and CPUs among them."""
 
-import re
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 from bellpull.engine.loading import machine
-from bellpull.engine.loading.devices import Cpu, Device
+from bellpull.engine.loading.devices import Cpu, Device, Remote
 from bellpull.errors import SetupError
 
 
@@ -17,32 +16,19 @@ class StageLayout(NamedTuple):
     cpus: list[int]  # empty when it is not pinned
     device: Device
 
-
-def even_split(layer_bytes: list[int], head_bytes: int, stages: int) -> list[int]:
-    """Decoding is bound by reading weights, so even stages are those that read as many bytes."""
-    before = [0, *accumulate(layer_bytes)]
-    total, cuts = before[-1] + head_bytes, [0]
-    for stage in range(1, stages):
-        choices = range(cuts[-1] + 1, len(layer_bytes) - (stages - 1 - stage))
-        cuts.append(min(choices, key=lambda cut: abs(before[cut] - total * stage / stages)))
-    return cuts[1:]
+    @property
+    def place(self) -> str:
+        if not isinstance(self.device, Cpu):
+            return str(self.device)
+        pinning = f" on CPUs {','.join(map(str, self.cpus))}" if self.cpus else ""
+        return f"{self.device}, threads: {self.threads}{pinning}"
 
 
-def parse_split(
-    text: str | None, layer_bytes: list[int], head_bytes: int, stages: int
-) -> list[int]:
-    """The first layer of each later stage. `auto` makes that many stages, and at least two."""
-    layers = len(layer_bytes)
-    words = re.findall(r"[^,\s]+", (text or "").lower())
-    if words == ["auto"]:
-        return even_split(layer_bytes, head_bytes, min(max(stages, 2), layers))
-    cuts = [int(word) if word.isdecimal() else -1 for word in words]
-    if any(a >= b for a, b in pairwise([0, *cuts, layers])):
-        raise SetupError(
-            f"--layer-split is {text!r}, but this model has {layers} layers; give `auto`, or "
-            f"rising layer numbers from 1 to {layers - 1}, such as {layers // 2}"
-        )
-    return cuts
+def hops_of(stages: list[StageLayout]) -> list[slice]:
+    """Each remote stage, and each run of consecutive stages in this process."""
+    is_remote = [isinstance(stage.device, Remote) for stage in stages]
+    starts = [n for n in range(len(stages)) if n == 0 or is_remote[n] or is_remote[n - 1]]
+    return [slice(*bounds) for bounds in pairwise([*starts, len(stages)])]
 
 
 def _share(count: int, parts: int, index: int) -> range:
@@ -76,16 +62,20 @@ def share_threads(threads: int, cpu_counts: list[int]) -> list[int]:
     return shares
 
 
+def for_each_stage(devices: list[Device], stages: int) -> list[Device]:
+    if len(devices) not in (1, stages):
+        raise SetupError(
+            f"--device names {len(devices)} devices, but --layer-split makes {stages} "
+            "stages; name one device for all, or one for each"
+        )
+    return devices * (stages // len(devices))
+
+
 def lay_out(
     cuts: list[int], layers: int, threads: int, allowed: set[int], devices: list[Device]
 ) -> list[StageLayout]:
     """CPU stages divide the threads. A GPU stage gets them all, to load its weights."""
-    if len(devices) not in (1, len(cuts) + 1):
-        raise SetupError(
-            f"--device names {len(devices)} devices, but --layer-split makes {len(cuts) + 1} "
-            "stages; name one device for all, or one for each"
-        )
-    devices = devices * ((len(cuts) + 1) // len(devices))
+    devices = for_each_stage(devices, len(cuts) + 1)
     on_cpu = sum(isinstance(device, Cpu) for device in devices)
     cpus = stage_cpus(max(on_cpu, 1), allowed)
     teams = zip(share_threads(threads, [len(own) or 1 for own in cpus]), cpus, strict=True)

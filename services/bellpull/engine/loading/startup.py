@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from bellpull.bus.base import Bus, Ticker
@@ -16,8 +16,10 @@ CONNECT_WAIT_S = 1.0
 T = TypeVar("T")
 
 
-async def announced(bus: Bus, model: str, loading: Awaitable[T]) -> T:
-    ticker = Ticker(lambda: bus.publish(subjects.LOADING, EngineLoading(model)))
+async def announced(
+    bus: Bus, model: str, loading: Awaitable[T], waits_for: Callable[[], str] = str
+) -> T:
+    ticker = Ticker(lambda: bus.publish(subjects.LOADING, EngineLoading(model, "", waits_for())))
     try:
         return await loading
     except SetupError as error:

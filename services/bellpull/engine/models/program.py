@@ -340,6 +340,11 @@ class ModelGraph:
         return self.output.width
 
     @property
+    def carried_widths(self) -> list[int]:
+        """Of the registers that pass from one stage to the next."""
+        return self.program.widths[: len(self.program.carried)]
+
+    @property
     def sliding_window(self) -> int:
         return max((cache.heads.sliding_window for cache in self.program.caches), default=0)
 

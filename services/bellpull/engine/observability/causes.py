@@ -8,7 +8,7 @@ from bellpull.engine.executor.base import WarmUp
 from bellpull.engine.observability.costs import SLOW_FACTOR, CostModel, WindowSize
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
 from bellpull.telemetry.stalls import Blame, Cause
-from bellpull_schemas.window import StageTiming
+from bellpull_schemas.window import StageTiming, WindowResult
 
 # A wake-up, a hand-off or a turn of the scheduler that is quicker than this is no loss.
 NEGLIGIBLE_S = 0.001
@@ -65,7 +65,7 @@ class CauseFinder:
         prefill_rows: defaultdict[str, int] = defaultdict(int)
         for sequence, span in zip(batch.sequences[first:], spans[first:], strict=True):
             prefill_rows[sequence.submit.request] += span.rows
-        group_free = min(self._collected.get(batch.group, 0.0), timings[0].rung)
+        group_free = min(self._collected.get(batch.group, 0.0), finished.result.submitted)
         self._collected[batch.group] = finished.collected
         analysis = WindowAnalysis(finished, group_free, [], [])
         for stage, timing in enumerate(timings):
@@ -91,6 +91,12 @@ class CauseFinder:
             analysis.drafting_s = sum(analysis.usual_s) * max(map(len, batch.drafts.values()))
         return analysis
 
+    def note_transfer(self, result: WindowResult) -> None:
+        """Of a window that moved stored pages. Those behind it lose all of its time."""
+        for visits, t in zip(self._visits, result.timings, strict=True):
+            losses: dict[Blame, float] = {(Cause.PAGE_STORE, None): t.finished - t.answered}
+            visits.append(StageVisit(t.answered, t.finished, losses, 0.0, {}))
+
     def losses(self, analysis: WindowAnalysis, since: float, request: str | None) -> Tally:
         """What a sequence lost between `since` and the end of this window.
 
@@ -102,7 +108,7 @@ class CauseFinder:
         # The sequence had to wait for its group's previous window. A further wait is unexplained.
         if analysis.group_free - since > NEGLIGIBLE_S:
             self._charge_wait(tally, range(len(timings)), since, analysis.group_free, request)
-        wait_s = timings[0].rung - max(since, analysis.group_free) - analysis.drafting_s
+        wait_s = result.submitted - max(since, analysis.group_free) - analysis.drafting_s
         if wait_s > NEGLIGIBLE_S:
             tally[Cause.UNEXPLAINED, None] += wait_s
         for stage, (timing, visit) in enumerate(zip(timings, analysis.visits, strict=True)):
@@ -114,7 +120,8 @@ class CauseFinder:
                 if request is None and (blame := self._why_groups_wait(analysis)):
                     tally[blame] += shared_s
             visit.charge(tally, request)
-        if (late_s := collected - timings[-1].finished) > NEGLIGIBLE_S:
+        _charge_links(tally, result)
+        if (late_s := collected - result.returned) > NEGLIGIBLE_S:
             tally[Cause.LATE_DOORBELL, None] += late_s
         # A prompt's chunks overlap in the pipeline, and no second may be lost twice.
         return _scaled_down(tally, collected - since)
@@ -144,6 +151,16 @@ class CauseFinder:
         for blame, lost_s in _scaled_down(found, busy_s).items():
             tally[blame] += lost_s
         return max(0.0, busy_s - sum(found.values()))
+
+
+def _charge_links(tally: Tally, result: WindowResult) -> None:
+    for link in result.links:
+        if link.arrived - link.sent > NEGLIGIBLE_S:
+            tally[Cause.SLOW_LINK, link.stage] += link.arrived - link.sent
+        # The event loop that sends a window on is woken by a doorbell too.
+        sender = link.stage - 1
+        if sender >= 0 and (late_s := link.sent - result.timings[sender].finished) > NEGLIGIBLE_S:
+            tally[Cause.LATE_DOORBELL, sender] += late_s
 
 
 def _cost_s(timing: StageTiming) -> float:

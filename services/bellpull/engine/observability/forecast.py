@@ -26,7 +26,7 @@ class Forecast:
             slowest_s = max(timing.finished - timing.answered for timing in timings)
             self.prompt_token_s = _average(self.prompt_token_s, slowest_s / batch.rows)
         if batch.decode_rows:
-            began = timings[0].answered if batch.is_ahead else timings[0].rung
+            began = timings[0].answered if batch.is_ahead else finished.result.submitted
             tokens_each = 1 + len(finished.accepted) / batch.decode_rows
             self._token_s = _average(self._token_s, (finished.collected - began) / tokens_each)
 

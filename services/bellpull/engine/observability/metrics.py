@@ -31,6 +31,8 @@ class EngineMetrics:
         self.token_gap = histogram("token_gap_seconds", "Between a sequence's tokens.", SECONDS)
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the cache.")
         self.generated = counter("generated_tokens", "Tokens sampled.")
+        self.store_hits = counter("store_hit_tokens", "Prompt tokens read from the store.")
+        self.store_writes = counter("store_written_bytes", "Pages and states written to the store.")
         self._prefill_rows = counter("prompt_tokens", "Prompt tokens computed, or computed again.")
         self._drafted = counter("drafted_tokens", "Tokens that were guessed ahead.")
         self._accepted = counter("accepted_tokens", "Guessed tokens that were right.")
@@ -40,6 +42,9 @@ class EngineMetrics:
         )
         self._doorbells = [doorbell.labels(f"stage {stage}") for stage in stages]
         self._last_doorbell = doorbell.labels("scheduler")
+        self._links = histogram(
+            "link_seconds", "A window's way to another process.", WAKE_SECONDS, "to"
+        )
         busy = counter("stage_busy_seconds", "Time that a stage spent on windows.", "stage")
         self._busy = [busy.labels(stage) for stage in stages]
         share = gauge("stage_busy_ratio", "A stage's busy share of the last second.", "stage")
@@ -65,7 +70,10 @@ class EngineMetrics:
             self._doorbells[stage].observe(timing.answered - max(timing.rung, timing.free))
             self._busy[stage].inc(timing.finished - timing.answered)
             self._recent_busy_s[stage] += timing.finished - timing.answered
-        self._last_doorbell.observe(finished.collected - timings[-1].finished)
+        self._last_doorbell.observe(finished.collected - finished.result.returned)
+        for link in finished.result.links:
+            to = f"stage {link.stage}" if link.stage < len(timings) else "scheduler"
+            self._links.labels(to).observe(link.arrived - link.sent)
 
     def tick(self, now: float) -> None:
         if (elapsed_s := now - self._recent_since) >= BUSY_SHARE_S:

@@ -13,6 +13,7 @@ from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.observability.causes import CauseFinder, WindowAnalysis
 from bellpull.engine.observability.forecast import Forecast
 from bellpull.engine.observability.metrics import EngineMetrics
+from bellpull.engine.observability.places import Places
 from bellpull.engine.observability.spans import Attributes, SpanWriter
 from bellpull.engine.observability.timeline import Timeline
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
@@ -21,6 +22,7 @@ from bellpull.engine.sequence import Sequence
 from bellpull.telemetry import names, tracing
 from bellpull.telemetry.stalls import Cause, Losses, StallDetector
 from bellpull_schemas import messages as m
+from bellpull_schemas.window import WindowResult
 
 # So many windows at the start of prefill, and again of decoding, are traced even if not slow.
 FIRST_WINDOWS = 2
@@ -70,9 +72,10 @@ class Recorder:
         self._status = status
         self._scheduler = scheduler
         self._exports = traces.exports
-        self._writer = SpanWriter(traces.inner_tracer, status.engine)
-        self._stall_writer = SpanWriter(traces.stall_tracer, status.engine)
-        self._publish_stall = publish_stall
+        self._places = places = Places(model, status.engine)
+        self._writer = SpanWriter(traces, False, status.engine, places)
+        self._stall_writer = SpanWriter(traces, True, status.engine, places)
+        self._publish_stall = lambda stall: publish_stall(places.with_links_named(stall))
         self._causes = CauseFinder(model.config, model.warm_up)
         self._metrics = EngineMetrics(scheduler)
         self._timeline = Timeline()
@@ -124,7 +127,8 @@ class Recorder:
         if history.awaits_input:
             history.lose_until(now, history.input_wait)
         scheduler, waits_for = self._scheduler, self._scheduler.planner.waits_for
-        awaited = None if history.page_wait else waits_for(sequence)
+        is_reading = sequence in scheduler.planner.reading
+        awaited = None if history.page_wait or is_reading else waits_for(sequence)
         history.awaits_input = bool(awaited) and sequence not in scheduler.sequences_in_flight()
         if awaited == "image":
             # The encoder serves each owner's oldest first.
@@ -157,6 +161,25 @@ class Recorder:
         for sequence in sampled:
             self._note_token(sequence, now)
 
+    def pages_read(self, sequence: Sequence, tokens: int, was_in_vain: bool) -> None:
+        """Reading a prompt's pages is work like its prefill, unless the store has failed."""
+        history, now = self._histories[sequence], self._now()
+        self._metrics.store_hits.inc(tokens)
+        if tokens or was_in_vain:
+            attributes: Attributes = {names.CACHED_TOKENS: tokens}
+            within = tracing.inside(history.span)
+            self._writer.end(
+                self._writer.start("page_read", within, history.accounted, attributes), now
+            )
+        if not history.page_wait:
+            history.lose_until(now, Cause.PAGE_STORE if was_in_vain else None)
+
+    def pages_written(self, size: int) -> None:
+        self._metrics.store_writes.inc(size)
+
+    def transferred(self, result: WindowResult) -> None:
+        self._causes.note_transfer(result)
+
     def _account_for_window(self, analysis: WindowAnalysis) -> None:
         batch, now = analysis.finished.batch, analysis.finished.collected
         # Sequences that decode in step have lost the same, so that is worked out once.
@@ -179,7 +202,8 @@ class Recorder:
 
     def _charge_passed_over(self, batch: Batch, now: float) -> None:
         """A prompt that has no rows in this window or in flight is waiting for other prompts."""
-        served = self._scheduler.sequences_in_flight().union(batch.sequences)
+        reading = self._scheduler.planner.reading
+        served = self._scheduler.sequences_in_flight().union(batch.sequences, reading)
         for sequence, history in self._histories.items():
             is_ready = not history.page_wait and not history.awaits_input
             if is_ready and sequence not in served and sequence.is_prefilling:
@@ -243,6 +267,8 @@ class Recorder:
         metrics = self._metrics.snapshot(labels, lookups if experts else None)
         report = m.Report(request.id, status.engine, status.model, self._slot_reports(), metrics)
         report.windows = self._timeline.recent(request.windows_s, self._now())
+        remote = self._places.remote.items()
+        report.remote_stages = [m.StageReport(n, offer.stage, offer.service) for n, offer in remote]
         if request.with_experts and experts:
             sizes = await asyncio.to_thread(experts.what_if, list(experts.demands))
             hits, misses = lookups.hits, lookups.misses

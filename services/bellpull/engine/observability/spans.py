@@ -1,14 +1,17 @@
 """Turns a window's timings into spans, after the fact."""
 
 import time
+from functools import partial
 
 from opentelemetry.context import Context
-from opentelemetry.trace import Span, Tracer
+from opentelemetry.trace import Span
 
 from bellpull.engine.observability.causes import WindowAnalysis
+from bellpull.engine.observability.places import Places
 from bellpull.telemetry import names
-from bellpull.telemetry.stalls import Losses
-from bellpull.telemetry.tracing import inside
+from bellpull.telemetry.stalls import Cause, Losses
+from bellpull.telemetry.tracing import Tracing, inside
+from bellpull_schemas.stages import StageOffer
 
 CLOCK_STEP_NS = 50_000_000
 
@@ -20,9 +23,13 @@ def _ms(seconds: float) -> float:
 
 
 class SpanWriter:
-    def __init__(self, tracer: Tracer, engine: str) -> None:
-        self._tracer = tracer
+    """A remote stage's spans are written here too, under its name, and so on the same clock."""
+
+    def __init__(self, tracing: Tracing, for_stalls: bool, engine: str, places: Places) -> None:
+        self._tracing = tracing
+        self._for_stalls = for_stalls
         self._engine = engine
+        self._places = places
         self._offset_ns = time.time_ns() - time.monotonic_ns()
 
     def _follow_clock(self) -> None:
@@ -34,10 +41,20 @@ class SpanWriter:
     def _wall_ns(self, monotonic_s: float) -> int:
         return self._offset_ns + int(monotonic_s * 1e9)
 
-    def start(self, name: str, parent: Context, at: float, attributes: Attributes) -> Span:
-        return self._tracer.start_span(
-            name, parent, attributes=attributes, start_time=self._wall_ns(at)
-        )
+    def start(
+        self,
+        name: str,
+        parent: Context,
+        at: float,
+        attributes: Attributes,
+        remote: StageOffer | None = None,
+    ) -> Span:
+        tracing = self._tracing
+        if remote:
+            tracing = tracing.on_behalf_of(remote.service)
+            attributes = {**attributes, names.STAGE_ID: remote.stage, names.HOST: remote.host}
+        tracer = tracing.stall_tracer if self._for_stalls else tracing.inner_tracer
+        return tracer.start_span(name, parent, attributes=attributes, start_time=self._wall_ns(at))
 
     def end(self, span: Span, at: float) -> None:
         span.end(self._wall_ns(at))
@@ -56,15 +73,21 @@ class SpanWriter:
             cause, stage = max(losses, key=losses.__getitem__)
             attributes[names.CAUSE] = cause.value
             attributes[names.LOST_MS] = round(sum(losses.values()) * 1e3, 1)
-            if stage is not None:
+            if stage is not None and cause is Cause.SLOW_LINK:
+                attributes[names.LINK] = self._places.link_to(stage)
+            elif stage is not None:
                 attributes[names.STAGE] = stage
-        window = self.start("window", parent, timings[0].rung, attributes)
-        context = inside(window)
+        window = self.start("window", parent, result.submitted, attributes)
+        context, remote = inside(window), self._places.remote
 
-        def child(name: str, start: float, end: float, attributes: Attributes) -> None:
-            self.end(self.start(name, context, start, attributes), end)
+        def write(stage: int, name: str, start: float, end: float, attributes: Attributes) -> None:
+            self.end(self.start(name, context, start, attributes, remote.get(stage)), end)
 
+        for link in result.links:
+            ends: Attributes = {names.LINK: self._places.link_to(link.stage)}
+            write(link.stage, "link", link.sent, link.arrived, ends)
         for stage, t in enumerate(timings):
+            child = partial(write, stage)
             busy_ms = _ms(max(0.0, t.free - t.rung))
             name, at = f"stage {stage}", {names.STAGE: stage}
             child("doorbell", t.rung, t.answered, {names.TO: name, names.BUSY_MS: busy_ms})
@@ -75,5 +98,5 @@ class SpanWriter:
             for f in t.fetches:
                 child("doorbell", f.rung, f.answered, {names.TO: f"{name}'s loader"})
                 child("expert_load", f.answered, f.finished, {**at, names.EXPERTS: f.experts})
-        child("doorbell", timings[-1].finished, collected, {names.TO: "scheduler"})
+        write(len(timings), "doorbell", result.returned, collected, {names.TO: "scheduler"})
         self.end(window, collected)

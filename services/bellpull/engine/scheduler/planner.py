@@ -1,5 +1,6 @@
 """Chooses the rows of one group's next window."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Literal, Protocol
 
@@ -41,6 +42,7 @@ class Planner:
         drafter: Drafter | None,
     ) -> None:
         self.chunks = ChunkSizer(config.window_tokens)
+        self.reading: set[Sequence] = set()  # their prefill waits for pages from the store
         self._window_tokens = config.window_tokens
         self._sequences = sequences
         self._kv_cache = kv_cache
@@ -48,12 +50,17 @@ class Planner:
         self._mask_waits = mask_waits
         self._images = images
         self._drafter = drafter
-        self._prefill_turns = [0] * config.groups
+        self._prefill_turns = Counter[int]()  # by group
 
-    def waits_for(self, sequence: Sequence) -> Literal["image", "mask"] | None:
-        """What a running sequence's next row lacks: an image's embeddings or a grammar's mask."""
+    def limit_window_tokens(self, most: int) -> None:
+        self._window_tokens = most
+
+    def waits_for(self, sequence: Sequence) -> Literal["pages", "image", "mask"] | None:
+        """What a running sequence's next row lacks: stored pages, embeddings or a mask."""
         if not sequence.is_running or not sequence.rows_left:
             return None
+        if sequence in self.reading:
+            return "pages"
         if self._images.ready_until(sequence) <= sequence.kv.computed:
             return "image"
         return "mask" if self._mask_waits.is_waiting(sequence) else None
@@ -114,7 +121,7 @@ class Planner:
         return sequence.is_prefilling and not self.waits_for(sequence)
 
     def add_prefill_rows(self, batch: Batch, members: list[Sequence]) -> None:
-        prefilling = [s for s in members if s.is_prefilling]
+        prefilling = [s for s in members if s.is_prefilling and s not in self.reading]
         self._share_prefill_rows(batch, [s for s in prefilling if not s.submit.spare])
         if not batch.prefill_rows:
             self._share_prefill_rows(batch, [s for s in prefilling if s.submit.spare])

@@ -14,6 +14,7 @@ from bellpull.engine.kv_cache.manager import KVCacheManager
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.scheduler.admission import Admission
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
+from bellpull.engine.scheduler.groups import GroupChooser
 from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.scheduler.planner import Drafter, Planner
@@ -40,6 +41,7 @@ class Scheduler:
         drafter: Drafter | None = None,
         is_memory_short: Callable[[], bool] = lambda: False,
         suppressed_tokens: frozenset[int] = frozenset(),
+        group_chooser: GroupChooser | None = None,
     ) -> None:
         self.config = config
         self.slots = Slots(config)
@@ -56,6 +58,7 @@ class Scheduler:
         self._eos_tokens = eos_tokens
         self._suppressed_tokens = suppressed_tokens
         self._drafter = drafter
+        self._group_chooser = group_chooser
         self._next_window = 0
         self._next_group = 0
         # What the next window tells the core.
@@ -86,6 +89,17 @@ class Scheduler:
         sequence.end(finish, error)
         self.ended.append(sequence)
 
+    def start_over(self) -> None:
+        """Once all sequences have ended: the windows in flight and the KV cache are lost."""
+        self.in_flight.clear()
+        self.kv_cache.clear()
+
+    def choose_groups(self) -> None:
+        if self._group_chooser and self.config.chooses_groups:
+            decoding, slots = sum(s.is_decoding for s in self.sequences), self.slots
+            slots.divide_into(self._group_chooser.choose(slots.groups, decoding, len(slots.all)))
+            self._next_group %= slots.groups
+
     def sequences_in_flight(self) -> set[Sequence]:
         return {sequence for batch in self.in_flight for sequence in batch.sequences}
 
@@ -94,11 +108,11 @@ class Scheduler:
         if self.slots.needs_regroup:
             self.slots.regroup(self.sequences, self.sequences_in_flight())
         idle_groups = 0
-        while idle_groups < self.config.groups:
+        while idle_groups < self.slots.groups:
             preemptions = self.kv_cache.preemptions
             self.admission.admit_waiting()
             batch = self._plan(self._next_group)
-            self._next_group = (self._next_group + 1) % self.config.groups
+            self._next_group = (self._next_group + 1) % self.slots.groups
             # A preemption may have made room for a sequence of a group that was passed over.
             has_preempted = self.kv_cache.preemptions > preemptions
             idle_groups = 0 if batch.rows or has_preempted else idle_groups + 1
@@ -117,19 +131,22 @@ class Scheduler:
             self.planner.add_decode_rows_ahead(batch, members)
             return batch
         # Prefill chunks follow each other, but only while that fills a stage that would idle.
-        has_room = batch.rows or not earlier or len(self.in_flight) < self.config.stages
+        chunks = self._group_chooser.chunks_in_flight if self._group_chooser else self.config.stages
+        has_room = batch.rows or not earlier or len(self.in_flight) < chunks
         if has_room and batch.decode_rows < len(self.sequences):
             self.planner.add_prefill_rows(batch, self._members(group))
         return batch
 
     def _members(self, group: int) -> list[Sequence]:
-        if self.config.groups == 1:
+        if self.slots.groups == 1:
             return list(self.sequences)
-        size = self.slots.group_size
-        return [sequence for sequence in self.sequences if sequence.slot // size == group]
+        own = self.slots.slots_of(group)
+        return [sequence for sequence in self.sequences if sequence.slot in own]
 
     def _members_to_plan_ahead(self, earlier: list[Batch]) -> list[Sequence]:
         """A group's sequences if their next window should not wait for the one in flight."""
+        if self.config.is_remote:
+            return []  # the first stage would have to hear from the last one what it has sampled
         previous, window_s = earlier[0], self.planner.chunks.decode_s
         gap_s = GAP_S + GAP_PER_ROW_S * previous.rows
         if len(earlier) > 1 or previous.draft_rows or not 0 < window_s <= gap_s / LEAST_GAP_SHARE:
@@ -150,13 +167,17 @@ class Scheduler:
     def _seal(self, batch: Batch) -> None:
         window = batch.window
         window.removed, self._removed = self._removed, []
+        submit = None
         for s in self._added:
-            tokens, choice = list(s.tokens), s.attempt.choice
-            sampling = _banning(self._suppressed_tokens, s.submit.sampling)
-            window.added.append(NewSequence(s.id, tokens, s.prompt_length, sampling, choice))
+            new = NewSequence(s.id, s.tokens[s.prompt_length :], s.prompt_length, None)
+            new.choice = s.attempt.choice
+            if s.submit is not submit:
+                submit, new.tokens = s.submit, list(s.tokens)
+                new.sampling = _for_core(submit.sampling, self._suppressed_tokens)
+            window.added.append(new)
         self._added.clear()
         self.kv_cache.seal(window, [] if batch.is_ahead else batch.sequences)
-        batch.fair_rows = min(batch.decode_rows, -(-len(self.sequences) // self.config.groups))
+        batch.fair_rows = min(batch.decode_rows, -(-len(self.sequences) // self.slots.groups))
         self.in_flight.append(batch)
         self.rows += batch.rows
         self._next_window += 1
@@ -165,6 +186,8 @@ class Scheduler:
         """Gives the sequences the tokens of the oldest window in flight."""
         batch = self.in_flight.popleft()
         self.planner.chunks.learn(batch, sum(t.finished - t.answered for t in result.timings))
+        if self._group_chooser:
+            self._group_chooser.learn(batch, result, collected)
         finished = FinishedBatch(batch, result, collected, [], [])
         outputs = zip(batch.recipients, batch.window.outputs, result.tokens, strict=True)
         for index, (sequence, output, token) in enumerate(outputs):
@@ -200,12 +223,14 @@ class Scheduler:
                 self.kv_cache.take_back_row(sequence)
 
 
-def _banning(tokens: frozenset[int], sampling: Sampling) -> Sampling:
-    """A request's own bias cannot bring one of these tokens back."""
-    if not tokens:
+def _for_core(sampling: Sampling, suppressed: frozenset[int]) -> Sampling:
+    # The core asks only whether there is a grammar, and its text may be megabytes.
+    sampling = structs.replace(sampling, grammar=sampling.grammar[:1])
+    if not suppressed:
         return sampling
-    others = [(token, bias) for token, bias in sampling.logit_bias if token not in tokens]
-    return structs.replace(sampling, logit_bias=others + [(t, BANNED) for t in tokens])
+    # A request's own bias cannot bring a suppressed token back.
+    others = [(token, bias) for token, bias in sampling.logit_bias if token not in suppressed]
+    return structs.replace(sampling, logit_bias=others + [(t, BANNED) for t in suppressed])
 
 
 def _stops_at_eos(sequence: Sequence) -> bool:

@@ -1,10 +1,10 @@
 """An engine's slots and their groups, in the form in which the allocator hears of them."""
 
 from collections.abc import Collection
-from itertools import count
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.sequence import Sequence
+from bellpull_schemas.groups import group_of, slots_of
 from bellpull_schemas.messages import Booking, Slot
 from bellpull_schemas.pages import short_id
 
@@ -12,14 +12,23 @@ from bellpull_schemas.pages import short_id
 class Slots:
     def __init__(self, config: SchedulerConfig) -> None:
         self.all = [Slot() for _ in range(config.slots)]
-        self.group_size = config.slots // config.groups
+        self.groups = config.groups
         self.changes = 0  # how often any slot has been occupied or vacated
         self.regroups = 0
         self._busy_by_group = [0] * config.groups
         self._may_regroup = config.regroup
 
     def group_of(self, slot: int) -> int:
-        return slot // self.group_size
+        return group_of(slot, len(self.all), self.groups)
+
+    def slots_of(self, group: int) -> range:
+        return slots_of(group, len(self.all), self.groups)
+
+    def divide_into(self, groups: int) -> None:
+        """Regrouping then evens them out."""
+        self.groups = groups
+        spans = map(self.slots_of, range(groups))
+        self._busy_by_group = [sum(self.all[slot].busy for slot in span) for span in spans]
 
     def honours(self, booking: Booking, is_for_spare: bool) -> bool:
         """Whether the allocator made this booking from a view of the slot that still holds."""
@@ -67,8 +76,8 @@ class Slots:
         busy = self._busy_by_group
         for sequence in reversed(sequences):
             if busy[self.group_of(sequence.slot)] > min(busy) + 1 and sequence not in in_flight:
-                first = busy.index(min(busy)) * self.group_size
+                quietest = self.slots_of(busy.index(min(busy)))
                 self.vacate(sequence)
-                sequence.slot = next(n for n in count(first) if not self.all[n].busy)
+                sequence.slot = next(n for n in quietest if not self.all[n].busy)
                 self.occupy(sequence)
                 self.regroups += 1

@@ -30,6 +30,7 @@ def _described(viewer: Client, report: Report) -> dict[str, Any]:
     return {
         "slots": [slot_for(viewer, slot) for slot in report.slots],
         "windows": report.windows,
+        "remote_stages": report.remote_stages,
         "counts": {_COUNTERS[name]: value for name, _, value in samples if name in _COUNTERS},
         "kv": {labels["state"]: n for name, labels, n in samples if name == "bellpull_kv_tokens"},
     }
@@ -43,6 +44,7 @@ def _engine(viewer: Client, status: EngineStatus, report: Report | None) -> dict
         "groups": status.groups,
         "draining": status.draining,
         "hung": status.halted,
+        "waits_for": status.waits_for,
         "report": report and _described(viewer, report),
     }
 

@@ -1,0 +1,54 @@
+"""The memory that some layers take: their weights, and their cache."""
+
+from typing import NamedTuple
+
+from bellpull.engine.kv_cache.pools import PoolSizes
+from bellpull.engine.models.program import Block, Heads, ModelGraph
+from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.window import Pool
+
+
+class StageBytes(NamedTuple):
+    """A stage's weights, and its cache for one token or one recurrent state."""
+
+    weights: int = 0
+    token: int = 0
+    sliding_token: int = 0
+    state: int = 0
+
+    def plus(self, other: "StageBytes") -> "StageBytes":
+        return StageBytes(*map(sum, zip(self, other, strict=True)))
+
+    def cache_bytes(self, pools: PoolSizes) -> int:
+        tokens = self.token * pools.pages + self.sliding_token * pools.sliding_pages
+        return tokens * PAGE_TOKENS + self.state * pools.states
+
+    def entry_bytes(self, pool: Pool) -> int:
+        return (self.token * PAGE_TOKENS, self.sliding_token * PAGE_TOKENS, self.state)[pool]
+
+
+def _token_bytes(heads: Heads, cache_type: str) -> int:
+    head = 2 * heads.size if cache_type == "f16" else heads.size + 2 * -(-heads.size // 32)
+    return 2 * heads.keys * head
+
+
+def stage_bytes(weights: int, layers: list[Block], cache_type: str) -> StageBytes:
+    own = [b.cache.heads for b in layers if b.cache and b.cache.layer == b.layer]
+    return StageBytes(
+        weights,
+        sum(_token_bytes(heads, cache_type) for heads in own if not heads.sliding_window),
+        sum(_token_bytes(heads, cache_type) for heads in own if heads.sliding_window),
+        sum(layer.delta_net.state_bytes for layer in layers if layer.delta_net),
+    )
+
+
+def row_activations(model: ModelGraph) -> int:
+    """Activations for each row of a window, not counting the logits, which few rows have."""
+    count = sum(model.program.widths) - model.output.width
+    if moe := model.layers[0].experts:
+        count += moe.used * sum(moe.mlps[0][0].tensor.shape[-2:])
+    return count
+
+
+def handoff_row_bytes(model: ModelGraph) -> int:
+    return 4 * sum(model.carried_widths)

@@ -1,0 +1,142 @@
+"""The store of --cache-bucket: a JetStream stream, which all engines of a fleet share.
+
+JetStream's object store would refuse new entries once it is full, and sets up a consumer for each
+read. A plain stream drops its oldest messages, and gives any subject's latest in one request. An
+entry is its contents in pieces, and after them a head, so a write that was cut short has no head.
+"""
+
+import asyncio
+import re
+import struct
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from itertools import accumulate, pairwise
+
+from nats.errors import Error as NatsError
+from nats.errors import NoRespondersError
+from nats.js import JetStreamContext, api
+from nats.js.errors import NotFoundError, ServiceUnavailableError
+
+from bellpull.bus.nats import NatsBus
+from bellpull.engine.store.base import Parts, StoreError
+from bellpull.engine.store.format import HEADER_BYTES, VERSION, header_of, is_whole
+from bellpull.errors import SetupError
+
+PIECE_BYTES = 768 << 10
+HEADERS_ROOM = 256  # of the broker's max_payload
+PIECES_IN_FLIGHT = 16  # the broker cuts off a client that it has 64 MiB waiting for
+# An entry that is used while in this oldest share of a full stream is written again.
+AGEING_SHARE = 0.25
+_PIECES = struct.Struct("<I")  # in a head, after the header
+
+
+class BucketStore:
+    def __init__(self, connection: NatsBus, name: str, size: int) -> None:
+        """The connection is its own, so that pages never wait in a queue in front of tokens."""
+        if not re.fullmatch(r"[A-Za-z0-9_-]{1,64}", name):
+            raise SetupError(
+                f"--cache-bucket is {name!r}; give a name of up to 64 letters, digits, - and _"
+            )
+        self.size = size
+        self._connection = connection
+        self._name = name
+        self._stream = f"bellpull-pages-v{VERSION}-{name}"
+        self._prefix = f"bellpull-pages.v{VERSION}.{name}"
+        self._is_set_up = False
+        self._damaged: set[bytes] = set()
+        self._turns = asyncio.Semaphore(PIECES_IN_FLIGHT)
+        connection.open()
+
+    async def find(self, keys: list[bytes]) -> list[bool]:
+        async with self._jetstream() as js:
+            return [head is not None for head in await self._heads(js, keys)]
+
+    async def keep(self, keys: list[bytes]) -> list[bool]:
+        async with self._jetstream() as js:
+            state = (await js.stream_info(self._stream)).state
+            heads = await self._heads(js, keys)
+        is_filling_up = state.bytes > (1 - AGEING_SHARE) * self.size
+        ageing = state.first_seq + AGEING_SHARE * state.messages * is_filling_up
+        return [head is not None and (head.seq or 0) >= ageing for head in heads]
+
+    async def read(self, keys: list[bytes], sizes: list[int]) -> list[Parts | None]:
+        async with self._jetstream() as js:
+            return await asyncio.gather(*(self._read(js, key, sizes) for key in keys))
+
+    async def write(self, entries: dict[bytes, Parts]) -> None:
+        async with self._jetstream() as js:
+            most = min(PIECE_BYTES, js._nc.max_payload - HEADERS_ROOM)
+            for key, parts in entries.items():
+                pieces = [p[at : at + most] for p in parts for at in range(0, len(p), most)]
+                for number, piece in enumerate(pieces):
+                    await js.publish(self._subject(key, number), piece)
+                head = header_of(key, parts) + _PIECES.pack(len(pieces))
+                await js.publish(self._subject(key, "head"), head)
+                self._damaged.discard(key)
+
+    async def close(self) -> None:
+        await self._connection.close()
+
+    def _subject(self, key: bytes, piece: int | str) -> str:
+        return f"{self._prefix}.{key.hex()}.{piece}"
+
+    async def _get(self, js: JetStreamContext, subject: str) -> api.RawStreamMsg | None:
+        try:
+            async with self._turns:
+                return await js.get_last_msg(self._stream, subject, direct=True)
+        except NotFoundError:
+            return None
+
+    async def _heads(
+        self, js: JetStreamContext, keys: list[bytes]
+    ) -> list[api.RawStreamMsg | None]:
+        heads = await asyncio.gather(*(self._get(js, self._subject(key, "head")) for key in keys))
+        return [None if key in self._damaged else h for key, h in zip(keys, heads, strict=True)]
+
+    async def _read(self, js: JetStreamContext, key: bytes, sizes: list[int]) -> Parts | None:
+        if (head := await self._get(js, self._subject(key, "head"))) is None:
+            return None
+        header, rest = (head.data or b"")[:HEADER_BYTES], (head.data or b"")[HEADER_BYTES:]
+        count = _PIECES.unpack(rest)[0] if len(rest) == _PIECES.size else 0
+        numbers = range(count if count <= sum(sizes) // HEADERS_ROOM + len(sizes) else 0)
+        pieces = await asyncio.gather(*(self._get(js, self._subject(key, n)) for n in numbers))
+        whole = b"".join(piece.data for piece in pieces if piece and piece.data)
+        parts = [whole[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
+        if is_whole(key, header, parts, sizes):
+            return parts
+        self._damaged.add(key)
+        return None
+
+    @asynccontextmanager
+    async def _jetstream(self) -> AsyncIterator[JetStreamContext]:
+        flag = f"--cache-bucket {self._name}"
+        if (client := self._connection.client) is None:
+            raise StoreError(f"{flag}: there is no connection to NATS")
+        js = client.jetstream()
+        try:
+            if not self._is_set_up:
+                await self._set_up(js)
+            yield js
+        except NatsError as error:
+            was_set_up, self._is_set_up = self._is_set_up, False  # it may have been deleted
+            if isinstance(error, NoRespondersError | ServiceUnavailableError) and not was_set_up:
+                raise StoreError(f"{flag} needs JetStream; start nats-server with -js") from None
+            advice = "" if was_set_up else "; check JetStream's limits against --cache-bucket-mib"
+            raise StoreError(f"{flag}: {error}{advice}") from None
+
+    async def _set_up(self, js: JetStreamContext) -> None:
+        try:
+            config = (await js.stream_info(self._stream)).config
+        except NotFoundError:
+            await js.add_stream(
+                name=self._stream,
+                subjects=[f"{self._prefix}.>"],
+                max_bytes=self.size,
+                discard=api.DiscardPolicy.OLD,
+                storage=api.StorageType.FILE,
+                allow_direct=True,
+            )
+        else:
+            if config.max_bytes != self.size:
+                await js.update_stream(config, max_bytes=self.size)
+        self._is_set_up = True
