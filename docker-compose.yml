@@ -39,12 +39,16 @@ x-environment: &environment
 x-engine: &engine
   <<: *bellpull
   command: [engine]
-  environment:
+  environment: &engine-environment
     <<: *environment
     BELLPULL_MODEL: ${BELLPULL_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct:Q8_0}
     BELLPULL_ALIAS:
     BELLPULL_BATCH:
     BELLPULL_BATCH_GROUPS:
+    BELLPULL_CACHE_BUCKET:
+    BELLPULL_CACHE_BUCKET_MIB:
+    BELLPULL_CACHE_DIR:
+    BELLPULL_CACHE_DIR_MIB:
     BELLPULL_CACHE_TYPE:
     BELLPULL_CPU_MOE:
     BELLPULL_CTX_SIZE:
@@ -83,13 +87,21 @@ services:
 
   nats:
     image: nats:2.10.29-alpine
-    command: [--config=/secrets/nats.conf, --addr=0.0.0.0, --port=4222, --http_port=8222]
+    command:
+      - --config=/secrets/nats.conf
+      - --addr=0.0.0.0
+      - --port=4222
+      - --http_port=8222
+      # It holds nothing unless BELLPULL_CACHE_BUCKET is set.
+      - --jetstream
+      - --store_dir=/pages
     restart: unless-stopped
     depends_on: &prepared
       prepare:
         condition: service_completed_successfully
     volumes:
       - secrets:/secrets:ro
+      - pages:/pages
     healthcheck:
       test: [CMD, wget, -qO-, "http://nats:8222/healthz"]
       interval: 3s
@@ -174,6 +186,20 @@ services:
           devices:
             - { driver: nvidia, count: all, capabilities: [gpu] }
 
+  # docker compose --profile split up --scale engine=0
+  engine-split:
+    <<: *engine
+    profiles: [split]
+    environment:
+      <<: *engine-environment
+      BELLPULL_DEVICE: ${BELLPULL_DEVICE:-cpu,remote}
+
+  # One for each `remote`, and any more as spares.
+  stage:
+    <<: *engine
+    profiles: [split]
+    command: [stage]
+
   prometheus:
     image: prom/prometheus:v3.5.0
     profiles: [monitoring]
@@ -221,3 +247,4 @@ volumes:
   config:
   models:
   metrics:
+  pages:

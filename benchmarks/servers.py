@@ -39,7 +39,7 @@ def candidates(avx2: bool) -> list[Peer]:
     return [Peer(build, own, avx2) for build, own in flags]
 
 
-def _checked(url: str) -> str:
+def checked(url: str) -> str:
     """This warms it up as well."""
     response = Api(url).post("/v1/completions", prompt="one, two, three, four, five,", max_tokens=3)
     if not response.is_success or response.json()["choices"][0]["text"] != " six, seven":
@@ -49,7 +49,7 @@ def _checked(url: str) -> str:
 
 def start_bellpull(processes: Any, model: Path, avx2: bool = False, bus: str = "memory") -> str:
     kernels = ("--kernels", "avx2") if avx2 else ()
-    return _checked(processes.stack(bus, ("-m", model, *PLAIN, *kernels)))
+    return checked(processes.stack(bus, ("-m", model, *PLAIN, *kernels)))
 
 
 def launch_peer(
@@ -77,7 +77,7 @@ def start_peer(
 ) -> str:
     server, url = launch_peer(processes, peers, peer, model, slots, context)
     try:
-        return _checked(url)
+        return checked(url)
     except (UnfitError, httpx.TransportError) as error:
         server.kill()
         raise UnfitError(f"{peer} is left out: {error}") from None

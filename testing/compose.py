@@ -15,6 +15,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 from dnslib import QTYPE, RCODE, RR, A
@@ -29,7 +30,7 @@ PROGRAMS = {
     "jaegertracing/all-in-one": "jaeger-all-in-one",
     "haproxy": "haproxy",
 }
-REPLICATED = ("gateway", "allocator", "engine")
+REPLICATED = ("gateway", "allocator", "engine", "engine-split", "stage")
 DOCKER_DNS = "127.0.0.11:53"
 
 
@@ -73,7 +74,7 @@ class Deployment:
         # Other services find these by name, so their addresses are known before they start.
         self.first_address = {name: next(self._addresses) for name in self._services}
         self.containers = []
-        self.most_running = dict.fromkeys(REPLICATED, 0)
+        self.most_running = Counter()
         self._stats = f"{self.first_address['proxy']}:9999"
         self.api = Api(f"http://{self.first_address['proxy']}:8080", "k1")
         self._dns = DNSServer(self, "127.0.0.1", 0, logger=DNSLogger(logf=lambda line: None))
@@ -145,8 +146,10 @@ class Deployment:
             self.most_running[name] = max(self.most_running[name], count)
 
     def up(self, **counts):
-        """The services that need no profile, each after those that it depends on."""
-        names = [name for name, service in self._services.items() if "profiles" not in service]
+        """Those that are counted or need no profile, each after those that it depends on."""
+        names = [
+            name for name, s in self._services.items() if "profiles" not in s or name in counts
+        ]
         for name in names:
             self._up(name, counts)
         for name in set(names) - {"prepare"}:
@@ -170,7 +173,8 @@ class Deployment:
         self.wait_until_serving()
 
     def wait_until_serving(self):
-        engines = {c.process.says(r"(engine-\w+) is ready")[1] for c in self.of("engine")}
+        containers = self.of("engine") + self.of("engine-split")
+        engines = {c.process.says(r"(engine-\w+) is ready")[1] for c in containers}
         for gateway in self.of("gateway"):
             api = Api(gateway.process.ready(), "k1")
             wait_for(lambda a=api: {s["engine"] for s in a.get("/slots")} == engines, "engines")

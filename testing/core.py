@@ -68,6 +68,7 @@ class Core:
         cache_type="f16",
         device="cpu",
         cpu_moe=False,
+        part=slice(None),  # of the stages
     ):
         model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
         devices = parse(device, choose_cpu(kernels), cpu_moe)
@@ -79,7 +80,8 @@ class Core:
         if expert_slots:
             self.experts.slots = expert_slots
         slots = self.experts and self.experts.stage_slots(self.experts.slots)
-        self.pipeline = loader.start(weights, stages, POOLS, slots)
+        self.model = model
+        self.pipeline = loader.start(weights, stages[part], POOLS, slots and slots[part])
         assert self.pipeline.wait_ready(120)
 
     def run(self, *windows):

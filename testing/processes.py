@@ -154,6 +154,11 @@ class Processes:
     def parrot(self, *arguments):
         return self.start(sys.executable, "-m", "tests.support.parrot", *arguments)
 
+    def slow_link(self, broker, *arguments):
+        """Its `url` leads to the broker."""
+        port = broker.address.rpartition(":")[2]
+        return self.start(sys.executable, "-m", "testing.slow_link", port, *arguments)
+
     def nats(self, config=""):
         port = free_port()
         path = self.folder / f"nats-{port}.conf"

@@ -10,6 +10,7 @@ from bellpull_schemas.window import (
     Pool,
 )
 from testing.core import Core, add_output, add_span, new_window, relative_error
+from tests.families.test_transfers import check_handoff, check_transfer
 from tests.support.families import FAMILIES, TOKENS, WINDOW, write_family
 from tests.support.models import convert, reference, reference_logits
 
@@ -109,3 +110,12 @@ def test_a_real_model_has_transformers_logits(gpu, smol, smol_tokenizer, quantiz
     tokens = smol_tokenizer.encode("The capital of France is Paris, and").ids
     found = Core(smol, device="cuda", quantize=quantize).logits(tokens)
     assert relative_error(found, reference_logits(reference(smol), tokens)) < tolerance
+
+
+@pytest.mark.parametrize("name", ["gemma4", "qwen3_5"])
+def test_exported_pages_and_states_go_on_elsewhere_with_the_same_bits(gpu, tmp_path, name):
+    check_transfer(write_family(tmp_path, name), device="cuda", cache_type="q8_0")
+
+
+def test_a_hand_off_leaves_a_gpu_as_bytes_and_enters_another(gpu, tmp_path):
+    check_handoff(write_family(tmp_path, "gemma4"), device="cuda")

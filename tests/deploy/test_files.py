@@ -90,7 +90,7 @@ def test_a_private_checkout_gives_files_that_every_container_can_read(tmp_path):
     assert all(config / name in written for name in named)
 
 
-@pytest.mark.parametrize("service", ["gateway", "allocator", "engine"])
+@pytest.mark.parametrize("service", ["gateway", "allocator", "engine", "stage"])
 def test_every_setting_reaches_its_service_unless_the_fleet_decides_it(services, service):
     variables = {option.envvar for option in typer.main.get_command(app).commands[service].params}
     left_out = {name[9:] for name in variables - services[service]["environment"].keys()}

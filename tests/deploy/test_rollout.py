@@ -65,6 +65,16 @@ def test_a_new_setting_reaches_every_container_and_no_request_fails(deployment, 
     assert deployment.most_running == {"engine": 3, "allocator": 2, "gateway": 4}
 
 
+def test_the_split_profile_serves_and_is_rolled_out_with_its_stages(shallow, tmp_path):
+    with deployed(tmp_path, shallow, engine=0, stage=1, **{"engine-split": 1}) as fleet:
+        before = addresses(fleet)
+        done = under_load(fleet, lambda: rollout(fleet, tmp_path, "engine-split"))
+        assert done.returncode == 0, done.stderr
+        for name in ("engine-split", "stage"):
+            assert len(addresses(fleet)[name] - before[name]) == len(fleet.of(name)) == 1
+        assert fleet.of("stage")[0].process.says("holds layers")
+
+
 def test_an_old_gateway_stays_for_as_long_as_its_reply_lasts(deployment, tmp_path):
     old = deployment.of("gateway")
     stream = deployment.api.stream(C, **STORY | {"max_tokens": 8000}).wait_for_events(1)

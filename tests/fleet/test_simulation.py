@@ -1,6 +1,7 @@
 """Random traffic under random faults. `--seeds 0:10000` runs others, and `--seeds 17:18` one."""
 
 import asyncio
+import math
 from collections import Counter
 from unittest.mock import patch
 
@@ -48,6 +49,18 @@ class Scenario:
         else:
             self.world.gateway(engine_wait_s=20)
 
+    def engines(self):
+        return self.world.nodes(Engine)
+
+    def slowable(self):
+        return self.engines()
+
+    def prompt(self):
+        return words(self.rng.randint(0, 40), self.rng.randrange(2)) + words(3, self.rng.random())
+
+    def counts(self):
+        return Counter()
+
     async def client(self):
         rng = self.rng
         await asyncio.sleep(rng.uniform(0, FAULTY_S))
@@ -55,7 +68,7 @@ class Scenario:
         if not gateways:
             return
         request = self.world.request(
-            words(rng.randint(0, 40), rng.randrange(2)) + words(3, rng.random()),
+            self.prompt(),
             rng.randint(1, 24),
             rng.choice(gateways),
             n=rng.choice([1, 1, 3]),
@@ -99,7 +112,7 @@ class Scenario:
         elif fault == "slow bus":
             network.hop_s = rng.choice([0.3, 0.85])  # and it stays so
         elif fault in ("hang", "slow windows"):
-            await self.slow_down(rng.choice(self.world.nodes(Engine) or [None]), fault, 3 * lasts_s)
+            await self.slow_down(rng.choice(self.slowable() or [None]), fault, 3 * lasts_s)
         elif fault == "partition":
             node.is_up = False
             await asyncio.sleep(lasts_s)
@@ -107,7 +120,7 @@ class Scenario:
         elif fault == "overlap":
             self.add(Allocator)
         elif len(network.nodes) > 1:
-            if fault == "drain" and isinstance(node.service, Engine):
+            if fault == "drain" and hasattr(node.service, "drain"):
                 await node.service.drain(lasts_s / 4)
                 node.service.close()
             if node in network.nodes:
@@ -148,7 +161,7 @@ class Scenario:
         for request in self.requests:
             request.check()
             assert not request.error or request.error.status in self.may_fail, request.error
-        schedulers = [node.service.instance.scheduler for node in world.nodes(Engine)]
+        schedulers = [node.service.instance.scheduler for node in self.engines()]
         for _ in range(40):
             if any(scheduler.sequences for scheduler in schedulers):
                 await asyncio.sleep(0.25)
@@ -156,8 +169,9 @@ class Scenario:
             assert not any(slot.busy for slot in scheduler.slots.all)
             check_pools(scheduler)
         seen = Counter(r.error.status if r.error else 200 for r in self.requests)
+        seen += self.counts()
         seen["hangs"] = self.hangs
-        seen["ahead"] = sum(node.stages.planned_ahead for node in world.nodes(Engine))
+        seen["ahead"] = sum(node.stages.planned_ahead for node in self.engines())
         seen["preemptions"] = sum(scheduler.kv_cache.preemptions for scheduler in schedulers)
         for node in world.nodes(Gateway):
             value = node.service.metrics.registry.get_sample_value
@@ -168,24 +182,30 @@ class Scenario:
         return seen
 
 
-async def play(seed):
-    scenario = Scenario(seed)
+async def play(seed, kind=Scenario):
+    scenario = kind(seed)
     # These windows are slow, so that faults fall inside them. Some seeds plan them ahead anyway.
     with patch.object(scheduling, "LEAST_GAP_SHARE", 1e-9 if seed % 4 == 2 else 1):
         return await scenario.run(), scenario.world.network.log
 
 
-def test_every_request_ends_once_and_nothing_leaks(request):
-    """A slot that is booked twice raises inside the scheduler, which fails the run."""
+def play_seeds(request, kind, share=1.0):
+    """Returns the seeds that were played, the first `share` of --seeds, and what happened."""
     seeds = range(*map(int, request.config.getoption("--seeds").split(":")))
-    seen = Counter()
+    seeds, seen = seeds[: math.ceil(share * len(seeds))], Counter()
     for seed in seeds:
         try:
-            seen += simulate(play(seed))[0]
+            seen += simulate(play(seed, kind))[0]
         except Exception as error:
             error.add_note(f"replay with --seeds {seed}:{seed + 1}")
             raise
     print(f"{len(seeds)} seeds: {dict(seen)}")
+    return seeds, seen
+
+
+def test_every_request_ends_once_and_nothing_leaks(request):
+    """A slot that is booked twice raises inside the scheduler, which fails the run."""
+    seeds, seen = play_seeds(request, Scenario)
     if len(seeds) >= 300:
         kinds = (200, 429, 499, 503, "recoveries", "preemptions", "yields", "hangs", "ahead")
         assert all(seen[what] for what in kinds)

@@ -27,9 +27,9 @@ from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway, GatewaySettings
 from bellpull.telemetry import tracing
 from bellpull_schemas.messages import Sampling
-from bellpull_schemas.window import SAMPLED, StageTiming
+from bellpull_schemas.window import SAMPLED, Pool, StageTiming
 from testing.paced_model import paced_card
-from tests.support.toy import EOS, ToyModel, solo
+from tests.support.toy import ENTRY_BYTES, EOS, ToyModel, solo
 
 shared_tracing = cache(lambda: tracing.Tracing("simulation"))
 shared_card = cache(paced_card)
@@ -88,7 +88,8 @@ class Network:
             if subject not in node.subjects or not (sender.is_up and node.is_up):
                 continue
             for _ in range((rng.random() >= self.drop) + (rng.random() < self.duplicate)):
-                at = max(loop.time() + self.hop_s, self.held_until, node.last_arrival + 1e-7)
+                hop_s = self.hop_s + sender.hop_s + node.hop_s
+                at = max(loop.time() + hop_s, self.held_until, node.last_arrival + 1e-7)
                 if rng.random() < self.reorder:
                     at += rng.expovariate(2)
                 else:
@@ -104,6 +105,8 @@ class Node(Bus):
         self.is_up = True
         self.last_arrival = 0.0
         self.service = None
+        self.hop_s = 0.0  # on top of the network's, to and from this node
+        self.on_kill = []
         self._network = network
         network.nodes.append(self)
 
@@ -118,6 +121,8 @@ class Node(Bus):
         self.is_up = False
         self._network.nodes.remove(self)
         self.service.close()
+        for close in self.on_kill:
+            close()
 
     def open(self):
         pass
@@ -163,6 +168,8 @@ class SimulatedStages:
             self._free[0] = max(self._free[0], known)
             self.planned_ahead += 1
         result.timings = self.timings(len(window.tokens))
+        for parts in result.exported:
+            parts += [b""] * (len(self._free) - 1)
         for output in window.outputs:
             self._sampled_at[output.sequence] = result.timings[-1].finished
         collected = result.timings[-1].finished + self.delays.get(("doorbell", None), 0)
@@ -197,6 +204,14 @@ def warmed_up(stages, costs, extra=()):
     return [(n, SimulatedStages(stages, *costs, extra).timings(n)) for n in (1, 8, 32)]
 
 
+def entry_bytes(stages_by_hop, pools):
+    used = zip(Pool, (pools.pages, pools.sliding_pages, pools.states), strict=True)
+    return {
+        pool: [ENTRY_BYTES[pool] * bool(size and not n) for k in stages_by_hop for n in range(k)]
+        for pool, size in used
+    }
+
+
 def toy_draft(model=None, costs=(0.002, 0.0001)):
     """A draft model, which is always right unless its cache or `model` is wrong."""
     stages = SimulatedStages(1, *costs, model=model)
@@ -215,7 +230,7 @@ class World:
         self.network = Network(self.rng)
         self._serial = 0
 
-    def _name(self, kind):
+    def name(self, kind):
         self._serial += 1
         return f"{kind}-{self._serial}"
 
@@ -233,18 +248,19 @@ class World:
         extra=(),
         layers=(0, False),
         card=None,
+        store=None,
         **more,
     ):
         """`layers` is the sliding window and whether some are recurrent."""
         node, config = Node(self.network), config or SchedulerConfig(4)
         node.stages = SimulatedStages(config.stages, *costs, extra, ToyModel(*layers))
-        node.service = Engine(node, shared_tracing(), self._name("engine"))
+        node.service = Engine(node, shared_tracing(), self.name("engine"))
         card = card or shared_card()
         facts = (model, card, fingerprint, frozenset([EOS]), context, config)
         pools = size_pools(config, kv_tokens, *layers)
-        node.service.serve(
-            LoadedModel(*facts, pools, node.stages, warmed_up(config.stages, costs, extra), **more)
-        )
+        more["entry_bytes"] = entry_bytes([config.stages], pools)
+        warm_up = warmed_up(config.stages, costs, extra)
+        node.service.serve(LoadedModel(*facts, pools, node.stages, warm_up, **more), store)
         return node
 
     def allocator(self, policy=SlotPolicy.SPREAD, max_queue=256):
@@ -255,7 +271,7 @@ class World:
     def gateway(self, engine_wait_s=30.0):
         node = Node(self.network)
         settings = GatewaySettings(engine_wait_s=engine_wait_s)
-        node.service = Gateway(node, shared_tracing(), settings, self._name("gateway"))
+        node.service = Gateway(node, shared_tracing(), settings, self.name("gateway"))
         return node
 
     @property
@@ -272,7 +288,7 @@ class World:
 
     def request(self, prompt, tokens, gateway=None, **options):
         gateway = gateway or self.nodes(Gateway)[0]
-        return Request(gateway.service, self._name("request"), prompt, tokens, **options)
+        return Request(gateway.service, self.name("request"), prompt, tokens, **options)
 
 
 async def fleet(*engines, **allocator):

@@ -2,6 +2,7 @@
 wrong page, state or image shows as wrong text."""
 
 import random
+from array import array
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -15,6 +16,7 @@ from bellpull_schemas.window import SAMPLED, Pool, WindowResult
 EOS = 0
 VOCABULARY = 97
 FIRST_IMAGE_VALUE = 1000
+ENTRY_BYTES = {Pool.PAGES: 8 * PAGE_TOKENS, Pool.SLIDING_PAGES: 8 * PAGE_TOKENS, Pool.STATES: 8}
 
 
 def _next_token(context, seed, choice):
@@ -44,18 +46,18 @@ def encoder(encode=None, is_stuck=lambda: False):
 
 class _Cache:
     def __init__(self):
-        self._pages = defaultdict(lambda: [-1] * PAGE_TOKENS)
+        self.pages = defaultdict(lambda: [-1] * PAGE_TOKENS)
 
     def copy(self, source, target):
-        self._pages[target] = list(self._pages[source])
+        self.pages[target] = list(self.pages[source])
 
     def write(self, pages, at, value):
         assert pages[at // PAGE_TOKENS] >= 0
-        self._pages[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = value
+        self.pages[pages[at // PAGE_TOKENS]][at % PAGE_TOKENS] = value
 
     def read(self, pages, start, end):
         listed = pages[start // PAGE_TOKENS : (end - 1) // PAGE_TOKENS + 1]
-        cells = [cell for page in listed for cell in self._pages[page]]
+        cells = [cell for page in listed for cell in self.pages[page]]
         return cells[start % PAGE_TOKENS :][: end - start]
 
 
@@ -104,6 +106,20 @@ class ToyModel:
                 cache = self._full if copy.pool is Pool.PAGES else self._sliding
                 cache.copy(copy.source, copy.target)
 
+    def _transfer(self, window):
+        """Returns the exported entries. All of an entry is in its first part."""
+        caches = {Pool.PAGES: self._full.pages, Pool.SLIDING_PAGES: self._sliding.pages}
+        for one in window.imports:
+            values = array("q", one.parts[0]).tolist()
+            if one.pool is Pool.STATES:
+                (self._states[one.entry],) = values
+            else:
+                caches[one.pool][one.entry] = values
+        return [
+            [self._states[e.entry]] if e.pool is Pool.STATES else caches[e.pool][e.entry]
+            for e in window.exports
+        ]
+
     def _check(self, window):
         """Refuses what the core's SequenceTable refuses. One such window stops an engine."""
         for span in window.spans:
@@ -124,6 +140,7 @@ class ToyModel:
     def run(self, window):
         self._apply_changes(window)
         self._check(window)
+        exported = [[array("q", values).tobytes()] for values in self._transfer(window)]
         rows = [
             (self.sequences[span.sequence], at)
             for span in window.spans
@@ -144,6 +161,7 @@ class ToyModel:
             if fault:
                 self._full.write(owner.pages, at, -2)
         result = WindowResult(window.id, lookups=[Lookups(span.rows) for span in window.spans])
+        result.exported = exported
         for index, output in enumerate(window.outputs):
             (owner, at), sequence = rows[output.row], self.sequences[output.sequence]
             token = self.sample(sequence, self._full.read(owner.pages, 0, at + 1), output)

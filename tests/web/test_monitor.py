@@ -98,3 +98,23 @@ def test_a_key_is_shown_only_that_another_keys_slot_is_busy(page, processes):
     expect(page.get_by_text("needs an admin key")).to_be_visible()
     expect(page.locator(".timeline")).to_be_hidden()
     stream.leave()
+
+
+def test_a_remote_stage_has_its_name_its_links_and_its_loss(page, processes, shallow):
+    broker = processes.nats()
+    link = processes.slow_link(broker, "--delay-ms", 30)
+    named = {"OTEL_SERVICE_NAME": "<b>attic</b>"}
+    stage = processes.bellpull("stage", "--nats", link.url, "-m", shallow, env=named)
+    flags = ("--nats", broker.address, "-m", shallow, "--device", "cpu,remote", "--draft-max", 0)
+    url = processes.bellpull("serve", *flags).ready()
+    stage_id = stage.says(r"(stage-\w+) offers")[1]
+    page.goto(f"{url}/monitor")
+    Api(url).ask(C, prompt="Once", max_tokens=15, ignore_eos=True)
+    expect(page.locator(".lanes small")).to_have_text(["<b>attic</b>", stage_id])
+    expect(page.locator(".lanes .link")).to_have_text(["Link", "Link back"])
+    expect(page.locator(".lanes .transit")).to_have_text([re.compile(r"^[\d.]+ ms")] * 2)
+    expect(page.get_by_role("row").filter(has_text="slow_link").first).to_contain_text(
+        re.compile(rf"stage 0 \(engine-\w+\) to stage 1 \({stage_id}\)")
+    )
+    stage.kill()
+    expect(page.locator(".engine header")).to_contain_text("waits for a stage to take layers")

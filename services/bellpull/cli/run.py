@@ -58,7 +58,7 @@ class ServiceHost:
         self._tasks: list[asyncio.Task[None]] = []
         self._is_loading = False
         self._model_file = ""
-        self._is_hung: Callable[[], bool] = lambda: False
+        self._is_halted: Callable[[], bool] = lambda: False
         if flags.health_file:
             self._watch(self._show_health(flags.health_file))
 
@@ -67,7 +67,7 @@ class ServiceHost:
         while True:
             await asyncio.sleep(1)
             try:
-                if self._bus.is_connected and not self._is_loading and not self._is_hung():
+                if self._bus.is_connected and not self._is_loading and not self._is_halted():
                     path.touch()
             except OSError as error:
                 log.warning("cannot write --health-file: %s", error)
@@ -122,7 +122,7 @@ class ServiceHost:
         engine = Engine(self._bus, self._tracing("engine"), engine_id)
         self._closing.callback(engine.close)
         self._drains.append(engine.drain)
-        self._is_loading, self._is_hung = True, lambda: engine.is_hung
+        self._is_loading, self._is_halted = True, lambda: engine.is_halted
 
         async def serve() -> None:
             engine.serve(await announced(self._bus, model, loading, waits_for), store)
@@ -140,7 +140,7 @@ class ServiceHost:
         stages = [Stage(self._bus, service_name("stage")) for _ in found]
         for stage in stages:
             self._closing.callback(stage.close)
-        self._is_loading, self._is_hung = True, lambda: any(stage.is_hung for stage in stages)
+        self._is_loading, self._is_halted = True, lambda: any(stage.is_hung for stage in stages)
 
         async def drain(timeout_s: float) -> None:
             await asyncio.gather(*(stage.drain(timeout_s) for stage in stages))

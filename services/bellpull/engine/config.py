@@ -12,5 +12,6 @@ class SchedulerConfig:
     stages: int = 1
     window_tokens: int = 256  # prefill and draft rows in a window; decode rows come on top
     regroup: bool = True  # whether sequences may move between groups, to even them out
+    overhead_rows: float = 0.0  # reading the weights takes as long as so many rows; 0 if unknown
     is_remote: bool = False  # whether any stage is in another process
     chooses_groups: bool = False  # whether `groups` is only the number to begin with

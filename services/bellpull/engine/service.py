@@ -204,6 +204,11 @@ class Engine:
 
     @property
     def is_hung(self) -> bool:
+        return self._ticker is not None and self._hung_part is not None
+
+    @property
+    def is_halted(self) -> bool:
+        """It is hung, or waits for a stage."""
         return self._ticker is not None and self._status.halted
 
     async def drain(self, timeout_s: float) -> None:

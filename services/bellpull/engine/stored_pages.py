@@ -44,6 +44,7 @@ class StoredPages:
 
         self._reader = StoreReader(store, self._transfers, scheduler, prompt_token_s, on_read)
         self._writer = StoreWriter(store, self._transfers, recorder.pages_written)
+        self._writer.check()
         self._is_on = True
         self._saved_prompts: set[Sequence] = set()
 

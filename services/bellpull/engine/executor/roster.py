@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -22,6 +23,7 @@ from bellpull_schemas.stages import (
 OFFER_TICKS = 4
 # Longer than for an engine, since losing a stage costs the whole KV cache.
 SILENCE_TICKS = 8
+MOST_BACK_OFF_TICKS = 6
 
 Objection = Callable[[StageOffer], str | None]  # why a stage will not do, and what to change
 
@@ -66,6 +68,7 @@ class Roster:
         self._answering = Silence[Post](SILENCE_TICKS)
         self._refused: dict[str, str] = {}  # the reason that each stage was last given
         self._was_ready = False
+        self._back_off_ticks = 0
         bus.subscribe(subjects.STAGES, self._receive)
         bus.subscribe(subjects.stage(engine), self._receive)
 
@@ -108,7 +111,9 @@ class Roster:
         for post in self.posts:
             if post.status and post.status.is_draining and (is_idle or self._match([post])):
                 self._lose(post, "it is shutting down")
-        if chosen := self._match([post for post in self.posts if not post.is_filled]):
+        self._back_off_ticks = max(0, self._back_off_ticks - 1)
+        vacant = [post for post in self.posts if not post.is_filled and not self._back_off_ticks]
+        if chosen := self._match(vacant):
             for post, offer in chosen.items():
                 log.info("%s takes %s", named(offer), post)
                 self._fill(post, offer)
@@ -148,9 +153,12 @@ class Roster:
         if not post.is_filled:
             return
         log.warning("lost %s, which had %s: %s", named(post.offer), post, reason)
+        self._vacate(post)
         # Two engines that start together must not each hold on to what the other one lacks.
-        for vacated in [post] if self._was_ready else self.posts:
-            self._vacate(vacated)
+        if not self._was_ready:
+            self._back_off_ticks = random.randint(1, MOST_BACK_OFF_TICKS)
+            for other in self.posts:
+                self._vacate(other)
         self.new_epoch()
 
     def _send_assignments(self) -> None:

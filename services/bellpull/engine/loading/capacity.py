@@ -84,8 +84,8 @@ def _choose_config(settings: EngineSettings, devices: list[Device]) -> Scheduler
             f"--batch-groups is {groups}{origin}, which "
             f"does not divide --batch {slots}; use --batch {-(-slots // groups) * groups}"
         )
-    rows, regroup = settings.window_tokens, settings.regroup
-    return SchedulerConfig(slots, groups, stages, rows, regroup, is_remote, chooses_groups)
+    config = SchedulerConfig(slots, groups, stages, settings.window_tokens, settings.regroup)
+    return replace(config, is_remote=is_remote, chooses_groups=chooses_groups)
 
 
 def _count_stages(settings: EngineSettings, weights: Weights, devices: int) -> tuple[int, bool]:

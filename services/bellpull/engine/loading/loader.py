@@ -2,20 +2,26 @@
 
 import logging
 import os
+from dataclasses import replace
 
 from bellpull import _core
 from bellpull.engine.executor.base import Executor, WarmUp
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.costs import stage_bytes
 from bellpull.engine.loading.devices import MIB, Cpu, numerics
+from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.loaded_model import LoadedModel, Threads
 from bellpull.engine.loading.parts import Parts, load_parts
 from bellpull.engine.loading.pipelines import Progress
 from bellpull.engine.loading.plan import LoadPlan, plan_and_download
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
+from bellpull.engine.scheduler.speculation.costs import WindowCost
 from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull_schemas.window import Pool
+
+# The warm-up times the kernels for few rows, in which a row costs more than it does in a prompt.
+LEAST_OVERHEAD_ROWS = 8
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +62,12 @@ def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage:
     return f"{digest}-{arithmetic}-{settings.cache_type}-k{_core.KERNEL_VERSION}"
 
 
+def _overhead_rows(experts: Experts | None, warm_up: WarmUp) -> float:
+    dense = max(LEAST_OVERHEAD_ROWS, 1 / WindowCost.of(warm_up).row_share)
+    # A chunk reads every expert, and each of them gets only a share of its rows.
+    return dense * (experts.per_layer / experts.used if experts else 1)
+
+
 def assemble(
     settings: EngineSettings, plan: LoadPlan, parts: Parts, executor: Executor, warm_up: WarmUp
 ) -> LoadedModel:
@@ -71,7 +83,7 @@ def assemble(
         fingerprint=fingerprint(settings, plan, identity.digest, by_stage),
         eos_tokens=identity.vocabulary.eos_tokens,
         context=c.context,
-        config=c.config,
+        config=replace(c.config, overhead_rows=_overhead_rows(c.experts, warm_up)),
         pools=c.pools,
         executor=executor,
         warm_up=warm_up,

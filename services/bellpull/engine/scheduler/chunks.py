@@ -1,6 +1,10 @@
-"""How many prefill rows a window may take while somebody waits for a next token."""
+"""How many prefill rows a window takes: on several stages, and beside running streams."""
 
+import math
+
+from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.batch import Batch
+from bellpull_schemas.pages import PAGE_TOKENS
 
 SHARE_OF_WINDOW = 4  # a chunk takes at most one in so many of a window's rows
 FEWEST_ROWS = 8  # so that a prompt always moves
@@ -11,6 +15,7 @@ GAP_WINDOWS = 3
 # At this position, a row's attention is taken to cost as much as the rest of the row. An error
 # does little harm, since each chunk is timed and the next lies just behind it.
 EVEN_POSITION = 2048
+FEWEST_PIPELINED_ROWS = 64  # below this, the prefill kernels lose more than the pipeline gains
 NEW_WEIGHT = 0.5  # of the latest window, in the moving averages
 
 
@@ -21,6 +26,18 @@ def _row_work(position: float) -> float:
 
 def _work(batch: Batch) -> float:
     return sum(span.rows * _row_work(span.position + span.rows / 2) for span in batch.window.spans)
+
+
+def pipelined_rows(config: SchedulerConfig, prompt_rows: int) -> int:
+    """The chunk with which so many rows are through all the stages soonest.
+
+    Stages idle for a chunk's time at each end, and every chunk reads the weights once more. The
+    time is (rows / chunk + stages - 1) * (overhead + chunk), and this is its minimum.
+    """
+    if config.stages == 1 or not config.overhead_rows:
+        return config.window_tokens
+    best = math.sqrt(prompt_rows * config.overhead_rows / (config.stages - 1))
+    return max(FEWEST_PIPELINED_ROWS, PAGE_TOKENS * round(best / PAGE_TOKENS))
 
 
 class ChunkSizer:

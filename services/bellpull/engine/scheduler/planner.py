@@ -8,7 +8,7 @@ from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.kv_cache.manager import KVCacheManager
 from bellpull.engine.scheduler.admission import Admission
 from bellpull.engine.scheduler.batch import Batch, Drafts
-from bellpull.engine.scheduler.chunks import ChunkSizer
+from bellpull.engine.scheduler.chunks import ChunkSizer, pipelined_rows
 from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.sequence import Sequence
@@ -44,6 +44,7 @@ class Planner:
         self.chunks = ChunkSizer(config.window_tokens)
         self.reading: set[Sequence] = set()  # their prefill waits for pages from the store
         self._window_tokens = config.window_tokens
+        self._config = config
         self._sequences = sequences
         self._kv_cache = kv_cache
         self._admission = admission
@@ -130,7 +131,9 @@ class Planner:
         """Short prompts go first. Half the budget is kept for one owner's oldest, in turns."""
         if not prefilling:
             return
+        prompt_rows = sum(len(s.tokens) - s.kv.cached_tokens for s in prefilling)
         budget = self._window_tokens - batch.draft_rows
+        budget = min(budget, pipelined_rows(self._config, prompt_rows))
         streaming = (
             s for s in self._sequences if s.is_decoding and len(s.tokens) > s.prompt_length
         )

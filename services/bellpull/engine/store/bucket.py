@@ -8,6 +8,7 @@ entry is its contents in pieces, and after them a head, so a write that was cut 
 import asyncio
 import re
 import struct
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import accumulate, pairwise
@@ -23,6 +24,7 @@ from bellpull.engine.store.format import HEADER_BYTES, VERSION, header_of, is_wh
 from bellpull.errors import SetupError
 
 PIECE_BYTES = 768 << 10
+FIRST_CONNECTION_S = 3.0  # a small model is ready sooner
 HEADERS_ROOM = 256  # of the broker's max_payload
 PIECES_IN_FLIGHT = 16  # the broker cuts off a client that it has 64 MiB waiting for
 # An entry that is used while in this oldest share of a full stream is written again.
@@ -45,6 +47,7 @@ class BucketStore:
         self._is_set_up = False
         self._damaged: set[bytes] = set()
         self._turns = asyncio.Semaphore(PIECES_IN_FLIGHT)
+        self._connect_by = time.monotonic() + FIRST_CONNECTION_S
         connection.open()
 
     async def find(self, keys: list[bytes]) -> list[bool]:
@@ -110,6 +113,8 @@ class BucketStore:
     @asynccontextmanager
     async def _jetstream(self) -> AsyncIterator[JetStreamContext]:
         flag = f"--cache-bucket {self._name}"
+        while not self._connection.is_connected and time.monotonic() < self._connect_by:
+            await asyncio.sleep(0.02)
         if (client := self._connection.client) is None:
             raise StoreError(f"{flag}: there is no connection to NATS")
         js = client.jetstream()

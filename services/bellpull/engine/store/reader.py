@@ -133,7 +133,7 @@ class StoreReader:
             async with asyncio.timeout(PATIENCE_S + computing_s * len(self._tasks)):
                 return await answer
         except TimeoutError:
-            raise StoreError("a store that is slower than computing them") from None
+            raise StoreError("it answers more slowly than its pages are computed") from None
 
     async def _find(self, pool: Pool, hashes: list[bytes]) -> set[bytes]:
         """Those that are in memory or in the store."""

@@ -36,7 +36,7 @@ class Transfers:
         self._executor = executor
         self._status = status
         self._waiting = deque[asyncio.Future[WindowResult]]()
-        self._warned_at = float("-inf")
+        self._warned_at: dict[str, float] = {}
 
     def keys(self, pool: Pool, hashes: list[bytes]) -> list[bytes]:
         return [key_of(self._status.fingerprint, pool, page_hash) for page_hash in hashes]
@@ -63,6 +63,8 @@ class Transfers:
         self._waiting.clear()
 
     def warn(self, error: StoreError) -> None:
-        if self.now() - self._warned_at >= REPEAT_WARNING_S:
-            self._warned_at = self.now()
-            log.warning("pages are computed, not stored, because of %s", error)
+        recent = self._warned_at.items()
+        self._warned_at = {text: at for text, at in recent if self.now() - at < REPEAT_WARNING_S}
+        if str(error) not in self._warned_at:
+            self._warned_at[str(error)] = self.now()
+            log.warning("the page store is passed over: %s", error)

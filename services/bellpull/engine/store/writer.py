@@ -34,6 +34,11 @@ class StoreWriter:
     def is_busy(self) -> bool:
         return self._task is not None
 
+    def check(self) -> None:
+        """So that a store which cannot be used is reported before the first long prompt."""
+        self._jobs.append((Pool.PAGES, []))
+        self._task = asyncio.create_task(self._work())
+
     def save(self, sequence: Sequence, first: int = 0) -> None:
         """Its pages from `first` on, and what sliding and recurrent layers need to go on."""
         kv_cache, size = self._kv_cache, self._transfers.size

@@ -73,14 +73,15 @@ class Panel {
   );
 
   /** @param {Engine} engine @param {number} spanMs */
-  update({ id, model, stages, groups, draining, hung, report }, spanMs) {
+  update({ id, model, stages, groups, draining, hung, waits_for: lacks, report }, spanMs) {
     setText(this.#name, model);
     setText(this.#facts, [id, counted(stages, "stage"), counted(groups, "group")].join(" · "));
-    const warning = hung ? "hung" : draining ? "draining" : "";
+    let warning = hung ? "hung" : draining ? "draining" : "";
+    if (lacks) warning = `waits for ${lacks}`;
     setText(this.#warning, report ? warning : "not answering");
     this.element.classList.toggle("stale", !report);
     if (!report) return;
-    this.#timeline.update(report.windows, stages, spanMs);
+    this.#timeline.update(report, stages, spanMs);
     this.#groups.classList.toggle("dense", report.slots.length > MOST_LABELLED_SLOTS);
     morph(
       this.#groups,

@@ -6,7 +6,7 @@ import { duration, percent } from "../shared/format.js";
 import { jaegerLink } from "../shared/traces.js";
 
 /**
- * @typedef {{ cause: string, stage: number | null, lost_ms: number }} Loss
+ * @typedef {{ cause: string, stage: number | null, lost_ms: number, link?: string }} Loss
  * @typedef {{ started: string, lost_ms: number, losses: Loss[], trace_id: string }} Stall
  */
 
@@ -25,6 +25,8 @@ const ADVICE = {
   starved_cpu: "Fewer --threads, or cores of its own",
   late_doorbell: "Fewer --threads, or cores of its own",
   slow_stage: "A more even --layer-split; check memory bandwidth",
+  slow_link: "A faster network, or NATS closer to the stages",
+  page_store: "A look at the disk, or at JetStream",
   uneven_groups: "--regroup, --slot-policy spread or fewer --batch-groups",
   bus: "A look at NATS and the network",
   slow_reader: "A look at the client and at proxies",
@@ -42,8 +44,9 @@ function traceView(trace) {
 function row({ started, lost_ms: lostMs, losses, trace_id: trace }) {
   const causes = losses
     .filter((loss, at) => at === 0 || loss.lost_ms >= lostMs / 10)
-    .map(({ cause, stage, lost_ms: ms }) => {
-      const more = `${stage === null ? "" : `stage ${stage}, `}${percent(ms, lostMs)}`;
+    .map(({ cause, stage, link, lost_ms: ms }) => {
+      const where = link ?? (stage === null ? "" : `stage ${stage}`);
+      const more = `${where && `${where}, `}${percent(ms, lostMs)}`;
       return element(
         "div",
         {},

@@ -12,11 +12,14 @@
  *
  * Times are in milliseconds before the report.
  * @typedef {[rung: number, began: number, finished: number]} Passage
- * @typedef {[id: number, group: number, decodeRows: number, promptRows: number, Passage[]]} Pass
+ * @typedef {[toStage: number, sent: number, arrived: number]} Link Between two processes.
+ * @typedef {[id: number, group: number, decodeRows: number, promptRows: number, Passage[], Link[]]} Pass
+ * @typedef {{ stage: number, id: string, service: string }} RemoteStage
  *
  * @typedef {object} Report
  * @property {Slot[]} slots
  * @property {Pass[]} windows
+ * @property {RemoteStage[]} remote_stages
  * @property {Record<string, number>} counts Since the engine started.
  * @property {{ used: number, cached: number, free: number }} kv
  *
@@ -27,6 +30,7 @@
  * @property {number} groups
  * @property {boolean} draining
  * @property {boolean} hung
+ * @property {string} waits_for What it lacks, once it has lost a stage.
  * @property {Report | null} report Null if it did not answer in time.
  *
  * @typedef {object} State

@@ -1,4 +1,4 @@
-// An engine's last windows, as a lane for each stage.
+// An engine's last windows, as a lane for each stage, and one for each link between processes.
 
 import { element, morph, setText, svg } from "../shared/dom.js";
 import { counted, duration, percent } from "../shared/format.js";
@@ -6,9 +6,10 @@ import { bubblesOf } from "./bubbles.js";
 import { sum } from "./state.js";
 
 /** @import { Interval } from "./bubbles.js" */
-/** @import { Pass } from "./state.js" */
+/** @import { Pass, RemoteStage, Report } from "./state.js" */
 
 const LANE_PX = 30;
+const LINK_PX = 10;
 const GROUP_COLOURS = 6;
 const NOTABLE_BUBBLES = 0.15;
 const IDLE_AFTER_MS = 1500;
@@ -52,6 +53,8 @@ export class Timeline {
   );
   /** @type {Pass[]} */
   #windows = [];
+  /** @type {RemoteStage[]} */
+  #remote = [];
   #stages = 0;
   #spanMs = 1;
   #from = -1;
@@ -72,13 +75,14 @@ export class Timeline {
   }
 
   /**
-   * @param {Pass[]} windows
+   * @param {Report} report
    * @param {number} stages
    * @param {number} spanMs
    */
-  update(windows, stages, spanMs) {
+  update({ windows, remote_stages: remote }, stages, spanMs) {
     if (this.#isHeld()) return;
     this.#windows = windows;
+    this.#remote = remote;
     this.#stages = stages;
     this.#spanMs = spanMs;
     this.#draw();
@@ -89,10 +93,10 @@ export class Timeline {
     const end = -(windows.at(-1)?.[4].at(-1)?.[2] ?? 0);
     this.#from = end - this.#spanMs;
     const stages = Array.from({ length: this.#stages }, (_, stage) => stage);
-    morph(
-      this.#lanes,
-      stages.flatMap((stage) => this.#lane(stage)),
-    );
+    morph(this.#lanes, [
+      ...stages.flatMap((stage) => [...this.#linkLane(stage), ...this.#lane(stage)]),
+      ...this.#linkLane(this.#stages),
+    ]);
     const ticks = Array.from(
       { length: TICKS + 1 },
       (_, at) => ((TICKS - at) * this.#spanMs) / TICKS,
@@ -112,16 +116,45 @@ export class Timeline {
     setText(this.#note, windows.length ? note : "No window has run yet.");
   }
 
+  /**
+   * A path's rectangle, standing on the lower edge of its lane.
+   * @param {Interval} interval
+   */
+  #bar([start, end], height = LANE_PX, lanePx = LANE_PX) {
+    const scale = this.#axis.clientWidth / this.#spanMs;
+    const width = (end - start) * scale;
+    const drawn = (width > 4 ? width - 1 : width).toFixed(1);
+    return `M${((start - this.#from) * scale).toFixed(1)} ${lanePx}v-${height}h${drawn}v${height}z`;
+  }
+
+  /** @param {number} stage That it leads to. After the last one, it leads back to the engine. */
+  #linkLane(stage) {
+    /** @type {Record<string, string>} */
+    const paths = {};
+    const times = [];
+    for (const [, group, , , , links] of this.#windows) {
+      for (const [, sent, arrived] of links.filter(([to]) => to === stage)) {
+        const bar = this.#bar([-sent, -arrived], LINK_PX, LINK_PX);
+        paths[colourOf(group)] = (paths[colourOf(group)] ?? "") + bar;
+        times.push(sent - arrived);
+      }
+    }
+    if (!times.length) return [];
+    const median = times.sort((a, b) => a - b)[times.length >> 1];
+    return [
+      element("span", { class: "link muted" }, stage < this.#stages ? "Link" : "Link back"),
+      svg(
+        "svg",
+        { height: String(LINK_PX), "aria-hidden": "true" },
+        ...Object.entries(paths).map(([kind, d]) => svg("path", { class: kind, d })),
+      ),
+      element("span", { class: "transit muted" }, duration(median)),
+    ];
+  }
+
   /** @param {number} stage */
   #lane(stage) {
     const from = this.#from;
-    const scale = this.#axis.clientWidth / this.#spanMs;
-    /** @type {(interval: Interval, gap: number, height?: number) => string} */
-    const bar = ([start, end], gap, height = LANE_PX) => {
-      const width = (end - start) * scale;
-      const drawn = (width > 4 ? width - gap : width).toFixed(1);
-      return `M${((start - from) * scale).toFixed(1)} ${LANE_PX}v-${height}h${drawn}v${height}z`;
-    };
     // One path for each colour, however many windows there are.
     /** @type {Record<string, string>} */
     const paths = {};
@@ -129,15 +162,15 @@ export class Timeline {
     for (const [, group, , promptRows, passages] of this.#windows) {
       /** @type {Interval} */
       const interval = [-passages[stage][1], -passages[stage][2]];
-      paths[colourOf(group)] = (paths[colourOf(group)] ?? "") + bar(interval, 1);
-      if (promptRows) prompts += bar(interval, 1, LANE_PX / 4);
+      paths[colourOf(group)] = (paths[colourOf(group)] ?? "") + this.#bar(interval);
+      if (promptRows) prompts += this.#bar(interval, LANE_PX / 4);
     }
     const { bubbles, workMs } = bubblesOf(this.#windows, stage, from);
     const idleMs = sum(bubbles, ([start, end]) => end - start);
     const layers = {
       ...paths,
       prompt: prompts,
-      bubble: bubbles.map((interval) => bar(interval, 1)).join(""),
+      bubble: bubbles.map((interval) => this.#bar(interval)).join(""),
     };
     const drawing = svg(
       "svg",
@@ -145,8 +178,15 @@ export class Timeline {
       ...Object.entries(layers).map(([kind, d]) => svg("path", { class: kind, d })),
     );
     const kind = idleMs > NOTABLE_BUBBLES * workMs ? "share error" : "share muted";
+    const remote = this.#remote.find((one) => one.stage === stage);
+    const place = remote ? [remote.service, remote.id] : [];
     return [
-      element("span", { class: "muted" }, `Stage ${stage}`),
+      element(
+        "span",
+        { class: "muted" },
+        `Stage ${stage}`,
+        ...place.map((name) => element("small", {}, name)),
+      ),
       drawing,
       element("span", { class: kind }, workMs ? `${percent(idleMs, workMs)} bubble` : "idle"),
     ];
@@ -154,8 +194,8 @@ export class Timeline {
 
   /** @param {PointerEvent} event */
   #point({ target, clientX }) {
-    const lane = target instanceof Element && target.closest("svg");
-    if (!lane) return;
+    const lane = target instanceof Element && target.closest("svg[data-stage]");
+    if (!(lane instanceof SVGElement)) return;
     const stage = Number(lane.dataset.stage);
     const { left, width } = lane.getBoundingClientRect();
     const at = this.#from + ((clientX - left) / width) * this.#spanMs;
