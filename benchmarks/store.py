@@ -6,28 +6,31 @@ python -m benchmarks.store MODEL.gguf [restart | writing] [--rounds 5]
 import argparse
 import os
 import random
-import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bellpull.cli.bench import TOKEN_IDS
-from bellpull_schemas.pages import PAGE_TOKENS
 from benchmarks.harness import Cell, measure, row, spread, started
-from benchmarks.servers import PLAIN, checked
+from benchmarks.servers import PLAIN
 from testing.api import Api, C, text_of
-from testing.processes import wait_for
 
 CONVERSATION, REPLY, QUESTION = 2000, 32, 16  # tokens; the first includes the reply
-LOAD = Cell(8, 48, 97)  # every token but the last is in a whole page
+LOAD = Cell(8, 16, 49)  # every token but the last is in a whole page
+WAVES = 2
 WRITTEN = "bellpull_store_written_bytes_total"
 
 
 def _stores(processes: Any) -> dict[str, tuple[object, ...]]:
     broker = processes.nats(f'jetstream {{ store_dir: "{processes.folder}" }}')
+    on_nats = ("--nats", broker.address)
     return {
-        "--cache-dir": ("--cache-dir", processes.folder / "pages"),
-        "--cache-bucket": ("--nats", broker.address, "--cache-bucket", "bench"),
+        "none": on_nats,
+        "--cache-dir": (*on_nats, "--cache-dir", processes.folder / "pages"),
+        "--cache-bucket": (*on_nats, "--cache-bucket", "bench"),
     }
 
 
@@ -50,7 +53,7 @@ def after_restart(model: Path, rounds: int) -> None:
     """The first engine is killed. Cold is the same turn on the new one, under another key."""
     row("Store", "Cold, s", "From the store, s", "Sooner")
     with started() as processes:
-        for name, flags in _stores(processes).items():
+        for name, flags in list(_stores(processes).items())[1:]:
             command = ("serve", "-m", model, *PLAIN, "--api-key", "ann,bob", *flags)
             server, cold_s, warm_s = processes.bellpull(*command), [], []
             for _ in range(rounds):
@@ -64,6 +67,7 @@ def after_restart(model: Path, rounds: int) -> None:
                 server.kill()
                 _drop_from_memory(processes.folder)
                 server = processes.bellpull(*command)
+                Api(server.ready(), "ann").text("Hello", max_tokens=1)  # a new gateway holds it
                 warm, cold = (
                     _first_token(Api(server.ready(), key), prompt) for key in ("ann", "bob")
                 )
@@ -76,30 +80,44 @@ def after_restart(model: Path, rounds: int) -> None:
             row(f"`{name}`", spread(cold_s, 1), spread(warm_s, 2), spread(sooner, 1))
 
 
-def _round_s(api: Api, page_bytes: float) -> float:
-    """Until the last page is written, though no client waits for that."""
-    pages = LOAD.clients * ((LOAD.prompt_tokens + LOAD.tokens - 1) // PAGE_TOKENS)
-    goal = api.metric(WRITTEN) + pages * page_bytes
-    seconds, ended = measure(api.url, LOAD)[1].seconds, time.monotonic()
-    wait_for(lambda: api.metric(WRITTEN) >= goal, "the writes")
-    return seconds + time.monotonic() - ended
+def _stage_cpu_s(server: Any) -> float:
+    tasks = Path(f"/proc/{server.popen.pid}/task").iterdir()
+    own = [task for task in tasks if (task / "comm").read_text().startswith("stage-")]
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in own) / 1e9
+
+
+def _round(processes: Any, model: Path, flags: Sequence[object]) -> tuple[float, float, float]:
+    """Tokens a second, the processor time of the stage's threads in a second, and bytes written.
+
+    A wave's pages are written during the next, so the first wave is not timed.
+    """
+    server = processes.bellpull("serve", "-m", model, *PLAIN, *flags)
+    api = Api(server.ready())
+    measure(api.url, LOAD)
+    written, cpu_s, began = api.metric(WRITTEN), _stage_cpu_s(server), time.monotonic()
+    for _ in range(WAVES):
+        measure(api.url, LOAD)
+    seconds, cpu_s = time.monotonic() - began, _stage_cpu_s(server) - cpu_s
+    written = api.metric(WRITTEN) - written
+    server.kill()
+    return WAVES * LOAD.clients * LOAD.tokens / seconds, cpu_s / seconds, written / seconds
 
 
 def while_writing(model: Path, rounds: int) -> None:
+    """The machine's speed drifts by more than writing costs. The second figure does not."""
     with started() as processes:
-        stores = {"none": (), **_stores(processes)}
-        servers = [processes.bellpull("serve", "-m", model, *PLAIN, *f) for f in stores.values()]
-        apis = [Api(checked(server.ready())) for server in servers]
-        apis[1].ask(C, prompt=list(TOKEN_IDS[: 2 * PAGE_TOKENS]), max_tokens=1)
-        page_bytes = wait_for(lambda: apis[1].metric(WRITTEN), "two pages") / 2
-        by_round = []
-        for number in range(rounds + 1):
-            order = [(number + step) % len(apis) for step in range(len(apis))]
-            by_round.append({n: _round_s(apis[n], page_bytes * (n > 0)) for n in order})
-        row("Store", f"Share of the rate without one, {LOAD}", "Standard error")
-        for index, name in list(enumerate(stores))[1:]:
-            shares = [seconds[0] / seconds[index] for seconds in by_round[1:]]
-            row(f"`{name}`", spread(shares, 3), f"{statistics.stdev(shares) / rounds**0.5:.3f}")
+        stores = list(_stores(processes).items())
+        measured: dict[str, list[tuple[float, float, float]]] = {name: [] for name, _ in stores}
+        for number in range(rounds):
+            for name, flags in stores[number % 3 :] + stores[: number % 3]:
+                measured[name].append(_round(processes, model, flags))
+    row("Store", "Share of the rate", "Share of the stage's processor time", "Written, MB/s")
+    for name, _ in stores[1:]:
+        own, none = np.array(measured[name]), np.array(measured["none"])
+        shares = own[:, :2] / none[:, :2]
+        figures = zip(shares.mean(axis=0), shares.std(axis=0, ddof=1) / rounds**0.5, strict=True)
+        written = f"{own[:, 2].mean() / 1e6:.1f}"
+        row(f"`{name}`", *(f"{mean:.3f} ± {error:.3f}" for mean, error in figures), written)
 
 
 def main() -> None:

@@ -73,6 +73,7 @@ def test_named_paths_and_benchmarks_exist(page):
     ("command", "page", "headings"),
     [
         ("serve", "configuration.md", ("Engine", "Gateway", "Allocator", "Process")),
+        ("stage", "stages.md", ("Devices",)),
         ("chat", "commands.md", ("chat",)),
         ("bench", "commands.md", ("bench",)),
     ],
@@ -85,7 +86,10 @@ def test_the_tables_of_flags_have_every_flag_and_its_default(command, page, head
         for option in COMMANDS[command].params
         if option.opts[0].startswith("-")
     }
-    if command != "serve":  # the page's first paragraph has it, for all the clients
+    if command == "stage":
+        shared = {frozenset(option.opts) for option in COMMANDS["allocator"].params}
+        options = {flags: option for flags, option in options.items() if flags not in shared}
+    elif command != "serve":  # the page's first paragraph has it, for all the clients
         del options[frozenset(["--api-key"])]
     assert documented.keys() == options.keys()
     for flags, option in options.items():

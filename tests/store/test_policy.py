@@ -117,3 +117,21 @@ async def test_reading_takes_no_pages_from_a_running_reply():
         request.check()
     assert node.service.instance.scheduler.kv_cache.preemptions == 0
     assert store.reads == (2000 - 1) // 16
+
+
+@simulated
+async def test_a_long_reply_to_a_short_prompt_is_stored_from_its_first_page():
+    store, prompt = ToyStore(), words(20)
+    await ask(store, prompt, 200)
+    assert (await ask(store, prompt + solo(prompt, 200)))[1] <= 16
+
+
+@simulated
+async def test_writing_waits_for_a_pause_once_it_has_had_its_share(monkeypatch):
+    """Here an export takes a stage as long as a whole window does."""
+    monkeypatch.setattr("bellpull.engine.store.transfers.BATCH_BYTES", 128)
+    store = ToyStore()
+    without, with_store = [(await ask(own, PROMPT, 400))[0] for own in (None, store)]
+    decoding_s = [request.times[-1] - request.times[0] for request in (without, with_store)]
+    assert decoding_s[0] < decoding_s[1] < 1.03 * decoding_s[0]
+    assert store.writes == (2000 + 400 - 1) // 16

@@ -39,3 +39,4 @@ class ToyStore:
         await self._wait(len(entries))
         self.writes += len(entries)
         self.entries |= {key: b"".join(parts) for key, parts in entries.items()}
+        return 0.0

@@ -14,7 +14,6 @@ from bellpull.engine.store.reader import IMPORTS_IN_FLIGHT, StoreReader
 from bellpull.engine.store.transfers import BATCH_BYTES, TRANSFER, Transfers
 from bellpull.engine.store.writer import StoreWriter
 from bellpull_schemas.messages import EngineStatus
-from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import Pool, WindowResult
 
 log = logging.getLogger(__name__)
@@ -44,9 +43,7 @@ class StoredPages:
 
         self._reader = StoreReader(store, self._transfers, scheduler, prompt_token_s, on_read)
         self._writer = StoreWriter(store, self._transfers, recorder.pages_written)
-        self._writer.check()
         self._is_on = True
-        self._saved_prompts: set[Sequence] = set()
 
     @property
     def is_writing(self) -> bool:
@@ -80,21 +77,20 @@ class StoredPages:
 
     def after_step(self, finished: list[FinishedBatch]) -> None:
         self._reader.start_reads()
+        for each in finished:
+            self._writer.earn(max(t.finished - t.answered for t in each.result.timings))
         # A prompt is written at once, so that a reply that fails over need not compute it again.
         for batch in (each.batch for each in finished if each.batch.prefill_rows and self._is_on):
             for sequence in set(batch.recipients).intersection(
                 batch.sequences[batch.decode_rows :]
             ):
                 if sequence.is_decoding and not sequence.finish:
-                    self._saved_prompts.add(sequence)
                     self._writer.save(sequence)
 
     def end(self, sequence: Sequence) -> None:
         self._reader.remove(sequence)
-        first = sequence.prompt_length // PAGE_TOKENS if sequence in self._saved_prompts else 0
-        self._saved_prompts.discard(sequence)
         if self._is_on:
-            self._writer.save(sequence, first)
+            self._writer.save(sequence)
 
     def start_over(self) -> None:
         """Once all sequences have ended. The windows in flight are lost, or nobody waits."""

@@ -20,6 +20,7 @@ class Store(Protocol):
     async def read(self, keys: list[bytes], sizes: list[int]) -> list[Parts | None]:
         """In parts of these sizes. None for an entry that is missing or damaged."""
 
-    async def write(self, entries: dict[bytes, Parts]) -> None: ...
+    async def write(self, entries: dict[bytes, Parts]) -> float:
+        """Returns the processor time that it took."""
 
     async def close(self) -> None: ...

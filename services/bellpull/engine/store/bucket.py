@@ -29,6 +29,7 @@ HEADERS_ROOM = 256  # of the broker's max_payload
 PIECES_IN_FLIGHT = 16  # the broker cuts off a client that it has 64 MiB waiting for
 # An entry that is used while in this oldest share of a full stream is written again.
 AGEING_SHARE = 0.25
+MOST_REMEMBERED = 1 << 17
 _PIECES = struct.Struct("<I")  # in a head, after the header
 
 
@@ -45,6 +46,9 @@ class BucketStore:
         self._stream = f"bellpull-pages-v{VERSION}-{name}"
         self._prefix = f"bellpull-pages.v{VERSION}.{name}"
         self._is_set_up = False
+        # Where in the stream entries are. To be asked, the server would read them from its disk.
+        self._serials: dict[bytes, int] = {}
+        self._created: object = None  # when the stream was, to which those numbers belong
         self._damaged: set[bytes] = set()
         self._turns = asyncio.Semaphore(PIECES_IN_FLIGHT)
         self._connect_by = time.monotonic() + FIRST_CONNECTION_S
@@ -56,17 +60,20 @@ class BucketStore:
 
     async def keep(self, keys: list[bytes]) -> list[bool]:
         async with self._jetstream() as js:
-            state = (await js.stream_info(self._stream)).state
-            heads = await self._heads(js, keys)
-        is_filling_up = state.bytes > (1 - AGEING_SHARE) * self.size
-        ageing = state.first_seq + AGEING_SHARE * state.messages * is_filling_up
-        return [head is not None and (head.seq or 0) >= ageing for head in heads]
+            info = await js.stream_info(self._stream)
+            if info.created != self._created:
+                self._created, self._serials = info.created, {}
+            await self._heads(js, [key for key in keys if key not in self._serials])
+        is_filling_up = info.state.bytes > (1 - AGEING_SHARE) * self.size
+        ageing = info.state.first_seq + AGEING_SHARE * info.state.messages * is_filling_up
+        return [self._serials.get(key, -1) >= ageing for key in keys]
 
     async def read(self, keys: list[bytes], sizes: list[int]) -> list[Parts | None]:
         async with self._jetstream() as js:
             return await asyncio.gather(*(self._read(js, key, sizes) for key in keys))
 
-    async def write(self, entries: dict[bytes, Parts]) -> None:
+    async def write(self, entries: dict[bytes, Parts]) -> float:
+        began = time.thread_time()  # which counts the event loop's other work too
         async with self._jetstream() as js:
             most = min(PIECE_BYTES, js._nc.max_payload - HEADERS_ROOM)
             for key, parts in entries.items():
@@ -74,8 +81,9 @@ class BucketStore:
                 for number, piece in enumerate(pieces):
                     await js.publish(self._subject(key, number), piece)
                 head = header_of(key, parts) + _PIECES.pack(len(pieces))
-                await js.publish(self._subject(key, "head"), head)
+                self._remember(key, (await js.publish(self._subject(key, "head"), head)).seq)
                 self._damaged.discard(key)
+        return time.thread_time() - began
 
     async def close(self) -> None:
         await self._connection.close()
@@ -90,16 +98,26 @@ class BucketStore:
         except NotFoundError:
             return None
 
-    async def _heads(
-        self, js: JetStreamContext, keys: list[bytes]
-    ) -> list[api.RawStreamMsg | None]:
-        heads = await asyncio.gather(*(self._get(js, self._subject(key, "head")) for key in keys))
-        return [None if key in self._damaged else h for key, h in zip(keys, heads, strict=True)]
+    def _remember(self, key: bytes, serial: int) -> None:
+        if len(self._serials) >= MOST_REMEMBERED:
+            self._serials.clear()
+        self._serials[key] = serial
+
+    async def _head(self, js: JetStreamContext, key: bytes) -> bytes | None:
+        head = None if key in self._damaged else await self._get(js, self._subject(key, "head"))
+        if head is None:
+            self._serials.pop(key, None)
+            return None
+        self._remember(key, head.seq or 0)
+        return head.data or b""
+
+    async def _heads(self, js: JetStreamContext, keys: list[bytes]) -> list[bytes | None]:
+        return await asyncio.gather(*(self._head(js, key) for key in keys))
 
     async def _read(self, js: JetStreamContext, key: bytes, sizes: list[int]) -> Parts | None:
-        if (head := await self._get(js, self._subject(key, "head"))) is None:
+        if (head := await self._head(js, key)) is None:
             return None
-        header, rest = (head.data or b"")[:HEADER_BYTES], (head.data or b"")[HEADER_BYTES:]
+        header, rest = head[:HEADER_BYTES], head[HEADER_BYTES:]
         count = _PIECES.unpack(rest)[0] if len(rest) == _PIECES.size else 0
         numbers = range(count if count <= sum(sizes) // HEADERS_ROOM + len(sizes) else 0)
         pieces = await asyncio.gather(*(self._get(js, self._subject(key, n)) for n in numbers))
@@ -108,6 +126,7 @@ class BucketStore:
         if is_whole(key, header, parts, sizes):
             return parts
         self._damaged.add(key)
+        self._serials.pop(key, None)
         return None
 
     @asynccontextmanager

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -58,8 +59,13 @@ class FolderStore:
         reads = (self._run(self._readers, self._read, key, sizes) for key in keys)
         return await asyncio.gather(*reads)
 
-    async def write(self, entries: dict[bytes, Parts]) -> None:
-        await self._run(self._writer, self._write_all, entries)
+    async def write(self, entries: dict[bytes, Parts]) -> float:
+        def timed() -> float:
+            began = time.thread_time()
+            self._write_all(entries)
+            return time.thread_time() - began
+
+        return await self._run(self._writer, timed)
 
     async def close(self) -> None:
         for threads in (self._readers, self._writer):

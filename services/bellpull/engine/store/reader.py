@@ -145,12 +145,14 @@ class StoreReader:
         return set(hashes) - {h for h, is_there in zip(lacking, found, strict=True) if not is_there}
 
     async def _stored_pages(self, hashes: list[bytes], end: int) -> int:
-        """How far the chain goes on from `end`. Most prompts are new, so it begins with few."""
+        """How far the chain may go on from `end`. Most prompts are new, so it begins with few."""
         length = LEAST_PAGES
         while batch := hashes[end : end + length]:
             found = await self._find(Pool.PAGES, batch)
             if len(found) < len(batch):
                 return end + next(n for n, page_hash in enumerate(batch) if page_hash not in found)
+            if not self._kv_cache.partials:
+                return len(hashes)  # any beginning is of use, and reading shows where it ends
             end, length = end + len(batch), 8 * length
         return end
 

@@ -1,9 +1,11 @@
 """Copies finished pages into the store, behind the engine's back. Any write may be dropped."""
 
 import asyncio
+import os
 from collections import deque
 from collections.abc import Callable
 from itertools import takewhile
+from typing import NamedTuple
 
 from bellpull.engine.kv_cache.partial import next_turn_start
 from bellpull.engine.sequence import Sequence
@@ -16,6 +18,17 @@ from bellpull_schemas.window import Export, Pool
 MOST_JOBS = 4096
 # Of a longer conversation, the end would push out the beginning, and without that it is useless.
 LARGEST_SHARE = 0.85
+MOST_KEYS = 64  # to ask the store about at once
+# While sequences run, writing may take this share of the stages' time. The rest waits for a pause.
+TIME_SHARE = 0.015
+MOST_CREDIT_S = 0.5
+POLL_S = 0.05
+
+
+class _Job(NamedTuple):
+    pool: Pool
+    hashes: list[bytes]  # that are still to be looked at
+    is_new: bool = False  # its last ones were not in the store, so these are unlikely to be
 
 
 class StoreWriter:
@@ -26,36 +39,34 @@ class StoreWriter:
         self._transfers = transfers
         self._kv_cache = transfers.kv_cache
         self._on_written = on_written
-        # Hashes that are still to be looked at. The jobs take turns, a batch each.
-        self._jobs = deque[tuple[Pool, list[bytes]]](maxlen=MOST_JOBS)
-        self._task: asyncio.Task[None] | None = None
+        self._cores = len(os.sched_getaffinity(0))
+        self._credit_s = 0.0
+        # The jobs take turns, a batch each. An empty one reports a store that cannot be used.
+        self._jobs = deque([_Job(Pool.PAGES, [])], maxlen=MOST_JOBS)
+        self._task: asyncio.Task[None] | None = asyncio.create_task(self._work())
 
     @property
     def is_busy(self) -> bool:
         return self._task is not None
 
-    def check(self) -> None:
-        """So that a store which cannot be used is reported before the first long prompt."""
-        self._jobs.append((Pool.PAGES, []))
-        self._task = asyncio.create_task(self._work())
+    def earn(self, computed_s: float) -> None:
+        self._credit_s = min(MOST_CREDIT_S, self._credit_s + TIME_SHARE * computed_s)
 
-    def save(self, sequence: Sequence, first: int = 0) -> None:
-        """Its pages from `first` on, and what sliding and recurrent layers need to go on."""
-        kv_cache, size = self._kv_cache, self._transfers.size
-        most = int(LARGEST_SHARE * self._store.size / max(1, size(Pool.PAGES)))
-        is_cached = lambda page_hash: kv_cache.pool.find(page_hash) is not None  # noqa: E731
-        hashes = list(takewhile(is_cached, sequence.kv.hashes[:most]))
+    def save(self, sequence: Sequence) -> None:
+        """Its pages, and what sliding and recurrent layers need to go on from them."""
+        kv_cache = self._kv_cache
+        most = int(LARGEST_SHARE * self._store.size / max(1, self._transfers.size(Pool.PAGES)))
+        chain = sequence.kv.hashes[:most]
+        hashes = list(takewhile(lambda one: kv_cache.pool.find(one) is not None, chain))
         if len(hashes) < LEAST_PAGES or sequence.submit.spare:
             return
-        jobs = [(Pool.PAGES, hashes[first:])]
+        self._jobs.append(_Job(Pool.PAGES, hashes))
         likely = (sequence.kv.matched // PAGE_TOKENS, next_turn_start(sequence) // PAGE_TOKENS)
         points = {kv_cache.resumable(sequence, 0, min(len(hashes), n)) for n in (*likely, most)}
         for partial in kv_cache.partials:
             needed = {h: None for pages in points if pages for h in partial.needed(sequence, pages)}
-            jobs.append((partial.kind, list(needed)))
-        self._jobs.extend(job for job in jobs if job[1])
-        if self._jobs and not self._task:
-            self._task = asyncio.create_task(self._work())
+            self._jobs.append(_Job(partial.kind, list(needed)))
+        self._task = self._task or asyncio.create_task(self._work())
 
     def stop(self) -> None:
         self._jobs.clear()
@@ -65,30 +76,31 @@ class StoreWriter:
 
     async def _work(self) -> None:
         while self._jobs:
-            pool, hashes = self._jobs.popleft()
+            while self._credit_s < 0 and self._kv_cache.running:
+                await asyncio.sleep(POLL_S)
             try:
-                if rest := await self._write_batch(pool, hashes):
-                    self._jobs.append((pool, rest))
+                if (rest := await self._write_batch(self._jobs.popleft())).hashes:
+                    self._jobs.append(rest)
             except StoreError as error:
                 self._transfers.warn(error)
                 self._jobs.clear()
         self._task = None
 
-    async def _write_batch(self, pool: Pool, hashes: list[bytes]) -> list[bytes]:
-        """Returns the hashes that are left for the job's next turn."""
-        transfers, length = self._transfers, self._transfers.batch_length(pool)
-        asked, hashes = hashes[:length], hashes[length:]
-        keys = transfers.keys(pool, asked)
-        are_kept = await self._store.keep(keys)
+    async def _write_batch(self, job: _Job) -> _Job:
+        """Returns what is left for the job's next turn."""
+        transfers, pool, length = self._transfers, job.pool, self._transfers.batch_length(job.pool)
+        asked = job.hashes[: min(length, MOST_KEYS) if job.is_new else MOST_KEYS]
+        are_kept = await self._store.keep(transfers.keys(pool, asked))
+        lacking = [h for h, is_kept in zip(asked, are_kept, strict=True) if not is_kept]
         # A page may have been evicted since, and from here to the window nothing else happens.
-        entries = map(self._kv_cache.pool_of(pool).find, asked)
-        exports = {
-            key: Export(pool, entry)
-            for key, is_kept, entry in zip(keys, are_kept, entries, strict=True)
-            if not is_kept and entry is not None
-        }
-        if exports:
-            result = await transfers.submit([], list(exports.values()))
-            await self._store.write(dict(zip(exports, result.exported, strict=True)))
-            self._on_written(len(exports) * transfers.size(pool))
-        return hashes
+        find = self._kv_cache.pool_of(pool).find
+        entries = {h: entry for h in lacking[:length] if (entry := find(h)) is not None}
+        if entries:
+            keys = transfers.keys(pool, list(entries))
+            result = await transfers.submit([], [Export(pool, entry) for entry in entries.values()])
+            cpu_s = await self._store.write(dict(zip(keys, result.exported, strict=True)))
+            self._on_written(len(entries) * transfers.size(pool))
+            if self._kv_cache.running:
+                export_s = max(timing.finished - timing.answered for timing in result.timings)
+                self._credit_s -= export_s + cpu_s / self._cores
+        return _Job(pool, lacking[length:] + job.hashes[len(asked) :], bool(lacking))
