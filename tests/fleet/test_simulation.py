@@ -23,6 +23,8 @@ SHAPES = [(1, 1, 1), (2, 1, 1), (4, 2, 2), (6, 3, 2)]
 
 
 class Scenario:
+    engine_wait_s = 20
+
     def __init__(self, seed):
         self.world = World(seed)
         self.rng = self.world.rng
@@ -47,7 +49,7 @@ class Scenario:
         elif kind is Allocator:
             self.world.allocator(rng.choice(list(SlotPolicy)), self.max_queue)
         else:
-            self.world.gateway(engine_wait_s=20)
+            self.world.gateway(engine_wait_s=self.engine_wait_s)
 
     def engines(self):
         return self.world.nodes(Engine)

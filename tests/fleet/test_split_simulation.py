@@ -17,6 +17,9 @@ DEVICES = ["cpu,remote", "remote,cpu", "remote,remote", "cpu,remote,cpu", "remot
 
 
 class SplitScenario(Scenario):
+    # After an outage, the stages first finish the windows that they have, each of up to 6 s.
+    engine_wait_s = 45
+
     def __init__(self, seed):
         super().__init__(seed)
         rng = self.rng

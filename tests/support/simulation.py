@@ -155,7 +155,8 @@ class SimulatedStages:
         for stage, free in enumerate(self._free):
             answered = max(at, free) + 5e-5 + self.delays.get(("doorbell", stage), 0)
             received = answered + self.delays.get(("handoff", stage), 0)
-            cpu = self._costs[0] + self._costs[1] * rows + self.delays.get(("work", stage), 0)
+            more_s = self.delays.get(("work", stage), 0) if rows else 0
+            cpu = self._costs[0] + self._costs[1] * rows + more_s
             finished = received + cpu + self.delays.get(("descheduled", stage), 0)
             timings.append(StageTiming(at, free, answered, received, finished, cpu))
             at = self._free[stage] = finished
