@@ -98,7 +98,8 @@ def test_every_flag_that_takes_a_file_is_treated_as_one():
     groups = (EngineSettings, options.GatewayFlags, options.CommonFlags)
     fields = [field for group in groups for field in dataclasses.fields(group)]
     paths = {f.name.replace("_", "-") for f in fields if f.type == Path | None}
-    assert paths == {*FILE_FLAGS, "config"}
+    # --cache-dir is taken as text, since an empty Path would be the current folder.
+    assert {*paths, "cache-dir"} == {*FILE_FLAGS, "config"}
 
 
 def test_one_file_serves_every_service(parse):

@@ -9,6 +9,7 @@ from bellpull_schemas.stages import Handoff
 from tests.support.simulation import World, simulated
 from tests.support.toy import words
 from tests.support.toy_stages import add_split_engine, add_stage, split_fleet
+from tests.support.toy_store import ToyStore
 
 
 async def streaming(world, tokens=200):
@@ -168,3 +169,35 @@ async def test_a_restarted_engine_finds_its_layers_loaded_and_no_old_sequence():
     await assert_whole(request)
     assert stage.device.loads == 1
     assert len(stage.stages.model.sequences) == 1
+
+
+@simulated
+async def test_a_draining_stage_stays_for_a_sequence_that_has_no_window_yet():
+    store = ToyStore()
+    world, engine, (stage,) = await split_fleet(store=store)
+    store.answer_s = 0.45
+    request = world.request(words(100), 5)
+    await asyncio.sleep(0.01)
+    await stage.service.drain(60)
+    assert request.task.done()
+    await assert_whole(request)
+    assert (len(store.entries), holders(engine)) == (100 // 16, [])
+
+
+@simulated
+async def test_a_stage_that_hangs_while_loading_gives_way_to_a_spare():
+    world = World()
+    hung, spare = add_stage(world, load_s=1000), add_stage(world)
+    engine = add_split_engine(world)
+    await engine.starting
+    assert "no progress" in hung.service.failure.result()
+    assert holders(engine) == [spare.service.id]
+
+
+@simulated
+async def test_a_request_that_finds_no_stage_in_time_is_told_so():
+    world, _, (stage,) = await split_fleet()
+    request = await streaming(world)
+    stage.kill()
+    await request
+    assert "waits for a stage to take layers 1 to 1" in request.error.message

@@ -135,3 +135,28 @@ async def test_writing_waits_for_a_pause_once_it_has_had_its_share(monkeypatch):
     decoding_s = [request.times[-1] - request.times[0] for request in (without, with_store)]
     assert decoding_s[0] < decoding_s[1] < 1.03 * decoding_s[0]
     assert store.writes == (2000 + 400 - 1) // 16
+
+
+@simulated
+async def test_a_burst_of_reads_takes_turns_and_all_of_them_hit(monkeypatch):
+    monkeypatch.setattr("bellpull.engine.store.transfers.BATCH_BYTES", 4 * 128)
+    store, prompts = ToyStore(), [words(500, seed) for seed in range(16)]
+    config = SchedulerConfig(16, 2, 2, is_remote=True)
+    world, engine, _ = await split_fleet(config=config, kv_tokens=1 << 14, store=store)
+    await asyncio.gather(*(world.request(prompt, 1) for prompt in prompts))
+    await engine.service.drain(60)
+    world, engine, _ = await split_fleet(config=config, kv_tokens=1 << 14, store=store)
+    flights, most = engine.executor._flights, 0
+    requests = [world.request(prompt, 1) for prompt in prompts]
+    while not all(request.task.done() for request in requests):
+        most = max(most, sum(bool(flight.window.imports) for flight in flights.values()))
+        await asyncio.sleep(0.002)
+    assert most == 3
+    assert engine.service.instance.scheduler.rows == 16 * (500 % 16)
+
+
+@simulated
+async def test_one_damaged_page_has_all_after_it_written_again():
+    store = await filled()
+    store.entries = dict.fromkeys(store.entries, b"")
+    assert [(await ask(store, PROMPT))[1] for _ in range(2)] == [2000, 16]

@@ -5,6 +5,7 @@ import signal
 import pytest
 
 from testing.api import Api, C, user
+from testing.processes import BELLPULL
 from tests.support.families import TOKENS, write_family
 
 SEEDED = {"seed": 1, "temperature": 1, "ignore_eos": True, "logprobs": 1}
@@ -81,3 +82,11 @@ def test_flags_that_name_no_one_store_are_refused(processes, tiny, flags, cause)
     server = processes.bellpull("serve", "-m", tiny, *flags)
     assert server.popen.wait(60) == 1
     assert cause in server.log
+
+
+@pytest.mark.parametrize("flags", [("--cache-dir", ""), ("--config", "empty.toml")])
+def test_an_empty_name_leaves_the_store_off(processes, tiny, tmp_path, flags):
+    (tmp_path / "empty.toml").write_text('cache-dir = ""')
+    server = processes.start(*BELLPULL, "serve", "-m", tiny, "--port", 0, *flags, cwd=tmp_path)
+    server.ready()
+    assert not list(tmp_path.rglob("pages-v1"))

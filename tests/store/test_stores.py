@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import fcntl
 import os
 import random
 import stat
@@ -162,6 +163,13 @@ async def test_a_deleted_folder_a_damaged_count_and_a_lower_limit_are_taken_in(t
     assert 8 <= len(files(tmp_path / "pages")) <= 10
     FolderStore(tmp_path / "pages", 3 * SIZE)
     assert [path.name for path in files(tmp_path / "pages")] == [key(18).hex(), key(19).hex()]
+
+
+async def test_an_engine_starts_and_reads_while_a_frozen_one_holds_the_lock(tmp_path):
+    await fill(FolderStore(tmp_path, MIB), [1])
+    with (tmp_path / "pages-v1/size").open() as ledger:
+        fcntl.flock(ledger, fcntl.LOCK_EX)
+        assert await FolderStore(tmp_path, MIB).read([key(1)], [SIZE]) == [[contents(1)]]
 
 
 FULL_DISK = """

@@ -48,6 +48,7 @@ class ToyDevice:
     """A StageDevice. The model has a layer for each of `stages` stages."""
 
     threads = None
+    loaded_share = 0.0
 
     def __init__(self, node, stages, costs, load_s, weights, numerics):
         self.loads = 0

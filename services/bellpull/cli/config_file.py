@@ -54,7 +54,7 @@ def _as_typed(key: str, value: Any, option: TyperOption, folder: Path) -> str | 
     if option.multiple:
         return words or [""]  # so that `api-key = []` is refused like an empty --api-key
     text = ",".join(words)
-    if key in FILE_FLAGS or (key in MODEL_FLAGS and text and (folder / text).exists()):
+    if text and (key in FILE_FLAGS or (key in MODEL_FLAGS and (folder / text).exists())):
         return str(folder / Path(text).expanduser())
     return text
 

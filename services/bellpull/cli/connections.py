@@ -1,5 +1,6 @@
 """What a process's flags connect it to: the bus, and a store of pages."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bellpull.bus.base import Bus
@@ -30,13 +31,14 @@ def make_bus(flags: CommonFlags) -> Bus:
 
 
 def open_store(settings: EngineSettings, flags: CommonFlags) -> Store | None:
-    bucket = (settings.cache_bucket or "").strip()
-    if settings.cache_dir and bucket:
+    # An empty value, as from a shell's variable that is unset, leaves the store off.
+    folder, bucket = ((name or "").strip() for name in (settings.cache_dir, settings.cache_bucket))
+    if folder and bucket:
         raise SetupError("--cache-dir and --cache-bucket are both given; pages go to one of them")
-    if settings.cache_dir:
+    if folder:
         from bellpull.engine.store.folder import FolderStore
 
-        return FolderStore(settings.cache_dir, settings.cache_dir_mib << 20)
+        return FolderStore(Path(folder), settings.cache_dir_mib << 20)
     if not bucket:
         return None
     if not listed(flags.nats):

@@ -71,7 +71,9 @@ class Instance:
         self._masks = MaskMaker(setup, model.executor, scheduler, wake)
         self.encoder_queue = model.encoder and EncoderQueue(model.encoder, images, scheduler, wake)
         self.recorder = Recorder(model, status, scheduler, tracing, publish_stall)
-        self.stored = store and StoredPages(store, model, status, scheduler, self.recorder, wake)
+        self.stored: StoredPages | None = None
+        if store:
+            self.stored = StoredPages(store, model, status, scheduler, self.recorder, wake)
         self._status = status
         self._draft = speculation.draft.executor if speculation and speculation.draft else None
         parts = {"a stage": model.executor.is_stuck}
@@ -81,6 +83,10 @@ class Instance:
             parts["the draft model"] = self._draft.is_stuck
         self.watchdog = Watchdog(parts)
         self.follow_stages()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.live) or (self.stored is not None and self.stored.is_writing)
 
     def follow_stages(self) -> None:
         """Adapts to the remote stages, and to their links, when they have all come."""

@@ -62,6 +62,7 @@ class Engine:
         model.executor.start(self._step)
         if model.remote:
             model.remote.executor.on_outage = self._note_outage
+            model.remote.executor.has_work = lambda: self.instance.has_work
         self._ticker = Ticker(self._tick)
         log.info("%s is ready, with the fingerprint %s", self.id, model.fingerprint)
 
@@ -223,9 +224,8 @@ class Engine:
         # A sequence that has yielded its slot may have no other engine to come back to.
         linger_s = 2 * m.TICK_S if self._has_evicted else 0.0
         deadline, idle_at = now() + timeout_s, now() + linger_s
-        stored = self.instance.stored
         while now() < deadline and not self._status.halted:
-            if not live and now() >= idle_at and not (stored and stored.is_writing):
+            if now() >= idle_at and not self.instance.has_work:
                 return
             if live:
                 idle_at = now() + linger_s

@@ -3,15 +3,15 @@
 import logging
 from collections.abc import Callable
 
-from bellpull.engine.executor.links import BACKLOG_S, MOST_MESSAGE_BYTES, message_bytes
+from bellpull.engine.executor.links import BACKLOG_S, MOST_MESSAGE_BYTES
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.observability.recorder import Recorder
 from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.sequence import Sequence
 from bellpull.engine.store.base import Store
-from bellpull.engine.store.reader import IMPORTS_IN_FLIGHT, StoreReader
-from bellpull.engine.store.transfers import BATCH_BYTES, TRANSFER, Transfers
+from bellpull.engine.store.reader import StoreReader
+from bellpull.engine.store.transfers import TRANSFER, Transfers
 from bellpull.engine.store.writer import StoreWriter
 from bellpull_schemas.messages import EngineStatus
 from bellpull_schemas.window import Pool, WindowResult
@@ -52,10 +52,11 @@ class StoredPages:
     def follow_links(self, bytes_per_s: float) -> None:
         """Entries travel to and from remote stages whole, on the links that heartbeats share."""
         transfers = self._transfers
-        transfers.most_bytes = min(BATCH_BYTES, message_bytes(bytes_per_s, IMPORTS_IN_FLIGHT))
+        in_flight = int(min(2 * MOST_MESSAGE_BYTES, bytes_per_s * BACKLOG_S))
+        transfers.limit(in_flight)
         transfers.link_byte_s = 1 / bytes_per_s
         largest = max(map(transfers.size, Pool))
-        self._is_on = largest <= min(2 * MOST_MESSAGE_BYTES, bytes_per_s * BACKLOG_S)
+        self._is_on = largest <= in_flight
         if not self._is_on:
             log.warning(
                 "no pages are stored: a page or a state of %.1f MiB is too much for one message "

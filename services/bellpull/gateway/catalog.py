@@ -121,8 +121,8 @@ class Catalog:
         engines = self._fleet.engines.values()
         if self._fleet.is_loading and (missing := self._fleet.loading_waits_for):
             return ApiError(503, f"an engine waits for {missing}; its log says more", "loading")
-        if missing := next((status.waits_for for status in engines if status.waits_for), ""):
-            return unavailable(f"the engine has lost a stage, and waits for {missing}")
+        if lacking := self._fleet.lost_stage():
+            return unavailable(lacking)
         if self.lacks_cards or self._fleet.is_loading:
             return ApiError(503, "a model is still loading; retry when /health is 200", "loading")
         if any(status.halted for status in engines):

@@ -235,6 +235,8 @@ class Failover:
             f"{self._engine_wait_s:g} s; check that one is running and connected to the bus, "
             "then retry"
         )
+        if lacking := self._fleet.lost_stage(submission.submit.model):
+            message = f"{lacking}; start `bellpull stage`, then retry"
         self.events.append(Failed(submission, unavailable(message)))
 
     def _on_answer(self, submission: Submission) -> None:

@@ -57,6 +57,12 @@ class FleetStatus:
         own = (s for s in self.engines.values() if s.model == model and s.token_ids == token_ids)
         return [s for s in own if not s.halted and (or_draining or not s.draining)]
 
+    def lost_stage(self, model: str | None = None) -> str | None:
+        """Describes an engine that is running but lacks a stage, of this model or of any."""
+        lacking = (s for s in self.engines.values() if s.waits_for and model in (None, s.model))
+        said = (f"the engine has lost a stage, and waits for {s.waits_for}" for s in lacking)
+        return next(said, None)
+
     def missing_engine(self, submit: Submit) -> str | None:
         """Describes the engine that these sequences need, if there is none."""
         wanted = f"engine for {submit.model!r}"

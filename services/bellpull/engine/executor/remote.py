@@ -44,6 +44,7 @@ class RemoteExecutor:
     def __init__(self, bus: Bus, engine: str) -> None:
         self.roster = Roster(bus, engine, self._follow_roster)
         self.on_outage: Callable[[bool], None] = lambda has_begun: None
+        self.has_work: Callable[[], bool] = lambda: False  # the engine, which may have no window
         self._bus = bus
         self._engine = engine
         self._clock = asyncio.get_running_loop().time
@@ -205,7 +206,7 @@ class RemoteExecutor:
 
     def _tick(self) -> None:
         self._pauses.tick(self.now())
-        self.roster.tick(is_idle=not self._flights)
+        self.roster.tick(is_idle=not self._flights and not self.has_work())
         progress = [post.status.progress for post in self.roster.posts if post.status]
         is_moving = progress != self._progress or any(s.has_windows for s in self._segments)
         self._progress = progress

@@ -1,7 +1,6 @@
 """An engine's flags."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
 from bellpull.flags import REQUIRED, flag
@@ -53,7 +52,7 @@ class EngineSettings:
     cache_type: Literal["f16", "q8_0"] = flag(
         "f16", "--cache-type", "How keys and values are held."
     )
-    cache_dir: Path | None = flag(
+    cache_dir: str | None = flag(
         None, "--cache-dir", "Keep conversations' KV pages in this folder, across restarts."
     )
     cache_dir_mib: int = flag(10240, "--cache-dir-mib", "The most that it may hold.", min=1)

@@ -1,7 +1,6 @@
 """One device that a stage offers: what it is, and the loading of layers onto it."""
 
 import asyncio
-import logging
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +20,6 @@ from bellpull.engine.stage.service import LoadedLayers
 from bellpull.engine.stage.settings import StageSettings
 from bellpull_schemas.stages import Hardware, Layers, StageOffer
 
-log = logging.getLogger(__name__)
-
 
 def places(settings: StageSettings) -> list[StageLayout]:
     """One for each device to offer. Their layers mean nothing yet."""
@@ -38,6 +35,7 @@ class RealDevice:
         self, files: ModelFiles, digest: str, place: StageLayout, sharers: int, is_fixed: bool
     ) -> None:
         self.threads = threads_of([place], is_fixed)
+        self.loaded_share = 0.0
         self._files = files
         self._digest = digest
         self._place = place
@@ -66,6 +64,9 @@ class RealDevice:
     async def load(self, layers: Layers) -> LoadedLayers:
         return await asyncio.wrap_future(self._thread.submit(self._load, layers))
 
+    def _note_progress(self, share: float) -> None:
+        self.loaded_share = share
+
     def _load(self, layers: Layers) -> LoadedLayers:
         weights, loader = self._files.weights, PipelineLoader(layers.cache_type)
         device = devices.with_experts_in_host(self._place.device, layers.experts_in_host)
@@ -73,7 +74,7 @@ class RealDevice:
         pools = PoolSizes(layers.pages, sliding_pages=layers.sliding_pages, states=layers.states)
         with explaining_load_errors(self._files), loader.given_up_on_error():
             pipeline = loader.start(weights, stages, pools, [layers.expert_slots])
-            loader.wait(lambda share: None)
+            loader.wait(self._note_progress)
             self._files.check_unchanged()
         executor, warm_up = warmed_up(pipeline, weights.model, stages)
         return LoadedLayers(executor, warm_up, layers.end == len(weights.model.layers))

@@ -35,6 +35,7 @@ class LoadedLayers(NamedTuple):
 
 class StageDevice(Protocol):
     threads: Threads | None
+    loaded_share: float  # of the layers that it is loading
 
     def offer(self, stage: str, service: str) -> s.StageOffer:
         """With the memory that is free now."""
@@ -63,6 +64,9 @@ class Stage:
         self._cores = CoreSharing(bus, self.id)
         self._pauses = Pauses(self._loop.time())
         self._watchdog = Watchdog({"the stage": self._is_stuck})
+        # A single matrix may take seconds to read, so loading has only the fatal limit.
+        self._load_watchdog = Watchdog({"loading": self._is_load_stuck})
+        self._loaded_share = 0.0
         self._assignment: s.Assignment | None = None  # the latest, even once it has run out
         self._engine = Silence[None](ENGINE_SILENCE_TICKS)  # it has one while that is heard
         self._held: _Held | None = None
@@ -158,6 +162,9 @@ class Stage:
                 log.info("%s holds layers %d to %d", self.id, layers.first, layers.end - 1)
         except SetupError as error:
             self._fail(str(error))
+        except Exception as error:  # or it would say for ever that it is loading
+            log.exception("%s cannot load its layers", self.id)
+            self._fail(repr(error))
         self._loading = None
 
     def _unload(self) -> None:
@@ -173,17 +180,22 @@ class Stage:
     def _is_stuck(self) -> bool:
         return self._held is not None and self._held.segment.executor.is_stuck()
 
+    def _is_load_stuck(self) -> bool:
+        before, self._loaded_share = self._loaded_share, self._device.loaded_share
+        return self._loading is not None and self._held is None and before == self._loaded_share
+
     def _tick(self) -> None:
         self._pauses.tick(self._loop.time())
         self._cores.tick()
         self._watchdog.tick()
+        self._load_watchdog.tick()
         has_windows = self._held is not None and self._held.segment.has_windows
         self._cores.set_busy(has_windows or self._progress != self._progress_at_tick)
         self._progress += has_windows and not self._watchdog.stuck_for(1)
         self._progress_at_tick = self._progress
         if self._engine.tick():
             log.warning("%s is free: its engine has gone silent", self.id)
-        if self._watchdog.stuck_for(FATAL_TICKS):
+        if any(each.stuck_for(FATAL_TICKS) for each in (self._watchdog, self._load_watchdog)):
             self._fail(f"it has made no progress for {FATAL_TICKS * TICK_S:g} s")
         elif not self._is_taken and not self._is_draining and not self._watchdog.stuck_for(1):
             self._make_offer(has_windows)

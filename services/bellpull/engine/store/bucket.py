@@ -93,10 +93,15 @@ class BucketStore:
 
     async def _get(self, js: JetStreamContext, subject: str) -> api.RawStreamMsg | None:
         try:
-            async with self._turns:
-                return await js.get_last_msg(self._stream, subject, direct=True)
+            return await js.get_last_msg(self._stream, subject, direct=True)
         except NotFoundError:
             return None
+
+    async def _piece(self, js: JetStreamContext, key: bytes, number: int) -> bytes:
+        """Only pieces take turns, so that a look for a head never waits behind many of them."""
+        async with self._turns:
+            piece = await self._get(js, self._subject(key, number))
+        return (piece and piece.data) or b""
 
     def _remember(self, key: bytes, serial: int) -> None:
         if len(self._serials) >= MOST_REMEMBERED:
@@ -120,8 +125,7 @@ class BucketStore:
         header, rest = head[:HEADER_BYTES], head[HEADER_BYTES:]
         count = _PIECES.unpack(rest)[0] if len(rest) == _PIECES.size else 0
         numbers = range(count if count <= sum(sizes) // HEADERS_ROOM + len(sizes) else 0)
-        pieces = await asyncio.gather(*(self._get(js, self._subject(key, n)) for n in numbers))
-        whole = b"".join(piece.data for piece in pieces if piece and piece.data)
+        whole = b"".join(await asyncio.gather(*(self._piece(js, key, n) for n in numbers)))
         parts = [whole[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
         if is_whole(key, header, parts, sizes):
             return parts

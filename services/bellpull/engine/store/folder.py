@@ -41,16 +41,17 @@ class FolderStore:
         self.size = size
         self._folder = root.expanduser().absolute() / FOLDER
         self._readers = ThreadPoolExecutor(READ_THREADS)
+        self._finder = ThreadPoolExecutor(1)  # so that a look never waits behind others' reads
         self._writer = ThreadPoolExecutor(1)
         try:
-            with self._ledger() as ledger:
+            with self._ledger(fcntl.LOCK_NB) as ledger:  # the engine that has it may be frozen
                 self._evict(ledger, self.size)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # which may pass
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EAGAIN):  # these may pass
                 raise SetupError(f"cannot use --cache-dir: {error}") from None
 
     async def find(self, keys: list[bytes]) -> list[bool]:
-        return await self._run(self._readers, lambda: [self._path(key).exists() for key in keys])
+        return await self._run(self._finder, lambda: [self._path(key).exists() for key in keys])
 
     async def keep(self, keys: list[bytes]) -> list[bool]:
         return await self._run(self._writer, lambda: [self._touch(key) for key in keys])
@@ -68,7 +69,7 @@ class FolderStore:
         return await self._run(self._writer, timed)
 
     async def close(self) -> None:
-        for threads in (self._readers, self._writer):
+        for threads in (self._readers, self._finder, self._writer):
             threads.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, on: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
@@ -96,7 +97,7 @@ class FolderStore:
         return None
 
     @contextmanager
-    def _ledger(self) -> Iterator[BinaryIO]:
+    def _ledger(self, locking: int = 0) -> Iterator[BinaryIO]:
         """Makes the folder each time, since deleting it is the way to empty the store."""
         self._folder.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._folder.mkdir(0o700, exist_ok=True)
@@ -107,7 +108,7 @@ class FolderStore:
         if status.st_mode & 0o077:
             self._folder.chmod(0o700)
         with open(self._folder / LEDGER, "r+b", buffering=0, opener=_private) as ledger:
-            fcntl.flock(ledger, fcntl.LOCK_EX)
+            fcntl.flock(ledger, fcntl.LOCK_EX | locking)
             yield ledger
 
     def _write_all(self, entries: dict[bytes, Parts]) -> None:

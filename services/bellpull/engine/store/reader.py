@@ -4,7 +4,6 @@ It reads into pages that the sequence was admitted with, so it takes no memory f
 """
 
 import asyncio
-from collections import deque
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,7 +12,7 @@ from bellpull.engine.kv_cache.pages import PagePool
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.sequence import Sequence
 from bellpull.engine.store.base import Parts, Store, StoreError
-from bellpull.engine.store.transfers import Transfers
+from bellpull.engine.store.transfers import IN_FLIGHT, Transfers
 from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import Import, Pool
 
@@ -21,7 +20,6 @@ LEAST_PAGES = 2  # fewer are not worth a look
 PATIENCE_S = 0.5  # for any answer, on top of what computing its pages would take
 TIMED_S = 0.1  # a read that is shorter says little about the store's speed
 REMEMBERED_S = 10.0  # then a store that was too slow is tried again
-IMPORTS_IN_FLIGHT = 3
 
 T = TypeVar("T")
 
@@ -92,6 +90,10 @@ class StoreReader:
                     self._kv_cache.catch_up(sequence)
                 self._on_read(sequence, sequence.kv.computed - before, has_failed)
 
+    @property
+    def _sharers(self) -> int:
+        return min(len(self._tasks), IN_FLIGHT)
+
     def _store_byte_s(self) -> float:
         byte_s, at = self._measured
         return byte_s if self._transfers.now() - at < REMEMBERED_S else 0.0
@@ -112,25 +114,27 @@ class StoreReader:
         if read.byte_s <= self._store_byte_s() + transfers.link_byte_s:
             return
         index_of = {page_hash: index for index, page_hash in enumerate(hashes)}
-        in_flight = deque[Awaitable[object]]()
         for pool, lacking in wanted.items():
             length = transfers.batch_length(pool)
-            for batch in (lacking[at : at + length] for at in range(0, len(lacking), length)):
-                found = await self._fetch(read, pool, batch)
-                if not read.is_wanted:
+            for at in range(0, len(lacking), length):
+                batch = lacking[at : at + length]
+                async with transfers.turn() as submit:
+                    found = await self._fetch(read, pool, batch)
+                    if not read.is_wanted:
+                        return
+                    entries = zip(batch, found, strict=False)
+                    imports = [self._place(read, pool, index_of[h], parts) for h, parts in entries]
+                    submit([one for one in imports if one], [])
+                if len(found) < len(batch):
+                    transfers.distrust(pool, lacking[at + len(found) :])
                     return
-                entries = zip(batch, found, strict=False)
-                imports = [self._place(read, pool, index_of[h], parts) for h, parts in entries]
-                in_flight.append(transfers.submit([one for one in imports if one], []))
-                if len(found) < len(batch) or self._is_too_slow(read):
+                if self._is_too_slow(read):
                     return
-                if len(in_flight) >= IMPORTS_IN_FLIGHT:
-                    await in_flight.popleft()
 
     async def _ask(self, answer: Awaitable[T], computing_s: float) -> T:
         """Reads at the same time share the store, as their prefills would share the stages."""
         try:
-            async with asyncio.timeout(PATIENCE_S + computing_s * len(self._tasks)):
+            async with asyncio.timeout(PATIENCE_S + computing_s * self._sharers):
                 return await answer
         except TimeoutError:
             raise StoreError("it answers more slowly than its pages are computed") from None
@@ -175,7 +179,7 @@ class StoreReader:
         size, began = transfers.size(pool) * len(hashes), transfers.now()
         reading = self._store.read(transfers.keys(pool, hashes), transfers.entry_bytes[pool])
         found = await self._ask(reading, size * read.byte_s)
-        read.spent_s += (transfers.now() - began) / len(self._tasks)
+        read.spent_s += (transfers.now() - began) / self._sharers
         read.done_bytes += size
         whole = found.index(None) if None in found else len(found)
         return [parts for parts in found[:whole] if parts is not None]

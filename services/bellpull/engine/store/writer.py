@@ -1,6 +1,7 @@
 """Copies finished pages into the store, behind the engine's back. Any write may be dropped."""
 
 import asyncio
+import logging
 import os
 from collections import deque
 from collections.abc import Callable
@@ -23,6 +24,8 @@ MOST_KEYS = 64  # to ask the store about at once
 TIME_SHARE = 0.015
 MOST_CREDIT_S = 0.5
 POLL_S = 0.05
+
+log = logging.getLogger(__name__)
 
 
 class _Job(NamedTuple):
@@ -84,6 +87,8 @@ class StoreWriter:
             except StoreError as error:
                 self._transfers.warn(error)
                 self._jobs.clear()
+            except Exception:  # a library's own error must not end all writing
+                log.exception("could not write to the page store")
         self._task = None
 
     async def _write_batch(self, job: _Job) -> _Job:
@@ -91,14 +96,18 @@ class StoreWriter:
         transfers, pool, length = self._transfers, job.pool, self._transfers.batch_length(job.pool)
         asked = job.hashes[: min(length, MOST_KEYS) if job.is_new else MOST_KEYS]
         are_kept = await self._store.keep(transfers.keys(pool, asked))
-        lacking = [h for h, is_kept in zip(asked, are_kept, strict=True) if not is_kept]
-        # A page may have been evicted since, and from here to the window nothing else happens.
-        find = self._kv_cache.pool_of(pool).find
-        entries = {h: entry for h in lacking[:length] if (entry := find(h)) is not None}
-        if entries:
+        pairs = zip(asked, are_kept, strict=True)
+        lacking = [h for h, is_kept in pairs if not is_kept or (pool, h) in transfers.distrusted]
+        async with transfers.turn() as submit:
+            # A page may have been evicted since, and from here to the window nothing else happens.
+            find = self._kv_cache.pool_of(pool).find
+            entries = {h: entry for h in lacking[:length] if (entry := find(h)) is not None}
             keys = transfers.keys(pool, list(entries))
-            result = await transfers.submit([], [Export(pool, entry) for entry in entries.values()])
+            exports = [Export(pool, entry) for entry in entries.values()]
+            result = await submit([], exports) if exports else None
+        if result:
             cpu_s = await self._store.write(dict(zip(keys, result.exported, strict=True)))
+            transfers.distrusted -= {(pool, page_hash) for page_hash in entries}
             self._on_written(len(entries) * transfers.size(pool))
             if self._kv_cache.running:
                 export_s = max(timing.finished - timing.answered for timing in result.timings)
