@@ -1,6 +1,6 @@
 """A model split over two processes that have a core each, as if on two machines.
 
-python -m benchmarks.stages PEERS [ratios | groups | delay] [--model FILE] [--rounds 5]
+python -m benchmarks.stages PEERS [ratios | groups | worst | delay] [--model FILE] [--rounds 5]
 
 `delay` puts the stage in a network namespace of its own, so it needs root.
 """
@@ -11,6 +11,7 @@ import os
 import statistics
 import subprocess
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -63,7 +64,7 @@ def start_split(
     return url, stage.says(r"holds layers (\d+)")[1]
 
 
-def start_rpc(processes: Any, peers: Path, model: Path, layers: int, *flags: object) -> str:
+def start_rpc(processes: Any, peers: Path, model: Path, layers: int) -> str:
     """llama.cpp, with its last `layers` layers on its RPC server. It counts the head as one."""
     programs, rpc_port, port = peers / "peers/llama/bin", free_port(), free_port()
     rpc = (programs / "ggml-rpc-server", "-t", 1, "-p", rpc_port)
@@ -71,7 +72,7 @@ def start_rpc(processes: Any, peers: Path, model: Path, layers: int, *flags: obj
     processes.start(
         *(*_pinned(0), programs / "llama-server", "-m", model, "--port", port, "-t", 1),
         *("--rpc", f"127.0.0.1:{rpc_port}", "-ngl", layers + 1, "-np", 8, "-c", 4096),
-        *("--cache-ram", 0, *flags),
+        *("--cache-ram", 0, "-fa", "on"),
     )
     wait_for(lambda: is_healthy(f"http://127.0.0.1:{port}"), "llama.cpp")
     return checked(f"http://127.0.0.1:{port}")
@@ -91,22 +92,17 @@ def compare(given: argparse.Namespace, model: Path) -> None:
     with started() as processes:
         split, cut = start_split(processes, model)
         layers = len(describe(read_gguf(model)).layers)
-        others = {
-            "one engine on one core": start_local(processes, model, [0]),
-            "the same split in one process": start_local(
-                processes, model, [0, 1], "--layer-split", cut
-            ),
-        }
-        rpc = {
-            f"llama.cpp over RPC, `-fa {on}`": start_rpc(
-                processes, given.peers, model, layers - int(cut), "-fa", on
-            )
-            for on in ("on", "off")
-        }
+        alone = {"one engine on one core": start_local(processes, model, [0])}
+        local = start_local(processes, model, [0, 1], "--layer-split", cut)
+        rpc = start_rpc(processes, given.peers, model, layers - int(cut))
         print(f"The second stage begins at layer {cut}.")
         row("Load", "Two processes, tokens/s", "Against", "Its tokens/s", "Ratio")
-        cells = [Cell(clients, PROMPT_TOKENS, given.tokens) for clients in (16, 8)]
-        for cell, rivals in zip([*cells, LONG_PROMPT], [others, rpc, others], strict=True):
+        contests = {
+            Cell(16, PROMPT_TOKENS, given.tokens): alone | {"the same split in one process": local},
+            Cell(8, PROMPT_TOKENS, given.tokens): {"llama.cpp over RPC": rpc},
+            LONG_PROMPT: alone,
+        }
+        for cell, rivals in contests.items():
             ours, *theirs = _alternate([split, *rivals.values()], cell, given.rounds)
             for name, rates in zip(rivals, theirs, strict=True):
                 row(cell, spread(ours, 1), name, spread(rates, 1), _ratio(ours, rates))
@@ -117,12 +113,23 @@ def by_groups(given: argparse.Namespace, model: Path) -> None:
         two, cut = start_split(processes, model, "--batch-groups", 2)
         one, _ = start_split(processes, model, "--batch-groups", 1, "--layer-split", cut)
         print(f"The second stage begins at layer {cut}.")
-        row("Tokens/s: the median (the worst round)", "One group", "Two groups", "Ratio")
+        row("Tokens/s", "One group", "Two groups", "Ratio")
         for clients in given.clients or CLIENTS:
             cell = Cell(clients, PROMPT_TOKENS, given.tokens)
             rates = _alternate([one, two], cell, given.rounds)
-            figures = (f"{statistics.median(own):.1f} ({min(own):.1f})" for own in rates)
+            figures = (f"{statistics.median(own):.1f}" for own in rates)
             row(cell, *figures, _ratio(rates[1], rates[0]))
+
+
+def worst_round(given: argparse.Namespace, model: Path) -> None:
+    with started() as processes:
+        url, _ = start_split(processes, model)
+        row("Load", "Median, tokens/s", f"Worst of {given.rounds}", "Share")
+        for clients in given.clients or CLIENTS[1:]:
+            cell = Cell(clients, PROMPT_TOKENS, given.tokens)
+            (rates,) = _alternate([url], cell, given.rounds)
+            median = statistics.median(rates)
+            row(cell, f"{median:.1f}", f"{min(rates):.1f}", f"{min(rates) / median:.0%}")
 
 
 @contextlib.contextmanager
@@ -142,6 +149,16 @@ def _namespace() -> Iterator[None]:
         ip(f"netns delete {NAMESPACE}")
 
 
+def _watched(url: str, cell: Cell) -> tuple[float, int]:
+    """The rate, and the most groups that the engine was seen to have."""
+    api, groups = Api(url), 0
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(rate, url, cell)
+        while wait([running], timeout=1).not_done:
+            groups = max(groups, len({slot["group"] for slot in api.get("/slots")}))
+        return running.result(), groups
+
+
 def with_delay(given: argparse.Namespace, model: Path) -> None:
     """The undelayed stage is behind the same relay, whose own cost is not a network's."""
     slots = ("--batch", max(given.clients or CLIENTS))
@@ -154,22 +171,23 @@ def with_delay(given: argparse.Namespace, model: Path) -> None:
         for clients in given.clients or CLIENTS[2:]:
             cell, rates, chosen = Cell(clients, PROMPT_TOKENS, given.tokens), [], []
             for _ in range(given.rounds):
-                rates.append([rate(url, cell) for url in (near, two, free)])
-                chosen.append(len({slot["group"] for slot in Api(free).get("/slots")}))
+                fixed, (own, groups) = [rate(near, cell), rate(two, cell)], _watched(free, cell)
+                rates.append([*fixed, own])
+                chosen.append(groups)
             undelayed, *delayed = map(list, zip(*rates, strict=True))
             shares = (_ratio(own, undelayed) for own in delayed)
             row(cell, spread(undelayed, 1), *shares, spread(chosen))
 
 
 def main() -> None:
-    kinds = {"ratios": compare, "groups": by_groups, "delay": with_delay}
+    kinds = {"ratios": compare, "groups": by_groups, "worst": worst_round, "delay": with_delay}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=lambda text: Path(text).resolve())
     parser.add_argument("kind", choices=kinds, nargs="?", default="ratios")
     parser.add_argument("--model", default=MODEL, help="a path within PEERS")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tokens", type=int, default=48, help="in each reply")
-    parser.add_argument("--clients", type=int, nargs="+", help="for groups and delay")
+    parser.add_argument("--tokens", type=int, default=32, help="in each reply")
+    parser.add_argument("--clients", type=int, nargs="+", help="for all but ratios")
     given = parser.parse_args()
     kinds[given.kind](given, given.peers / given.model)
 
