@@ -103,6 +103,8 @@ def compare(given: argparse.Namespace, model: Path) -> None:
             LONG_PROMPT: alone,
         }
         for cell, rivals in contests.items():
+            if given.clients and cell.clients not in given.clients:
+                continue
             ours, *theirs = _alternate([split, *rivals.values()], cell, given.rounds)
             for name, rates in zip(rivals, theirs, strict=True):
                 row(cell, spread(ours, 1), name, spread(rates, 1), _ratio(ours, rates))
@@ -187,7 +189,7 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL, help="a path within PEERS")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--tokens", type=int, default=32, help="in each reply")
-    parser.add_argument("--clients", type=int, nargs="+", help="for all but ratios")
+    parser.add_argument("--clients", type=int, nargs="+")
     given = parser.parse_args()
     kinds[given.kind](given, given.peers / given.model)
 

@@ -82,7 +82,7 @@ async def test_a_damaged_page_costs_the_pages_after_it():
     assert (await ask(store, TURN_TWO))[1] == len(TURN_TWO) - 100 * 16
 
 
-@pytest.mark.parametrize("fault", [{"answer_s": 100}, {"entry_s": 0.1}])
+@pytest.mark.parametrize("fault", [{"answer_s": 100}, {"entry_s": 1}])
 @simulated
 async def test_a_store_that_hangs_costs_one_wait_which_is_explained(fault, monkeypatch):
     monkeypatch.setattr("bellpull.engine.store.transfers.BATCH_BYTES", 8 * 128)
@@ -91,8 +91,8 @@ async def test_a_store_that_hangs_costs_one_wait_which_is_explained(fault, monke
     world, _ = await fleet({"store": store})
     first = await world.request(PROMPT, 1)
     second = await world.request(words(2000, 3), 1)
-    assert first.first_token_s < COLD_S + 0.7
-    assert first.lost_s()["page_store", None] == pytest.approx(0.55, abs=0.15)
+    assert first.first_token_s < COLD_S + 0.85
+    assert first.lost_s()["page_store", None] == pytest.approx(0.65, abs=0.15)
     assert second.first_token_s < COLD_S + 0.05
 
 
@@ -100,10 +100,10 @@ async def test_a_store_that_hangs_costs_one_wait_which_is_explained(fault, monke
 async def test_a_store_that_is_slower_than_computing_is_left(monkeypatch):
     monkeypatch.setattr("bellpull.engine.store.transfers.BATCH_BYTES", 8 * 128)
     store = await filled()
-    store.entry_s = 2 * 16 * 0.001
+    store.entry_s = 4 * 16 * 0.001  # and two are read at a time
     request, _ = await ask(store, PROMPT)
-    assert store.reads == 8
-    assert request.first_token_s < COLD_S + 0.2
+    assert store.reads == 16
+    assert request.first_token_s < COLD_S + 0.3
 
 
 @simulated

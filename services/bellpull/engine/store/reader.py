@@ -4,8 +4,9 @@ It reads into pages that the sequence was admitted with, so it takes no memory f
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from bellpull.engine.kv_cache.pages import PagePool
@@ -17,6 +18,7 @@ from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import Import, Pool
 
 LEAST_PAGES = 2  # fewer are not worth a look
+BATCHES_AT_ONCE = 2  # so that the store works on one while this process takes the other in
 PATIENCE_S = 0.5  # for any answer, on top of what computing its pages would take
 TIMED_S = 0.1  # a read that is shorter says little about the store's speed
 REMEMBERED_S = 10.0  # then a store that was too slow is tried again
@@ -31,6 +33,8 @@ OnRead = Callable[[Sequence, int, bool], None]
 class _Read:
     sequence: Sequence
     pages: list[int]  # the sequence's own list, until it is preempted
+    index_of: dict[bytes, int] = field(default_factory=dict)  # in `pages`, by hash
+    batches: deque[tuple[Pool, list[bytes]]] = field(default_factory=deque)  # not yet asked for
     byte_s: float = 0.0  # what computing takes, for each byte that is to be read
     done_bytes: int = 0
     spent_s: float = 0.0  # of the store's time, if other reads shared it
@@ -92,7 +96,7 @@ class StoreReader:
 
     @property
     def _sharers(self) -> int:
-        return min(len(self._tasks), IN_FLIGHT)
+        return min(BATCHES_AT_ONCE * len(self._tasks), IN_FLIGHT)
 
     def _store_byte_s(self) -> float:
         byte_s, at = self._measured
@@ -113,23 +117,34 @@ class StoreReader:
         read.byte_s = (end - first) * PAGE_TOKENS * self._prompt_token_s() / max(size, 1)
         if read.byte_s <= self._store_byte_s() + transfers.link_byte_s:
             return
-        index_of = {page_hash: index for index, page_hash in enumerate(hashes)}
+        read.index_of = {page_hash: index for index, page_hash in enumerate(hashes)}
         for pool, lacking in wanted.items():
             length = transfers.batch_length(pool)
-            for at in range(0, len(lacking), length):
-                batch = lacking[at : at + length]
-                async with transfers.turn() as submit:
-                    found = await self._fetch(read, pool, batch)
-                    if not read.is_wanted:
-                        return
+            read.batches += [
+                (pool, lacking[n : n + length]) for n in range(0, len(lacking), length)
+            ]
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(BATCHES_AT_ONCE):
+                    group.create_task(self._read_batches(read))
+        except* StoreError as errors:
+            raise errors.exceptions[0] from None
+
+    async def _read_batches(self, read: _Read) -> None:
+        transfers = self._transfers
+        while read.batches and read.is_wanted:
+            pool, batch = read.batches.popleft()
+            async with transfers.turn() as submit:
+                found = await self._fetch(read, pool, batch)
+                if read.is_wanted:
                     entries = zip(batch, found, strict=False)
-                    imports = [self._place(read, pool, index_of[h], parts) for h, parts in entries]
+                    imports = [self._place(read, pool, *entry) for entry in entries]
                     submit([one for one in imports if one], [])
-                if len(found) < len(batch):
-                    transfers.distrust(pool, lacking[at + len(found) :])
-                    return
-                if self._is_too_slow(read):
-                    return
+            if len(found) < len(batch):
+                for kind, hashes in ((pool, batch[len(found) :]), *read.batches):
+                    transfers.distrust(kind, hashes)
+            if len(found) < len(batch) or self._is_too_slow(read):
+                read.batches.clear()
 
     async def _ask(self, answer: Awaitable[T], computing_s: float) -> T:
         """Reads at the same time share the store, as their prefills would share the stages."""
@@ -190,12 +205,12 @@ class StoreReader:
         self._measured = (read.spent_s / max(read.done_bytes, 1), self._transfers.now())
         return self._measured[0] > read.byte_s
 
-    def _place(self, read: _Read, kind: Pool, index: int, parts: Parts) -> Import | None:
+    def _place(self, read: _Read, kind: Pool, page_hash: bytes, parts: Parts) -> Import | None:
         """Chooses the entry to fill, and makes it findable. None if it is not needed any more."""
-        pool, page_hash = self._kv_cache.pool_of(kind), read.sequence.kv.hashes[index]
+        pool = self._kv_cache.pool_of(kind)
         if pool.find(page_hash) is not None or (kind is not Pool.PAGES and not pool.available):
             return None
-        entry = read.pages[index] if kind is Pool.PAGES else pool.take()
+        entry = read.pages[read.index_of[page_hash]] if kind is Pool.PAGES else pool.take()
         pool.publish(entry, page_hash)
         if kind is not Pool.PAGES:
             pool.release([entry])  # the sequence takes it from the cache when it catches up

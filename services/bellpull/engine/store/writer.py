@@ -21,7 +21,7 @@ MOST_JOBS = 4096
 LARGEST_SHARE = 0.85
 MOST_KEYS = 64  # to ask the store about at once
 # While sequences run, writing may take this share of the stages' time. The rest waits for a pause.
-TIME_SHARE = 0.015
+TIME_SHARE = 0.012
 MOST_CREDIT_S = 0.5
 POLL_S = 0.05
 
