@@ -52,7 +52,7 @@ def test_variables_configure_it_and_flags_win(processes, tiny):
     assert [(m["id"], m["max_model_len"]) for m in api.get("/v1/models")["data"]] == [("é b", 100)]
     assert len(api.get("/slots")) == 2
     assert "portable" in api.ask(C, prompt="a", max_tokens=1, model="é b")["system_fingerprint"]
-    assert "always holds only its own layers" in server.log
+    assert "a stage holds only its own layers" in server.log
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ def test_the_version_is_the_projects_and_the_changelog_begins_with_it():
 @pytest.mark.parametrize(
     ("typed", "offered"),
     [
-        ("s", ["serve", "stalls"]),
-        ("serve --cach", ["--cache-type"]),
+        ("s", ["serve", "stage", "stalls"]),
+        ("serve --cache-t", ["--cache-type"]),
         ("engine --config absent.toml --cache-type q", ["q8_0"]),
     ],
 )

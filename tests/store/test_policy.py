@@ -82,17 +82,21 @@ async def test_a_damaged_page_costs_the_pages_after_it():
     assert (await ask(store, TURN_TWO))[1] == len(TURN_TWO) - 100 * 16
 
 
-@pytest.mark.parametrize("fault", [{"answer_s": 100}, {"entry_s": 1}])
+@pytest.mark.parametrize(("fault", "asked_pages"), [({"answer_s": 100}, 0), ({"entry_s": 1}, 16)])
 @simulated
-async def test_a_store_that_hangs_costs_one_wait_which_is_explained(fault, monkeypatch):
+async def test_a_store_that_hangs_costs_one_wait_which_is_explained(
+    fault, asked_pages, monkeypatch
+):
+    """The wait is half a second more than computing the pages that were asked for would take."""
     monkeypatch.setattr("bellpull.engine.store.transfers.BATCH_BYTES", 8 * 128)
     store = await filled()
     vars(store).update(fault)
     world, _ = await fleet({"store": store})
     first = await world.request(PROMPT, 1)
     second = await world.request(words(2000, 3), 1)
-    assert first.first_token_s < COLD_S + 0.85
-    assert first.lost_s()["page_store", None] == pytest.approx(0.65, abs=0.15)
+    wait_s = 0.5 + COLD_S * asked_pages * 16 / len(PROMPT)
+    assert first.first_token_s < COLD_S + wait_s + 0.1
+    assert first.lost_s()["page_store", None] == pytest.approx(wait_s, abs=0.1)
     assert second.first_token_s < COLD_S + 0.05
 
 

@@ -76,8 +76,9 @@ class Scripted:
 
     def submit(self, window):
         for new in window.added:
-            reply = self._script(new.tokens[: new.prompt_length], new.choice)
-            self._replies[new.id] = (reply, new.prompt_length)
+            if new.sampling:  # or else it is a further reply to the same prompt
+                prompt = new.tokens[: new.prompt_length]
+            self._replies[new.id] = (self._script(prompt, new.choice), new.prompt_length)
         self._tokens[window.id] = [self._recite(output) for output in window.outputs]
         self._executor.submit(window)
 
