@@ -30,6 +30,7 @@ PIECES_IN_FLIGHT = 16  # the broker cuts off a client that it has 64 MiB waiting
 # An entry that is used while in this oldest share of a full stream is written again.
 AGEING_SHARE = 0.25
 MOST_REMEMBERED = 1 << 17
+BROKER_TIME = 2  # for a write, as a multiple of ours; the broker may be on the same cores
 _PIECES = struct.Struct("<I")  # in a head, after the header
 
 
@@ -83,7 +84,7 @@ class BucketStore:
                 head = header_of(key, parts) + _PIECES.pack(len(pieces))
                 self._remember(key, (await js.publish(self._subject(key, "head"), head)).seq)
                 self._damaged.discard(key)
-        return time.thread_time() - began
+        return (1 + BROKER_TIME) * (time.thread_time() - began)
 
     async def close(self) -> None:
         await self._connection.close()
