@@ -152,13 +152,14 @@ def _namespace() -> Iterator[None]:
 
 
 def _watched(url: str, cell: Cell) -> tuple[float, int]:
-    """The rate, and the most groups that the engine was seen to have."""
-    api, groups = Api(url), 0
+    """The rate, and the number of groups that the engine had for most of the round."""
+    api, groups = Api(url), []
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(rate, url, cell)
-        while wait([running], timeout=1).not_done:
-            groups = max(groups, len({slot["group"] for slot in api.get("/slots")}))
-        return running.result(), groups
+        while not running.done():
+            wait([running], timeout=0.5)
+            groups.append(len({slot["group"] for slot in api.get("/slots")}))
+        return running.result(), statistics.mode(groups)
 
 
 def with_delay(given: argparse.Namespace, model: Path) -> None:

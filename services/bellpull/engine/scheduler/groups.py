@@ -14,7 +14,7 @@ from bellpull.engine.scheduler.batch import Batch
 from bellpull_schemas.window import WindowResult
 
 MOST_GROUPS_PER_STAGE = 4
-LEAST_GAIN = 1.03  # for which the number of groups changes
+LEAST_GAIN = 1.08  # for which groups are added; the estimates err by some 5%
 REMEMBERED_WINDOWS = 15
 NEGLIGIBLE_LINK_SHARE = 0.05  # of a stage's time for a chunk
 
