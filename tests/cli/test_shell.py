@@ -22,7 +22,13 @@ def test_the_version_is_the_projects_and_the_changelog_begins_with_it():
     ("typed", "offered"),
     [
         ("s", ["serve", "stage", "stalls"]),
-        ("serve --cache-t", ["--cache-type"]),
+        (
+            "serve --cach",
+            [
+                *("--cache-type", "--cache-dir", "--cache-dir-mib"),
+                *("--cache-bucket", "--cache-bucket-mib"),
+            ],
+        ),
         ("engine --config absent.toml --cache-type q", ["q8_0"]),
     ],
 )

@@ -21,6 +21,6 @@ class Store(Protocol):
         """In parts of these sizes. None for an entry that is missing or damaged."""
 
     async def write(self, entries: dict[bytes, Parts]) -> float:
-        """Returns the processor time that it took."""
+        """Returns the processor time that it took, with an estimate of any server's."""
 
     async def close(self) -> None: ...
