@@ -21,6 +21,7 @@ from bellpull.bus.nats import NatsBus
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import short_id
+from bellpull_schemas.sampling import Sampling
 from benchmarks.harness import cpu_s, row, started
 from testing.processes import BELLPULL
 
@@ -65,7 +66,7 @@ class StandIns:
         hashes = SYSTEM_PAGES + [random.getrandbits(64) for _ in range(6)]
         attempts = [m.Attempt(number, 0, [], len(PROMPT))]
         facts = ("gateway", f"r{number}", "model", "ids", "", PROMPT, hashes, 128)
-        self._bus.publish(subjects.ALLOCATOR, m.Submit(*facts, m.Sampling(), attempts), TRACE)
+        self._bus.publish(subjects.ALLOCATOR, m.Submit(*facts, Sampling(), attempts), TRACE)
 
     def _receive(self, engine: m.Snapshot, message: m.Message, headers: Headers) -> None:
         if isinstance(message, m.Resync):

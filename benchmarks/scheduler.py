@@ -25,6 +25,7 @@ from bellpull.engine.service import Engine
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import Window, WindowResult
 from benchmarks.harness import row
 from testing.paced_model import WORDS, paced_model
@@ -76,7 +77,7 @@ async def run(sequences: int, context: int, window_ms: int) -> Stopwatch:
     gc.freeze()  # as the server does
     for n in range(sequences):
         prompt, attempt = rng.choices(range(WORDS), k=context), m.Attempt(n, 0, [], context)
-        sampling = m.Sampling(seed=n, repeat_penalty=1.1, frequency_penalty=0.1)
+        sampling = Sampling(seed=n, repeat_penalty=1.1, frequency_penalty=0.1)
         submit = m.Submit("gateway", f"r{n}", "", "", "", prompt, [], 2000, sampling, [attempt])
         bus.publish(subjects.engine(engine.id), m.Placement(submit, [m.Booking(n, 0)]))
     while len(watch.results) < WINDOWS:

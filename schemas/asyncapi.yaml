@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Bellpull's bus
-  version: '4'
+  version: '5'
 defaultContentType: application/msgpack
 channels:
   allocator:
@@ -11,19 +11,19 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Submit'
       Snapshot:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Snapshot'
       Refusal:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Refusal'
   fromGateways:
     address: bellpull.gateways
@@ -32,13 +32,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Heartbeat'
       Cancel:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Cancel'
   status:
     address: bellpull.status
@@ -47,23 +47,41 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/EngineStatus'
       AllocatorStatus:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/AllocatorStatus'
-  loading:
-    address: bellpull.loading
+  hosts:
+    address: bellpull.hosts
     messages:
-      EngineLoading:
+      HostStatus:
         payload:
           type: array
           items:
-          - const: 4
-          - $ref: '#/components/schemas/EngineLoading'
+          - const: 5
+          - $ref: '#/components/schemas/HostStatus'
+  host:
+    address: bellpull.host.{id}
+    messages:
+      LoadRequest:
+        payload:
+          type: array
+          items:
+          - const: 5
+          - $ref: '#/components/schemas/LoadRequest'
+      UnloadRequest:
+        payload:
+          type: array
+          items:
+          - const: 5
+          - $ref: '#/components/schemas/UnloadRequest'
+    parameters:
+      id:
+        description: The host's id.
   machine:
     address: bellpull.machine.{id}
     messages:
@@ -71,7 +89,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/CoreClaim'
     parameters:
       id:
@@ -83,7 +101,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/CardPiece'
     parameters:
       id:
@@ -95,7 +113,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/StallReport'
   usage:
     address: bellpull.usage
@@ -104,7 +122,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Usage'
   engine:
     address: bellpull.engine.{id}
@@ -113,37 +131,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Placement'
       Probe:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Probe'
       Resync:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Resync'
       TilePixels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/TilePixels'
       CardRequest:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/CardRequest'
       ReportRequest:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/ReportRequest'
     parameters:
       id:
@@ -155,7 +173,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/StageOffer'
   stage:
     address: bellpull.stage.{id}
@@ -164,37 +182,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Assignment'
       Release:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Release'
       OfferRefusal:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/OfferRefusal'
       StageStatus:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/StageStatus'
       Handoff:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Handoff'
       StageMasks:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/StageMasks'
     parameters:
       id:
@@ -206,37 +224,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/QueueNews'
       Rejected:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Rejected'
       Frame:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Frame'
       TileRequest:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/TileRequest'
       ModelCard:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/ModelCard'
       Report:
         payload:
           type: array
           items:
-          - const: 4
+          - const: 5
           - $ref: '#/components/schemas/Report'
     parameters:
       id:
@@ -328,6 +346,16 @@ components:
           - type: number
           - type: 'null'
           default: null
+        adapters:
+          type: array
+          items:
+            $ref: '#/components/schemas/AdapterUse'
+          default: []
+        texts:
+          type: array
+          items:
+            $ref: '#/components/schemas/Text'
+          default: []
       required:
       - type
       - gateway
@@ -478,6 +506,33 @@ components:
         grammar:
           type: string
           default: ''
+        stop_tokens:
+          type: array
+          items:
+            type: integer
+            minimum: 0
+            exclusiveMaximum: 2147483648
+          default: []
+        min_tokens:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        bad_words:
+          type: array
+          items:
+            type: array
+            items:
+              type: integer
+              minimum: 0
+              exclusiveMaximum: 2147483648
+            minItems: 1
+          default: []
+        reasoning:
+          anyOf:
+          - $ref: '#/components/schemas/ReasoningBudget'
+          - type: 'null'
+          default: null
       required: []
     Breakers:
       title: Breakers
@@ -498,6 +553,26 @@ components:
             minimum: 0
             exclusiveMaximum: 2147483648
       minItems: 2
+    ReasoningBudget:
+      title: ReasoningBudget
+      description: Once a reply has had so many tokens of reasoning, the next one
+        is the closer.
+      type: array
+      prefixItems:
+      - type: integer
+        minimum: 0
+        exclusiveMaximum: 2147483648
+      - type: array
+        items:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+      - type: integer
+        minimum: 0
+        exclusiveMaximum: 2147483648
+      - type: boolean
+      - type: boolean
+      minItems: 5
     Attempt:
       title: Attempt
       description: One try at a sequence. A gateway numbers all its attempts upwards
@@ -541,6 +616,30 @@ components:
       required:
       - position
       - digest
+    AdapterUse:
+      title: AdapterUse
+      description: A LoRA adapter that a sequence runs with.
+      type: array
+      prefixItems:
+      - type: string
+      - type: number
+        minimum: -1000.0
+        maximum: 1000.0
+        default: 1.0
+      minItems: 1
+    Text:
+      title: Text
+      description: A run of a prompt's tokens that gets a vector of its own.
+      type: array
+      prefixItems:
+      - type: integer
+        minimum: 1
+        exclusiveMaximum: 2147483648
+      - type: integer
+        minimum: 0
+        exclusiveMaximum: 2147483648
+        default: 0
+      minItems: 1
     Snapshot:
       title: Snapshot
       description: An engine's slots, and the changes to its cached pages since snapshot
@@ -636,6 +735,11 @@ components:
         waits_for:
           type: string
           default: ''
+        adapters:
+          type: object
+          additionalProperties:
+            type: string
+          default: {}
       required:
       - type
       - engine
@@ -780,23 +884,153 @@ components:
           - AllocatorStatus
       required:
       - type
-    EngineLoading:
-      title: EngineLoading
-      description: An engine that has no model yet. Repeated every tick, and sent
-        once more if it fails.
+    HostStatus:
+      title: HostStatus
+      description: Repeated every tick, and sent at once when a model's state changes.
       type: object
       properties:
         type:
           enum:
-          - EngineLoading
-        model:
+          - HostStatus
+        host:
           type: string
-        error:
-          type: string
-          default: ''
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        offers:
+          type: array
+          items:
+            $ref: '#/components/schemas/Offer'
+        is_starting:
+          type: boolean
+          default: false
         waits_for:
           type: string
           default: ''
+        error:
+          type: string
+          default: ''
+        free_bytes:
+          type: integer
+          default: 0
+      required:
+      - type
+      - host
+      - offers
+    Offer:
+      title: Offer
+      description: One of a host's models.
+      type: object
+      properties:
+        name:
+          type: string
+        state:
+          enum:
+          - failed
+          - loaded
+          - loading
+          - unloaded
+          - unloading
+          - waiting
+        is_pinned:
+          type: boolean
+        facts:
+          anyOf:
+          - $ref: '#/components/schemas/ModelFacts'
+          - type: 'null'
+          default: null
+        adapters:
+          type: array
+          items:
+            type: string
+          default: []
+        is_too_large:
+          type: boolean
+          default: false
+        memory_bytes:
+          type: integer
+          default: 0
+        gpu_bytes:
+          type: integer
+          default: 0
+        loads:
+          type: integer
+          default: 0
+        unloads:
+          type: integer
+          default: 0
+      required:
+      - name
+      - state
+      - is_pinned
+    ModelFacts:
+      title: ModelFacts
+      description: What a model's headers show.
+      type: object
+      properties:
+        task:
+          enum:
+          - embed
+          - generate
+          - rerank
+        family:
+          type: string
+        format:
+          type: string
+        type:
+          type: string
+        parameters:
+          type: integer
+        file_bytes:
+          type: integer
+        context:
+          type: integer
+        width:
+          type: integer
+        modified:
+          type: integer
+        takes_images:
+          type: boolean
+          default: false
+        can_infill:
+          type: boolean
+          default: false
+        can_reason:
+          type: boolean
+          default: false
+      required:
+      - task
+      - family
+      - format
+      - type
+      - parameters
+      - file_bytes
+      - context
+      - width
+      - modified
+    LoadRequest:
+      title: LoadRequest
+      description: Somebody waits for this model. Repeated every tick for as long
+        as that lasts.
+      type: object
+      properties:
+        type:
+          enum:
+          - LoadRequest
+        model:
+          type: string
+      required:
+      - type
+      - model
+    UnloadRequest:
+      title: UnloadRequest
+      description: Asks for a model to be unloaded, once it has finished the requests
+        that it has.
+      type: object
+      properties:
+        type:
+          enum:
+          - UnloadRequest
+        model:
+          type: string
       required:
       - type
       - model
@@ -1068,6 +1302,11 @@ components:
           - $ref: '#/components/schemas/Layers'
           - type: 'null'
           default: null
+        adapters:
+          type: array
+          items:
+            type: string
+          default: []
       required:
       - type
       - stage
@@ -1425,6 +1664,16 @@ components:
         - type: 'null'
       - type: integer
         default: 0
+      - type: array
+        items:
+          type: array
+          minItems: 2
+          maxItems: 2
+          prefixItems:
+          - type: integer
+          - type: number
+          items: false
+        default: []
       minItems: 4
     TableEdit:
       title: TableEdit
@@ -1489,18 +1738,28 @@ components:
       minItems: 2
     Span:
       title: Span
-      description: Rows that are consecutive tokens of one sequence. They follow those
-        of the span before.
+      description: 'Rows that are consecutive tokens of one sequence. They follow
+        those of the span before.
+
+
+        For an encoder a span is a whole text, from position 0, and its sequence needs
+        no pages.'
       type: array
       prefixItems:
       - type: integer
       - type: integer
       - type: integer
+      - type: integer
+        default: 0
       minItems: 3
     Output:
       title: Output
-      description: A token to sample from a row's logits. The replies to one prompt
+      description: 'A token to sample from a row''s logits. The replies to one prompt
         share its last row.
+
+
+        A model that pools makes a vector instead, from this row and those before
+        it in its span.'
       type: array
       prefixItems:
       - type: integer
@@ -1824,6 +2083,10 @@ components:
         accepted:
           type: integer
           default: 0
+        vectors:
+          type: string
+          contentEncoding: base64
+          default: ''
       required:
       - finish
     TileRequest:
@@ -1898,6 +2161,16 @@ components:
               items:
                 type: string
           default: {}
+        vectors:
+          anyOf:
+          - $ref: '#/components/schemas/Vectors'
+          - type: 'null'
+          default: null
+        infill:
+          anyOf:
+          - $ref: '#/components/schemas/Infill'
+          - type: 'null'
+          default: null
       required:
       - type
       - digest
@@ -1926,6 +2199,74 @@ components:
       - tile_tokens
       - longest_edge
       - token
+    Vectors:
+      title: Vectors
+      description: How a model that embeds or reranks takes its texts, and what is
+        left to do to its vectors.
+      type: object
+      properties:
+        task:
+          enum:
+          - embed
+          - rerank
+        width:
+          type: integer
+        is_encoder:
+          type: boolean
+        normalises:
+          type: boolean
+          default: false
+        has_sigmoid:
+          type: boolean
+          default: false
+        lowercases:
+          type: boolean
+          default: false
+        prompts:
+          type: object
+          additionalProperties:
+            type: string
+          default: {}
+        default_prompt:
+          type: string
+          default: ''
+      required:
+      - task
+      - width
+      - is_encoder
+    Infill:
+      title: Infill
+      description: The tokens with which a model is asked for the code between a prefix
+        and a suffix.
+      type: object
+      properties:
+        prefix:
+          type: integer
+        suffix:
+          type: integer
+        middle:
+          anyOf:
+          - type: integer
+          - type: 'null'
+        repository:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          default: null
+        file:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          default: null
+        ends:
+          type: array
+          items:
+            type: integer
+          default: []
+      required:
+      - prefix
+      - suffix
+      - middle
     Report:
       title: Report
       description: An engine's slots and metrics at one moment.

@@ -39,12 +39,12 @@ def text_of(events, index=0):
     return "".join(c["text"] if "text" in c else c["delta"].get("content", "") for c in choices)
 
 
-def send_raw(api, **body):
+def send_raw(api, path=C, **body):
     """A request whose reply nobody reads."""
-    request = api.http.build_request("POST", C, json=body)
+    request = api.http.build_request("POST", path, json=body)
     head = "".join(f"{name}: {value}\r\n" for name, value in request.headers.items())
     connection = socket.create_connection((request.url.host, request.url.port))
-    connection.sendall(f"POST {C} HTTP/1.1\r\n{head}\r\n".encode() + request.content)
+    connection.sendall(f"POST {path} HTTP/1.1\r\n{head}\r\n".encode() + request.content)
     return connection
 
 

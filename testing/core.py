@@ -6,6 +6,7 @@ import select
 import numpy as np
 
 from bellpull.engine.kv_cache.pools import PoolSizes
+from bellpull.engine.loading.adapters import Adapters
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import choose_cpu, parse
 from bellpull.engine.loading.pipelines import PipelineLoader
@@ -13,7 +14,7 @@ from bellpull.engine.loading.stages import lay_out
 from bellpull.engine.loading.weights.folder import read_folder
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.models import describe
-from bellpull_schemas.messages import Sampling
+from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import NewSequence, Output, Pool, Span, TableEdit, Window
 
 POOLS = PoolSizes(pages=512, sliding_pages=512, states=8)
@@ -33,9 +34,10 @@ def add_sequence(window, tokens=(), sampling=GREEDY, prompt_length=0, choice=0):
     return sequence
 
 
-def add_span(window, tokens, position, pages, sliding_pages=(), state=-1):
+def add_span(window, tokens, position, pages, sliding_pages=(), state=-1, adapters=()):
     """Rows of a new sequence, whose earlier keys and values are already in these pages."""
     sequence = add_sequence(window, [0] * position)
+    window.added[-1].adapters = list(adapters)
     for pool, entries in zip(Pool, (pages, sliding_pages, [state]), strict=True):
         window.edits.append(TableEdit(sequence, pool, 0, list(entries)))
     window.spans.append(Span(sequence, position, len(tokens)))
@@ -69,13 +71,16 @@ class Core:
         device="cpu",
         cpu_moe=False,
         part=slice(None),  # of the stages
+        loras=(),
     ):
-        model = describe(read_folder(path) if path.is_dir() else read_gguf(path))
+        checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
+        model = describe(checkpoint)
+        self.adapters = Adapters.read(list(map(str, loras)), checkpoint, model)
         devices = parse(device, choose_cpu(kernels), cpu_moe)
         stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0), devices)
         loader = PipelineLoader(cache_type)
-        self.loading = loader.loading
-        weights = Weights(model, quantize)
+        self.loading, self.share = loader.loading, loader.share
+        weights = Weights(model, quantize, self.adapters)
         self.experts = weights.experts(stages, None)
         if expert_slots:
             self.experts.slots = expert_slots
@@ -93,7 +98,12 @@ class Core:
             finished += self.pipeline.collect()
         return finished
 
-    def logits(self, tokens, chunks=None, pages=None, start=0, beside=None, state=0):
+    def picked(self, **scales):
+        """Adapters by name, as a sequence lists them."""
+        digests, numbered = self.adapters.digests, self.adapters.numbered
+        return sorted((numbered.index(digests[name]), scale) for name, scale in scales.items())
+
+    def logits(self, tokens, chunks=None, pages=None, start=0, beside=None, state=0, adapters=()):
         """For every row from `start`. `beside` adds other spans to each window, in front."""
         pages = pages or list(range(len(tokens) // 16 + 1))
         windows = []
@@ -102,7 +112,7 @@ class Core:
             if beside:
                 beside(window)
             first = len(window.tokens)
-            add_span(window, tokens[start : start + rows], start, pages, pages, state)
+            add_span(window, tokens[start : start + rows], start, pages, pages, state, adapters)
             for row in range(rows):
                 add_output(window, first + row, start + row + 1)
             windows.append(window)

@@ -13,6 +13,7 @@ from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.cli.run import ServiceHost
 from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.host.source import ModelSource
 from testing.paced_model import paced_model
 
 
@@ -36,7 +37,7 @@ def main() -> None:
     pace.set(int(args.window_ms * 1e6), int(args.row_ms * 1e6))
 
     def add(process: ServiceHost) -> None:
-        process.add_loaded_engine("paced", asyncio.sleep(0, model))
+        process.add_host([ModelSource(model.name, lambda *_: asyncio.sleep(0, model))])
         if not args.nats:
             process.add_allocator(AllocatorFlags(args.slot_policy))
             process.add_gateway(GatewayFlags(port=0), is_alone=True)

@@ -7,7 +7,8 @@ import pytest
 from hypothesis import settings
 
 from testing.processes import Processes
-from tests.support.cache import cached_folder
+from tests.support.cache import cached_folder, downloaded
+from tests.support.texts import MINILM, MS_MARCO
 
 pytest_plugins = ["tests.support.selection"]
 
@@ -43,9 +44,17 @@ def peers(request):
 @pytest.fixture(scope="session")
 def smol():
     """The test model's folder."""
-    from huggingface_hub import snapshot_download
+    return downloaded(SMOL)
 
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+
+@pytest.fixture(scope="session")
+def minilm():
+    return downloaded(MINILM)
+
+
+@pytest.fixture(scope="session")
+def ms_marco():
+    return downloaded(MS_MARCO)
 
 
 @pytest.fixture(scope="session")
@@ -76,6 +85,14 @@ def shallow(smol):
 @pytest.fixture(scope="session")
 def tiny():
     return cached_folder("tiny", lambda to: models().write_tiny(to))
+
+
+@pytest.fixture(scope="session")
+def coder():
+    """The tiny model, with Qwen2.5-Coder's markers for filling in the middle."""
+    names = ("fim_prefix", "fim_middle", "fim_suffix", "fim_pad", "repo_name", "file_sep")
+    markers = [f"<|{name}|>" for name in names]
+    return cached_folder("coder", lambda to: models().add_tokens(models().write_tiny(to), markers))
 
 
 @pytest.fixture(scope="session")

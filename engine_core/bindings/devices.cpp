@@ -20,18 +20,26 @@ cuda::Library open_cuda(const std::string& path) {
   return *static_cast<const cuda::Library*>(entry);
 }
 
+// Python's handle on a ThreadShare.
+struct Share {
+  std::shared_ptr<std::atomic<float>> value = std::make_shared<std::atomic<float>>(1.0F);
+};
+
 }  // namespace
 
 void bind_devices(nb::module_& m) {
+  nb::class_<Share>(m, "ThreadShare")
+      .def(nb::init<>())
+      .def("set", [](Share& self, float share) { *self.value = share; }, "share"_a);
   nb::class_<BackendMaker>(m, "Backend")
       .def_static(
           "cpu",
-          [](const std::string& instruction_set, int threads) {
-            return BackendMaker{[=] { return cpu::make_backend(instruction_set, threads); }};
+          [](const std::string& instruction_set, int threads, const Share& share) {
+            return BackendMaker{
+                [=] { return cpu::make_backend(instruction_set, threads, share.value); }};
           },
-          "instruction_set"_a, "threads"_a);
+          "instruction_set"_a, "threads"_a, "share"_a);
   m.def("instruction_sets", cpu::instruction_sets);
-  m.def("use_share_of_threads", ThreadPool::use_share, "share"_a);
   nb::class_<cuda::Gpu>(m, "Gpu")
       .def_ro("name", &cuda::Gpu::name)
       .def_ro("capability", &cuda::Gpu::capability)

@@ -118,6 +118,14 @@ std::shared_ptr<const Sampling> WindowConverter::read_sampling(nb::handle from) 
   s->logit_bias = to_list(field<"logit_bias">(from), [](nb::handle pair) {
     return std::pair(to_int(pair[0]), static_cast<float>(nb::cast<double>(pair[1])));
   });
+  s->min_tokens = int_field<"min_tokens">(from);
+  s->stop_tokens = to_ints(field<"stop_tokens">(from));
+  s->bad_words = to_list(field<"bad_words">(from), to_ints);
+  if (const nb::object budget = field<"reasoning">(from); !budget.is_none()) {
+    s->reasoning = {int_field<"tokens">(budget), to_ints(field<"opener">(budget)),
+                    int_field<"closer">(budget), nb::cast<bool>(field<"is_open">(budget)),
+                    nb::cast<bool>(field<"recurs">(budget))};
+  }
   s->has_grammar = nb::len(field<"grammar">(from)) > 0;
   if (const nb::object count = field<"logprobs">(from); !count.is_none())
     s->logprobs = to_int(count);
@@ -137,6 +145,9 @@ std::shared_ptr<const Sampling> WindowConverter::read_sampling(nb::handle from) 
 NewSequence WindowConverter::read_sequence(nb::handle from, const NewSequence* before) {
   NewSequence s{int_field<"id", SequenceId>(from), to_ints(field<"tokens">(from)),
                 int_field<"prompt_length">(from), nullptr, int_field<"choice">(from)};
+  s.adapters = to_list(field<"adapters">(from), [](nb::handle pair) {
+    return AdapterUse{to_int(pair[0]), static_cast<float>(nb::cast<double>(pair[1]))};
+  });
   if (const nb::object sampling = field<"sampling">(from); !sampling.is_none()) {
     s.sampling = read_sampling(sampling);
     return s;
@@ -179,7 +190,8 @@ WindowPtr WindowConverter::read_window(nb::handle from) {
     return std::make_shared<HostHandoff>(to_floats(h));
   });
   w->spans = to_list(field<"spans">(from), [](nb::handle s) {
-    return Span{sequence_field(s), int_field<"position">(s), int_field<"rows">(s)};
+    return Span{sequence_field(s), int_field<"position">(s), int_field<"rows">(s),
+                int_field<"second_text">(s)};
   });
   w->outputs = to_list(field<"outputs">(from), [](nb::handle o) {
     return Output{sequence_field(o), int_field<"row">(o), int_field<"position">(o),
@@ -220,13 +232,13 @@ nb::object WindowConverter::write_result(const Window& window) const {
   nb::list vectors;
   for (size_t index = 0; index < tokens.size() && window.error.empty(); ++index) {
     const Output& output = window.outputs[index];
-    if (!output.sampler.settings) break;  // the last stage is in another process
+    if (!output.sampler.settings) break;  // nothing was sampled, or not in this process
     if (output.sampler.settings->logprobs >= 0 && tokens[index] != kNoToken) {
       logprobs[nb::int_(index)] = write_logprob(output);
     }
     if (window.keep_logits) vectors.append(to_bytes(output.logits));
   }
-  if (!window.encoder_rows.empty()) vectors.append(to_bytes(window.encoder_rows));
+  if (!window.returned_rows.empty()) vectors.append(to_bytes(window.returned_rows));
   nb::list timings;
   for (const StageTiming& timing : window.timings) timings.append(write_timing(timing));
   nb::list lookups;

@@ -113,6 +113,8 @@ class Backend : public Resource {
 
   // Announces the window that the following operations belong to.
   virtual void begin(const Window& window) = 0;
+  // Says which adapters the rows of the following matmuls have.
+  virtual void set_adapters(std::span<const AdaptedRow> rows) = 0;
   virtual void embed(const Matrix& table, std::span<const int> tokens, float scale,
                      RowBuffer& out) = 0;
   virtual void select(const RowBuffer& in, std::span<const int> rows, RowBuffer& out) = 0;

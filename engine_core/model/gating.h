@@ -11,6 +11,7 @@ enum class Activation : uint8_t {
   Sigmoid,      // sigmoid(g) u
   ClampedSilu,  // g sigmoid(slope g) (u + 1), with g <= limit and |u| <= limit
   SoftCap,      // limit tanh(g / limit) u
+  GeluErf,      // g (1 + erf(g / sqrt(2))) / 2 u
 };
 
 struct Gating {

@@ -15,15 +15,19 @@ namespace {
 // Bounds the logits held at once when a whole prompt is scored.
 constexpr size_t kLogitRows = 32;
 
-bool has_state(const Steps& steps) {
-  return std::ranges::any_of(
-      steps, [](const AnyStep& s) { return std::holds_alternative<step::GatedDeltaNet>(s); });
+template <class Step>
+bool has(const Steps& steps) {
+  return std::ranges::any_of(steps,
+                             [](const AnyStep& s) { return std::holds_alternative<Step>(s); });
 }
+
+bool has_state(const Steps& steps) { return has<step::GatedDeltaNet>(steps); }
 
 WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
   int inputs = std::numeric_limits<int>::max();
   for (const AnyStep& step : spec.entry) {
-    if (const auto* embed = std::get_if<step::Embed>(&step))
+    const auto* embed = std::get_if<step::Embed>(&step);
+    if (embed != nullptr && embed->by == EmbedBy::Token)
       inputs = std::min(inputs, embed->table.rows);
   }
   int sliding_window = 0;
@@ -32,11 +36,18 @@ WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
   const bool is_recurrent =
       has_state(spec.entry) || has_state(spec.exit) || std::ranges::any_of(spec.layers, has_state);
   require(!is_recurrent || pools.states > 0, "a model with recurrent layers needs states");
+  require(!spec.is_encoder || (sliding_window == 0 && !is_recurrent),
+          "an encoder has neither sliding windows nor states");
+  require(!has<step::Pool>(spec.entry) && std::ranges::none_of(spec.layers, has<step::Pool>) &&
+              (spec.returns_rows || !has<step::Pool>(spec.exit)),
+          "only an exit that returns its rows can pool them");
   return {
       {pools.pages, sliding_window > 0 ? pools.sliding_pages : 0, is_recurrent ? pools.states : 0},
       inputs,
       spec.widths.at(spec.output),
-      sliding_window};
+      sliding_window,
+      spec.returns_rows,
+      spec.is_encoder};
 }
 
 std::vector<int> output_rows(const Window& window) {
@@ -45,6 +56,24 @@ std::vector<int> output_rows(const Window& window) {
     if (rows.empty() || rows.back() != output.row) rows.push_back(output.row);
   }
   return rows;
+}
+
+// The adapters of these rows of the window, which become rows 0, 1 and so on; or of all its rows.
+std::vector<AdaptedRow> adapted(const Window& window, std::span<const int> rows = {}) {
+  std::vector<AdaptedRow> all;
+  for (const Span& span : window.spans) {
+    auto index_of = [&](int row) {
+      return rows.empty() ? row
+                          : static_cast<int>(std::ranges::lower_bound(rows, row) - rows.begin());
+    };
+    for (const auto [adapter, scale] : span.adapters) {
+      const int end = index_of(span.first_row + span.rows);
+      for (int row = index_of(span.first_row); row < end; ++row)
+        all.push_back({adapter, row, scale});
+    }
+  }
+  std::ranges::stable_sort(all, {}, &AdaptedRow::adapter);
+  return all;
 }
 
 void run_all(const CompiledProgram::Ops& ops, Window& window) {
@@ -63,7 +92,7 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
       program_(*backend_, spec, on_loaded),
       is_first_(first == 0),
       is_last_(end == std::ssize(spec.layers)),
-      is_encoder_(spec.is_encoder),
+      pools_(has<step::Pool>(spec.exit)),
       carried_(spec.carried),
       output_(spec.output) {
   require(0 <= first && first < end && end <= std::ssize(spec.layers), "a stage has no layers");
@@ -80,7 +109,7 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
   if (is_last_) {
     program_.compile(spec.exit, 1, exit_);
     require(program_.is_written(output_), "the exit leaves its output empty");
-    if (!is_encoder_) split_off_tail(spec);
+    if (!spec.returns_rows) split_off_tail(spec);
   }
   program_.allocate(pools, expert_slots);
   backend_->synchronize();
@@ -133,16 +162,17 @@ void ModelStage::run(Window& window) {
     return;
   }
   backend_->begin(window);
+  backend_->set_adapters(adapted(window));
   run_all(body_, window);
   if (!is_last_) {
     for (int index = 0; index < carried_; ++index) {
       window.handoffs.push_back(backend_->send(*program_.rows(index)));
     }
-  } else if (is_encoder_) {
+  } else if (!limits_.returns_rows) {
+    if (!window.outputs.empty()) sample(window);
+  } else if (!pools_ || !window.outputs.empty()) {
     run_all(exit_, window);
-    window.encoder_rows = backend_->download(*program_.rows(output_));
-  } else if (!window.outputs.empty()) {
-    sample(window);
+    window.returned_rows = backend_->download(*program_.rows(output_));
   }
   program_.finish(window);
 }
@@ -154,6 +184,7 @@ void ModelStage::sample(Window& window) {
       backend_->select(*program_.rows(index), rows, *gathered);
       std::swap(program_.rows(index), gathered);
     }
+    backend_->set_adapters(adapted(window, rows));
   }
   run_all(tail_, window);
 
@@ -167,6 +198,7 @@ void ModelStage::sample(Window& window) {
       std::vector<int> indices(batch.size());
       std::iota(indices.begin(), indices.end(), static_cast<int>(start));
       backend_->select(*all, indices, *program_.rows(0));
+      backend_->set_adapters(adapted(window, batch));
     }
     run_all(exit_, window);
     const auto first = next;

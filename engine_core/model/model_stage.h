@@ -11,7 +11,7 @@
 
 namespace bellpull {
 
-// Layers [first, end) of a language model or an image encoder, with their weights and KV cache.
+// Layers [first, end) of a decoder or an encoder, with their weights and KV cache.
 class ModelStage final : public Stage {
  public:
   // `on_loaded` is called after each matrix, and may throw to give up.
@@ -32,7 +32,8 @@ class ModelStage final : public Stage {
   std::unique_ptr<Backend> backend_;
   WindowLimits limits_;
   CompiledProgram program_;
-  bool is_first_, is_last_, is_encoder_;
+  bool is_first_, is_last_;
+  bool pools_;  // whether the exit has a Pool step
   int carried_;
   std::vector<size_t> carried_widths_;
   int output_;

@@ -1,7 +1,9 @@
 #include "model/program.h"
 
+#include <algorithm>
 #include <utility>
 
+#include "model/pooling.h"
 #include "model/require.h"
 
 namespace bellpull {
@@ -16,6 +18,25 @@ void check_shape(const Linear& linear, int rows, int columns) {
   require(linear.source.rows == rows && linear.source.columns == columns &&
               (!linear.bias || std::ssize(*linear.bias) == rows),
           "a tensor has the wrong shape");
+  int last = -1;
+  for (const auto& low_rank : linear.adapters) {
+    require(low_rank->rows == rows && low_rank->columns == columns &&
+                std::exchange(last, low_rank->adapter) < low_rank->adapter,
+            "an adapter has the wrong shape, or is out of order");
+  }
+}
+
+// The row of a table with `count` rows that each of the window's rows takes.
+std::vector<int> indices_by(EmbedBy by, const Window& window, int count) {
+  std::vector<int> indices;
+  for (const Span& span : window.spans) {
+    for (int at = span.position; at < span.position + span.rows; ++at) {
+      const int segment = span.second_text > 0 && at >= span.second_text ? 1 : 0;
+      indices.push_back(by == EmbedBy::Position ? at : std::min(segment, count - 1));
+    }
+    require(indices.back() < count, "a span is longer than the model's table of positions");
+  }
+  return indices;
 }
 
 auto key_of(const TensorSource& s) { return std::tuple(s.file.get(), s.offset, s.rows, s.columns); }
@@ -86,7 +107,7 @@ int CompiledProgram::writes(int index, bool add) {
 const Matrix* CompiledProgram::matrix(const Linear& linear, int rows, int columns) {
   check_shape(linear, rows, columns);
   const auto table = tables_.find(key_of(linear.source));
-  if (table != tables_.end() && !linear.bias) return table->second;
+  if (table != tables_.end() && !linear.bias && linear.adapters.empty()) return table->second;
   std::unique_ptr<Matrix> loaded = backend_.load(linear);
   const Matrix* result = loaded.get();
   weights_.push_back(std::move(loaded));
@@ -107,9 +128,14 @@ CompiledProgram::Function CompiledProgram::make(const step::Embed& s) {
   op_->needs_every_row = true;
   const Matrix* table = matrix({s.table}, s.table.rows, writes(s.out));
   tables_[key_of(s.table)] = table;
-  return [this, table, scale = s.scale, out = s.out](Window& window) {
-    backend_.embed(*table, window.tokens, scale, at(out));
-  };
+  return
+      [this, table, count = s.table.rows, scale = s.scale, out = s.out, by = s.by](Window& window) {
+        if (by == EmbedBy::Token) {
+          backend_.embed(*table, window.tokens, scale, at(out));
+        } else {
+          backend_.embed(*table, indices_by(by, window, count), scale, at(out));
+        }
+      };
 }
 
 CompiledProgram::Function CompiledProgram::make(const step::InputEmbeddings& s) {
@@ -205,6 +231,15 @@ CompiledProgram::Function CompiledProgram::make(const step::Reshape& s) {
   };
 }
 
+CompiledProgram::Function CompiledProgram::make(const step::Pool& s) {
+  const int width = reads(s.in);
+  require(writes(s.out) == width && s.in != s.out, kMisfit);
+  return [this, s, width](Window& window) {
+    pool(backend_, window, s.pooling, at(s.in), width, at(s.out));
+    backend_.set_adapters({});
+  };
+}
+
 CompiledProgram::Function CompiledProgram::make(const step::Attend& s) {
   op_->needs_every_row = true;
   const KvShape& kv = all_caches_.at(s.cache);
@@ -267,6 +302,8 @@ CompiledProgram::Function CompiledProgram::make(const step::MoE& s) {
     check_shape(expert[kGate], shape.rows, width);
     check_shape(expert[kUp], shape.rows, width);
     check_shape(expert[kDown], width, shape.rows);
+    require(std::ranges::all_of(expert, [](const Linear& part) { return part.adapters.empty(); }),
+            "an expert cannot have an adapter");
   }
   return [this, layer = static_cast<int>(moe_specs_.size()) - 1, in = s.in, logits = s.logits,
           out = s.out, add = s.add](Window& window) {

@@ -49,6 +49,7 @@ class CompiledProgram {
   Function make(const step::Slice& s);
   Function make(const step::ScaleAdd& s);
   Function make(const step::Reshape& s);
+  Function make(const step::Pool& s);
   Function make(const step::Attend& s);
   Function make(const step::GatedDeltaNet& s);
   Function make(const step::MoE& s);

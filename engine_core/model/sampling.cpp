@@ -17,6 +17,10 @@ using MaybeOp = std::optional<SamplerOp>;
 
 constexpr float kGreedyBelow = 1e-6F;  // a temperature
 constexpr int kXtcCoin = -1;           // a lane of `uniform` that no token has
+// Each outweighs the one before it: a request's own bias, a ban, and a token that must come. A
+// grammar's mask outweighs them all.
+constexpr float kBan = -1e10F;
+constexpr float kForce = 1e15F;
 
 // Orders the adjustments by token, and combines those of one token.
 std::vector<Adjustment> merged(std::vector<Adjustment> all) {
@@ -33,10 +37,39 @@ std::vector<Adjustment> merged(std::vector<Adjustment> all) {
   return result;
 }
 
-std::vector<Adjustment> biases(const Sampling& s) {
+bool ends_with(std::span<const int> tokens, std::span<const int> end) {
+  return tokens.size() >= end.size() && std::ranges::equal(tokens.last(end.size()), end);
+}
+
+bool must_stop_reasoning(const ReasoningBudget& budget, std::span<const int> reply) {
+  bool is_open = budget.is_open;
+  int used = 0;
+  for (size_t at = 0; at < reply.size(); ++at) {
+    if (!is_open) {
+      is_open = ends_with(reply.first(at + 1), budget.opener);
+    } else if (reply[at] != budget.closer) {
+      ++used;
+    } else if (budget.recurs) {
+      is_open = false;
+    } else {
+      return false;
+    }
+  }
+  return is_open && used >= budget.tokens;
+}
+
+std::vector<Adjustment> biases(const Sampling& s, std::span<const int> reply) {
   std::vector<Adjustment> all;
   all.reserve(s.logit_bias.size());
   for (auto [token, bias] : s.logit_bias) all.push_back({token, 1, bias});
+  if (std::ssize(reply) < s.min_tokens) {
+    for (const int token : s.stop_tokens) all.push_back({token, 1, kBan});
+  }
+  for (const std::span<const int> word : s.bad_words) {
+    if (ends_with(reply, word.first(word.size() - 1))) all.push_back({word.back(), 1, kBan});
+  }
+  if (s.reasoning && must_stop_reasoning(*s.reasoning, reply))
+    all.push_back({s.reasoning->closer, 1, kForce});
   return merged(std::move(all));
 }
 
@@ -61,7 +94,7 @@ MaybeOp adjust(std::vector<Adjustment> all) {
 }
 
 struct NamedSampler {
-  std::string_view name;  // as in SamplerName, in bellpull_schemas/messages.py
+  std::string_view name;  // as in SamplerName, in bellpull_schemas/sampling.py
   MaybeOp (*op)(const Sampling&, const SamplerInput&);
 };
 
@@ -117,11 +150,17 @@ void SamplerInput::take_history(std::span<const int> history, int prompt_length)
     generated = last(int64_t{position} - prompt_length);
   }
   if (s.dry_breakers) dry_context = last(s.dry_last_n);
+  if (s.min_tokens > 0 || !s.bad_words.empty() || s.reasoning)
+    reply = last(int64_t{position} - prompt_length);
 }
 
 bool SamplerInput::is_within(int vocabulary) const {
   auto is_token = [&](int id) { return 0 <= id && id < vocabulary; };
-  return std::ranges::all_of(recent, is_token) && std::ranges::all_of(generated, is_token) &&
+  auto is_word = [&](const auto& word) { return !word.empty() && is_token(word.back()); };
+  return std::ranges::all_of(settings->stop_tokens, is_token) &&
+         std::ranges::all_of(settings->bad_words, is_word) &&
+         (!settings->reasoning || is_token(settings->reasoning->closer)) &&
+         std::ranges::all_of(recent, is_token) && std::ranges::all_of(generated, is_token) &&
          std::ranges::all_of(dry_context, is_token) &&
          std::ranges::all_of(settings->logit_bias, is_token, &std::pair<int, float>::first);
 }
@@ -134,7 +173,7 @@ uint64_t SamplerInput::random_key() const {
 std::vector<SamplerOp> sampler_ops(const SamplerInput& input) {
   const Sampling& s = *input.settings;
   std::vector<SamplerOp> ops;
-  if (MaybeOp op = adjust(biases(s))) ops.push_back(std::move(*op));
+  if (MaybeOp op = adjust(biases(s, input.reply))) ops.push_back(std::move(*op));
   for (const int index : s.order) {
     MaybeOp op = kSamplers[index].op(s, input);
     if (!op) continue;

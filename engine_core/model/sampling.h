@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -23,7 +24,16 @@ struct DryBreakers {
 std::vector<int> sampler_order(std::span<const std::string> names);
 std::vector<int> default_sampler_order();
 
-// See Sampling in schemas/bellpull_schemas/messages.py.
+// See ReasoningBudget in schemas/bellpull_schemas/sampling.py.
+struct ReasoningBudget {
+  int tokens = 0;
+  std::vector<int> opener;
+  int closer = 0;
+  bool is_open = false;
+  bool recurs = false;
+};
+
+// See Sampling in schemas/bellpull_schemas/sampling.py.
 struct Sampling {
   uint64_t seed = 0;
   float temperature = 1;
@@ -44,6 +54,11 @@ struct Sampling {
   int dry_last_n = 0;
   std::shared_ptr<const DryBreakers> dry_breakers;  // null if DRY is off
   std::vector<std::pair<int, float>> logit_bias;
+  int min_tokens = 0;
+  std::vector<int>
+      stop_tokens;  // banned until there are `min_tokens`; the model's own are among them
+  std::vector<std::vector<int>> bad_words;
+  std::optional<ReasoningBudget> reasoning;
   int logprobs = -1;  // how many alternatives to report; -1 for no log-probabilities at all
   bool has_grammar = false;
   std::vector<int> order = default_sampler_order();
@@ -58,8 +73,9 @@ struct SamplerInput {
   std::span<const int> recent{};     // for the repeat penalty
   std::span<const int> generated{};  // for the frequency and presence penalties
   std::span<const int> dry_context{};
+  std::span<const int> reply{};  // for `min_tokens`, `bad_words` and `reasoning`
 
-  // Sets those three from the sequence's tokens. Throws if they do not reach `position`.
+  // Sets those four from the sequence's tokens. Throws if they do not reach `position`.
   void take_history(std::span<const int> history, int prompt_length);
   // Whether all the tokens that it names are below `vocabulary`.
   [[nodiscard]] bool is_within(int vocabulary) const;

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/gating.h"
+#include "model/low_rank.h"
 #include "model/tensor.h"
 
 namespace bellpull {
@@ -16,7 +17,8 @@ namespace bellpull {
 // A matrix of weights, and the bias that is added to its matmul's results.
 struct Linear {
   TensorSource source;
-  std::shared_ptr<const std::vector<float>> bias{};  // one for each row, or null
+  std::shared_ptr<const std::vector<float>> bias{};        // one for each row, or null
+  std::vector<std::shared_ptr<const LowRank>> adapters{};  // in order of their numbers
 };
 
 enum class CacheType : uint8_t { F16, Q8_0 };
@@ -84,15 +86,22 @@ struct MoESpec {
   Gating gating{};
 };
 
+// What picks a row of an embedding table. A row's segment is 1 in the second text of a pair.
+enum class EmbedBy : uint8_t { Token, Position, Segment };
+
+// Which of a text's rows make its vector.
+enum class Pooling : uint8_t { First, Last, Mean };
+
 inline constexpr int kNoRegister = -1;
 
 namespace step {
 
-// The table's rows for the window's tokens.
+// A row of the table for each of the window's rows.
 struct Embed {
   TensorSource table;
   float scale;
   int out;
+  EmbedBy by = EmbedBy::Token;
 };
 
 // Writes the window's embeddings over some rows of `out`, or over all if no step has written it.
@@ -153,6 +162,13 @@ struct Reshape {
   int out;
 };
 
+// A row for each of the window's outputs, from the rows of its span up to its own. Only in an exit.
+struct Pool {
+  int in;
+  Pooling pooling;
+  int out;
+};
+
 // RoPE and paged attention. Without keys and values, it reads those that an earlier step stored.
 struct Attend {
   AttentionSpec spec;
@@ -177,9 +193,10 @@ struct MoE {
 
 }  // namespace step
 
-using AnyStep = std::variant<step::Embed, step::InputEmbeddings, step::Norm, step::Matmul,
-                             step::GatedMatmul, step::Activate, step::Slice, step::ScaleAdd,
-                             step::Reshape, step::Attend, step::GatedDeltaNet, step::MoE>;
+using AnyStep =
+    std::variant<step::Embed, step::InputEmbeddings, step::Norm, step::Matmul, step::GatedMatmul,
+                 step::Activate, step::Slice, step::ScaleAdd, step::Reshape, step::Pool,
+                 step::Attend, step::GatedDeltaNet, step::MoE>;
 using Steps = std::vector<AnyStep>;
 
 struct ModelSpec {
@@ -190,7 +207,8 @@ struct ModelSpec {
   std::vector<Steps> layers;
   Steps exit;  // reads register 0
   int output = 0;
-  // An encoder's output is returned whole. Any other output is logits.
+  bool returns_rows = false;  // whether the output is returned whole, or is logits to sample from
+  // An encoder's span is a whole input, whose keys and values are not needed after the window.
   bool is_encoder = false;
 };
 

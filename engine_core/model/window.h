@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "model/handoff.h"
+#include "model/low_rank.h"
 #include "model/sampling.h"
 #include "model/sizes.h"
 
@@ -34,6 +35,7 @@ struct NewSequence {
   int prompt_length = 0;
   std::shared_ptr<const Sampling> sampling;
   int choice = 0;
+  std::vector<AdapterUse> adapters{};
   std::shared_ptr<MaskInbox> masks{};  // set by the pipeline, if the sequence has a grammar
 };
 
@@ -69,11 +71,13 @@ struct Span {
   SequenceId sequence = 0;
   int position = 0;
   int rows = 0;
+  int second_text = 0;
 
   // Each stage's SequenceTable sets these, for as long as the window is at that stage.
   int first_row = 0;
   std::span<const int> pages{}, sliding_pages{};  // from position 0
   int state = -1;  // the span advances it, from nothing if the span is at position 0
+  std::span<const AdapterUse> adapters{};
 
   Lookups lookups{};
 };
@@ -146,7 +150,7 @@ struct Window {
   std::vector<std::shared_ptr<Handoff>> handoffs;  // one for each register that is carried
   std::promise<SampledTokens> sampled;             // broken if the pipeline closes first
 
-  std::vector<float> encoder_rows;
+  std::vector<float> returned_rows;
   std::vector<StageTiming> timings;  // the last is that of the stage that has the window
   int64_t mask_wait_ns = 0;
   std::vector<int16_t> expert_demand;

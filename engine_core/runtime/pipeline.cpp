@@ -113,14 +113,14 @@ void Pipeline::ring(size_t index, WindowPtr window) {
   doorbells_[index].ring(std::move(window));
 }
 
-void Pipeline::serve(size_t index, const StageSpec& spec, std::promise<void>& ready) {
+void Pipeline::serve(size_t index, StageSpec& spec, std::promise<void>& ready) {
   // The stage's thread pool inherits the name and the pinning.
   pthread_setname_np(pthread_self(), ("stage-" + std::to_string(index)).c_str());
   Progress::of_this_thread() = &progress_;
   std::unique_ptr<Stage> stage;
   try {
     pin(spec.cpus);
-    stage = spec.make();
+    stage = std::exchange(spec.make, {})();  // what it holds, such as adapters, may be large
   } catch (...) {
     ready.set_exception(std::current_exception());
     return;

@@ -45,7 +45,7 @@ class Pipeline {
   void close();
 
  private:
-  void serve(size_t index, const StageSpec& spec, std::promise<void>& ready);
+  void serve(size_t index, StageSpec& spec, std::promise<void>& ready);
   void ring(size_t index, WindowPtr window);
   const std::shared_ptr<MaskInbox>& mask_inbox(SequenceId sequence);
 

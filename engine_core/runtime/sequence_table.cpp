@@ -1,6 +1,7 @@
 #include "runtime/sequence_table.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <span>
 #include <utility>
@@ -21,6 +22,13 @@ bool all_within(std::span<const int> values, int first, int end) {
 
 }  // namespace
 
+SequenceTable::SequenceTable(const WindowLimits& limits, bool is_last_stage)
+    : limits_(limits),
+      is_last_stage_(is_last_stage),
+      scratch_pages_(limits.is_encoder ? size_of(Pool::kPages) : 0) {
+  std::iota(scratch_pages_.begin(), scratch_pages_.end(), 0);
+}
+
 SequenceTable::Sequence& SequenceTable::find(SequenceId id) {
   const auto found = sequences_.find(id);
   require(found != sequences_.end(), "the window names an unknown sequence");
@@ -37,6 +45,7 @@ void SequenceTable::apply_changes(Window& window) {
   for (NewSequence& added : window.added) {
     const auto [entry, is_new] = sequences_.try_emplace(added.id);
     if (!is_new) window.error = "the window adds a sequence that is already there";
+    if (is_new) entry->second.adapters = added.adapters;
     if (is_new && is_last_stage_) entry->second.given = std::move(added);
   }
   for (const TableEdit& edit : window.edits) {
@@ -77,10 +86,16 @@ void SequenceTable::bind(Window& window) {
   }
   int rows = 0;
   std::set<int> states;
+  std::span<const int> unused_pages = scratch_pages_;
   for (Span& span : window.spans) {
     require(0 < span.rows && span.rows <= window.rows() - rows, "a span is outside the window");
     span.first_row = std::exchange(rows, rows + span.rows);
-    bind_tables(span);
+    span.adapters = find(span.sequence).adapters;
+    if (limits_.is_encoder) {
+      bind_scratch_pages(span, unused_pages);
+    } else {
+      bind_tables(span);
+    }
     require(size_of(Pool::kStates) == 0 || (span.state >= 0 && states.insert(span.state).second),
             "a span needs a state of its own");
     await_sampled(span, window);
@@ -88,8 +103,18 @@ void SequenceTable::bind(Window& window) {
   require(rows == window.rows(), "a row belongs to no span");
   require(all_within(window.tokens, 0, limits_.input_vocabulary), kUnknownToken);
   if (!is_last_stage_) return;
-  for (const Span& span : window.spans) record_tokens(span, window);
+  for (const Span& span : window.spans) {
+    if (!limits_.returns_rows) record_tokens(span, window);
+  }
   bind_outputs(window);
+}
+
+void SequenceTable::bind_scratch_pages(Span& span, std::span<const int>& unused) {
+  const size_t count = (span.rows + kPageTokens - 1) / kPageTokens;
+  require(span.position == 0, "an encoder's span must be a whole input");
+  require(count <= unused.size(), "a window's spans need more pages than the pool has");
+  span.pages = unused.first(count);
+  unused = unused.subspan(count);
 }
 
 void SequenceTable::bind_tables(Span& span) {
@@ -150,6 +175,7 @@ void SequenceTable::bind_outputs(Window& window) {
   for (Output& output : window.outputs) {
     require(row <= output.row && output.row < window.rows(), "outputs must follow the rows");
     row = output.row;
+    if (limits_.returns_rows) continue;
     require(0 <= output.position && output.position <= kMaxPositions,
             "an output's position is out of range");
     require(-1 <= output.scored && output.scored < limits_.output_vocabulary, kUnknownToken);

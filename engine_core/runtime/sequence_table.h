@@ -15,8 +15,7 @@ namespace bellpull {
 // The kernels trust a window, so this is also where a window is checked.
 class SequenceTable {
  public:
-  SequenceTable(const WindowLimits& limits, bool is_last_stage)
-      : limits_(limits), is_last_stage_(is_last_stage) {}
+  SequenceTable(const WindowLimits& limits, bool is_last_stage);
 
   // Removes, adds and edits sequences. A bad change fails the window, but the others are still
   // made, since they are sent only once and may belong to sequences that go on.
@@ -37,13 +36,15 @@ class SequenceTable {
   struct Sequence {
     std::array<std::vector<int>, kPools> tables;
     int pages_before_gap = 0;  // the index of the first -1 among its pages, or their count
-    PendingSample latest;      // on the first stage
-    NewSequence given;         // on the last stage; its `tokens` grow into the history
+    std::vector<AdapterUse> adapters;
+    PendingSample latest;  // on the first stage
+    NewSequence given;     // on the last stage; its `tokens` grow into the history
   };
 
   Sequence& find(SequenceId id);
   void apply(const TableEdit& edit);
   void bind_tables(Span& span);
+  static void bind_scratch_pages(Span& span, std::span<const int>& unused);
   void await_sampled(const Span& span, Window& window);
   void record_tokens(const Span& span, const Window& window);
   void bind_outputs(Window& window);
@@ -51,6 +52,7 @@ class SequenceTable {
 
   WindowLimits limits_;
   bool is_last_stage_;
+  std::vector<int> scratch_pages_;  // of an encoder: all of the pool, which every window uses anew
   std::unordered_map<SequenceId, Sequence> sequences_;
 };
 

@@ -12,7 +12,9 @@ struct WindowLimits {
   std::array<int, kPools> pool_sizes{};  // by Pool; 0 for one that the model does not use
   int input_vocabulary = 0;
   int output_vocabulary = 0;
-  int sliding_window = 0;  // the widest of any layer
+  int sliding_window = 0;     // the widest of any layer
+  bool returns_rows = false;  // these two are as in ModelSpec
+  bool is_encoder = false;
 };
 
 // The work of one stage. It is made, used and destroyed on that stage's own thread.

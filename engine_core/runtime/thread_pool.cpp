@@ -16,11 +16,6 @@ namespace {
 constexpr int64_t kSpinNs = 100'000;
 constexpr uint64_t kFirstUnit = 1ULL << 32U;
 
-std::atomic<float>& process_share() {
-  static std::atomic<float> share{1};
-  return share;
-}
-
 void relax() {
 #ifdef __x86_64__
   __builtin_ia32_pause();
@@ -59,10 +54,11 @@ void ThreadPool::Signal::notify() {
   wake_.notify_all();
 }
 
-void ThreadPool::use_share(float share) { process_share() = share; }
-
-ThreadPool::ThreadPool(int size)
-    : ranges_(std::max(size, 1)), active_(this->size()), clocks_{cpu_clock(pthread_self())} {
+ThreadPool::ThreadPool(int size, ThreadShare share)
+    : share_(std::move(share)),
+      ranges_(std::max(size, 1)),
+      active_(this->size()),
+      clocks_{cpu_clock(pthread_self())} {
   try {
     for (int worker = 1; worker < size; ++worker) {
       threads_.emplace_back([this, worker, progress = Progress::of_this_thread()] {
@@ -94,7 +90,7 @@ int64_t ThreadPool::cpu_ns() const {
 
 // Returns how many workers work on the next job.
 int ThreadPool::active_workers() {
-  const float share = process_share().load(std::memory_order_relaxed);
+  const float share = share_ ? share_->load(std::memory_order_relaxed) : 1;
   const int wanted =
       std::clamp(static_cast<int>(std::lround(share * static_cast<float>(size()))), 1, size());
   if (wanted != active_.load(std::memory_order_relaxed)) {

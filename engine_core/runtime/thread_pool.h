@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <ctime>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -13,6 +14,10 @@
 
 namespace bellpull {
 
+// Leaves cores to other engines: from its next job on, a pool that has this uses only this share of
+// its workers, and at least one. No result depends on the share.
+using ThreadShare = std::shared_ptr<const std::atomic<float>>;
+
 // Persistent threads that share out numbered tasks. The thread that makes it is worker 0.
 //
 // A job ends when its tasks are done, not when every worker has turned up, so a worker that the
@@ -20,12 +25,8 @@ namespace bellpull {
 // its own, which keeps its reads sequential, and then steals from the end of the others' ranges.
 class ThreadPool {
  public:
-  explicit ThreadPool(int size);
+  explicit ThreadPool(int size, ThreadShare share = nullptr);
   ~ThreadPool();
-
-  // Leaves cores to other processes: from its next job on, every pool in this process uses only
-  // this share of its workers, and at least one. No result depends on the share.
-  static void use_share(float share);
 
   [[nodiscard]] int size() const { return static_cast<int>(ranges_.size()); }
   // Processor time used so far, per worker.
@@ -75,6 +76,7 @@ class ThreadPool {
   int claim(int range, bool from_front);
   void stop();
 
+  ThreadShare share_;
   std::vector<Range> ranges_;
   const void* work_ = nullptr;
   Call call_ = nullptr;

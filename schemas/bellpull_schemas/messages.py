@@ -6,16 +6,14 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from bellpull_schemas.sampling import Count, Sampling
+
 TICK_S = 0.25  # the beat of all heartbeats, and the unit in which silence is counted
 
-Count = Annotated[int, Meta(ge=0, lt=2**31)]
 Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9_-]{1,64}\Z")]  # safe as part of a subject
 # "yielded" is not the end of the sequence: it gave its slot up, or has outgrown this engine.
 Finish = Literal["stop", "length", "cancelled", "yielded", "error"]
-Share = Annotated[float, Meta(ge=0, le=1)]
-SamplerName = Literal[
-    "penalties", "dry", "top_n_sigma", "top_k", "typical_p", "top_p", "min_p", "xtc", "temperature"
-]
+Task = Literal["generate", "embed", "rerank"]  # what a model is for
 
 
 class Message(Struct, tag=True, omit_defaults=True):
@@ -25,45 +23,6 @@ class Message(Struct, tag=True, omit_defaults=True):
 def weights_of(fingerprint: str) -> str:
     """The weights' digest, with which a fingerprint begins. The rest names the arithmetic."""
     return fingerprint.partition("-")[0]
-
-
-class Breakers(Struct, array_like=True):
-    """DRY's sequence breakers as runs of tokens: any of the heads, then any of the tails."""
-
-    heads: list[Count]
-    tails: list[list[Count]]
-
-
-BANNED = -1e9  # the bias in `logit_bias` that keeps a token from being sampled
-
-
-class Sampling(Struct, omit_defaults=True):
-    """How tokens are sampled."""
-
-    seed: Annotated[int, Meta(ge=0)] = 0
-    temperature: Annotated[float, Meta(ge=0, le=1e6)] = 1.0
-    top_k: Count = 0
-    top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
-    min_p: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    repeat_penalty: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
-    repeat_last_n: Count = 64
-    frequency_penalty: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
-    presence_penalty: Annotated[float, Meta(ge=-1e6, le=1e6)] = 0.0
-    logit_bias: list[tuple[Count, Annotated[float, Meta(ge=-1e9, le=1e9)]]] = []
-    logprobs: Annotated[int, Meta(ge=0, le=100)] | None = None
-    ignore_eos: bool = False
-    typical_p: Share = 1.0
-    top_n_sigma: Annotated[float, Meta(ge=0, le=1e6)] = 0.0  # 0 is off
-    xtc_probability: Share = 0.0
-    xtc_threshold: Share = 0.1
-    dry_multiplier: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
-    dry_base: Annotated[float, Meta(ge=1, le=1e6)] = 1.75
-    dry_allowed_length: Count = 2
-    dry_last_n: Count = 2**31 - 1
-    dry_breakers: list[Breakers] = []
-    # Only these samplers run, in this order. With None all do, temperature before truncation.
-    order: list[SamplerName] | None = None
-    grammar: str = ""  # as llguidance takes it
 
 
 class Tile(Struct):
@@ -86,6 +45,20 @@ class TilePixels(Message):
 
     digest: bytes
     pixels: bytes  # RGB, row by row
+
+
+class Text(Struct, array_like=True, gc=False):
+    """A run of a prompt's tokens that gets a vector of its own."""
+
+    tokens: Annotated[int, Meta(ge=1, lt=2**31)]
+    second: Count = 0  # in a pair of texts, the position at which the second begins
+
+
+class AdapterUse(Struct, array_like=True, frozen=True, order=True):
+    """A LoRA adapter that a sequence runs with."""
+
+    digest: str
+    scale: Annotated[float, Meta(ge=-1e3, le=1e3)] = 1.0
 
 
 class Attempt(Struct):
@@ -121,6 +94,8 @@ class Submit(Message):
     weights: str = ""  # a digest; if given, only an engine with these weights will do
     fingerprint: str | None = None  # of the engine on which the sequences began
     fingerprint_wait_s: float | None = None  # until another fingerprint will do; None is never
+    adapters: list[AdapterUse] = []  # sorted
+    texts: list[Text] = []  # if given, nothing is sampled, and the record has their vectors
 
 
 class QueueNews(Message):
@@ -230,6 +205,7 @@ class Record(Struct):
     lookups: Lookups | None = None  # for a model with experts
     drafted: int = 0  # tokens that were guessed ahead
     accepted: int = 0  # drafted tokens that were right
+    vectors: bytes = b""  # float32, for each of the Submit's texts
 
 
 class Update(Struct, omit_defaults=True):
@@ -281,6 +257,7 @@ class EngineStatus(Message):
     started: float = 0.0  # seconds since 1970
     halted: bool = False  # it is hung, has lost a stage, or has closed
     waits_for: str = ""  # once it has lost a stage
+    adapters: dict[str, str] = {}  # their digests by their names, in the order of --lora
 
     @property
     def longest(self) -> int:
@@ -306,14 +283,6 @@ class Usage(Message):
     gateway: Id
     spent: dict[str, int]  # tokens, by tenant, of the keys that have a limit on them
     ended: list[KeyUsage]
-
-
-class EngineLoading(Message):
-    """An engine that has no model yet. Repeated every tick, and sent once more if it fails."""
-
-    model: str  # as --model names it
-    error: str = ""
-    waits_for: str = ""  # while it lacks remote stages
 
 
 class CoreClaim(Message):
@@ -395,6 +364,30 @@ class Vision(Struct):
     token: int  # the one that holds a tile's place in the prompt
 
 
+class Vectors(Struct):
+    """How a model that embeds or reranks takes its texts, and what is left to do to its vectors."""
+
+    task: Literal["embed", "rerank"]
+    width: int
+    is_encoder: bool  # whether a sequence may hold several texts
+    normalises: bool = False
+    has_sigmoid: bool = False
+    lowercases: bool = False
+    prompts: dict[str, str] = {}  # to put before a text, by name
+    default_prompt: str = ""
+
+
+class Infill(Struct):
+    """The tokens with which a model is asked for the code between a prefix and a suffix."""
+
+    prefix: int
+    suffix: int
+    middle: int | None  # None for a model that takes the suffix first, and carries the prefix on
+    repository: int | None = None  # these two go before the names of a project and of a file
+    file: int | None = None
+    ends: list[int] = []  # end the middle, beside the model's own ends of text
+
+
 class ModelCard(Message):
     """All that a gateway needs to turn text into a model's tokens and back."""
 
@@ -409,6 +402,8 @@ class ModelCard(Message):
     sampling: dict[str, float | str] = {}  # the model's defaults, by requests' field names
     tool_use_template: str | None = None  # replaces chat_template in a request that has tools
     special_tokens: dict[str, str | list[str]] = {}  # a template's variables, such as pad_token
+    vectors: Vectors | None = None
+    infill: Infill | None = None
 
 
 class ReportRequest(Message):

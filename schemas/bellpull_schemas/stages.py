@@ -10,7 +10,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from bellpull_schemas.messages import Count, Id, Message
+from bellpull_schemas.messages import Id, Message
+from bellpull_schemas.sampling import Count
 from bellpull_schemas.window import Masks, StageTiming, Window, WindowResult
 
 
@@ -49,6 +50,7 @@ class StageOffer(Message):
     kernel_version: int
     hardware: Hardware
     loaded: Layers | None = None  # what it still holds from its last engine
+    adapters: list[str] = []  # their digests, in the order of the numbers that windows give them
 
 
 class Assignment(Message):

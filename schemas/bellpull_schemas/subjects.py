@@ -2,13 +2,14 @@
 
 import secrets
 
+from bellpull_schemas import hosts as h
 from bellpull_schemas import messages as m
 from bellpull_schemas import stages as s
 
 ALLOCATOR = "bellpull.allocator"
 FROM_GATEWAYS = "bellpull.gateways"
 STATUS = "bellpull.status"
-LOADING = "bellpull.loading"
+HOSTS = "bellpull.hosts"
 STAGES = "bellpull.stages"
 STALLS = "bellpull.stalls"
 USAGE = "bellpull.usage"
@@ -16,6 +17,10 @@ USAGE = "bellpull.usage"
 
 def engine(engine_id: str) -> str:
     return f"bellpull.engine.{engine_id}"
+
+
+def host(host_id: str) -> str:
+    return f"bellpull.host.{host_id}"
 
 
 def stage(service_id: str) -> str:
@@ -44,7 +49,8 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "allocator": (ALLOCATOR, [m.Submit, m.Snapshot, m.Refusal]),
     "fromGateways": (FROM_GATEWAYS, [m.Heartbeat, m.Cancel]),
     "status": (STATUS, [m.EngineStatus, m.AllocatorStatus]),
-    "loading": (LOADING, [m.EngineLoading]),
+    "hosts": (HOSTS, [h.HostStatus]),
+    "host": (host("{id}"), [h.LoadRequest, h.UnloadRequest]),
     "machine": (machine("{id}"), [m.CoreClaim]),
     "cards": (cards("{id}"), [m.CardPiece]),
     "stalls": (STALLS, [m.StallReport]),

@@ -9,7 +9,8 @@ from enum import IntEnum
 
 from msgspec import Struct
 
-from bellpull_schemas.messages import Failure, Logprob, Lookups, Sampling
+from bellpull_schemas.messages import Failure, Logprob, Lookups
+from bellpull_schemas.sampling import Sampling
 
 # In `Window.tokens`: the token that an earlier window sampled for this sequence and position. With
 # it, a window can be submitted before the result of the one before it has come back.
@@ -36,6 +37,7 @@ class NewSequence(Struct, array_like=True):
     # one's settings, and its `tokens` leave the prompt out.
     sampling: Sampling | None
     choice: int = 0  # which of its request's `n` replies it is; a part of the seed
+    adapters: list[tuple[int, float]] = []  # the number of each, and its scale
 
 
 class TableEdit(Struct, array_like=True):
@@ -71,15 +73,22 @@ class Export(Struct, array_like=True, gc=False):
 
 
 class Span(Struct, array_like=True, gc=False):
-    """Rows that are consecutive tokens of one sequence. They follow those of the span before."""
+    """Rows that are consecutive tokens of one sequence. They follow those of the span before.
+
+    For an encoder a span is a whole text, from position 0, and its sequence needs no pages.
+    """
 
     sequence: int
     position: int  # of its first row
     rows: int
+    second_text: int = 0  # in a pair of texts, the position at which the second begins
 
 
 class Output(Struct, array_like=True, gc=False):
-    """A token to sample from a row's logits. The replies to one prompt share its last row."""
+    """A token to sample from a row's logits. The replies to one prompt share its last row.
+
+    A model that pools makes a vector instead, from this row and those before it in its span.
+    """
 
     sequence: int
     row: int
@@ -159,7 +168,8 @@ class WindowResult(Struct, omit_defaults=True):
     id: int
     tokens: list[int] = []  # one for each output
     logprobs: dict[int, Logprob] = {}  # by output, where the sequence's sampling asks for them
-    # float32. With `keep_logits`, each output's logits. From an encoder, one entry with all rows.
+    # float32. With `keep_logits`, each output's logits. From a model that samples nothing, one
+    # entry: a vector for each output if it pools, and else all its rows.
     vectors: list[bytes] = []
     timings: list[StageTiming] = []  # one for each stage
     links: list[Link] = []  # if some stages are in other processes

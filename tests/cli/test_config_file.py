@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,10 +11,10 @@ from bellpull.cli import main, options
 from bellpull.cli.config_file import FILE_FLAGS
 from bellpull.cli.gateway_settings import settings_from
 from bellpull.cli.llama_flags import from_llama_server
-from bellpull.engine.loading.settings import EngineSettings
+from bellpull.cli.model_flags import named_models
 from bellpull.errors import SetupError
 from testing.api import Api, C
-from testing.processes import ROOT
+from tests.e2e.test_examples import blocks
 
 
 @pytest.fixture
@@ -89,24 +88,62 @@ def test_defaults_for_requests_are_overridden_field_by_field(parse):
 def test_paths_are_taken_from_the_files_folder(parse, tmp_path):
     (tmp_path / "m.gguf").touch()
     found = parse('model = "m.gguf"\nmodel-draft = "a/b"\napi-key-file = "keys"\nnats-ca = "~/ca"')
-    assert (found.engine.model, found.engine.model_draft) == (str(tmp_path / "m.gguf"), "a/b")
+    assert (found.engine.models, found.engine.model_draft) == ([str(tmp_path / "m.gguf")], "a/b")
     assert found.gateway.api_key_file == tmp_path / "keys"
     assert found.common.nats_ca == Path.home() / "ca"
 
 
 def test_every_flag_that_takes_a_file_is_treated_as_one():
-    groups = (EngineSettings, options.GatewayFlags, options.CommonFlags)
+    groups = (options.EngineFlags, options.GatewayFlags, options.CommonFlags)
     fields = [field for group in groups for field in dataclasses.fields(group)]
     paths = {f.name.replace("_", "-") for f in fields if f.type == Path | None}
-    # --cache-dir is taken as text, since an empty Path would be the current folder.
-    assert {*paths, "cache-dir"} == {*FILE_FLAGS, "config"}
+    # Two are taken as text, since an empty Path would be the current folder.
+    assert {*paths, "cache-dir", "lora"} == {*FILE_FLAGS, "config"}
 
 
 def test_one_file_serves_every_service(parse):
     text = 'nats = "host"\nmodel = "m"\nport = 9\nmax-queue = 3'
-    assert parse(text, command="engine").engine.model == "m"
+    assert parse(text, command="engine").engine.models == ["m"]
     assert parse(text, command="gateway").gateway.port == 9
     assert parse(text, command="allocator").allocator.max_queue == 3
+
+
+def test_a_models_table_wins_over_the_flags_that_all_models_share(parse, tmp_path):
+    text = """
+        [models.chat]
+        model = "a/b"
+        batch = 2
+        lora = ["terse"]
+        default = { temperature = 0.1 }
+        [models."c/d"]
+        on_demand = true
+    """
+    found = parse(text, "-m", "c/d", "--batch", "8", "--top-k", "3")
+    other, chat = named_models(found.engine)
+    assert (chat.name, chat.settings.model, chat.settings.batch) == ("chat", "a/b", 2)
+    assert list(chat.settings.lora) == [str(tmp_path / "terse")]
+    assert (other.name, other.settings.batch, other.settings.lora) == ("c/d", 8, None)
+    assert (chat.is_pinned, other.is_pinned) == (True, False)
+    defaults_for = settings_from(found.gateway, True).defaults_for
+    assert (defaults_for("chat"), defaults_for("c/d")) == (
+        {"top_k": 3, "temperature": 0.1},
+        {"top_k": 3},
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "words", "cause"),
+    [
+        ("", "-m a/b -m c/d --alias x", "--alias is for one model"),
+        ("", "-m a/b -m c/d --lora x", "--lora is for one model"),
+        ("", "-m a/b -m a/b", "two models would be served as 'a/b'"),
+        ("[models.typo]\nbatch = 1", "-m a/b", "'typo', which is not served"),
+        ("", "", "name a model with -m"),
+    ],
+)
+def test_flags_that_do_not_say_which_model_they_mean_are_refused(parse, text, words, cause):
+    with pytest.raises(SetupError, match=cause):
+        named_models(parse(text, *words.split()).engine)
 
 
 @pytest.mark.parametrize(
@@ -123,6 +160,12 @@ def test_one_file_serves_every_service(parse):
         ("webui = 'perhaps'", "'webui' is wrong"),
         ("host = {a = 1}", "not a table"),
         ("batch = 1\nparallel = 2", "--batch a second time"),
+        ("[models.a]\nport = 1", r"under .models.\"a\"., 'port' cannot be set for one model"),
+        ("[models.a]\nalias = 'b'", "the table's name"),
+        ("[models.a]\nbatch = 0", "'batch' is wrong"),
+        ("[models.a]\non-demand = 1", "true or false"),
+        ("models = ['a']", "give each a table"),
+        ("[[model]]\nbatch = 1", r"is written .models.NAME"),
         ("model: a/b", "is not TOML.*line 1"),
         ("batch = " + "[" * 5000, "is not TOML"),
         ("#" * (2 << 20), "over 1 MiB"),
@@ -141,8 +184,14 @@ def test_an_empty_key_does_not_leave_the_server_open(parse, empty):
 
 
 def test_the_manuals_example_is_read(parse):
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs/configuration.md").read_text(), re.S)[1]
+    (example,) = blocks("configuration.md", "toml")
     assert parse(example).engine.batch == 8
+
+
+def test_the_manuals_example_of_several_models_is_read(parse):
+    (example,) = blocks("several-models.md", "toml")
+    found = {model.name: model.is_pinned for model in named_models(parse(example).engine)}
+    assert found == {"chat": True, "search": False}
 
 
 def test_a_server_and_inspect_take_it(processes, tiny, tmp_path):

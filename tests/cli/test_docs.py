@@ -10,9 +10,17 @@ from bellpull.cli.llama_flags import translate
 from bellpull.cli.main import app
 from bellpull.errors import SetupError
 from bellpull.gateway import request
-from bellpull.gateway.http import body, chat_body, connections, generation_body, samplers
-from bellpull.gateway.http.app import make_app
-from bellpull.gateway.prompt import template
+from bellpull.gateway.http import (
+    body,
+    chat_body,
+    connections,
+    generation_body,
+    reply_rules,
+    samplers,
+)
+from bellpull.gateway.http.llama import infill
+from bellpull.gateway.http.vectors import exchange
+from bellpull.gateway.prompt import template, texts
 from bellpull.gateway.prompt.grammars import checker
 from bellpull.gateway.prompt.images import loading, sources, tiles
 from bellpull.gateway.service import Gateway
@@ -22,6 +30,7 @@ from bellpull.telemetry.stalls import Cause
 from bellpull.telemetry.tracing import Tracing
 from testing.api import Api
 from testing.processes import ROOT
+from tests.support.stack import routes_of
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMANDS = typer.main.get_command(app).commands
@@ -126,10 +135,11 @@ def test_llama_servers_flags_are_taken_as_its_table_says():
 
 async def test_the_tables_of_routes_have_every_route():
     rows = table_rows("api.md", "API") + table_rows("pages.md", "How the pages are made")
-    documented = {path for row in rows for path in re.findall(r"/[\w/-]+", row[0])}
+    documented = {path for row in rows for path in re.findall(r"/[\w./-]+", row[0])}
     gateway = Gateway(MemoryBus(), Tracing("gateway"), GatewaySettings())
-    real = {re.sub("{.*}", "NAME", path) for path in make_app(gateway).openapi()["paths"]}
+    real = {re.sub("{.*}", "NAME", path) for _, path in routes_of(gateway)}
     gateway.close()
+    documented |= {"/", "/monitor", "/web/NAME", "/favicon.ico"}  # the pages and their files
     assert real == documented | {path.removeprefix("/v1") for path in documented}
 
 
@@ -171,6 +181,13 @@ LIMITS = {
     "Body": (body.MAX_BODY_BYTES / 2**20, body.MAX_IMAGE_BODY_BYTES / 2**20, json_text.MAX_DEPTH),
     "JSON in a body": (*json_text.MAX_COUNTS.values(), json_text.MAX_DIGITS),
     "Sequences in a request": (generation_body.MAX_SEQUENCES,),
+    "Texts to embed": (exchange.MAX_TEXTS, texts.MAX_TOKENS / 2**20, exchange.MAX_FLOATS / 2**20),
+    "`stop_token_ids`": (
+        reply_rules.MAX_STOP_TOKENS,
+        reply_rules.MAX_BAD_WORDS,
+        reply_rules.MAX_BAD_WORD_CHARACTERS,
+    ),
+    "Files in `input_extra`": (infill.MAX_SNIPPETS,),
     "Messages": (chat_body.MAX_MESSAGES,),
     "`guided_choice`": (generation_body.MAX_CHOICES,),
     "Tools": (chat_body.MAX_TOOLS,),

@@ -33,6 +33,8 @@ VALUES = {"-l": "5+1", "--logit-bias": "5+1", "-hff": "a-Q8_0.gguf", "--hf-file"
         ("-ctk q8_0 --top_p 0.9", "--cache-type q8_0 --default top_p=0.9"),
         ("--kv-unified-per-slot 64 --ctx_size=512", "--ctx-size 512 --ctx-size 64"),
         ("--reasoning-budget 0 -rea auto", "--default reasoning_effort=none"),
+        ("--reasoning-budget 99", "--default reasoning_budget=99"),
+        ("--embeddings --reranking --lora a --models-max 2", "--lora a --models-max 2"),
         ("-rea true --temp -1", "--default reasoning_effort=on --default temperature=0"),
         ("-l 5+1 -l 6-inf", "--default logit_bias=[[5, 1.0], [6, false]]"),
         ("--cors-origins localhost", "--allow-origin localhost"),
@@ -46,17 +48,13 @@ def test_its_flags_become_ours(theirs, ours):
 @pytest.mark.parametrize(
     ("theirs", "cause"),
     [
-        ("--lora a", "no LoRA"),
-        ("--embeddings", "no embeddings"),
-        ("--reranking", "no reranking"),
-        ("--spm-infill", "no infill"),
-        ("--models-max 2", "one model"),
+        ("--lora-scaled a", "give --lora"),
+        ("--spm-infill", "the model's markers"),
+        ("--models-preset a.ini", "a table in --config"),
         ("--mirostat 2", "not supported"),
         ("--temp", "needs a value"),
-        ("--reasoning-budget 99", "no budget"),
         ("-l pear", "15043"),
         ("-ctx 512", "is no flag"),
-        *((both, "more than once") for both in ("-m a --model=b", "-m a -hf b/c")),
     ],
 )
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(theirs, cause):

@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from bellpull import _core, _testing
-from bellpull_schemas.messages import Breakers, Sampling
+from bellpull_schemas.sampling import Breakers, Sampling
 from bellpull_schemas.window import (
     NO_TOKEN,
     SAMPLED,

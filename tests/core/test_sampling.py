@@ -9,7 +9,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from bellpull import _core
-from bellpull_schemas.messages import Breakers, Sampling
+from bellpull_schemas.sampling import Breakers, Sampling
 from testing.core import Core, add_output, add_span, log_softmax, new_window
 from tests.support.samplers import LLAMA_ORDER, USUAL_ORDER, dry_penalties, probabilities, softmax
 

@@ -122,12 +122,14 @@ Masks masks_for(const Window& window) {
 
 std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int threads,
                      int expert_slots) {
+  const auto share = std::make_shared<std::atomic<float>>(1.0F);
   std::vector<StageSpec> stages;
   for (size_t stage = 1; stage < bounds.size(); ++stage) {
-    auto make = [&spec, threads, expert_slots, first = bounds[stage - 1], end = bounds[stage]] {
-      return std::make_unique<ModelStage>(cpu::make_backend(cpu::instruction_sets()[0], threads),
-                                          spec, first, end, Pools{2 * kPages, 2 * kPages, 2},
-                                          expert_slots, [](const TensorSource&) {});
+    auto make = [&spec, threads, share, expert_slots, first = bounds[stage - 1],
+                 end = bounds[stage]] {
+      return std::make_unique<ModelStage>(
+          cpu::make_backend(cpu::instruction_sets()[0], threads, share), spec, first, end,
+          Pools{2 * kPages, 2 * kPages, 2}, expert_slots, [](const TensorSource&) {});
     };
     stages.push_back({make, {}});
   }
@@ -142,7 +144,7 @@ std::vector<int> run(const ModelSpec& spec, const std::vector<int>& bounds, int 
   while (std::ssize(tokens) < kPromptChunks + kDecodeSteps) {
     pollfd readable{pipeline.fd(), POLLIN, 0};
     poll(&readable, 1, -1);
-    ThreadPool::use_share(static_cast<float>(3 - (tokens.size() / 4 % 3)) / 3);
+    *share = static_cast<float>(3 - (tokens.size() / 4 % 3)) / 3;
     for (const WindowPtr& window : pipeline.collect()) {
       if (!window->error.empty() || window->timings.back().finished == 0) return {};
       for (const Span& span : window->spans) {

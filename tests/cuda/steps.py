@@ -28,7 +28,7 @@ class Steps(Core):
         spec = _core.ModelSpec(widths, 1, caches, entry, [layer], exit_, last, not samples)
         pools = _core.Pools(PAGES, PAGES, 2, _core.CacheType[cache_type])
         stage = _core.StageSpec.model(
-            device.backend(2), spec, 0, 1, pools, slots, [], _core.Loading()
+            device.backend(2, _core.ThreadShare()), spec, 0, 1, pools, slots, [], _core.Loading()
         )
         self.pipeline, self._width = _core.Pipeline([stage]), widths[-1]
         assert self.pipeline.wait_ready(120)

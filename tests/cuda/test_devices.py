@@ -14,7 +14,7 @@ from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.plan import plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import Sampling
+from bellpull_schemas.sampling import Sampling
 from testing.api import Api, C, text_of
 from testing.core import Core, add_output, add_span, new_window
 from tests.cuda.steps import CPU

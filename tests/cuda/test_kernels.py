@@ -27,7 +27,7 @@ def test_matmuls_and_embeddings_of_every_type(gpu, tmp_path, kind):
     matmul = Steps(gpu, [1280, 70], [_core.Matmul(0, [matrix], [1], False)])
     assert relative_error(matmul(rows) - bias, rows @ weights.T) < ROUNDING
     table = core_source(write_matrix(tmp_path / "t", kind, 70, 1280)[0], kind)
-    embed = Steps(gpu, [1, 1280], [_core.Embed(table, 3.0, 1)])
+    embed = Steps(gpu, [1, 1280], [_core.Embed(table, 3.0, 1, _core.EmbedBy.TOKEN)])
     tokens = [0, 9, 18, 27, 36, 69]
     assert relative_error(embed(normal(6, 1), tokens=tokens), 3 * weights[tokens]) < ROUNDING
 
@@ -103,7 +103,10 @@ def test_an_encoders_rows_are_folded_and_take_the_place_of_tokens(gpu, tmp_path)
     assert np.array_equal(Steps(gpu, [32, 96], [_core.Reshape(0, 1)])(rows), rows.reshape(2, 96))
     tensor, table = write_matrix(tmp_path / "table", "F16", 8, 32)
     matrix, weights = linear(tmp_path / "w", "F16", 5, 32)
-    entry = [_core.Embed(core_source(tensor, "F16"), 1.0, 0), _core.InputEmbeddings(0)]
+    entry = [
+        _core.Embed(core_source(tensor, "F16"), 1.0, 0, _core.EmbedBy.TOKEN),
+        _core.InputEmbeddings(0),
+    ]
     steps = Steps(gpu, [32, 5], [_core.Matmul(0, [matrix], [1], False)], entry=entry)
     window = new_window(embeddings=[Embeddings(1, rows[:2].tobytes())])
     found = floats_of(steps.run(add_span(window, [7, 6, 5, 4], 0, [0]))).reshape(4, 5)

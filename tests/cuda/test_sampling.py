@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bellpull_schemas.messages import Sampling
+from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import (
     Masks,
 )

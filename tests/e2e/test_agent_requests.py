@@ -77,7 +77,12 @@ async def test_a_tool_is_chosen_with_its_namespace(tiny, choice):
 async def shown(tiny, monkeypatch):
     """The prompt that a request makes, on a model that takes no images."""
     prompts, encode = [], chat.encode
-    monkeypatch.setattr(chat, "encode", lambda m, parts: prompts.extend(parts) or encode(m, parts))
+
+    def spy(model, parts, *more):
+        prompts.extend(parts)
+        return encode(model, parts, *more)
+
+    monkeypatch.setattr(chat, "encode", spy)
     async with stack(tiny) as client:
 
         async def prompt(path, **body):

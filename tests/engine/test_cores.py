@@ -8,7 +8,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bellpull import _core
 from bellpull.bus.memory import MemoryBus
 from bellpull.engine.core_sharing import SILENCE_TICKS, CoreSharing, Threads, divide
 from bellpull_schemas.messages import CoreClaim
@@ -68,12 +67,9 @@ async def test_an_engine_has_every_core_again_when_its_neighbour_rests_or_dies()
 def test_no_share_of_the_threads_changes_a_bit(tiny):
     core, tokens = Core(tiny, threads=4, quantize="q8_0"), list(range(2, 60))
     whole = core.logits(tokens, [50, 7, 1])
-    try:
-        for share in (0.75, 0.01, 0.5):
-            _core.use_share_of_threads(share)
-            assert np.array_equal(core.logits(tokens, [50, 7, 1]), whole)
-    finally:
-        _core.use_share_of_threads(1)
+    for share in (0.75, 0.01, 0.5):
+        core.share.set(share)
+        assert np.array_equal(core.logits(tokens, [50, 7, 1]), whole)
 
 
 def test_two_real_engines_leave_threads_asleep_only_while_both_have_work(processes, smol_gguf):

@@ -79,7 +79,7 @@ def test_a_broken_file_gets_one_line_that_names_the_cause(whole, folder, spoil, 
     [
         ({"metadata": {"general.architecture": "mamba"}}, "architecture 'mamba'"),
         ({"metadata": {"tokenizer.ggml.pre": "novel"}}, "pre-tokenizer 'novel'"),
-        ({"metadata": {"tokenizer.ggml.model": "t5"}}, "'t5' tokenizer"),
+        ({"metadata": {"tokenizer.ggml.model": "rwkv"}}, "'rwkv' tokenizer"),
         ({"metadata": {"llama.rope.scaling.type": "longrope"}}, "'longrope'"),
         ({"metadata": {"llama.feed_forward_length": 64}}, "has the shape"),
         ({"tensors": {"blk.0.attn_novel.weight": np.zeros(256, "f4")}}, "blk.0.attn_novel.weight"),
@@ -92,7 +92,7 @@ def test_what_is_not_supported_is_refused_by_name(tiny, tmp_path, options, cause
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "bert"}, "architecture 'bert'"),
+        ({"model_type": "mpnet"}, "architecture 'mpnet'"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"num_hidden_layers": 5}, "lacks the tensor model.layers.4"),
         ({"num_hidden_layers": 3}, "model.layers.3"),

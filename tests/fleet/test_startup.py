@@ -7,7 +7,8 @@ import pytest
 
 from bellpull.bus.memory import MemoryBus
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.loading.startup import announced
+from bellpull.engine.host.service import Host
+from bellpull.engine.host.source import ModelSource
 from bellpull.errors import SetupError
 from bellpull.gateway.http.app import make_app
 from bellpull.gateway.service import Gateway
@@ -38,12 +39,14 @@ def test_only_an_engine_that_may_yet_succeed_is_called_loading():
 
         async def code_while_loading(model, seconds):
             loading = asyncio.Future()
-            engine = asyncio.create_task(announced(bus, model, loading))
+            host = Host(bus, shared_tracing(), [ModelSource(model, lambda *_: loading)])
+            running = asyncio.create_task(host.run())
             await asyncio.sleep(seconds)
             code = gateway.catalog.why_no_model().code
             loading.set_exception(SetupError("no such model"))
             with pytest.raises(SetupError):
-                await engine
+                await running
+            host.close()
             return code
 
         assert gateway.catalog.why_no_model().code == "no_engine"

@@ -4,7 +4,7 @@ import pytest
 
 from bellpull.gateway.http.generation_body import UNSUPPORTED
 from bellpull.gateway.http.samplers import LLAMA_ORDER, SamplerFields
-from testing.api import H, user
+from testing.api import C, H, user
 from tests.support.stack import stack
 from tests.support.templates import TEMPLATES
 
@@ -68,6 +68,28 @@ COMPLETION = {
     "top_n_sigma": 1,
     "structured_outputs": {"choice": ["a"]},
 }
+RULES = {
+    "prompt": "a",
+    "stop_token_ids": [5],
+    "min_tokens": 1,
+    "bad_words": ["a"],
+    "truncate_prompt_tokens": 1,
+    "prompt_logprobs": 1,
+    "suffix": "",
+    "lora": [{"id": 0, "scale": 0}],
+}
+OLLAMA = {
+    "messages": [
+        {"role": "assistant", "thinking": "a", "tool_calls": [{"function": CALL}]},
+        {"role": "tool", "tool_name": "f", "content": "a", "images": []},
+    ],
+    "options": {"stop": ["a"], "seed": 1, "num_ctx": 1},
+    "format": "json",
+    "think": True,
+    "keep_alive": "5m",
+    "stream": False,
+}
+VECTORS = {"truncate": True, "truncate_prompt_tokens": 8, "prompt_name": None}
 ODD = (None, True, -1, 2.5, 10**30, "", "<|end|> {", [], [[]], {}, {"type": {}})
 
 
@@ -81,6 +103,15 @@ def variants(value):
             yield from ([*value[:at], changed, *value[at + 1 :]] for changed in variants(inner))
 
 
+async def try_every_shape(client, path, body, fixed):
+    statuses = set()
+    for changed in list(variants(body))[len(ODD) :]:
+        response = await client.post(path, json={**changed, **fixed})
+        assert response.status_code in (200, 400), (changed, response.text)
+        statuses.add(response.status_code)
+    assert statuses == {200, 400}
+
+
 @pytest.mark.parametrize(
     ("path", "body", "markup", "fixed"),
     [
@@ -90,19 +121,38 @@ def variants(value):
         ("/v1/messages", MESSAGES, "generic", {}),
         ("/v1/responses", RESPONSES, "Mistral", {}),
         ("/completion", COMPLETION, "generic", {}),
+        (C, RULES, "generic", {}),
+        ("/api/chat", OLLAMA, "Qwen XML", {}),
+        (
+            "/api/generate",
+            {"prompt": "a", "system": "a", "raw": False, "images": []},
+            "generic",
+            {},
+        ),
         ("/tokenize", {"content": ["a", 5], "with_pieces": True}, "generic", {}),
         ("/detokenize", {"tokens": [5]}, "generic", {}),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 async def test_a_field_of_any_shape(tiny, path, body, markup, fixed):
-    statuses = set()
     async with stack(tiny, chat_template=TEMPLATES[markup]) as client:
-        for changed in list(variants(body))[len(ODD) :]:
-            response = await client.post(path, json={**changed, **fixed, "max_tokens": 1})
-            assert response.status_code in (200, 400), (changed, response.text)
-            statuses.add(response.status_code)
-    assert statuses == {200, 400}
+        await try_every_shape(client, path, body, fixed | {"max_tokens": 1})
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/embeddings", {"input": ["a", [101, 102]], "dimensions": 2, **VECTORS}),
+        ("/embedding", {"content": [["a", 5]], "embd_normalize": 0}),
+        ("/api/embeddings", {"prompt": "a"}),
+        ("/rerank", {"query": "a", "documents": [{"text": "a"}], "top_n": 1, **VECTORS}),
+        ("/rerank", {"query": "a", "texts": ["a"], "max_tokens_per_doc": 1}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_a_field_of_any_shape_in_a_request_for_vectors(minilm, ms_marco, path, body):
+    async with stack(ms_marco if "query" in body else minilm) as client:
+        await try_every_shape(client, path, body, {})
 
 
 def test_no_sampler_is_both_offered_and_listed_as_unsupported():

@@ -121,14 +121,12 @@ async def test_another_protocol_is_told_what_is_spoken_here(wire, sent, cause):
         ("POST /v1/chat", 404, "try POST /v1/chat/completions"),
         ("POST /v1/v1/messages", 404, "take it off the base URL"),
         ("GET /monitor", 404, "--no-webui"),
-        *((f"POST {path}", 501, "no embeddings") for path in ("/v1/embeddings", "/embedding")),
-        ("POST /v2/rerank", 501, "no reranking"),
-        ("POST /infill", 501, "no infill"),
-        ("GET /lora-adapters", 501, "no LoRA"),
-        *((a, 501, "load models") for a in ("POST /models/load", "GET /models/sse")),
+        ("POST /classify", 501, "/v1/rerank"),
+        ("POST /lora-adapters", 501, "each request picks its own"),
+        *((a, 501, "bellpull pull") for a in ("POST /models", "GET /models/sse")),
         ("POST /props", 501, "cannot be changed"),
         ("POST /slots/0?action=save", 501, "save, restore or erase"),
-        ("GET /api/tags", 501, "Ollama's API"),
+        ("POST /api/create", 501, "changes no models"),
         ("GET /v1/responses/resp_1", 501, "stores nothing"),
     ],
 )
@@ -141,7 +139,7 @@ async def test_a_request_with_no_route_is_told_why(tiny, asked, status, cause):
 
 async def test_the_sdk_does_not_retry_an_absent_feature(wire, caplog):
     async with openai.AsyncOpenAI(base_url=f"{wire.url}/v1", api_key="a") as client:
-        with pytest.raises(openai.APIStatusError, match="no embeddings"):
+        with pytest.raises(openai.APIStatusError, match="no model here embeds"):
             await client.embeddings.create(model="m", input="a")
     assert caplog.text.count("status=501") == 1
 

@@ -12,7 +12,7 @@ from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.spares import KEPT_S, MAX_PROMPTS
 from bellpull.telemetry import tracing
-from bellpull_schemas.messages import Sampling
+from bellpull_schemas.sampling import Sampling
 from testing.api import H, user
 from tests.support.simulation import Node, World, shared_tracing, simulate
 from tests.support.stack import stack, until

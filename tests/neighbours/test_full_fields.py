@@ -16,13 +16,18 @@ from bellpull.gateway.http.app import make_app
 from bellpull.gateway.http.body import MEMORY_PER_BYTE, MEMORY_PER_SIGN
 from bellpull.gateway.http.llama import routes as llama
 from bellpull.gateway.http.llama import tokenizing
+from bellpull.gateway.http.llama.infill import InfillBody
+from bellpull.gateway.http.ollama.generation import OllamaChatBody, OllamaGenerateBody
 from bellpull.gateway.http.openai import responses
 from bellpull.gateway.http.openai import routes as openai
 from bellpull.gateway.http.pages import routes as pages
+from bellpull.gateway.http.vectors import exchange
+from bellpull.gateway.http.vectors.embeddings import EmbeddingsBody
+from bellpull.gateway.http.vectors.rerank import RerankBody
 from bellpull.gateway.prompt.grammars.compile import MAX_CHARACTERS
 from bellpull.gateway.text import json_text
 from testing.api import C, H, user
-from tests.support.stack import stack
+from tests.support.stack import routes_of, stack
 
 SIZE = 140_000  # bytes, which is large to the gateway
 TEXT = {"type": "text", "text": "a"}
@@ -80,7 +85,20 @@ BODIES = [
     ("/tokenize", {"content": ["a", 5], "with_pieces": True}),
     ("/detokenize", {"tokens": [5]}),
     ("/pages/render", {"texts": ["a"]}),
+    (
+        C,
+        {"prompt": "a", "bad_words": ["a"], "stop_token_ids": [5], "lora": [{"id": 0, "scale": 0}]},
+    ),
+    ("/infill", {"input_prefix": "a", "input_suffix": "a", "input_extra": [{"text": "a"}]}),
+    ("/api/chat", {"messages": user("a"), "options": {"stop": ["a"]}}),
+    ("/api/generate", {"prompt": "a", "suffix": "a"}),
+    ("/v1/embeddings", {"input": ["a"], "truncate": True}),
+    ("/embedding", {"content": [["a", 5]]}),
+    ("/v1/rerank", {"query": "a", "documents": [{"text": "a"}], "return_documents": True}),
 ]
+# They read one of the bodies above, or only a name.
+ALIKE = {"/embed", "/api/embed", "/api/embeddings", "/reranking", "/v2/rerank"}
+ALIKE |= {"/api/show", "/api/pull", "/models/load", "/models/unload"}
 
 
 def repeated(item):
@@ -103,9 +121,9 @@ def filled(value):
 
 async def test_every_route_with_a_body_is_tried(tiny):
     async with stack(tiny) as client:
-        routes = make_app(client.gateway).openapi()["paths"]
-    posts = {path.removeprefix("/v1") for path, methods in routes.items() if "post" in methods}
-    assert posts == {path.removeprefix("/v1") for path, _ in BODIES}
+        routes = routes_of(client.gateway)
+    posts = {path.removeprefix("/v1") for method, path in routes if method == "POST"}
+    assert posts == {path.removeprefix("/v1") for path, _ in BODIES} | ALIKE
 
 
 def lists_in(schema):
@@ -125,7 +143,8 @@ def lists_in(schema):
             anthropic.MessagesBody,
             responses.ResponsesBody,
         ),
-        *(llama.LlamaCompletionBody, tokenizing._Detokenize, pages._Texts),
+        *(llama.LlamaCompletionBody, tokenizing.DetokenizeBody, pages._Texts),
+        *(InfillBody, OllamaChatBody, OllamaGenerateBody, EmbeddingsBody, RerankBody),
     ],
 )
 def test_every_list_stops_at_its_first_wrong_item(kind):
@@ -135,7 +154,10 @@ def test_every_list_stops_at_its_first_wrong_item(kind):
 
 
 @pytest.mark.parametrize(("path", "body"), BODIES, ids=[path for path, _ in BODIES])
-async def test_a_full_field_takes_no_more_than_it_is_charged(tiny, path, body, monkeypatch):
+async def test_a_full_field_takes_no_more_than_it_is_charged(
+    coder, minilm, ms_marco, path, body, monkeypatch
+):
+    model = minilm if "embed" in path else ms_marco if "rerank" in path else coder
     scale = (8 << 20) // SIZE
     monkeypatch.setattr(
         json_text, "MAX_COUNTS", {k: n // scale for k, n in json_text.MAX_COUNTS.items()}
@@ -143,7 +165,8 @@ async def test_a_full_field_takes_no_more_than_it_is_charged(tiny, path, body, m
     monkeypatch.setattr("bellpull.gateway.text.chunks.CHUNK", 4096)
     monkeypatch.setitem(MAX_CHARACTERS, "schema", MAX_CHARACTERS["schema"] // scale)
     monkeypatch.setattr(tokenizing, "PART_TOKENS", 1024)
-    async with stack(tiny) as client:
+    monkeypatch.setattr(exchange, "MAX_TEXTS", exchange.MAX_TEXTS // scale)
+    async with stack(model) as client:
         assert (await client.post(path, json={**body, "max_tokens": 1})).status_code == 200
         app = make_app(client.gateway)
         for changed in filled(body):

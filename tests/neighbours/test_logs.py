@@ -20,7 +20,7 @@ FAILURES = [
     (C, {"prompt": SECRET * 2000}, 400, "shorten it"),
     (C, {"prompt": "a", "regex": f"({SECRET}"}, 400, "invalid_grammar in regex"),
     (C, {"prompt": "a", "documents": [SECRET]}, 400, "unsupported_parameter in documents"),
-    (C, {"prompt": "a", "return_token_ids": True}, 400, "in return_token_ids"),
+    (C, {"prompt": "a", "use_beam_search": True}, 400, "in use_beam_search"),
     (H, {"messages": user([{"type": SECRET}])}, 400, "in messages"),
     (H, {"messages": user(SECRET)}, 400, "chat template failed"),
     ("/v1/messages/count_tokens", {"messages": SECRET}, 400, "in messages"),

@@ -30,6 +30,13 @@ def cached_folder(name, write):
     return folder
 
 
+def downloaded(repo):
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "model*.safetensors", "vocab.txt", "*.model"]
+    return Path(snapshot_download(repo, allow_patterns=wanted, ignore_patterns="onnx/*"))
+
+
 def cmake_build(name, target, **settings):
     """The build folder, after compiling what has changed."""
     folder = BUILD / name

@@ -18,6 +18,7 @@ from bellpull.engine.service import Engine
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.pages import short_chain
+from bellpull_schemas.sampling import Sampling
 from tests.support.simulation import Node, shared_card, shared_tracing, warmed_up
 
 
@@ -60,7 +61,7 @@ class Caller:
     ):
         submit = m.Submit(
             *("caller", f"r{self._attempts}", *self._model, tenant, prompt),
-            *(short_chain(tenant, prompt, images), tokens, m.Sampling(**sampling), []),
+            *(short_chain(tenant, prompt, images), tokens, Sampling(**sampling), []),
             spare=spare,
             images=list(images),
             owner=tenant,

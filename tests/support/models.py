@@ -75,6 +75,16 @@ def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **chan
     return folder
 
 
+def add_tokens(folder, names, special=True, template=None):
+    """To a tiny model, which has rows for 41 more."""
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    (tokenizer.add_special_tokens if special else tokenizer.add_tokens)(list(names))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    if template:
+        (folder / "chat_template.jinja").write_text(template)
+    return tokenizer
+
+
 def write_shallow(source, folder, layers=4):
     model = AutoModelForCausalLM.from_pretrained(source, num_hidden_layers=layers)
     model.save_pretrained(folder)
@@ -97,7 +107,7 @@ def reference_logits(model, tokens):
         return model(torch.tensor([tokens])).logits[0].numpy()
 
 
-def _pair_order(name, rows, head_size):
+def pair_order(name, rows, head_size):
     """GGUF puts the two rows that RoPE turns together side by side."""
     order = np.arange(rows)
     if "q_proj" in name or "k_proj" in name:
@@ -114,8 +124,15 @@ def read_weights(path, folder):
     for name in load_file(folder / "model.safetensors"):
         tensor = stored[names.get_name(name, try_suffixes=(".weight",))]
         values = gguf.dequantize(tensor.data, tensor.tensor_type)
-        weights[name] = values[np.argsort(_pair_order(name, len(values), config.head_dim))]
+        weights[name] = values[np.argsort(pair_order(name, len(values), config.head_dim))]
     return weights
+
+
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def convert(folder, path, kinds, metadata=None, tensors=None, **writer_options):
@@ -151,14 +168,11 @@ def convert(folder, path, kinds, metadata=None, tensors=None, **writer_options):
     for index, (name, weight) in enumerate(load_file(folder / "model.safetensors").items()):
         values = weight.float().numpy()
         kind = gguf.GGMLQuantizationType[kinds[index % len(kinds)] if values.ndim == 2 else "F32"]
-        order = _pair_order(name, len(values), config.head_dim)
+        order = pair_order(name, len(values), config.head_dim)
         data = encode(values[order], kind.name, random)
         dequantised[name] = gguf.dequantize(data, kind)[np.argsort(order)]
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), data, raw_dtype=kind)
     for name, values in (tensors or {}).items():
         writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     return path, dequantised

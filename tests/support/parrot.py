@@ -18,6 +18,7 @@ from bellpull import _testing
 from bellpull.cli.main import run_services
 from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags
 from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.host.source import ModelSource
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
 from bellpull.gateway.http import generate
@@ -95,7 +96,7 @@ class Scripted:
 
 def serve(loaded, **gateway_flags):
     def add(process):
-        process.add_loaded_engine(loaded.name, asyncio.sleep(0, loaded))
+        process.add_host([ModelSource(loaded.name, lambda *_: asyncio.sleep(0, loaded))])
         process.add_allocator(AllocatorFlags())
         process.add_gateway(GatewayFlags(port=0, **gateway_flags), is_alone=True)
 

@@ -8,7 +8,8 @@ from bellpull.engine.kv_cache.pools import size_pools
 from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.messages import Attempt, Sampling, Submit
+from bellpull_schemas.messages import Attempt, Submit
+from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import NO_TOKEN, StageTiming, Window
 from tests.support.toy import EOS, ToyModel
 
@@ -23,7 +24,7 @@ def check_pools(scheduler):
         holdings[partial.pool] = map(partial.held_by, sequences)
     for pool, tables in holdings.items():
         assert Counter(page for table in tables for page in table) == pool.holders
-        assert sorted([*pool._free, *pool.holders, *pool._idle]) == list(range(pool._touched))
+        assert sorted([*pool._free, *pool.holders, *pool._idle]) == list(range(pool.touched))
     assert kv_cache.running == sum(s.is_running for s in sequences)
 
 

@@ -26,7 +26,7 @@ from bellpull.gateway.prompt.tokens import make_request
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway, GatewaySettings
 from bellpull.telemetry import tracing
-from bellpull_schemas.messages import Sampling
+from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import SAMPLED, Pool, StageTiming
 from testing.paced_model import paced_card
 from tests.support.toy import ENTRY_BYTES, EOS, ToyModel, solo

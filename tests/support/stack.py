@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 
 import httpx
+from fastapi.routing import iter_route_contexts
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.service import Allocator
@@ -23,6 +24,12 @@ async def until(look):
             await asyncio.sleep(0.01)
 
 
+def routes_of(gateway):
+    """Pairs of a method and a path, of those that /openapi.json leaves out too."""
+    routes = iter_route_contexts(make_app(gateway).routes)
+    return {(method, route.path_format) for route in routes for method in route.methods or ()}
+
+
 class Client(httpx.AsyncClient):
     def __init__(self, gateway):
         super().__init__(transport=httpx.ASGITransport(make_app(gateway)), base_url="http://test")
@@ -40,16 +47,16 @@ class Client(httpx.AsyncClient):
 
 
 @contextlib.asynccontextmanager
-async def stack(model, slots=8, **settings):
-    """`model` is a folder, or one that is loaded already."""
+async def stack(model, slots=8, flags=None, **settings):
+    """`model` is a folder, or one that is loaded already. `flags` are the engine's."""
     bus, tracing = MemoryBus(), shared_tracing()
     engine = Engine(bus, tracing)
     allocator = Allocator(bus, tracing, SlotPolicy.SPREAD, 256)
     gateway = Gateway(bus, tracing, GatewaySettings(is_alone=True, **settings))
     try:
         if not hasattr(model, "card"):
-            wanted = EngineSettings(str(model), batch=slots, threads=1, kv_tokens=8192, draft_max=0)
-            model = load(wanted, lambda share: None)
+            usual = {"batch": slots, "threads": 1, "kv_tokens": 8192, "draft_max": 0}
+            model = load(EngineSettings(str(model), **usual | (flags or {})), lambda share: None)
         engine.serve(model)
         await until(lambda: not gateway.problem())
         async with Client(gateway) as client:

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 #include <list>
+#include <map>
+#include <utility>
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/router.h"
@@ -14,15 +16,17 @@ namespace {
 
 class CpuBackend final : public Backend {
  public:
-  CpuBackend(const Kernels& kernels, int threads)
+  CpuBackend(const Kernels& kernels, int threads, ThreadShare share)
       : kernels_(kernels),
-        thread_pool_(threads),
+        thread_pool_(threads, std::move(share)),
         matmul_(kernels, thread_pool_),
         samplers_(thread_pool_.size()) {}
 
   std::unique_ptr<Matrix> load(const Linear& linear) override {
     auto matrix = std::make_unique<TiledMatrix>(arena_.take(bytes_of(linear)));
     matrix->fill(linear, thread_pool_);
+    for (const auto& low_rank : linear.adapters)
+      matrix->add_adapter(*low_rank, adapter_arenas_[low_rank->adapter]);
     return matrix;
   }
   std::unique_ptr<Matrix> make_slot(size_t bytes) override {
@@ -64,6 +68,7 @@ class CpuBackend final : public Backend {
   }
   std::vector<float> download(const RowBuffer& from) override {
     std::vector<float> to;
+    to.reserve(static_cast<size_t>(own(from).count()) * own(from).width());
     for (int row = 0; row < own(from).count(); ++row) {
       to.insert(to.end(), own(from).row(row), own(from).row(row) + own(from).width());
     }
@@ -84,6 +89,7 @@ class CpuBackend final : public Backend {
     window_ = &window;
     for (Attention& attention : attentions_) attention.begin(window);
   }
+  void set_adapters(std::span<const AdaptedRow> rows) override { matmul_.set_adapters(rows); }
 
   void embed(const Matrix& table, std::span<const int> tokens, float scale,
              RowBuffer& out) override {
@@ -127,16 +133,17 @@ class CpuBackend final : public Backend {
 
   void activate(const RowBuffer& gate, const RowBuffer* up, const Gating& gating,
                 RowBuffer& out) override {
-    const bool has_one_gate = own(gate).width() == 1;
+    const auto tiles = static_cast<int>(own(out).stride() / kTile);
     each_row(gate, out, [&](const float* gates, float* to, int row) {
-      std::array<float, kTile> same_gate{};
-      std::array<float, kTile> ones{};
-      same_gate.fill(gates[0]);
-      ones.fill(1);
-      for (int at = 0; at < own(out).width(); at += kTile) {
-        kernels_.gate(gating, has_one_gate ? same_gate.data() : gates + at,
-                      up == nullptr ? ones.data() : own(*up).row(row) + at, 1, to + at, 0);
+      const float* ups = up == nullptr ? nullptr : own(*up).row(row);
+      if (own(gate).width() > 1) {
+        kernels_.gate(gating, gates, ups, tiles, to, kTile);
+        return;
       }
+      std::array<float, kTile> same_gate{};
+      same_gate.fill(gates[0]);
+      for (int at = 0; at < own(out).width(); at += kTile)
+        kernels_.gate(gating, same_gate.data(), ups == nullptr ? ups : ups + at, 1, to + at, 0);
     });
   }
 
@@ -185,6 +192,7 @@ class CpuBackend final : public Backend {
   const Kernels& kernels_;
   ThreadPool thread_pool_;
   Arena arena_;
+  std::map<int, Arena> adapter_arenas_;  // so that each lies in the order of its use
   MatmulRunner matmul_;
   const Window* window_ = nullptr;
   std::list<Attention> attentions_;  // one for each shape of layer
@@ -193,8 +201,9 @@ class CpuBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads) {
-  return std::make_unique<CpuBackend>(kernels_for(instruction_set), threads);
+std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads,
+                                      ThreadShare share) {
+  return std::make_unique<CpuBackend>(kernels_for(instruction_set), threads, std::move(share));
 }
 
 }  // namespace bellpull::cpu

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "model/backend.h"
+#include "runtime/thread_pool.h"
 
 namespace bellpull::cpu {
 
@@ -14,6 +15,7 @@ struct Kernels;
 const Kernels& kernels_for(const std::string& instruction_set);
 
 // The calling thread becomes the first of the back end's threads.
-std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads);
+std::unique_ptr<Backend> make_backend(const std::string& instruction_set, int threads,
+                                      ThreadShare share);
 
 }  // namespace bellpull::cpu

@@ -6,6 +6,7 @@
 
 #include "backends/cpu/strip.h"
 #include "model/gating.h"
+#include "model/low_rank.h"
 #include "model/sizes.h"
 
 namespace bellpull::cpu {
@@ -69,11 +70,41 @@ struct DeltaRule {
   ptrdiff_t out_stride;
 };
 
+inline constexpr int kShrinkRows = 4;
+
+// out[row][0..rank) = A in[row], times the units and the row's scale. See LowRank for the codes.
+struct Shrink {
+  const uint8_t* codes;
+  bool is_int8;
+  int rank;
+  int columns;
+  const float* units;
+  int count;
+  const float* in[kShrinkRows];
+  float scales[kShrinkRows];
+  float* out;
+};
+
+// out[rows[i].row - first_row][0..32) += a strip of B times in[i][0..rank)
+struct Expand {
+  const uint8_t* codes;
+  bool is_int8;
+  int rank;
+  const float* in;
+  const AdaptedRow* rows;
+  int count;
+  int first_row;
+  float* out;
+  ptrdiff_t out_stride;
+};
+
 struct Kernels {
   int block_rows;  // how many input rows `matmul` takes through a strip at a time
   void (*quantize)(const Quantization& row);
   void (*matmul)(const StripMatmul& operands);
-  // out[row][0..32) = activation(gate[row], up[row]), of inputs that are 32 wide.
+  void (*shrink)(const Shrink& operands);
+  void (*expand)(const Expand& operands);
+  // out[row][0..32) = activation(gate[row], up[row]), of inputs that are 32 wide. A null `up` is 1.
   void (*gate)(const Gating& gating, const float* gate, const float* up, int rows, float* out,
                ptrdiff_t out_stride);
   // rms_norm, or with a `bias` layer_norm. `out` may be `in`.

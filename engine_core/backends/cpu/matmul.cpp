@@ -30,17 +30,19 @@ void matmul_with_factor(const Kernels& kernels, const StripMatmul& p, float fact
   }
 }
 
-void matmul_strip(const Kernels& kernels, const StripMatmul& p, const TiledMatrix& weights,
-                  int strip) {
+}  // namespace
+
+void MatmulRunner::run_strip(const StripMatmul& p, const TiledMatrix& weights, int strip,
+                             int first_row) const {
+  low_rank_.prefetch(weights, strip);
   if (weights.factor() == 1) {
-    kernels.matmul(p);
+    kernels_.matmul(p);
   } else {
-    matmul_with_factor(kernels, p, weights.factor());
+    matmul_with_factor(kernels_, p, weights.factor());
   }
   add_bias(p, weights.bias(), strip);
+  low_rank_.expand(weights, strip, first_row, p);
 }
-
-}  // namespace
 
 // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
 int MatmulRunner::block_rows(int rows) const {
@@ -105,24 +107,39 @@ void MatmulRunner::list_uses(int tiles, std::span<const int> picks) {
   first_uses_.push_back(static_cast<int>(uses_.size()));
 }
 
-void MatmulRunner::quantize(const HostRows& in, std::span<const int> picks) {
+void MatmulRunner::quantize_row(const HostRows& in, int index) const {
+  thread_local Scratch<float> scratch;
   const int tiles = in.width() / kTile;
-  ActivationBlock* blocks = blocks_.reserve(operand_rows_ * tiles);
-  Outliers* outliers = outliers_.reserve(operand_rows_);
-  list_uses(tiles, picks);
-  for_rows(thread_pool_, static_cast<int>(first_uses_.size()) - 1, [&](int index) {
-    thread_local Scratch<float> scratch;
-    const RowUse& first = uses_[first_uses_[index]];
-    ActivationBlock* made = blocks + first.first_block;
-    kernels_.quantize({first.layout, in.row(first.source), tiles, scratch.reserve(in.width()),
-                       outliers + first.at, made, first.stride});
-    for (int other = first_uses_[index] + 1; other < first_uses_[index + 1]; ++other) {
-      const RowUse& use = uses_[other];
-      outliers[use.at] = outliers[first.at];
-      for (ptrdiff_t tile = 0; tile < tiles; ++tile) {
-        blocks[use.first_block + (tile * use.stride)] = made[tile * first.stride];
-      }
+  ActivationBlock* blocks = blocks_.data();
+  Outliers* outliers = outliers_.data();
+  const RowUse& first = uses_[first_uses_[index]];
+  ActivationBlock* made = blocks + first.first_block;
+  kernels_.quantize({first.layout, in.row(first.source), tiles, scratch.reserve(in.width()),
+                     outliers + first.at, made, first.stride});
+  for (int other = first_uses_[index] + 1; other < first_uses_[index + 1]; ++other) {
+    const RowUse& use = uses_[other];
+    outliers[use.at] = outliers[first.at];
+    for (ptrdiff_t tile = 0; tile < tiles; ++tile) {
+      blocks[use.first_block + (tile * use.stride)] = made[tile * first.stride];
     }
+  }
+}
+
+// One job quantises the rows and takes them through the adapters' first products. Each task has a
+// share of both, so that the threads' ranges are even.
+void MatmulRunner::prepare_rows(const HostRows& in, std::span<const int> picks) {
+  const int tiles = in.width() / kTile;
+  blocks_.reserve(operand_rows_ * tiles);
+  outliers_.reserve(operand_rows_);
+  list_uses(tiles, picks);
+  const int64_t rows = std::ssize(first_uses_) - 1;
+  const int64_t shrinks = low_rank_.tasks();
+  const int64_t count = std::max(rows, shrinks);
+  for_rows(thread_pool_, static_cast<int>(count), [&](int index) {
+    if (const int64_t row = index * rows / count; row < (index + 1) * rows / count)
+      quantize_row(in, static_cast<int>(row));
+    if (const int64_t task = index * shrinks / count; task < (index + 1) * shrinks / count)
+      low_rank_.shrink(in, static_cast<int>(task));
   });
 }
 
@@ -174,7 +191,7 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   if (panel.job.up == nullptr) {
     p.next = next == nullptr ? p.strip : next;
     p.add = add;
-    matmul_strip(kernels_, p, *panel.job.weights, strip);
+    run_strip(p, *panel.job.weights, strip, panel.job.first);
     return;
   }
   alignas(64) float results[2][kMaxStripRows * kTile];
@@ -185,8 +202,8 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   gates.out_stride = ups.out_stride = kTile;
   gates.next = ups.strip;
   ups.next = next == nullptr ? ups.strip : next;
-  matmul_strip(kernels_, gates, *panel.job.weights, strip);
-  matmul_strip(kernels_, ups, *panel.job.up, strip);
+  run_strip(gates, *panel.job.weights, strip, panel.job.first);
+  run_strip(ups, *panel.job.up, strip, panel.job.first);
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
@@ -195,7 +212,10 @@ void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool
   panels_.clear();
   operands_.clear();
   operand_rows_ = 0;
+  low_rank_.begin();
   for (const MatmulJob& job : jobs) {
+    low_rank_.add(*job.weights);
+    if (job.up != nullptr) low_rank_.add(*job.up);
     job.out->resize(picks.empty() ? in.count() : static_cast<int>(picks.size()));
     cut(in, job);
   }
@@ -209,7 +229,7 @@ void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool
     panel.first_task = tasks_;
     tasks_ += panel.job.weights->strips();
   }
-  quantize(in, picks);
+  prepare_rows(in, picks);
   const bool needs_floats = std::ranges::any_of(jobs, [](const MatmulJob& job) {
     return !job.weights->quantized() || (job.up != nullptr && !job.up->quantized());
   });

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "backends/cpu/kernels.h"
+#include "backends/cpu/low_rank.h"
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/rows.h"
 #include "runtime/thread_pool.h"
@@ -36,7 +37,9 @@ struct MatmulJob {
 class MatmulRunner {
  public:
   MatmulRunner(const Kernels& kernels, ThreadPool& thread_pool)
-      : kernels_(kernels), thread_pool_(thread_pool) {}
+      : kernels_(kernels), thread_pool_(thread_pool), low_rank_(kernels) {}
+
+  void set_adapters(std::span<const AdaptedRow> rows) { low_rank_.set_rows(rows); }
 
   // With `picks`, the input's row i is row picks[i] of `in`. A row is quantised once, however often
   // it is picked.
@@ -72,7 +75,9 @@ class MatmulRunner {
   int operand_for(const TiledMatrix* weights, const MatmulJob& job);
   const HostRows& gather(const HostRows& in, std::span<const int> picks);
   void list_uses(int tiles, std::span<const int> picks);
-  void quantize(const HostRows& in, std::span<const int> picks);
+  void quantize_row(const HostRows& in, int index) const;
+  void prepare_rows(const HostRows& in, std::span<const int> picks);
+  void run_strip(const StripMatmul& p, const TiledMatrix& weights, int strip, int first_row) const;
   [[nodiscard]] int block_rows(int rows) const;
   [[nodiscard]] StripMatmul operands(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
@@ -82,6 +87,7 @@ class MatmulRunner {
 
   const Kernels& kernels_;
   ThreadPool& thread_pool_;
+  LowRankRunner low_rank_;
   std::vector<Panel> panels_;
   std::vector<Operand> operands_;
   std::vector<RowUse> uses_;

@@ -191,6 +191,15 @@ void TiledMatrix::fill(const Linear& linear, ThreadPool& thread_pool) {
   });
 }
 
+void TiledMatrix::add_adapter(const LowRank& low_rank, Arena& arena) {
+  static_assert(kLowRankStrip == kTile);
+  auto kept = [&](const std::vector<uint8_t>& codes) {
+    return std::ranges::copy(codes, arena.take(codes.size())).out - codes.size();
+  };
+  adapters_.push_back({low_rank.adapter, low_rank.rank, low_rank.is_int8, kept(low_rank.a),
+                       kept(low_rank.b), low_rank.b.size() / strips_, low_rank.units});
+}
+
 void TiledMatrix::read_row(int row, float* out) const {
   with_layout(layout_, [&]<class L>(L) {
     for (int tile = 0; tile < tiles_; ++tile, out += kTile) {

@@ -11,6 +11,18 @@
 
 namespace bellpull::cpu {
 
+// A LowRank, with its codes in the back end's memory.
+struct HostLowRank {
+  int adapter;
+  int rank;
+  bool is_int8;
+  const uint8_t *a, *b;
+  size_t strip_bytes;  // of `b`
+  std::vector<float> units;
+
+  [[nodiscard]] const uint8_t* strip(int index) const { return b + (index * strip_bytes); }
+};
+
 // A matrix repacked into tiles (layout.h), without loss unless it is quantised at load.
 class TiledMatrix final : public Matrix {
  public:
@@ -21,6 +33,7 @@ class TiledMatrix final : public Matrix {
   // The matrix is empty until `fill`, whose source must need no more bytes than `data` has.
   explicit TiledMatrix(uint8_t* data) : data_(data) {}
   void fill(const Linear& linear, ThreadPool& thread_pool);
+  void add_adapter(const LowRank& low_rank, Arena& arena);
 
   [[nodiscard]] Layout layout() const { return layout_; }
   [[nodiscard]] bool quantized() const { return quantized_; }
@@ -31,6 +44,7 @@ class TiledMatrix final : public Matrix {
   [[nodiscard]] const std::vector<float>& bias() const { return bias_; }
   // The tiles hold the weights without it, because their 16-bit scales would round it.
   [[nodiscard]] float factor() const { return factor_; }
+  [[nodiscard]] const std::vector<HostLowRank>& adapters() const { return adapters_; }
   void read_row(int row, float* out) const;
 
  private:
@@ -42,6 +56,7 @@ class TiledMatrix final : public Matrix {
   size_t strip_bytes_ = 0;
   uint8_t* data_;
   std::vector<float> bias_;
+  std::vector<HostLowRank> adapters_;
 };
 
 inline const TiledMatrix& own(const Matrix& matrix) {

@@ -3,6 +3,7 @@
 #include "backends/cuda/attention.h"
 #include "backends/cuda/handoffs.h"
 #include "backends/cuda/library.h"
+#include "backends/cuda/low_rank.h"
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/router.h"
 #include "backends/cuda/sampler.h"
@@ -94,6 +95,7 @@ class CudaBackend final : public Backend {
       queue_.expect_repeats();
     }
   }
+  void set_adapters(std::span<const AdaptedRow> rows) override { low_rank_.set_rows(rows); }
   void synchronize() override { queue_.wait(); }
   void finish(StageTiming& timing) override {
     queue_.end_window();
@@ -147,7 +149,10 @@ class CudaBackend final : public Backend {
     while (!targets.empty()) {
       const auto together = targets.first(std::min<size_t>(targets.size(), kMaxMatmuls));
       MatmulLaunch all(own(in), add);
-      for (const MatmulTarget& p : together) all.push(own(p.weights), sized_like(in, p.out));
+      for (int place = 0; const MatmulTarget& p : together) {
+        all.push(own(p.weights), sized_like(in, p.out),
+                 low_rank_.addends(own(in), p.weights, place++));
+      }
       all.launch(queue_, ceil_div(own(in).count(), kBlockRows));
       targets = targets.subspan(together.size());
     }
@@ -156,8 +161,8 @@ class CudaBackend final : public Backend {
   void gated_matmul(const RowBuffer& in, const Matrix& gate, const Matrix& up, const Gating& gating,
                     RowBuffer& out) override {
     MatmulLaunch both(own(in), false);
-    both.gate(own(up), gating);
-    both.push(own(gate), sized_like(in, out));
+    both.gate(own(up), gating, low_rank_.addends(own(in), up, 1));
+    both.push(own(gate), sized_like(in, out), low_rank_.addends(own(in), gate, 0));
     both.launch(queue_, ceil_div(own(in).count(), kBlockRows));
   }
 
@@ -192,6 +197,7 @@ class CudaBackend final : public Backend {
   Buffer sampler_scratch_;
   Handoffs handoffs_;
   Transfers transfers_{queue_};
+  LowRankRunner low_rank_{queue_};
 };
 
 }  // namespace

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/layout.h"
 #include "model/gating.h"
+#include "model/low_rank.h"
 #include "model/sizes.h"
 
 namespace bellpull {
@@ -119,8 +120,9 @@ struct Batch {
 struct MatmulArgs {
   MatrixView weights[kMaxMatmuls];
   RowsView outs[kMaxMatmuls];
-  int ends[kMaxMatmuls];    // in y
-  int slices[kMaxMatmuls];  // the warps that share the columns of a strip
+  const float* addends[kMaxMatmuls];  // from adapters, as [row][output]; or null
+  int ends[kMaxMatmuls];              // in y
+  int slices[kMaxMatmuls];            // the warps that share the columns of a strip
   RowsView in;
   // With batches, the weights are experts[expert * kExpertParts]. Those not loaded are skipped.
   const Batch* batches;
@@ -134,6 +136,33 @@ struct MatmulArgs {
   int unused;
 };
 extern const Kernel<MatmulArgs> kMatmul;
+
+// --- kernels/low_rank.cu
+
+// A LowRank. Its rank is 0 where an adapter leaves the matrix alone.
+struct LowRankView {
+  const uint8_t *a, *b;
+  const float* units;
+  int rank;
+  int is_int8;
+};
+
+struct LowRankArgs {
+  const LowRankView* views;  // by adapter
+  const AdaptedRow* uses;    // by row, and then by adapter
+  const int* first_uses;     // by row, and then their count
+  RowsView in;
+  float* products;  // A x, as [use][most_rank]
+  float* addends;
+  int adapters;
+  int most_rank;
+  int outputs;
+  int unused;
+};
+// x is a use, and a warp has one rank.
+extern const Kernel<LowRankArgs> kShrink;
+// x is a row, and y a block of outputs.
+extern const Kernel<LowRankArgs> kExpand;
 
 // --- kernels/route.cu
 

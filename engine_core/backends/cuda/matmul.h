@@ -15,8 +15,9 @@ class MatmulLaunch {
   }
 
   // Makes the one matrix that is then pushed a gate projection, with `up` beside it.
-  void gate(const MatrixView& up, const Gating& gating) {
+  void gate(const MatrixView& up, const Gating& gating, const float* addends = nullptr) {
     args_.weights[1] = up;
+    args_.addends[1] = addends;
     args_.gated = 1;
     args_.gating = view_of(gating);
   }
@@ -29,12 +30,13 @@ class MatmulLaunch {
     args_.pairs_per_row = pairs_per_row;
   }
 
-  void push(const MatrixView& weights, const RowsView& out) {
+  void push(const MatrixView& weights, const RowsView& out, const float* addends = nullptr) {
     const int matrices = 1 + args_.gated;
     const int slices = slices_for(weights, matrices);
     blocks_ += ceil_div(strips_of(weights), kWarps / (slices * matrices));
     args_.weights[count_] = weights;
     args_.outs[count_] = out;
+    args_.addends[count_] = addends;
     args_.slices[count_] = slices;
     args_.ends[count_++] = blocks_;
   }

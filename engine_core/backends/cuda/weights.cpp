@@ -29,6 +29,7 @@ std::unique_ptr<DeviceMatrix> WeightLoader::make_slot(size_t bytes) {
 std::unique_ptr<DeviceMatrix> WeightLoader::load(const Linear& linear) {
   std::unique_ptr<DeviceMatrix> matrix = make_slot(bytes_of(linear));
   fill(*matrix, linear, thread_pool_);
+  if (!linear.adapters.empty()) load_adapters(*matrix, linear);
   return matrix;
 }
 
@@ -49,6 +50,28 @@ void WeightLoader::send(uint8_t* to, size_t bytes, size_t staged, const Write& w
   check(cudaStreamSynchronize(channel.stream.get()));
   lock.lock();
   idle_.push_back(std::move(channel));
+}
+
+template <class T>
+const T* WeightLoader::keep(const std::vector<T>& values) {
+  const size_t bytes = values.size() * sizeof(T);
+  uint8_t* to = device_memory_.take(bytes);
+  send(to, bytes, bytes, [&](uint8_t* staging) {
+    std::memcpy(staging, values.data(), bytes);
+    return staging;
+  });
+  return reinterpret_cast<const T*>(to);
+}
+
+void WeightLoader::load_adapters(DeviceMatrix& matrix, const Linear& linear) {
+  std::vector<LowRankView> views(linear.adapters.back()->adapter + 1);
+  for (const auto& own : linear.adapters) {
+    views[own->adapter] = {keep(own->a), keep(own->b), keep(own->units), own->rank,
+                           own->is_int8 ? 1 : 0};
+    matrix.most_rank = std::max(matrix.most_rank, own->rank);
+  }
+  matrix.adapters = keep(views);
+  matrix.adapter_count = static_cast<int>(views.size());
 }
 
 void WeightLoader::fill(DeviceMatrix& slot, const Linear& linear, ThreadPool& thread_pool) {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/kernels.h"
 #include "backends/cuda/runtime.h"
 #include "backends/cuda/slabs.h"
 #include "model/backend.h"
@@ -19,6 +20,9 @@ struct DeviceMatrix final : Matrix {
 
   uint8_t* memory;  // its strips, and then its bias
   MatrixView view{};
+  const LowRankView* adapters = nullptr;  // by number, in the device's memory
+  int adapter_count = 0;
+  int most_rank = 0;
 };
 
 inline const MatrixView& own(const Matrix& matrix) {
@@ -50,6 +54,9 @@ class WeightLoader {
   // `write` is given pinned memory of the size `staged`, and returns where the bytes are.
   template <class Write>
   void send(uint8_t* to, size_t bytes, size_t staged, const Write& write);
+  template <class T>
+  const T* keep(const std::vector<T>& values);
+  void load_adapters(DeviceMatrix& matrix, const Linear& linear);
 
   int device_;
   ThreadPool thread_pool_;

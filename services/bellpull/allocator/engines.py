@@ -37,7 +37,8 @@ class EngineView:
 
     @property
     def kind(self) -> EngineKind:
-        return EngineKind(self.fingerprint, self.status.longest, self.status.draining)
+        status, adapters = self.status, frozenset(self.status.adapters.values())
+        return EngineKind(self.fingerprint, status.longest, status.draining, adapters)
 
     def apply(self, snapshot: Snapshot, probed_tick: int) -> None:
         """A booking from before `probed_tick` that the snapshot does not show was lost."""

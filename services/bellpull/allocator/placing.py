@@ -107,7 +107,7 @@ class Placer:
             likeness = (
                 *(owner, replicas.shares.by_request[request], self._has_waited(waiting)),
                 *(submit.room, submit.weights, submit.fingerprint, submit.max_tokens),
-                submit.resumed,
+                *(submit.resumed, *submit.adapters),
             )
             if not submit.attempts or likeness in refused:
                 continue

@@ -25,6 +25,7 @@ class EngineKind(NamedTuple):
     fingerprint: str
     longest: int  # in tokens, for a prompt and its reply
     is_draining: bool
+    adapters: frozenset[str] = frozenset()  # their digests
 
 
 class EngineFacts(Protocol):
@@ -74,14 +75,17 @@ def usable_kinds(kinds: Iterable[EngineKind], submit: Submit, waited_s: float) -
     fitting = [
         kind
         for kind in kinds
-        if kind.longest >= submit.room and submit.weights in ("", weights_of(kind.fingerprint))
+        if kind.longest >= submit.room
+        and submit.weights in ("", weights_of(kind.fingerprint))
+        and all(use.digest in kind.adapters for use in submit.adapters)
     ]
     if submit.fingerprint_wait_s is None or waited_s < submit.fingerprint_wait_s:
         fitting = [kind for kind in fitting if kind.fingerprint == submit.fingerprint] or fitting
     if not (steady := [kind for kind in fitting if not kind.is_draining]):
         return fitting if submit.weights else []  # a draining engine finishes what no other can
     # A reply with no limit may begin on a smaller engine, if a larger one has its fingerprint.
-    whole = min(len(submit.prompt) + submit.max_tokens, max(kind.longest for kind in steady))
+    wanted = submit.room if submit.texts else len(submit.prompt) + submit.max_tokens
+    whole = min(wanted, max(kind.longest for kind in steady))
     able = {kind.fingerprint for kind in steady if kind.longest >= whole}
     return [kind for kind in steady if kind.fingerprint in able]
 

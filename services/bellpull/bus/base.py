@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 class Bus(ABC):
-    """Subscribe first, then `open`."""
+    """A subscription is in force before anything that is published after it has been sent."""
 
     def __init__(self) -> None:
         self._handlers: dict[str, list[Handler]] = {}
@@ -25,7 +25,12 @@ class Bus(ABC):
         return True
 
     def subscribe(self, subject: str, handler: Handler) -> None:
-        self._handlers.setdefault(subject, []).append(handler)
+        # A new list, since a handler of the old one may be running.
+        self._handlers[subject] = [*self._handlers.get(subject, ()), handler]
+
+    def unsubscribe(self, subject: str, handler: Handler) -> None:
+        if others := [other for other in self._handlers.pop(subject, ()) if other != handler]:
+            self._handlers[subject] = others
 
     def publish(self, subject: str, message: Message, headers: Headers | None = None) -> int:
         """Returns the message's size in bytes."""

@@ -14,9 +14,13 @@ Drop = Callable[[str, Collection[int] | None], None]  # a gateway, and its attem
 
 class GatewayWatch:
     def __init__(self, bus: Bus, drop: Drop) -> None:
+        self._bus = bus
         self._drop = drop
         self._silence = Silence[str](SILENCE_TICKS)
         bus.subscribe(subjects.FROM_GATEWAYS, self._receive)
+
+    def close(self) -> None:
+        self._bus.unsubscribe(subjects.FROM_GATEWAYS, self._receive)
 
     def expect(self, gateway: str) -> None:
         """Watches a gateway from now on, since it may die before its first heartbeat arrives."""

@@ -12,10 +12,11 @@ from urllib.parse import unquote, urlsplit
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 from nats.errors import NoServersError
 
-from bellpull.bus.base import Bus, Headers
+from bellpull.bus.base import Bus, Handler, Headers
 from bellpull.bus.parts import MAX_MESSAGE_BYTES, Joiner, cut
 from bellpull.errors import SetupError
 
@@ -87,6 +88,14 @@ class NatsBus(Bus):
     def client(self) -> Client | None:
         """For JetStream, while there is a connection."""
         return self._client
+
+    def subscribe(self, subject: str, handler: Handler) -> None:
+        super().subscribe(subject, handler)
+        self._wake.set()
+
+    def unsubscribe(self, subject: str, handler: Handler) -> None:
+        super().unsubscribe(subject, handler)
+        self._wake.set()
 
     def open(self) -> None:
         self._task = asyncio.create_task(self._stay_connected())
@@ -165,12 +174,12 @@ class NatsBus(Bus):
             password=server.password,
             token=None if server.password else server.user,
         )
-        for subject in self._handlers:
-            await client.subscribe(subject, cb=self._receive)
+        subscriptions: dict[str, Subscription] = {}
+        await self._follow_handlers(client, subscriptions)
         self._client = client
         self._problems.clear()
         log.info("connected to NATS at %s", server.address)
-        writer = asyncio.create_task(self._write(client))
+        writer = asyncio.create_task(self._write(client, subscriptions))
         try:
             await asyncio.wait([writer, lost], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -179,11 +188,24 @@ class NatsBus(Bus):
             writer.result()
         raise ConnectionError("the connection was lost")
 
-    async def _write(self, client: Client) -> None:
+    async def _follow_handlers(
+        self, client: Client, subscriptions: dict[str, Subscription]
+    ) -> None:
+        while subscriptions.keys() != self._handlers.keys():
+            subject = min(subscriptions.keys() ^ self._handlers.keys())
+            if subject in subscriptions:
+                await subscriptions.pop(subject).unsubscribe()
+            else:
+                subscriptions[subject] = await client.subscribe(subject, cb=self._receive)
+
+    async def _write(self, client: Client, subscriptions: dict[str, Subscription]) -> None:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while self._outbox:
+            while True:
+                await self._follow_handlers(client, subscriptions)
+                if not self._outbox:
+                    break
                 subject, data, headers = self._outbox[0]
                 for part, part_headers in cut(data, headers, client.max_payload):
                     await client.publish(subject, part, headers=part_headers or None)

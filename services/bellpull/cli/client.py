@@ -71,7 +71,10 @@ class ApiClient:
             return [dict(entry) for entry in json.load(response)[name]]
 
     def only_model(self) -> str:
-        names = [str(model.get("id")) for model in self.listing("/v1/models", "data")]
+        models = self.listing("/v1/models", "data")
+        names = [str(m.get("id")) for m in models if m.get("task") in (None, "generate")]
+        if models and not names:
+            raise SetupError(f"{self.base} serves no model that generates text")
         if not names:
             raise SetupError(f"{self.base} serves no model yet; try again when it has loaded one")
         if len(names) > 1:

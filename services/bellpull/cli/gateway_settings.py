@@ -13,7 +13,7 @@ from bellpull.files import read_text
 from bellpull.flags import is_quoted
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.http.auth import host_name
-from bellpull.gateway.http.chat_body import checked_defaults
+from bellpull.gateway.http.defaults import checked_defaults
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.settings import GatewaySettings
 
@@ -51,7 +51,7 @@ def _most_connections() -> int:
     return min(GatewaySettings.max_connections, max(files // 2, files - RESERVED_FILES))
 
 
-def _template(path: Path | None) -> str | None:
+def checked_template(path: Path | None) -> str | None:
     if path is None:
         return None
     source = read_text(path, "--chat-template-file")
@@ -101,8 +101,13 @@ def settings_from(flags: GatewayFlags, is_alone: bool, is_loopback: bool = True)
         is_alone=is_alone,
         has_pages=flags.webui,
         jaeger_url=_jaeger_url(flags.jaeger_url),
-        chat_template=_template(flags.chat_template_file),
+        chat_template=checked_template(flags.chat_template_file),
         defaults=_defaults(flags.default or []),
+        model_defaults={
+            name: _defaults([*(flags.default or ()), *table["default"]])
+            for name, table in flags.tables.items()
+            if "default" in table
+        },
         spare_replies=flags.spare_replies,
         allow_remote_images=flags.allow_remote_images,
         image_edge=flags.image_edge,

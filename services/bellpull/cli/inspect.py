@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from operator import itemgetter
 from typing import Any
 
-from bellpull.cli.terminal import print_table
+from bellpull.cli.terminal import print_table, size_text
 from bellpull.engine.loading.plan import LoadPlan, plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 
@@ -36,6 +36,9 @@ def report(settings: EngineSettings) -> dict[str, Any]:
         "download_bytes": found.download_bytes,
         "format": found.checkpoint.format,
         "family": found.checkpoint.architecture,
+        "task": model.task,
+        "pooling": model.pooling and model.pooling.mode,
+        "adapters": list(found.weights.adapters.digests),
         "layers": len(model.layers),
         "vocabulary": model.vocabulary,
         "trained_context": model.context,
@@ -64,19 +67,14 @@ def report(settings: EngineSettings) -> dict[str, Any]:
     }
 
 
-def _size(count: int) -> str:
-    power = min(max(count.bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"
-
-
 def _type_row(kind: dict[str, Any]) -> dict[str, str]:
     change = "" if kind["held_as"] == kind["type"] else f" as {kind['held_as']}"
     return {
         "Type": kind["type"] + change,
         "Matrices": f"{kind['matrices']:,}",
         "Weights": f"{kind['weights'] / 1e6:,.1f} M",
-        "In the file": _size(kind["file_bytes"]),
-        "In memory": _size(kind["memory_bytes"]),
+        "In the file": size_text(kind["file_bytes"]),
+        "In memory": size_text(kind["memory_bytes"]),
     }
 
 
@@ -93,7 +91,7 @@ def _stage_rows(stages: list[dict[str, Any]]) -> list[dict[str, str]]:
     return [
         {"Stage": str(index), "Layers": f"{stage['first_layer']} to {stage['last_layer']}"}
         | ({"Device": stage["device"]} if has_gpu else {})
-        | {headings[key]: _size(stage[key]) for key in used}
+        | {headings[key]: size_text(stage[key]) for key in used}
         for index, stage in enumerate(stages)
     ]
 
@@ -108,15 +106,25 @@ def print_report(found: dict[str, Any]) -> None:
     if experts := found["experts"]:
         facts.append(f"{experts['held']:,} of {experts['count']:,} experts in memory")
     facts += ["takes images"] * found["takes_images"]
-    facts += ["no chat template"] * (not found["has_chat_template"])
+    if found["pooling"]:
+        facts.append(
+            "reranks" if found["task"] == "rerank" else f"embeds by {found['pooling']} pooling"
+        )
+    elif not found["has_chat_template"]:
+        facts.append("no chat template")
+    facts += [f"the adapter {name}" for name in found["adapters"]]
     if found["download_bytes"]:
-        facts.append(f"{_size(found['download_bytes'])} to download")
-    verdict = (
-        f"It fits: {found['slots']} slots share {found['kv_tokens']:,} tokens of KV cache, "
-        f"and a request may use {min(found['context'], found['kv_tokens']):,}."
-        if found["fits"]
-        else f"It does not fit: {found['problem']}."
-    )
+        facts.append(f"{size_text(found['download_bytes'])} to download")
+    longest = min(found["context"], found["kv_tokens"])
+    if not found["fits"]:
+        verdict = f"It does not fit: {found['problem']}."
+    elif found["pooling"]:
+        verdict = f"It fits, and a text may have {longest:,} tokens."
+    else:
+        verdict = (
+            f"It fits: {found['slots']} slots share {found['kv_tokens']:,} tokens of KV cache, "
+            f"and a request may use {longest:,}."
+        )
     print(f"{found['name']}: {', '.join(facts)}\n")
     for rows in ([_type_row(kind) for kind in found["types"]], _stage_rows(found["stages"])):
         print_table(rows, left=("Type", "Stage"))

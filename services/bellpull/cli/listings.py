@@ -1,9 +1,9 @@
-"""What `bellpull stalls`, `experts` and `usage` print, from a server's JSON."""
+"""What `bellpull list`, `stalls`, `experts` and `usage` print."""
 
 from datetime import datetime
 from typing import Any
 
-from bellpull.cli.terminal import harmless, print_table
+from bellpull.cli.terminal import harmless, print_table, size_text
 
 _USAGE_HEADINGS = {
     "requests": "Requests",
@@ -12,6 +12,35 @@ _USAGE_HEADINGS = {
     "cached_tokens": "Cached",
     "generated_tokens": "Generated",
 }
+
+
+def served_model(entry: dict[str, Any]) -> dict[str, Any]:
+    """An entry of /v1/models, with the keys that a model on disk has."""
+    meta, status = entry.get("meta") or {}, entry.get("status") or {}
+    state = "failed" if status.get("failed") else status.get("value")
+    found = {"name": entry.get("id"), "task": entry.get("task"), "state": state}
+    found |= {key: meta.get(key) for key in ("family", "type", "size")}
+    return found | {"parameters": meta.get("n_params"), "adapter_of": entry.get("parent")}
+
+
+def _model_row(model: dict[str, Any]) -> dict[str, str]:
+    row = {key.title(): str(model.get(key) or "") for key in ("name", "task", "family", "type")}
+    size, parent = model.get("size"), model.get("adapter_of")
+    row["Size"] = size_text(size) if size and not parent else ""
+    if "where" in model:
+        return row | {"Where": model["where"]}
+    return row | {"State": f"{model['state'] or ''}" + f", adapter of {parent}" * bool(parent)}
+
+
+def print_models(models: list[dict[str, Any]]) -> None:
+    if not models:
+        print("No models. `bellpull pull OWNER/REPOSITORY` downloads one.")
+        return
+    rows = [_model_row(model) for model in models]
+    print_table(rows, left=rows[0].keys() - {"Size"})
+    for model in models:
+        if problem := model.get("problem"):
+            print(harmless(f"{model['name']} cannot be served: {problem}"))
 
 
 def _where(loss: dict[str, Any]) -> str:

@@ -20,7 +20,8 @@ _QUANT = re.compile(r"(?i)(?:UD-)?(?:I?Q\d|MXFP4|BF16|F16|F32)[A-Z0-9_]*(?=(-\d+
 _ADVICE = {
     "bias": "write 15043+1",
     "file": "use -hf REPO:QUANT",
-    "budget": "Bellpull has no budget for reasoning; use 0 to turn it off, or --reasoning-effort",
+    "budget": "give a number of tokens, 0 for no reasoning, or -1 for no limit",
+    "norm": "a request sets it, as `embd_normalize`",
 }
 
 
@@ -60,6 +61,10 @@ class Translation:
                 pass
             case "reasoning" | "budget", "off" | "0" | "false" | "disabled":
                 self.default("reasoning_effort", "none")
+            case "budget", tokens if tokens.isdecimal():
+                self.default("reasoning_budget", tokens)
+            case "norm", "2":
+                self.notes.append(f"{flag} changes nothing: a model has its own normalisation")
             case "reasoning", level:
                 self.default(
                     "reasoning_effort", "on" if level in ("1", "true", "enabled") else level
@@ -126,14 +131,11 @@ def translate(arguments: list[str]) -> Translation:
     while rest:
         _take(found, rest)
     found.words += found.last_words
-    if sum(word in ("-m", "--model") for word in found.words) > 1:
-        raise SetupError(
-            "-m is given more than once, and a process serves one model; for several, run a "
-            "`bellpull engine --nats URL -m MODEL` for each"
-        )
     for name, items in found.lists.items():
         found.default(name, json.dumps(items))
     if found.quant and "--model" in found.words:
+        if sum(word in ("-m", "--model") for word in found.words) > 1:
+            raise SetupError("--hf-file is for one model; write each of several as REPO:QUANT")
         at = found.words.index("--model") + 1
         found.words[at] = f"{found.words[at].partition(':')[0]}:{found.quant}"
     return found

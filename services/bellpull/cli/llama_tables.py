@@ -59,6 +59,7 @@ SPECIAL = _by_flag(
         "--kv-unified-per-slot": "context",
         "-rea --reasoning --reasoning-effort": "reasoning",
         "--reasoning-budget": "budget",
+        "--embd-normalize": "norm",
         "-l --logit-bias": "bias",
         "--dry-sequence-breaker": "breaker",
         "-hff --hf-file": "file",
@@ -72,7 +73,7 @@ IDLE = _by_flag(
             "attention never builds its whole matrix"
         ),
         "--jinja --no-jinja --peg": "chats always use the model's Jinja template",
-        "--reasoning-budget-message=": "reasoning has no budget",
+        "--reasoning-budget-message=": "nothing is added where a budget ends the reasoning",
         "--metrics --slots --no-slots --props": "/metrics, /slots and GET /props are always on",
         "-cb --cont-batching -nocb --no-cont-batching": "batching is always continuous",
         "-b= --batch-size= -ub= --ubatch-size=": "--window-tokens sets a step's prompt rows",
@@ -115,7 +116,12 @@ IDLE = _by_flag(
         ),
         "-to= --timeout=": "a request has no deadline while its client reads",
         "--sse-ping-interval=": "a waiting stream gets a keep-alive about every 10 s",
-        "--sleep-idle-seconds=": "the model stays loaded",
+        "--sleep-idle-seconds=": "a model of --models-dir is unloaded when its memory is needed",
+        "--embedding --embeddings --rerank --reranking": (
+            "a model's files say whether it embeds or reranks; --pooling overrides them"
+        ),
+        "--lora-init-without-apply": "an adapter applies only to the requests that pick it",
+        "--infill": "/infill is always on",
         "--reuse-port": "each gateway has a port of its own",
         "--cors-methods= --cors-headers= --cors-credentials --no-cors-credentials": (
             "an origin in --allow-origin may use every route and header, and no cookies"
@@ -158,28 +164,21 @@ IDLE = _by_flag(
             "it tunes a sampler that Bellpull does not have"
         ),
         """--prefill-assistant --no-skip-chat-parsing --no-ui-mcp-proxy --no-webui-mcp-proxy -no-ag
-        --no-agent --no-models-autoload --penalize-nl""": "that is how it already is",
+        --no-agent --models-autoload --penalize-nl""": "that is how it already is",
     }
 )
 # Features that Bellpull lacks, and what to do instead.
 REFUSED = _by_flag(
     {
-        "--lora --lora-scaled --lora-init-without-apply": (
-            "Bellpull has no LoRA adapters; merge the adapter into the model"
-        ),
+        "--lora-scaled": "give --lora, and let requests send the scale in their `lora` field",
         "--control-vector --control-vector-scaled --control-vector-layer-range": (
             "Bellpull has no control vectors; leave it out"
         ),
-        "--embedding --embeddings --pooling --embd-normalize --embd-gemma-default": (
-            "Bellpull has no embeddings; use another server for them"
-        ),
-        "--rerank --reranking": "Bellpull has no reranking; use another server for it",
-        """--spm-infill --infill --fim-qwen-1.5b-default --fim-qwen-3b-default --fim-qwen-7b-default
-        --fim-qwen-7b-spec --fim-qwen-14b-spec --fim-qwen-30b-default""": (
-            "Bellpull has no infill; name a model with -m, and send FIM tokens to /completion"
-        ),
+        "--spm-infill": "the order of prefix and suffix follows from the model's markers",
         """--gpt-oss-20b-default --gpt-oss-120b-default --vision-gemma-4b-default
-        --vision-gemma-12b-default""": "Bellpull has no presets; name the model with -m",
+        --vision-gemma-12b-default --embd-gemma-default --fim-qwen-1.5b-default
+        --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec --fim-qwen-14b-spec
+        --fim-qwen-30b-default""": "Bellpull has no presets; name the model with -m",
         "--ssl-key-file --ssl-cert-file --api-prefix --path": "put a reverse proxy in front",
         "-mm --mmproj -mmu --mmproj-url": "load a model with images from its safetensors",
         "--media-path": "a request cannot name local files; send images as data URLs",
@@ -203,9 +202,8 @@ REFUSED = _by_flag(
         "-ot --override-tensor -ncmoe --n-cpu-moe": "use --cpu-moe and --moe-cache-mib",
         "-ncffn --n-cpu-ffn": "put whole layers on the CPU, with --device and --layer-split",
         "--rpc": "run `bellpull stage` on the other machine, and give --device cpu,remote here",
-        "--models-dir --models-preset --models-max --models-autoload": (
-            "a process serves one model; run several engines on one bus, with --nats"
-        ),
+        "--models-preset": "give each model a table in --config, [models.NAME]",
+        "--no-models-autoload": "a model of --models-dir always loads when it is first used",
         "-mu --model-url -dr --docker-repo": "download the file, and give it to -m",
         """--tools --tools-runtime --mcp-servers-config --mcp-servers-json -ag --agent
         --ui-mcp-proxy --webui-mcp-proxy""": "Bellpull runs no tools; run them in the client",
@@ -218,7 +216,7 @@ REFUSED = _by_flag(
             "prompts are never written down; log them in a proxy"
         ),
         "--send-done": "streams end in [DONE] on the /v1 routes; use those",
-        "-cl --cache-list": "models are in Hugging Face's cache, which `hf cache ls` lists",
+        "-cl --cache-list": "use `bellpull list`",
         "--list-devices --dry-run": "`bellpull inspect MODEL` shows where a model would go",
         "--completion-bash": "use `bellpull --install-completion`",
     }

@@ -1,10 +1,9 @@
-"""Loads a model on a thread, and shows the progress."""
+"""Loads a model, and shows the progress."""
 
 import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -13,6 +12,7 @@ from rich.progress import Progress
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.remote import RemoteLoader
+from bellpull.engine.loading.room import Room
 from bellpull.engine.loading.settings import EngineSettings
 
 LOG_EVERY_S = 2.0
@@ -43,14 +43,9 @@ def _progress_shown() -> Iterator[Callable[[float], None]]:
             bar.stop()
 
 
-def _load(settings: EngineSettings) -> LoadedModel:
+def load_showing_progress(settings: EngineSettings, room: Room) -> LoadedModel:
     with _progress_shown() as show:
-        return load(settings, show)
-
-
-def start_loading(settings: EngineSettings) -> Future[LoadedModel]:
-    # Not on the event loop's executor, because then Ctrl-C would have to wait for a download.
-    return ThreadPoolExecutor(1).submit(_load, settings)
+        return load(settings, show, room)
 
 
 async def load_with_remote_stages(loader: RemoteLoader) -> LoadedModel:

@@ -10,23 +10,30 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 import uvloop
 
-from bellpull.cli.listings import print_experts, print_stalls, print_usage
+from bellpull.cli.listings import (
+    print_experts,
+    print_models,
+    print_stalls,
+    print_usage,
+    served_model,
+)
 from bellpull.cli.llama_flags import from_llama_server
 from bellpull.cli.options import (
     AllocatorFlags,
     CommonFlags,
+    EngineFlags,
     GatewayFlags,
     InspectFlags,
     listed,
     refuse_quoted_variables,
     with_flag_groups,
 )
-from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.stage.settings import StageSettings
 from bellpull.errors import SetupError
 
@@ -100,9 +107,9 @@ def options(
 @app.command()
 @with_flag_groups
 def serve(
-    engine: EngineSettings, gateway: GatewayFlags, allocator: AllocatorFlags, common: CommonFlags
+    engine: EngineFlags, gateway: GatewayFlags, allocator: AllocatorFlags, common: CommonFlags
 ) -> None:
-    """Run the gateway, the allocator and an engine in one process."""
+    """Run the gateway, the allocator and an engine for each model in one process."""
 
     def add(host: "ServiceHost") -> None:
         host.add_engine(engine)
@@ -128,8 +135,8 @@ def allocator(flags: AllocatorFlags, common: CommonFlags) -> None:
 
 @app.command()
 @with_flag_groups
-def engine(flags: EngineSettings, common: CommonFlags) -> None:
-    """Run an engine: one model."""
+def engine(flags: EngineFlags, common: CommonFlags) -> None:
+    """Run an engine for each model."""
     run_services(_on_nats(common), lambda host: host.add_engine(flags))
 
 
@@ -169,6 +176,43 @@ def _server(url: str, keys: list[str] | None) -> "ApiClient":
     from bellpull.cli.client import ApiClient
 
     return ApiClient(url, next(iter(listed(keys)), None))
+
+
+ModelsDir = Annotated[
+    Path | None,
+    typer.Option(help="A folder of models.", envvar="BELLPULL_MODELS_DIR", metavar="FOLDER"),
+]
+
+
+@app.command()
+def pull(
+    models: Annotated[list[str], typer.Argument(help="Hub ids.", metavar="MODEL...")],
+    models_dir: ModelsDir = None,
+) -> None:
+    """Download models into the hub's cache, or into a folder of models."""
+    from bellpull.cli import downloads
+
+    for model in models:
+        downloads.pull(model, models_dir)
+
+
+@app.command("list")
+def list_models(
+    url: Annotated[
+        str | None, typer.Argument(help="A server, to list its models and their states instead.")
+    ] = None,
+    api_key: Keys = None,
+    models_dir: ModelsDir = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the models in the hub's cache and in a folder of models, with their sizes."""
+    if url:
+        found = map(served_model, _server(url, api_key).listing("/v1/models", "data"))
+        _show(list(found), as_json, print_models)
+    else:
+        from bellpull.cli.downloads import on_disk
+
+        _show(list(on_disk(models_dir)), as_json, print_models)
 
 
 @app.command()

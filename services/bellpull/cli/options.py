@@ -1,16 +1,17 @@
 """The flags, in groups that the commands share. An engine's are in engine/loading/settings.py."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, Field, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_origin
 
 import typer
 
 from bellpull.allocator.policy import SlotPolicy
-from bellpull.cli.config_file import after_config, load_config
+from bellpull.cli.config_file import TABLES, ModelTables, after_config, load_config
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from bellpull.flags import flag, is_quoted
@@ -19,6 +20,14 @@ from bellpull.flags import flag, is_quoted
 def listed(values: list[str] | None) -> tuple[str, ...]:
     """A list flag may be repeated, and each value may hold several, between commas or spaces."""
     return tuple(word for value in values or [] for word in re.findall(r"[^,\s]+", value))
+
+
+def _one_a_line(context: typer.Context, param: typer.CallbackParam, given: Any) -> Any:
+    """A path may have spaces, so a variable that lists several has one on each line."""
+    source = context.get_parameter_source(str(param.name))
+    if source and source.name == "ENVIRONMENT":
+        return os.environ[str(param.envvar)].strip().splitlines()
+    return given
 
 
 def refuse_quoted_variables(environment: Mapping[str, str]) -> None:
@@ -39,6 +48,30 @@ class _ConfigFlag:
         callback=load_config,
         is_eager=True,
     )
+
+
+@dataclass(frozen=True)
+class EngineFlags(EngineSettings):
+    """The models of a process, and the settings that they share."""
+
+    model: str = ""  # each model has its own
+    models: list[str] | None = flag(
+        None,
+        "--model -m",
+        "Hub id, repo:QUANT, folder or GGUF file. Repeat it for several.",
+        is_one_a_line=True,
+    )
+    models_dir: Path | None = flag(
+        None, "--models-dir", "A folder of models, each loaded when it is first used."
+    )
+    models_max: int = flag(
+        0,
+        "--models-max",
+        "The most of those that are loaded at once.",
+        min=0,
+        show_default="as many as fit",
+    )
+    tables: ModelTables = field(default_factory=dict)  # from --config
 
 
 @dataclass
@@ -106,6 +139,7 @@ class GatewayFlags:
     jaeger_url: str | None = flag(
         None, "--jaeger-url", "Where browsers find Jaeger: a URL, or :PORT."
     )
+    tables: ModelTables = field(default_factory=dict)  # from --config
 
 
 @dataclass
@@ -155,35 +189,48 @@ class InspectFlags(_ConfigFlag, EngineSettings):
 
 # By each name of each flag above.
 TAKES_VALUE = {
-    name: field.type is not bool
-    for group in (EngineSettings, GatewayFlags, AllocatorFlags, CommonFlags)
-    for field in fields(group)
-    for names in field.metadata["names"]
+    name: each.type is not bool
+    for group in (EngineFlags, GatewayFlags, AllocatorFlags, CommonFlags)
+    for each in fields(group)
+    for names in each.metadata.get("names", ())
     for name in names.split("/")
 }
 
 
-def _parameter(field: Field[Any], panel: str) -> Parameter:
+def _parameter(given: Field[Any], panel: str) -> Parameter:
     """A field as Typer wants it. One that `flag` did not make is annotated for Typer already."""
-    annotation: Any = field.type
-    if more := dict(field.metadata):
+    annotation: Any = given.type
+    if more := dict(given.metadata):
         names = more.pop("names")
+        if more.pop("is_one_a_line", False):
+            more["callback"] = _one_a_line
         variable = "BELLPULL_" + names[0][2:].partition("/")[0].upper().replace("-", "_")
         option = typer.Option(
             *names, envvar=variable, rich_help_panel=panel, case_sensitive=False, **more
         )
         annotation = Annotated[annotation, option]
-    default = Parameter.empty if field.default is MISSING else field.default
-    return Parameter(field.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+    default = Parameter.empty if given.default is MISSING else given.default
+    return Parameter(given.name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _flags(group: Any) -> list[Field[Any]]:
+    return [each for each in fields(group) if each.metadata or get_origin(each.type) is Annotated]
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     """Shows Typer the fields of a command's dataclass parameters as its flags."""
     groups = [parameter.annotation for parameter in signature(command).parameters.values()]
-    parameters = [_parameter(f, group.help_panel) for group in groups for f in fields(group)]
+    parameters = [
+        Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context),
+        *(_parameter(each, group.help_panel) for group in groups for each in _flags(group)),
+    ]
 
-    def call(**values: Any) -> None:
-        command(*(group(**{f.name: values[f.name] for f in fields(group)}) for group in groups))
+    def call(context: typer.Context, **values: Any) -> None:
+        values["tables"] = context.meta.get(TABLES, {})
+        named = ([f.name for f in fields(group) if f.name in values] for group in groups)
+        command(
+            *(g(**{n: values[n] for n in names}) for g, names in zip(groups, named, strict=True))
+        )
 
     call.__name__, call.__doc__ = command.__name__, command.__doc__
     call.__signature__ = Signature(parameters)  # type: ignore[attr-defined]

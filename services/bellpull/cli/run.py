@@ -18,33 +18,47 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bellpull.cli.connections import make_bus, open_store
-from bellpull.cli.options import AllocatorFlags, CommonFlags, GatewayFlags, listed
-from bellpull.engine.loading.settings import EngineSettings
+from bellpull.cli.connections import make_bus
+from bellpull.cli.options import AllocatorFlags, CommonFlags, EngineFlags, GatewayFlags, listed
 from bellpull.engine.stage.settings import StageSettings
-from bellpull.engine.store.base import Store
 from bellpull.errors import SetupError
 from bellpull.telemetry.tracing import Tracing, service_name
-from bellpull_schemas import subjects
 
 if TYPE_CHECKING:
-    from bellpull.engine.loading.loaded_model import LoadedModel
+    from bellpull.engine.host.service import Scan
+    from bellpull.engine.host.source import ModelSource
+    from bellpull.gateway.listings import Listing
     from bellpull.gateway.settings import GatewaySettings
 
 # Ctrl-C is somebody at a keyboard, who will not wait for a drain.
 INTERRUPT_DRAIN_S = 0.5
+MOST_NAMED = 5
+QUESTION = "Why is the sky blue?"
+EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "generate": (
+        "/v1/chat/completions",
+        {"messages": [{"role": "user", "content": QUESTION}], "temperature": 0},
+    ),
+    "embed": ("/v1/embeddings", {"input": QUESTION}),
+    "rerank": ("/v1/rerank", {"query": QUESTION, "documents": ["Air scatters light.", "Hello."]}),
+}
 
 log = logging.getLogger(__name__)
 
 
-def welcome(url: str, model: str, settings: "GatewaySettings") -> str:
-    body = {"messages": [{"role": "user", "content": "Why is the sky blue?"}], "temperature": 0}
+def welcome(url: str, models: "list[Listing]", settings: "GatewaySettings") -> str:
+    first = min(models, key=lambda model: (model.task != "generate", model.state != "loaded"))
+    route, body = EXAMPLES[first.task or "generate"]
+    if len(models) > 1:
+        body = {"model": first.name, **body}
+    names = ", ".join(model.name for model in models[:MOST_NAMED])
+    names += f" and {len(models) - MOST_NAMED} more" * (len(models) > MOST_NAMED)
     has_keys = settings.api_keys or settings.admin_keys or settings.key_file
     key = "-H 'Authorization: Bearer YOUR_KEY' " if has_keys else ""
     pages = f"Chat at {url}/ and watch it work at {url}/monitor\n" if settings.has_pages else ""
     return (
-        f"Bellpull is serving {model} at {url}\n{pages}Try:\n"
-        f"  curl {url}/v1/chat/completions {key}-d {shlex.quote(json.dumps(body))}"
+        f"Bellpull is serving {names} at {url}\n{pages}Try:\n"
+        f"  curl {url}{route} {key}-d {shlex.quote(json.dumps(body))}"
     )
 
 
@@ -57,7 +71,7 @@ class ServiceHost:
         self._drains: list[Callable[[float], Awaitable[None]]] = []
         self._tasks: list[asyncio.Task[None]] = []
         self._is_loading = False
-        self._model_file = ""
+        self._model_files: dict[str, str] = {}
         self._is_halted: Callable[[], bool] = lambda: False
         if flags.health_file:
             self._watch(self._show_health(flags.health_file))
@@ -81,56 +95,25 @@ class ServiceHost:
         """Runs `work` as a task. If it raises, the process ends."""
         self._tasks.append(asyncio.create_task(work))
 
-    def add_engine(self, settings: EngineSettings) -> None:
-        from bellpull.cli.loading import load_with_remote_stages, start_loading
-        from bellpull.engine.executor.remote import RemoteExecutor
-        from bellpull.engine.loading.devices import names_remote
-        from bellpull.engine.loading.remote import RemoteLoader
+    def add_engine(self, flags: EngineFlags) -> None:
+        from bellpull.cli.model_sources import ModelSources
 
-        if settings.model.lower().endswith(".gguf"):
-            self._model_file = Path(settings.model).name
-        if settings.trim_stage_weights:
-            log.info("--trim-stage-weights changes nothing: a stage holds only its own layers")
-        if store := open_store(settings, self._flags):
-            self._closing.push_async_callback(store.close)
-        if not names_remote(settings.device):
-            loading = asyncio.wrap_future(start_loading(settings))
-            self.add_loaded_engine(settings.model, loading, store)
-            return
-        if not listed(self._flags.nats):
-            raise SetupError("a `remote` in --device is reached over NATS; give --nats URL")
-        engine = subjects.new_id("engine")
-        executor = RemoteExecutor(self._bus, engine)
-        self._closing.callback(executor.roster.close)  # for an engine that never came to serve
-        loader = RemoteLoader(settings, executor)
-        self.add_loaded_engine(
-            *(settings.model, load_with_remote_stages(loader), store),
-            *(engine, lambda: loader.waits_for()),
-        )
+        sources = ModelSources(flags, self._flags, self._bus, self._closing)
+        for model in flags.models or ():
+            if model.lower().endswith(".gguf") and len(flags.models or ()) == 1:
+                self._model_files[sources.named[0].name] = Path(model).name
+        self.add_host(sources.named, sources.scan if flags.models_dir else None, flags.models_max)
 
-    def add_loaded_engine(
-        self,
-        model: str,
-        loading: "Awaitable[LoadedModel]",
-        store: Store | None = None,
-        engine_id: str | None = None,
-        waits_for: Callable[[], str] = str,
+    def add_host(
+        self, sources: "list[ModelSource]", scan: "Scan | None" = None, most_residents: int = 0
     ) -> None:
-        from bellpull.engine.loading.startup import announced
-        from bellpull.engine.service import Engine
+        from bellpull.engine.host.service import Host
 
-        engine = Engine(self._bus, self._tracing("engine"), engine_id)
-        self._closing.callback(engine.close)
-        self._drains.append(engine.drain)
-        self._is_loading, self._is_halted = True, lambda: engine.is_halted
-
-        async def serve() -> None:
-            engine.serve(await announced(self._bus, model, loading, waits_for), store)
-            self._is_loading = False
-            gc.freeze()  # or each full collection would walk all the imported modules, mid-stream
-            raise SetupError(f"the engine failed: {await engine.failure}")
-
-        self._watch(serve())
+        host = Host(self._bus, self._tracing("engine"), sources, scan, most_residents)
+        self._closing.callback(host.close)
+        self._drains.append(host.drain)
+        self._is_halted = lambda: host.is_starting or host.is_halted
+        self._watch(host.run())
 
     def add_stages(self, settings: StageSettings) -> None:
         from bellpull.engine.stage.device import open_devices, places
@@ -165,7 +148,7 @@ class ServiceHost:
         self._closing.callback(allocator.close)
 
     def add_gateway(self, flags: GatewayFlags, is_alone: bool) -> None:
-        """`is_alone` says that no other model can ever join."""
+        """`is_alone` says that no other process can ever join."""
         from bellpull.cli.gateway_settings import settings_from
         from bellpull.gateway.http.server import HttpServer, listen_on_all
         from bellpull.gateway.service import Gateway
@@ -174,7 +157,7 @@ class ServiceHost:
         is_loopback = all(ipaddress.ip_address(s.getsockname()[0]).is_loopback for s in listeners)
         settings = settings_from(flags, is_alone, is_loopback)
         if is_alone:
-            settings = replace(settings, model_file=self._model_file)
+            settings = replace(settings, model_files=self._model_files)
         gateway = Gateway(self._bus, self._tracing("gateway"), settings)
         server = HttpServer(gateway, *listeners)
         self._closing.callback(gateway.close)
@@ -189,7 +172,7 @@ class ServiceHost:
                     raise SetupError(next(iter(gateway.catalog.broken.values())))
                 await asyncio.sleep(0.02)
             gc.freeze()
-            print(welcome(server.url, gateway.catalog.served()[0].name, settings), flush=True)
+            print(welcome(server.url, gateway.catalog.listed, settings), flush=True)
 
         self._watch(announce())
         if settings.key_file:

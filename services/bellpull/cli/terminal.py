@@ -26,3 +26,8 @@ def print_table(rows: list[dict[str, str]], left: Container[str] = ()) -> None:
     for row in rows:
         table.add_row(*(Text(harmless(cell)) for cell in row.values()))
     Console(width=_ANY_WIDTH).print(table)
+
+
+def size_text(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 3)
+    return f"{count / 1024**power:,.{min(power, 1)}f} {('B', 'KiB', 'MiB', 'GiB')[power]}"

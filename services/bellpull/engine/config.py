@@ -15,3 +15,5 @@ class SchedulerConfig:
     overhead_rows: float = 0.0  # reading the weights takes as long as so many rows; 0 if unknown
     is_remote: bool = False  # whether any stage is in another process
     chooses_groups: bool = False  # whether `groups` is only the number to begin with
+    is_encoder: bool = False  # it takes whole texts, and keeps no KV cache
+    adapters: tuple[str, ...] = ()  # their digests, in the order of the core's numbers for them

@@ -45,6 +45,10 @@ class CoreSharing:
         self._threads = threads
         self._own = replace(self._own, cores=threads.cores, is_fixed=threads.is_fixed)
 
+    def close(self) -> None:
+        self.set_busy(False)
+        self._bus.unsubscribe(self._subject, self._receive)
+
     def set_busy(self, is_busy: bool) -> None:
         if self._threads and is_busy != bool(self._own.threads):
             self._own = replace(self._own, threads=self._threads.most if is_busy else 0)

@@ -59,7 +59,7 @@ class Instance:
         self._ids = count(1)
         card, speculation, speculator = model.card, model.speculation, None
         # A recurrent state cannot take back the rows of a wrong draft.
-        if speculation and speculation.most and not model.pools.states:
+        if speculation and speculation.most and not model.pools.states and not card.vectors:
             speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
         images = ImageCache(card.vision.tile_tokens if card.vision else 0)
         self.scheduler = scheduler = Scheduler(
@@ -72,7 +72,7 @@ class Instance:
         self.encoder_queue = model.encoder and EncoderQueue(model.encoder, images, scheduler, wake)
         self.recorder = Recorder(model, status, scheduler, tracing, publish_stall)
         self.stored: StoredPages | None = None
-        if store:
+        if store and not model.config.is_encoder:
             self.stored = StoredPages(store, model, status, scheduler, self.recorder, wake)
         self._status = status
         self._draft = speculation.draft.executor if speculation and speculation.draft else None
@@ -107,7 +107,7 @@ class Instance:
         self.scheduler.add(sequence)
         self._masks.add(sequence)
         self.recorder.begin(sequence, headers)
-        if problem := problem_of(sequence, self.model.card, self._longest):
+        if problem := problem_of(sequence, self.model.card, self._status):
             self.scheduler.end(sequence, "error", m.Failure("invalid_sequence", problem))
         elif sequence.position >= sequence.limit:
             self.scheduler.end(sequence, "length")

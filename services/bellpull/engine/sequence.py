@@ -1,6 +1,7 @@
-"""One reply in the making, as an engine holds it."""
+"""One reply in the making, or some texts that are to become vectors, as an engine holds them."""
 
 from dataclasses import dataclass, field
+from itertools import accumulate
 
 from bellpull_schemas.messages import Attempt, Failure, Finish, Submit
 
@@ -11,7 +12,8 @@ AttemptKey = tuple[str, int]  # the ids of the gateway and of its attempt
 class KVState:
     """A sequence's share of the KV cache. Only the KVCacheManager changes it."""
 
-    pages: list[int] = field(default_factory=list)  # empty while it waits to be admitted
+    is_admitted: bool = False
+    pages: list[int] = field(default_factory=list)  # empty until then
     hashes: list[bytes] = field(default_factory=list)  # of its full pages
     computed: int = 0  # tokens whose keys and values are stored, or will be by windows in flight
     matched: int = 0  # tokens whose pages were in the prefix cache when it was last admitted
@@ -29,6 +31,9 @@ class Sequence:
         self.attempt = attempt
         self.prompt_length = len(submit.prompt)
         self.limit = min(self.prompt_length + submit.max_tokens, longest)  # the length at its end
+        self.text_ends = list(accumulate(text.tokens for text in submit.texts))
+        if submit.texts:
+            self.limit = self.prompt_length + 1  # for the output after its last row
 
         self.slot = slot  # only Slots changes it
         self.kv = KVState()
@@ -37,6 +42,7 @@ class Sequence:
         self.tokens = submit.prompt + attempt.generated
         self.position = attempt.position  # of the next token to report
         self.next_output = attempt.position  # `position`, plus the outputs of windows in flight
+        self.vectors: list[bytes] = []  # of its first texts
         self.finish: Finish | None = None
         self.error: Failure | None = None
 
@@ -52,6 +58,11 @@ class Sequence:
             self.tokens.append(token)
         self.position += 1
 
+    def take_vector(self, vector: bytes) -> bool:
+        """Returns whether it was the last."""
+        self.vectors.append(vector)
+        return len(self.vectors) == len(self.text_ends)
+
     def end(self, finish: Finish, error: Failure | None) -> None:
         is_cut_short = self.limit < self.prompt_length + self.submit.max_tokens
         # An engine with a longer context may be able to carry it on.
@@ -65,7 +76,7 @@ class Sequence:
     @property
     def is_running(self) -> bool:
         """Whether it has been admitted to the KV cache. Otherwise it waits, or has ended."""
-        return bool(self.kv.pages)
+        return self.kv.is_admitted
 
     @property
     def rows_left(self) -> int:

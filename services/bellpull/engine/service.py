@@ -32,6 +32,7 @@ class Engine:
         self.id = engine_id or subjects.new_id("engine")
         self._loop = asyncio.get_running_loop()
         self.failure: asyncio.Future[str] = self._loop.create_future()
+        self.placed_at = self._loop.time()  # of its latest placement
         self._bus = bus
         self._tracing = tracing
         self._ticker: Ticker | None = None  # only while it serves
@@ -49,6 +50,7 @@ class Engine:
             *(self.id, model.name, model.card.digest, model.card.token_ids, model.fingerprint),
             *(model.context, kv_tokens, config.slots, config.groups, config.stages),
             started=time.time(),
+            adapters=model.adapters,
         )
         self._card_pieces = cut_card(model.card)
         publish_stall = partial(self._bus.publish, subjects.STALLS)
@@ -104,6 +106,7 @@ class Engine:
             self._snapshots.publish()
             return
         self._gateways.expect(submit.gateway)
+        self.placed_at = self._loop.time()
         self._has_evicted |= any(booking.evicts for booking in bookings)
         self._cores.set_busy(True)
         for attempt, booking in zip(submit.attempts, bookings, strict=True):
@@ -236,14 +239,29 @@ class Engine:
             self.failure.set_result(error)
         self.close()
 
+    def _stop(self) -> bool:
+        """Leaves the bus. Returns whether it was serving."""
+        was_serving = self._ticker is not None
+        if self._ticker:
+            self._status.draining = self._status.halted = True
+            self._ticker.stop()
+            self._ticker = None
+            self._snapshots.publish()
+            self._bus.publish(subjects.STATUS, self._status)
+            self._outbox.send([], self.instance.stop())
+            self._outbox.flush()
+        self._cores.close()
+        self._gateways.close()
+        self._bus.unsubscribe(subjects.engine(self.id), self._receive)
+        return was_serving
+
     def close(self) -> None:
-        if self._ticker is None:
-            return
-        self._status.draining = self._status.halted = True
-        self._ticker.stop()
-        self._ticker = None
-        self._snapshots.publish()
-        self._outbox.send([], self.instance.stop())
-        self._outbox.flush()
-        self._cores.set_busy(False)
-        self.instance.close()
+        if self._stop():
+            self.instance.close()
+
+    async def unload(self) -> None:
+        """As `close`, but other engines' streams do not wait while its memory is given back."""
+        if self._stop():
+            if not self.instance.watchdog.stuck_for(2):
+                await asyncio.to_thread(self.instance.model.free)
+            self.instance.close()

@@ -4,22 +4,28 @@ import asyncio
 import logging
 import random
 import time
+from dataclasses import replace
 
 from bellpull.bus.base import Bus, Headers
 from bellpull.bus.cards import CardFetch
-from bellpull.gateway.errors import ApiError, bad_request, quoted, unavailable
+from bellpull.gateway.errors import ApiError, unavailable
 from bellpull.gateway.fleet import FleetStatus
+from bellpull.gateway.listings import Listing, choose, with_adapters
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import (
+    AdapterUse,
     CardPiece,
     CardRequest,
     EngineStatus,
     Message,
     ModelCard,
+    Task,
     weights_of,
 )
+
+UNUSED_CARDS = 4  # kept parsed, for models that may be loaded again
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +45,8 @@ class Catalog:
         self._cards: dict[str, ParsedCard] = {}  # these three are by digest
         self._fetching: dict[str, CardFetch] = {}
         self._parsing: dict[str, asyncio.Task[None]] = {}
+        self._known: dict[str, Listing] | None = None  # until it is next needed
+        self._changed = asyncio.Event()
         bus.subscribe(subjects.cards(gateway), self._on_piece)
 
     def _on_piece(self, piece: Message, headers: Headers) -> None:
@@ -84,8 +92,33 @@ class Catalog:
             same = [status for status in engines if status.token_ids == card.token_ids]
             largest = max(same, key=lambda status: status.longest)
             created = self._models[name].created if name in self._models else int(time.time())
-            self._models[name] = ServedModel(name, card, largest.context, largest.longest, created)
+            adapters: dict[str, str] = {}
+            for status in sorted(same, key=lambda s: (s.started, s.engine), reverse=True):
+                adapters |= {
+                    n: digest for n, digest in status.adapters.items() if n not in adapters
+                }
+            sizes = (largest.context, largest.longest)
+            self._models[name] = ServedModel(name, card, *sizes, created, adapters)
             self._warn_if_mixed(name, engines)
+        self._forget_unloaded()
+        self._known = None
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()
+
+    def _forget_unloaded(self) -> None:
+        """A folder may have many models, and each one's tokenizer takes tens of megabytes."""
+        running = {status.model for status in self._fleet.engines.values()}
+        for name in [n for n in self._models if n not in running and self._fleet.can_load(n)]:
+            del self._models[name]
+        used = {model.card for model in self._models.values()}
+        offered = {status.card for status in self._fleet.engines.values()}
+        unused = [d for d, card in self._cards.items() if card not in used and d not in offered]
+        for digest in unused[:-UNUSED_CARDS]:
+            del self._cards[digest]
+
+    async def changed(self) -> None:
+        """Returns at the next news, or the next tick."""
+        await self._changed.wait()
 
     def _request_card(self, digest: str) -> None:
         engines = [
@@ -119,7 +152,7 @@ class Catalog:
 
     def why_no_model(self) -> ApiError:
         engines = self._fleet.engines.values()
-        if self._fleet.is_loading and (missing := self._fleet.loading_waits_for):
+        if missing := self._fleet.loading_waits_for:
             return ApiError(503, f"an engine waits for {missing}; its log says more", "loading")
         if lacking := self._fleet.lost_stage():
             return unavailable(lacking)
@@ -129,22 +162,73 @@ class Catalog:
             return unavailable("the engine is hung; its log has the cause")
         if any(status.card in self.broken for status in engines):
             message = "the model's tokenizer is corrupt; the gateway's log has the cause"
+        elif any(host.free_bytes for host in self._fleet.hosts.values()):
+            message = "--models-dir has no model that can be served; the engine's log says why"
         elif self._fleet.load_error:
             message = "no engine is running: the last one could not load its model"
         else:
             message = "no engine is running; start one, or see in its log why it ended"
         return ApiError(503, message, "no_engine")
 
-    def find(self, name: str | None) -> ServedModel:
-        if name in self._models:
-            return self._models[name]
-        models = self.served() or list(self._models.values())
-        if not models or any(status.model == name for status in self._fleet.engines.values()):
+    @property
+    def _is_starting(self) -> bool:
+        """Whether a host is starting, and needs nobody's help with it."""
+        return self._fleet.is_loading and not self._fleet.loading_waits_for
+
+    def _listing(self, name: str) -> Listing:
+        model, offer = self._models.get(name), self._fleet.offers.get(name)
+        if model and self._fleet.serving(name, model.card.token_ids):
+            return Listing(name, name, "loaded", model, offer, is_listed=True, is_coming=False)
+        if offer is None:
+            return Listing(name, name, "unloaded", model, None, is_listed=False, is_coming=False)
+        if offer.state == "loaded":  # its engine or its card is on the way, unless that has failed
+            engines = (s for s in self._fleet.engines.values() if s.model == name)
+            is_coming = not any(s.halted or s.card in self.broken for s in engines)
+        else:
+            is_coming = self._is_starting if offer.is_pinned else offer.state != "failed"
+        is_listed = not offer.is_pinned and offer.facts is not None
+        state = "loading" if offer.state == "loaded" else offer.state
+        return Listing(name, name, state, model, offer, is_listed, is_coming)
+
+    @property
+    def known(self) -> dict[str, Listing]:
+        if self._known is None:
+            running = (status.model for status in self._fleet.engines.values())
+            names = dict.fromkeys([*self._models, *running, *sorted(self._fleet.offers)])
+            self._known = with_adapters([self._listing(name) for name in names])
+        return self._known
+
+    @property
+    def listed(self) -> list[Listing]:
+        """The models that are served, and those that would be loaded on demand."""
+        return [listing for listing in self.known.values() if listing.is_listed]
+
+    def choose(self, name: str | None, task: Task | None = None) -> Listing:
+        if not self.known or not (name in self.known or self._models or self.listed):
+            if not (coming := [listing for listing in self.known.values() if listing.is_coming]):
+                raise self.why_no_model()
+            if not name or self._settings.is_alone:
+                return coming[0]  # whose task, like the others', may not be known yet
+        return choose(self.known, name, task, self._settings.is_alone)
+
+    def awaited(self, name: str | None, task: Task | None = None) -> str | None:
+        """The model that a request must wait for, or "" if that is not yet known."""
+        if self._settings.is_alone and self._is_starting and name not in self.known:
+            return ""
+        listing = self.choose(name, task)
+        return listing.base if listing.is_coming else None
+
+    def find(self, name: str | None, task: Task | None = None) -> ServedModel:
+        listing = self.choose(name, task)
+        if (offer := listing.offer) and offer.state == "failed" and listing.state == "failed":
+            cause = "does not fit in memory" if offer.is_too_large else "could not be loaded"
+            message = f"the model {listing.base!r} {cause}; the engine's log says what to change"
+            error = ApiError(503, message, "model_failed", "model")
+            error.retry_after_s = 10
+            raise error
+        if (model := listing.model) is None:
             raise self.why_no_model()
-        if len(models) == 1 and (not name or self._settings.is_alone):
-            return models[0]
-        names = ", ".join(repr(model.name) for model in models)
-        if not name:
-            raise bad_request(f"several models are served; set `model` to one of {names}", "model")
-        message = f"the model {quoted(name)} is not served; use one of {names}"
-        raise ApiError(404, message, "model_not_found", "model")
+        if not listing.adapter:
+            return model
+        picked = [AdapterUse(model.adapters[listing.adapter])]
+        return replace(model, picked=picked, shown_name=listing.name)

@@ -193,7 +193,8 @@ class Failover:
         room = submit.max_tokens
         if submission.is_open_ended:
             room = min(room, max(len(sequence.generated) for sequence in sequences) + MIN_ROOM)
-        submit.room = max(submit.room, len(submit.prompt) + room)
+        if not submit.texts:  # which need room only for the longest
+            submit.room = max(submit.room, len(submit.prompt) + room)
         submit = replace(
             submit,
             attempts=[m.Attempt(s.attempt, s.choice, s.generated, s.position) for s in sequences],
@@ -316,6 +317,7 @@ class Failover:
                 sequence.add_record(record)
                 (yielded if record.finish == "yielded" else lost).append(sequence)
             else:
+                sequence.fingerprint = frame.fingerprint
                 self._finish(sequence, record)
         if lost:
             self._recover([sequence for sequence in lost if sequence.engine])
@@ -360,6 +362,9 @@ class Failover:
         self._pause_overdrawn()
         for owner in self._unsent.tick():
             self._flush(owner)
+        for submission in list(self._without_engine):
+            if self._fleet.can_load(submission.submit.model):  # however long that takes
+                self._without_engine.heard(submission)
         for submission in self._without_engine.tick():
             if self._lacks_engine(submission):
                 self._fail_unserved(submission)
@@ -368,6 +373,10 @@ class Failover:
             for submission in self._submissions:
                 self._lacks_engine(submission)
         self._delay.tick({sequence.engine for sequence in self._liveness.running}, self._now())
+
+    def unserved_models(self) -> set[str]:
+        """Those for which sequences are queued, and no engine could run them."""
+        return {submission.submit.model for submission in self._without_engine}
 
     def _pause_overdrawn(self) -> None:
         is_overdrawn = self._ledger.is_overdrawn

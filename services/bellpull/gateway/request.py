@@ -3,18 +3,20 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from opentelemetry.context import Context
 
 from bellpull.gateway.attempts.state import Finished, Submission, Tokens
 from bellpull.gateway.errors import ApiError, loggable_bad_request, unavailable
+from bellpull.gateway.fleet import Target
 from bellpull.gateway.limits.budget import Charge
 from bellpull.gateway.limits.context import Client
 from bellpull.gateway.observability.totals import Totals
 from bellpull.gateway.output.processor import Delta, OutputOptions, OutputProcessor
-from bellpull_schemas.messages import Logprob, Lookups, Record, Sampling, Tile, weights_of
+from bellpull_schemas.messages import Logprob, Lookups, Record, Submit, Tile, weights_of
+from bellpull_schemas.sampling import Sampling
 
 # Log-probabilities that wait for a client, alternatives included.
 MAX_HELD_LOGPROBS = 2_000_000
@@ -34,8 +36,8 @@ def check_logprob_count(count: int) -> None:
 
 
 class GenerationRequest(Struct, frozen=True):
-    model: str
-    token_ids: str  # a digest of what each id stands for, which an engine must share
+    model: str  # as its reply names it
+    target: Target
     longest: int  # the most tokens of a prompt and its reply together
     output: OutputOptions
     prompts: list[list[int]]
@@ -60,7 +62,8 @@ class GenerationRequest(Struct, frozen=True):
         """How many the whole reply is sure to have, alternatives included."""
         if (alternatives := self.sampling.logprobs) is None:
             return 0
-        never_stops = self.sampling.ignore_eos and not (self.output.stops or self.sampling.grammar)
+        can_stop = self.output.stops or self.sampling.grammar or self.sampling.stop_tokens
+        never_stops = self.sampling.ignore_eos and not can_stop
         tokens = sum(map(self.token_limit, self.prompts)) if never_stops else 0
         tokens += self.prompt_tokens - len(self.prompts) if self.scores_prompt else 0
         return tokens * self.choices * (1 + alternatives)
@@ -71,6 +74,21 @@ class Origin(NamedTuple):
     client: Client
     trace: Context
     arrived: float
+
+    def submit(self, gateway: str, target: Target, prompt_index: int, **fields: Any) -> Submit:
+        """For one of the request's prompts. It has no attempts yet."""
+        return Submit(
+            gateway=gateway,
+            request=self.id,
+            **target._asdict(),
+            tenant=self.client.tenant,
+            attempts=[],
+            admitted=prompt_index > 0,  # a batch is accepted or refused with its first prompt
+            prompt_index=prompt_index,
+            owner=self.client.owner,
+            most_slots=self.client.max_sequences,
+            **fields,
+        )
 
 
 class _ChoiceState(Struct):
@@ -154,7 +172,8 @@ class RequestState:
             if at < event.in_prompt:
                 output.score_prompt(token, logprob)
             elif not output.is_stopped:
-                output.add(token, logprob, event.ends and at == len(tokens) - 1)
+                is_end = event.ends and at == len(tokens) - 1
+                output.add(token, logprob, is_end, now - choice.first_token)
         if output.delta.text or output.delta.parts or output.delta.scored:
             self._with_news[output] = None
             self._changed.set()

@@ -9,8 +9,8 @@ from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.budget import Budget, Charge
 from bellpull.gateway.limits.ledger import Ledger
 from bellpull.gateway.observability.metrics import GatewayMetrics
+from bellpull.gateway.pooling import PoolingTable
 from bellpull.gateway.request import GenerationRequest, Origin, RequestState
-from bellpull_schemas.messages import Submit, weights_of
 
 
 class RequestTable:
@@ -29,6 +29,7 @@ class RequestTable:
         self._metrics = metrics
         self._now = asyncio.get_running_loop().time
         self._states: dict[Submission, RequestState] = {}
+        self.pooling = PoolingTable(failover, fleet)
 
     def start(self, generation: GenerationRequest, origin: Origin, choice: int = 0) -> RequestState:
         """A first `choice` above 0 makes a spare, to which the same seed gives another text."""
@@ -37,23 +38,14 @@ class RequestTable:
         state.times_first_token = not is_spare
         weights = self._choose_weights(generation) if state.unfinished > 1 else ""
         for index, prompt in enumerate(generation.prompts):
-            submit = Submit(
-                gateway=self._failover.id,
-                request=origin.id,
-                model=generation.model,
-                token_ids=generation.token_ids,
-                tenant=client.tenant,
+            submit = origin.submit(
+                *(self._failover.id, generation.target, index),
                 prompt=prompt,
                 page_hashes=generation.page_hashes[index],
                 max_tokens=generation.token_limit(prompt),
                 sampling=generation.sampling,
-                attempts=[],
-                admitted=index > 0,  # a batch is accepted or refused with its first prompt
                 spare=is_spare,
                 images=generation.tiles,
-                prompt_index=index,
-                owner=client.owner,
-                most_slots=client.max_sequences,
                 weights=weights,
             )
             is_open_ended = len(prompt) + submit.max_tokens == generation.longest
@@ -65,11 +57,8 @@ class RequestTable:
         return state
 
     def _choose_weights(self, generation: GenerationRequest) -> str:
-        """One set for all the sequences of a request, which may go to several engines."""
         room = max(len(prompt) + generation.token_limit(prompt) for prompt in generation.prompts)
-        engines = self._fleet.serving(generation.model, generation.token_ids)
-        found = sorted(weights_of(s.fingerprint) for s in engines if s.longest >= room)
-        return found[sum(generation.prompts[0][:64]) % len(found)] if found else ""
+        return self._fleet.choose_weights(generation.target, room, sum(generation.prompts[0][:64]))
 
     def deliver_events(self) -> None:
         events, now = self._failover.events, self._now()
@@ -80,6 +69,8 @@ class RequestTable:
                     self._deliver(state, event, now)
                 except Exception as error:  # the event is not repeated, so the reply cannot go on
                     self.fail(state, as_api_error(error))
+            else:
+                self.pooling.deliver(event)
 
     def _deliver(self, state: RequestState, event: Event, now: float) -> None:
         if isinstance(event, Tokens):
@@ -117,6 +108,7 @@ class RequestTable:
     def fail_all(self, error: ApiError) -> None:
         for state in list(self._states.values()):
             self.fail(state, error)
+        self.pooling.fail_all(error)
 
     def close(self, state: RequestState) -> None:
         self._remove(state)

@@ -4,6 +4,7 @@ import asyncio
 
 from bellpull.bus.base import Bus, Headers, Ticker
 from bellpull.gateway.catalog import Catalog
+from bellpull.gateway.demand import Demand
 from bellpull.gateway.failover import Failover
 from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.budget import Budgets
@@ -17,6 +18,7 @@ from bellpull.gateway.spares import Spares
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.hosts import HostStatus
 
 # A new gateway has heard every engine after two ticks on the bus. It waits no longer than the
 # other two figures for the bus, and for the engines' cards.
@@ -39,6 +41,7 @@ class Gateway:
         self.metrics = metrics = GatewayMetrics()
         self.fleet = fleet = FleetStatus()
         self.catalog = Catalog(bus, self.id, fleet, settings)
+        self.demand = Demand(bus, fleet)
         self.keys = Keyring(settings)
         self.ledger = ledger = Ledger(self.id, self.keys.tokens_per_minute)
         self.budgets = Budgets(settings.budget_bytes, settings.max_connections)
@@ -47,7 +50,7 @@ class Gateway:
         self.requests = RequestTable(self.failover, fleet, ledger, self.budgets.replies, metrics)
         count = settings.spare_replies
         self.spares = Spares(count, self.requests, self.failover) if count else None
-        shared = (subjects.STATUS, subjects.LOADING, subjects.STALLS, subjects.USAGE)
+        shared = (subjects.STATUS, subjects.HOSTS, subjects.STALLS, subjects.USAGE)
         for subject in (subjects.gateway(self.id), *shared):
             bus.subscribe(subject, self._receive)
         self._ticker = Ticker(self._tick)
@@ -65,14 +68,19 @@ class Gateway:
         """Why a request would not be served now."""
         if self.is_draining:
             return "this gateway is shutting down"
-        if not self.catalog.served():
+        coming = (m.offer for m in self.catalog.known.values() if m.is_coming)
+        is_starting = self.fleet.is_loading or any(offer and offer.is_pinned for offer in coming)
+        if not self.catalog.listed or (self.settings.is_alone and is_starting):
             return self.catalog.why_no_model().message
         return None if self.fleet.has_allocator else "no allocator is running"
 
     def _tick(self) -> None:
         self.fleet.tick()
+        self.demand.tick()
         self.catalog.tick()
         self.failover.tick()
+        for model in filter(self.fleet.can_load, self.failover.unserved_models()):
+            self.demand.ask_for(model)
         self.requests.deliver_events()
         if self.spares:
             self.spares.tick()
@@ -103,8 +111,8 @@ class Gateway:
                 self.ledger.on_usage(message)
             case m.EngineStatus() if self.fleet.on_engine(message):
                 self.catalog.refresh()
-            case m.EngineLoading():
-                self.fleet.on_loading(message)
+            case HostStatus() if self.fleet.on_host(message):
+                self.catalog.refresh()
             case m.AllocatorStatus():
                 self.fleet.on_allocator()
             case m.ModelCard():

@@ -39,9 +39,10 @@ def _would_differ(generation: GenerationRequest) -> bool:
 
 
 def _key(generation: GenerationRequest, tenant: str) -> bytes:
+    output = generation.output
     facts = (
-        (tenant, generation.model, generation.token_ids, generation.prompts, generation.max_tokens),
-        (replace(generation.sampling, seed=0), generation.output.stops, generation.output.expected),
+        (tenant, generation.model, generation.target, generation.prompts, generation.max_tokens),
+        (replace(generation.sampling, seed=0), output.stops, output.expected, output.rules),
     )
     return hashlib.sha256(msgspec.json.encode(facts)).digest()
 

@@ -35,6 +35,7 @@ class Cause(StrEnum):
     SLOW_READER = "slow_reader"
     BUS = "bus"
     QUEUE = "no_free_slot"
+    MODEL_LOAD = "model_load"
     RATE_LIMIT = "rate_limit"
     RECOVERY = "recovery"
     UNEXPLAINED = "unexplained"

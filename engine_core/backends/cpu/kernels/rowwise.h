@@ -13,10 +13,24 @@ BELLPULL_INLINE Floats times_sigmoid(Floats top, Floats x) { return top / (1.0F 
 template <class Activate>
 BELLPULL_INLINE void gate_with(const float* gates, const float* ups, int rows, float* out,
                                ptrdiff_t out_stride, const Activate& activate) {
-  for (int row = 0; row < rows; ++row, gates += kTile, ups += kTile, out += out_stride) {
-    for (int i = 0; i < kTile; i += kLanes)
-      store(out + i, activate(widen(gates + i), widen(ups + i)));
+  for (ptrdiff_t at = 0; at < ptrdiff_t{rows} * kTile; at += kTile, out += out_stride) {
+    for (int i = 0; i < kTile; i += kLanes) {
+      const Floats up = ups == nullptr ? splat(1.0F) : widen(ups + at + i);
+      store(out + i, activate(widen(gates + at + i), up));
+    }
   }
+}
+
+// g times the normal distribution's share below g. Its tail is formula 7.1.26 of Abramowitz and
+// Stegun, which is good to 1.5e-7.
+BELLPULL_INLINE Floats exact_gelu(Floats g) {
+  const Floats t = 1.0F / fma(magnitude(g), splat(0.3275911F * 0.70710678F), splat(1.0F));
+  Floats series = fma(t, splat(1.061405429F), splat(-1.453152027F));
+  series = fma(series, t, splat(1.421413741F));
+  series = fma(series, t, splat(-0.284496736F));
+  series = fma(series, t, splat(0.254829592F));
+  const Floats tail = series * t * exp(g * g * -0.5F) * 0.5F;
+  return g * (g > 0.0F ? 1.0F - tail : tail);
 }
 
 void gate(const Gating& gating, const float* gates, const float* ups, int rows, float* out,
@@ -31,6 +45,7 @@ void gate(const Gating& gating, const float* gates, const float* ups, int rows, 
         return times_sigmoid(g, g * (1.5957691216F + (g * g * 0.0713548163F))) * u;
       });
       break;
+    case Activation::GeluErf: with([](Floats g, Floats u) { return exact_gelu(g) * u; }); break;
     case Activation::Sigmoid: with([](Floats g, Floats u) { return times_sigmoid(u, g); }); break;
     case Activation::ClampedSilu:
       with([&](Floats g, Floats u) {

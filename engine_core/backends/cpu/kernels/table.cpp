@@ -2,6 +2,7 @@
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/gated_delta_net.h"
+#include "backends/cpu/kernels/low_rank.h"
 #include "backends/cpu/kernels/matmul.h"
 
 namespace bellpull::cpu {
@@ -10,6 +11,8 @@ const Kernels BELLPULL_KERNELS = {
     .block_rows = kBlockRows,
     .quantize = BELLPULL_SET::quantize,
     .matmul = BELLPULL_SET::matmul,
+    .shrink = shrink,
+    .expand = expand,
     .gate = gate,
     .norm = norm,
     .rope = rope,

@@ -126,6 +126,7 @@ __device__ __forceinline__ float activate(const GatingView& gating, float gate, 
     case Activation::Silu: return gate * sigmoid(gate) * up;
     case Activation::Gelu:  // (1 + tanh(x)) / 2 = sigmoid(2x)
       return gate * sigmoid(gate * (1.5957691216F + (gate * gate * 0.0713548163F))) * up;
+    case Activation::GeluErf: return gate * 0.5F * erfcf(gate * -0.70710678F) * up;
     case Activation::Sigmoid: return sigmoid(gate) * up;
     case Activation::ClampedSilu:
       gate = fminf(gate, gating.limit);

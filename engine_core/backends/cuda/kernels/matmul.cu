@@ -146,6 +146,7 @@ __device__ __forceinline__ void add_slices(const MatmulArgs& a, const Work& work
     const int index = item % work.rows;
     const int column = ((work.first_strip + strip) * kTile) + lane_index();
     if (column >= width_of(out)) continue;
+    const int row = work.row(index);
     auto total = [&](int part) {
       const MatrixView& matrix = work.matrices[part];
       const int first = (strip * work.strip_warps) + (part * work.slices);
@@ -154,9 +155,10 @@ __device__ __forceinline__ void add_slices(const MatmulArgs& a, const Work& work
         sum += partials[first + slice][index][lane_index()];
       }
       sum *= factor_of(matrix, column) * kHalfUnit;
-      return matrix.bias == nullptr ? sum : sum + matrix.bias[column];
+      if (matrix.bias != nullptr) sum += matrix.bias[column];
+      const float* addends = a.addends[work.matrix_index + part];
+      return addends == nullptr ? sum : sum + addends[offset_of(out, row, column)];
     };
-    const int row = work.row(index);
     float value = total(0);
     if (a.gated != 0) value = activate(a.gating, value, total(1));
     if (a.add != 0) value += get(out, row, column);

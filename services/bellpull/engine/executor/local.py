@@ -11,7 +11,7 @@ from bellpull import _core
 from bellpull.engine.executor.base import WarmUp
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import Sampling
+from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import (
     Masks,
     NewSequence,

@@ -16,7 +16,7 @@ from bellpull.engine.kv_cache.pools import PoolSizes, most_sliding_pages
 from bellpull.engine.kv_cache.sliding import SlidingPages
 from bellpull.engine.kv_cache.states import RecurrentStates
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.pages import PAGE_TOKENS, extend_chain
+from bellpull_schemas.pages import PAGE_TOKENS, cache_scope, extend_chain
 from bellpull_schemas.window import Copy, Pool, Window
 
 
@@ -66,7 +66,7 @@ class KVCacheManager:
         return True
 
     def _start_running(self, sequence: Sequence, pages: list[int]) -> None:
-        sequence.kv.pages = pages
+        sequence.kv.is_admitted, sequence.kv.pages = True, pages
         self._changes.edit(sequence.id, Pool.PAGES, pages, 0)
         self.running += 1
 
@@ -257,7 +257,7 @@ class KVCacheManager:
         self.running -= sequence.is_running
         self.pool.release(sequence.kv.pages)
         self._changes.forget(sequence.id)
-        sequence.kv.pages, sequence.kv.computed = [], 0
+        sequence.kv.is_admitted, sequence.kv.pages, sequence.kv.computed = False, [], 0
 
     def _last_running(self) -> Sequence | None:
         return next((s for s in reversed(self._by_rank) if s.is_running), None)
@@ -268,6 +268,19 @@ class KVCacheManager:
         self.preemptions += 1
 
 
+class NoKVCache(KVCacheManager):
+    """For an encoder. The core lends each window the whole pool, so no sequence holds a page."""
+
+    def admit(self, sequence: Sequence) -> bool:
+        sequence.kv.is_admitted = True
+        self.running += 1
+        return True
+
+    def advance(self, sequence: Sequence, rows: int, unconfirmed: int = 0) -> None:
+        sequence.kv.computed += rows
+
+
 def _hash_full_pages(sequence: Sequence) -> None:
     submit = sequence.submit
-    extend_chain(sequence.kv.hashes, submit.tenant, sequence.tokens, submit.images)
+    scope = cache_scope(submit.tenant, submit.adapters)
+    extend_chain(sequence.kv.hashes, scope, sequence.tokens, submit.images)

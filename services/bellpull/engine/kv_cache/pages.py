@@ -20,7 +20,7 @@ class PagePool:
         self.size = size
         self._lists_changes = lists_changes  # whether `take_changes` reports to the allocator
         self._is_memory_short = is_memory_short
-        self._touched = 0  # pages from here on were never used, so they take no memory yet
+        self.touched = 0  # pages from here on were never used, so they take no memory yet
         self._free: list[int] = []
         self.holders: dict[int, int] = {}  # the reference count of each page that is held
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
@@ -47,10 +47,10 @@ class PagePool:
         """A page with one holder, evicting an idle one if it must. `available` must not be 0."""
         if self._free:
             page = self._free.pop()
-        elif self._touched < self.size and not (self._idle and self._is_memory_short()):
+        elif self.touched < self.size and not (self._idle and self._is_memory_short()):
             # The cache grows only into memory that nobody else has come to need since the start.
-            page = self._touched
-            self._touched += 1
+            page = self.touched
+            self.touched += 1
         else:
             page, _ = self._idle.popitem(last=False)
             self._unpublish(page)

@@ -3,6 +3,7 @@
 import logging
 import os
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -10,6 +11,7 @@ from typing import NamedTuple
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.executor.links import MOST_MESSAGE_BYTES
+from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.kv_cache.pools import SMALLEST_POOL, PoolSizes, size_pools
 from bellpull.engine.loading import machine
 from bellpull.engine.loading.core_spec import Weights
@@ -21,6 +23,7 @@ from bellpull.engine.loading.costs import (
 )
 from bellpull.engine.loading.devices import MIB, Cpu, Device, Gpu, Remote, choices, is_auto
 from bellpull.engine.loading.experts import Experts
+from bellpull.engine.loading.room import ALONE, Footprint, Room
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.split import choose_cuts, given_cuts
 from bellpull.engine.loading.stages import StageLayout, for_each_stage, lay_out
@@ -31,6 +34,7 @@ from bellpull_schemas.stages import StageOffer
 DEFAULT_SLOTS = 16
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 LARGEST_POOL_SHARE = 0.9  # taken instead, if one whole context needs it
+POOLED_KV_TOKENS = 8192
 EXPERT_SHARE = 0.6  # of what the other weights leave of a GPU, with --cpu-moe alone
 
 log = logging.getLogger(__name__)
@@ -46,6 +50,17 @@ class Capacity:
     context: int
     pools: PoolSizes
     problem: str | None  # why it does not fit, and what to change
+    missing_bytes: int = 0  # to load it at all
+    is_fallback: bool = False  # whether `auto` has passed a device over
+
+    @property
+    def footprint(self) -> Footprint:
+        found = Footprint(Counter(), Counter())
+        for stage, cost in zip(self.stages, self.costs, strict=True):
+            if not isinstance(stage.device, Remote):
+                found.weights[stage.device.name] += cost.weights
+                found.cache[stage.device.name] += cost.cache_bytes(self.pools)
+        return found
 
     @property
     def kv_tokens(self) -> int:
@@ -102,13 +117,25 @@ def _count_stages(settings: EngineSettings, weights: Weights, devices: int) -> t
     return devices if devices > 1 else min(max(nodes, 2), layers), True
 
 
-def _check_handoffs(config: SchedulerConfig, weights: Weights) -> None:
+def _check_handoffs(config: SchedulerConfig, weights: Weights, context: int) -> None:
     most_rows = MOST_MESSAGE_BYTES // handoff_row_bytes(weights.model)
+    if config.is_remote and config.is_encoder and context > most_rows:
+        raise SetupError(
+            f"a hand-off to a remote stage can have {most_rows} of this model's rows, and holds "
+            f"whole texts; use --ctx-size {most_rows} at most"
+        )
     if config.is_remote and config.slots > most_rows * config.groups:
         raise SetupError(
             f"a hand-off to a remote stage can have {most_rows} of this model's rows; use --batch "
             f"{most_rows * config.groups} at most, or more --batch-groups"
         )
+
+
+def _window_rows(config: SchedulerConfig, context: int) -> int:
+    """The most that a window can have."""
+    if config.is_encoder:
+        return max(config.window_tokens, context)
+    return config.window_tokens + config.slots
 
 
 class DeviceMemory(NamedTuple):
@@ -127,23 +154,24 @@ class DeviceMemory(NamedTuple):
 
 
 def _device_memories(
-    stages: list[StageLayout], costs: list[StageBytes], activations: int
+    stages: list[StageLayout], costs: list[StageBytes], activations: int, shared: Room
 ) -> list[DeviceMemory]:
     memories = []
     for device in dict.fromkeys(stage.device for stage in stages):
         own = [cost for stage, cost in zip(stages, costs, strict=True) if stage.device == device]
-        free = max(0, device.free_bytes() - len(own) * device.reserved_bytes(activations))
+        taken = len(own) * device.reserved_bytes(activations) + shared.reserved.get(device.name, 0)
+        free = max(0, device.free_bytes() - taken)
         memories.append(DeviceMemory(device, free, reduce(StageBytes.plus, own)))
     return memories
 
 
 def _size_expert_cache(
-    weights: Weights, stages: list[StageLayout], experts: Experts, activations: int
+    weights: Weights, stages: list[StageLayout], experts: Experts, activations: int, shared: Room
 ) -> None:
     """Expert slots are divided by layers, so the GPU with the least room for each layer decides."""
     others = [weights.layers_bytes(s.device, s.first, s.end)[0] for s in stages]
     for device, free, cost in _device_memories(
-        stages, [StageBytes(held) for held in others], activations
+        stages, [StageBytes(held) for held in others], activations, shared
     ):
         if device.is_gpu:
             layers = sum(s.end - s.first for s in stages if s.device == device)
@@ -190,12 +218,15 @@ def fit_on(
     weights: Weights,
     companions: list[Weights],
     sample_s: list[float] | None = None,  # by stage, if their speeds were measured
+    shared: Room = ALONE,
 ) -> Capacity:
     model, layers = weights.model, len(weights.model.layers)
     count, is_ours = _count_stages(settings, weights, len(devices))
     devices = for_each_stage(devices, count)
     config = _choose_config(settings, devices)
-    _check_handoffs(config, weights)
+    config = replace(config, is_encoder=model.is_encoder, adapters=weights.adapters.numbered)
+    context = min(settings.ctx_size or model.context, model.most_positions)
+    _check_handoffs(config, weights, context)
     home = next((n for n, device in enumerate(devices) if not isinstance(device, Remote)), None)
     extras = [StageBytes()] * count
     for companion in companions:
@@ -212,26 +243,32 @@ def fit_on(
     if isinstance(beside.device, Remote):
         beside = beside._replace(device=beside.device.stand_in)
     experts = weights.experts(stages, settings.moe_cache_mib)
-    activations = (settings.window_tokens + config.slots) * row_activations(model)
+    activations = _window_rows(config, context) * row_activations(model)
     if experts and settings.cpu_moe and settings.moe_cache_mib is None:
-        _size_expert_cache(weights, stages, experts, activations)
+        _size_expert_cache(weights, stages, experts, activations, shared)
     costs = [
         stage_bytes(held, model.layers[stage.first : stage.end], settings.cache_type)
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
     ]
     costs = list(map(StageBytes.plus, costs, extras))
-    memories = _device_memories(stages, costs, activations)
+    memories = _device_memories(stages, costs, activations, shared)
 
     def pools_for(tokens: int) -> PoolSizes:
+        if model.is_encoder:  # for one window, whose short texts leave their pages part empty
+            return PoolSizes(pages_for(max(context, 4 * settings.window_tokens)))
         kinds = (model.sliding_window, model.is_recurrent)
         return size_pools(config, tokens, *kinds, settings.ctx_size)
 
     def most_tokens(share: float) -> int:
         return min(memory.most_tokens(share, pools_for) for memory in memories)
 
-    context, room = settings.ctx_size or model.context, most_tokens(1)
-    usual = max(most_tokens(POOL_SHARE), min(context, most_tokens(LARGEST_POOL_SHARE)))
-    pools = pools_for(settings.kv_tokens or min(config.slots * context, max(usual, SMALLEST_POOL)))
+    room = most_tokens(1)
+    # Texts that are embedded seldom share a prefix, so a larger pool would only fill up.
+    wanted = max(context, POOLED_KV_TOKENS) if model.pooling else config.slots * context
+    shares = (share / shared.sharers for share in (POOL_SHARE, LARGEST_POOL_SHARE))
+    usual, largest = map(most_tokens, shares)
+    usual = max(usual, min(context, largest))
+    pools = pools_for(settings.kv_tokens or min(wanted, max(usual, SMALLEST_POOL)))
     tightest = min(memories, key=lambda memory: memory.most_tokens(1, pools_for))
     problem = _pinning_problem(weights, stages, experts) if experts else None
     if room < min(SMALLEST_POOL, pools.pages * PAGE_TOKENS):
@@ -243,7 +280,10 @@ def fit_on(
             f"{(free - cost.weights) // MIB} MiB are free{_on(device)} beside the weights; "
             f"use {room} at most"
         )
-    return Capacity(stages, beside, costs, config, experts, context, pools, problem)
+    if problem and shared.reserved:
+        problem += " (the other models' weights and KV pools count as taken)"
+    missing = max(0, *(memory.cost.weights - memory.free for memory in memories))
+    return Capacity(stages, beside, costs, config, experts, context, pools, problem, missing)
 
 
 def stage_needs(
@@ -256,22 +296,25 @@ def stage_needs(
     dense, experts = weights.layers_bytes(device, stage.first, stage.end)
     if c.experts and c.expert_slots[index]:
         experts = c.expert_slots[index] * c.experts.slot_bytes
-    activations = (settings.window_tokens + c.config.slots) * row_activations(weights.model)
+    activations = _window_rows(c.config, c.context) * row_activations(weights.model)
     return (
         dense + experts + c.costs[index].cache_bytes(c.pools) + device.reserved_bytes(activations)
     )
 
 
-def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -> Capacity:
+def fit(
+    settings: EngineSettings, weights: Weights, companions: list[Weights], shared: Room = ALONE
+) -> Capacity:
     """Takes the first choice of devices that has room, or else the last.
 
     The companions, an image encoder and a draft model, share the device of the first stage that
     is in this process.
     """
+    is_fallback = False
     for devices in choices(settings.device, settings.kernels, settings.cpu_moe):
         is_last = not is_auto(settings.device) or not isinstance(devices[0], Gpu)
         try:
-            capacity = fit_on(devices, settings, weights, companions)
+            capacity = fit_on(devices, settings, weights, companions, shared=shared)
             problem = capacity.problem
         except SetupError as error:
             # `auto` chose a stage for each GPU. If other flags rule that out, try the next choice.
@@ -281,4 +324,5 @@ def fit(settings: EngineSettings, weights: Weights, companions: list[Weights]) -
         if is_last or not problem:
             break
         log.warning("not using %s: %s", ",".join(device.name for device in devices), problem)
-    return capacity
+        is_fallback = True
+    return replace(capacity, is_fallback=is_fallback)

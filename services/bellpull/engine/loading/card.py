@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.models.program import VisionTower
+from bellpull.engine.models.program import ModelGraph, VisionTower
 from bellpull.errors import SetupError
 from bellpull_schemas import messages as m
 
@@ -63,7 +63,24 @@ def have_same_tokens(one: Vocabulary, other: Vocabulary) -> bool:
     return len(fewer) >= 0.99 * len(more) and fewer == more[: len(fewer)]
 
 
-def make_card(v: Vocabulary, size: int, vision: VisionTower | None = None) -> m.ModelCard:
+def vectors_of(model: ModelGraph) -> m.Vectors | None:
+    if (p := model.pooling) is None:
+        return None
+    return m.Vectors(
+        task="rerank" if p.mode == "rank" else "embed",
+        width=model.output.width,
+        is_encoder=model.is_encoder,
+        normalises=p.normalises,
+        has_sigmoid=p.has_sigmoid,
+        lowercases=p.lowercases,
+        prompts=p.prompts,
+        default_prompt=p.default_prompt,
+    )
+
+
+def make_card(
+    v: Vocabulary, size: int, vision: VisionTower | None = None, vectors: m.Vectors | None = None
+) -> m.ModelCard:
     tokens, seen = _tokens(v.tokenizer), None
     tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
     if vision:
@@ -80,5 +97,12 @@ def make_card(v: Vocabulary, size: int, vision: VisionTower | None = None) -> m.
         sampling=v.sampling,
         tool_use_template=v.tool_use_template,
         special_tokens=v.special_tokens,
+        vectors=vectors,
+        infill=v.infill if v.infill and max(v.infill.ends) < size else None,
     )
+    return msgspec.structs.replace(card, digest=_digest(card))
+
+
+def with_template(card: m.ModelCard, template: str) -> m.ModelCard:
+    card = msgspec.structs.replace(card, chat_template=template, tool_use_template=None)
     return msgspec.structs.replace(card, digest=_digest(card))

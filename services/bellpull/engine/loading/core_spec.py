@@ -4,12 +4,13 @@ from collections.abc import Iterable
 from hashlib import blake2b
 
 from bellpull import _core
+from bellpull.engine.loading.adapters import Adapters
 from bellpull.engine.loading.devices import Device
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
 from bellpull.engine.loading.weights.sources import check_type, core_source
-from bellpull.engine.models.program import Block, Linear, ModelGraph
+from bellpull.engine.models.program import Block, Linear, ModelGraph, Source
 from bellpull.errors import SetupError
 
 
@@ -25,10 +26,15 @@ def _expert_matrices(blocks: Iterable[Block]) -> list[Linear]:
 class Weights:
     """A model, and the type in which each of its matrices is held."""
 
-    def __init__(self, model: ModelGraph, quantize: str | None) -> None:
+    def __init__(
+        self, model: ModelGraph, quantize: str | None, adapters: Adapters | None = None
+    ) -> None:
         self.model = model
+        self.adapters = adapters or Adapters()
         self.quantize = quantize and quantize.upper()
-        self._head = model.exit.matrices[-1].tensor
+        self._head = (
+            model.entry.tables[0].tensor if model.pooling else model.exit.matrices[-1].tensor
+        )
         self.matrices = self.matrices_of(0, len(model.layers))
         for linear in self.matrices:
             check_type(linear.tensor)
@@ -44,6 +50,10 @@ class Weights:
             return linear.tensor.type
         # Four bits in the output head cost far more accuracy than they save time.
         return "Q8_0" if linear.tensor is self._head else self.quantize
+
+    def _has_int8_adapters(self, linear: Linear) -> bool:
+        """Beside quantised weights, 8 bits lose nothing that shows, and are read twice as fast."""
+        return self.held_as(linear) not in FLOAT_TYPES
 
     def held_bytes(self, device: Device, *linears: Linear) -> int:
         return sum(device.held_bytes(linear.tensor, self.held_as(linear)) for linear in linears)
@@ -83,7 +93,8 @@ class Weights:
         """What a stage with these layers holds beside its experts, and what those take."""
         blocks = self.model.blocks(first, end)
         dense, experts = _matrices(blocks), _expert_matrices(blocks)
-        return self.held_bytes(device, *dense), self.held_bytes(device, *experts)
+        adapters = sum(self.adapters.held_bytes(m, self._has_int8_adapters(m)) for m in dense)
+        return self.held_bytes(device, *dense) + adapters, self.held_bytes(device, *experts)
 
     def stage_bytes(self, stages: list[StageLayout], experts: Experts | None) -> list[int]:
         slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
@@ -101,15 +112,18 @@ class Weights:
     def _source(self, linear: Linear) -> _core.TensorSource:
         return core_source(linear.tensor, self.held_as(linear), linear.paired_rows)
 
+    def _adapters(self, linear: Linear) -> list[_core.LowRank]:
+        return self.adapters.for_core(linear, self._has_int8_adapters(linear))
+
     def core_spec(self) -> _core.ModelSpec:
         model, program = self.model, self.model.program
+        source = Source(self._source, self._adapters)
         entry, *layers, exit_ = (
-            [make(self._source) for make in block.steps]
-            for block in model.blocks(0, len(model.layers))
+            [make(source) for make in block.steps] for block in model.blocks(0, len(model.layers))
         )
         shapes = [cache.heads for cache in program.caches]
         caches = [_core.KvShape(heads.keys, heads.size, heads.sliding_window) for heads in shapes]
         return _core.ModelSpec(
             *(program.widths, len(program.carried), caches, entry, layers, exit_),
-            *(model.output.register, model.is_encoder),
+            *(model.output.register, model.is_encoder or bool(model.pooling), model.is_encoder),
         )

@@ -53,8 +53,8 @@ class Cpu:
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
         return _core.held_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
 
-    def backend(self, threads: int) -> _core.Backend:
-        return _core.Backend.cpu(self.kernels, threads)
+    def backend(self, threads: int, share: _core.ThreadShare) -> _core.Backend:
+        return _core.Backend.cpu(self.kernels, threads, share)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,8 @@ class Gpu:
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
         return self.cuda.matrix_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
 
-    def backend(self, threads: int) -> _core.Backend:
+    def backend(self, threads: int, share: _core.ThreadShare) -> _core.Backend:
+        """Its threads only load weights, so they are not shared."""
         return self.cuda.backend(self.index, threads, self.experts_in_host)
 
 

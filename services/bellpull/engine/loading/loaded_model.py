@@ -1,5 +1,6 @@
 """All that an engine needs of a model that is ready to run."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -10,7 +11,9 @@ from bellpull.engine.executor.remote import RemoteExecutor
 from bellpull.engine.images.queue import TileEncoder
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.experts import Experts
+from bellpull.engine.loading.room import Footprint
 from bellpull.engine.scheduler.speculation.speculator import Speculation
+from bellpull_schemas.hosts import ModelFacts
 from bellpull_schemas.messages import ModelCard
 from bellpull_schemas.window import Pool
 
@@ -50,3 +53,7 @@ class LoadedModel:
     remote: RemoteStages | None = None
     # What an entry of each pool takes, by stage.
     entry_bytes: dict[Pool, list[int]] = field(default_factory=dict)
+    adapters: dict[str, str] = field(default_factory=dict)  # their digests, by name
+    facts: ModelFacts | None = None
+    footprint: Footprint = field(default_factory=lambda: Footprint(Counter(), Counter()))
+    free: Callable[[], None] = lambda: None  # ends its threads and frees its memory; it blocks

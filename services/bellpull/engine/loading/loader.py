@@ -10,10 +10,12 @@ from bellpull.engine.loading import machine
 from bellpull.engine.loading.costs import stage_bytes
 from bellpull.engine.loading.devices import MIB, Cpu, numerics
 from bellpull.engine.loading.experts import Experts
+from bellpull.engine.loading.facts import facts_of
 from bellpull.engine.loading.loaded_model import LoadedModel, Threads
 from bellpull.engine.loading.parts import Parts, load_parts
 from bellpull.engine.loading.pipelines import Progress
 from bellpull.engine.loading.plan import LoadPlan, plan_and_download
+from bellpull.engine.loading.room import ALONE, Room
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.scheduler.speculation.costs import WindowCost
@@ -29,7 +31,9 @@ log = logging.getLogger(__name__)
 def _announce(name: str, settings: EngineSettings, plan: LoadPlan) -> None:
     c, trained = plan.capacity, plan.model.weights.model.context
     if c.context > trained:
-        log.warning("the model was trained on %d tokens; its text decays past that", trained)
+        log.warning("the model was trained on %d tokens; its results decay past that", trained)
+    if c.context < settings.ctx_size:
+        log.warning("--ctx-size is cut to %d tokens: the model has no more positions", c.context)
     if c.kv_tokens < c.context:
         log.warning("the KV pool limits a request to %d tokens (--kv-tokens)", c.kv_tokens)
     log.info(
@@ -37,6 +41,8 @@ def _announce(name: str, settings: EngineSettings, plan: LoadPlan) -> None:
         *(name, sum(cost.weights for cost in c.costs) // MIB, c.context),
         *(c.config.slots, c.kv_tokens),
     )
+    if adapters := plan.model.weights.adapters.digests:
+        log.info("its adapters are %s", ", ".join(map(repr, adapters)))
     if c.experts:
         log.info("the expert cache holds %d of %d experts", c.experts.slots, c.experts.count)
     elif settings.moe_cache_mib is not None or settings.cpu_moe:
@@ -46,11 +52,13 @@ def _announce(name: str, settings: EngineSettings, plan: LoadPlan) -> None:
         log.info("stage %d: layers %d to %d on %s", index, stage.first, stage.end - 1, stage.place)
 
 
-def threads_of(stages: list[StageLayout], is_fixed: bool) -> Threads | None:
+def threads_of(
+    stages: list[StageLayout], is_fixed: bool, share: _core.ThreadShare
+) -> Threads | None:
     if not (most := sum(stage.threads for stage in stages if isinstance(stage.device, Cpu))):
         return None
     cores = [cpus[0] for cpus in machine.cores(os.sched_getaffinity(0))]
-    return Threads(most, cores, is_fixed, _core.use_share_of_threads)
+    return Threads(most, cores, is_fixed, share.set)
 
 
 def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage: list[str]) -> str:
@@ -92,13 +100,17 @@ def assemble(
         encoder=parts.encoder,
         speculation=Speculation(settings.draft_max, parts.draft),
         suppressed_tokens=identity.suppressed_tokens,
-        threads=threads_of(c.stages, settings.threads > 0),
+        threads=threads_of(c.stages, settings.threads > 0, parts.loader.share),
         entry_bytes={pool: [cache.entry_bytes(pool) for cache in caches] for pool in Pool},
+        adapters=plan.model.weights.adapters.digests,
+        facts=facts_of(plan.model, identity.vocabulary),
+        footprint=c.footprint,
+        free=parts.loader.close,
     )
 
 
-def load(settings: EngineSettings, progress: Progress) -> LoadedModel:
+def load(settings: EngineSettings, progress: Progress, room: Room = ALONE) -> LoadedModel:
     """For a model whose stages are all in this process."""
-    plan = plan_and_download(settings)
+    plan = plan_and_download(settings, room)
     parts = load_parts(settings, plan, progress)
     return assemble(settings, plan, parts, *parts.hops[0])

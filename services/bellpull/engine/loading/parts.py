@@ -10,7 +10,7 @@ from bellpull.engine.images.encoder import VisionEncoder
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.capacity import whole
-from bellpull.engine.loading.card import make_card
+from bellpull.engine.loading.card import make_card, vectors_of
 from bellpull.engine.loading.devices import Remote
 from bellpull.engine.loading.pipelines import PipelineLoader, Progress, warmed_up
 from bellpull.engine.loading.plan import Identity, LoadPlan, ModelFiles
@@ -27,6 +27,7 @@ class Parts(NamedTuple):
     hops: dict[int, tuple[LocalExecutor, WarmUp]]  # those in this process, by their number
     encoder: VisionEncoder | None
     draft: LoadedDraft | None
+    loader: PipelineLoader  # which has the pipelines of all these
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def load_parts(
             pools = PoolSizes(c.pools.pages, sliding_pages=c.pools.pages)
             drafting = loader.start(draft.weights, [whole(draft.weights, c.beside)], pools)
         identity = identity or plan.model.identity(plan.vocabulary())
-        card = make_card(identity.vocabulary, model.vocabulary, model.vision)
+        card = make_card(identity.vocabulary, model.vocabulary, model.vision, vectors_of(model))
         loader.wait(progress)
         plan.model.check_unchanged()
     drafter = None
@@ -65,4 +66,4 @@ def load_parts(
         size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)
         drafter = LoadedDraft(small, small.warm_up(size), size)
     hops = {hop: warmed_up(pipeline, model, own) for hop, (pipeline, own) in pipelines.items()}
-    return Parts(identity, card, hops, encoder, drafter)
+    return Parts(identity, card, hops, encoder, drafter, loader)

@@ -16,7 +16,8 @@ Progress = Callable[[float], None]  # the share that is loaded; it may raise, to
 
 
 class PipelineLoader:
-    def __init__(self, cache_type: str) -> None:
+    def __init__(self, cache_type: str, share: _core.ThreadShare | None = None) -> None:
+        self.share = share or _core.ThreadShare()
         self.loading = _core.Loading()
         self._cache_type = _core.CacheType[cache_type.upper()]
         self._pipelines: list[_core.Pipeline] = []
@@ -34,7 +35,7 @@ class PipelineLoader:
         specs, make = [], _core.StageSpec.model
         for s, slots in zip(stages, expert_slots or [0] * len(stages), strict=True):
             assert not isinstance(s.device, Remote)
-            backend = s.device.backend(s.threads)
+            backend = s.device.backend(s.threads, self.share)
             specs.append(make(backend, spec, s.first, s.end, sizes, slots, s.cpus, self.loading))
         first, end = stages[0].first, stages[-1].end
         self._pipelines.append(_core.Pipeline(specs, hands_off=end < len(weights.model.layers)))
@@ -46,7 +47,7 @@ class PipelineLoader:
             while not pipeline.wait_ready(0.1):
                 progress(min(1.0, self.loading.weights / self._elements))
 
-    def give_up(self) -> None:
+    def close(self) -> None:
         self.loading.cancel()
         for pipeline in self._pipelines:
             pipeline.close()
@@ -56,7 +57,7 @@ class PipelineLoader:
         try:
             yield
         except BaseException:
-            self.give_up()
+            self.close()
             raise
 
 

@@ -1,14 +1,16 @@
 """Works out from a model's headers how it would be loaded. It reads no weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from bellpull.engine.loading.adapters import Adapters
 from bellpull.engine.loading.capacity import Capacity, fit
 from bellpull.engine.loading.card import have_same_tokens
 from bellpull.engine.loading.core_spec import Weights
-from bellpull.engine.loading.settings import EngineSettings
+from bellpull.engine.loading.room import ALONE, Room
+from bellpull.engine.loading.settings import EngineSettings, PoolingMode
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
 from bellpull.engine.loading.weights.digest import digest_of
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
@@ -83,11 +85,18 @@ def _explaining_os_errors() -> Iterator[None]:
         raise SetupError(f"cannot read the model: {error}") from None
 
 
-def _open(found: Found, quantize: str | None) -> ModelFiles:
+def _open(
+    found: Found,
+    quantize: str | None,
+    pooling: PoolingMode | None = None,
+    loras: Sequence[str] = (),
+) -> ModelFiles:
     located, download = found
     read = read_folder if located.path.is_dir() else read_gguf
     checkpoint = read(located.path, download.weights if download else None)
-    weights = Weights(describe(checkpoint), quantize or located.quantize)
+    model = describe(checkpoint, pooling)
+    adapters = Adapters.read(loras, checkpoint, model)
+    weights = Weights(model, quantize or located.quantize, adapters)
     return ModelFiles(located.name, checkpoint, weights, download.size if download else 0)
 
 
@@ -97,42 +106,53 @@ def _find(settings: EngineSettings) -> list[Found]:
     return [find(model) for model in (settings.model, *draft)]
 
 
-def _plan(settings: EngineSettings, found: list[Found]) -> LoadPlan:
-    files = _open(found[0], settings.quantize)
+def _plan(settings: EngineSettings, found: list[Found], room: Room) -> LoadPlan:
+    files = _open(found[0], settings.quantize, settings.pooling, settings.lora or ())
     draft = _open(found[1], None) if settings.model_draft else None
     model = files.weights.model
+    if draft and (model.pooling or draft.weights.model.pooling):
+        raise SetupError("only models that generate text have drafts; leave --model-draft out")
     if draft and (model.is_recurrent or draft.weights.model.is_recurrent):
         raise SetupError(
             "a recurrent layer cannot take a wrong draft back; leave --model-draft out"
         )
     encoder = Weights(model.vision.encoder, files.weights.quantize) if model.vision else None
     return LoadPlan(
-        files, encoder, draft, fit(settings, files.weights, _companions(encoder, draft))
+        files, encoder, draft, fit(settings, files.weights, _companions(encoder, draft), room)
     )
 
 
-def plan_loading(settings: EngineSettings) -> LoadPlan:
+def plan_loading(settings: EngineSettings, room: Room = ALONE) -> LoadPlan:
     """Downloads no weights, so the plan for a model that is still on the hub cannot be loaded."""
     with _explaining_os_errors():
-        return _plan(settings, _find(settings))
+        return _plan(settings, _find(settings), room)
 
 
-def plan_and_download(settings: EngineSettings) -> LoadPlan:
+def plan_and_download(settings: EngineSettings, room: Room = ALONE) -> LoadPlan:
     """A plan that can be loaded. All that headers can show is refused before any download."""
     with _explaining_os_errors():
         found = _find(settings)
-        plan = _plan(settings, found)
+        plan = _plan(settings, found, room)
         if any(each.download for each in found) and not plan.capacity.problem:
             plan.vocabulary()
-            plan = _plan(settings, [each.with_weights() for each in found])
+            plan = _plan(settings, [each.with_weights() for each in found], room)
     if plan.capacity.problem:
         raise SetupError(plan.capacity.problem)
     return plan
 
 
-def open_and_download(model: str, quantize: str | None) -> ModelFiles:
+def open_headers(settings: EngineSettings) -> ModelFiles:
+    """Downloads no weights, and does not ask whether the model fits."""
+    with _explaining_os_errors():
+        return _open(find(settings.model), settings.quantize, settings.pooling, settings.lora or ())
+
+
+def open_and_download(
+    model: str, quantize: str | None, pooling: PoolingMode | None, loras: Sequence[str]
+) -> ModelFiles:
     """For a stage, which cannot know yet how much of the model it will hold."""
     with _explaining_os_errors():
         found = find(model)
-        files = _open(found, quantize)  # what its headers rule out is refused before any download
-        return _open(found.with_weights(), quantize) if found.download else files
+        # What its headers rule out is refused before any download.
+        files = _open(found, quantize, pooling, loras)
+        return _open(found.with_weights(), quantize, pooling, loras) if found.download else files

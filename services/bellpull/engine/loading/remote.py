@@ -19,6 +19,7 @@ from bellpull.engine.loading.loader import assemble, fingerprint
 from bellpull.engine.loading.parts import explaining_load_errors, load_parts
 from bellpull.engine.loading.pipelines import Progress
 from bellpull.engine.loading.plan import Identity, LoadPlan, plan_and_download
+from bellpull.engine.loading.room import ALONE, Room
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.speed import sample_s
 from bellpull.engine.loading.stages import hops_of
@@ -31,7 +32,10 @@ log = logging.getLogger(__name__)
 
 
 class RemoteLoader:
-    def __init__(self, settings: EngineSettings, executor: RemoteExecutor) -> None:
+    def __init__(
+        self, settings: EngineSettings, executor: RemoteExecutor, room: Room = ALONE
+    ) -> None:
+        self._room = room
         self.waits_for: Callable[[], str] = lambda: ""
         self._settings = settings
         self._executor = executor
@@ -44,7 +48,7 @@ class RemoteLoader:
     async def load(self, progress: Progress) -> LoadedModel:
         settings, executor = self._settings, self._executor
         # In this first plan remote stages have endless memory, so only true faults are refused.
-        plan = await self._in_thread(plan_and_download, settings)
+        plan = await self._in_thread(plan_and_download, settings, self._room)
         identity, own_s = await self._in_thread(self._examine, plan)
         objection = partial(_other_model, settings, plan, identity.digest)
         plan = replace(plan, capacity=await self._recruit(plan, own_s, objection))
@@ -119,7 +123,9 @@ class RemoteLoader:
                 times_s.append(own_s[index])
             devices.append(device)
         log.info("a sample of layers takes %s ms", ", ".join(f"{s * 1e3:.1f}" for s in times_s))
-        return fit_on(devices, self._settings, plan.model.weights, plan.companions, times_s)
+        return fit_on(
+            devices, self._settings, plan.model.weights, plan.companions, times_s, self._room
+        )
 
     def _posts(self, plan: LoadPlan, objection: Callable[[StageOffer], str | None]) -> list[Post]:
         c, settings, posts = plan.capacity, self._settings, []
@@ -162,7 +168,11 @@ def _other_model(
         return (
             f"it has other weights, {offer.model!r} ({offer.weights}), than the engine's "
             f"{plan.model.name!r} ({digest}); give it the same file with -m, and {quantize}"
+            + f" and --pooling {settings.pooling}"
+            * bool(settings.pooling)
         )
+    if tuple(offer.adapters) != plan.capacity.config.adapters:
+        return "it has other adapters than the engine; give both the same files with --lora"
     if offer.kernel_version != _core.KERNEL_VERSION:
         return "it computes with other kernels than the engine; run the same version of Bellpull"
     return None

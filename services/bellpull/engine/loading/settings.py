@@ -6,6 +6,7 @@ from typing import Literal
 from bellpull.flags import REQUIRED, flag
 
 Quantize = Literal["q8_0", "q4_0"]
+PoolingMode = Literal["cls", "mean", "last", "rank"]
 Kernels = Literal["avx512", "avx512bw", "avx2", "neon", "portable"]
 
 
@@ -15,6 +16,18 @@ class EngineSettings:
 
     model: str = flag(REQUIRED, "--model -m", "Hub id, repo:QUANT, folder or GGUF file.")
     alias: str | None = flag(None, "--alias -a", "The model's name in the API.")
+    lora: list[str] | None = flag(
+        None,
+        "--lora",
+        "A LoRA adapter that requests may pick: a PEFT folder or a GGUF file.",
+        is_one_a_line=True,
+    )
+    pooling: PoolingMode | None = flag(
+        None,
+        "--pooling",
+        "Serve the model for embeddings, or with rank for reranking.",
+        show_default="the model's",
+    )
     batch: int | None = flag(
         None,
         "--batch -np --parallel",

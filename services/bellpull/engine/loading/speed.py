@@ -38,5 +38,5 @@ def sample_s(weights: Weights, where: StageLayout) -> float:
         carried = model.carried_widths if first else []
         timed = LocalExecutor(pipeline).warm_up(model.vocabulary, carried, [ROWS] * WINDOWS)
     finally:
-        loader.give_up()
+        loader.close()
     return max(1e-6, min(min(t.cpu, t.finished - t.received) for _, (t,) in timed))

@@ -1,15 +1,29 @@
 """The model families. Each is one file, and one line here."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from bellpull.engine.loading.settings import PoolingMode
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
-from bellpull.engine.models import gemma3, gemma4, gpt_oss, granite, llama, qwen, qwen3_5, smolvlm
+from bellpull.engine.loading.weights.pooling import read_pooling
+from bellpull.engine.models import (
+    bert,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    granite,
+    llama,
+    qwen,
+    qwen3_5,
+    smolvlm,
+)
 from bellpull.engine.models.program import ModelGraph
 from bellpull.errors import SetupError
 
 # By a folder's `model_type` or a GGUF file's `general.architecture`.
 _NAMES: dict[Callable[[Checkpoint], ModelGraph], str] = {
+    bert.describe: "bert roberta xlm-roberta camembert",
     gemma3.describe: "gemma3 gemma3_text",
     gemma4.describe: "gemma4 gemma4_text gemma4_unified gemma4_unified_text",
     gpt_oss.describe: "gpt-oss gpt_oss",
@@ -49,9 +63,15 @@ def check_config(model: object, config: dict[str, Any]) -> None:
     _check_quantisation(model, config.get("text_config"))
 
 
-def describe(checkpoint: Checkpoint) -> ModelGraph:
+def describe(checkpoint: Checkpoint, pooling: PoolingMode | None = None) -> ModelGraph:
+    """`pooling` is in place of the model's own."""
     if checkpoint.format == "gguf":
         _check_family(checkpoint.path, checkpoint.architecture)
     else:
         check_config(checkpoint.path, checkpoint.config)
-    return FAMILIES[checkpoint.architecture](checkpoint)
+    checkpoint = replace(checkpoint, pooling=read_pooling(checkpoint, pooling))
+    model = FAMILIES[checkpoint.architecture](checkpoint)
+    if model.pooling is None:
+        return model
+    context = min(model.context, model.pooling.longest or model.context)
+    return replace(model, context=context, settings=f"{model.settings}{model.pooling.mode}")

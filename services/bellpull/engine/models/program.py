@@ -12,12 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bellpull import _core
-from bellpull.engine.loading.weights.checkpoint import Tensor
+from bellpull.engine.loading.weights.checkpoint import PoolingSettings, Tensor
 from bellpull.errors import SetupError
+from bellpull_schemas.messages import Task
 
 Floats = NDArray[np.float32]
+Name = tuple[str, str]  # in safetensors and in GGUF
 SILU = _core.Gating(_core.Activation.SILU)
 GELU = _core.Gating(_core.Activation.GELU)
+GELU_ERF = _core.Gating(_core.Activation.GELU_ERF)
+TANH = _core.Gating(_core.Activation.SOFT_CAP, 1)
 SIGMOID = _core.Gating(_core.Activation.SIGMOID)
 
 
@@ -51,13 +55,19 @@ class Linear(NamedTuple):
     bias: Vector | None = None
     paired_rows: int = 0  # see TensorSource in engine_core/model/tensor.h
     is_precise: bool = False  # never quantised at load: it is small, and slight errors matter
+    name: Name | None = None  # within its block, by which an adapter finds it
 
 
-Source = Callable[[Linear], _core.TensorSource]
+class Source(NamedTuple):
+    """Gives the core's forms of a matrix, and of what adapters add to it."""
+
+    tensor: Callable[[Linear], _core.TensorSource]
+    adapters: Callable[[Linear], list[_core.LowRank]]
 
 
 def _for_core(linear: Linear, source: Source) -> _core.Linear:
-    return _core.Linear(source(linear), linear.bias.read() if linear.bias else None)
+    bias = linear.bias.read() if linear.bias else None
+    return _core.Linear(source.tensor(linear), bias, source.adapters(linear))
 
 
 class Mlp(NamedTuple):
@@ -161,9 +171,13 @@ class Block:
             widths.append(width)
         return Value(register, width)
 
-    def embed(self, table: Tensor, scale: float, out: Value) -> Value:
-        self.tables.append(linear := Linear(table))
-        self.steps.append(lambda source: _core.Embed(source(linear), scale, out.register))
+    def embed(
+        self, table: Tensor, scale: float, out: Value, by: _core.EmbedBy = _core.EmbedBy.TOKEN
+    ) -> Value:
+        self.tables.append(linear := Linear(table, is_precise=by != _core.EmbedBy.TOKEN))
+        self.steps.append(
+            lambda source: _core.Embed(source.tensor(linear), scale, out.register, by)
+        )
         return out
 
     def input_embeddings(self, out: Value) -> Value:
@@ -177,8 +191,8 @@ class Block:
         out = add_to or (x if in_place else self.new(x.width))
         return self._norm(x, weight, None, out, add_to is not None)
 
-    def layer_norm(self, x: Value, weight: Vector, bias: Vector) -> Value:
-        return self._norm(x, weight, bias, self.new(x.width), False)
+    def layer_norm(self, x: Value, weight: Vector, bias: Vector, in_place: bool = False) -> Value:
+        return self._norm(x, weight, bias, x if in_place else self.new(x.width), False)
 
     def _norm(self, x: Value, weight: Vector, bias: Vector | None, out: Value, add: bool) -> Value:
         rest = (self.program.epsilon, out.register, add)
@@ -264,6 +278,12 @@ class Block:
         self.steps.append(lambda _: _core.Reshape(x.register, out.register))
         return out
 
+    def pool(self, x: Value, mode: str) -> Value:
+        """A row for each text: its first (cls), its last, or their mean."""
+        out, pooling = self.new(x.width), _core.Pooling[mode.upper()]
+        self.steps.append(lambda _: _core.Pool(x.register, pooling, out.register))
+        return out
+
     def attend(
         self,
         heads: Heads,
@@ -331,13 +351,21 @@ class ModelGraph:
     exit: Block
     output: Value
     context: int
-    is_encoder: bool = False
+    is_encoder: bool = False  # a row sees all of its input, and no keys outlast their window
     settings: str = ""  # all that the arithmetic depends on beside the tensors
     vision: VisionTower | None = None
+    pooling: PoolingSettings | None = None  # if its output is a vector for each text
+    most_positions: int = 1 << 24  # past which it cannot run at all
 
     @property
     def vocabulary(self) -> int:
-        return self.output.width
+        return self.entry.tables[0].tensor.shape[0] if self.pooling else self.output.width
+
+    @property
+    def task(self) -> Task:
+        if self.pooling is None:
+            return "generate"
+        return "rerank" if self.pooling.mode == "rank" else "embed"
 
     @property
     def carried_widths(self) -> list[int]:
@@ -356,7 +384,8 @@ class ModelGraph:
     def last_cut(self) -> int:
         """The last layer at which a stage may begin: a layer that reads another's keys and values
         must be in the same stage as that one."""
-        sources = (b.cache.layer for b in self.layers if b.cache and b.cache.layer != b.layer)
+        layers = [] if self.is_encoder else self.layers
+        sources = (b.cache.layer for b in layers if b.cache and b.cache.layer != b.layer)
         return min(sources, default=len(self.layers) - 1)
 
     def blocks(self, first: int, end: int) -> list[Block]:

@@ -12,7 +12,7 @@ from bellpull.engine.loading.weights.checkpoint import (
     Tensor,
     unsupported_type,
 )
-from bellpull.engine.models.program import Linear, Vector
+from bellpull.engine.models.program import Linear, Name, Vector
 from bellpull.errors import SetupError
 
 T = TypeVar("T")
@@ -21,7 +21,6 @@ Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
 LayerCount = Annotated[int, msgspec.Meta(gt=0, le=1024)]
 HeadSize = Annotated[int, msgspec.Meta(gt=0, le=1 << 16)]
 Positive = Annotated[float, msgspec.Meta(gt=0, le=1e30)]
-Name = tuple[str, str]  # in safetensors and in GGUF
 
 # Where a folder keeps its text model, if it has other models too.
 TEXT_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
@@ -40,6 +39,7 @@ GGUF_KEYS = {
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
     "rope_theta": "rope.freq_base",
+    "is_causal": "attention.causal",
     "rotary_dim": "rope.dimension_count",
 }
 GGUF_ROPE_KEYS = {
@@ -57,6 +57,7 @@ class CheckpointReader:
 
     def __init__(self, checkpoint: Checkpoint, gguf_keys: dict[str, str] | None = None) -> None:
         self.path = checkpoint.path
+        self.pooling = checkpoint.pooling
         self.is_gguf = checkpoint.format == "gguf"
         self._taken: set[str] = set()
         self._factors: set[str] = set()  # the tensors that `take` added to their matrices
@@ -74,7 +75,8 @@ class CheckpointReader:
         else:
             self.raw = checkpoint.config | self.section(checkpoint.config, "text_config")
             self.raw.setdefault("num_experts", self.raw.get("num_local_experts"))
-            found = (p for p in TEXT_PREFIXES if f"{p}embed_tokens.weight" in self._tensors)
+            prefixes = (*TEXT_PREFIXES, "")  # the last is of a model that was saved without a head
+            found = (p for p in prefixes if f"{p}embed_tokens.weight" in self._tensors)
             self._prefix = next(found, TEXT_PREFIXES[-1])
 
     def parse(self, config: dict[str, Any], kind: type[T]) -> T:
@@ -148,7 +150,13 @@ class CheckpointReader:
     def linear(self, name: Name, rows: int, columns: int) -> Linear:
         """With its bias, if there is one."""
         bias = self.vector(name, rows, suffix=".bias") if self.has(name, ".bias") else None
-        return Linear(self.take(name, rows, columns), bias)
+        return Linear(self.take(name, rows, columns), bias, name=name)
+
+    def row(self, name: Name, columns: int) -> Linear:
+        """A matrix of one row, which GGUF may hold as a vector. It is never quantised at load."""
+        tensor = self.take(name, *[1] * (self.rank(name) - 1), columns)
+        bias = self.vector(name, 1, suffix=".bias") if self.has(name, ".bias") else None
+        return Linear(replace(tensor, shape=(1, columns)), bias, is_precise=True)
 
     def skip(self, start: Name = ("", "")) -> None:
         """Lets `finish` pass over the tensors whose names begin with `start`."""

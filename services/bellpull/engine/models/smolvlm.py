@@ -111,6 +111,8 @@ def _preprocessing(reader: CheckpointReader) -> Preprocessing:
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint)
+    if reader.pooling:
+        raise reader.unusable("a model that takes images cannot embed; leave --pooling out")
     c, p = reader.parse(reader.raw, Config), _preprocessing(reader)
     vision = VisionTower(
         encoder=_encoder(reader, c),

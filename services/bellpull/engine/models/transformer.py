@@ -6,12 +6,14 @@ from typing import Any, Literal
 import msgspec
 
 from bellpull import _core
+from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.engine.models.program import (
     Block,
     Heads,
     Linear,
     Mlp,
     ModelGraph,
+    Name,
     Program,
     Value,
     Vector,
@@ -21,11 +23,11 @@ from bellpull.engine.models.reader import (
     Count,
     HeadSize,
     LayerCount,
-    Name,
     Positive,
     Size,
 )
 from bellpull.engine.models.rope import read_rope
+from bellpull.errors import SetupError
 
 EMBEDDING = ("embed_tokens", "token_embd")
 FINAL_NORM = ("norm", "output_norm")
@@ -146,7 +148,7 @@ def decoder(
     also_carried: Sequence[int] = (),
     after_embedding: Callable[[Block], object] | None = None,
 ) -> ModelGraph:
-    """An embedding, `layer` for each layer, a norm and the output head."""
+    """An embedding, `layer` for each layer, a norm, and the output head or pooling."""
     width = c.hidden_size
     program = Program.carrying([width, *also_carried], c.rms_norm_eps)
     entry, exit_ = Block(program), Block(program)
@@ -158,16 +160,40 @@ def decoder(
     for block in layers:
         layer(block, reader.layer(block.layer))
 
-    root = reader.at("")
-    name = next((name for name in HEADS if root.has(name)), HEADS[0])
-    is_tied = not root.has(name) if reader.is_gguf else c.tie_word_embeddings
-    head = Linear(embedding) if is_tied else root.linear(name, *embedding.shape)
-    normed = exit_.rms_norm(exit_.stream, final_norm or reader.vector(FINAL_NORM, width))
-    logits = exit_.matmul(normed, head)
-    if c.final_logit_softcapping:
-        exit_.activate(logits, _core.Gating(_core.Activation.SOFT_CAP, c.final_logit_softcapping))
+    norm = final_norm or reader.vector(FINAL_NORM, width)
+    if reader.pooling:
+        output = _last_row(exit_, reader, norm)
+    else:
+        output = _logits(exit_, reader.at(""), c, embedding, norm)
     reader.finish()
     return ModelGraph(
-        *(program, entry, layers, exit_, logits, c.max_position_embeddings),
+        *(program, entry, layers, exit_, output, c.max_position_embeddings),
         settings=repr((c, [cache.heads for cache in program.caches])),
+        pooling=reader.pooling,
     )
+
+
+def _logits(
+    exit_: Block, root: CheckpointReader, c: Config, embedding: Tensor, norm: Vector
+) -> Value:
+    name = next((name for name in HEADS if root.has(name)), HEADS[0])
+    is_tied = not root.has(name) if root.is_gguf else c.tie_word_embeddings
+    head = Linear(embedding, name=name) if is_tied else root.linear(name, *embedding.shape)
+    logits = exit_.matmul(exit_.rms_norm(exit_.stream, norm), head)
+    if c.final_logit_softcapping:
+        exit_.activate(logits, _core.Gating(_core.Activation.SOFT_CAP, c.final_logit_softcapping))
+    return logits
+
+
+def _last_row(exit_: Block, reader: CheckpointReader, norm: Vector) -> Value:
+    """A decoder that embeds. Only its last row has seen all of a text."""
+    if reader.raw.get("is_causal") is False or reader.raw.get("use_bidirectional_attention"):
+        raise reader.unusable("a decoder whose attention looks both ways is not supported")
+    if reader.pooling and reader.pooling.mode != "last":
+        raise SetupError(
+            f"{reader.path} is a decoder with {reader.pooling.mode} pooling, which is not "
+            "supported; choose one that pools its last token, or a BERT or XLM-RoBERTa model"
+        )
+    for name in HEADS:
+        reader.at("").skip((f"{name[0]}.", f"{name[1]}."))
+    return exit_.rms_norm(exit_.pool(exit_.stream, "last"), norm, in_place=True)

@@ -31,6 +31,8 @@ class EngineMetrics:
         self.token_gap = histogram("token_gap_seconds", "Between a sequence's tokens.", SECONDS)
         self.prefix_hits = counter("prefix_hit_tokens", "Prompt tokens found in the cache.")
         self.generated = counter("generated_tokens", "Tokens sampled.")
+        self.vectors = counter("pooled_texts", "Texts embedded, or pairs scored.")
+        self.adapted = counter("adapter_sequences", "Sequences begun with an adapter.", "adapter")
         self.store_hits = counter("store_hit_tokens", "Prompt tokens read from the store.")
         self.store_writes = counter("store_written_bytes", "Pages and states written to the store.")
         self._prefill_rows = counter("prompt_tokens", "Prompt tokens computed, or computed again.")

@@ -1,6 +1,7 @@
 """Follows each sequence through its windows, for its record, its spans and its stalls."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
@@ -70,6 +71,7 @@ class Recorder:
     ) -> None:
         self.forecast = Forecast()
         self._status = status
+        self._adapter_names = defaultdict(str, {d: name for name, d in status.adapters.items()})
         self._scheduler = scheduler
         self._exports = traces.exports
         self._places = places = Places(model, status.engine)
@@ -90,6 +92,8 @@ class Recorder:
         engine, trace_id = self._status.engine, tracing.trace_id(request)
         stalls = StallDetector(engine, submit.request, trace_id, submit.tenant, publish)
         span = self._start_span("prefill", sequence, request, now)
+        for use in submit.adapters:
+            self._metrics.adapted.labels(self._adapter_names[use.digest]).inc()
         self._histories[sequence] = _History(request, stalls, span, now, now)
 
     def _start_span(self, name: str, sequence: Sequence, request: Context, at: float) -> Span:
@@ -99,6 +103,10 @@ class Recorder:
             names.CHOICE: sequence.attempt.choice,
             names.SLOT: sequence.slot,
         }
+        if sequence.text_ends:
+            attributes[names.TEXTS] = len(sequence.text_ends)
+        if uses := sequence.submit.adapters:
+            attributes[names.ADAPTERS] = ",".join(self._adapter_names[u.digest] for u in uses)
         return self._writer.start(name, request, at, attributes)
 
     def scheduled(self, started: list[Batch]) -> None:
@@ -185,8 +193,9 @@ class Recorder:
         # Sequences that decode in step have lost the same, so that is worked out once.
         known: dict[tuple[float, str | None], Losses] = {}
         for index, sequence in enumerate(batch.sequences):
-            if (history := self._histories.get(sequence)) is None:
-                continue
+            history = self._histories.get(sequence)
+            if history is None or (sequence.text_ends and history.accounted == now):
+                continue  # it has ended, or this is another of its texts
             is_decode = index < batch.decode_rows
             key = (history.accounted, None if is_decode else sequence.submit.request)
             losses: Losses | None
@@ -204,10 +213,13 @@ class Recorder:
         """A prompt that has no rows in this window or in flight is waiting for other prompts."""
         reading = self._scheduler.planner.reading
         served = self._scheduler.sequences_in_flight().union(batch.sequences, reading)
+        requests = {sequence.submit.request for sequence in batch.sequences}
         for sequence, history in self._histories.items():
             is_ready = not history.page_wait and not history.awaits_input
             if is_ready and sequence not in served and sequence.is_prefilling:
-                history.lose_until(now, Cause.PROMPT)
+                # A request's many texts wait for each other, and that is only its own work.
+                is_own = sequence.text_ends and requests == {sequence.submit.request}
+                history.lose_until(now, None if is_own else Cause.PROMPT)
 
     def _trace(self, history: _History, analysis: WindowAnalysis, losses: Losses) -> None:
         history.windows_in_span += 1
@@ -236,6 +248,9 @@ class Recorder:
         if history.page_wait:
             history.lose_until(now, history.page_wait)
         history.stalls.close()
+        if sequence.vectors:
+            self._metrics.vectors.inc(len(sequence.vectors))
+            self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
         self._writer.end(history.span, now)
         first, last = history.first_token or now, history.last_token or now
         assert sequence.finish is not None
@@ -248,6 +263,7 @@ class Recorder:
             lookups=history.lookups if self._experts else None,
             drafted=history.drafted,
             accepted=history.accepted,
+            vectors=b"".join(sequence.vectors) if sequence.finish == "stop" else b"",
         )
 
     def tick(self) -> None:
@@ -279,7 +295,9 @@ class Recorder:
         group_of = self._scheduler.slots.group_of
         slots = [m.SlotReport(n, group_of(n), "idle") for n in range(self._status.slots)]
         for s in self._scheduler.sequences:
-            phase: Literal["prefill", "decode"] = "decode" if s.is_decoding else "prefill"
+            phase: Literal["prefill", "decode"] = "prefill"
+            if s.is_decoding and not s.text_ends:
+                phase = "decode"
             slots[s.slot] = m.SlotReport(
                 id=s.slot,
                 group=group_of(s.slot),

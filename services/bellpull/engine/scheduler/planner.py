@@ -11,6 +11,7 @@ from bellpull.engine.scheduler.batch import Batch, Drafts
 from bellpull.engine.scheduler.chunks import ChunkSizer, pipelined_rows
 from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.mask_waits import MaskWaits
+from bellpull.engine.scheduler.texts import add_texts
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.window import SAMPLED, Output, Span
 
@@ -122,6 +123,11 @@ class Planner:
         return sequence.is_prefilling and not self.waits_for(sequence)
 
     def add_prefill_rows(self, batch: Batch, members: list[Sequence]) -> None:
+        if self._config.is_encoder:
+            turn = self._prefill_turns[batch.group]
+            add_texts(batch, members, self._kv_cache, self._window_tokens, turn)
+            self._prefill_turns[batch.group] += bool(batch.rows)
+            return
         prefilling = [s for s in members if s.is_prefilling and s not in self.reading]
         self._share_prefill_rows(batch, [s for s in prefilling if not s.submit.spare])
         if not batch.prefill_rows:

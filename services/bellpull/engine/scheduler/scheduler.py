@@ -7,10 +7,8 @@ budget of rows. That one rule gives chunked prefill, prefix hits and recovery fr
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from msgspec import structs
-
 from bellpull.engine.config import SchedulerConfig
-from bellpull.engine.kv_cache.manager import KVCacheManager
+from bellpull.engine.kv_cache.manager import KVCacheManager, NoKVCache
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.scheduler.admission import Admission
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
@@ -19,8 +17,9 @@ from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.scheduler.planner import Drafter, Planner
 from bellpull.engine.scheduler.slots import Slots
+from bellpull.engine.scheduler.token_rules import TokenRules
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.messages import BANNED, Failure, Finish, Sampling
+from bellpull_schemas.messages import Failure, Finish
 from bellpull_schemas.window import NO_TOKEN, NewSequence, Window, WindowResult
 
 # About how long a stage idles between two decode windows: two wake-ups, and Python for each row.
@@ -46,7 +45,8 @@ class Scheduler:
         self.config = config
         self.slots = Slots(config)
         self.sequences: list[Sequence] = []  # oldest first, and spares last
-        self.kv_cache = KVCacheManager(config, pools, self.sequences, is_memory_short)
+        manager = NoKVCache if config.is_encoder else KVCacheManager
+        self.kv_cache = manager(config, pools, self.sequences, is_memory_short)
         self.admission = Admission(self.sequences, self.kv_cache, config.slots)
         self.mask_waits = MaskWaits()
         self.planner = Planner(
@@ -55,8 +55,7 @@ class Scheduler:
         self.in_flight: deque[Batch] = deque()
         self.ended: list[Sequence] = []  # until the caller removes them
         self.rows = 0  # of all windows so far
-        self._eos_tokens = eos_tokens
-        self._suppressed_tokens = suppressed_tokens
+        self._rules = TokenRules(eos_tokens, suppressed_tokens)
         self._drafter = drafter
         self._group_chooser = group_chooser
         self._next_window = 0
@@ -132,6 +131,7 @@ class Scheduler:
             return batch
         # Prefill chunks follow each other, but only while that fills a stage that would idle.
         chunks = self._group_chooser.chunks_in_flight if self._group_chooser else self.config.stages
+        chunks += self.config.is_encoder  # no stream waits behind it, and no stage waits for Python
         has_room = batch.rows or not earlier or len(self.in_flight) < chunks
         if has_room and batch.decode_rows < len(self.sequences):
             self.planner.add_prefill_rows(batch, self._members(group))
@@ -171,9 +171,11 @@ class Scheduler:
         for s in self._added:
             new = NewSequence(s.id, s.tokens[s.prompt_length :], s.prompt_length, None)
             new.choice = s.attempt.choice
+            if uses := s.submit.adapters:
+                new.adapters = [(self.config.adapters.index(u.digest), u.scale) for u in uses]
             if s.submit is not submit:
                 submit, new.tokens = s.submit, list(s.tokens)
-                new.sampling = _for_core(submit.sampling, self._suppressed_tokens)
+                new.sampling = self._rules.for_core(submit.sampling)
             window.added.append(new)
         self._added.clear()
         self.kv_cache.seal(window, [] if batch.is_ahead else batch.sequences)
@@ -189,6 +191,9 @@ class Scheduler:
         if self._group_chooser:
             self._group_chooser.learn(batch, result, collected)
         finished = FinishedBatch(batch, result, collected, [], [])
+        if batch.recipients and batch.recipients[0].submit.texts:
+            self._commit_vectors(batch.recipients, result.vectors[0])
+            return finished
         outputs = zip(batch.recipients, batch.window.outputs, result.tokens, strict=True)
         for index, (sequence, output, token) in enumerate(outputs):
             if sequence.finish or output.position != sequence.position:
@@ -207,7 +212,7 @@ class Scheduler:
                 self.kv_cache.confirm_row(sequence)
             finished.kept.append(index)
             sequence.take_token(token)
-            if token in self._eos_tokens and output.scored < 0 and _stops_at_eos(sequence):
+            if output.scored < 0 and self._rules.ends_reply(token, sequence.submit.sampling):
                 self.end(sequence, "stop")
             elif sequence.position >= sequence.limit:
                 self.end(sequence, "length")
@@ -215,25 +220,15 @@ class Scheduler:
                 self.kv_cache.confirm_row(sequence)  # this token's row was planned ahead
         return finished
 
+    def _commit_vectors(self, recipients: list[Sequence], vectors: bytes) -> None:
+        size = len(vectors) // len(recipients)
+        for at, sequence in zip(range(0, len(vectors), size), recipients, strict=True):
+            if not sequence.finish and sequence.take_vector(vectors[at : at + size]):
+                self.end(sequence, "stop")
+
     def _miss_mask(self, sequence: Sequence, follows_draft: bool) -> None:
         self.mask_waits.came_late(sequence, sequence.position)
         if not follows_draft:  # a draft's row was never counted as computed
             sequence.cancel_output()
             if sequence.is_running:
                 self.kv_cache.take_back_row(sequence)
-
-
-def _for_core(sampling: Sampling, suppressed: frozenset[int]) -> Sampling:
-    # The core asks only whether there is a grammar, and its text may be megabytes.
-    sampling = structs.replace(sampling, grammar=sampling.grammar[:1])
-    if not suppressed:
-        return sampling
-    # A request's own bias cannot bring a suppressed token back.
-    others = [(token, bias) for token, bias in sampling.logit_bias if token not in suppressed]
-    return structs.replace(sampling, logit_bias=others + [(t, BANNED) for t in suppressed])
-
-
-def _stops_at_eos(sequence: Sequence) -> bool:
-    """Even with `ignore_eos`, a grammar allows nothing after its end."""
-    sampling = sequence.submit.sampling
-    return bool(sampling.grammar) or not sampling.ignore_eos

@@ -34,7 +34,8 @@ class RealDevice:
     def __init__(
         self, files: ModelFiles, digest: str, place: StageLayout, sharers: int, is_fixed: bool
     ) -> None:
-        self.threads = threads_of([place], is_fixed)
+        self._share = _core.ThreadShare()
+        self.threads = threads_of([place], is_fixed, self._share)
         self.loaded_share = 0.0
         self._files = files
         self._digest = digest
@@ -56,6 +57,7 @@ class RealDevice:
         return StageOffer(
             *(stage, socket.gethostname(), service, self._files.name, self._digest),
             *(_core.KERNEL_VERSION, replace(self._hardware, free_bytes=free_bytes)),
+            adapters=list(self._files.weights.adapters.numbered),
         )
 
     def is_memory_short(self) -> bool:
@@ -68,7 +70,7 @@ class RealDevice:
         self.loaded_share = share
 
     def _load(self, layers: Layers) -> LoadedLayers:
-        weights, loader = self._files.weights, PipelineLoader(layers.cache_type)
+        weights, loader = self._files.weights, PipelineLoader(layers.cache_type, self._share)
         device = devices.with_experts_in_host(self._place.device, layers.experts_in_host)
         stages = [self._place._replace(first=layers.first, end=layers.end, device=device)]
         pools = PoolSizes(layers.pages, sliding_pages=layers.sliding_pages, states=layers.states)
@@ -81,7 +83,9 @@ class RealDevice:
 
 
 def open_devices(settings: StageSettings, found: list[StageLayout]) -> list[RealDevice]:
-    files = open_and_download(settings.model, settings.quantize)
+    files = open_and_download(
+        settings.model, settings.quantize, settings.pooling, settings.lora or ()
+    )
     with explaining_load_errors(files):
         digest, opened = files.identity(files.vocabulary()).digest, []
         for place in found:

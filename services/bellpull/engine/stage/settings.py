@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bellpull.engine.loading.settings import EngineSettings, Kernels, Quantize
+from bellpull.engine.loading.settings import EngineSettings, Kernels, PoolingMode, Quantize
 from bellpull.flags import flag, flag_of
 
 
@@ -12,6 +12,8 @@ class StageSettings:
 
     model: str = flag_of(EngineSettings, "model")
     quantize: Quantize | None = flag_of(EngineSettings, "quantize")
+    lora: list[str] | None = flag_of(EngineSettings, "lora")
+    pooling: PoolingMode | None = flag_of(EngineSettings, "pooling")
     device: str = flag(
         "auto", "--device -dev", "The devices to offer: auto, cpu, cuda, or a list (cuda:0,cpu)."
     )

@@ -7,30 +7,25 @@ from bellpull.gateway.http.pages.routes import is_public
 
 # Other servers' routes, without their /v1 or /v2, and what a client of them should know.
 _FEATURES = {
-    "/embeddings?|/embed|/pooling": "Bellpull has no embeddings; use another server for them",
-    "/rerank(ing)?|/score|/classify": "Bellpull has no reranking; use another server for it",
-    "/infill": "Bellpull has no infill; send a prompt with the model's FIM tokens to /completion",
+    "/pooling|/classify|/score": "Bellpull has /v1/embeddings and /v1/rerank; use one of those",
     "/lora-adapters|/(un)?load_lora_adapter": (
-        "Bellpull has no LoRA adapters; merge the adapter into the model"
+        "an adapter is given with --lora, and each request picks its own, by `model` or `lora`"
     ),
-    "/models(/load|/unload|/sse)?": (
-        "Bellpull does not load models on request; run a `bellpull engine` for each"
-    ),
+    "/models(/sse)?": "Bellpull downloads and deletes no models on request; use `bellpull pull`",
     "/props": "Bellpull's settings cannot be changed while it runs; see --default",
     r"/slots/\d+": "Bellpull cannot save, restore or erase a slot; its prefix cache is automatic",
     "/stream|/streams/lookup|/chat/completions/control": (
         "Bellpull cannot resume or steer a stream; close it, and send the request again"
     ),
     "/tools|/cors-proxy": "Bellpull runs no tools and is no proxy; run them in the client",
-    "/(audio|images|videos|realtime|moderations)(/.*)?": "Bellpull generates only text",
+    "/(audio|images|videos|realtime|moderations)(/.*)?": "Bellpull makes only text and vectors",
     "/(files|batches|messages/batches|conversations|responses/resp_[^/]*)(/.*)?": (
         "Bellpull stores nothing; send each request whole"
     ),
     "/responses/compact": "Bellpull does not compact a history; ask the model for a summary",
-    "/api/(chat|generate|embed|embeddings|tags|show|ps|version|pull|push|create|copy|delete)": (
-        "Bellpull does not have Ollama's API; set the client to OpenAI's, at /v1"
+    "/api/(push|create|copy|delete|blobs/.*)": (
+        "Bellpull changes no models on request; use `bellpull pull` and --config"
     ),
-    "/version|/openapi.json": "Bellpull does not have this route of vLLM's; see GET /props",
 }
 
 

@@ -8,17 +8,21 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.http import operations
+from bellpull.gateway.http import models, openapi, operations
 from bellpull.gateway.http.absent import no_route
 from bellpull.gateway.http.anthropic import routes as anthropic
 from bellpull.gateway.http.auth import LOCAL_ORIGIN, AuthMiddleware
 from bellpull.gateway.http.errors import error_response
+from bellpull.gateway.http.llama import infill, tokenizing
 from bellpull.gateway.http.llama import routes as llama
-from bellpull.gateway.http.llama import tokenizing
 from bellpull.gateway.http.middleware import ContextMiddleware
+from bellpull.gateway.http.ollama import embeddings as ollama_embeddings
+from bellpull.gateway.http.ollama import generation as ollama_generation
+from bellpull.gateway.http.ollama import models as ollama_models
 from bellpull.gateway.http.openai import responses
 from bellpull.gateway.http.openai import routes as openai
 from bellpull.gateway.http.pages import routes as pages
+from bellpull.gateway.http.vectors import embeddings, rerank
 from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.service import Gateway
 
@@ -36,18 +40,21 @@ async def _on_error(gateway: Gateway, request: Request, error: Exception) -> Res
 
 
 def make_app(gateway: Gateway) -> FastAPI:
-    # FastAPI's documentation pages load from a CDN, and would not know the bodies.
+    # FastAPI's documentation pages load from a CDN.
     # FastAPI's telemetry would repeat the request's span, and cost time for every token.
     off: Any = {"tracing": False, "metrics": False, "logs": False}
     app = FastAPI(title="Bellpull", openapi_url=None, telemetry=off, redirect_slashes=False)
     versioned = APIRouter()
-    for module in (openai, responses, anthropic):
+    for module in (openai, responses, anthropic, models):
         module.add_routes(versioned, gateway)
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
-        app.include_router(versioned, prefix=prefix)
+        app.include_router(versioned, prefix=prefix, include_in_schema=bool(prefix))
     openai.add_completions(app.router, gateway)
-    for module in (llama, tokenizing, operations):
+    for module in (llama, infill, tokenizing, embeddings, rerank, operations):
         module.add_routes(app.router, gateway)
+    for module in (ollama_generation, ollama_embeddings, ollama_models):
+        module.add_routes(app.router, gateway)
+    openapi.add_routes(app)
     if gateway.settings.has_pages:
         pages.add_routes(app.router, gateway)
     for kind in (ApiError, HTTPException):

@@ -3,17 +3,19 @@
 import re
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 from starlette.requests import Request
 
 from bellpull.gateway.errors import ApiError, bad_request, loggable_bad_request, quoted
-from bellpull.gateway.http.body import Fields, validated
+from bellpull.gateway.http.body import Fields
 from bellpull.gateway.http.generation_body import GenerationBody
-from bellpull.gateway.http.samplers import SamplerFields, aliased
+from bellpull.gateway.http.openapi import shape
+from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.limits.offload import on_body
-from bellpull.gateway.output.markup.base import NAME, Message, Tool
+from bellpull.gateway.output.markup.base import NAME, Message, ReplyStart, Tool
 from bellpull.gateway.prompt.chat import build_prompt, count_tokens
 from bellpull.gateway.prompt.conversation import Conversation, ToolChoice
 from bellpull.gateway.prompt.images.sources import ImageSource
@@ -21,7 +23,7 @@ from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.request import GenerationRequest
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.text import json_text
-from bellpull_schemas.messages import BANNED
+from bellpull_schemas.sampling import BANNED, ReasoningBudget
 
 MAX_MESSAGES = 4096
 MAX_TOOLS = 512
@@ -113,28 +115,22 @@ def _reasoning_variables(effort: str, preserves: bool) -> dict[str, Any]:
 class ChatOptions(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default={})
     reasoning_effort: str = ""
+    reasoning_budget: int = aliased(
+        *("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens"),
+        "thinking_token_budget",
+        default=-1,
+        ge=-1,
+        lt=2**31,
+    )
     reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] = "auto"
     preserve_reasoning: bool = True
     continue_final_message: bool = True
 
 
-class _Defaults(SamplerFields, ChatOptions):
-    """The fields that --default can set."""
-
-
-def checked_defaults(given: dict[str, Any]) -> dict[str, Any]:
-    """An operator's values for the fields that a request leaves out."""
-    defaults = validated(given, _Defaults)
-    if unknown := defaults.model_extra:
-        known = ", ".join(_Defaults.model_fields)
-        raise bad_request(f"{quoted(min(unknown))} cannot have a default; these can: {known}")
-    return defaults.model_dump(exclude_unset=True)
-
-
 class ChatBody(GenerationBody, ChatOptions):
     operation = "chat"
 
-    tool_choice: Any = "auto"
+    tool_choice: Annotated[Any, shape(str | dict[str, Any])] = "auto"
     parallel_tool_calls: bool = True
 
     @abstractmethod
@@ -150,6 +146,34 @@ class ChatBody(GenerationBody, ChatOptions):
     def effort(self) -> str:
         """The reasoning effort: "none", "on", a level, or "" for the template's default."""
         return self.reasoning_effort
+
+    def budget(self) -> int:
+        """The most tokens of reasoning, or -1."""
+        return self.reasoning_budget
+
+    def _reasoning(self, model: ServedModel, begins: ReplyStart) -> ReasoningBudget | None:
+        tokenizer, marks = model.card.tokenizer, model.card.markup.reasoning_marks()
+        if (
+            self.budget() < 0
+            or marks is None
+            or (begins is ReplyStart.IN_ANSWER and not marks.recurs)
+        ):
+            return None
+        # An engine sees only tokens, and ordinary text can be cut into them in many ways.
+        if marks.closer not in tokenizer.added:
+            if "reasoning_budget" not in self.model_fields_set:
+                return None
+            raise bad_request(
+                f"{model.name!r} has no token that ends its reasoning, so that cannot have a "
+                "budget; leave the budget out, or set `reasoning_effort`",
+                "reasoning_budget",
+            )
+        opener, closer = (
+            tokenizer.encode(marks.opener, with_bos=False),
+            tokenizer.added[marks.closer],
+        )
+        is_open = begins is ReplyStart.IN_REASONING
+        return ReasoningBudget(self.budget(), opener, closer, is_open, marks.recurs)
 
     def conversation(self) -> Conversation:
         """Call it off the loop, since earlier calls' arguments may be megabytes of JSON."""
@@ -169,14 +193,24 @@ class ChatBody(GenerationBody, ChatOptions):
         )
 
     async def to_chat_request(
-        self, gateway: Gateway, model: ServedModel, logprobs: int | None = None
+        self, gateway: Gateway, model: ServedModel, logprobs: int | None = None, **more: Any
     ) -> GenerationRequest:
-        chat = await on_body(self.conversation)
+        chat = replace(
+            await on_body(self.conversation), keep_last=self.keep_last(model, self.limit())
+        )
         prompt = await build_prompt(model, chat, gateway.settings, gateway.budgets.images)
         tokens, tiles, pixels, expected, grammar = prompt
         generation = await self.to_request(
-            model, [tokens], logprobs, grammar, expected=expected, tiles=tiles, pixels=pixels
+            model,
+            [tokens],
+            logprobs,
+            grammar,
+            expected=expected,
+            tiles=tiles,
+            pixels=pixels,
+            **more,
         )
+        generation.sampling.reasoning = self._reasoning(model, expected.begins)
         if chat.tools and not expected.tools:  # earlier calls would tempt the model to make one
             openers = model.card.tokenizer.whole_tokens(model.card.markup.openers).values()
             banned = dict(generation.sampling.logit_bias) | dict.fromkeys(openers, BANNED)

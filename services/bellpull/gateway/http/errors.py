@@ -79,6 +79,8 @@ def error_response(
     if path.removeprefix("/v1").startswith("/messages"):
         body = {"type": "error", "error": anthropic_error(error)}
         return JSONResponse(body, error.status, headers)
+    if path.startswith("/api/"):  # Ollama's
+        return JSONResponse({"error": error.message}, error.status, headers)
     return JSONResponse({"error": openai_error(error)}, error.status, headers)
 
 

@@ -1,30 +1,29 @@
-"""Serves one request for text, in any dialect: its trace, its admission and its response."""
+"""Serves one request for text, in any dialect: its admission and its response."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
 
 import msgspec
-from opentelemetry.trace import SpanKind, StatusCode
+from fastapi import APIRouter
 from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.responses import JSONResponse, Response
+from starlette.types import Send
 
-from bellpull.gateway.errors import ApiError, PromptTooLongError, client_left, unavailable
-from bellpull.gateway.http.errors import new_id
+from bellpull.gateway.errors import ApiError, PromptTooLongError
+from bellpull.gateway.http.exchange import FINGERPRINT, Exchange, when_client_leaves
 from bellpull.gateway.http.generation_body import GenerationBody
+from bellpull.gateway.http.openapi import takes
 from bellpull.gateway.http.writers import ReplyWriter
-from bellpull.gateway.limits.context import RequestContext, request_context
+from bellpull.gateway.limits.context import RequestContext
 from bellpull.gateway.limits.offload import LARGE, offload
 from bellpull.gateway.request import GenerationRequest, Origin, RequestState, check_logprob_count
 from bellpull.gateway.service import Gateway
-from bellpull.telemetry import names, tracing
+from bellpull.telemetry import names
 from bellpull.telemetry.stalls import Cause, Losses
-from bellpull_schemas.messages import TICK_S, KeyUsage
+from bellpull_schemas.messages import TICK_S
 
 KEEP_ALIVE_S = 10.0
-FINGERPRINT = "x-system-fingerprint"
 # A write that takes longer than this was waiting for the client.
 BLOCKED_S = 0.005
 # What a request keeps until it ends, in bytes: for each sequence, for each token of its prompts,
@@ -37,8 +36,6 @@ BIAS_BYTES = 30  # /completion repeats `logit_bias` in each reply
 # From a request's id, its model's name and the error, the whole of its stream.
 OverflowEvents = Callable[[str, str, ApiError], bytes]
 
-log = logging.getLogger(__name__)
-
 
 def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
     sampling = generation.sampling  # the allocator holds a copy of it for each prompt
@@ -50,80 +47,54 @@ def _kept_bytes(generation: GenerationRequest, ctx: RequestContext) -> int:
     return each_prompt * len(generation.prompts) + TOKEN_BYTES * generation.prompt_tokens + body
 
 
-def generation_endpoint(
-    gateway: Gateway, kind: type[GenerationBody], overflow_events: OverflowEvents | None = None
-) -> Callable[[], Awaitable[Response]]:
+def add_generation_route(
+    router: APIRouter,
+    path: str,
+    gateway: Gateway,
+    kind: type[GenerationBody],
+    overflow_events: OverflowEvents | None = None,
+) -> None:
     """With `overflow_events`, a stream whose prompt is too long gets those in place of a 400."""
 
+    @router.post(path, **takes(kind))
     async def generate() -> Response:
         return GenerationResponse(gateway, kind, overflow_events)
 
-    return generate
 
-
-class GenerationResponse(Response):
-    """It reads the request too, so that a refusal has a trace and a trace id like any reply."""
-
+class GenerationResponse(Exchange):
     def __init__(
         self, gateway: Gateway, kind: type[GenerationBody], overflow_events: OverflowEvents | None
     ) -> None:
-        super().__init__()
+        super().__init__(gateway, kind.operation, kind.id_prefix)
         self._overflow_events = overflow_events
-        self._gateway = gateway
         self._kind = kind
-        self._ctx = request_context()
-        self._ctx.id = new_id(kind.id_prefix)
-        self._loop = asyncio.get_running_loop()
         self._writing_since: float | None = None
-        self._usage = KeyUsage(self._ctx.client.tenant, self._ctx.client.name, requests=1)
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, gateway, ctx = Request(scope, receive), self._gateway, self._ctx
-        self._accounted = arrived = self._loop.time()
-        self._span = span = gateway.tracer.start_span(
-            f"{request.method} {request.url.path}",
-            tracing.context_from(request.headers),
-            SpanKind.SERVER,
-            {names.OPERATION: self._kind.operation, names.RESPONSE_ID: ctx.id},
-        )
-        origin = Origin(ctx.id, ctx.client, tracing.inside(span), arrived)
-        ctx.trace_id = tracing.trace_id(origin.trace)
-        self._stalls = gateway.failover.stall_detector(ctx.id, origin.trace, ctx.client.tenant)
-        status = 500
-        try:
-            await self._serve(request, origin, send)
-            status = ctx.error.status if ctx.error else 200
-        except ApiError as error:
-            status = error.status
-            raise
-        finally:
-            self._stalls.close()
-            gateway.metrics.requests.labels(status).inc()
-            self._usage.failed = int(status != 200)
-            gateway.ledger.add_request(self._usage)
-            span.set_attribute(names.HTTP_STATUS, status)
-            if status >= 500:
-                span.set_status(StatusCode.ERROR)
-            span.end()
 
     async def _serve(self, request: Request, origin: Origin, send: Send) -> None:
-        body, model = await self._kind.read(self._gateway, request)
-        stream = body.stream
+        gateway, body = self._gateway, await self._kind.parse(self._gateway, request)
+        if (answer := await body.answer_without_text(gateway, request)) is not None:
+            await JSONResponse(answer, 200, self._ctx.id_headers())(
+                request.scope, request.receive, send
+            )
+            return
+        model, stream = await body.find_model(gateway, request), body.stream
         try:
-            generation, make_writer = await body.prepare(self._gateway, model)
+            generation, make_writer = await body.prepare(gateway, model)
         except PromptTooLongError as error:
             if not stream or not self._overflow_events:
                 raise
             self._ctx.error = error
-            await self._start_stream(send)
-            events = self._overflow_events(origin.id, model.name, error)
+            await self._start_stream(send, ReplyWriter.stream_type)
+            events = self._overflow_events(origin.id, model.shown_name, error)
             await send({"type": "http.response.body", "body": events})
             return
         del body  # it may be megabytes, and the reply may take minutes
-        await self._admit(generation, stream)
-        starter = self._gateway.spares or self._gateway.requests  # the first with --spare-replies
-        state = starter.start(generation, origin)
-        watcher = asyncio.create_task(self._watch_client(request.receive, state))
+        if not stream:
+            check_logprob_count(generation.min_logprobs())
+        await self._admit(_kept_bytes(generation, self._ctx), generation.prompt_tokens)
+        state = (gateway.spares or gateway.requests).start(generation, origin)
+        fail = partial(gateway.requests.fail, state)
+        watcher = asyncio.create_task(when_client_leaves(request.receive, fail))
         try:
             await state.accepted()
             if stream:
@@ -134,32 +105,17 @@ class GenerationResponse(Response):
         finally:
             watcher.cancel()
             self._record_usage(state)
-            self._gateway.requests.close(state)
-
-    async def _admit(self, generation: GenerationRequest, stream: bool) -> None:
-        gateway, ctx = self._gateway, self._ctx
-        if not stream:
-            check_logprob_count(generation.min_logprobs())
-        await ctx.charge("prompts", gateway.budgets.prompts, _kept_bytes(generation, ctx))
-        ctx.release("reading")
-        if gateway.is_closing:
-            raise unavailable("this gateway is shutting down; retry")
-        gateway.ledger.admit(ctx.client, generation.prompt_tokens)
-
-    async def _watch_client(self, receive: Receive, state: RequestState) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self._gateway.requests.fail(state, client_left())
+            gateway.requests.close(state)
 
     def _record_usage(self, state: RequestState) -> None:
-        totals, (request_id, client, _, arrived) = state.totals(), state.origin
+        totals = state.totals()
         self._gateway.metrics.add_reply(totals)
         if state.accepted_prompts:
             self._usage.prompt_tokens = totals.prompt_tokens
             self._usage.cached_tokens = totals.cached_tokens
             self._usage.generated_tokens = totals.tokens
         else:  # a refused request gets its prompt's tokens back
-            self._gateway.ledger.spend(client.tenant, -totals.prompt_tokens)
+            self._gateway.ledger.spend(state.origin.client.tenant, -totals.prompt_tokens)
         self._span.set_attributes(
             {
                 names.MODEL: state.generation.model,
@@ -169,8 +125,7 @@ class GenerationResponse(Response):
             }
         )
         if state.is_done or not state.error:  # a failure has a log line of its own
-            whose, seconds = client.name and f", for {client.name}", self._loop.time() - arrived
-            log.info("%s: %s, in %.2f s%s", request_id, totals, seconds, whose)
+            self._log(state.origin, totals)
 
     async def _whole(self, state: RequestState, writer: ReplyWriter) -> Response:
         await state.finished()
@@ -181,10 +136,10 @@ class GenerationResponse(Response):
         headers = {**self._ctx.id_headers(), FINGERPRINT: "+".join(state.fingerprints)}
         return Response(body, 200, headers, "application/json")
 
-    async def _start_stream(self, send: Send) -> None:
+    async def _start_stream(self, send: Send, content_type: str) -> None:
         headers = {
             **self._ctx.id_headers(),
-            "content-type": "text/event-stream; charset=utf-8",
+            "content-type": content_type,
             "cache-control": "no-cache",
             "x-accel-buffering": "no",  # or nginx would hold the tokens back
         }
@@ -192,8 +147,12 @@ class GenerationResponse(Response):
         await send({"type": "http.response.start", "status": 200, "headers": raw_headers})
 
     async def _stream(self, state: RequestState, writer: ReplyWriter, send: Send) -> None:
-        await self._start_stream(send)
-        self._written = self._loop.time()
+        await self._start_stream(send, writer.stream_type)
+        origin = state.origin
+        self._stalls = self._gateway.failover.stall_detector(
+            origin.id, origin.trace, origin.client.tenant
+        )
+        self._accounted = self._written = self._loop.time()
         self._timer = self._loop.call_later(TICK_S, self._check_stream, state)
         try:
             is_done, fingerprints = False, 1
@@ -206,13 +165,16 @@ class GenerationResponse(Response):
                     events = await offload(size, partial(writer.events, deltas, is_done))
                 if len(state.fingerprints) > fingerprints:  # not every dialect has a field for it
                     fingerprints = len(state.fingerprints)
-                    events = f": {FINGERPRINT} {'+'.join(state.fingerprints)}\n\n".encode() + events
-                await self._write(send, events or b":\n\n")
+                    events = (
+                        writer.comment(f" {FINGERPRINT} {'+'.join(state.fingerprints)}") + events
+                    )
+                await self._write(send, events or writer.comment(""))
         except ApiError as error:
             self._ctx.error = error
             await self._write(send, writer.error_event(error))
         finally:
             self._timer.cancel()
+            self._stalls.close()
         await send({"type": "http.response.body"})
 
     async def _write(self, send: Send, data: bytes) -> None:

@@ -3,8 +3,8 @@
 import operator
 import re
 from abc import abstractmethod
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import Field
 from starlette.requests import Request
@@ -17,8 +17,11 @@ from bellpull.gateway.http.body import (
     Items,
     read_body,
 )
+from bellpull.gateway.http.model_wait import model_for
+from bellpull.gateway.http.openapi import shape
+from bellpull.gateway.http.reply_rules import AdapterFields, ReplyRuleFields
 from bellpull.gateway.http.samplers import SamplerFields, aliased
-from bellpull.gateway.http.writers import ReplyWriter
+from bellpull.gateway.http.writers import Json, ReplyWriter
 from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.prompt.grammars.compile import (
@@ -49,23 +52,24 @@ def neutral(names: str, is_neutral: Callable[[Any], bool] = operator.not_) -> Ne
 
 # Fields that would change the reply and are not supported, and the values at which they do not.
 LLAMA_ONLY = {
-    **neutral("mirostat dynatemp_range lora n_indent post_sampling_probs grammar_lazy"),
+    **neutral("mirostat dynatemp_range post_sampling_probs grammar_lazy"),
     **neutral("min_keep", lambda value: value in (0, 1)),
-    **neutral("adaptive_target t_max_predict_ms", lambda v: isinstance(v, int | float) and v <= 0),
+    **neutral("adaptive_target", lambda v: isinstance(v, int | float) and v <= 0),
 }
 UNSUPPORTED = {
     **LLAMA_ONLY,
     **neutral(
         """mirostat_mode top_a smoothing_factor epsilon_cutoff eta_cutoff no_repeat_ngram_size
-        min_tokens use_beam_search n_probs stop_token_ids allowed_token_ids bad_words banned_strings
-        include_stop_str_in_output prompt_logprobs truncate_prompt_tokens chat_template suffix
-        functions audio tools documents return_token_ids return_tokens_as_token_ids echo
-        prompt_embeds mm_processor_kwargs logits_processors lora_path"""
+        use_beam_search n_probs n_indent allowed_token_ids banned_strings prompt_logprobs
+        chat_template suffix functions audio tools documents return_token_ids
+        return_tokens_as_token_ids echo prompt_embeds mm_processor_kwargs logits_processors
+        lora_path"""
     ),
     **neutral(
         "tfs_z tfs length_penalty guidance_scale encoder_repetition_penalty skip_special_tokens",
         lambda value: value == 1,
     ),
+    "t_max_predict_ms": LLAMA_ONLY["adaptive_target"],
     "web_search_options": lambda value: False,
     "function_call": lambda value: value in ("none", "auto"),
     "modalities": lambda value: value in ([], ["text"]),
@@ -97,7 +101,7 @@ class StructuredOutputs(Fields):
     grammar: str = ""
 
 
-class GenerationBody(SamplerFields):
+class GenerationBody(SamplerFields, ReplyRuleFields, AdapterFields):
     operation: ClassVar[str] = "text_completion"  # for the trace
     id_prefix: ClassVar[str] = "cmpl-"
     unsupported: ClassVar[NeutralValues] = UNSUPPORTED
@@ -105,7 +109,7 @@ class GenerationBody(SamplerFields):
     model: str | None = None
     stream: bool = False
     n: int = aliased("n", "n_cmpl", default=1, ge=1, le=MAX_SEQUENCES)
-    stop: Any = aliased("stop", "stop_sequences", default=())
+    stop: Annotated[Any, shape(str | list[str])] = aliased("stop", "stop_sequences", default=())
     response_format: dict[str, Any] = Field(default={})
     json_schema: Any = aliased("json_schema", "guided_json", default=None)
     grammar: str = aliased("grammar", "guided_grammar", default="")
@@ -114,13 +118,27 @@ class GenerationBody(SamplerFields):
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
 
     @classmethod
-    async def read(cls, gateway: Gateway, request: Request) -> tuple[Self, ServedModel]:
-        takes_images = any(model.card.vision for model in gateway.catalog.served())
+    async def parse(cls, gateway: Gateway, request: Request) -> Self:
+        takes_images = any(listing.takes_images for listing in gateway.catalog.listed)
         limit = MAX_IMAGE_BODY_BYTES if takes_images else MAX_BODY_BYTES
         body = await read_body(gateway.budgets, request, cls, limit)
         await on_body(body.refuse_unsupported)
-        model = gateway.catalog.find(body.model)
-        return body.with_defaults(model, gateway.settings.defaults), model
+        return body
+
+    async def answer_without_text(self, gateway: Gateway, request: Request) -> Json | None:
+        """For a dialect in which such a request may ask for something else."""
+        return None
+
+    async def find_model(self, gateway: Gateway, request: Request) -> ServedModel:
+        """Waits until it is loaded, and gives the fields that were left out its defaults."""
+        model = await model_for(gateway, request, self.model, "generate")
+        self.with_defaults(model, gateway.settings.defaults_for(model.name))
+        return self.with_adapters(model)
+
+    @classmethod
+    async def read(cls, gateway: Gateway, request: Request) -> tuple[Self, ServedModel]:
+        body = await cls.parse(gateway, request)
+        return body, await body.find_model(gateway, request)
 
     @abstractmethod
     async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
@@ -193,13 +211,19 @@ class GenerationBody(SamplerFields):
         prompts: list[list[int]],
         logprobs: int | None,
         grammar: str | None = None,
+        stop_tokens: Sequence[int] = (),
         **more: Any,
     ) -> GenerationRequest:
         """A chat passes its `grammar`, which has room for reasoning and calls beside the answer."""
         if grammar is None and (source := self.answer_grammar()):
             grammar = await CHECKER.run(lambda: serialized(compiled(source)))
         sampling = await self.sampling(model, logprobs, grammar or "")
+        sampling.stop_tokens = list(stop_tokens)
         more |= {"choices": self.n, "max_tokens": self.limit(), "is_seeded": self.is_seeded}
-        given = (model, request_context().client.tenant, prompts, sampling)
-        tokens = sum(map(len, prompts))
-        return await on_body(lambda: make_request(*given, self.stops(), **more), least=tokens)
+        tenant, rules = request_context().client.tenant, self.text_rules()
+
+        def make() -> GenerationRequest:
+            ruled = self.with_rules(sampling, model, self.limit())
+            return make_request(model, tenant, prompts, ruled, self.stops(), rules=rules, **more)
+
+        return await on_body(make, least=sum(map(len, prompts)))

@@ -12,7 +12,7 @@ from bellpull.gateway.errors import unavailable
 from bellpull.gateway.http.pages.state import slot_for
 from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.limits.ledger import COUNTS
-from bellpull.gateway.observability.metrics import llama_families
+from bellpull.gateway.observability.metrics import host_families, llama_families
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry.metrics import exposition, families
 from bellpull_schemas.messages import StallReport
@@ -63,6 +63,7 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
         reports = await gateway.reports.gather(gateway.fleet.engines)
         own = families(gateway.metrics.registry, {"gateway": gateway.id})
         own += families(gateway.metrics.llama_registry, {})
+        own += host_families(gateway.fleet.hosts.values())
         own += gateway.ledger.metrics(request_context().client)
         text = exposition([*own, *(f for r in reports for f in (*r.metrics, *llama_families(r)))])
         return Response(text, 200, {"Process-Start-Time-Unix": started}, CONTENT_TYPE_LATEST)

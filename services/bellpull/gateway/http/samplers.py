@@ -13,11 +13,12 @@ from pydantic import AliasChoices, Field, field_validator
 
 from bellpull.gateway.errors import ApiError, bad_request, quoted
 from bellpull.gateway.http.body import Fields, Items, validated
+from bellpull.gateway.http.openapi import shape
 from bellpull.gateway.limits.offload import SMALL, offload
 from bellpull.gateway.prompt.breakers import breakers_for
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.text import json_text
-from bellpull_schemas.messages import BANNED, Breakers, SamplerName, Sampling
+from bellpull_schemas.sampling import BANNED, Breakers, SamplerName, Sampling
 
 MAX_BIASES = 4096
 MAX_BIASED_CHARACTERS = 64
@@ -77,7 +78,7 @@ class SamplerFields(Fields):
     dry_penalty_last_n: int = Field(64, ge=-1)
     dry_sequence_breakers: Items[Breaker] = Field(["\n", ":", '"', "*"], max_length=MAX_BREAKERS)
     samplers: Items[SamplerName] = Field([], max_length=2 * len(LLAMA_ORDER))
-    logit_bias: Any = ()
+    logit_bias: Annotated[Any, shape(dict[str, float] | list[tuple[int | str, float | bool]])] = ()
     ignore_eos: bool = False
 
     @field_validator("dry_sequence_breakers", mode="before")
@@ -113,7 +114,7 @@ class SamplerFields(Fields):
             if name == "chat_template_kwargs":
                 setattr(self, name, defaults[name] | getattr(self, name))
             elif name not in self.model_fields_set:
-                setattr(self, name, defaults[name])
+                vars(self)[name] = defaults[name]  # `setattr` would mark it as the request's own
         return self
 
     def limit(self) -> int | None:

@@ -19,6 +19,8 @@ Json = dict[str, Any]
 class ReplyWriter(ABC):
     """Writes one request's deltas in a dialect."""
 
+    stream_type = "text/event-stream; charset=utf-8"
+
     def __init__(self, state: RequestState) -> None:
         self._state = state
         self._generation = state.generation
@@ -32,6 +34,10 @@ class ReplyWriter(ABC):
     @abstractmethod
     def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         """Server-sent events."""
+
+    def comment(self, text: str) -> bytes:
+        """Something that a client passes over, and that keeps its connection alive."""
+        return f":{text}\n\n".encode()
 
     def error_event(self, error: ApiError) -> bytes:
         return data_event({"error": openai_error(error)})

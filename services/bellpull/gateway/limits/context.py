@@ -5,6 +5,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from opentelemetry.context import Context
+
 from bellpull.gateway.errors import ApiError
 from bellpull.gateway.limits.budget import Budget, Charge, MemoryBudget
 
@@ -26,6 +28,8 @@ class RequestContext:
     client: Client = field(default_factory=Client)
     id: str = ""
     trace_id: str = ""
+    trace: Context | None = None  # inside its span, if it has one
+    model_wait_s: float = 0.0
     error: ApiError | None = None  # that it ended with
     body_bytes: int = 0
     parsed: Counter[str] = field(default_factory=Counter)  # JSON values, by their kind

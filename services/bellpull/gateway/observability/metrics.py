@@ -1,13 +1,16 @@
 """A gateway's Prometheus metrics: its own, and those that llama-server's dashboards look for."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
 from bellpull.gateway.observability.totals import Totals
 from bellpull.telemetry.metrics import SECONDS
+from bellpull_schemas.hosts import HostStatus
 from bellpull_schemas.messages import MetricFamily, Report
+
+LOAD_SECONDS = (0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 
 
 class GatewayMetrics:
@@ -18,6 +21,12 @@ class GatewayMetrics:
         self.queue = seconds("bellpull_queue_seconds", "From submission to a slot.")
         self.first_token = seconds(
             "bellpull_first_token_seconds", "From a request's arrival to its first token."
+        )
+        self.model_wait = Histogram(
+            "bellpull_model_wait_seconds",
+            "A request's wait for its model to load.",
+            registry=own,
+            buckets=LOAD_SECONDS,
         )
         self.requests = counter("bellpull_requests", "Requests by outcome.", ["status"])
         self.recoveries = counter("bellpull_recoveries", "Sequences resubmitted.")
@@ -52,6 +61,17 @@ class GatewayMetrics:
             self._prompt_speed.set(totals.prompt_per_second)
         if totals.predicted_ms:
             self._speed.set(totals.predicted_per_second)
+
+
+def host_families(hosts: Collection[HostStatus]) -> Iterator[MetricFamily]:
+    offers = [({"host": h.host, "model": o.name}, o) for h in hosts for o in h.offers]
+    memory = [("bellpull_model_bytes", labels, float(o.memory_bytes)) for labels, o in offers]
+    text = "A model's weights and KV pool; 0 while it is not loaded."
+    yield MetricFamily("bellpull_model_bytes", "gauge", text, memory)
+    for count in ("loads", "unloads"):
+        name = f"bellpull_model_{count}"
+        samples = [(f"{name}_total", labels, float(getattr(o, count))) for labels, o in offers]
+        yield MetricFamily(name, "counter", f"A model's {count}.", samples)
 
 
 def llama_families(report: Report) -> Iterator[MetricFamily]:

@@ -8,6 +8,7 @@ class StopFinder:
 
     def __init__(self, stops: Sequence[str] = ()) -> None:
         self.found = ""
+        self.is_armed = True  # until it is, text passes whatever it holds
         self._stops = stops
         self._held = ""
         self._skipped = 0  # characters at the start of what is held
@@ -18,7 +19,7 @@ class StopFinder:
 
     def add(self, new: str, is_last: bool = False) -> str:
         """Returns the text that is now known to come before any stop."""
-        if not self._stops:
+        if not self._stops or not self.is_armed:
             return new
         if self.found:
             return ""
@@ -41,3 +42,24 @@ def partial_match_start(text: str, stop: str, start: int = 0) -> int:
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
     return at if at >= 0 else len(text)
+
+
+class IndentFinder:
+    """Finds the first line, after the text's first, that is indented less than `least`."""
+
+    def __init__(self, least: int) -> None:
+        self.is_found = False
+        self._least = least
+        self._blanks: int | None = None  # with which the last line begins, until it has more
+
+    def add(self, new: str) -> str:
+        """Returns the text before that line's first character that is not a blank."""
+        for at, character in enumerate("" if self.is_found else new):
+            if self._blanks is not None and character in " \t":
+                self._blanks += 1
+            elif self._blanks is not None and self._blanks < self._least:
+                self.is_found = True
+                return new[:at]
+            else:
+                self._blanks = 0 if character == "\n" else None
+        return "" if self.is_found else new

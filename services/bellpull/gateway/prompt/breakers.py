@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from bellpull.gateway.text.tokenizer import Tokenizer
-from bellpull_schemas.messages import Breakers
+from bellpull_schemas.sampling import Breakers
 
 LONGEST_TAIL = 20  # tokens
 

@@ -122,10 +122,13 @@ async def build_prompt(
 ) -> ChatPrompt:
     tools = chat.callable_tools()
     images = await _images(model, chat, settings, budget)
+    if images and chat.keep_last:
+        message = "`truncate_prompt_tokens` could cut an image; leave one of the two out"
+        raise bad_request(message, "truncate_prompt_tokens")
 
     def work() -> tuple[list[int], list[Tile], dict[bytes, bytes], ReplyStart]:
         text, begins = render(model.card, chat)
-        tokens = encode(model, [_with_images(model, text, images)])
+        tokens = encode(model, [_with_images(model, text, images)], chat.keep_last)
         return tokens, *_tiles(model.card.vision, tokens, images), begins
 
     tokens, tiles, pixels, begins = await with_template(work)

@@ -33,6 +33,7 @@ class Conversation:
     variables: dict[str, Any] = field(default_factory=dict)
     continues: bool = False  # whether a last turn of the assistant's is to be carried on
     inlines_reasoning: bool = False
+    keep_last: int = 0  # if given, the prompt is cut to so many tokens, from its start
 
     def images(self, with_results: bool = True) -> list[ImageSource]:
         messages = (m for m in self.messages if with_results or m["role"] != "tool")

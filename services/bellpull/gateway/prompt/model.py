@@ -1,10 +1,11 @@
 """A model as a gateway needs it. Its chat template is tried out, to learn what the model takes."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bellpull.gateway.errors import ApiError
+from bellpull.gateway.fleet import Target
 from bellpull.gateway.output.markup.base import Markup, Tool
 from bellpull.gateway.output.markup.gemma import Gemma4
 from bellpull.gateway.output.markup.harmony import Harmony
@@ -21,7 +22,7 @@ from bellpull.gateway.output.markup.xml_calls import Xml
 from bellpull.gateway.prompt.declarations import SchemaCaps
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.messages import AdapterUse, ModelCard, Task
 
 _TAGGED = (Gemma4, Xml, Hermes, Mistral, MistralList, Llama3)
 _THINKING = (
@@ -100,6 +101,10 @@ class ParsedCard:
         self.token_ids = card.token_ids
         self.vocabulary = card.vocabulary
         self.vision = card.vision
+        self.vectors = card.vectors
+        self.task: Task = card.vectors.task if card.vectors else "generate"
+        self.infill = card.infill
+        self.has_template = bool(template or card.chat_template)
         self.sampling = card.sampling
         self.tokenizer = Tokenizer(card)
         tokens: dict[str, Any] = {**card.special_tokens}
@@ -123,3 +128,13 @@ class ServedModel:
     context: int  # these two are its largest engine's, as in EngineStatus
     longest: int
     created: int = 0  # seconds since 1970
+    adapters: dict[str, str] = field(default_factory=dict)  # all its engines' digests, by name
+    picked: list[AdapterUse] = field(default_factory=list)  # by one request
+    shown_name: str = ""  # for replies, if the request named an adapter
+
+    def __post_init__(self) -> None:
+        self.shown_name = self.shown_name or self.name
+
+    @property
+    def target(self) -> Target:
+        return Target(self.name, self.card.token_ids, self.picked)

@@ -1,14 +1,15 @@
 """Tokenises prompts, checks that they fit the model, and makes a GenerationRequest of them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from bellpull.gateway.errors import PromptTooLongError, bad_request, loggable_bad_request, quoted
 from bellpull.gateway.output.markup.base import ExpectedReply
-from bellpull.gateway.output.processor import OutputOptions
+from bellpull.gateway.output.processor import NO_RULES, OutputOptions, TextRules
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.request import GenerationRequest
-from bellpull_schemas.messages import Sampling
-from bellpull_schemas.pages import short_chain
+from bellpull_schemas.pages import cache_scope, short_chain
+from bellpull_schemas.sampling import Sampling
 
 
 def check_tokens(model: ServedModel, tokens: list[int], param: str) -> None:
@@ -19,7 +20,7 @@ def check_tokens(model: ServedModel, tokens: list[int], param: str) -> None:
         raise bad_request(message, param)
 
 
-def _too_long(model: ServedModel, tokens: int, is_whole: bool = True) -> PromptTooLongError:
+def too_long(model: ServedModel, tokens: int, is_whole: bool = True) -> PromptTooLongError:
     what, flag = "the model's context", "--ctx-size"
     if model.longest < model.context:
         what, flag = "the KV pool", "--kv-tokens"
@@ -33,15 +34,17 @@ def _too_long(model: ServedModel, tokens: int, is_whole: bool = True) -> PromptT
     return PromptTooLongError(tokens, model.longest, explanation)
 
 
-def encode(model: ServedModel, parts: list[str | int]) -> list[int]:
+def encode(model: ServedModel, parts: Sequence[str | int], keep_last: int = 0) -> list[int]:
     """Makes one prompt of texts and token ids. One far too long is not tokenised to its end."""
     tokenizer = model.card.tokenizer
     tokens: list[int] = []
     for at, part in enumerate(parts):
         for chunk in tokenizer.chunks(part, at == 0) if isinstance(part, str) else [[part]]:
             if len(tokens) > 2 * model.longest:
-                raise _too_long(model, len(tokens), is_whole=False)
+                raise too_long(model, len(tokens), is_whole=False)
             tokens += chunk
+            if keep_last:
+                del tokens[:-keep_last]
     return tokens
 
 
@@ -52,16 +55,18 @@ def make_request(
     sampling: Sampling,
     stops: tuple[str, ...] = (),
     expected: ExpectedReply | None = None,
+    rules: TextRules = NO_RULES,
     **fields: Any,
 ) -> GenerationRequest:
     for prompt in prompts:
         if not prompt:
             raise loggable_bad_request("the prompt is empty; send at least one token", "prompt")
         if len(prompt) + (fields.get("max_tokens") != 0) > model.longest:
-            raise _too_long(model, len(prompt))
+            raise too_long(model, len(prompt))
         check_tokens(model, prompt, "prompt")
-    hashes = [short_chain(tenant, prompt, fields.get("tiles", [])) for prompt in prompts]
-    output = OutputOptions(model.card.tokenizer, model.card.markup, stops, expected)
+    scope = cache_scope(tenant, model.picked)
+    hashes = [short_chain(scope, prompt, fields.get("tiles", [])) for prompt in prompts]
+    output = OutputOptions(model.card.tokenizer, model.card.markup, stops, expected, rules)
     return GenerationRequest(
-        model.name, model.card.token_ids, model.longest, output, prompts, hashes, sampling, **fields
+        model.shown_name, model.target, model.longest, output, prompts, hashes, sampling, **fields
     )

@@ -13,7 +13,9 @@ from gguf.quants import dequantize
 from numpy.typing import NDArray
 
 from bellpull import _core
+from bellpull.engine.loading.settings import PoolingMode
 from bellpull.errors import SetupError
+from bellpull_schemas.messages import Infill
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -161,6 +163,21 @@ class Vocabulary:
     sampling: dict[str, float | str] = field(default_factory=dict)
     tool_use_template: str | None = None
     special_tokens: dict[str, str | list[str]] = field(default_factory=dict)
+    infill: Infill | None = None
+
+
+@dataclass(frozen=True)
+class PoolingSettings:
+    """How a text's rows become one vector, or with "rank" a pair's rows one score."""
+
+    mode: PoolingMode
+    longest: int | None = None  # in tokens, if the model was trained on less than its context
+    # These are described in bellpull_schemas.messages.Vectors.
+    normalises: bool = True
+    has_sigmoid: bool = False
+    lowercases: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str = ""
 
 
 @dataclass(frozen=True)
@@ -170,6 +187,7 @@ class Checkpoint:
     architecture: str
     config: dict[str, Any]  # config.json, or all of a GGUF file's metadata
     tensors: dict[str, Tensor]
+    pooling: PoolingSettings | None = None
 
 
 def explain_foreign_file(path: Path, start: bytes, expected: str) -> SetupError:

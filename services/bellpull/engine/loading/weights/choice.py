@@ -88,10 +88,7 @@ def no_weights(where: object, files: list[str]) -> SetupError:
     if unfinished := [file for file in files if file.endswith(_UNFINISHED)]:
         return SetupError(f"{where} has {unfinished[0]}, a download that has not ended; finish it")
     if "adapter_config.json" in files:
-        return SetupError(
-            f"{where} is a LoRA adapter, which is not applied; merge it into its model with "
-            "peft's merge_and_unload(), and serve that"
-        )
+        return SetupError(f"{where} is a LoRA adapter; give it to --lora, and its model to -m")
     if any(re.fullmatch(r"consolidated.*\.safetensors", file) for file in files):
         return SetupError(
             f"{where} has its weights only in Mistral's own format (consolidated.safetensors), "

@@ -8,6 +8,7 @@ import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary, WeightsFile
 from bellpull.engine.loading.weights.choice import no_weights, safetensors_weights
+from bellpull.engine.loading.weights.infill import find_infill
 from bellpull.engine.loading.weights.safetensors import read_tensors
 from bellpull.engine.loading.weights.sampling import folder_sampling
 from bellpull.engine.loading.weights.tekken import NAMED_TOKENS, read_tekken
@@ -61,8 +62,8 @@ def read_folder(folder: Path, remote: Mapping[Path, WeightsFile] | None = None) 
     """`remote` has the shards, if they are not downloaded yet."""
     if (adapter := folder / "adapter_config.json").exists():
         raise SetupError(
-            f"{adapter} describes a LoRA adapter, which is not applied; merge it into the model "
-            "with peft's merge_and_unload(), or move the adapter's files out of the folder"
+            f"{adapter} describes a LoRA adapter, and -m takes a model; give the adapter to "
+            "--lora, in a folder of its own"
         )
     if remote:
         config, shards = read_config(folder), list(remote.values())
@@ -109,4 +110,5 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         sampling=folder_sampling(generation),
         tool_use_template=templates.get("tool_use"),
         special_tokens={**special},
+        infill=find_infill(added),
     )

@@ -109,7 +109,7 @@ class _Header:
         return name, tuple(shape), self.numbers(np.uint32, 1)[0], self.numbers(np.uint64, 1)[0]
 
 
-def _read_part(file: WeightsFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_header(file: WeightsFile) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path, header = file.path, _Header(file)
     if (version := header.numbers(np.uint32, 1)[0]) not in (2, 3):
         raise SetupError(f"{path} is GGUF version {version}; use a file of version 2 or 3")
@@ -152,20 +152,17 @@ def _parts_of(path: Path, remote: Mapping[Path, WeightsFile]) -> list[WeightsFil
 def read_gguf(path: Path, remote: Mapping[Path, WeightsFile] | None = None) -> Checkpoint:
     """Any part of a split model opens all of it. `remote` has those not downloaded yet."""
     first, *others = _parts_of(path, remote or {})
-    metadata, tensors = _read_part(first)
+    metadata, tensors = read_header(first)
     if companion := _COMPANIONS.get(str(metadata.get("general.type"))):
         raise SetupError(f"{path} is {companion}, not a model; give -m the model that it goes with")
     if metadata.get("general.type") == "adapter":
-        raise SetupError(
-            f"{path} is a LoRA adapter, which is not applied; merge it into its model with "
-            "llama-export-lora, and serve that"
-        )
+        raise SetupError(f"{path} is a LoRA adapter; give it to --lora, and its model to -m")
     if metadata.get("split.count", 0) not in (0, 1 + len(others)):
         raise SetupError(
             f"{path} is one part of a split model; keep the parts' names, such as "
             "NAME-00001-of-00003.gguf, so that the others can be found"
         )
     for part in others:
-        tensors |= _read_part(part)[1]
+        tensors |= read_header(part)[1]
     architecture = str(metadata.get("general.architecture"))
     return Checkpoint(first.path, "gguf", architecture, metadata, tensors)

@@ -1,15 +1,21 @@
 """Rebuilds tokenizer.json from the vocabulary in a GGUF file."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from gguf.constants import Keys, TokenType
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary
+from bellpull.engine.loading.weights.encoder_vocabularies import (
+    unigram_parts,
+    word_piece,
+    word_piece_parts,
+)
+from bellpull.engine.loading.weights.infill import gguf_infill
 from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS, byte_level
 from bellpull.engine.loading.weights.sampling import gguf_sampling
 from bellpull.engine.loading.weights.sentence_pieces import merges_by_score, space_handling
-from bellpull.engine.loading.weights.tokenizer_json import added_token, adding_bos
+from bellpull.engine.loading.weights.tokenizer_json import added_token, wrapping
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
@@ -40,7 +46,14 @@ class _TokenizerKeys(msgspec.Struct):
     unknown_token_id: int | None = None
     suppress_tokens: list[int] = []
     add_bos_token: bool | None = None
+    add_eos_token: bool = False
     add_space_prefix: bool | None = None
+    # Only encoders have these.
+    cls_token_id: int | None = None
+    separator_id: int | None = msgspec.field(default=None, name="seperator_token_id")
+    precompiled_charsmap: list[Annotated[int, msgspec.Meta(ge=-128, le=255)]] = []
+    lowercases: bool = msgspec.field(default=True, name="normalizer.lowercase")
+    strips_accents: bool | None = msgspec.field(default=None, name="normalizer.strip_accents")
 
 
 def _corrupt(checkpoint: Checkpoint, fault: object) -> SetupError:
@@ -50,7 +63,7 @@ def _corrupt(checkpoint: Checkpoint, fault: object) -> SetupError:
 def _keys_of(checkpoint: Checkpoint) -> _TokenizerKeys:
     path, config = checkpoint.path, checkpoint.config
     found = {k.removeprefix(_PREFIX): v for k, v in config.items() if k.startswith(_PREFIX)}
-    if (kind := found.get("model")) not in ("gpt2", "llama", "gemma4"):
+    if (kind := found.get("model")) not in ("gpt2", "llama", "gemma4", "bert", "t5"):
         raise SetupError(f"{path} has a {kind!r} tokenizer, which is not read from GGUF; {_ADVICE}")
     if kind == "gpt2" and (pre := str(found.get("pre"))) not in PRE_TOKENIZERS:
         known = ", ".join(PRE_TOKENIZERS)
@@ -62,13 +75,16 @@ def _keys_of(checkpoint: Checkpoint) -> _TokenizerKeys:
     except msgspec.ValidationError as error:
         raise _corrupt(checkpoint, error) from None
     named = (keys.bos_token_id, keys.eos_token_id, keys.eot_token_id, keys.eom_token_id)
+    others = (keys.unknown_token_id, keys.cls_token_id, keys.separator_id)
     size = len(keys.tokens)
     if (
         len(keys.token_type) != size
-        or (kind == "llama" and len(keys.scores) != size)
-        or any(i is not None and not 0 <= i < size for i in (*named, keys.unknown_token_id))
+        or (kind in ("llama", "t5") and len(keys.scores) != size)
+        or any(i is not None and not 0 <= i < size for i in (*named, *others))
     ):
         raise _corrupt(checkpoint, "its sizes disagree")
+    if kind == "bert":
+        keys.tokens = list(map(word_piece, keys.tokens))
     return keys
 
 
@@ -76,7 +92,9 @@ def _check_tokens(checkpoint: Checkpoint, keys: _TokenizerKeys, ids: dict[str, i
     """A bad vocabulary must fail the engine's start, and not later a gateway."""
     if len(ids) != len(keys.tokens):
         raise _corrupt(checkpoint, "a token appears twice")
-    if keys.model == "llama":
+    if keys.model in ("bert", "t5") and keys.unknown_token_id is None:
+        raise _corrupt(checkpoint, "it has no unknown token")
+    if keys.model in ("llama", "bert", "t5"):
         return
     if not keys.merges:
         raise _corrupt(checkpoint, "it has no merges")
@@ -110,6 +128,36 @@ def _sentence_piece_parts(keys: _TokenizerKeys) -> tuple[dict[str, Any], bool]:
     return {**spaces, "model": {**model, "merges": merges}}, keys.add_bos_token is not False
 
 
+def _parts(keys: _TokenizerKeys, ids: dict[str, int]) -> tuple[dict[str, Any], bool]:
+    """All of tokenizer.json but its added tokens and post-processor, and whether a BOS is added."""
+    unknown = keys.unknown_token_id or 0
+    if keys.model == "bert":
+        return word_piece_parts(
+            ids, keys.tokens[unknown], keys.lowercases, keys.strips_accents
+        ), True
+    if keys.model == "t5":
+        pieces = list(zip(keys.tokens, keys.scores, strict=True))
+        character_map = bytes(byte & 0xFF for byte in keys.precompiled_charsmap)
+        return unigram_parts(
+            pieces, unknown, character_map, keys.add_space_prefix is not False
+        ), True
+    parts, adds_bos = (_byte_level_parts if keys.model == "gpt2" else _sentence_piece_parts)(keys)
+    parts["model"] |= {"type": "BPE", "vocab": ids}
+    return parts, adds_bos
+
+
+def _encoder_wrapping(
+    checkpoint: Checkpoint, keys: _TokenizerKeys, ids: dict[str, int]
+) -> dict[str, Any]:
+    """BERT has one separator between two texts, and RoBERTa two."""
+    first = keys.bos_token_id if keys.cls_token_id is None else keys.cls_token_id
+    last = keys.eos_token_id if keys.separator_id is None else keys.separator_id
+    if first is None or last is None:
+        raise _corrupt(checkpoint, "it does not name the tokens that go around a text")
+    end = [keys.tokens[last]]
+    return wrapping(ids, [keys.tokens[first]], end, end if keys.model == "bert" else end * 2)
+
+
 def _special_tokens(metadata: dict[str, Any], tokens: list[str]) -> dict[str, str | list[str]]:
     ids = {name: metadata.get(key) for name, key in _NAMED_TOKENS.items()}
     # Old converters wrote -1 for a token that the model lacks.
@@ -126,26 +174,29 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     tokens, kinds = keys.tokens, keys.token_type
     ids = {token: index for index, token in enumerate(tokens)}
     _check_tokens(checkpoint, keys, ids)
-    parts = _byte_level_parts if keys.model == "gpt2" else _sentence_piece_parts
-    tokenizer, adds_bos = parts(keys)
-    tokenizer["model"] |= {"type": "BPE", "vocab": ids}
+    tokenizer, adds_bos = _parts(keys, ids)
     added = {tokens[index]: index for index, kind in enumerate(kinds) if kind in _ADDED}
     tokenizer["added_tokens"] = [
         added_token(index, token, is_special=kinds[index] == TokenType.CONTROL)
         for token, index in added.items()
     ]
     bos = "" if keys.bos_token_id is None else tokens[keys.bos_token_id]
-    if adds_bos and bos:
-        tokenizer["post_processor"] = adding_bos(bos, ids[bos])
+    eos = "" if keys.eos_token_id is None else tokens[keys.eos_token_id]
+    start, end = [bos] * bool(adds_bos and bos), [eos] * bool(keys.add_eos_token and eos)
+    if checkpoint.architecture == "bert":
+        tokenizer["post_processor"] = _encoder_wrapping(checkpoint, keys, ids)
+    elif start or end:
+        tokenizer["post_processor"] = wrapping(ids, start, end)
     ends = (keys.eos_token_id, keys.eot_token_id, keys.eom_token_id, *turn_ends(added))
     return Vocabulary(
         tokenizer=msgspec.json.encode({"version": "1.0", **tokenizer}).decode(),
         chat_template=_template(checkpoint.config, "tokenizer.chat_template"),
         bos_token=bos,
-        eos_token="" if keys.eos_token_id is None else tokens[keys.eos_token_id],
+        eos_token=eos,
         eos_tokens=frozenset(token for token in ends if token is not None),
         sampling=gguf_sampling(checkpoint.config),
         tool_use_template=_template(checkpoint.config, "tokenizer.chat_template.tool_use"),
         special_tokens=_special_tokens(checkpoint.config, tokens),
         suppressed_tokens=frozenset(keys.suppress_tokens),
+        infill=gguf_infill(checkpoint.config),
     )

@@ -7,15 +7,22 @@ import contextlib
 import glob
 import logging
 import re
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from bellpull.engine.loading.weights.checkpoint import WeightsFile
-from bellpull.engine.loading.weights.choice import choose_weights
+from bellpull.engine.loading.weights.choice import (
+    choose_weights,
+    gguf_models,
+    model_name,
+    safetensors_weights,
+)
 from bellpull.engine.loading.weights.folder import INDEX, TOKENIZER_FILES, read_config, shards_of
 from bellpull.engine.loading.weights.hub_file import TIMEOUT_S, HubFile, not_given
+from bellpull.engine.loading.weights.pooling import POOLING_FILES
 from bellpull.engine.loading.weights.tokenizer_config import TEMPLATE_FILES
 from bellpull.engine.models import check_config
 from bellpull.errors import SetupError
@@ -67,10 +74,11 @@ def _model_path(folder: Path, weights: list[str]) -> Path:
     return folder if weights[0].endswith(".safetensors") else folder / weights[0]
 
 
-def _fetch(repo: str, files: list[str]) -> Path:
+def _fetch(repo: str, files: list[str], into: Path | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
-    return Path(snapshot_download(repo, allow_patterns=[glob.escape(file) for file in files]))
+    patterns = [glob.escape(file) for file in files]
+    return Path(snapshot_download(repo, allow_patterns=patterns, local_dir=into))
 
 
 def _cached_instead(repo: str, cached: Path | None, error: Exception) -> Path:
@@ -101,36 +109,87 @@ def _whole_model(repo: str, folder: Path, held: list[str], quant: str | None) ->
     return path if all(int(part[1]) <= len(parts) for part in parts) else None
 
 
-def _from_cache(repo: str, quant: str | None) -> Path | None:
+def _cached_revisions() -> Iterator[tuple[str, Path, list[str]]]:
+    """Each with its repository and its files. A repository's newest comes first."""
     from huggingface_hub import scan_cache_dir
     from huggingface_hub.errors import CacheNotFound
 
     try:
-        revisions = [r for c in scan_cache_dir().repos if c.repo_id == repo for r in c.revisions]
+        repos = [repo for repo in scan_cache_dir().repos if repo.repo_type == "model"]
     except (CacheNotFound, ValueError):
-        return None
-    for revision in sorted(revisions, key=lambda revision: -revision.last_modified):
-        folder = revision.snapshot_path
-        held = [str(file.file_path.relative_to(folder)) for file in revision.files]
+        return
+    for repo in sorted(repos, key=lambda repo: repo.repo_id):
+        for revision in sorted(repo.revisions, key=lambda revision: -revision.last_modified):
+            folder = revision.snapshot_path
+            yield (
+                repo.repo_id,
+                folder,
+                [str(f.file_path.relative_to(folder)) for f in revision.files],
+            )
+
+
+def _from_cache(repo: str, quant: str | None) -> Path | None:
+    for cached, folder, held in _cached_revisions():
         with contextlib.suppress(SetupError):
-            if path := _whole_model(repo, folder, held, quant):
+            if cached == repo and (path := _whole_model(repo, folder, held, quant)):
                 return path
     return None
+
+
+def cached_models() -> Iterator[tuple[str, Path]]:
+    """The folders and GGUF files in the cache, each with its repository. Some may not be whole."""
+    seen: set[tuple[str, str]] = set()
+    for repo, folder, held in _cached_revisions():
+        firsts = {model_name(file): file for file in reversed(gguf_models(held))}
+        for name, file in sorted(
+            (firsts | ({"": ""} if safetensors_weights(held) else {})).items()
+        ):
+            if (repo, name) not in seen:
+                seen.add((repo, name))
+                yield repo, folder / file
+
+
+def _needed(repo: str, quant: str | None, info: "ModelInfo") -> tuple[Path, list[str], list[str]]:
+    """The weights and the other files. Those are downloaded here, into the folder."""
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    files = [file.rfilename for file in info.siblings or []]
+    weights = choose_weights(repo, files, quant)
+    if not weights[0].endswith(".safetensors"):
+        return Path(repo), weights, []
+    tokenizers = [name for name in TOKENIZER_FILES if name in files]
+    settings = (f for f in files if f in _SETTINGS_FILES or POOLING_FILES.fullmatch(f))
+    with disable_progress_bars():  # they are small, and looked at on every start
+        folder = _fetch(repo, texts := [*sorted(settings), *tokenizers[:1]])
+    check_config(repo, read_config(folder))
+    return folder, shards_of(folder, files), texts
+
+
+def download_into(models: Path, repo: str, quant: str | None) -> Path:
+    """Into OWNER/REPOSITORY under a folder of models. It fetches only what is missing."""
+    from huggingface_hub import model_info
+
+    try:
+        _, weights, texts = _needed(repo, quant, model_info(repo, timeout=TIMEOUT_S))
+        # A server that watches the folder takes this file as the sign of a model.
+        last = "config.json" if texts else weights[0]
+        for files in ([file for file in (*weights, *texts) if file != last], [last]):
+            if files:
+                _fetch(repo, files, models / repo)
+    except Exception as error:  # the hub's client raises its HTTP library's errors as well
+        if isinstance(error, OSError) and error.errno:
+            raise SetupError(f"cannot write to --models-dir: {error}") from None
+        raise not_given(repo, error) from None
+    return _model_path(models / repo, weights)
 
 
 def _from_hub(repo: str, quant: str | None, cached: Path | None) -> Path | Download:
     from huggingface_hub import model_info, try_to_load_from_cache
 
     info = _ask_promptly(repo) if cached else model_info(repo, timeout=TIMEOUT_S)
-    files = [file.rfilename for file in info.siblings or []]
-    weights, texts, folder = choose_weights(repo, files, quant), [], Path(repo)
-    if weights[0].endswith(".safetensors"):
-        tokenizers = [name for name in TOKENIZER_FILES if name in files]
-        texts = [*sorted(_SETTINGS_FILES.intersection(files)), *tokenizers[:1]]
-        folder = _fetch(repo, texts)
-        check_config(repo, read_config(folder))
-        weights = shards_of(folder, files)
-    held = [try_to_load_from_cache(repo, name, revision=info.sha) for name in weights]
+    folder, weights, texts = _needed(repo, quant, info)
+    revision = folder.name if texts else info.sha  # the weights must lie beside the other files
+    held = [try_to_load_from_cache(repo, name, revision=revision) for name in weights]
     if all(isinstance(path, str) for path in held):
         return folder if texts else Path(str(held[0]))
     with ThreadPoolExecutor(PARALLEL_HEADERS) as pool:

@@ -52,20 +52,34 @@ def _local(path: Path) -> Located:
     return _in_folder(path) if path.is_dir() else Located(path, model_name(path.name))
 
 
-def find(model: str) -> Found:
-    """Downloads no weights."""
-    model = model.strip()
-    if not model:
+def hub_id(model: str) -> tuple[str, str | None]:
+    """The repository, and the type after its colon."""
+    if not (model := model.strip()):
         raise SetupError("-m is empty; it takes a hub id, a folder or a GGUF file")
-    if (path := Path(model).expanduser()).exists():
-        return Found(_local(path))
     match = _HUB_ID.fullmatch(re.sub(r"^(https://)?(huggingface|hf)\.co/", "", model).rstrip("/"))
     if match is None or model.endswith((".gguf", ".safetensors")):
         raise SetupError(
             f"{model} does not exist; -m takes a GGUF file, a folder, or a hub id such as "
             "HuggingFaceTB/SmolLM2-360M-Instruct"
         )
-    repo, quant = match[1], match[2]
+    return match[1], match[2]
+
+
+def on_this_machine(model: str) -> Located | None:
+    path = Path(model.strip()).expanduser()
+    return _local(path) if model.strip() and path.exists() else None
+
+
+def name_of(model: str) -> str:
+    """The name under which it would be served. It does not ask the hub."""
+    return located.name if (located := on_this_machine(model)) else hub_id(model)[0]
+
+
+def find(model: str) -> Found:
+    """Downloads no weights."""
+    if located := on_this_machine(model):
+        return Found(located)
+    repo, quant = hub_id(model)
     answer = find_on_hub(repo, quant)
     path, download = (answer.path, answer) if isinstance(answer, Download) else (answer, None)
     return Found(Located(path, repo, quant.lower() if quant and path.is_dir() else None), download)

@@ -43,7 +43,7 @@ def byte_level(use_regex: bool) -> dict[str, Any]:
 
 
 _KINDS = {
-    ("gpt-2", "phi-2", "granite-docling"): PreTokenizer(then_gpt2=True),
+    ("gpt-2", "phi-2", "granite-docling", "roberta-bpe"): PreTokenizer(then_gpt2=True),
     ("mpt", "olmo"): PreTokenizer(then_gpt2=True, composes=True),
     ("smollm", "refact", "starcoder", "minerva-7b"): PreTokenizer((_ONE_DIGIT,), then_gpt2=True),
     ("command-r",): PreTokenizer((_ONE_DIGIT,), then_gpt2=True, composes=True),

@@ -7,7 +7,7 @@ import msgspec
 
 from bellpull.engine.loading.weights.pre_tokenizers import PreTokenizer, byte_level
 from bellpull.engine.loading.weights.text_files import read_json
-from bellpull.engine.loading.weights.tokenizer_json import added_token, adding_bos, merges_in_order
+from bellpull.engine.loading.weights.tokenizer_json import added_token, merges_in_order, wrapping
 from bellpull.errors import SetupError
 
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
@@ -80,7 +80,7 @@ def read_tekken(path: Path) -> Tekken:
         "version": "1.0",
         "added_tokens": [added_token(ids[token], token, is_special=True) for token in special],
         "pre_tokenizer": PreTokenizer((config.pattern,)).as_json(),
-        "post_processor": adding_bos(bos, ids[bos]),
+        "post_processor": wrapping(ids, [bos], []),
         "decoder": byte_level(True),
         "model": {"type": "BPE", "vocab": ids, "merges": merges, "ignore_merges": True},
     }

@@ -8,14 +8,22 @@ def added_token(index: int, text: str, is_special: bool) -> dict[str, Any]:
     return {"id": index, "content": text, "special": is_special, **plain}
 
 
-def adding_bos(bos: str, bos_id: int) -> dict[str, Any]:
-    """A post-processor."""
-    text = {"Sequence": {"id": "A", "type_id": 0}}
+def wrapping(
+    ids: dict[str, int], start: list[str], end: list[str], between: list[str] | None = None
+) -> dict[str, Any]:
+    """A post-processor that puts these tokens around a text, and `between` two texts."""
+
+    def tokens(names: list[str], segment: int) -> list[dict[str, Any]]:
+        return [{"SpecialToken": {"id": name, "type_id": segment}} for name in names]
+
+    first = [*tokens(start, 0), {"Sequence": {"id": "A", "type_id": 0}}]
+    second = [{"Sequence": {"id": "B", "type_id": 1}}, *tokens(end, 1)]
+    named = {*start, *end, *(between or ())}
     return {
         "type": "TemplateProcessing",
-        "single": [{"SpecialToken": {"id": bos, "type_id": 0}}, text],
-        "pair": [text, {"Sequence": {"id": "B", "type_id": 1}}],
-        "special_tokens": {bos: {"id": bos, "ids": [bos_id], "tokens": [bos]}},
+        "single": first + tokens(end, 0),
+        "pair": first + tokens(between or [], 0) + second,
+        "special_tokens": {n: {"id": n, "ids": [ids[n]], "tokens": [n]} for n in sorted(named)},
     }
 
 

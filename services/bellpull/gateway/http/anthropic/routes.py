@@ -16,8 +16,9 @@ from bellpull.gateway.http.chat_body import (
     tool_choice_of,
     turn,
 )
-from bellpull.gateway.http.generate import generation_endpoint
+from bellpull.gateway.http.generate import add_generation_route
 from bellpull.gateway.http.generation_body import Prepared, grammar_of_format, neutral
+from bellpull.gateway.http.openapi import takes
 from bellpull.gateway.output.markup.base import Message
 from bellpull.gateway.prompt.conversation import ToolChoice
 from bellpull.gateway.prompt.grammars.compile import GrammarSource
@@ -36,6 +37,7 @@ class _AnthropicToolChoice(Fields):
 
 class _ThinkingConfig(Fields):
     type: str = ""
+    budget_tokens: int = Field(default=-1, ge=-1, lt=2**31)
 
 
 class _OutputConfig(Fields):
@@ -93,6 +95,9 @@ class MessagesBody(ChatBody):
             return level if level in ("low", "medium", "high") else "on"
         return super().effort() or "none"
 
+    def budget(self) -> int:
+        return self.thinking.budget_tokens if self.thinking.budget_tokens >= 0 else super().budget()
+
     def format_grammar(self) -> GrammarSource | None:
         given = self.output_config.format or self.output_format
         return grammar_of_format(given, "output_config.format") or super().format_grammar()
@@ -102,8 +107,8 @@ class MessagesBody(ChatBody):
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    router.post("/messages")(generation_endpoint(gateway, MessagesBody))
+    add_generation_route(router, "/messages", gateway, MessagesBody)
 
-    @router.post("/messages/count_tokens")
+    @router.post("/messages/count_tokens", **takes(MessagesBody))
     async def count(request: Request) -> dict[str, int]:
         return {"input_tokens": await MessagesBody.count_tokens(gateway, request)}

@@ -2,7 +2,7 @@
 
 from array import array
 from collections.abc import AsyncIterator, Iterator
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
@@ -11,6 +11,8 @@ from starlette.responses import StreamingResponse
 
 from bellpull.gateway.errors import bad_request, loggable_bad_request
 from bellpull.gateway.http.body import Fields, Items, read_body
+from bellpull.gateway.http.model_wait import model_for
+from bellpull.gateway.http.openapi import shape, takes
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.detokenizer import Detokenizer
@@ -47,9 +49,9 @@ def _piece(data: bytes) -> str | list[int]:
         return list(data)
 
 
-class _Tokenize(Fields):
+class TokenizeBody(Fields):
     model: str | None = None
-    content: Any = aliased("content", "prompt", default="")
+    content: Annotated[Any, shape(str | list[str | int])] = aliased("content", "prompt", default="")
     add_special: bool = aliased("add_special", "add_special_tokens", default=False)
     parse_special: bool = True
     with_pieces: bool = False
@@ -69,6 +71,8 @@ class _Tokenize(Fields):
             text = part if self.parse_special else tokenizer.escape_special(part)
             for chunk in tokenizer.chunks(text, with_bos=self.add_special and at == 0):
                 tokens.extend(chunk)
+        if self.add_special and model.card.vectors:
+            tokens.extend(tokenizer.end)
         return tokens
 
     def answer(self, model: ServedModel, tokens: "array[int]") -> Iterator[bytes]:
@@ -82,7 +86,7 @@ class _Tokenize(Fields):
         yield b"]}"
 
 
-class _Detokenize(Fields):
+class DetokenizeBody(Fields):
     model: str | None = None
     tokens: Items[int] = Field(default=[])
 
@@ -109,16 +113,16 @@ def _sent(parts: Iterator[bytes], tokens: int) -> Response:
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    @router.post("/tokenize")
+    @router.post("/tokenize", **takes(TokenizeBody))
     async def tokenize(request: Request) -> Response:
-        body = await read_body(gateway.budgets, request, _Tokenize)
-        model = gateway.catalog.find(body.model)
+        body = await read_body(gateway.budgets, request, TokenizeBody)
+        model = await model_for(gateway, request, body.model)
         tokens = await on_body(lambda: body.tokens(model))
         return _sent(body.answer(model, tokens), len(tokens))
 
-    @router.post("/detokenize")
+    @router.post("/detokenize", **takes(DetokenizeBody))
     async def detokenize(request: Request) -> Response:
-        body = await read_body(gateway.budgets, request, _Detokenize)
-        model = gateway.catalog.find(body.model)
+        body = await read_body(gateway.budgets, request, DetokenizeBody)
+        model = await model_for(gateway, request, body.model)
         await on_body(lambda: check_tokens(model, body.tokens, "tokens"))
         return _sent(body.answer(model), len(body.tokens))

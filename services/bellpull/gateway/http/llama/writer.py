@@ -1,7 +1,10 @@
 """Replies for llama-server's /completion and /completions."""
 
+import contextlib
 from collections import Counter
+from functools import reduce
 from itertools import pairwise
+from operator import getitem
 
 from bellpull.gateway.http.openai.writers import CompletionWriter
 from bellpull.gateway.http.writers import Json, ReplyWriter, data_event, encoded, timings
@@ -10,9 +13,12 @@ from bellpull.gateway.request import RequestState
 
 
 class LlamaWriter(ReplyWriter):
-    def __init__(self, state: RequestState, settings: Json, lists_tokens: bool) -> None:
+    def __init__(
+        self, state: RequestState, settings: Json, lists_tokens: bool, paths: list[str]
+    ) -> None:
         super().__init__(state)
-        self._settings = encoded(settings)
+        self._settings = settings if paths else encoded(settings)
+        self._paths = paths
         self._lists_tokens = lists_tokens
         self._with_new_line: set[int] = set()  # the choices whose text has had one
         self._sent_characters: Counter[int] = Counter()  # by choice
@@ -48,8 +54,16 @@ class LlamaWriter(ReplyWriter):
             "timings": timings(totals),
         }
 
+    def _picked(self, body: Json) -> Json:
+        """Only the `response_fields`, if any are given, each under its path: timings/prompt_n."""
+        picked = {}
+        for path in self._paths:
+            with contextlib.suppress(KeyError, TypeError):
+                picked[path] = reduce(getitem, path.split("/"), body)
+        return picked if self._paths else body
+
     def whole(self, deltas: list[Delta]) -> Json | list[Json]:
-        results = [self._text(delta) | self._ending(delta) for delta in deltas]
+        results = [self._picked(self._text(delta) | self._ending(delta)) for delta in deltas]
         return results if len(results) > 1 else results[0]
 
     def _by_token(self, delta: Delta) -> list[Delta]:
@@ -71,7 +85,7 @@ class LlamaWriter(ReplyWriter):
             if delta.text or delta.tokens:
                 events += map(self._text, self._by_token(delta))
             if delta.finish:
-                events.append(self._text(Delta(delta.index)) | self._ending(delta))
+                events.append(self._picked(self._text(Delta(delta.index)) | self._ending(delta)))
         return b"".join(map(data_event, events))
 
 

@@ -19,7 +19,7 @@ from bellpull.gateway.http.chat_body import (
     tool_choice_of,
     turn,
 )
-from bellpull.gateway.http.generate import generation_endpoint
+from bellpull.gateway.http.generate import add_generation_route
 from bellpull.gateway.http.generation_body import Prepared, grammar_of_format, neutral
 from bellpull.gateway.http.openai.responses_tools import (
     SEARCH,
@@ -30,6 +30,7 @@ from bellpull.gateway.http.openai.responses_tools import (
 )
 from bellpull.gateway.http.openai.responses_writer import ResponsesWriter, overflow_events
 from bellpull.gateway.http.openai.routes import content_of
+from bellpull.gateway.http.openapi import takes
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.http.writers import encoded
 from bellpull.gateway.limits.offload import on_body
@@ -191,9 +192,9 @@ class ResponsesBody(ChatBody):
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    router.post("/responses")(generation_endpoint(gateway, ResponsesBody, overflow_events))
+    add_generation_route(router, "/responses", gateway, ResponsesBody, overflow_events)
 
-    @router.post("/responses/input_tokens")
+    @router.post("/responses/input_tokens", **takes(ResponsesBody))
     async def count(request: Request) -> dict[str, Any]:
         tokens = await ResponsesBody.count_tokens(gateway, request)
         return {"object": "response.input_tokens", "input_tokens": tokens}

@@ -1,4 +1,4 @@
-"""The routes and the fields of OpenAI's chat completions, completions and models."""
+"""The routes and the fields of OpenAI's chat completions and completions."""
 
 from functools import partial
 from typing import Annotated, Any, ClassVar
@@ -7,7 +7,6 @@ from fastapi import APIRouter, Request
 from pydantic import Field, field_validator
 
 from bellpull.gateway.errors import bad_request, quoted
-from bellpull.gateway.http.absent import absent_feature
 from bellpull.gateway.http.body import Fields, Items
 from bellpull.gateway.http.chat_body import (
     MAX_MESSAGES,
@@ -20,14 +19,16 @@ from bellpull.gateway.http.chat_body import (
     turn,
     unknown_part,
 )
-from bellpull.gateway.http.generate import generation_endpoint
+from bellpull.gateway.http.generate import add_generation_route
 from bellpull.gateway.http.generation_body import MAX_TOP_LOGPROBS, GenerationBody, Prepared
-from bellpull.gateway.http.openai.writers import ChatWriter, CompletionWriter
+from bellpull.gateway.http.openai.writers import ChatWriter, CompletionWriter, Shown
+from bellpull.gateway.http.openapi import shape, takes
 from bellpull.gateway.http.samplers import aliased
 from bellpull.gateway.limits.offload import on_body
 from bellpull.gateway.output.markup.base import Message
 from bellpull.gateway.prompt.conversation import Conversation
 from bellpull.gateway.prompt.images.sources import ImageSource
+from bellpull.gateway.prompt.infill import infill_markers, infill_prompt
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.tokens import encode
 from bellpull.gateway.service import Gateway
@@ -39,6 +40,15 @@ class StreamOptions(Fields):
 
 class _OpenAiBody(GenerationBody):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
+    prompt_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
+    return_token_ids: bool = False
+
+    def shown(self, logprobs: int | None, of_prompt_too: bool = False) -> Shown:
+        if self.stream and self.prompt_logprobs is not None:
+            message = "`prompt_logprobs` cannot be streamed; leave one of the two out"
+            raise bad_request(message, "prompt_logprobs")
+        usage, token_ids = self.stream_options.include_usage, self.return_token_ids
+        return Shown(usage, logprobs, of_prompt_too, self.prompt_logprobs, token_ids)
 
     def refuse_unsupported(self) -> None:
         super().refuse_unsupported()
@@ -50,7 +60,8 @@ class _OpenAiBody(GenerationBody):
 class CompletionBody(_OpenAiBody):
     writer: ClassVar[type[CompletionWriter]] = CompletionWriter
 
-    prompt: Any
+    prompt: Annotated[Any, shape(str | list[int] | list[str] | list[list[int]])]
+    suffix: str = ""
     echo: bool = False
     logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] | None = None
 
@@ -72,18 +83,30 @@ class CompletionBody(_OpenAiBody):
         self.check_count(len(prompts))
         return prompts
 
+    def _encoded(self, model: ServedModel, prompt: str | list[int]) -> list[int]:
+        kept = self.keep_last(model, self.limit())
+        if not self.suffix:
+            return encode(model, [prompt], kept) if isinstance(prompt, str) else prompt[-kept:]
+        if self.echo or kept or not isinstance(prompt, str):
+            message = "`suffix` cannot go with `echo`, `truncate_prompt_tokens` or token ids"
+            raise bad_request(message, "suffix")
+        return infill_prompt(model, infill_markers(model, "suffix"), (prompt, self.suffix, ""))
+
     async def prepare(self, gateway: Gateway, model: ServedModel) -> Prepared:
         given, decode = await on_body(self.prompts), model.card.tokenizer.decode
-        prompts = await on_body(
-            lambda: [encode(model, [p]) if isinstance(p, str) else p for p in given]
+        prompts = await on_body(lambda: [self._encoded(model, prompt) for prompt in given])
+        shown = self.shown(self.logprobs, self.echo and self.logprobs is not None)
+        generation = await self.to_request(
+            *(model, prompts, shown.most_logprobs),
+            stop_tokens=infill_markers(model, "suffix").ends if self.suffix else (),
+            scores_prompt=shown.scores_prompt,
         )
-        scores = self.echo and self.logprobs is not None
-        generation = await self.to_request(model, prompts, self.logprobs, scores_prompt=scores)
+        if self.truncate_prompt_tokens:
+            given = list(prompts)
         echoes = [""] * len(given)
         if self.echo:
             echoes = await on_body(lambda: [p if isinstance(p, str) else decode(p) for p in given])
-        usage = self.stream_options.include_usage
-        return generation, partial(self.writer, include_usage=usage, echoes=echoes)
+        return generation, partial(self.writer, shown=shown, echoes=echoes)
 
 
 def _part(part: Any, param: str) -> str | ImageSource:
@@ -108,21 +131,23 @@ def content_of(given: Any, param: str) -> Content:
     return [_part(part, param) for part in (given if isinstance(given, list) else [given])]
 
 
-class _FunctionCall(Fields):
+class FunctionCall(Fields):
     name: str
-    arguments: Any = ""
+    arguments: Annotated[Any, shape(str | dict[str, Any])] = ""
 
 
-class _ToolCall(Fields):
+class ToolCall(Fields):
     id: str = ""
-    function: _FunctionCall
+    function: FunctionCall
 
 
 class ChatMessage(Fields):
     role: str = Field(pattern=ROLE)
-    content: Any = ""
-    reasoning_content: Any = aliased("reasoning_content", "reasoning", default="")
-    tool_calls: Items[_ToolCall] = Field([], max_length=MAX_TOOLS)
+    content: Annotated[Any, shape(str | list[dict[str, Any]] | None)] = ""
+    reasoning_content: Annotated[Any, shape(str | None)] = aliased(
+        "reasoning_content", "reasoning", default=""
+    )
+    tool_calls: Items[ToolCall] = Field([], max_length=MAX_TOOLS)
     tool_call_id: str = ""
 
     def as_turn(self) -> Message:
@@ -133,7 +158,7 @@ class ChatMessage(Fields):
         return turn(self.role, content_of(self.content, "messages"), **more)
 
 
-class _ChatTool(Fields):
+class ChatTool(Fields):
     function: Function
 
 
@@ -141,7 +166,7 @@ class ChatCompletionBody(_OpenAiBody, ChatBody):
     id_prefix = "chatcmpl-"
 
     messages: Items[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES)
-    tools: Items[_ChatTool] = Field([], max_length=MAX_TOOLS)
+    tools: Items[ChatTool] = Field([], max_length=MAX_TOOLS)
     add_generation_prompt: bool = True
     logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)  # a boolean, but clients send counts too
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
@@ -167,51 +192,22 @@ class ChatCompletionBody(_OpenAiBody, ChatBody):
         alternatives = None
         if self.logprobs or self.top_logprobs:
             alternatives = self.top_logprobs or (self.logprobs if self.logprobs > 1 else 0)
-        generation = await self.to_chat_request(gateway, model, alternatives)
-        return generation, partial(ChatWriter, include_usage=self.stream_options.include_usage)
-
-
-def _model_entry(model: ServedModel) -> dict[str, Any]:
-    return {
-        "id": model.name,
-        "object": "model",
-        "created": model.created,
-        "owned_by": "bellpull",
-        "max_model_len": model.longest,
-        "meta": {"n_ctx": model.longest, "n_vocab": model.card.vocabulary},
-    }
-
-
-def _capabilities(model: ServedModel) -> dict[str, Any]:
-    """Where llama-server's clients learn whether a model takes images."""
-    capabilities = ["completion", "multimodal"] if model.card.vision else ["completion"]
-    return {"name": model.name, "model": model.name, "capabilities": capabilities}
+        shown = self.shown(alternatives)
+        generation = await self.to_chat_request(
+            gateway, model, shown.most_logprobs, scores_prompt=shown.scores_prompt
+        )
+        return generation, partial(ChatWriter, shown=shown)
 
 
 def add_completions(router: APIRouter, gateway: Gateway) -> None:
     """The one route that is another without its /v1."""
-    router.post("/v1/completions")(generation_endpoint(gateway, CompletionBody))
+    add_generation_route(router, "/v1/completions", gateway, CompletionBody)
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
-    router.post("/chat/completions")(generation_endpoint(gateway, ChatCompletionBody))
+    add_generation_route(router, "/chat/completions", gateway, ChatCompletionBody)
 
-    @router.post("/chat/completions/input_tokens")
+    @router.post("/chat/completions/input_tokens", **takes(ChatCompletionBody))
     async def input_tokens(request: Request) -> dict[str, Any]:
         tokens = await ChatCompletionBody.count_tokens(gateway, request)
         return {"object": "response.input_tokens", "input_tokens": tokens}
-
-    @router.get("/models")
-    async def models() -> dict[str, Any]:
-        served = gateway.catalog.served()
-        return {
-            "object": "list",
-            "data": [_model_entry(model) for model in served],
-            "models": [_capabilities(model) for model in served],
-        }
-
-    @router.get("/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        if error := absent_feature(f"/models/{name}"):
-            raise error
-        return _model_entry(gateway.catalog.find(name))

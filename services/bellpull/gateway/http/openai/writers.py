@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import msgspec
 
@@ -12,6 +13,7 @@ from bellpull.gateway.observability.totals import Totals
 from bellpull.gateway.output.markup.parts import Part
 from bellpull.gateway.output.processor import Delta, ScoredToken
 from bellpull.gateway.request import RequestState
+from bellpull_schemas.messages import Logprob
 
 
 def _usage(totals: Totals) -> Json:
@@ -24,13 +26,33 @@ def _usage(totals: Totals) -> Json:
     }
 
 
+class Shown(NamedTuple):
+    """What a reply shows beside its text. The counts are of alternatives, and None is for none."""
+
+    usage: bool = False  # in a stream
+    logprobs: int | None = None
+    of_prompt_too: bool = False  # whether `logprobs` begin with the prompt's
+    prompt_logprobs: int | None = None
+    token_ids: bool = False
+
+    @property
+    def most_logprobs(self) -> int | None:
+        return max(
+            (n for n in (self.logprobs, self.prompt_logprobs) if n is not None), default=None
+        )
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.of_prompt_too or self.prompt_logprobs is not None
+
+
 class OpenAiWriter(ReplyWriter):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, state: RequestState, include_usage: bool) -> None:
+    def __init__(self, state: RequestState, shown: Shown) -> None:
         super().__init__(state)
-        self._include_usage = include_usage
+        self._shown = shown
         self._begun: set[int] = set()  # the choices that have had a chunk
 
     @abstractmethod
@@ -38,6 +60,49 @@ class OpenAiWriter(ReplyWriter):
 
     def _chunk_choices(self, delta: Delta) -> Iterator[Json]:
         yield self._choice(delta)
+
+    def _scored(self, delta: Delta) -> list[ScoredToken]:
+        """Those that `logprobs` asks for, with no more alternatives than it does."""
+        if self._shown.prompt_logprobs is None:
+            return delta.scored
+        count = self._shown.logprobs
+        own = (s for s in delta.scored if self._shown.of_prompt_too or not s.in_prompt)
+        return [
+            s._replace(logprob=s.logprob and Logprob.of(s.logprob.value, s.logprob.top[:count]))
+            for s in own
+        ]
+
+    def _ranked(self, scored: ScoredToken) -> msgspec.Raw | None:
+        """As vLLM lists a token. One that is not among the alternatives has no known rank."""
+        if scored.logprob is None:
+            return None
+        top = scored.logprob.top
+        ranks = {token: rank for rank, (token, _) in enumerate(top, 1)}
+        listed = [(scored.token, scored.logprob.value), *top[: self._shown.prompt_logprobs]]
+        return encoded(
+            {
+                str(token): {
+                    "logprob": value,
+                    "rank": ranks.get(token),
+                    "decoded_token": self._token_text(token),
+                }
+                for token, value in listed
+            }
+        )
+
+    def _of_prompt(self, delta: Delta) -> Json:
+        """vLLM's fields, which come once."""
+        found: Json = {}
+        if self._shown.token_ids and delta.index not in self._begun:
+            found["prompt_token_ids"] = self._generation.prompts[
+                delta.index // self._generation.choices
+            ]
+        if self._shown.prompt_logprobs is not None:
+            found["prompt_logprobs"] = [self._ranked(s) for s in delta.scored if s.in_prompt]
+        return found
+
+    def _token_ids(self, delta: Delta) -> Json:
+        return {"token_ids": delta.tokens} if self._shown.token_ids else {}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
         return {
@@ -54,16 +119,19 @@ class OpenAiWriter(ReplyWriter):
         body = self._envelope(self.whole_object, [self._choice(delta) for delta in deltas])
         return {**body, "usage": _usage(totals), "timings": timings(totals)}
 
+    def _chunk(self, delta: Delta, choice: Json) -> Json:
+        return self._envelope(self.chunk_object, [choice])
+
     def events(self, deltas: list[Delta], is_last: bool) -> bytes:
         chunks = []
         for delta in deltas:
             for choice in self._chunk_choices(delta):
-                chunks.append(self._envelope(self.chunk_object, [choice]))
+                chunks.append(self._chunk(delta, choice))
             self._begun.add(delta.index)
         if not is_last:
             return b"".join(map(data_event, chunks))
         totals = self._state.totals()
-        if self._include_usage:
+        if self._shown.usage:
             chunks.append({**self._envelope(self.chunk_object, []), "usage": _usage(totals)})
         chunks[-1]["timings"] = timings(totals)
         return b"".join(map(data_event, chunks)) + b"data: [DONE]\n\n"
@@ -77,12 +145,12 @@ class ChatWriter(OpenAiWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, state: RequestState, include_usage: bool) -> None:
-        super().__init__(state, include_usage)
+    def __init__(self, state: RequestState, shown: Shown) -> None:
+        super().__init__(state, shown)
         self._calls: Counter[int] = Counter()  # so far, by choice
 
     def _logprobs(self, scored: list[ScoredToken]) -> Json | None:
-        if self._generation.sampling.logprobs is None:
+        if self._shown.logprobs is None:
             return None
         listed = [
             self._logprob_entry(s.token, s.logprob) for s in scored if s.logprob and not s.is_end
@@ -106,9 +174,17 @@ class ChatWriter(OpenAiWriter):
         return {
             "index": delta.index,
             "message": message,
-            "logprobs": self._logprobs(delta.scored),
+            "logprobs": self._logprobs(self._scored(delta)),
             "finish_reason": delta.finish,
+            **self._token_ids(delta),
         }
+
+    def whole(self, deltas: list[Delta]) -> Json:
+        return super().whole(deltas) | self._of_prompt(deltas[0])
+
+    def _chunk(self, delta: Delta, choice: Json) -> Json:
+        chunk = super()._chunk(delta, choice)
+        return chunk | self._of_prompt(delta) if "role" in choice["delta"] else chunk
 
     def _message_delta(self, index: int, part: Part) -> Json:
         kind, text = part
@@ -124,10 +200,11 @@ class ChatWriter(OpenAiWriter):
         plain = {"index": delta.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if delta.index not in self._begun:
             yield {**plain, "delta": {"role": "assistant", "content": ""}}
-        logprobs = self._logprobs(delta.scored)
-        for part in delta.chat_parts() or [Part("content", "")] * bool(delta.scored):
-            yield {**plain, "delta": self._message_delta(delta.index, part), "logprobs": logprobs}
-            logprobs = None
+        once = {"logprobs": self._logprobs(delta.scored), **self._token_ids(delta)}
+        has_tokens = bool(delta.scored or once.get("token_ids"))
+        for part in delta.chat_parts() or [Part("content", "")] * has_tokens:
+            yield {**plain, "delta": self._message_delta(delta.index, part), **once}
+            once = {}
         if delta.finish:
             last = {**plain, "finish_reason": delta.finish}
             if self._generation.choices > 1:
@@ -138,8 +215,8 @@ class ChatWriter(OpenAiWriter):
 class CompletionWriter(OpenAiWriter):
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, state: RequestState, include_usage: bool, echoes: list[str]) -> None:
-        super().__init__(state, include_usage)
+    def __init__(self, state: RequestState, shown: Shown, echoes: list[str]) -> None:
+        super().__init__(state, shown)
         self._echoes = echoes  # by prompt
 
     def _alternatives(self, entry: ScoredToken) -> msgspec.Raw | None:
@@ -153,8 +230,8 @@ class CompletionWriter(OpenAiWriter):
     def _choice(self, delta: Delta) -> Json:
         echo = self._echoes[delta.index // self._generation.choices]
         logprobs = None
-        if self._generation.sampling.logprobs is not None:
-            scored = delta.scored
+        if self._shown.logprobs is not None:
+            scored = self._scored(delta)
             logprobs = {
                 "tokens": [self._token_text(entry.token) for entry in scored],
                 "token_logprobs": [entry.logprob and entry.logprob.value for entry in scored],
@@ -167,4 +244,6 @@ class CompletionWriter(OpenAiWriter):
             "text": text,
             "logprobs": logprobs,
             "finish_reason": delta.finish,
+            **self._token_ids(delta),
+            **self._of_prompt(delta),
         }

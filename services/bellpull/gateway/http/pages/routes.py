@@ -88,18 +88,18 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
     for path in (*_PAGES, _ASSETS + "{name:path}"):
         router.add_api_route(path, serve_file, include_in_schema=False)
 
-    @router.post("/pages/render")
+    @router.post("/pages/render", include_in_schema=False)
     async def render(request: Request) -> Response:
         texts = (await read_body(gateway.budgets, request, _Texts)).texts
         if (answer := await renderer.run(lambda: renderer.ask(msgspec.json.encode(texts)))) is None:
             raise unavailable("the Markdown worker ended; retry")
         return Response(answer, media_type="application/json")
 
-    @router.get("/pages/config")
+    @router.get("/pages/config", include_in_schema=False)
     async def config() -> dict[str, Any]:
         return {"jaeger_url": gateway.settings.jaeger_url}
 
-    @router.get("/pages/state")
+    @router.get("/pages/state", include_in_schema=False)
     async def state(request: Request) -> Response:
         windows_s = _span_s(request.query_params.get("seconds", "1"))
         body = msgspec.json.encode(await fleet_state(gateway, request_context().client, windows_s))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -62,6 +62,12 @@ class ExpectedReply:
     inlines_reasoning: bool = False  # whether it stays in the content, between <think> tags
 
 
+class ReasoningMarks(NamedTuple):
+    opener: str
+    closer: str
+    recurs: bool  # whether reasoning can start again once it has closed
+
+
 class MarkupReader(Scanner):
     def __init__(self, expected: ExpectedReply, stops: Sequence[str]) -> None:
         super().__init__()
@@ -92,6 +98,10 @@ class Markup(ABC):
 
     @abstractmethod
     def grammar(self, lark: Lark, expected: ExpectedReply) -> str: ...
+
+    @abstractmethod
+    def reasoning_marks(self) -> ReasoningMarks | None:
+        """None for a model that does not reason."""
 
     def declared(self, tool: Tool) -> dict[str, Any]:
         """A tool, as this format's templates want it."""

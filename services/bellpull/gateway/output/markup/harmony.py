@@ -10,6 +10,7 @@ from bellpull.gateway.output.markup.base import (
     Markup,
     MarkupReader,
     Message,
+    ReasoningMarks,
     ReplyStart,
     Tool,
 )
@@ -44,6 +45,9 @@ class Harmony(Markup):
 
     def markers(self, expected: ExpectedReply) -> tuple[str, ...]:
         return (_START, _CHANNEL, _CONSTRAIN, _MESSAGE, _END, *_TURN_ENDS)
+
+    def reasoning_marks(self) -> ReasoningMarks:
+        return ReasoningMarks(f"{_CHANNEL}analysis{_MESSAGE}", _END, recurs=True)
 
     def finish_prompt(self, prompt: str, prefill: str) -> tuple[str, ReplyStart]:
         if not prefill:

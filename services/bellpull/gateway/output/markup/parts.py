@@ -93,6 +93,10 @@ class PartCollector:
         self._reasoning = _Prose(follows_markup=True)
 
     @property
+    def stops(self) -> StopFinder:
+        return self._content.stops
+
+    @property
     def stop(self) -> str:
         """The stop string that ended the answer."""
         return self._content.stops.found

@@ -8,6 +8,7 @@ from bellpull.gateway.output.markup.base import (
     ExpectedReply,
     Markup,
     MarkupReader,
+    ReasoningMarks,
     ReplyStart,
     Tool,
 )
@@ -47,6 +48,10 @@ class Tagged(Markup):
         if expected.tools:
             found += (*self.openers, *self.closers, *self.inner, *self.ends)
         return found
+
+    def reasoning_marks(self) -> ReasoningMarks | None:
+        tags = self.thinking
+        return tags and ReasoningMarks(tags.opener + tags.label, tags.closer, tags.recurs)
 
     def finish_prompt(self, prompt: str, prefill: str) -> tuple[str, ReplyStart]:
         if (thinking := self.thinking) is None:

@@ -35,12 +35,15 @@ export class Models {
     let mayRetry = true;
     try {
       await findJaeger();
-      this.#list((await getJson("v1/models")).data.map((/** @type {any} */ model) => model.id));
-      if (this.chosen) {
-        const props = await getJson(`props?model=${encodeURIComponent(this.chosen)}`).catch(
-          () => {},
-        );
-        this.takesImages = props?.modalities?.vision === true;
+      /** @type {{name: string, capabilities: string[]}[]} */
+      const models = (await getJson("v1/models")).models;
+      const chatty = models.filter((model) => model.capabilities.includes("completion"));
+      this.#list(chatty.map((model) => model.name));
+      const chosen = chatty.find((model) => model.name === this.chosen);
+      if (chosen) {
+        this.takesImages = chosen.capabilities.includes("multimodal");
+      } else if (models.length) {
+        status = "No model here generates text. These only embed or rerank.";
       } else {
         status = "Waiting for a model…";
         await getJson("health"); // it throws the reason why there is none

@@ -1,0 +1,1 @@
+"""A process's models, of which some are always loaded and the others on demand."""
