@@ -1,6 +1,7 @@
 """One of a host's models, and its engine while it is loaded."""
 
 import asyncio
+import gc
 import logging
 import math
 from collections import Counter
@@ -74,6 +75,9 @@ class HostedModel:
         self.engine, offer = None, self.offer
         offer.memory_bytes = offer.gpu_bytes = 0
         offer.unloads += 1
+        # An engine's parts refer to each other, and hold descriptors and a tokenizer. Python alone
+        # would leave dozens of them to pile up.
+        gc.collect()
 
     def untouched_bytes(self) -> Counter[str]:
         """Its KV pool's pages take no host memory until they are used, so that still looks free."""
