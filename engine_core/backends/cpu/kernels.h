@@ -99,7 +99,9 @@ struct Expand {
 };
 
 struct Kernels {
-  int block_rows;  // how many input rows `matmul` takes through a strip at a time
+  // How many input rows `matmul` takes through a strip at a time: of any layout, and of floats.
+  int block_rows;
+  int float_block_rows;
   void (*quantize)(const Quantization& row);
   void (*matmul)(const StripMatmul& operands);
   void (*shrink)(const Shrink& operands);

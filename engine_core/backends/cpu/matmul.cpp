@@ -8,6 +8,16 @@ namespace {
 constexpr size_t kPanelBytes = 512U << 10U;
 constexpr int kMinPanelRows = 24;
 
+// Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
+int block_rows(int rows, int most) {
+  const int blocks = (rows + most - 1) / most;
+  return (rows + blocks - 1) / blocks;
+}
+
+bool is_all_floats(const MatmulJob& job) {
+  return !job.weights->quantized() && (job.up == nullptr || !job.up->quantized());
+}
+
 void add_bias(const StripMatmul& p, const std::vector<float>& bias, int strip) {
   for (ptrdiff_t row = 0; row < p.rows && !bias.empty(); ++row) {
     for (int i = 0; i < kTile; ++i) p.out[(row * p.out_stride) + i] += bias[(strip * kTile) + i];
@@ -44,12 +54,6 @@ void MatmulRunner::run_strip(const StripMatmul& p, const TiledMatrix& weights, i
   low_rank_.expand(weights, strip, first_row, p);
 }
 
-// Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
-int MatmulRunner::block_rows(int rows) const {
-  const int blocks = (rows + kernels_.block_rows - 1) / kernels_.block_rows;
-  return (rows + blocks - 1) / blocks;
-}
-
 void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
   const size_t row_bytes =
       in.width() / kTile *
@@ -57,13 +61,15 @@ void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
   const int most =
       std::clamp(static_cast<int>(kPanelBytes / row_bytes), kMinPanelRows, kMaxStripRows);
   const int panels = (job.rows + most - 1) / most;
-  const int step = round_up((job.rows + panels - 1) / panels, kernels_.block_rows);
+  const int in_block = is_all_floats(job) ? kernels_.float_block_rows : kernels_.block_rows;
+  const int step = round_up((job.rows + panels - 1) / panels, in_block);
   for (int done = 0; done < job.rows; done += step) {
     MatmulJob part = job;
     part.first += done;
     part.rows = std::min(step, job.rows - done);
     // Until the tasks are numbered, `first_task` keeps the order of the jobs.
-    panels_.push_back({part, {}, static_cast<int>(panels_.size()), block_rows(part.rows)});
+    panels_.push_back(
+        {part, {}, static_cast<int>(panels_.size()), block_rows(part.rows, in_block)});
   }
 }
 
@@ -74,7 +80,7 @@ int MatmulRunner::operand_for(const TiledMatrix* weights, const MatmulJob& job) 
     if (operands_[old].layout == weights->layout() && operands_[old].rows == job.rows) return old;
   }
   operands_.push_back({weights->layout(), job.first, job.rows, operand_rows_});
-  operand_rows_ += round_up(job.rows, block_rows(job.rows));
+  operand_rows_ += round_up(job.rows, block_rows(job.rows, kernels_.block_rows));
   return index;
 }
 
@@ -90,7 +96,7 @@ const HostRows& MatmulRunner::gather(const HostRows& in, std::span<const int> pi
 void MatmulRunner::list_uses(int tiles, std::span<const int> picks) {
   uses_.clear();
   for (const Operand& operand : operands_) {
-    const int stride = block_rows(operand.rows);
+    const int stride = block_rows(operand.rows, kernels_.block_rows);
     for (int row = 0; row < operand.rows; ++row) {
       const size_t at = operand.first_row + row;
       const size_t within = row % stride;

@@ -78,7 +78,6 @@ class MatmulRunner {
   void quantize_row(const HostRows& in, int index) const;
   void prepare_rows(const HostRows& in, std::span<const int> picks);
   void run_strip(const StripMatmul& p, const TiledMatrix& weights, int strip, int first_row) const;
-  [[nodiscard]] int block_rows(int rows) const;
   [[nodiscard]] StripMatmul operands(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
   [[nodiscard]] const Panel& panel_of(int task) const;

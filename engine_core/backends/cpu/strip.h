@@ -53,7 +53,7 @@ struct StripMatmul {
   const void* in;
   const Outliers* outliers;  // one for each row, with a quantized layout
   int rows;                  // kMaxStripRows at most
-  int block_rows;            // Kernels::block_rows at most
+  int block_rows;            // at most what Kernels has for the layout
   float* out;
   ptrdiff_t out_stride;
   bool add;

@@ -58,6 +58,7 @@ template <class L>
 void matmul_decode(const StripMatmul& p, ptrdiff_t blocks) {
   constexpr ptrdiff_t kBytes = ceil_div(kBytesPerTile<L>, kPasses);
   constexpr int kMaxLines = ceil_div(kBytes, 64);
+  constexpr int kMostRows = L::kQuantized ? kBlockRows : kFloatBlockRows;
   Pass pass{.strip = p.strip,
             .tiles = p.strip + L::kLevelBytes,
             .count = static_cast<size_t>(p.tiles),
@@ -74,12 +75,12 @@ void matmul_decode(const StripMatmul& p, ptrdiff_t blocks) {
     const size_t tile_bytes = L::kQuantized ? sizeof(ActivationBlock) : kTile * sizeof(float);
     pass.in = static_cast<const uint8_t*>(p.in) + (row * pass.count * tile_bytes);
     pass.out = p.out + (row * p.out_stride);
-    with_count<kBlockRows>(rows, [&]<int R>(Count<R>) {
+    with_count<kMostRows>(rows, [&]<int R>(Count<R>) {
       BlockKernel* kernel = matmul_block<L, R, kMaxLines>;
-      if constexpr (2 * R > kBlockRows) {
+      if constexpr (2 * R > kMostRows) {
         if (blocks > 1) kernel = matmul_block<L, R, ceil_div(kMaxLines, 2)>;
       }
-      if constexpr (R == kBlockRows && max_decode_blocks<L>() >= 8) {
+      if constexpr (R == kMostRows && max_decode_blocks<L>() >= 8) {
         if (blocks >= 8) kernel = matmul_block<L, R, ceil_div(kMaxLines, 8)>;
       }
       run_passes(kernel, pass);

@@ -48,6 +48,9 @@ constexpr bool kHasFma = false;
 #endif
 // As many rows of a matmul as leave their sums in registers.
 constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;
+// Floats need no second set of sums. AVX-512 could take 12 rows, which gains 2%, but rows that are
+// a multiple of 4 KiB apart would overflow an 8-way cache.
+constexpr int kFloatBlockRows = kHasFma ? 6 : 4;
 
 template <class T, int Count = kLanes>
 struct VectorOf {
