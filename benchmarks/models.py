@@ -27,7 +27,10 @@ def beside(api: Api, work: Callable[[], object]) -> list[float]:
     seconds = time.monotonic() - began
     chat.wait_for_events(1).leave()
     gaps = np.array([1e3 * (later - earlier) for earlier, later in pairwise(chat.times[first:])])
-    return [1e3 / gaps.mean(), float(np.percentile(gaps, 99)), gaps.max(), seconds]
+    # An event of a fast stream may carry several tokens.
+    choices = (event["choices"][0] for event in chat.events[first + 1 :])
+    tokens = sum(len(choice["logprobs"]["content"]) for choice in choices if choice["logprobs"])
+    return [1e3 * tokens / gaps.sum(), float(np.percentile(gaps, 99)), gaps.max(), seconds]
 
 
 def main() -> None:
