@@ -88,7 +88,12 @@ def test_a_model_without_markers_says_so(lone):
 
 
 @pytest.mark.full
-def test_a_real_model_fills_in_the_middle(processes):
+def test_a_real_model_writes_what_it_does_in_transformers(processes):
+    from transformers import pipeline
+
     model = downloaded("ibm-granite/granite-3.1-1b-a400m-instruct")
-    api = Api(processes.bellpull("serve", "-m", model, "--quantize", "q8_0").ready())
-    assert api.ask("/infill", **CODE, n_predict=8)["content"].startswith("a + b")
+    prompt = f"<fim_prefix>{PREFIX}<fim_suffix>{SUFFIX}<fim_middle>"
+    generate = pipeline("text-generation", str(model), dtype="float32")
+    [expected] = generate(prompt, max_new_tokens=8, do_sample=False, return_full_text=False)
+    api = Api(processes.bellpull("serve", "-m", model).ready())
+    assert api.ask("/infill", **CODE, n_predict=8)["content"] == expected["generated_text"]
