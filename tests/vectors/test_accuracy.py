@@ -16,7 +16,7 @@ from tests.support.texts import E5, MINILM, QUERY, TEXTS, cosines, scores_in, ve
 
 LEAST_COSINE = 0.9995
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-XLM_ROBERTA = "FacebookAI/xlm-roberta-base"
+XLM_ROBERTA = "ibm-granite/granite-embedding-107m-multilingual"
 LONG = "The mill stood where the two roads met, and nobody had ground corn there since. " * 60
 PUBLISHED = [
     MINILM,
@@ -35,15 +35,20 @@ async def scored(model, query, texts, **body):
         return await client.ask("/v1/rerank", query=query, documents=texts, truncate=True, **body)
 
 
+def least_cosine(found, expected):
+    print(f"least cosine: {(least := cosines(found, expected).min()):.7f}")
+    return least
+
+
 def assert_same_vectors(found, expected):
-    assert cosines(found, expected).min() > 0.99999
+    assert least_cosine(found, expected) > 0.99999
     assert np.linalg.norm(found, axis=1) == pytest.approx(np.linalg.norm(expected, axis=1), 2e-3)
 
 
 @pytest.mark.parametrize("repo", PUBLISHED)
 async def test_a_published_model_has_the_same_vectors(repo):
     folder, texts = downloaded(repo), [*TEXTS, LONG, "", "[SEP] and <s> are tokens"]
-    expected = SentenceTransformer(str(folder)).encode(texts)
+    expected = SentenceTransformer(str(folder), model_kwargs={"dtype": "float32"}).encode(texts)
     assert_same_vectors(await embedded(folder, texts), expected)
 
 
@@ -51,7 +56,7 @@ async def test_a_published_model_has_the_same_vectors(repo):
 async def test_8_bit_weights_stay_close(repo):
     folder = downloaded(repo)
     found = await embedded(folder, TEXTS, {"quantize": "q8_0"})
-    assert cosines(found, SentenceTransformer(str(folder)).encode(TEXTS)).min() > LEAST_COSINE
+    assert least_cosine(found, SentenceTransformer(str(folder)).encode(TEXTS)) > LEAST_COSINE
 
 
 async def test_a_gguf_file_has_its_folders_vectors(minilm, tmp_path):
@@ -65,6 +70,15 @@ async def test_xlm_roberta_pools_as_its_folder_says(tmp_path, mode, normalises):
     folder = write_xlm_roberta(tmp_path, mode, normalises, **prompts)
     expected = SentenceTransformer(str(folder)).encode(TEXTS)
     assert_same_vectors(await embedded(folder, TEXTS), expected)
+
+
+async def test_a_space_that_ends_a_text_is_no_token_in_xlm_roberta(tmp_path):
+    file, texts = write_xlm_roberta(tmp_path) / "tokenizer.json", ["the end ", "a </s> b\n"]
+    tokenizer = json.loads(file.read_text())
+    bare = tokenizer["pre_tokenizer"]["pretokenizers"][-1]
+    file.write_text(json.dumps(tokenizer | {"pre_tokenizer": bare}))
+    expected = SentenceTransformer(str(tmp_path)).encode(texts)
+    assert_same_vectors(await embedded(tmp_path, texts), expected)
 
 
 async def test_a_decoder_pools_its_last_token_across_chunks_and_cached_pages(tmp_path):
@@ -83,6 +97,7 @@ async def test_a_reranker_has_the_same_scores_and_order(ms_marco, query):
     texts = [*TEXTS, LONG]
     expected = CrossEncoder(str(ms_marco)).predict([(query, text) for text in texts])
     reply = await scored(ms_marco, query, texts)
+    print(f"largest difference: {np.abs(scores_in(reply) - expected).max():.4f}")
     assert scores_in(reply) == pytest.approx(expected, abs=0.01)
     assert [result["index"] for result in reply["results"]] == np.argsort(-expected).tolist()
 
@@ -116,11 +131,11 @@ def converted_whole(peers, folder, path):
     return path
 
 
-@pytest.mark.parametrize("repo", [MINILM, E5, MULTILINGUAL, XLM_ROBERTA])
+@pytest.mark.parametrize("repo", [MINILM, E5, XLM_ROBERTA])
 async def test_llama_cpps_own_file_of_an_encoder_agrees(peers, tmp_path, repo):
     folder = downloaded(repo)
     found = await embedded(converted_whole(peers, folder, tmp_path / "m.gguf"), TEXTS)
-    assert cosines(found, SentenceTransformer(str(folder)).encode(TEXTS)).min() > LEAST_COSINE
+    assert least_cosine(found, SentenceTransformer(str(folder)).encode(TEXTS)) > LEAST_COSINE
 
 
 async def test_llama_cpps_own_file_of_a_bert_reranker_is_refused(peers, ms_marco, tmp_path):

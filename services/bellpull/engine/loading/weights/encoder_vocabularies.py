@@ -1,4 +1,4 @@
-"""The vocabularies of encoders in GGUF files, in the terms of tokenizer.json."""
+"""The vocabularies of encoders, in the terms of tokenizer.json."""
 
 from base64 import b64encode
 from typing import Any
@@ -26,6 +26,19 @@ def word_piece_parts(
     }
 
 
+def _words_then(spaces: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, spaces]}
+
+
+def split_into_words(tokenizer: dict[str, Any]) -> dict[str, Any]:
+    """Some files would make a token of a space that ends a text. SentencePiece, which these
+    models were trained with, drops it, and so does transformers."""
+    spaces = tokenizer.get("pre_tokenizer")
+    if isinstance(spaces, dict) and spaces.get("type") == "Metaspace":
+        return tokenizer | {"pre_tokenizer": _words_then(spaces)}
+    return tokenizer
+
+
 def unigram_parts(
     pieces: list[tuple[str, float]], unknown: int, character_map: bytes, adds_space: bool
 ) -> dict[str, Any]:
@@ -34,10 +47,7 @@ def unigram_parts(
     mapping = {"type": "Precompiled", "precompiled_charsmap": b64encode(character_map).decode()}
     return {
         "normalizer": mapping if character_map else None,
-        "pre_tokenizer": {
-            "type": "Sequence",
-            "pretokenizers": [{"type": "WhitespaceSplit"}, spaces],
-        },
+        "pre_tokenizer": _words_then(spaces),
         "decoder": spaces,
         "model": {"type": "Unigram", "vocab": pieces, "unk_id": unknown},
     }

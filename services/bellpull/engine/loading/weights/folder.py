@@ -1,5 +1,6 @@
 """Reads a Hugging Face model folder."""
 
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Vocabulary, WeightsFile
 from bellpull.engine.loading.weights.choice import no_weights, safetensors_weights
+from bellpull.engine.loading.weights.encoder_vocabularies import split_into_words
 from bellpull.engine.loading.weights.infill import find_infill
 from bellpull.engine.loading.weights.safetensors import read_tensors
 from bellpull.engine.loading.weights.sampling import folder_sampling
@@ -95,6 +97,8 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     else:
         tokenizer = read_text(usual)
         added = {t.content: t.id for t in parse_json(usual, tokenizer, _AddedTokens).added_tokens}
+        if checkpoint.config.get("model_type") in ("xlm-roberta", "camembert"):
+            tokenizer = json.dumps(split_into_words(json.loads(tokenizer)))
     generation = read_json(folder / "generation_config.json", dict[str, Any], optional=True)
     in_generation = _token_ids(folder / "generation_config.json", generation)
     in_config = _token_ids(folder / "config.json", checkpoint.config)
