@@ -19,7 +19,11 @@ IK_TOOLS_ONLY = (
     *("-nrep", "--n-repetitions", "-dkvc", "--dump-kv-cache", "--perplexity", "--all-logits"),
     "--output-tensor-name",
 )
-VALUES = {"-l": "5+1", "--logit-bias": "5+1", "-hff": "a-Q8_0.gguf", "--hf-file": "a-Q8_0.gguf"}
+VALUES = {
+    **dict.fromkeys(("-l", "--logit-bias"), "5+1"),
+    **dict.fromkeys(("-hff", "--hf-file"), "a-Q8_0.gguf"),
+    "--embd-normalize": "2",
+}
 
 
 @pytest.mark.parametrize(

@@ -233,6 +233,25 @@ def test_a_phone_swipes_by_touch_and_nothing_is_wider_than_its_screen(new_contex
     expect(chat.chats).to_be_hidden()
 
 
+def test_a_model_of_a_folder_is_picked_and_loads_only_when_it_is_asked(
+    page, processes, tmp_path, tiny, minilm
+):
+    (folder := tmp_path / "models").mkdir()
+    for name, model in (("a", tiny), ("b", tiny), ("an-encoder", minilm)):
+        (folder / name).symlink_to(model)
+    api = Api(processes.bellpull("serve", "--models-dir", folder).ready())
+    chat, choice = ChatPage(page).open(api.url), page.locator("#model")
+    expect(choice.get_by_role("option")).to_have_text(["a", "b"])
+    choice.select_option("b")
+    chat.set(max_tokens=4)
+    assert chat.ask("Hello.", replies=1)["model"] == "b"
+    expect(chat.replies).to_contain_text("4 tokens")
+    listed = api.get("/v1/models")["data"]
+    assert [model["id"] for model in listed if model["status"]["value"] == "loaded"] == ["b"]
+    page.reload()
+    expect(choice).to_have_value("b")
+
+
 def photo(size, orientation=1):
     """As a phone saves it: with a tag that says how to turn it."""
     data, exif = io.BytesIO(), Image.Exif()
