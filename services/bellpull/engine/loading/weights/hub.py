@@ -75,10 +75,16 @@ def _model_path(folder: Path, weights: list[str]) -> Path:
 
 
 def _fetch(repo: str, files: list[str], into: Path | None = None) -> Path:
-    from huggingface_hub import snapshot_download
+    """Each file of weights has a bar of progress. A snapshot's own bars garble the next line."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    for file in files:
+        if file.lower().endswith((".safetensors", ".gguf")):
+            hf_hub_download(repo, file, local_dir=into)
     patterns = [glob.escape(file) for file in files]
-    return Path(snapshot_download(repo, allow_patterns=patterns, local_dir=into))
+    with disable_progress_bars():
+        return Path(snapshot_download(repo, allow_patterns=patterns, local_dir=into))
 
 
 def _cached_instead(repo: str, cached: Path | None, error: Exception) -> Path:
@@ -151,16 +157,13 @@ def cached_models() -> Iterator[tuple[str, Path]]:
 
 def _needed(repo: str, quant: str | None, info: "ModelInfo") -> tuple[Path, list[str], list[str]]:
     """The weights and the other files. Those are downloaded here, into the folder."""
-    from huggingface_hub.utils.tqdm import disable_progress_bars
-
     files = [file.rfilename for file in info.siblings or []]
     weights = choose_weights(repo, files, quant)
     if not weights[0].endswith(".safetensors"):
         return Path(repo), weights, []
     tokenizers = [name for name in TOKENIZER_FILES if name in files]
     settings = (f for f in files if f in _SETTINGS_FILES or POOLING_FILES.fullmatch(f))
-    with disable_progress_bars():  # they are small, and looked at on every start
-        folder = _fetch(repo, texts := [*sorted(settings), *tokenizers[:1]])
+    folder = _fetch(repo, texts := [*sorted(settings), *tokenizers[:1]])
     check_config(repo, read_config(folder))
     return folder, shards_of(folder, files), texts
 
