@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <utility>
 
 #include "formats/floats.h"
 #include "model/require.h"
@@ -47,7 +48,7 @@ LowRank pack_low_rank(int adapter, int rank, std::span<const float> a, std::span
   const size_t code_bytes = is_int8 ? 1 : sizeof(formats::Half);
   packed.a.resize(a.size() * code_bytes);
   packed.b.resize(round_up(rows, kLowRankStrip) * code_bytes * rank);
-  for (size_t r = 0; r < static_cast<size_t>(rank); ++r) {
+  for (size_t r = 0; std::cmp_less(r, rank); ++r) {
     const float of_a = encode(
         columns, [&](size_t i) { return a[(r * columns) + i]; }, is_int8,
         [&](size_t i) { return (r * columns) + i; }, packed.a.data());

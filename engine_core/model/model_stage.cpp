@@ -4,6 +4,7 @@
 #include <limits>
 #include <numeric>
 #include <set>
+#include <utility>
 
 #include "model/masks.h"
 #include "model/require.h"
@@ -72,7 +73,7 @@ std::vector<AdaptedRow> adapted(const Window& window, std::span<const int> rows 
         all.push_back({adapter, row, scale});
     }
   }
-  std::ranges::stable_sort(all, {}, &AdaptedRow::adapter);
+  std::ranges::sort(all, {}, [](const AdaptedRow& use) { return std::pair(use.adapter, use.row); });
   return all;
 }
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <numeric>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "backends/cuda/rows.h"
@@ -18,7 +19,8 @@ class LowRankRunner {
 
   void set_rows(std::span<const AdaptedRow> rows) {
     uses_.assign(rows.begin(), rows.end());
-    std::ranges::stable_sort(uses_, {}, &AdaptedRow::row);
+    std::ranges::sort(uses_, {},
+                      [](const AdaptedRow& use) { return std::pair(use.row, use.adapter); });
     staged_uses_ = nullptr;
   }
 
