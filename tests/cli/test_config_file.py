@@ -97,8 +97,8 @@ def test_every_flag_that_takes_a_file_is_treated_as_one():
     groups = (options.EngineFlags, options.GatewayFlags, options.CommonFlags)
     fields = [field for group in groups for field in dataclasses.fields(group)]
     paths = {f.name.replace("_", "-") for f in fields if f.type == Path | None}
-    # Two are taken as text, since an empty Path would be the current folder.
-    assert {*paths, "cache-dir", "lora"} == {*FILE_FLAGS, "config"}
+    # Three are taken as text, since an empty Path would be the current folder.
+    assert {*paths, "cache-dir", "lora", "models-dir"} == {*FILE_FLAGS, "config"}
 
 
 def test_one_file_serves_every_service(parse):
@@ -181,6 +181,12 @@ def test_a_mistake_names_the_file_and_the_fix(parse, text, cause):
 def test_an_empty_key_does_not_leave_the_server_open(parse, empty):
     with pytest.raises(SetupError, match="--api-key is empty"):
         settings_from(parse(f"api-key = {empty}", "-m", "m").gateway, True)
+
+
+@pytest.mark.parametrize(("text", "words"), [('models-dir = ""', ()), ("", ("--models-dir", ""))])
+def test_an_empty_folder_of_models_is_not_the_current_one(parse, text, words):
+    with pytest.raises(SetupError, match="name a model"):
+        named_models(parse(text, *words).engine)
 
 
 def test_the_manuals_example_is_read(parse):

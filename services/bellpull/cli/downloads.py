@@ -19,7 +19,7 @@ from bellpull.errors import SetupError
 HUB_CACHE = "hub cache"
 
 
-def pull(model: str, folder: Path | None) -> None:
+def pull(model: str, models_dir: str | None) -> None:
     """What could not be served is refused before its weights are downloaded."""
     if on_this_machine(model):
         raise SetupError(f"{model} is on this machine already; `bellpull pull` takes a hub id")
@@ -27,11 +27,11 @@ def pull(model: str, folder: Path | None) -> None:
     if files.download_bytes:
         print(f"Downloading {repo}: {size_text(files.download_bytes)}", file=sys.stderr)
     size = size_text(facts_of(files).file_bytes)
-    if folder is None:
+    if not models_dir:
         locate(model)
         print(f"{repo}, {size}, is in the hub's cache. Serve it with -m {model.strip()}")
         return
-    path = download_into(folder := folder.expanduser(), repo, quant)
+    path = download_into(folder := Path(models_dir).expanduser(), repo, quant)
     name = next((name for name, found in models_under(folder).items() if found == path), repo)
     print(f"{repo}, {size}, is in {path}. With --models-dir it is served as {name}")
     if quant and path.is_dir():
@@ -48,8 +48,8 @@ def _entry(name: str, path: Path, where: str) -> dict[str, Any]:
     return entry | {"task": facts.task, "family": facts.family, "type": facts.type} | sizes
 
 
-def on_disk(folder: Path | None) -> Iterator[dict[str, Any]]:
-    for name, path in models_under(folder.expanduser()).items() if folder else ():
+def on_disk(models_dir: str | None) -> Iterator[dict[str, Any]]:
+    for name, path in models_under(Path(models_dir).expanduser()).items() if models_dir else ():
         yield _entry(name, path, "--models-dir")
     for repo, path in cached_models():
         quant = "" if path.is_dir() else ":" + re.split(r"[-.]", model_name(path.name))[-1]

@@ -10,7 +10,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -179,7 +178,7 @@ def _server(url: str, keys: list[str] | None) -> "ApiClient":
 
 
 ModelsDir = Annotated[
-    Path | None,
+    str | None,
     typer.Option(help="A folder of models.", envvar="BELLPULL_MODELS_DIR", metavar="FOLDER"),
 ]
 

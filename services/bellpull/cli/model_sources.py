@@ -75,7 +75,7 @@ class ModelSources:
 
     async def scan(self) -> list[ModelSource]:
         assert self._flags.models_dir
-        folder = self._flags.models_dir.expanduser()
+        folder = Path(self._flags.models_dir).expanduser()
         found = await _in_thread(
             lambda: [(name, path, version_of(path)) for name, path in models_under(folder).items()]
         )

@@ -61,7 +61,7 @@ class EngineFlags(EngineSettings):
         "Hub id, repo:QUANT, folder or GGUF file. Repeat it for several.",
         is_one_a_line=True,
     )
-    models_dir: Path | None = flag(
+    models_dir: str | None = flag(
         None, "--models-dir", "A folder of models, each loaded when it is first used."
     )
     models_max: int = flag(
