@@ -36,15 +36,18 @@ async def test_scores_agree(gpu, tmp_path):
 def test_adapters_agree_with_peft_whatever_their_neighbours_use(gpu, tmp_path, quantize, tolerance):
     model = write_tiny(tmp_path / "model", num_hidden_layers=2)
     odd = {"r": 3, "target_modules": ["k_proj", "up_proj", "lm_head"]}
-    folders = [write_adapter(model, tmp_path / "a"), write_adapter(model, tmp_path / "b", 1, **odd)]
+    folders = [
+        write_adapter(model, tmp_path / "usual"),
+        write_adapter(model, tmp_path / "odd", 1, **odd),
+    ]
     core = Core(model, device="cuda", quantize=quantize, loras=folders)
-    picked = core.picked(a=1, b=0.5)
+    picked = core.picked(usual=1, odd=0.5)
     found = core.logits(PROMPT, adapters=picked)
     peft = with_adapters(model, dict(zip(folders, (1, 0.5), strict=True)))
     assert relative_error(found, reference_logits(peft, PROMPT)) < tolerance
 
     def neighbours(window):
-        add_span(window, [7], 0, [100], adapters=core.picked(b=1))
+        add_span(window, [7], 0, [100], adapters=core.picked(odd=1))
         add_span(window, [8], 0, [101])
 
     assert np.array_equal(

@@ -99,6 +99,7 @@ def test_errors_are_text_where_its_clients_look(parrot):
         (lambda: client(parrot).chat("m", user("a"), options={"top_k": -5}), 400, "top_k"),
         (lambda: client(parrot).chat("m", user("a"), options={"mirostat": 2}), 400, "mirostat"),
         (lambda: client(parrot).pull("llama3"), 501, "bellpull pull"),
+        (lambda: client(parrot).create("mine", from_="m"), 501, "changes no models"),
     ):
         with pytest.raises(ollama.ResponseError) as raised:
             call()

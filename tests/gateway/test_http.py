@@ -126,7 +126,6 @@ async def test_another_protocol_is_told_what_is_spoken_here(wire, sent, cause):
         *((a, 501, "bellpull pull") for a in ("POST /models", "GET /models/sse")),
         ("POST /props", 501, "cannot be changed"),
         ("POST /slots/0?action=save", 501, "save, restore or erase"),
-        ("POST /api/create", 501, "changes no models"),
         ("GET /v1/responses/resp_1", 501, "stores nothing"),
     ],
 )
