@@ -14,7 +14,12 @@ from bellpull.engine.loading.weights.infill import find_infill
 from bellpull.engine.loading.weights.safetensors import read_tensors
 from bellpull.engine.loading.weights.sampling import folder_sampling
 from bellpull.engine.loading.weights.tekken import NAMED_TOKENS, read_tekken
-from bellpull.engine.loading.weights.text_files import parse_json, read_json, read_text
+from bellpull.engine.loading.weights.text_files import (
+    convert_json,
+    parse_json,
+    read_json,
+    read_text,
+)
 from bellpull.engine.loading.weights.tokenizer_config import read_tokenizer_config
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
@@ -79,13 +84,6 @@ def read_folder(folder: Path, remote: Mapping[Path, WeightsFile] | None = None) 
     return Checkpoint(folder, "safetensors", str(config.get("model_type")), config, tensors)
 
 
-def _token_ids(path: Path, config: dict[str, Any]) -> _TokenIds:
-    try:
-        return msgspec.convert(config, _TokenIds)
-    except msgspec.ValidationError as error:
-        raise SetupError(f"{path} is not valid: {error}; mend it") from None
-
-
 def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     folder = checkpoint.path
     templates, special = read_tokenizer_config(folder)
@@ -96,12 +94,13 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
         template, special = template or mistrals_template, NAMED_TOKENS | special
     else:
         tokenizer = read_text(usual)
-        added = {t.content: t.id for t in parse_json(usual, tokenizer, _AddedTokens).added_tokens}
+        parts = parse_json(usual, tokenizer, dict[str, Any])
+        added = {t.content: t.id for t in convert_json(usual, parts, _AddedTokens).added_tokens}
         if checkpoint.config.get("model_type") in ("xlm-roberta", "camembert"):
-            tokenizer = json.dumps(split_into_words(json.loads(tokenizer)))
+            tokenizer = json.dumps(split_into_words(parts))
     generation = read_json(folder / "generation_config.json", dict[str, Any], optional=True)
-    in_generation = _token_ids(folder / "generation_config.json", generation)
-    in_config = _token_ids(folder / "config.json", checkpoint.config)
+    in_generation = convert_json(folder / "generation_config.json", generation, _TokenIds)
+    in_config = convert_json(folder / "config.json", checkpoint.config, _TokenIds)
     eos = special.get("eos_token", "")
     ends = {*turn_ends(added), *in_config.ends(), *in_generation.ends()}
     return Vocabulary(

@@ -22,13 +22,25 @@ def read_text(path: Path) -> str:
     return data.decode(json.detect_encoding(data), errors="replace")
 
 
+def _invalid(path: Path, error: Exception) -> SetupError:
+    return SetupError(f"{path} is not valid: {error}; mend it or download it again")
+
+
+def convert_json(path: Path, parsed: object, kind: type[T]) -> T:
+    try:
+        return msgspec.convert(parsed, kind)
+    except (RecursionError, msgspec.ValidationError) as error:
+        raise _invalid(path, error) from None
+
+
 def parse_json(path: Path, text: str, kind: type[T]) -> T:
     try:
-        return msgspec.convert(json.loads(text), kind)
-    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        parsed = json.loads(text)
+    except (ValueError, RecursionError) as error:
         if text.lstrip()[:1] in ("<", ""):
             raise explain_foreign_file(path, text[:256].encode(), "JSON") from None
-        raise SetupError(f"{path} is not valid: {error}; mend it or download it again") from None
+        raise _invalid(path, error) from None
+    return convert_json(path, parsed, kind)
 
 
 def read_json(path: Path, kind: type[T], optional: bool = False) -> T:
