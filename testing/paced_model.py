@@ -14,7 +14,7 @@ from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.cards import ModelCard
 
 WORDS = 1000
 CONTEXT = 8192

@@ -2,8 +2,10 @@
 
 import secrets
 
+from bellpull_schemas import cards as c
 from bellpull_schemas import hosts as h
 from bellpull_schemas import messages as m
+from bellpull_schemas import reports as r
 from bellpull_schemas import stages as s
 
 ALLOCATOR = "bellpull.allocator"
@@ -52,12 +54,12 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "hosts": (HOSTS, [h.HostStatus]),
     "host": (host("{id}"), [h.LoadRequest, h.UnloadRequest]),
     "machine": (machine("{id}"), [m.CoreClaim]),
-    "cards": (cards("{id}"), [m.CardPiece]),
-    "stalls": (STALLS, [m.StallReport]),
+    "cards": (cards("{id}"), [c.CardPiece]),
+    "stalls": (STALLS, [r.StallReport]),
     "usage": (USAGE, [m.Usage]),
     "engine": (
         engine("{id}"),
-        [m.Placement, m.Probe, m.Resync, m.TilePixels, m.CardRequest, m.ReportRequest],
+        [m.Placement, m.Probe, m.Resync, m.TilePixels, c.CardRequest, r.ReportRequest],
     ),
     "stages": (STAGES, [s.StageOffer]),
     "stage": (
@@ -66,6 +68,6 @@ CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     ),
     "gateway": (
         gateway("{id}"),
-        [m.QueueNews, m.Rejected, m.Frame, m.TileRequest, m.ModelCard, m.Report],
+        [m.QueueNews, m.Rejected, m.Frame, m.TileRequest, c.ModelCard, r.Report],
     ),
 }

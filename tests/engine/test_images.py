@@ -9,7 +9,8 @@ from msgspec import structs
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.images import queue as images
 from bellpull.engine.images.encoder import VisionEncoder
-from bellpull_schemas.messages import Failure, Tile, Vision
+from bellpull_schemas.cards import Vision
+from bellpull_schemas.messages import Failure, Tile
 from tests.support.caller import Caller
 from tests.support.simulation import World, shared_card, simulate, simulated
 from tests.support.toy import encode, encoder, solo, words

@@ -5,7 +5,7 @@ import pytest
 
 from bellpull.gateway.prompt.breakers import breakers_for
 from bellpull.gateway.text.tokenizer import Tokenizer
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.cards import ModelCard
 
 
 @pytest.fixture(scope="module")

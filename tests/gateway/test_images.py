@@ -29,7 +29,7 @@ from bellpull.gateway.prompt.images import loading, sources
 from bellpull.gateway.prompt.images.tiles import count_tiles, decoded, tiled
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
-from bellpull_schemas.messages import Vision
+from bellpull_schemas.cards import Vision
 from testing.api import user
 
 VISION = Vision(tile_edge=512, tile_tokens=64, longest_edge=2048, token=49190)

@@ -20,7 +20,7 @@ from bellpull.gateway.output.stops import StopFinder
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text import chunks, special_tokens
 from bellpull.gateway.text.tokenizer import Tokenizer
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.cards import ModelCard
 from tests.support.models import convert
 
 TEXTS = st.lists(

@@ -13,7 +13,8 @@ from msgspec import structs
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import Tile, Vision
+from bellpull_schemas.cards import Vision
+from bellpull_schemas.messages import Tile
 from tests.support.caller import Caller, serving
 from tests.support.simulation import World, shared_card, simulate, toy_draft
 from tests.support.toy import encode, encoder, words

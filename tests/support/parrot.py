@@ -23,7 +23,7 @@ from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
 from bellpull.gateway.http import generate
 from bellpull.gateway.http.anthropic import writer as anthropic_writer
-from bellpull_schemas.messages import Vision
+from bellpull_schemas.cards import Vision
 from testing.paced_model import paced_model
 from tests.support.toy import encoder
 

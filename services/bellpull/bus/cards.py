@@ -8,7 +8,7 @@ asks for a piece only when an earlier one has arrived, and the link sets the pac
 from collections import deque
 
 from bellpull_schemas import codec
-from bellpull_schemas.messages import CardPiece, ModelCard
+from bellpull_schemas.cards import CardPiece, ModelCard
 
 PIECE_BYTES = 64 << 10
 PIECES_IN_FLIGHT = 8  # at 50 Mbit/s, other messages wait 0.08 s behind them

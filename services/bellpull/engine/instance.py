@@ -29,6 +29,7 @@ from bellpull.engine.store.base import Store
 from bellpull.engine.stored_pages import StoredPages
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
+from bellpull_schemas.reports import StallReport
 from bellpull_schemas.window import WindowResult
 
 # Closing a stuck pipeline, or freeing it, would wait for its threads for ever.
@@ -49,7 +50,7 @@ class Instance:
         model: LoadedModel,
         status: m.EngineStatus,
         tracing: Tracing,
-        publish_stall: Callable[[m.StallReport], object],
+        publish_stall: Callable[[StallReport], object],
         wake: Callable[[], None],  # asks for a step soon, because a mask, image or draft is ready
         store: Store | None = None,
     ) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from itertools import chain, pairwise
 
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.messages import EngineStatus, ModelCard, Vectors, Vision
+from bellpull_schemas.cards import ModelCard, Vectors, Vision
+from bellpull_schemas.messages import EngineStatus
 from bellpull_schemas.sampling import Sampling
 
 

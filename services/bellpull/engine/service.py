@@ -19,7 +19,9 @@ from bellpull.engine.store.base import Store
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.cards import CardRequest
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.reports import ReportRequest
 from bellpull_schemas.window import WindowResult
 
 log = logging.getLogger(__name__)
@@ -80,14 +82,14 @@ class Engine:
                 self._snapshots.start_over()
             case m.TilePixels(digest, pixels) if self.instance.encoder_queue:
                 self.instance.encoder_queue.take_pixels(digest, pixels)
-            case m.CardRequest(gateway, piece) if piece < len(self._card_pieces):
+            case CardRequest(gateway, piece) if piece < len(self._card_pieces):
                 self._bus.publish(subjects.cards(gateway), self._card_pieces[piece])
-            case m.ReportRequest():
+            case ReportRequest():
                 task = asyncio.create_task(self._report(message))
                 self._reporting.add(task)
                 task.add_done_callback(self._reporting.discard)
 
-    async def _report(self, request: m.ReportRequest) -> None:
+    async def _report(self, request: ReportRequest) -> None:
         report = await self.instance.recorder.report(request)
         self._bus.publish(subjects.gateway(request.gateway), report)
 

@@ -14,16 +14,8 @@ from bellpull.gateway.listings import Listing, choose, with_adapters
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import (
-    AdapterUse,
-    CardPiece,
-    CardRequest,
-    EngineStatus,
-    Message,
-    ModelCard,
-    Task,
-    weights_of,
-)
+from bellpull_schemas.cards import CardPiece, CardRequest, ModelCard
+from bellpull_schemas.messages import AdapterUse, EngineStatus, Message, Task, weights_of
 
 UNUSED_CARDS = 4  # kept parsed, for models that may be loaded again
 

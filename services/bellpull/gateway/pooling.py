@@ -15,7 +15,8 @@ from bellpull.gateway.errors import ApiError, unavailable
 from bellpull.gateway.failover import Failover
 from bellpull.gateway.fleet import FleetStatus, Target
 from bellpull.gateway.request import Origin
-from bellpull_schemas.messages import Text, Vectors, weights_of
+from bellpull_schemas.cards import Vectors
+from bellpull_schemas.messages import Text, weights_of
 from bellpull_schemas.pages import cache_scope, short_chain
 from bellpull_schemas.sampling import Sampling
 

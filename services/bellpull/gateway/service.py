@@ -18,7 +18,9 @@ from bellpull.gateway.spares import Spares
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.cards import ModelCard
 from bellpull_schemas.hosts import HostStatus
+from bellpull_schemas.reports import Report, StallReport
 
 # A new gateway has heard every engine after two ticks on the bus. It waits no longer than the
 # other two figures for the bus, and for the engines' cards.
@@ -115,10 +117,10 @@ class Gateway:
                 self.catalog.refresh()
             case m.AllocatorStatus():
                 self.fleet.on_allocator()
-            case m.ModelCard():
+            case ModelCard():
                 self.catalog.on_card(message)
-            case m.Report():
+            case Report():
                 self.reports.on_report(message)
-            case m.StallReport():
+            case StallReport():
                 self.reports.on_stall(message)
         self.requests.deliver_events()

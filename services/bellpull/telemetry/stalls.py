@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from functools import partial
 
-from bellpull_schemas.messages import Loss, StallReport
+from bellpull_schemas.reports import Loss, StallReport
 
 # A sequence may lose this share of its time for ever without being called slow.
 TOLERATED_SHARE = 0.2

@@ -8,7 +8,7 @@ import msgspec
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
 from bellpull.engine.models.program import ModelGraph, VisionTower
 from bellpull.errors import SetupError
-from bellpull_schemas import messages as m
+from bellpull_schemas.cards import ModelCard, Vectors, Vision
 
 _PADDING = re.compile(r"\[PAD\d+\]")  # what GGUF calls the ids that have no token
 
@@ -63,10 +63,10 @@ def have_same_tokens(one: Vocabulary, other: Vocabulary) -> bool:
     return len(fewer) >= 0.99 * len(more) and fewer == more[: len(fewer)]
 
 
-def vectors_of(model: ModelGraph) -> m.Vectors | None:
+def vectors_of(model: ModelGraph) -> Vectors | None:
     if (p := model.pooling) is None:
         return None
-    return m.Vectors(
+    return Vectors(
         task="rerank" if p.mode == "rank" else "embed",
         width=model.output.width,
         is_encoder=model.is_encoder,
@@ -79,13 +79,13 @@ def vectors_of(model: ModelGraph) -> m.Vectors | None:
 
 
 def make_card(
-    v: Vocabulary, size: int, vision: VisionTower | None = None, vectors: m.Vectors | None = None
-) -> m.ModelCard:
+    v: Vocabulary, size: int, vision: VisionTower | None = None, vectors: Vectors | None = None
+) -> ModelCard:
     tokens, seen = _tokens(v.tokenizer), None
     tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
     if vision:
-        seen = m.Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
-    card = m.ModelCard(
+        seen = Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
+    card = ModelCard(
         digest="",
         token_ids=_digest(tokens[:size]),
         tokenizer=tokenizer,
@@ -103,6 +103,6 @@ def make_card(
     return msgspec.structs.replace(card, digest=_digest(card))
 
 
-def with_template(card: m.ModelCard, template: str) -> m.ModelCard:
+def with_template(card: ModelCard, template: str) -> ModelCard:
     card = msgspec.structs.replace(card, chat_template=template, tool_use_template=None)
     return msgspec.structs.replace(card, digest=_digest(card))

@@ -9,7 +9,7 @@ from bellpull import _core
 from bellpull.engine.loading.devices import MIB
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import CacheSize
+from bellpull_schemas.reports import CacheSize
 
 REMEMBERED_WINDOWS = 512
 TRIED_SHARES = (1 / 16, 1 / 8, 3 / 16, 1 / 4, 3 / 8, 1 / 2, 5 / 8, 3 / 4, 7 / 8, 1)

@@ -13,8 +13,8 @@ from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.room import Footprint
 from bellpull.engine.scheduler.speculation.speculator import Speculation
+from bellpull_schemas.cards import ModelCard
 from bellpull_schemas.hosts import ModelFacts
-from bellpull_schemas.messages import ModelCard
 from bellpull_schemas.window import Pool
 
 

@@ -18,7 +18,7 @@ from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.loading.stages import hops_of
 from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.cards import ModelCard
 
 
 class Parts(NamedTuple):

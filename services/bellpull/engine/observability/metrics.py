@@ -5,8 +5,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.telemetry.metrics import SECONDS, families
-from bellpull_schemas.messages import Lookups, MetricFamily
+from bellpull_schemas.messages import Lookups
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.reports import MetricFamily
 
 ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64, 128, 256, 512)
 WAKE_SECONDS = (1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, *SECONDS[:10])

@@ -4,7 +4,7 @@ from msgspec.structs import replace
 
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.telemetry.stalls import Cause
-from bellpull_schemas.messages import Loss, StallReport
+from bellpull_schemas.reports import Loss, StallReport
 from bellpull_schemas.stages import StageOffer
 
 

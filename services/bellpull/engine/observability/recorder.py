@@ -23,6 +23,14 @@ from bellpull.engine.sequence import Sequence
 from bellpull.telemetry import names, tracing
 from bellpull.telemetry.stalls import Cause, Losses, StallDetector
 from bellpull_schemas import messages as m
+from bellpull_schemas.reports import (
+    ExpertReport,
+    Report,
+    ReportRequest,
+    SlotReport,
+    StageReport,
+    StallReport,
+)
 from bellpull_schemas.window import WindowResult
 
 # So many windows at the start of prefill, and again of decoding, are traced even if not slow.
@@ -67,7 +75,7 @@ class Recorder:
         status: m.EngineStatus,
         scheduler: Scheduler,
         traces: tracing.Tracing,
-        publish_stall: Callable[[m.StallReport], object],
+        publish_stall: Callable[[StallReport], object],
     ) -> None:
         self.forecast = Forecast()
         self._status = status
@@ -277,28 +285,28 @@ class Recorder:
             elif history.page_wait and not sequence.is_running:
                 history.lose_until(now, history.page_wait)
 
-    async def report(self, request: m.ReportRequest) -> m.Report:
+    async def report(self, request: ReportRequest) -> Report:
         status, experts, lookups = self._status, self._experts, self._lookups
         labels = {"engine": status.engine, "model": status.model}
         metrics = self._metrics.snapshot(labels, lookups if experts else None)
-        report = m.Report(request.id, status.engine, status.model, self._slot_reports(), metrics)
+        report = Report(request.id, status.engine, status.model, self._slot_reports(), metrics)
         report.windows = self._timeline.recent(request.windows_s, self._now())
         remote = self._places.remote.items()
-        report.remote_stages = [m.StageReport(n, offer.stage, offer.service) for n, offer in remote]
+        report.remote_stages = [StageReport(n, offer.stage, offer.service) for n, offer in remote]
         if request.with_experts and experts:
             sizes = await asyncio.to_thread(experts.what_if, list(experts.demands))
             hits, misses = lookups.hits, lookups.misses
-            report.experts = m.ExpertReport(experts.count, experts.slots, hits, misses, sizes)
+            report.experts = ExpertReport(experts.count, experts.slots, hits, misses, sizes)
         return report
 
-    def _slot_reports(self) -> list[m.SlotReport]:
+    def _slot_reports(self) -> list[SlotReport]:
         group_of = self._scheduler.slots.group_of
-        slots = [m.SlotReport(n, group_of(n), "idle") for n in range(self._status.slots)]
+        slots = [SlotReport(n, group_of(n), "idle") for n in range(self._status.slots)]
         for s in self._scheduler.sequences:
             phase: Literal["prefill", "decode"] = "prefill"
             if s.is_decoding and not s.text_ends:
                 phase = "decode"
-            slots[s.slot] = m.SlotReport(
+            slots[s.slot] = SlotReport(
                 id=s.slot,
                 group=group_of(s.slot),
                 state=phase if s.is_running else "waiting",

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from bellpull.engine.scheduler.batch import FinishedBatch
-from bellpull_schemas.messages import WindowReport
+from bellpull_schemas.reports import WindowReport
 
 KEPT_WINDOWS = 512
 

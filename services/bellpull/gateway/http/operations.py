@@ -15,7 +15,7 @@ from bellpull.gateway.limits.ledger import COUNTS
 from bellpull.gateway.observability.metrics import host_families, llama_families
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry.metrics import exposition, families
-from bellpull_schemas.messages import StallReport
+from bellpull_schemas.reports import StallReport
 
 
 def _stall_entry(stall: StallReport) -> dict[str, Any]:

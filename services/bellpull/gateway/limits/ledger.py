@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from bellpull.gateway.errors import ApiError, loggable_bad_request
 from bellpull.gateway.limits.context import Client
-from bellpull_schemas.messages import KeyUsage, MetricFamily, Usage
+from bellpull_schemas.messages import KeyUsage, Usage
+from bellpull_schemas.reports import MetricFamily
 
 # Replies that have used a key's tokens up go on when it has this many seconds' worth again.
 RESUME_S = 5

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from bellpull.gateway.observability.totals import Totals
 from bellpull.telemetry.metrics import SECONDS
 from bellpull_schemas.hosts import HostStatus
-from bellpull_schemas.messages import MetricFamily, Report
+from bellpull_schemas.reports import MetricFamily, Report
 
 LOAD_SECONDS = (0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250)
 

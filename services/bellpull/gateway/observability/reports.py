@@ -9,7 +9,7 @@ from bellpull.bus.base import Bus
 from bellpull.gateway.limits.budget import Budget
 from bellpull.gateway.limits.context import request_context
 from bellpull_schemas import subjects
-from bellpull_schemas.messages import Report, ReportRequest, StallReport
+from bellpull_schemas.reports import Report, ReportRequest, StallReport
 
 REPORT_WAIT_S = 0.5
 EXPERTS_WAIT_S = 20.0

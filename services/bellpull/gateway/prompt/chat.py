@@ -26,7 +26,8 @@ from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.prompt.rendering import render
 from bellpull.gateway.prompt.tokens import encode
 from bellpull.gateway.settings import GatewaySettings
-from bellpull_schemas.messages import Tile, Vision
+from bellpull_schemas.cards import Vision
+from bellpull_schemas.messages import Tile
 
 if TYPE_CHECKING:
     from bellpull.gateway.prompt.images.tiles import TiledImage

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from bellpull.gateway.errors import bad_request
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.tokens import too_long
-from bellpull_schemas.messages import Infill
+from bellpull_schemas.cards import Infill
 
 # Models were trained with these names, and editors do not send them.
 PROJECT, THIS_FILE = "project", "current_file"

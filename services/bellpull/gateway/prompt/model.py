@@ -22,7 +22,8 @@ from bellpull.gateway.output.markup.xml_calls import Xml
 from bellpull.gateway.prompt.declarations import SchemaCaps
 from bellpull.gateway.prompt.template import ChatTemplate
 from bellpull.gateway.text.tokenizer import Tokenizer
-from bellpull_schemas.messages import AdapterUse, ModelCard, Task
+from bellpull_schemas.cards import ModelCard
+from bellpull_schemas.messages import AdapterUse, Task
 
 _TAGGED = (Gemma4, Xml, Hermes, Mistral, MistralList, Llama3)
 _THINKING = (

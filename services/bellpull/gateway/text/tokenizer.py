@@ -9,7 +9,7 @@ import tokenizers
 
 from bellpull.gateway.text.chunks import CHUNK, encode_in_chunks
 from bellpull.gateway.text.special_tokens import SpecialTokenFinder
-from bellpull_schemas.messages import ModelCard
+from bellpull_schemas.cards import ModelCard
 
 # Byte-level vocabularies write each byte as a printable character.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from bellpull import _core
 from bellpull.engine.loading.settings import PoolingMode
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import Infill
+from bellpull_schemas.cards import Infill
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -172,7 +172,7 @@ class PoolingSettings:
 
     mode: PoolingMode
     longest: int | None = None  # in tokens, if the model was trained on less than its context
-    # These are described in bellpull_schemas.messages.Vectors.
+    # These are described in bellpull_schemas.cards.Vectors.
     normalises: bool = True
     has_sigmoid: bool = False
     lowercases: bool = False

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bellpull_schemas.messages import Infill
+from bellpull_schemas.cards import Infill
 
 # The prefix, the suffix and the middle.
 _MARKERS = (

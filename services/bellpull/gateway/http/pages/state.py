@@ -7,7 +7,8 @@ import msgspec
 
 from bellpull.gateway.limits.context import Client
 from bellpull.gateway.service import Gateway
-from bellpull_schemas.messages import EngineStatus, Report, SlotReport
+from bellpull_schemas.messages import EngineStatus
+from bellpull_schemas.reports import Report, SlotReport
 
 _COUNTERS = {
     f"bellpull_{name}_total": name

@@ -27,7 +27,7 @@ from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.texts import Input, TextEncoder
 from bellpull.gateway.prompt.tokens import check_tokens
 from bellpull.gateway.service import Gateway
-from bellpull_schemas.messages import Vectors
+from bellpull_schemas.cards import Vectors
 
 LARGEST_INT16 = 32760  # to which llama-server scales a vector's largest value, with a norm of 0
 

@@ -29,7 +29,8 @@ from bellpull.gateway.prompt.texts import Cut
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry import names
-from bellpull_schemas.messages import Task, Vectors
+from bellpull_schemas.cards import Vectors
+from bellpull_schemas.messages import Task
 
 MAX_TEXTS = 16384
 MAX_FLOATS = 16 << 20  # in a reply

@@ -22,7 +22,7 @@ from bellpull.gateway.pooling import Texts
 from bellpull.gateway.prompt.model import ServedModel
 from bellpull.gateway.prompt.texts import TextEncoder
 from bellpull.gateway.service import Gateway
-from bellpull_schemas.messages import Vectors
+from bellpull_schemas.cards import Vectors
 
 PATHS = ("/rerank", "/reranking", "/v1/rerank", "/v1/reranking", "/v2/rerank")
 RESULT_FLOATS = 16  # writing a result takes about as long as so many floats

@@ -10,7 +10,7 @@ from bellpull.gateway.limits.offload import LARGE, SMALL, offload
 from bellpull.gateway.prompt.images.sources import MAX_REMOTE_BYTES, ImageSource, bad_image, file_of
 from bellpull.gateway.prompt.images.tiles import TiledImage, count_tiles, tiled
 from bellpull.gateway.settings import GatewaySettings
-from bellpull_schemas.messages import Vision
+from bellpull_schemas.cards import Vision
 
 MAX_TILE_BYTES = 56 << 20
 MAX_FILE_BYTES = 64 << 20  # of all of a request's images together

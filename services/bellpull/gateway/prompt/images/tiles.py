@@ -10,7 +10,7 @@ from typing import NamedTuple
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from bellpull.gateway.prompt.images.sources import bad_image
-from bellpull_schemas.messages import Vision
+from bellpull_schemas.cards import Vision
 
 MAX_PIXELS = 64_000_000
 MAX_WEBP_PIXELS = 17_000_000  # its decoder holds four copies, and the GIL
