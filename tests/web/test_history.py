@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from testing.browser import ChatPage
+from testing.processes import wait_for
 
 # Every later version must still open this file. Never change it.
 SAMPLE = Path(__file__).with_name("chats-v1.json")
@@ -31,6 +32,20 @@ STORED = """() => new Promise((resolve) => {
     database.close();
   };
 })"""
+# The read of a chat ends only once another tab has saved the reply "More".
+SLOW_READ = """
+const { set } = Object.getOwnPropertyDescriptor(IDBTransaction.prototype, "oncomplete");
+Object.defineProperty(IDBTransaction.prototype, "oncomplete", {
+  set(end) {
+    const isOfChat = this.mode === "readonly" && this.objectStoreNames.length > 1;
+    set.call(this, isOfChat ? () => (window.endRead = end) : end);
+  },
+});
+window.tabs = new BroadcastChannel("bellpull.chats.v1");
+tabs.onmessage = ({ data }) => {
+  const isLast = (m) => m.role === "assistant" && m.content === "More" && m.state === "done";
+  if (data.messages.some(isLast)) setTimeout(endRead, 50);
+};"""
 
 
 def sample():
@@ -128,6 +143,16 @@ def test_two_tabs_that_write_to_one_chat_lose_nothing(chat):
     other.button("1").click()
     expect(other.replies.last).to_contain_text("From the first... la")
     expect(other.replies.last).to_contain_text("Stopped.")
+
+
+def test_a_tab_shows_what_another_saved_while_it_was_reading_the_chat(chat):
+    chat.ask("Start", replies=1)
+    other = ChatPage(chat.page.context.new_page())
+    other.page.add_init_script(SLOW_READ)
+    other.page.goto(chat.page.url)
+    wait_for(lambda: other.page.evaluate("'endRead' in window"))
+    chat.ask("More")
+    expect(other.texts).to_have_text(["Start", "More"])
 
 
 def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(page, parrot):

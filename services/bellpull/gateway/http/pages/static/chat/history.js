@@ -142,17 +142,33 @@ export class History {
    */
   async records(chat) {
     const before = [...this.#unsaved];
-    const saved = this.#database ? await read(this.#database, chat) : noRecords();
     /** @type {Map<string, Change>} */
     const all = new Map();
-    for (const kind of KINDS) {
-      for (const record of saved[kind])
-        all.set(`${kind}/${record.id}`, { kind, record, isSent: true });
+    for (const saved of this.#database ? await this.#read(this.#database, chat) : []) {
+      for (const kind of KINDS) {
+        for (const record of saved[kind])
+          all.set(`${kind}/${record.id}`, { kind, record, isSent: true });
+      }
     }
-    for (const [key, change] of [...before, ...this.#unsaved]) {
-      if (!chat || chatOf(change) === chat) all.set(key, change);
+    for (const [key, change] of [...before, ...this.#unsaved]) all.set(key, change);
+    return recordsOf([...all.values()].filter((change) => !chat || chatOf(change) === chat));
+  }
+
+  /**
+   * What is stored, and then what other tabs saved during the read, which it may lack.
+   * @param {IDBDatabase} database
+   * @param {string} [chat]
+   */
+  async #read(database, chat) {
+    /** @type {Records[]} */
+    const news = [];
+    const note = (/** @type {MessageEvent} */ { data }) => data.removed || news.push(data);
+    this.#tabs.addEventListener("message", note);
+    try {
+      return [await read(database, chat), ...news];
+    } finally {
+      this.#tabs.removeEventListener("message", note);
     }
-    return recordsOf(all.values());
   }
 
   /**
