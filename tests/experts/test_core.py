@@ -8,6 +8,9 @@ import torch
 from msgspec.structs import astuple
 
 from bellpull import _core
+from bellpull.engine.loading.devices import choose_cpu
+from bellpull.engine.loading.experts import Experts
+from bellpull.engine.loading.stages import lay_out
 from bellpull_schemas.messages import Lookups
 from testing.core import Core, add_span, new_window, relative_error
 from tests.support.models import GRANITE_MOE, reference, reference_logits, write_tiny
@@ -103,6 +106,18 @@ def test_a_replay_gives_the_real_caches_hit_rate(tiny_moe):
         -1, LAYERS, EXPERTS
     )
     assert 0.1 < _core.replay(trace.copy(), 15, USED, 0) == hits / (hits + misses)
+
+
+def test_only_layers_with_experts_share_the_cache():
+    stages = lay_out([2, 4], 8, 1, {0}, [choose_cpu()])
+    experts = Experts([3, 4, 6, 7], EXPERTS, USED, 1 << 20, stages)
+    experts.limit_to(2)
+    assert [experts.stage_slots(slots) for slots in (2, 22)] == [[0, 1, 1], [0, 6, 16]]
+    # Every layer's rows always take its first expert, so a slot serves one layer.
+    window = np.zeros((4, EXPERTS), np.int16)
+    window[:, 0] = 1
+    rates = {size.experts: size.hit_rate for size in experts.what_if([window.tobytes()] * 40)}
+    assert (0.25 <= rates[2] <= 0.5, rates[8], rates[40]) == (True, 1, 1)
 
 
 def test_a_long_prompt_leaves_what_decoding_relies_on():

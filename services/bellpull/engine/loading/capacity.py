@@ -173,10 +173,11 @@ def _size_expert_cache(
     for device, free, cost in _device_memories(
         stages, [StageBytes(held) for held in others], activations, shared
     ):
-        if device.is_gpu:
-            layers = sum(s.end - s.first for s in stages if s.device == device)
-            room = (free - cost.weights) * EXPERT_SHARE * experts.layers / layers
-            experts.slots = min(experts.slots, max(len(stages), int(room // experts.slot_bytes)))
+        layers = sum(len(experts.layers_of(s)) for s in stages if s.device == device)
+        if device.is_gpu and layers:
+            room = (free - cost.weights) * EXPERT_SHARE * len(experts.layers) / layers
+            slots = max(experts.least_slots, int(room // experts.slot_bytes))
+            experts.slots = min(experts.slots, slots)
 
 
 def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Experts) -> str | None:

@@ -68,17 +68,13 @@ class Weights:
         moes = [layer.experts for layer in self.model.layers if layer.experts]
         if not moes:
             return None
-        if len(moes) < len(self.model.layers):
-            raise SetupError(
-                "only some of this model's layers have experts, which is not supported"
-            )
         # Any slot must take any layer's expert, and layers may differ in type.
         parts = zip(*(moe.mlps[0] for moe in moes), strict=True)
         slot_bytes = sum(
             max(self.held_bytes(s.device, m) for m in part for s in stages) for part in parts
         )
-        first = moes[0]
-        experts = Experts(len(moes), len(first.mlps), first.used, slot_bytes, stages)
+        first, layers = moes[0], [n for n, layer in enumerate(self.model.layers) if layer.experts]
+        experts = Experts(layers, len(first.mlps), first.used, slot_bytes, stages)
         experts.limit_to(cache_mib)
         return experts
 

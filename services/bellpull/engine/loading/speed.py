@@ -18,7 +18,9 @@ WINDOWS = 12
 def _sample(weights: Weights) -> tuple[int, int]:
     """The same layers on every machine, and if possible without the embedding and the head."""
     model = weights.model
-    first = min(1, max(0, model.last_cut - 1))
+    # Where a few dense layers come first, those with experts are the typical ones.
+    typical = next((n for n, layer in enumerate(model.layers) if layer.experts), 0)
+    first = min(max(1, typical), max(0, model.last_cut - 1))
     sizes = accumulate(weights.file_bytes(n, n + 1) for n in range(first, model.last_cut))
     return first, first + max(1, sum(size <= SAMPLE_BYTES for size in sizes))
 
@@ -27,7 +29,7 @@ def sample_s(weights: Weights, where: StageLayout) -> float:
     """The quickest of some windows, in processor time, so that other work does not count."""
     model, (first, end) = weights.model, _sample(weights)
     slots = 0
-    if experts := model.layers[first].experts:
+    if experts := next((layer.experts for layer in model.layers[first:end] if layer.experts), None):
         is_too_large = weights.file_bytes(first, end) > where.device.free_bytes() / 2
         slots = experts.used * is_too_large
     pages, loader = pages_for(ROWS), PipelineLoader("f16")

@@ -71,10 +71,11 @@ def _layer_memory(
     cache_mib = settings.moe_cache_mib
     if cache_mib is None and settings.cpu_moe and device.is_gpu:
         cache_mib = 0  # the cache will get what is left
+    moe_layers = sum(layer.experts is not None for layer in layers)
     for index, layer in enumerate(layers):
         dense, experts = weights.layers_bytes(device, index, index + 1)
-        if cache_mib is not None:
-            experts = min(experts, cache_mib * MIB // len(layers))
+        if cache_mib is not None and layer.experts:
+            experts = min(experts, cache_mib * MIB // moe_layers)
         cost = stage_bytes(dense + experts, [layer], settings.cache_type)
         held.append(cost.weights + cost.cache_bytes(pools))
     return held
