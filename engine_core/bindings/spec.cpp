@@ -65,9 +65,13 @@ void bind_spec(nb::module_& m) {
       .def(nb::init<int, int, int, int, int, bool, Floats, Floats, Floats>(), "key_heads"_a,
            "value_heads"_a, "key_size"_a, "value_size"_a, "taps"_a, "cycles_keys"_a,
            "convolution"_a, "decay"_a, "decay_bias"_a);
+  nb::class_<SigmoidRouting>(m, "SigmoidRouting")
+      .def(nb::init<Floats, int, int>(), "bias"_a, "groups"_a, "groups_used"_a);
   nb::class_<MoESpec>(m, "MoESpec")
-      .def(nb::init<std::vector<ExpertSpec>, int, bool, Floats, Gating>(), "experts"_a, "used"_a,
-           "renormalise"_a, "scales"_a, "gating"_a);
+      .def(nb::init<std::vector<ExpertSpec>, int, bool, Floats, Gating,
+                    std::optional<SigmoidRouting>>(),
+           "experts"_a, "used"_a, "renormalise"_a, "scales"_a, "gating"_a,
+           "sigmoid"_a = nb::none());
 
   // A step's arguments are its fields, in order.
   using namespace step;

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "model/backend.h"
+#include "model/expert_backend.h"
 #include "runtime/expert_cache.h"
 
 namespace bellpull {
@@ -23,7 +23,7 @@ class MoELayers {
         experts_(static_cast<int>(layers[0].experts.size())),
         used_(layers[0].used),
         cache_(backend, layers, expert_slots, on_loaded),
-        router_(backend.make_router(layers)) {
+        router_(backend.experts().make_router(layers)) {
     for (int layer = 0; layer < layers_ && cache_.holds_all(); ++layer) {
       router_->place(layer, cache_.all_of(layer));
     }

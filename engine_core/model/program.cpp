@@ -1,6 +1,7 @@
 #include "model/program.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "model/pooling.h"
@@ -13,6 +14,8 @@ constexpr int kUnit = 16;  // of every size that a kernel steps through
 constexpr const char* kMisfit = "the model's shapes do not fit together";
 
 bool is_head_size(int size) { return size > 0 && size % kUnit == 0 && size <= kMaxHeadSize; }
+
+bool is_finite(float value) { return std::isfinite(value); }
 
 void check_shape(const Linear& linear, int rows, int columns) {
   require(linear.source.rows == rows && linear.source.columns == columns &&
@@ -294,6 +297,14 @@ CompiledProgram::Function CompiledProgram::make(const step::MoE& s) {
               m.used <= std::ssize(m.experts) &&
               (m.scales.empty() || m.scales.size() == m.experts.size()),
           "a layer's experts do not fit its router");
+  if (const auto& r = m.sigmoid) {
+    const auto count = static_cast<int>(m.experts.size());
+    require(r->bias.size() == m.experts.size() && std::ranges::all_of(r->bias, is_finite) &&
+                0 < r->groups_used && r->groups_used <= r->groups &&
+                r->groups <= kMaxExpertGroups && count % r->groups == 0 && count / r->groups >= 2 &&
+                m.used <= count / r->groups * r->groups_used,
+            "a layer's groups of experts do not fit its router");
+  }
   require(m.experts.size() == first.experts.size() && m.used == first.used,
           "the layers differ in their experts");
   const TensorSource& shape = first.experts[0][kGate].source;

@@ -12,5 +12,7 @@ template <class T>
 constexpr T round_up(T value, T unit) {
   return (value + unit - 1) / unit * unit;
 }
+inline constexpr int kMaxExpertGroups = 32;
+inline constexpr float kLeastScoreSum = 1e-20F;  // of sigmoid routing, whose scores may all be 0
 
 }  // namespace bellpull

@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <variant>
 #include <vector>
 
@@ -77,13 +78,22 @@ inline constexpr size_t kDown = 2;
 inline constexpr size_t kMlpParts = 3;
 using ExpertSpec = std::array<Linear, kMlpParts>;
 
-// A row uses the experts with the largest logits, weighted by a softmax.
+// DeepSeek's routing. An expert's weight is the sigmoid of its logit, and its rank is by that plus
+// its bias. Only experts of the best groups are used, where a group counts as its best two ranks.
+struct SigmoidRouting {
+  std::vector<float> bias;
+  int groups = 1;
+  int groups_used = 1;
+};
+
+// A row uses the experts with the largest logits, weighted by a softmax, unless `sigmoid` is given.
 struct MoESpec {
   std::vector<ExpertSpec> experts;
   int used = 0;
-  bool renormalise = true;      // whether the softmax is over the chosen ones alone
+  bool renormalise = true;      // whether the chosen ones' weights are made to add up to 1
   std::vector<float> scales{};  // if any, a factor for each expert's weight
   Gating gating{};
+  std::optional<SigmoidRouting> sigmoid{};
 };
 
 // What picks a row of an embedding table. A row's segment is 1 in the second text of a pair.

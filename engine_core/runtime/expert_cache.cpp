@@ -17,11 +17,11 @@ ExpertCache::ExpertCache(Backend& backend, std::span<const MoESpec> layers, int 
   std::array<size_t, kMlpParts> max_bytes{};  // layers may differ in type
   for (const MoESpec& layer : layers) {
     sources_.push_back(layer.experts);
-    if (!holds_all) backend.expect_fills(layer.experts);
+    if (!holds_all) backend.experts().expect_fills(layer.experts);
     for (const ExpertSpec& expert : layer.experts) {
       if (holds_all) slots_.emplace_back();
       for (size_t part = 0; part < kMlpParts; ++part) {
-        max_bytes[part] = std::max(max_bytes[part], backend.bytes_of(expert[part]));
+        max_bytes[part] = std::max(max_bytes[part], backend.experts().bytes_of(expert[part]));
         if (holds_all) slots_.back()[part] = backend.load(expert[part]);
         on_loaded(expert[part].source);
       }
@@ -31,11 +31,12 @@ ExpertCache::ExpertCache(Backend& backend, std::span<const MoESpec> layers, int 
   policy_.emplace(static_cast<int>(layers.size()), experts, slots, layers[0].used);
   slots_.resize(slots);
   for (Expert& slot : slots_) {
-    for (size_t part = 0; part < kMlpParts; ++part) slot[part] = backend.make_slot(max_bytes[part]);
+    for (size_t part = 0; part < kMlpParts; ++part)
+      slot[part] = backend.experts().make_slot(max_bytes[part]);
   }
   loader_ = std::thread([this, progress = Progress::of_this_thread()] {
     Progress::of_this_thread() = progress;
-    ThreadPool thread_pool(backend_.loader_threads());
+    ThreadPool thread_pool(backend_.experts().loader_threads());
     while (const std::shared_ptr<LoadTask> task = doorbell_.answer()) (*task)(thread_pool);
   });
 }
@@ -51,7 +52,7 @@ std::future<ExpertFetch> ExpertCache::start_loading(int layer, const Entries& lo
     pool.run(static_cast<int>(loads.size() * kMlpParts), [&](int matrix, int) {
       const auto [expert, slot] = loads[matrix / kMlpParts];
       const size_t part = matrix % kMlpParts;
-      backend_.fill(*slots_[slot][part], sources_[layer][expert][part]);
+      backend_.experts().fill(*slots_[slot][part], sources_[layer][expert][part]);
     });
     return ExpertFetch{static_cast<int>(loads.size()), rung, answered, now_ns()};
   });
@@ -87,7 +88,7 @@ std::vector<int64_t> ExpertCache::serve(int layer, Demand demand, const Use& use
     run(batch);
     for (const auto [expert, slot] : batch) {
       for (const Linear& part : sources_[layer][expert])
-        loaded_bytes[expert] += static_cast<int64_t>(backend_.bytes_of(part));
+        loaded_bytes[expert] += static_cast<int64_t>(backend_.experts().bytes_of(part));
     }
   }
   run(plan.hits);

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "model/backend.h"
+#include "model/expert_backend.h"
 #include "runtime/doorbell.h"
 #include "runtime/expert_policy.h"
 #include "runtime/thread_pool.h"

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "backends/cpu/attention.h"
-#include "backends/cpu/router.h"
+#include "backends/cpu/experts.h"
 #include "backends/cpu/sampler.h"
 #include "backends/cpu/states.h"
 
@@ -23,24 +23,13 @@ class CpuBackend final : public Backend {
         samplers_(thread_pool_.size()) {}
 
   std::unique_ptr<Matrix> load(const Linear& linear) override {
-    auto matrix = std::make_unique<TiledMatrix>(arena_.take(bytes_of(linear)));
+    auto matrix = std::make_unique<TiledMatrix>(arena_.take(TiledMatrix::bytes_of(linear.source)));
     matrix->fill(linear, thread_pool_);
     for (const auto& low_rank : linear.adapters)
       matrix->add_adapter(*low_rank, adapter_arenas_[low_rank->adapter]);
     return matrix;
   }
-  std::unique_ptr<Matrix> make_slot(size_t bytes) override {
-    return std::make_unique<TiledMatrix>(arena_.take(bytes));
-  }
-  void fill(Matrix& slot, const Linear& linear) const override {
-    ThreadPool alone(1);
-    static_cast<TiledMatrix&>(slot).fill(linear, alone);
-  }
-  [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
-    return TiledMatrix::bytes_of(linear.source);
-  }
-  // Repacking an expert takes longer than its matmul does, so the loader gets as many threads.
-  [[nodiscard]] int loader_threads() const override { return thread_pool_.size(); }
+  ExpertBackend& experts() override { return experts_; }
   std::unique_ptr<RowBuffer> make_rows(int width) override {
     return std::make_unique<HostRows>(width);
   }
@@ -51,9 +40,6 @@ class CpuBackend final : public Backend {
   std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
                                       int count) override {
     return std::make_unique<HostStates>(kernels_, thread_pool_, layers, count);
-  }
-  std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
-    return std::make_unique<HostRouter>(thread_pool_, matmul_, layers);
   }
 
   void upload(std::span<const float> from, RowBuffer& to) override {
@@ -194,6 +180,7 @@ class CpuBackend final : public Backend {
   Arena arena_;
   std::map<int, Arena> adapter_arenas_;  // so that each lies in the order of its use
   MatmulRunner matmul_;
+  HostExperts experts_{thread_pool_, matmul_, arena_};
   const Window* window_ = nullptr;
   std::list<Attention> attentions_;  // one for each shape of layer
   std::vector<Sampler> samplers_;

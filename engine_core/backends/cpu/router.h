@@ -1,11 +1,11 @@
 #pragma once
 
 #include <algorithm>
-#include <cmath>
-#include <limits>
 #include <numeric>
 
 #include "backends/cpu/matmul.h"
+#include "backends/cpu/routing.h"
+#include "model/expert_backend.h"
 
 namespace bellpull::cpu {
 
@@ -24,11 +24,14 @@ class HostRouter final : public Router {
 
   void route(int layer, const RowBuffer& in, const RowBuffer& logits) override {
     layer_ = layer;
-    chosen_[layer].clear();
-    shares_.clear();
-    for (int row = 0; row < own(logits).count(); ++row) {
-      choose({own(logits).row(row), own(logits).row(row) + own(logits).width()});
-    }
+    const size_t pairs = own(logits).count() * used_;
+    chosen_[layer].resize(pairs);
+    weights_.resize(pairs);
+    for_rows(thread_pool_, own(logits).count(), [&](int row) {
+      route_row(layers_[layer], {own(logits).row(row), layers_[layer].experts.size()},
+                std::span(chosen_[layer]).subspan(row * used_, used_),
+                std::span(weights_).subspan(row * used_, used_));
+    });
     in_ = &own(in);
     group();
   }
@@ -56,16 +59,16 @@ class HostRouter final : public Router {
   }
 
   void combine(RowBuffer& sum, bool add) override {
-    own(sum).resize(static_cast<int>(shares_.size() / used_));
+    own(sum).resize(static_cast<int>(places_.size() / used_));
     const int width = own(sum).width();
     for_rows(thread_pool_, own(sum).count(), [&](int row) {
       float* to = own(sum).row(row);
       if (!add) std::fill_n(to, width, 0.0F);
       for (size_t at = row * used_; at < (row + 1) * used_; ++at) {
-        const float weight = shares_[at].weight;
-        const float* from = results_.row(shares_[at].row);
+        const float weight = weights_[at];
+        const float* from = results_.row(places_[at]);
         // The rows are scattered over more memory than the caches hold.
-        const float* next = results_.row(shares_[std::min(at + 1, shares_.size() - 1)].row);
+        const float* next = results_.row(places_[std::min(at + 1, places_.size() - 1)]);
         for (int line = 0; line < width; line += kLineFloats) {
           __builtin_prefetch(next + line);
           add_line(from + line, weight, to + line);
@@ -75,38 +78,10 @@ class HostRouter final : public Router {
   }
 
  private:
-  // One expert's part in one row's result.
-  struct Share {
-    int row;  // among the grouped ones
-    float weight;
-  };
-
   static constexpr int kLineFloats = 16;  // of a cache line
 
   static void add_line(const float* __restrict from, float weight, float* __restrict to) {
     for (int i = 0; i < kLineFloats; ++i) to[i] += weight * from[i];
-  }
-
-  void choose(std::vector<float> logits) {
-    const MoESpec& spec = layers_[layer_];
-    std::vector<int>& chosen = chosen_[layer_];
-    for (float& logit : logits) logit = std::isfinite(logit) ? logit : 0;
-    const float peak = *std::max_element(logits.begin(), logits.end());
-    float total = 0;
-    for (size_t rank = 0; rank < used_; ++rank) {
-      const auto best = std::max_element(logits.begin(), logits.end());
-      chosen.push_back(static_cast<int>(best - logits.begin()));
-      shares_.push_back({.row = 0, .weight = std::exp(*best - peak)});
-      total += shares_.back().weight;
-      *best = -std::numeric_limits<float>::infinity();
-    }
-    if (!spec.renormalise) {
-      for (const float logit : logits) total += std::exp(logit - peak);
-    }
-    for (size_t at = shares_.size() - used_; at < shares_.size(); ++at) {
-      shares_[at].weight /= total;
-      if (!spec.scales.empty()) shares_[at].weight *= spec.scales[chosen[at]];
-    }
   }
 
   void group() {
@@ -116,9 +91,10 @@ class HostRouter final : public Router {
     std::partial_sum(firsts_.begin(), firsts_.end(), firsts_.begin());
     std::vector<int> next = firsts_;
     picks_.resize(chosen.size());
+    places_.resize(chosen.size());
     for (size_t at = 0; at < chosen.size(); ++at) {
-      shares_[at].row = next[chosen[at]]++;
-      picks_[shares_[at].row] = static_cast<int>(at / used_);
+      places_[at] = next[chosen[at]]++;
+      picks_[places_[at]] = static_cast<int>(at / used_);
     }
   }
 
@@ -130,8 +106,9 @@ class HostRouter final : public Router {
   std::vector<std::vector<const Expert*>> placed_;  // by layer
   HostRows hidden_, results_;
 
-  int layer_ = 0;              // the one routed last
-  std::vector<Share> shares_;  // by row, then rank
+  int layer_ = 0;               // the one routed last
+  std::vector<float> weights_;  // by row, then rank
+  std::vector<int> places_;     // likewise: where it is among the grouped rows
   const HostRows* in_ = nullptr;
   std::vector<int> picks_;   // for each grouped row, its row in `in_`
   std::vector<int> firsts_;  // by expert: where its rows begin among the grouped ones

@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "backends/cuda/attention.h"
+#include "backends/cuda/experts.h"
 #include "backends/cuda/handoffs.h"
 #include "backends/cuda/library.h"
 #include "backends/cuda/low_rank.h"
 #include "backends/cuda/matmul.h"
-#include "backends/cuda/router.h"
 #include "backends/cuda/sampler.h"
 #include "backends/cuda/states.h"
 #include "backends/cuda/transfers.h"
@@ -22,27 +22,13 @@ constexpr size_t kSampledTogether = 64;  // bounds the sampler's scratch rows
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, int threads, bool experts_in_host)
-      : experts_in_host_(experts_in_host),
-        loader_(device, threads),
+      : loader_(device, threads),
+        experts_(queue_, loader_, experts_in_host),
         attention_(queue_, spans_),
         handoffs_(device, queue_) {}
 
   std::unique_ptr<Matrix> load(const Linear& linear) override { return loader_.load(linear); }
-  std::unique_ptr<Matrix> make_slot(size_t bytes) override { return loader_.make_slot(bytes); }
-  void expect_fills(std::span<const ExpertSpec> experts) override {
-    if (experts_in_host_) loader_.keep_in_host(experts);
-  }
-  void fill(Matrix& slot, const Linear& linear) const override {
-    ThreadPool alone(1);
-    loader_.fill(static_cast<DeviceMatrix&>(slot), linear, alone);
-  }
-  [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
-    return WeightLoader::bytes_of(linear);
-  }
-  // From pinned memory, a few copies at once fill the PCIe bus. Repacking needs all the threads.
-  [[nodiscard]] int loader_threads() const override {
-    return experts_in_host_ ? std::min<int>(loader_.threads(), kMlpParts) : loader_.threads();
-  }
+  ExpertBackend& experts() override { return experts_; }
   std::unique_ptr<RowBuffer> make_rows(int width) override {
     return std::make_unique<DeviceRows>(width);
   }
@@ -53,9 +39,6 @@ class CudaBackend final : public Backend {
   std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
                                       int count) override {
     return std::make_unique<DeviceStates>(queue_, spans_, layers, count);
-  }
-  std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
-    return std::make_unique<DeviceRouter>(queue_, layers);
   }
 
   void upload(std::span<const float> from, RowBuffer& to) override {
@@ -189,9 +172,9 @@ class CudaBackend final : public Backend {
     return own(out).resize(queue_, own(in).count());
   }
 
-  bool experts_in_host_;
-  mutable WeightLoader loader_;
+  WeightLoader loader_;
   Queue queue_;
+  DeviceExperts experts_;
   Spans spans_;
   Attention attention_;
   Buffer sampler_scratch_;

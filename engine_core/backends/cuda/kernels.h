@@ -180,6 +180,8 @@ struct RouteArgs {
   int rows;
   int used;
   int renormalise;
+  const float* bias;  // of sigmoid routing, or null
+  int groups, groups_used;
 };
 extern const Kernel<RouteArgs> kRoute;
 

@@ -6,6 +6,7 @@
 #include "backends/cuda/matmul.h"
 #include "backends/cuda/repack.h"
 #include "backends/cuda/weights.h"
+#include "model/expert_backend.h"
 #include "model/require.h"
 
 namespace bellpull::cuda {
@@ -43,7 +44,15 @@ class DeviceRouter final : public Router {
                std::min(pairs, experts_ + (pairs / kBlockRows)),
                rows,
                used_,
-               spec_->renormalise ? 1 : 0};
+               spec_->renormalise ? 1 : 0,
+               nullptr,
+               1,
+               1};
+    if (const auto& sigmoid = spec_->sigmoid) {
+      routes_.bias = queue_.stage(sigmoid->bias);
+      routes_.groups = sigmoid->groups;
+      routes_.groups_used = sigmoid->groups_used;
+    }
     routes_.batches = queue_.reserve<Batch>(batches_, routes_.batch_count);
     queue_.launch(kRoute, 1, std::clamp(rows * kLanes, kThreads, kMaxThreads), routes_);
     hidden_.resize(queue_, pairs);

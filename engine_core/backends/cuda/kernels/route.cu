@@ -4,37 +4,74 @@
 namespace bellpull::cuda {
 namespace {
 
+__device__ __forceinline__ float logit_of(const RouteArgs& a, int row, int expert) {
+  const float value = get(a.logits, row, expert);
+  return fabsf(value) <= -kLowest ? value : 0;
+}
+
+// What the experts are ranked by.
+__device__ __forceinline__ float merit_of(const RouteArgs& a, int row, int expert) {
+  const float logit = logit_of(a, row, expert);
+  return a.bias == nullptr ? logit : sigmoid(logit) + a.bias[expert];
+}
+
+// A bit for each group whose experts may be used. A whole warp calls it, a lane for each group.
+__device__ __forceinline__ uint32_t best_groups(const RouteArgs& a, int row) {
+  static_assert(kMaxExpertGroups <= kLanes);
+  if (a.groups_used == a.groups) return ~0U;
+  const int size = width_of(a.logits) / a.groups;
+  uint64_t own = 0;
+  if (lane_index() < a.groups) {
+    float best = kLowest;
+    float second = kLowest;
+    for (int at = 0; at < size; ++at) {
+      const float merit = merit_of(a, row, (lane_index() * size) + at);
+      second = fmaxf(second, fminf(best, merit));
+      best = fmaxf(best, merit);
+    }
+    own = rank_of(best + second, lane_index());
+  }
+  uint32_t kept = 0;
+  for (int rank = 0; rank < a.groups_used; ++rank) {
+    const uint64_t best = over_warp<Largest>(own);
+    kept |= 1U << index_of(best);
+    if (own == best) own = 0;
+  }
+  return kept;
+}
+
 // Chooses one row's experts. A whole warp calls it.
 __device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts) {
   const int experts = width_of(a.logits);
-  auto logit = [&](int expert) {
-    const float value = get(a.logits, row, expert);
-    return fabsf(value) <= -kLowest ? value : 0;
-  };
+  const bool is_softmax = a.bias == nullptr;
+  const uint32_t groups = best_groups(a, row);
   int* chosen = a.chosen + (row * a.used);
   float* weights = a.weights + (row * a.used);
   uint64_t last = ~uint64_t{0};
   float peak = 0;
-  float total = 0;
+  float total = is_softmax ? 0 : kLeastScoreSum;
   for (int rank = 0; rank < a.used; ++rank) {
     uint64_t best = 0;
     for (int expert = lane_index(); expert < experts; expert += kLanes) {
-      const uint64_t own = rank_of(logit(expert), expert);
+      if (((groups >> (expert / (experts / a.groups))) & 1U) == 0) continue;
+      const uint64_t own = rank_of(merit_of(a, row, expert), expert);
       if (own < last && own > best) best = own;
     }
     last = over_warp<Largest>(best);
     if (rank == 0) peak = value_of(last);
-    const float weight = expf(value_of(last) - peak);
+    const float logit = logit_of(a, row, index_of(last));
+    const float weight = is_softmax ? expf(logit - peak) : sigmoid(logit);
     total += weight;
     if (rank % kLanes != lane_index()) continue;
     chosen[rank] = index_of(last);
     weights[rank] = weight;
     atomicAdd(&counts[index_of(last)], 1);
   }
-  if (a.renormalise == 0) {
+  if (a.renormalise == 0 && !is_softmax) total = 1;
+  if (a.renormalise == 0 && is_softmax) {
     total = 0;
     for (int expert = lane_index(); expert < experts; expert += kLanes) {
-      total += expf(logit(expert) - peak);
+      total += expf(logit_of(a, row, expert) - peak);
     }
     total = over_warp<Sum>(total);
   }

@@ -45,7 +45,7 @@ def stage_bytes(weights: int, layers: list[Block], cache_type: str) -> StageByte
 def row_activations(model: ModelGraph) -> int:
     """Activations for each row of a window, not counting the logits, which few rows have."""
     count = sum(model.program.widths) - model.output.width
-    if moe := model.layers[0].experts:
+    if moe := next((layer.experts for layer in model.layers if layer.experts), None):
         count += moe.used * sum(moe.mlps[0][0].tensor.shape[-2:])
     return count
 

@@ -7,6 +7,7 @@ from typing import Any
 from bellpull.engine.loading.settings import PoolingMode
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.loading.weights.pooling import read_pooling
+from bellpull.engine.loading.weights.quantisation import check_quantisation
 from bellpull.engine.models import (
     bert,
     gemma3,
@@ -44,23 +45,11 @@ def _check_family(model: object, architecture: str) -> None:
         )
 
 
-def _check_quantisation(model: object, config: object) -> None:
-    given = config.get("quantization_config") if isinstance(config, dict) else None
-    if not isinstance(given, dict) or not given or given.get("quant_method") == "mxfp4":
-        return
-    # ModelOpt names its algorithm, and MLX only its bits.
-    method = given.get("quant_method") or given.get("quant_algo") or given
-    raise SetupError(
-        f"{model} is quantised for another program ({str(method)[:40]!r}), which is not "
-        "supported; use a GGUF file, or the original folder with --quantize"
-    )
-
-
 def check_config(model: object, config: dict[str, Any]) -> None:
     """Refuses what a folder's config.json alone shows to be unsupported."""
     _check_family(model, str(config.get("model_type")))
-    _check_quantisation(model, config)
-    _check_quantisation(model, config.get("text_config"))
+    check_quantisation(model, config)
+    check_quantisation(model, config.get("text_config"))
 
 
 def describe(checkpoint: Checkpoint, pooling: PoolingMode | None = None) -> ModelGraph:
