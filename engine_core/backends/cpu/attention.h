@@ -30,7 +30,7 @@ class Attention {
 
   Attention(const Kernels& kernels, ThreadPool& thread_pool, const KvShape& kv,
             const AttentionSpec& spec)
-      : kernels_(kernels),
+      : kernels_(kernels.sequence),
         thread_pool_(thread_pool),
         kv_(kv),
         spec_(spec),
@@ -232,7 +232,7 @@ class Attention {
     }
   }
 
-  const Kernels& kernels_;
+  const SequenceKernels& kernels_;
   ThreadPool& thread_pool_;
   KvShape kv_;
   const AttentionSpec& spec_;  // of the first such layer

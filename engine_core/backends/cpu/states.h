@@ -29,7 +29,7 @@ class HostStates final : public States {
  public:
   HostStates(const Kernels& kernels, ThreadPool& thread_pool,
              std::span<const GatedDeltaNetSpec> layers, int count)
-      : kernels_(kernels),
+      : kernels_(kernels.sequence),
         thread_pool_(thread_pool),
         layers_(layers.begin(), layers.end()),
         offsets_{0} {
@@ -115,7 +115,7 @@ class HostStates final : public States {
                      .length = is_value ? 0 : length});
   }
 
-  const Kernels& kernels_;
+  const SequenceKernels& kernels_;
   ThreadPool& thread_pool_;
   std::vector<GatedDeltaNetSpec> layers_;
   std::vector<ptrdiff_t> offsets_;  // of each layer, and then of the next state

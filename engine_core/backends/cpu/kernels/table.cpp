@@ -1,9 +1,8 @@
 // Compiled once per instruction set; BELLPULL_KERNELS names that set's table.
 #include "backends/cpu/kernels.h"
-#include "backends/cpu/kernels/attention.h"
-#include "backends/cpu/kernels/gated_delta_net.h"
 #include "backends/cpu/kernels/low_rank.h"
 #include "backends/cpu/kernels/matmul.h"
+#include "backends/cpu/kernels/sequence.h"
 
 namespace bellpull::cpu {
 
@@ -16,12 +15,7 @@ const Kernels BELLPULL_KERNELS = {
     .expand = expand,
     .gate = gate,
     .norm = norm,
-    .rope = rope,
-    .store_kv = store_kv,
-    .attend = attend,
-    .merge = merge,
-    .conv1d = conv1d,
-    .delta_rule = delta_rule,
+    .sequence = kSequenceKernels,
     .largest = largest_of,
     .exponentiate = exponentiate,
 };
