@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "formats/file.h"
+#include "formats/packing.h"
 
 namespace bellpull {
 
@@ -67,6 +68,12 @@ struct TensorSource {
   std::shared_ptr<const Codebook> codebook = nullptr;
   // Multiplies every weight. NVFP4 has one for each matrix, beside the scales of its blocks.
   float factor = 1;
+  // If it is set, it says where the weights lie, in place of the offsets and steps above. `type`
+  // is then what they are unpacked to.
+  std::shared_ptr<const formats::Packing> packing = nullptr;
+  // If it is set, the weights are floats made from its: transposed, or with columns of zeros after.
+  std::shared_ptr<const TensorSource> inner = nullptr;
+  bool transposes_inner = false;
 };
 
 }  // namespace bellpull

@@ -103,11 +103,6 @@ def test_transposed_views(tmp_path, kind):
     assert np.array_equal(Matrix(second, held_as="Q8_0").weights(), expected)
 
 
-def test_quantised_weights_cannot_be_transposed(tmp_path):
-    with pytest.raises(SetupError, match="must hold floats"):
-        write_matrix(tmp_path / "a", "Q8_0", 32, 32)[0].transposed()
-
-
 def test_mxfp4_with_its_scales_apart_agrees_with_transformers(tmp_path):
     import torch
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors

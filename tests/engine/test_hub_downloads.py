@@ -55,7 +55,7 @@ def first_token(processes, hub):
     ("change", "cause"),
     [
         ({"model_type": "deepseek_v3"}, "owner/repo has the architecture 'deepseek_v3'"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "another program ('gptq')"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "another program ('hqq')"),
     ],
 )
 def test_a_folder_is_refused_from_its_config(processes, hub, sharded, change, cause):

@@ -12,6 +12,8 @@ from bellpull.engine.loading.weights.checkpoint import (
     Tensor,
     unsupported_type,
 )
+from bellpull.engine.loading.weights.packed import PackedTensor
+from bellpull.engine.loading.weights.packed_formats import tensors_of
 from bellpull.engine.models.program import Linear, Name, Vector
 from bellpull.errors import SetupError
 
@@ -61,7 +63,7 @@ class CheckpointReader:
         self.is_gguf = checkpoint.format == "gguf"
         self._taken: set[str] = set()
         self._factors: set[str] = set()  # the tensors that `take` added to their matrices
-        self._tensors = checkpoint.tensors
+        self._tensors = tensors_of(checkpoint)
         self._prefix = ""
         self.raw: dict[str, Any]
         if self.is_gguf:
@@ -115,7 +117,8 @@ class CheckpointReader:
         full = self._name(name, suffix)
         if (tensor := self._tensors.get(full)) is None:
             raise SetupError(f"{self.path} lacks the tensor {full}; download the model again")
-        if not self.is_gguf and suffix == ".weight" and tensor.type not in FLOAT_TYPES:
+        is_readable = self.is_gguf or tensor.type in FLOAT_TYPES or isinstance(tensor, PackedTensor)
+        if suffix == ".weight" and not is_readable:
             raise unsupported_type(tensor)  # packed weights would fail below for their shape
         if len(shape) != len(tensor.shape) or any(
             wanted not in (None, found) or found == 0

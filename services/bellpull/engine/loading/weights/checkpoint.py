@@ -18,6 +18,7 @@ from bellpull.errors import SetupError
 from bellpull_schemas.cards import Infill
 
 FLOAT_TYPES = ("F32", "F16", "BF16")
+RUN_COLUMNS = 32  # the core's matrices have a multiple of this many
 
 
 class WeightsFile:
@@ -65,9 +66,22 @@ class Tensor:
     def row_count(self) -> int:
         return math.prod(self.shape[:-1])
 
-    def _view(self, first: int, count: int, step: int) -> "Tensor":
+    @property
+    def stored_as(self) -> str:
+        """The name of its form in the file, for people."""
+        return self.type
+
+    @property
+    def can_be_quantised(self) -> bool:
+        """Whether --quantize applies to it."""
+        return self.type in FLOAT_TYPES
+
+    def _check_rows(self, first: int, count: int, step: int) -> None:
         if first < 0 or count < 1 or first + (count - 1) * step >= self.row_count:
             raise SetupError(f"{self.path}: {self.name!r} has too few rows, {self.row_count}")
+
+    def _view(self, first: int, count: int, step: int) -> "Tensor":
+        self._check_rows(first, count, step)
         row_bytes = self.size // self.row_count
         unit = row_bytes if self.column_step == 1 else self.size // self.elements
         return replace(
@@ -97,12 +111,18 @@ class Tensor:
         return [self.rows(first, rows) for first in range(0, self.row_count, rows)]
 
     def transposed(self) -> "Tensor":
-        if self.type not in FLOAT_TYPES or self.column_step != 1:
-            raise SetupError(f"{self.path}: {self.name!r} is {self.type}, but must hold floats")
         columns = self.shape[-1]
+        if self.type not in FLOAT_TYPES or self.column_step != 1:
+            return DerivedTensor.of(self, (columns, self.row_count), is_transposed=True)
         return replace(
             self, shape=(columns, self.row_count), row_step=1, column_step=columns * self.row_step
         )
+
+    def padded(self) -> "Tensor":
+        """With columns of zeros after its own, up to the next count that the core takes."""
+        if not (missing := -self.shape[-1] % RUN_COLUMNS):
+            return self
+        return DerivedTensor.of(self, (self.row_count, self.shape[-1] + missing))
 
     def _stored(self) -> NDArray[np.uint8]:
         """The stored bytes, with one row of the array for each row of the tensor."""
@@ -130,6 +150,38 @@ class Tensor:
         if self.factors:
             values = values.reshape(self.factors.elements, -1) * self.factors.floats()[:, None]
         return np.asarray(values, np.float32).ravel()
+
+
+@dataclass(frozen=True, kw_only=True)
+class DerivedTensor(Tensor):
+    """Made from another as it is read: padded, or transposed where its bytes cannot be."""
+
+    inner: Tensor
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, inner: Tensor, shape: tuple[int, int], is_transposed: bool = False) -> Tensor:
+        kind = inner.type if inner.type in FLOAT_TYPES and not is_transposed else "Q8_0"
+        place = (inner.name, inner.file, inner.offset, inner.size)
+        return cls(*place, kind, shape, inner=inner, is_transposed=is_transposed)
+
+    @property
+    def stored_as(self) -> str:
+        return self.inner.stored_as
+
+    def _view(self, first: int, count: int, step: int) -> Tensor:
+        if self.is_transposed:
+            raise SetupError(f"{self.path}: {self.name!r} is {self.stored_as}, but must be floats")
+        return self.inner._view(first, count, step).padded()
+
+    def transposed(self) -> Tensor:
+        return DerivedTensor.of(self, (self.shape[-1], self.row_count), is_transposed=True)
+
+    def floats(self) -> NDArray[np.float32]:
+        own = self.inner.floats().reshape(self.inner.row_count, -1)
+        if self.is_transposed:
+            return own.T.ravel()
+        return np.pad(own, [(0, 0), (0, self.shape[-1] - own.shape[1])]).ravel()
 
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:

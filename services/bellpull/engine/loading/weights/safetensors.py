@@ -19,7 +19,10 @@ from bellpull.engine.loading.weights.checkpoint import (
 )
 
 MAX_HEADER_BYTES = 100 << 20  # the format's own limit
-_ELEMENT_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "U8": 1}
+_ELEMENT_BYTES = {
+    **{"F32": 4, "F16": 2, "BF16": 2, "F8_E4M3": 1, "F8_E5M2": 1, "F8_E8M0": 1},
+    **{"I64": 8, "I32": 4, "I8": 1, "U8": 1},
+}
 
 Size = Annotated[int, msgspec.Meta(ge=0)]
 

@@ -7,7 +7,13 @@ import numpy as np
 from gguf import quants
 
 from bellpull import _core
-from bellpull.engine.loading.weights.checkpoint import Tensor, unsupported_type
+from bellpull.engine.loading.weights.checkpoint import (
+    FLOAT_TYPES,
+    DerivedTensor,
+    Tensor,
+    unsupported_type,
+)
+from bellpull.engine.loading.weights.packed import PackedTensor
 
 
 @cache
@@ -29,11 +35,28 @@ def _codebook(kind: str) -> _core.Codebook | None:
 
 
 def check_type(tensor: Tensor) -> None:
+    if isinstance(tensor, DerivedTensor):
+        check_type(tensor.inner)
     if tensor.type not in _core.TensorType.__members__:
         raise unsupported_type(tensor)
 
 
 def core_source(tensor: Tensor, held_as: str, paired_rows: int = 0) -> _core.TensorSource:
+    def read_as(kind: str, **how: Any) -> _core.TensorSource:
+        return _core.TensorSource(
+            *(tensor.file.handle, tensor.offset, _core.TensorType[kind], tensor.row_count),
+            *(tensor.shape[-1], _core.TensorType[held_as], paired_rows),
+            **how,
+        )
+
+    if isinstance(tensor, PackedTensor):
+        return read_as(tensor.unpacked_type(held_as), packing=tensor.for_core())
+    if isinstance(tensor, DerivedTensor):
+        is_stored = type(tensor.inner) is Tensor or tensor.inner.type in FLOAT_TYPES
+        own = tensor.inner.type if is_stored else "F32"
+        kind = "F32" if tensor.is_transposed else own
+        inner = core_source(tensor.inner, own)
+        return read_as(kind, inner=inner, transposes_inner=tensor.is_transposed)
     return _core.TensorSource(
         tensor.file.handle,
         tensor.offset,
