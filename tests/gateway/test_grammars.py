@@ -11,7 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from tokenizers import AddedToken, Tokenizer
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.output.markup.base import ReplyStart
+from bellpull.gateway.output.markup.base import ExpectedReply, ReplyStart, Tool
+from bellpull.gateway.output.markup.lark import Lark
 from bellpull.gateway.prompt import chat
 from bellpull.gateway.prompt.grammars.compile import (
     GrammarSource,
@@ -20,6 +21,7 @@ from bellpull.gateway.prompt.grammars.compile import (
     serialized,
 )
 from testing.api import H, user
+from tests.gateway.test_markup import calling, card_of, reply_as_written
 from tests.support.stack import stack
 from tests.support.templates import MARKERS, TEMPLATES
 
@@ -130,7 +132,7 @@ TOOLS = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s
     ("marked", "name"),
     [
         *(("control tokens", name) for name in TEMPLATES if name != "generic"),
-        *(("added tokens", name) for name in ("Mistral", "Gemma 4")),
+        *(("added tokens", name) for name in ("Mistral", "Gemma 4", "GLM")),
         ("text", "generic"),
     ],
     indirect=["marked"],
@@ -168,6 +170,32 @@ async def test_whatever_is_drawn_the_calls_and_answers_fit_their_schemas(marked,
                 assert more.get("tool_choice") != named or [f["name"] for f in functions] == [
                     "look"
                 ]
+
+
+def check_grammar_takes_what_the_template_writes(marked, template, ends=("</s>",)):
+    tokenizer, markup = marked[1], card_of(template).markup
+    look = ("look", {"unit": "c", "note": "a\n", "days": 3, "path": [{"x": 2.5}]})
+    calls = [look, ("look_up", {})] if markup.is_parallel else [look]
+    text, begins = reply_as_written(template, calling(calls, reasoning_content="Hm."))
+    for end in ends:
+        text = text.partition(end)[0]
+    tools = tuple(Tool(name, "", enforceable(s, True, "tools")) for name, s in SCHEMAS.items())
+    tokens = tokenizer.encode(text).ids
+    for must_call in (True, False):
+        expected = ExpectedReply(tools, must_call, begins=begins)
+        added = {m: tokenizer.token_to_id(m) for m in markup.markers(expected)}
+        lark = Lark({marker: token for marker, token in added.items() if token is not None})
+        grammar = serialized(*lark.finish(markup.grammar(lark, expected)))
+        matcher = LLMatcher(LLTokenizer(tokenizer.to_str(), eos_token=1), grammar, log_level=0)
+        taken = matcher.try_consume_tokens(tokens)
+        assert (tokenizer.decode(tokens[taken:], False), matcher.is_accepting()) == ("", True)
+
+
+# Gemma 4's template sorts the keys, and Harmony's orders a header as the model does not.
+@pytest.mark.parametrize("marked", ["control tokens", "text"], indirect=True)
+@pytest.mark.parametrize("name", [name for name in TEMPLATES if name not in ("Gemma 4", "Harmony")])
+def test_a_grammar_takes_calls_as_the_template_writes_them(marked, name):
+    check_grammar_takes_what_the_template_writes(marked, TEMPLATES[name])
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

@@ -21,7 +21,7 @@ from bellpull.gateway.text.tokenizer import Tokenizer
 from testing.api import user
 from testing.paced_model import paced_card
 from tests.support.parrot import byte_card
-from tests.support.templates import MARKERS, TEMPLATES
+from tests.support.templates import DEEPSEEK, MARKERS, TEMPLATES
 
 TYPES = {"text": "string", "n": "integer", "on": "boolean", "list": "array", "map": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind} for key, kind in TYPES.items()}}
@@ -86,6 +86,9 @@ def reply_as_written(template, turn):
     thinking = {"chat_template_kwargs": {"enable_thinking": True}}
     prompt, begins = rendered(template, user("Hi"), **thinking)
     whole, _ = rendered(template, [*user("Hi"), turn], add_generation_prompt=False, **thinking)
+    if begins is ReplyStart.IN_REASONING and not whole.startswith(prompt):
+        # DeepSeek R1's template opens the reasoning only in the turn that is to come.
+        prompt, begins = prompt.rpartition("<think>")[0], ReplyStart.FREELY
     assert whole.startswith(prompt)
     return whole[len(prompt) :], begins
 
@@ -115,6 +118,7 @@ PIECES = [
     *MARKERS,
     *("<function=look>", "</function>", "<parameter=text>", "<parameter=n>", "</parameter>"),
     *('{"name": "look"', ', "arguments": ', '"parameters"', "call:look", "look", "thought\n"),
+    *("function", "```json\n", "functions.look:0"),
     *("analysis", "final", " to=functions.look", *'{}[]",:\\ \n<a1'),
 ]
 
@@ -144,6 +148,10 @@ def test_a_call_that_is_cut_off_leaves_nothing_in_the_content(name):
 
 
 LOOK = [("look", {"n": 1})]
+
+
+def deepseek(text):
+    return text.format_map(DEEPSEEK)
 
 
 @pytest.mark.parametrize(
@@ -189,6 +197,30 @@ LOOK = [("look", {"n": 1})]
             ("Hm.", "Yes.", []),
         ),
         ("generic", '{"name": "look", "arguments": {"n": 1}}', ("", "", LOOK)),
+        (
+            "GLM",
+            "\n<think>Hm.</think>\nSo.\n<tool_call>look<arg_key>n</arg_key><arg_value>1</arg_value>"
+            "</tool_call><tool_call>look_up</tool_call>",
+            ("Hm.", "So.", [*LOOK, ("look_up", {})]),
+        ),
+        (
+            "Kimi K2",
+            "<think>Hm.<|tool_calls_section_begin|> <|tool_call_begin|> functions.look:12 "
+            '<|tool_call_argument_begin|> {"n": 1} <|tool_call_end|> <|tool_calls_section_end|>',
+            ("Hm.", "", LOOK),
+        ),
+        (
+            "DeepSeek V3.1",
+            deepseek('Ok.{calls begin}{call begin}function{sep}look\n```json\n{{"n": 1}}\n```'),
+            ("", "Ok.", LOOK),
+        ),
+        (
+            "DeepSeek V3",
+            deepseek("{call begin}function{sep}{{}}{call end}{calls end}"),
+            ("", "", [("function", {})]),
+        ),
+        ("Phi-4-mini", '[{"name": "look", "arguments": {"n": 1}}]<|/tool_call|>', ("", "", LOOK)),
+        ("Phi-4-mini", '[{"name": "Bob"}]', ("", '[{"name": "Bob"}]', [])),
     ],
 )
 def test_what_models_really_write(name, text, expected):
@@ -334,9 +366,20 @@ REAL = {
     "ibm-granite-granite-3.3-2B-Instruct": "Granite",
     "google-gemma-4-31B-it": "Gemma 4",
     "openai-gpt-oss-120b": "Harmony",
+    "GLM-4.6": "GLM",
+    "GLM-4.7-Flash": "GLM",
+    "Kimi-K2-Instruct": "Kimi K2",
+    "Kimi-K2-Thinking": "Kimi K2",
+    "moonshotai-Kimi-K2": "Kimi K2",
+    "deepseek-ai-DeepSeek-V3.1": "DeepSeek V3.1",
+    "llama-cpp-deepseek-r1": "DeepSeek V3",
+    "deepseek-ai-DeepSeek-R1-Distill-Llama-8B": "DeepSeek V3",
+    "deepseek-ai-DeepSeek-R1-Distill-Qwen-32B": "DeepSeek V3",
+    "microsoft-Phi-3.5-mini-instruct": "generic",
     "google-gemma-2-2b-it": "generic",
 }
-TURN_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<end_of_turn>")
+TURN_ENDS = ("</s>", "<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<end_of_turn>", "<|end|>\n")
+TURN_ENDS += ("<\uff5cend\u2581of\u2581sentence\uff5c>",)
 
 
 @pytest.mark.full

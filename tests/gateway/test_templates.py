@@ -228,8 +228,10 @@ def test_real_templates_render_as_in_transformers(real, conversation):
             continue
         assert card.template.render(messages, variables) == expected, name
         compared["renderings"] += 1
-        # The gateway mends what a template drops, and describes tools itself in the generic format.
-        if all(word in expected for word in words) and (card.markup.is_in_template or not tools):
+        # The gateway mends what a template drops, describes tools itself where the template does
+        # not, and gives Kimi's calls other ids.
+        is_mended = tools and (not card.markup.is_in_template or card.markup.name == "Kimi K2")
+        if all(word in expected for word in words) and not is_mended:
             assert ours == expected, name
             compared["prompts"] += 1
     print(f"{conversation}: of {len(real)} templates, {compared}")

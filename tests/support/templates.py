@@ -15,6 +15,17 @@ _GEMMA_VALUE = (
     '{% elif v is sequence %}[{% for x in v %}{{ value(x) }}{{ "," if not loop.last }}{% endfor %}]'
     "{% else %}{{ v | tojson }}{% endif %}{% endmacro %}"
 )
+_GLM = (
+    "<tool_call>{{ c.function.name }}\n{% for k, v in c.function.arguments | items %}"
+    "<arg_key>{{ k }}</arg_key>\n<arg_value>{{ v if v is string else v | tojson }}</arg_value>\n"
+    "{% endfor %}</tool_call>"
+)
+_KIMI_SECTION = ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>")
+_KIMI_CALL = ("<|tool_call_begin|>", "<|tool_call_argument_begin|>", "<|tool_call_end|>")
+DEEPSEEK = {
+    part: "<\uff5ctool\u2581" + part.replace(" ", "\u2581") + "\uff5c>"
+    for part in ("calls begin", "call begin", "sep", "call end", "calls end")
+}
 
 
 def _template(call, between="", around=("", ""), think="", start="<s>", opening="", end="</s>"):
@@ -27,6 +38,15 @@ def _template(call, between="", around=("", ""), think="", start="<s>", opening=
         f"{{{{ m.content }}}}{calls}{end}{{% endfor %}}"
         f"{{% if add_generation_prompt %}}assistant{start}{{% endif %}}"
     )
+
+
+def _deepseek(inside, between=""):
+    """Like the real ones, it shows no tools, and fails unless the arguments are text."""
+    inside = inside.replace("|", DEEPSEEK["sep"]).replace("NAME", "{{ c.function.name }}")
+    call = DEEPSEEK["call begin"] + inside + DEEPSEEK["call end"]
+    around = DEEPSEEK["calls begin"], DEEPSEEK["calls end"]
+    template = _template(call, between, around, think=_THINK).replace(_TOOLS, "")
+    return template.replace("ARGUMENTS", "{{ '' + c.function.arguments }}")
 
 
 TEMPLATES = {
@@ -53,6 +73,18 @@ TEMPLATES = {
         "{% else %}<|channel|>final<|message|>{{ m.content }}<|end|>{% endfor %}{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
     ),
+    "GLM": _template(_GLM, "\n", think=_THINK),
+    "Kimi K2": _template(
+        "{{ c.id }}".join(_KIMI_CALL[:2]) + "{{ c.function.arguments | tojson }}" + _KIMI_CALL[2],
+        around=_KIMI_SECTION,
+        think=_THINK,
+    ),
+    "DeepSeek V3": _deepseek("function|NAME{{ '\\n' }}```json\nARGUMENTS{{ '\\n' }}```", "\n"),
+    "DeepSeek V3.1": _deepseek("NAME|ARGUMENTS"),
+    "SmolLM3": _template("", opening='{% if tools %}Write <tool_call>{"name": ...{% endif %}'),
+    "Phi-4-mini": _template(
+        "", think="{% if m.tools %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}"
+    ).replace(_TOOLS, ""),
     "generic": _template("").replace(_TOOLS, ""),
 }
 
@@ -86,5 +118,6 @@ MARKERS = [
     *("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]"),
     *("<|tool_call>", "<tool_call|>", '<|"|>', "<|channel>", "<channel|>", "<|tool_response>"),
     *("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>"),
-    "<|return|>",
+    *("<|return|>", "<|/tool_call|>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+    *(*_KIMI_SECTION, *_KIMI_CALL, *DEEPSEEK.values()),
 ]

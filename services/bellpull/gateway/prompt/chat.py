@@ -134,7 +134,7 @@ async def build_prompt(
 
     tokens, tiles, pixels, begins = await with_template(work)
     must_call = chat.choice.mode == "required"
-    is_trained = model.card.markup.is_in_template
+    is_trained = model.card.markup.is_trained
     # A named tool is called once. A model that never learnt to call would not know when to stop.
     is_single = must_call and (len(chat.choice.names) == 1 or not is_trained)
     is_parallel = chat.is_parallel and not is_single

@@ -1,7 +1,7 @@
 """Fits a conversation to a chat template that would refuse it, or leave parts of it out."""
 
 from bellpull.gateway.output.markup.base import Markup, Message, Tool
-from bellpull.gateway.prompt.model import TemplateCaps
+from bellpull.gateway.prompt.probes import TemplateCaps
 
 _OPENING: Message = {"role": "user", "content": "Begin."}
 

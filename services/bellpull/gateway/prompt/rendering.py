@@ -57,7 +57,7 @@ def _rendered(
     template, caps, image = card.template, card.caps, card.image_marker
     if tools or any("tool_calls" in message for message in messages):
         template, caps = card.tool_template, card.tool_caps
-    errors = []
+    variables, errors = caps.with_known_effort(variables), []
     for turns, listed in _attempts(
         fit_to_template(messages, tools, card.markup, caps), tools, card
     ):

@@ -71,7 +71,16 @@ def _bounded(function: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class _OwnList(list[Any]):
+    """One that the template wrote out itself, and so may change, as Kimi's for llama.cpp do."""
+
+
 class _Generator(CodeGenerator):
+    def visit_List(self, node: nodes.List, frame: Frame) -> None:  # noqa: N802
+        self.write("environment.own_list(")
+        super().visit_List(node, frame)
+        self.write(")")
+
     def visit_Concat(self, node: nodes.Concat, frame: Frame) -> None:  # noqa: N802
         """The sandbox cannot intercept `~`, so its result goes through an operator that it can."""
         self.write("environment.call_binop(context, '+', '', ")
@@ -82,6 +91,11 @@ class _Generator(CodeGenerator):
 class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Generator
     intercepted_binops = frozenset({"*", "**", "+"})
+    own_list = _OwnList
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        is_own = type(obj) is _OwnList and attr in ("append", "pop")
+        return is_own or super().is_safe_attribute(obj, attr, value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """A namespace holds only what the template put there, so it needs none of the checks.

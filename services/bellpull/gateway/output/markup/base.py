@@ -20,6 +20,14 @@ NAME = r"\w.:/-"  # the characters of a tool's name
 Message = dict[str, Any]
 
 
+def with_instructions(messages: list[Message], instructions: str) -> list[Message]:
+    """They follow what the system message has."""
+    if messages[0]["role"] != "system":
+        return [{"role": "system", "content": instructions}, *messages]
+    content = f"{messages[0]['content']}\n\n{instructions}"
+    return [{"role": "system", "content": content}, *messages[1:]]
+
+
 @dataclass(frozen=True)
 class Tool:
     name: str
@@ -83,6 +91,7 @@ class Markup(ABC):
     openers: tuple[str, ...] = ()  # of a call; the first is the proper one
     is_parallel = True  # whether a turn can hold several calls
     is_in_template = True  # whether the template tells the model of the tools
+    is_trained = True  # whether the model has learnt to write calls this way
 
     @abstractmethod
     def markers(self, expected: ExpectedReply) -> tuple[str, ...]:

@@ -1,15 +1,22 @@
-"""The formats whose arguments are JSON: Hermes, Granite, Mistral and Llama 3."""
+"""The formats whose arguments are JSON: Hermes, SmolLM3, Granite, Phi, Mistral and Llama 3."""
 
-import contextlib
 import hashlib
 import json
 import re
 from collections.abc import Callable, Sequence
 
-from bellpull.gateway.output.markup.base import NAME, ExpectedReply, MarkupReader, Message, Tool
+from bellpull.gateway.output.markup.base import (
+    NAME,
+    ExpectedReply,
+    MarkupReader,
+    Message,
+    Tool,
+    with_instructions,
+)
+from bellpull.gateway.output.markup.json_readers import read_arguments, read_objects
 from bellpull.gateway.output.markup.lark import Lark
-from bellpull.gateway.output.markup.scanner import Reading, Sink
-from bellpull.gateway.output.markup.tagged import Tagged
+from bellpull.gateway.output.markup.scanner import Reading
+from bellpull.gateway.output.markup.tagged import Tagged, ThinkingTags
 
 _INSTRUCTIONS = """You can call these tools:
 TOOLS
@@ -21,95 +28,6 @@ To call one, write:
 Its result comes back inside <tool_response> tags. If you need no tool, answer as usual."""
 
 
-def _read_string(reader: MarkupReader, sink: Sink) -> Reading[None]:
-    """Reads from after the opening quote."""
-    while (found := (yield from reader.until(('"', "\\"), sink))) == "\\":
-        sink(found + (yield from reader.character()))
-    sink(found)
-
-
-def _read_value(reader: MarkupReader, sink: Sink, closers: tuple[str, ...] = ()) -> Reading[None]:
-    """Passes one JSON value on as it is written. A closer ends it, balanced or not."""
-    yield from reader.span()
-    if (yield from reader.peek()) not in ("{", "[", '"'):
-        sink((yield from reader.span(r"\w.+-")))
-        return
-    depth = 0
-    while (found := (yield from reader.until((*'{[]}"', *closers), sink))) not in ("", *closers):
-        sink(found)
-        if found == '"':
-            yield from _read_string(reader, sink)
-        else:
-            depth += 1 if found in "{[" else -1
-        if depth == 0:
-            return
-
-
-def _read_text(reader: MarkupReader) -> Reading[str]:
-    """The next value, decoded, or "" if it is no string."""
-    written: list[str] = []
-    yield from _read_value(reader, written.append)
-    if written[:2] == ["", '"']:
-        with contextlib.suppress(ValueError):
-            return str(json.loads("".join(written), strict=False).encode(errors="replace"), "utf-8")
-    return ""
-
-
-def _read_arguments(reader: MarkupReader, sink: Sink, closers: tuple[str, ...]) -> Reading[None]:
-    yield from reader.span()
-    if (first := (yield from reader.peek())) == "{":
-        yield from _read_value(reader, sink, closers)
-    elif first:  # null, or JSON inside a string, as in the API
-        sink((yield from _read_text(reader)) or "{}")
-
-
-def _read_object(
-    reader: MarkupReader, closers: tuple[str, ...], only_offered: bool
-) -> Reading[bool]:
-    """{"name": ..., "arguments": ...} in any order, streamed if the name comes first."""
-    out, name, has_arguments = reader.out, "", False
-    early: list[str] = []
-    if not (yield from reader.take("{")):
-        return False
-    while True:
-        yield from reader.span(r"\s,")
-        if (yield from reader.peek()) != '"':
-            break
-        key = yield from _read_text(reader)
-        yield from reader.span(r"\s:")
-        if key == "name" and not name:
-            name = yield from _read_text(reader)
-            if not name or (only_offered and name not in reader.tools):
-                return False
-            reader.unmark()
-            out.call(name)
-            out.arguments("".join(early))
-        elif key in ("arguments", "parameters") and not has_arguments:
-            has_arguments = True
-            yield from _read_arguments(reader, out.arguments if name else early.append, closers)
-        elif only_offered and not name and key != "type":
-            return False
-        else:
-            yield from _read_value(reader, lambda ignored: None, closers)
-    if name and not has_arguments and (yield from reader.peek()):
-        out.arguments("{}")
-    return bool(name)
-
-
-def _read_objects(
-    reader: MarkupReader, closers: tuple[str, ...] = (), only_offered: bool = False
-) -> Reading[None]:
-    """One call or a list of them. What turns out to be no call is prose, unless it was cut off."""
-    reader.mark()
-    yield from reader.span(r"\s\[")
-    while (yield from _read_object(reader, closers, only_offered)):
-        yield from reader.span(r"\s,;}")
-        yield from reader.take("]")
-        reader.mark()
-    if only_offered or (yield from reader.peek()):
-        reader.rewind()
-
-
 def _calls_as_content(message: Message, write: Callable[[list[str]], str]) -> Message:
     """For a template that leaves earlier calls out."""
     if "tool_calls" not in message:
@@ -119,13 +37,17 @@ def _calls_as_content(message: Message, write: Callable[[list[str]], str]) -> Me
     return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()}
 
 
+def _in_hermes_tags(calls: list[str]) -> str:
+    return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+
+
 class _JsonCalls(Tagged):
     """A call is one JSON object, with the tool's name and its arguments."""
 
     arguments_key = "arguments"
 
     def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
-        return _read_objects(reader, self.closers)
+        return read_objects(reader, self.closers)
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
         start = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "{self.arguments_key}": '
@@ -146,36 +68,40 @@ class Hermes(_JsonCalls):
         return f'"\\n" {super().call_grammar(lark, tool)} {closer}'
 
 
+class SmolLm3(Hermes):
+    """Hermes's calls, with a template that describes the tools but leaves earlier calls out."""
+
+    name = "SmolLM3"
+
+    def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
+        return [_calls_as_content(message, _in_hermes_tags) for message in messages]
+
+
 class Generic(Hermes):
     """For a template that knows no tools, or writes them in an unknown way."""
 
     name = "generic"
-    is_in_template = False
+    is_in_template = is_trained = False
 
     def read_first_call(self, reader: MarkupReader) -> Reading[None]:
         """A model that was not trained on the tags often leaves them out."""
         if not reader.expected.answer and (yield from reader.peek()) == "{":
-            yield from _read_objects(reader, self.closers, only_offered=True)
+            yield from read_objects(reader, self.closers, only_offered=True)
         yield from super().read_first_call(reader)
 
     def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
-        def write(calls: list[str]) -> str:
-            return "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
-
         fitted: list[Message] = []
         for last, message in zip([{}, *messages], messages, strict=False):
             if message["role"] != "tool":
-                fitted.append(_calls_as_content(message, write))
+                fitted.append(_calls_as_content(message, _in_hermes_tags))
                 continue
             earlier = fitted.pop()["content"] + "\n" if last.get("role") == "tool" else ""
             result = f"<tool_response>\n{message['content']}\n</tool_response>"
             fitted.append({"role": "user", "content": earlier + result})
         if not tools:
             return fitted
-        system = fitted.pop(0)["content"] + "\n\n" if fitted[0]["role"] == "system" else ""
         listed = (json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools)
-        instructions = _INSTRUCTIONS.replace("TOOLS", "\n".join(listed))
-        return [{"role": "system", "content": system + instructions}, *fitted]
+        return with_instructions(fitted, _INSTRUCTIONS.replace("TOOLS", "\n".join(listed)))
 
 
 class Granite(_JsonCalls):
@@ -196,6 +122,41 @@ class Granite(_JsonCalls):
             return f"{self.openers[0]}[{', '.join(calls)}]"
 
         return [_calls_as_content(message, write) for message in messages]
+
+
+class Phi(Granite):
+    """<|tool_call|>[{"name": ..., "arguments": ...}]<|/tool_call|>"""
+
+    name = "Phi-4-mini"
+    signature = r"<\|tool\|>.+<\|/tool\|>"
+    openers = ("<|tool_call|>",)
+    closers = ("<|/tool_call|>",)
+    is_in_template = False  # it takes them from a field of the system message
+
+    def read_first_call(self, reader: MarkupReader) -> Reading[None]:
+        """The model often leaves the tags out."""
+        if not reader.expected.answer and (yield from reader.peek()) in ("[", "{"):
+            yield from read_objects(reader, self.closers, only_offered=True)
+        yield from super().read_first_call(reader)
+
+    def calls_grammar(self, lark: Lark, tools: Sequence[Tool], is_parallel: bool) -> str:
+        return f"{super().calls_grammar(lark, tools, is_parallel)} {lark.literal(*self.closers)}"
+
+    def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
+        def write(calls: list[str]) -> str:
+            return f"{self.openers[0]}[{', '.join(calls)}]{self.closers[0]}"
+
+        # The template makes a role's token from its name, and <|tool|> is for the list of tools.
+        fitted = [
+            {**m, "role": "tool_response"} if m["role"] == "tool" else _calls_as_content(m, write)
+            for m in messages
+        ]
+        if not tools:
+            return fitted
+        if fitted[0]["role"] != "system":
+            fitted = with_instructions(fitted, "You are a helpful assistant with some tools.")
+        listed = json.dumps([tool.for_template()["function"] for tool in tools], ensure_ascii=False)
+        return [{**fitted[0], "tools": listed}, *fitted[1:]]
 
 
 class _MistralBase(Tagged):
@@ -232,16 +193,28 @@ class Mistral(_MistralBase):
     signature = r"\[TOOL_CALLS\]\w+\[(ARGS|CALL_ID)\]"
     inner = ("[CALL_ID]", "[ARGS]")
 
+    def __init__(self, thinking: ThinkingTags | None, writes_reasoning: bool = False) -> None:
+        """`writes_reasoning` is for a template that takes it only inside the content."""
+        super().__init__(thinking)
+        self._writes_reasoning = writes_reasoning
+
+    def fit_history(self, messages: list[Message], tools: tuple[Tool, ...]) -> list[Message]:
+        fitted, tags = super().fit_history(messages, tools), self.thinking
+        for turn in fitted:
+            if tags and self._writes_reasoning and (reasoning := turn.get("reasoning_content")):
+                turn["content"] = f"{tags.opener}{reasoning}{tags.closer}{turn['content']}"
+        return fitted
+
     def read_call(self, reader: MarkupReader, opener: str) -> Reading[None]:
         yield from reader.span()
         if not (name := (yield from reader.span(NAME))):
-            yield from _read_objects(reader)
+            yield from read_objects(reader)
         elif (yield from reader.peek()):
             reader.out.call(name)
             if (yield from reader.take("[CALL_ID]")):
                 yield from reader.span(NAME)
             yield from reader.take("[ARGS]")
-            yield from _read_arguments(reader, reader.out.arguments, ())
+            yield from read_arguments(reader, reader.out.arguments, ())
 
     def call_grammar(self, lark: Lark, tool: Tool) -> str:
         call_id = f"({lark.literal('[CALL_ID]')} /[A-Za-z0-9]{{9}}/)?"
@@ -261,7 +234,7 @@ class Llama3(_JsonCalls):
 
     def read_first_call(self, reader: MarkupReader) -> Reading[None]:
         if (yield from reader.peek()) == "{":
-            yield from _read_objects(reader, only_offered=True)
+            yield from read_objects(reader, only_offered=True)
         yield from super().read_first_call(reader)
 
     def turn_grammar(self, lark: Lark, expected: ExpectedReply) -> str:

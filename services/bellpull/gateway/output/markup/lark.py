@@ -33,7 +33,7 @@ def _lacking(marker: str) -> str:
 
     Lark has `~` for this, but beside a limit on the length that exhausts the lexer.
     """
-    first, *middle, last = (re.sub(r"([^\w<>])", r"\\\1", character) for character in marker)
+    first, *middle, last = (re.sub(r"([!-/:;=?@\[-^`{-~\s])", r"\\\1", c) for c in marker)
     after_first = f"([^{first}{last}][^{first}]*)?"
     for character in reversed(middle):
         after_first = f"([^{first}{character}][^{first}]*|{character}{after_first})?"

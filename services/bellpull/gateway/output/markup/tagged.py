@@ -29,6 +29,7 @@ class Tagged(Markup):
     inner: tuple[str, ...] = ()  # other markers of a call
     ends: tuple[str, ...] = ()  # of the turn, which a model's files may not list as such
     separator = ""  # between calls
+    lead = ""  # in Lark, what may come before the reasoning, or before a call that must be made
     call_ends_reasoning = False  # if not, a call's tag inside reasoning is only text
 
     def __init__(self, thinking: ThinkingTags | None = None) -> None:
@@ -128,7 +129,7 @@ class Tagged(Markup):
             opener = self.openers[0]
             calls = self.calls_grammar(lark, expected.tools, expected.is_parallel)
             if expected.must_call or expected.answer:
-                options.append(f"{lark.literal(opener)} {calls}")
+                options.append(f"{self.lead} {lark.literal(opener)} {calls}")
             else:
                 times = "*" if expected.is_parallel else "?"
                 options.append(f"({lark.text_then(opener)} {calls}){times} {lark.text(opener)}")
@@ -141,4 +142,5 @@ class Tagged(Markup):
         reasoning = f"{lark.text_then(thinking.closer)} /\\n{{1,2}}/?"
         if expected.begins is ReplyStart.IN_REASONING:
             return f"{reasoning} {turn}"
-        return f"({lark.literal(thinking.opener, thinking.label)} {reasoning})? {turn}"
+        opener = lark.literal(thinking.opener, thinking.label)
+        return f"({self.lead} {opener} {reasoning})? {turn}"
