@@ -70,7 +70,8 @@ def test_the_manual_has_every_types_size_and_every_pre_tokenizer():
     for kind in ALL_TYPES:
         stored, held = bits(kind)
         assert f"| {kind} | {stored:.2f} | {held:.2f} | {held / stored:.2f} |" in MANUAL
-    assert [name for name in PRE_TOKENIZERS if f"`{name}`" not in MANUAL] == []
+    tokenizers = (ROOT / "docs/tokenizers.md").read_text()
+    assert [name for name in PRE_TOKENIZERS if f"`{name}`" not in tokenizers] == []
 
 
 @pytest.mark.parametrize("kind", TUNED)

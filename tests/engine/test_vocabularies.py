@@ -1,5 +1,6 @@
 """Tokenizers rebuilt from GGUF, as a gateway uses them, against independent references."""
 
+import base64
 import io
 import json
 import random
@@ -11,7 +12,10 @@ from pathlib import Path
 import gguf
 import pytest
 import sentencepiece
+import tiktoken
 import tokenizers
+from huggingface_hub import hf_hub_download
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
@@ -27,8 +31,8 @@ MARK = "\n__ggml_vocab_test__\n"
 BYTES = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
 
 
-def write_vocabulary(path, **keys):
-    writer = gguf.GGUFWriter(path, "llama")
+def write_vocabulary(path, architecture="llama", **keys):
+    writer = gguf.GGUFWriter(path, architecture)
     for key, value in keys.items():
         writer.add_key_value(f"tokenizer.ggml.{key}", value, gguf.GGUFValueType.get_type(value))
     writer.write_header_to_file()
@@ -97,6 +101,99 @@ def test_sentence_pieces_agree_with_the_sentencepiece_package(tmp_path, adds_spa
     )
 
 
+@pytest.mark.parametrize(("architecture", "text"), [("phi3", " a"), ("llama", " \na")])
+def test_phi_3s_markers_take_in_the_line_break_after_them(tmp_path, architecture, text):
+    tokens, kinds = ["<s>", "<|user|>", "\u2581", "\n", "a"], [3, 3, 1, 1, 1]
+    keys = {"model": "llama", "tokens": tokens, "token_type": kinds, "scores": [0.0] * 5}
+    tokenizer = in_gateway(write_vocabulary(tmp_path / "a.gguf", architecture, **keys))
+    assert tokenizer.decode(tokenizer.encode("<|user|>\na<s>\na")) == f"<|user|>{text}<s> \na"
+
+
+# Kimi's own, from tokenization_kimi.py.
+UPPER, LOWER = (
+    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]",
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]",
+)
+LEAD, ENDING = r"[^\r\n\p{L}\p{N}]?", "(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+KIMI_PATTERN = (
+    rf"[\p{{Han}}]+|{LEAD}{UPPER}*{LOWER}+{ENDING}|{LEAD}{UPPER}+{LOWER}*{ENDING}"
+    r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+
+
+@pytest.fixture
+def kimi_folder(tiny, smol_tokenizer, tmp_path):
+    """With some of SmolLM2's tokens as its ranked byte strings."""
+    folder = shutil.copytree(tiny, tmp_path / "model", ignore=shutil.ignore_patterns("tok*"))
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    pieces = [bytes(map(byte_of.get, smol_tokenizer.id_to_token(n))) for n in range(17, 9000)]
+    ranked = list(dict.fromkeys([*(bytes([byte]) for byte in range(256)), *pieces]))
+    lines = (f"{base64.b64encode(piece).decode()} {rank}\n" for rank, piece in enumerate(ranked))
+    (folder / "tiktoken.model").write_text("".join(lines))
+    added = {
+        len(ranked) + n: t for n, t in ((1, "[EOS]"), (2, "<|im_end|>"), (17, "<|im_middle|>"))
+    }
+    config = {"added_tokens_decoder": {n: {"content": token} for n, token in added.items()}}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder, ranked, added
+
+
+def test_kimis_tokens_agree_with_tiktoken_from_a_folder_and_from_gguf(kimi_folder, tmp_path):
+    folder, ranked, added = kimi_folder
+    reference = tiktoken.Encoding(
+        "kimi",
+        pat_str=KIMI_PATTERN,
+        mergeable_ranks={piece: rank for rank, piece in enumerate(ranked)},
+        special_tokens={token: n for n, token in added.items()},
+    )
+    spelling, after = bytes_to_unicode(), range(len(ranked), max(added) + 1)
+    tokens = ["".join(spelling[byte] for byte in piece) for piece in ranked]
+    tokens += (added.get(n, f"[PAD{n}]") for n in after)
+    kinds = [1] * len(ranked) + [3 if n in added else 5 for n in after]
+    keys = {"model": "gpt2", "pre": "kimi-k2", "tokens": tokens, "token_type": kinds}
+    in_folder = folder_vocabulary(read_folder(folder))
+    assert in_folder.eos_tokens >= {len(ranked) + 1, len(ranked) + 2}
+    for vocabulary in (in_folder, write_vocabulary(tmp_path / "a.gguf", **keys)):
+        tokenizer = in_gateway(vocabulary)
+        for text in (*ODD, CORPUS, "a<|im_middle|>the汉字iPhone'S 々〇かなthe<|im_end|>"):
+            found = tokenizer.encode(text)
+            assert found == reference.encode(text, allowed_special="all"), text
+            assert streamed(tokenizer, found) == text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("tiktoken.model", "YQ== 0\nYg== 2", "not a list of ranked tokens"),
+        ("tiktoken.model", "YQ==", "not a list of ranked tokens"),
+        ("tokenizer_config.json", "{}", "is not Kimi's"),
+        (
+            "tokenizer_config.json",
+            '{"added_tokens_decoder": {"5": {"content": "<|im_middle|>"}}}',
+            "do not follow",
+        ),
+    ],
+)
+def test_an_unusable_tiktoken_model_is_refused(kimi_folder, name, text, cause):
+    (kimi_folder[0] / name).write_text(text)
+    with pytest.raises(SetupError, match=cause):
+        folder_vocabulary(read_folder(kimi_folder[0]))
+
+
+@pytest.mark.full
+def test_smollm3s_tokens_from_gguf_are_those_of_its_own_tokenizer(tmp_path):
+    path = hf_hub_download("HuggingFaceTB/SmolLM3-3B", "tokenizer.json")
+    own, parts = tokenizers.Tokenizer.from_file(path), json.loads(Path(path).read_text())
+    tokens = [own.id_to_token(n) for n in range(own.get_vocab_size())]
+    kinds = [1] * len(parts["model"]["vocab"]) + [3] * len(parts["added_tokens"])
+    merges = [" ".join(merge) for merge in parts["model"]["merges"]]
+    keys = {"model": "gpt2", "pre": "smaug-bpe", "tokens": tokens, "token_type": kinds}
+    tokenizer = in_gateway(write_vocabulary(tmp_path / "a.gguf", merges=merges, **keys))
+    # Some of its words are tokens that no merge makes.
+    for text in (*ODD, CORPUS, own.decode(range(100_000, 128_000))):
+        assert tokenizer.encode(text) == own.encode(text).ids
+
+
 @pytest.mark.parametrize(
     ("pre", "words"),
     [
@@ -107,6 +204,9 @@ def test_sentence_pieces_agree_with_the_sentencepiece_package(tmp_path, adds_spa
         ("qwen35", "I|'M| iPhone|'s| |1|2|3|4|5|;/\n| कि"),
         ("tekken", "I|'M| i|Phone|'s| |1|2|3|4|5|;/\n| कि"),
         ("gpt-4o", "I'M| i|Phone's| |123|45|;/\n| कि"),
+        ("glm4", "I|'M| iPhone|'s| |123|45|;/\n| क|िa汉字かな"),
+        ("deepseek-v3", "I|'M| iPhone|'s| |123|45|;/\n| कि|(a|汉字かな"),
+        ("kimi-k2", "I'M| i|Phone's| |123|45|;/\n| किa|汉字|かな|;\n|/"),
     ],
 )
 def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, words):
@@ -125,6 +225,9 @@ def test_each_pre_tokenizer_cuts_words_its_own_way(tmp_path, pre, words):
         (["<eos>", "<turn|>", "<|tool_response>"], ["<|turn>"]),
         (["<|return|>", "<|call|>"], ["<|end|>"]),
         (["</s>", "<|end|>"], ["<|user|>"]),
+        (["<|endoftext|>", "<|user|>", "<|observation|>"], ["<|assistant|>", "<|system|>"]),
+        (["[EOS]", "[EOT]", "<|im_end|>"], ["[BOS]", "<|im_middle|>"]),
+        (["<|pad|>", "<\uff5cend\u2581of\u2581sentence\uff5c>"], ["<\uff5cUser\uff5c>"]),
     ],
 )
 def test_every_familys_turns_end(tmp_path, ends, others):

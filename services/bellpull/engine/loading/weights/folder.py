@@ -20,11 +20,12 @@ from bellpull.engine.loading.weights.text_files import (
     read_json,
     read_text,
 )
+from bellpull.engine.loading.weights.tiktoken import read_tiktoken
 from bellpull.engine.loading.weights.tokenizer_config import read_tokenizer_config
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
-TOKENIZER_FILES = ("tokenizer.json", "tekken.json")  # the first that a folder has is read
+TOKENIZER_FILES = ("tokenizer.json", "tekken.json", "tiktoken.model")  # the first found is read
 INDEX = "model.safetensors.index.json"
 
 
@@ -88,10 +89,12 @@ def folder_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     folder = checkpoint.path
     templates, special = read_tokenizer_config(folder)
     template = templates.get("default")
-    usual, tekken = (folder / name for name in TOKENIZER_FILES)
+    usual, tekken, tiktoken = (folder / name for name in TOKENIZER_FILES)
     if tekken.exists() and not usual.exists():
         tokenizer, added, mistrals_template = read_tekken(tekken)
         template, special = template or mistrals_template, NAMED_TOKENS | special
+    elif tiktoken.exists() and not usual.exists():
+        tokenizer, added = read_tiktoken(tiktoken)
     else:
         tokenizer = read_text(usual)
         parts = parse_json(usual, tokenizer, dict[str, Any])

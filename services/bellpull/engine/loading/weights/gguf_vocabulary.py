@@ -15,7 +15,7 @@ from bellpull.engine.loading.weights.infill import gguf_infill
 from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS, byte_level
 from bellpull.engine.loading.weights.sampling import gguf_sampling
 from bellpull.engine.loading.weights.sentence_pieces import merges_by_score, space_handling
-from bellpull.engine.loading.weights.tokenizer_json import added_token, wrapping
+from bellpull.engine.loading.weights.tokenizer_json import added_token, merges_in_order, wrapping
 from bellpull.engine.loading.weights.turn_ends import turn_ends
 from bellpull.errors import SetupError
 
@@ -96,6 +96,8 @@ def _check_tokens(checkpoint: Checkpoint, keys: _TokenizerKeys, ids: dict[str, i
         raise _corrupt(checkpoint, "it has no unknown token")
     if keys.model in ("llama", "bert", "t5"):
         return
+    if keys.model == "gpt2" and PRE_TOKENIZERS[str(keys.pre)].merges_by_rank:
+        return
     if not keys.merges:
         raise _corrupt(checkpoint, "it has no merges")
     for merge in keys.merges:
@@ -106,11 +108,14 @@ def _check_tokens(checkpoint: Checkpoint, keys: _TokenizerKeys, ids: dict[str, i
 
 def _byte_level_parts(keys: _TokenizerKeys) -> tuple[dict[str, Any], bool]:
     pre = PRE_TOKENIZERS[str(keys.pre)]
+    listed = zip(keys.tokens, keys.token_type, strict=True)
+    normal = [token for token, kind in listed if kind == TokenType.NORMAL]
+    merges = merges_in_order(normal) if pre.merges_by_rank else keys.merges
     parts = {
         "normalizer": {"type": "NFC"} if pre.composes else None,
         "pre_tokenizer": pre.as_json(),
         "decoder": byte_level(True),
-        "model": {"ignore_merges": pre.whole_words, "merges": keys.merges},
+        "model": {"ignore_merges": pre.whole_words, "merges": merges},
     }
     return parts, pre.adds_bos if keys.add_bos_token is None else keys.add_bos_token
 
@@ -176,8 +181,11 @@ def gguf_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     _check_tokens(checkpoint, keys, ids)
     tokenizer, adds_bos = _parts(keys, ids)
     added = {tokens[index]: index for index, kind in enumerate(kinds) if kind in _ADDED}
+    # GGUF has no place to say that Phi-3's markers take in the line break after them.
+    is_phi3 = checkpoint.architecture == "phi3" and keys.model == "llama"
+    stripping = added.keys() - {"<s>", "<|endoftext|>"} if is_phi3 else set()
     tokenizer["added_tokens"] = [
-        added_token(index, token, is_special=kinds[index] == TokenType.CONTROL)
+        added_token(index, token, kinds[index] == TokenType.CONTROL, token in stripping)
         for token, index in added.items()
     ]
     bos = "" if keys.bos_token_id is None else tokens[keys.bos_token_id]

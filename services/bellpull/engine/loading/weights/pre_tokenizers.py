@@ -7,6 +7,8 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SIGNS = r" ?[^\s\p{L}\p{N}]+"
+_HAN = r"\p{Han}"
 _ONE_DIGIT = r"\p{N}"
 _THREE_DIGITS = r"\p{N}{1,3}"
 
@@ -16,10 +18,26 @@ def _words(digits: str, letters: str = r"\p{L}") -> str:
     return "|".join([_CONTRACTION, f"{_LEAD}[{letters}]+", digits, signs, _SPACES])
 
 
+def _by_case(ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    """A word that also ends where lower case turns to upper."""
+    return f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
+
+
 def _cased_words(digits: str, ending: str = "") -> str:
-    """These also end a word where lower case turns to upper."""
-    words = [f"{_LEAD}{_UPPER}*{_LOWER}+{ending}", f"{_LEAD}{_UPPER}+{_LOWER}*{ending}"]
-    return "|".join([*words, digits, r" ?[^\s\p{L}\p{N}]+[\r\n/]*", _SPACES])
+    return "|".join([_by_case(ending), digits, rf"{_SIGNS}[\r\n/]*", _SPACES])
+
+
+def _kimi_words() -> str:
+    """A run of Chinese characters is a word of its own."""
+    cases = (f"[{case}&&[^{_HAN}]]" for case in (_UPPER, _LOWER))
+    words = _by_case(f"{_CONTRACTION}?", *cases)
+    return "|".join([f"{_HAN}+", words, _THREE_DIGITS, rf"{_SIGNS}[\r\n]*", _SPACES])
+
+
+def _deepseek_words() -> str:
+    after_sign = r"[!-/:-@\[-`{-~][A-Za-z]+"
+    words = r"[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"
+    return "|".join([after_sign, words, r" ?[\p{P}\p{S}]+[\r\n]*", _SPACES])
 
 
 class PreTokenizer(NamedTuple):
@@ -28,6 +46,7 @@ class PreTokenizer(NamedTuple):
     whole_words: bool = False  # a word that is a token is taken without merging
     composes: bool = False  # the text is first brought to NFC
     adds_bos: bool = False  # for a file that does not say
+    merges_by_rank: bool = False  # as tiktoken: any two pieces merge that make the lowest id
 
     def as_json(self) -> dict[str, Any]:
         splits = [
@@ -50,7 +69,12 @@ _KINDS = {
     ("llama-bpe", "llama3", "llama-v3", "falcon3", "pixtral"): PreTokenizer(
         (_words(_THREE_DIGITS),), whole_words=True, adds_bos=True
     ),
-    ("dbrx", "smaug-bpe"): PreTokenizer((_words(_THREE_DIGITS),)),
+    ("smaug-bpe", "glm4", "glm5"): PreTokenizer((_words(_THREE_DIGITS),), whole_words=True),
+    ("dbrx",): PreTokenizer((_words(_THREE_DIGITS),)),
+    ("deepseek-v3",): PreTokenizer(
+        (_THREE_DIGITS, "[\u4e00-\u9fa5\u3040-\u30ff]+", _deepseek_words())
+    ),
+    ("kimi-k2",): PreTokenizer((_kimi_words(),), whole_words=True, merges_by_rank=True),
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(_ONE_DIGIT),), composes=True),
     ("qwen35",): PreTokenizer((_words(_ONE_DIGIT, r"\p{L}\p{M}"),), composes=True),
     ("tekken",): PreTokenizer((_cased_words(_ONE_DIGIT),), whole_words=True, adds_bos=True),

@@ -7,7 +7,12 @@ import msgspec
 
 from bellpull.engine.loading.weights.pre_tokenizers import PreTokenizer, byte_level
 from bellpull.engine.loading.weights.text_files import read_json
-from bellpull.engine.loading.weights.tokenizer_json import added_token, merges_in_order, wrapping
+from bellpull.engine.loading.weights.tokenizer_json import (
+    added_token,
+    byte_piece,
+    merges_in_order,
+    wrapping,
+)
 from bellpull.errors import SetupError
 
 NAMED_TOKENS = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
@@ -19,9 +24,6 @@ _USUAL_SPECIAL_TOKENS = (
     "[TOOL_CONTENT]",
 )
 _CHAT_VERSIONS = ("v3", "v7", "v11", "v13")  # those that tekken.jinja knows
-# A byte-level vocabulary moves the bytes that do not print to the characters from 256 on.
-_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
-_SHIFTED = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
 
 class Tekken(NamedTuple):
@@ -70,7 +72,7 @@ def read_tekken(path: Path) -> Tekken:
     config, special = file.config, _special_tokens(file)
     # The file has more tokens than the model uses.
     used = file.vocab[: config.default_vocab_size - len(special)]
-    pieces = [token.token_bytes.decode("latin-1").translate(_SHIFTED) for token in used]
+    pieces = [byte_piece(token.token_bytes) for token in used]
     ids = {token: index for index, token in enumerate([*special, *pieces])}
     bos = NAMED_TOKENS["bos_token"]
     if len(ids) != config.default_vocab_size or bos not in special:

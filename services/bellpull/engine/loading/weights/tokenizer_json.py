@@ -2,10 +2,19 @@
 
 from typing import Any
 
+# A byte-level vocabulary moves the bytes that do not print to the characters from 256 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_SHIFTED = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
 
-def added_token(index: int, text: str, is_special: bool) -> dict[str, Any]:
-    plain = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": index, "content": text, "special": is_special, **plain}
+
+def byte_piece(token: bytes) -> str:
+    return token.decode("latin-1").translate(_SHIFTED)
+
+
+def added_token(index: int, text: str, is_special: bool, rstrip: bool = False) -> dict[str, Any]:
+    """With `rstrip`, it takes in the white space after it."""
+    plain = dict.fromkeys(("single_word", "lstrip", "normalized"), False)
+    return {"id": index, "content": text, "special": is_special, "rstrip": rstrip, **plain}
 
 
 def wrapping(
