@@ -90,6 +90,8 @@ void check_codebook(const Format& format, const Codebook* book) {
   }
 }
 
+// NOLINTBEGIN(misc-no-recursion): a view is read through its inner source
+
 void check_readable(const TensorSource& source) {
   const Format& format = format_of(source.type);
   const bool from_floats = format.scheme.bits == 0;
@@ -126,7 +128,8 @@ void check(const TensorSource& source) {
 RowReader::RowReader(const TensorSource& source)
     : source_(source), row_bytes_(stored_row_bytes(source)) {
   check_readable(source);
-  if (source.inner) inner_ = std::make_shared<RowReader>(*source.inner);
+  // NOLINTNEXTLINE(modernize-make-shared): it would put the recursion in a header that is not ours
+  if (source.inner) inner_.reset(new RowReader(*source.inner));
   if (source.inner && source.transposes_inner) {
     source_.column_step = source.rows;
     std::vector<float> row(source.rows);
@@ -213,6 +216,8 @@ void RowReader::read_stored(int first, int end, uint8_t* to) const {
     gather<uint16_t>(transposed_.data(), source_, first, end, to);
   }
 }
+
+// NOLINTEND(misc-no-recursion)
 
 void RowReader::read_with_scales_apart(int first, int end, uint8_t* to) const {
   const size_t blocks = source_.columns / kRunColumns;

@@ -204,16 +204,30 @@ Unpacker::Unpacker(const TensorSource& source)
       scales_(source, packing_->scales, true) {
   if (const auto& zeros = packing_->zeros) zeros_.emplace(source, *zeros, true);
   if (scales_.is_shared_by_runs() && (!zeros_ || zeros_->is_shared_by_runs())) {
-    shared_columns_ = kRunColumns;
+    is_by_runs_ = true;
     scales_.keep_one_for_each_run();
     if (zeros_) zeros_->keep_one_for_each_run();
   }
   require(keeps_codes(type_) ? packing_->codes.element <= Element::I8
                              : type_ == TensorType::F32 || type_ == TensorType::Q6_K,
           "a packed matrix cannot be read as that type");
-  require(!keeps_codes(type_) || shared_columns_ == kRunColumns,
+  require(!keeps_codes(type_) || is_by_runs_,
           "a matrix's groups are out of order, though config.json does not say so; set `desc_act` "
           "to true there");
+}
+
+void Unpacker::apply(const std::vector<float>& zeros, const std::vector<float>& scales,
+                     std::vector<float>& values) const {
+  if (!is_by_runs_) {
+    for (size_t i = 0; i < values.size(); ++i) values[i] = (values[i] - zeros[i]) * scales[i];
+    return;
+  }
+  for (size_t run = 0; run < scales.size(); ++run) {
+    const float zero = zeros[run];
+    const float scale = keeps_codes(type_) ? 1 : scales[run];
+    for (float& value : std::span(&values[run * kRunColumns], kRunColumns))
+      value = (value - zero) * scale;
+  }
 }
 
 void Unpacker::read(int first, int end, uint8_t* to) const {
@@ -227,12 +241,7 @@ void Unpacker::read(int first, int end, uint8_t* to) const {
     scales_.read(row, stop, scales);
     if (zeros_) zeros_->read(row, stop, zeros);
     zeros.resize(scales.size());
-    for (size_t i = 0; i < scales.size(); ++i) {
-      const std::span shared(&values[i * shared_columns_], shared_columns_);
-      const float zero = zeros[i];
-      const float scale = keeps_codes(type_) ? 1 : scales[i];
-      for (float& value : shared) value = (value - zero) * scale;
-    }
+    apply(zeros, scales, values);
     if (type_ == TensorType::F32) {
       std::memcpy(to, values.data(), values.size() * sizeof(float));
       to += values.size() * sizeof(float);

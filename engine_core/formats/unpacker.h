@@ -57,11 +57,15 @@ class Unpacker {
   void read_ahead(int row) const { codes_.read_ahead(row); }
 
  private:
+  // Turns codes into weights. A type that keeps the codes keeps the scales apart.
+  void apply(const std::vector<float>& zeros, const std::vector<float>& scales,
+             std::vector<float>& values) const;
+
   std::shared_ptr<const Packing> packing_;  // which the readers refer to
   TensorType type_;
   PartReader codes_, scales_;
   std::optional<PartReader> zeros_;
-  size_t shared_columns_ = 1;  // how many columns each scale and zero that is read stands for
+  bool is_by_runs_ = false;  // whether a scale and a zero are read for each run, or for each column
 };
 
 }  // namespace bellpull::formats
