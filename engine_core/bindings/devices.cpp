@@ -62,7 +62,7 @@ void bind_devices(nb::module_& m) {
           "backend",
           [](const Library& self, int device, int threads, bool experts_in_host) {
             return BackendMaker{
-                [=] { return self.make_backend(device, threads, experts_in_host); }};
+                [=] { return self.make_backend(device, threads, {experts_in_host}); }};
           },
           "device"_a, "threads"_a, "experts_in_host"_a);
 }

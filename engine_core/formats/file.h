@@ -16,6 +16,9 @@ class File {
   ~File();
 
   [[nodiscard]] int fd() const { return fd_; }
+  [[nodiscard]] const std::string& path() const { return path_; }
+  // When it was opened.
+  [[nodiscard]] int64_t size() const { return std::get<0>(opened_); }
   // Throws if the file was written to since it was opened.
   void check_unchanged() const;
   // Throws like `check_unchanged`, too.

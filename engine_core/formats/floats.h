@@ -10,11 +10,13 @@
 
 namespace bellpull::formats {
 
-inline float to_float(float value) { return value; }
-inline float to_float(int8_t value) { return value; }
-inline float to_float(E8M0 value) { return std::bit_cast<float>(uint32_t{value.exponent} << 23U); }
-inline float to_float(BF16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16U); }
-inline float to_float(Half value) {
+constexpr float to_float(float value) { return value; }
+constexpr float to_float(int8_t value) { return value; }
+constexpr float to_float(E8M0 value) {
+  return std::bit_cast<float>(uint32_t{value.exponent} << 23U);
+}
+constexpr float to_float(BF16 value) { return std::bit_cast<float>(uint32_t{value.bits} << 16U); }
+constexpr float to_float(Half value) {
   const uint32_t bits = value.bits;
   return std::bit_cast<float>(((bits & 0x8000U) << 16U) | ((bits & 0x7FFFU) << 13U)) * 0x1p112F;
 }

@@ -4,50 +4,59 @@
 #include <array>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
-#include "formats/block_fields.h"
+#include "formats/blocks.h"
 #include "formats/floats.h"
-#include "formats/grid_blocks.h"
-#include "formats/k_blocks.h"
-#include "formats/simple_blocks.h"
 
 namespace bellpull::formats {
 namespace {
 
 using enum TensorType;
 
-constexpr auto kFormats = std::to_array<Format>({
-    {F32, "F32", 32, 128},
-    {F16, "F16", 32, 64},
-    {BF16, "BF16", 32, 64},
-    {Q8_0, "Q8_0", 32, 34, kCode8, read_q8_0},
-    {Q5_1, "Q5_1", 32, 24, kCode5Min, read_q5_1},
-    {Q5_0, "Q5_0", 32, 22, kCode5, read_q5_0},
-    {Q4_1, "Q4_1", 32, 20, kCode5Min, read_q4_1},
-    {Q4_0, "Q4_0", 32, 18, kCode4, read_q4_0},
-    {Q6_K, "Q6_K", 256, 210, kGroup6Split, read_q6_k},
-    {Q5_K, "Q5_K", 256, 176, kGroup5Min, read_q5_k},
-    {Q4_K, "Q4_K", 256, 144, kGroup4Min, read_q4_k},
-    {Q3_K, "Q3_K", 256, 110, kGroup4Split, read_q3_k},
-    {Q2_K, "Q2_K", 256, 84, kGroup4SplitMin, read_q2_k},
-    {IQ4_NL, "IQ4_NL", 32, 18, kLevel, read_q4_0},
-    {IQ4_XS, "IQ4_XS", 256, 136, kGroupLevel, read_iq4_xs},
-    {IQ3_S, "IQ3_S", 256, 110, kGroupLevel, read_iq3_s, 2048},
-    {IQ3_XXS, "IQ3_XXS", 256, 98, kGroupLevel, read_iq3_xxs, 1024, 0.25F},
-    {IQ2_S, "IQ2_S", 256, 82, kGroupLevelSplit, read_iq2_s, 8192, 0.125F},
-    {IQ2_XS, "IQ2_XS", 256, 74, kGroupLevelSplit, read_iq2_xs, 4096, 0.125F},
-    {IQ2_XXS, "IQ2_XXS", 256, 66, kGroupLevel, read_iq2_xxs, 2048, 0.125F},
-    {IQ1_M, "IQ1_M", 256, 56, kGroupLevelSplit, read_iq1_m, 16384, 0.125F},
-    {IQ1_S, "IQ1_S", 256, 50, kGroupLevel, read_iq1_s, 16384, 0.125F},
-    {MXFP4, "MXFP4", 32, 17, kLevelPower, read_mxfp4},
-    {NVFP4, "NVFP4", 64, 36, kLevelSplit, read_nvfp4},
-    {TQ2_0, "TQ2_0", 256, 66, kCode4, read_tq2_0},
-    {TQ1_0, "TQ1_0", 256, 54, kCode4, read_tq1_0},
-});
+template <class... Blocks>
+constexpr auto formats_of(BlockList<Blocks...> /*list*/) {
+  return std::to_array<Format>(
+      {{F32, "F32", 32, 128}, {F16, "F16", 32, 64}, {BF16, "BF16", 32, 64}, Blocks::kFormat...});
+}
+constexpr auto kFormats = formats_of(AllBlocks{});
+
+// A view of a block as it is in a file.
+template <class Block>
+struct FileBlock : ScalarWords {
+  const uint8_t* bytes;
+  const uint8_t* grid;
+
+  [[nodiscard]] uint32_t head() const {
+    uint32_t word = 0;
+    std::memcpy(&word, bytes + Block::kFormat.head,
+                std::min<size_t>(4, Block::kFormat.block_bytes - Block::kFormat.head));
+    return word;
+  }
+  [[nodiscard]] uint32_t word(size_t index) const {
+    return read<uint32_t>(bytes + Block::kFormat.body + (4 * index));
+  }
+  [[nodiscard]] uint32_t point(size_t index) const { return read<uint32_t>(grid + (4 * index)); }
+};
+
+template <class Block>
+void read_run(const FileBlock<Block>& block, int index, Run& run) {
+  constexpr QuantScheme kScheme = Block::kFormat.scheme;
+  for (int j = 0; j < kRunColumns / 8; ++j) {
+    const auto octet = octet_of<Block>(block, index, j);
+    std::memcpy(&run.codes[8 * j], &octet, sizeof octet);
+  }
+  for (int kind = 0; kind < (kScheme.minimum ? 2 : 1); ++kind) {
+    for (int part = 0; part < kScheme.parts; ++part)
+      run.scales[part][kind] = Block::scale(block, index, part, kind);
+    if constexpr (kScheme.scale_type == ScaleType::Byte)
+      run.factors[kind].bits = Block::factors(block) >> (16 * kind);
+  }
+}
 
 // Rounds as the Q8_0 and Q4_0 formats' reference quantisers do.
 template <class T>
-void quantize(const uint8_t* from, TensorType type, Run* run) {
+void quantize(const uint8_t* from, TensorType type, uint8_t* block) {
   std::array<float, kRunColumns> values{};
   int32_t peak_bits = 0;  // magnitudes order like their bits, and integer maxima vectorise
   for (size_t i = 0; i < kRunColumns; ++i) {
@@ -62,18 +71,21 @@ void quantize(const uint8_t* from, TensorType type, Run* run) {
   };
   const float scale = type == Q8_0 ? peak / 127 : signed_peak() / -8;
   const float inverse = peak > 1e-30F ? 1 / scale : 0;
-  run->scales[0][0] = to_half(scale).bits;
+  const Half half = to_half(scale);
+  std::memcpy(block, &half, sizeof half);
+  uint8_t* codes = block + sizeof half;
   if (type == Q8_0) {
     for (size_t i = 0; i < kRunColumns; ++i) {
       const float scaled = values[i] * inverse;
-      run->codes[i] =
-          static_cast<uint8_t>(128 + static_cast<int>(scaled + std::copysign(0.49999997F, scaled)));
+      codes[i] =
+          static_cast<uint8_t>(static_cast<int>(scaled + std::copysign(0.49999997F, scaled)));
     }
   } else {
-    for (size_t i = 0; i < kRunColumns; ++i) {
-      run->codes[i] =
-          static_cast<uint8_t>(std::min(15, static_cast<int>((values[i] * inverse) + 8.5F)));
-    }
+    auto code = [&](size_t i) {
+      return std::min(15, static_cast<int>((values[i] * inverse) + 8.5F));
+    };
+    for (size_t i = 0; i < kRunColumns / 2; ++i)
+      codes[i] = static_cast<uint8_t>(code(i) | (code(i + (kRunColumns / 2)) << 4));
   }
 }
 
@@ -106,19 +118,32 @@ size_t row_bytes(TensorType type, int columns) {
   return columns / format.block_columns * format.block_bytes;
 }
 
-void read_runs(const TensorSource& source, const uint8_t* row, Run* runs) {
-  const Format& format = format_of(source.type);
-  const uint8_t* grid = source.codebook ? source.codebook->grid.data() : nullptr;
-  for (int column = 0; column < source.columns; column += format.block_columns) {
-    Run* to = runs + (column / kRunColumns);
+void quantize_row(const TensorSource& source, const uint8_t* row, uint8_t* to) {
+  const size_t from_bytes = format_of(source.type).block_bytes;
+  const size_t to_bytes = format_of(source.held_as).block_bytes;
+  for (int run = 0; run < source.columns / kRunColumns; ++run, row += from_bytes, to += to_bytes) {
     switch (source.type) {
       case F32: quantize<float>(row, source.held_as, to); break;
       case F16: quantize<Half>(row, source.held_as, to); break;
-      case TensorType::BF16: quantize<formats::BF16>(row, source.held_as, to); break;
-      default: format.read(row, grid, to);
+      default: quantize<formats::BF16>(row, source.held_as, to);
     }
-    row += format.block_bytes;
   }
+}
+
+void read_runs(const TensorSource& source, const uint8_t* row, Run* runs) {
+  std::vector<uint8_t> quantized;
+  if (source.type != source.held_as) {
+    quantized.resize(row_bytes(source.held_as, source.columns));
+    quantize_row(source, row, quantized.data());
+    row = quantized.data();
+  }
+  with_block(source.held_as, [&]<class Block>(Block) {
+    FileBlock<Block> block{{}, row, source.codebook ? source.codebook->grid.data() : nullptr};
+    for (int column = 0; column < source.columns; column += Block::kFormat.block_columns) {
+      for (int run = 0; run < Block::kFormat.runs(); ++run) read_run(block, run, *runs++);
+      block.bytes += Block::kFormat.block_bytes;
+    }
+  });
 }
 
 float scale_of(const Format& format, const Run& run, int part) {

@@ -1,86 +1,138 @@
-// Types with 256 columns to a block, and small integer scales under one factor.
+// Decoders (see block_fields.h) of the types with 256 columns to a block, evenly spaced codes or
+// levels, and small integer scales under one factor.
 #pragma once
 
 #include "formats/block_fields.h"
 
-namespace bellpull::formats {
+namespace bellpull::formats::blocks {
 
-inline void read_q2_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                      Run* __restrict runs) {
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    Run& run = runs[r];
-    std::memcpy(run.factors, block + 80, sizeof run.factors);
-    for (unsigned i = 0; i < 4; ++i) run.scales[i / 2][i % 2] = field<4>(block, (4 * r) + i);
-    for (int i = 0; i < kRunColumns; ++i) run.codes[i] = crumb(block + 16, r, i);
+struct Q2_K : PlainBlock {
+  static constexpr QuantScheme kScheme{
+      .bits = 2, .parts = 2, .scale_type = ScaleType::Byte, .minimum = true};
+  static constexpr Format kFormat{TensorType::Q2_K, "Q2_K", 256, 84, kScheme, 80, 0};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    return crumbs(b, 4, run, q);
   }
-}
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned part, int kind) {
+    return field<4>(b, 0, (4 * run) + (2 * part) + kind);
+  }
+};
 
-inline void read_q3_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                      Run* __restrict runs) {
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    Run& run = runs[r];
-    run.factors[0] = read<Half>(block + 108);
-    for (unsigned part = 0; part < 2; ++part) {
-      const unsigned at = (2 * r) + part;
-      const unsigned low = field<4>(block + 96 + (at % 8), at / 8);
-      run.scales[part][0] = (low | (field<2>(block + 104 + (at % 4), at / 4) << 4U)) - 32;
+struct Q3_K : PlainBlock {
+  static constexpr QuantScheme kScheme{
+      .bits = 3, .zero = 4, .parts = 2, .scale_type = ScaleType::Byte};
+  static constexpr Format kFormat{TensorType::Q3_K, "Q3_K", 256, 110, kScheme, 108, 0};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    return crumbs(b, 8, run, q) | bits_of_bytes(b.word(q), run, 1, 2);
+  }
+  // Four scales are put together at once, which the compiler shares among two runs.
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned part, int /*kind*/) {
+    const unsigned four = run / 2;
+    const auto bytes = bits_of_bytes(b.word(24 + (four % 2)), four / 2 * 4, 4) |
+                       bits_of_bytes(b.word(26), 2 * four, 2, 4);
+    return bits_at(bytes, 8 * ((run % 2 * 2) + part), 8) - 32;
+  }
+};
+
+// Eight 6-bit scales and as many minimums, then the codes.
+struct Q4_K : PlainBlock {
+  static constexpr QuantScheme kScheme{.bits = 4, .scale_type = ScaleType::Byte, .minimum = true};
+  static constexpr Format kFormat{TensorType::Q4_K, "Q4_K", 256, 144, kScheme, 0, 4};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q, int first = 3) {
+    return bits_of_bytes(b.word(first + (run / 2 * 8) + q), run % 2 * 4, 4);
+  }
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned /*part*/, int kind) {
+    const auto first = b.word(kind);
+    const auto bytes =
+        run < 4 ? first : bits_of_bytes(b.word(2), 4 * kind, 4) | bits_of_bytes(first, 6, 2, 4);
+    return bits_at(bytes, run % 4 * 8, 6);
+  }
+};
+
+struct Q5_K : Q4_K {
+  static constexpr QuantScheme kScheme{.bits = 5, .scale_type = ScaleType::Byte, .minimum = true};
+  static constexpr Format kFormat{TensorType::Q5_K, "Q5_K", 256, 176, kScheme, 0, 4};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    return Q4_K::quad(b, run, q, 11) | bits_of_bytes(b.word(3 + q), run, 1, 4);
+  }
+};
+
+struct Q6_K : PlainBlock {
+  static constexpr QuantScheme kScheme{
+      .bits = 6, .zero = 32, .parts = 2, .scale_type = ScaleType::Byte};
+  static constexpr Format kFormat{TensorType::Q6_K, "Q6_K", 256, 210, kScheme, 208, 0};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    const auto low = b.word((run / 4 * 16) + (run % 2 * 8) + q);
+    return bits_of_bytes(low, run % 4 / 2 * 4, 4) | crumbs(b, 32, run, q, 4);
+  }
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned part, int /*kind*/) {
+    return field<8>(b, 48, (2 * run) + part);
+  }
+};
+
+struct IQ4_XS : PlainBlock {
+  static constexpr QuantScheme kScheme{
+      .bits = 4, .zero = 128, .scale_type = ScaleType::Byte, .levels = true};
+  static constexpr Format kFormat{TensorType::IQ4_XS, "IQ4_XS", 256, 136, kScheme, 0, 4};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    return nibbles(b, 1 + (4 * run), q);
+  }
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned /*part*/, int /*kind*/) {
+    return (field<4>(b, 0, run) | (bits_at(b.head(), 16 + (2 * run), 2) << 4)) - 32;
+  }
+};
+
+// The ternary types have only the factor.
+struct TQ2_0 : PlainBlock {
+  static constexpr QuantScheme kScheme{.bits = 2, .zero = 1, .scale_type = ScaleType::Byte};
+  static constexpr Format kFormat{TensorType::TQ2_0, "TQ2_0", 256, 66, kScheme, 64, 0};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    return crumbs(b, 0, run, q);
+  }
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned /*run*/, unsigned /*part*/, int /*kind*/) {
+    return decltype(b.word(0)){} + 1;
+  }
+};
+
+struct TQ1_0 : TQ2_0 {
+  static constexpr Format kFormat{TensorType::TQ1_0, "TQ1_0", 256, 54, kScheme, 52, 0};
+
+  // Five digits of 8 words, five of 4 words, and four of the last.
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    constexpr uint64_t kPowers = 0x511B090301U;  // of 3, a byte each
+    const unsigned at = (8 * run) + q;
+    unsigned word = q;
+    unsigned digit = run;
+    if (at >= 60) {
+      word = 12;
+      digit = at - 60;
+    } else if (at >= 40) {
+      word = 8 + (q % 4);
+      digit = (at - 40) / 4;
     }
-    // The file's codes stand for code - 4.
-    for (int i = 0; i < kRunColumns; ++i) {
-      run.codes[i] =
-          (crumb(block + 32, r, i) | (((block[i] >> r) & 1U) << 2U)) + (kGroup4Split.zero - 4);
-    }
+    return B::ternary_digits(b.word(word), (kPowers >> (8 * digit)) & 0xFFU);
   }
-}
+};
 
-// Q4_K and Q5_K: two factors, then eight 6-bit scales and minimums. `nibbles` has the codes.
-inline void read_k_nibbles(const uint8_t* __restrict block, const uint8_t* __restrict nibbles,
-                           Run* __restrict runs) {
-  const uint8_t* packed = block + 4;
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    Run& run = runs[r];
-    std::memcpy(run.factors, block, sizeof run.factors);
-    for (unsigned kind = 0; kind < 2; ++kind) {
-      const unsigned first = packed[(4 * kind) + (r % 4)];
-      const unsigned low = field<4>(packed + 8 + (r % 4), kind);
-      run.scales[0][kind] = r < 4 ? first & 0x3FU : low | ((first >> 6U) << 4U);
-    }
-    const uint8_t* from = nibbles + (r / 2 * kRunColumns);
-    for (int i = 0; i < kRunColumns; ++i) run.codes[i] = (from[i] >> (4 * (r % 2))) & 0x0FU;
-  }
-}
-
-inline void read_q4_k(const uint8_t* block, const uint8_t* /*grid*/, Run* runs) {
-  read_k_nibbles(block, block + 16, runs);
-}
-
-inline void read_q5_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                      Run* __restrict runs) {
-  read_k_nibbles(block, block + 48, runs);
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    for (int i = 0; i < kRunColumns; ++i) runs[r].codes[i] |= ((block[16 + i] >> r) & 1U) << 4U;
-  }
-}
-
-inline void read_q6_k(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                      Run* __restrict runs) {
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    Run& run = runs[r];
-    run.factors[0] = read<Half>(block + 208);
-    for (unsigned part = 0; part < 2; ++part) run.scales[part][0] = block[192 + (2 * r) + part];
-    const uint8_t* low = block + (r / 4 * 64) + (r % 2 * kRunColumns);
-    for (int i = 0; i < kRunColumns; ++i) {
-      run.codes[i] = ((low[i] >> (r % 4 / 2 * 4)) & 0x0FU) | (crumb(block + 128, r, i) << 4U);
-    }
-  }
-}
-
-inline void read_iq4_xs(const uint8_t* block, const uint8_t* /*grid*/, Run* runs) {
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    runs[r].factors[0] = read<Half>(block);
-    runs[r].scales[0][0] = (field<4>(block + 4, r) | (field<2>(block + 2, r) << 4U)) - 32;
-    read_nibbles(block + 8 + (16 * r), 16, runs[r].codes);
-  }
-}
-
-}  // namespace bellpull::formats
+}  // namespace bellpull::formats::blocks

@@ -40,33 +40,7 @@ struct QuantScheme {
   ScaleType scale_type = ScaleType::Half;
   bool minimum = false;
   bool levels = false;
-
-  bool operator==(const QuantScheme&) const = default;
 };
-
-inline constexpr QuantScheme kCode8{.bits = 8, .zero = 128};
-inline constexpr QuantScheme kCode5{.bits = 5, .zero = 16};
-inline constexpr QuantScheme kCode4{.bits = 4, .zero = 8};
-inline constexpr QuantScheme kCode5Min{.bits = 5, .minimum = true};
-inline constexpr QuantScheme kGroup6Split{
-    .bits = 6, .zero = 32, .parts = 2, .scale_type = ScaleType::Byte};
-inline constexpr QuantScheme kGroup4Split{
-    .bits = 4, .zero = 8, .parts = 2, .scale_type = ScaleType::Byte};
-inline constexpr QuantScheme kGroup5Min{.bits = 5, .scale_type = ScaleType::Byte, .minimum = true};
-inline constexpr QuantScheme kGroup4Min{.bits = 4, .scale_type = ScaleType::Byte, .minimum = true};
-inline constexpr QuantScheme kGroup4SplitMin{
-    .bits = 4, .parts = 2, .scale_type = ScaleType::Byte, .minimum = true};
-inline constexpr QuantScheme kLevel{.bits = 4, .zero = 128, .levels = true};
-inline constexpr QuantScheme kLevelSplit{.bits = 4, .zero = 16, .parts = 2, .levels = true};
-inline constexpr QuantScheme kLevelPower{
-    .bits = 4, .zero = 16, .scale_type = ScaleType::E8M0, .levels = true};
-inline constexpr QuantScheme kGroupLevel{
-    .bits = 4, .zero = 128, .scale_type = ScaleType::Byte, .levels = true};
-inline constexpr QuantScheme kGroupLevelSplit{
-    .bits = 4, .zero = 128, .parts = 2, .scale_type = ScaleType::Byte, .levels = true};
-inline constexpr QuantScheme kQuantSchemes[] = {
-    kCode8,     kCode5,          kCode4, kCode5Min,   kGroup6Split, kGroup4Split, kGroup5Min,
-    kGroup4Min, kGroup4SplitMin, kLevel, kLevelSplit, kLevelPower,  kGroupLevel,  kGroupLevelSplit};
 
 // 32 columns of one row. Only the fields that its scheme uses are set.
 struct Run {

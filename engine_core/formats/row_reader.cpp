@@ -83,7 +83,7 @@ size_t stored_row_bytes(const TensorSource& source) {
 void check_codebook(const Format& format, const Codebook* book) {
   const int zero = format.scheme.zero;
   if (book == nullptr || book->grid.size() != format.grid_bytes ||
-      std::ranges::any_of(book->grid, [](uint8_t code) { return code >= kLevels / 2; }) ||
+      std::ranges::any_of(book->grid, [](uint8_t codes) { return (codes & 0x88U) != 0; }) ||
       std::ranges::any_of(book->levels,
                           [&](int level) { return level < -zero || level >= zero; })) {
     throw std::invalid_argument(std::string("the codebook does not fit ") + format.name);
@@ -123,6 +123,11 @@ void check_readable(const TensorSource& source) {
 void check(const TensorSource& source) {
   check_readable(source);
   row_bytes(source.type, source.columns);
+}
+
+bool has_plain_rows(const TensorSource& source) {
+  return source.type == source.held_as && source.paired_rows == 0 && source.column_step == 1 &&
+         !source.scales_file && !source.packing && !source.inner;
 }
 
 RowReader::RowReader(const TensorSource& source)

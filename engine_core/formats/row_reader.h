@@ -15,6 +15,9 @@ namespace bellpull::formats {
 // Throws unless the source can be read and held as it asks.
 void check(const TensorSource& source);
 
+// Whether the file has each row just as it is held, so that the matrix needs no RowReader.
+bool has_plain_rows(const TensorSource& source);
+
 // Gives a matrix's rows as a GGUF file would hold them, however the source lays them out.
 class RowReader {
  public:

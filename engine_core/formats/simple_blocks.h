@@ -1,94 +1,97 @@
-// Types with one float scale for each block, and no factor over a group of blocks.
+// Decoders (see block_fields.h) of the types whose every scale is a float.
 #pragma once
 
 #include "formats/block_fields.h"
-#include "formats/floats.h"
 
-namespace bellpull::formats {
+namespace bellpull::formats::blocks {
 
-inline void read_q8_0(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                      Run* __restrict run) {
-  run->scales[0][0] = read<uint16_t>(block);
-  for (int i = 0; i < kRunColumns; ++i) run->codes[i] = block[2 + i] ^ 0x80U;
-}
+struct HalfScales {
+  // The file adds its minimum and a QuantScheme subtracts it, so the sign is flipped.
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned /*run*/, unsigned /*part*/, int kind) {
+    return bits_at(b.head() ^ 0x80000000U, 16 * kind, 16);
+  }
+};
 
-inline void read_q4_0(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  run->scales[0][0] = read<uint16_t>(block);
-  read_nibbles(block + 2, 16, run->codes);
-}
+struct Q8_0 : HalfScales {
+  static constexpr Format kFormat{TensorType::Q8_0, "Q8_0", 32, 34, {.bits = 8, .zero = 128}, 0, 2};
 
-// The file adds its minimum and a QuantScheme subtracts it, so the sign is flipped.
-inline void read_scale_and_minimum(const uint8_t* block, Run* run) {
-  run->scales[0][0] = read<uint16_t>(block);
-  run->scales[0][1] = read<uint16_t>(block + 2) ^ 0x8000U;
-}
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned /*run*/, unsigned q) {
+    return b.word(q) ^ 0x80808080U;
+  }
+};
 
-inline void read_q4_1(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  read_scale_and_minimum(block, run);
-  read_nibbles(block + 4, 16, run->codes);
-}
+struct Q4_0 : HalfScales {
+  static constexpr Format kFormat{TensorType::Q4_0, "Q4_0", 32, 18, {.bits = 4, .zero = 8}, 0, 2};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned /*run*/, unsigned q) {
+    return nibbles(b, 0, q);
+  }
+};
+
+struct Q4_1 : Q4_0 {
+  static constexpr QuantScheme kScheme{.bits = 4, .minimum = true};
+  static constexpr Format kFormat{TensorType::Q4_1, "Q4_1", 32, 20, kScheme, 0, 4};
+};
+
+struct IQ4_NL : Q4_0 {
+  static constexpr QuantScheme kScheme{.bits = 4, .zero = 128, .levels = true};
+  static constexpr Format kFormat{TensorType::IQ4_NL, "IQ4_NL", 32, 18, kScheme, 0, 2};
+};
 
 // 32 high bits, then the nibbles.
-inline void read_five_bits(const uint8_t* from, Run* run) {
-  read_nibbles(from + 4, 16, run->codes);
-  for (size_t byte = 0; byte < 4; ++byte) {
-    const uint64_t codes = read<uint64_t>(&run->codes[8 * byte]) | (spread(from[byte]) << 4U);
-    std::memcpy(&run->codes[8 * byte], &codes, sizeof codes);
+struct Q5_0 : HalfScales {
+  static constexpr Format kFormat{TensorType::Q5_0, "Q5_0", 32, 22, {.bits = 5, .zero = 16}, 0, 2};
+
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned /*run*/, unsigned q) {
+    // Byte i keeps bit i of the quad's four, and the sum carries that up to bit 4.
+    const auto own = (B::repeat_byte(b.word(0), q / 2) >> (q % 2 * 4)) & 0x08040201U;
+    return nibbles(b, 1, q) | ((own + 0x080C0E0FU) & 0x10101010U);
   }
-}
+};
 
-inline void read_q5_0(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  run->scales[0][0] = read<uint16_t>(block);
-  read_five_bits(block + 2, run);
-}
+struct Q5_1 : Q5_0 {
+  static constexpr QuantScheme kScheme{.bits = 5, .minimum = true};
+  static constexpr Format kFormat{TensorType::Q5_1, "Q5_1", 32, 24, kScheme, 0, 4};
+};
 
-inline void read_q5_1(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  read_scale_and_minimum(block, run);
-  read_five_bits(block + 4, run);
-}
+struct MXFP4 : Q4_0 {
+  static constexpr QuantScheme kScheme{
+      .bits = 4, .zero = 16, .scale_type = ScaleType::E8M0, .levels = true};
+  static constexpr Format kFormat{TensorType::MXFP4, "MXFP4", 32, 17, kScheme, 0, 1};
 
-// The levels are twice the 4-bit floats, so the scale is halved. The two smallest scales become 0:
-// they would be subnormal, which is slow, and mean weights under 1e-37.
-inline void read_mxfp4(const uint8_t* block, const uint8_t* /*grid*/, Run* run) {
-  run->scales[0][0] = block[0] == 0 ? 0 : block[0] - 1;
-  read_nibbles(block + 1, 16, run->codes);
-}
-
-inline void read_nvfp4(const uint8_t* block, const uint8_t* /*grid*/, Run* runs) {
-  for (size_t part = 0; part < 4; ++part) {
-    // An 8-bit float. Read as a Half it is 2^8 too small, and the levels are doubled.
-    const auto bits = static_cast<uint16_t>(block[part] == 0x7F ? 0 : (block[part] & 0x7FU) << 7U);
-    runs[part / 2].scales[part % 2][0] = to_half(to_float(Half{bits}) * 128).bits;
-    read_nibbles(block + 4 + (8 * part), 8, runs[part / 2].codes + (16 * (part % 2)));
+  // The levels are twice the 4-bit floats, so the scale is halved. The two smallest scales become
+  // 0: they would be subnormal, which is slow, and mean weights under 1e-37.
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned /*run*/, unsigned /*part*/, int /*kind*/) {
+    const auto exponent = b.head() & 0xFFU;
+    return exponent == 0 ? exponent : exponent - 1;
   }
-}
+};
 
-constexpr unsigned kMinusOne = kCode4.zero - 1;
+struct NVFP4 {
+  static constexpr QuantScheme kScheme{.bits = 4, .zero = 16, .parts = 2, .levels = true};
+  static constexpr Format kFormat{TensorType::NVFP4, "NVFP4", 64, 36, kScheme, 0, 4};
 
-inline void read_tq2_0(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                       Run* __restrict runs) {
-  for (unsigned r = 0; r < kGroupRuns; ++r) {
-    runs[r].scales[0][0] = read<uint16_t>(block + 64);
-    for (int i = 0; i < kRunColumns; ++i) runs[r].codes[i] = kMinusOne + crumb(block, r, i);
+  template <class B>
+  BELLPULL_SHARED static auto quad(const B& b, unsigned run, unsigned q) {
+    return bits_of_bytes(b.word((4 * run) + (q / 4 * 2) + (q % 2)), q / 2 % 2 * 4, 4);
   }
-}
-
-// Each byte is a fraction of 256 whose digits in base 3 are the codes.
-inline void read_tq1_0(const uint8_t* __restrict block, const uint8_t* /*grid*/,
-                       Run* __restrict runs) {
-  int column = 0;
-  auto read_digits = [&](const uint8_t* bytes, int count, int digits) {
-    for (unsigned shift = 1; digits > 0; --digits, shift *= 3) {
-      for (int i = 0; i < count; ++i, ++column) {
-        runs[column / kRunColumns].codes[column % kRunColumns] =
-            kMinusOne + ((((bytes[i] * shift) & 0xFFU) * 3) >> 8U);
-      }
+  // An 8-bit float, as a half. It is halved, because the levels are doubled.
+  template <class B>
+  BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned part, int /*kind*/) {
+    const auto byte = bits_at(b.head(), 8 * ((2 * run) + part), 8);
+    const auto bits = byte == 0x7FU ? byte & 0U : byte & 0x7FU;
+    auto half = (bits << 7) + (7U << 10);
+    // Under 8 it is subnormal, and each halving takes one more shift to make it normal.
+    for (unsigned shift = 0; shift < 3; ++shift) {
+      half = bits < (8U >> shift) ? (bits << (8 + shift)) + ((6 - shift) << 10) : half;
     }
-  };
-  read_digits(block, 32, 5);
-  read_digits(block + 32, 16, 5);
-  read_digits(block + 48, 4, 4);
-  for (int r = 0; r < kGroupRuns; ++r) runs[r].scales[0][0] = read<uint16_t>(block + 52);
-}
+    return bits == 0 ? bits : half;
+  }
+};
 
-}  // namespace bellpull::formats
+}  // namespace bellpull::formats::blocks

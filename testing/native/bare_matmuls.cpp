@@ -28,14 +28,20 @@ void make_up(HostRows& rows, int count) {
 BareMatmuls::BareMatmuls(const std::string& instruction_set, int threads)
     : thread_pool_(threads), matmul_(kernels_for(instruction_set), thread_pool_) {}
 
-int BareMatmuls::load(const TensorSource& source) {
-  held_.emplace_back(arena_.take(TiledMatrix::bytes_of(source)), source)
-      .matrix.fill({source}, thread_pool_);
+int BareMatmuls::load(const TensorSource& source, bool in_place) {
+  const size_t bytes = TiledMatrix::bytes_of(source);
+  if (in_place) {
+    held_.emplace_back(source, mapped_.try_emplace(source.file.get(), source.file).first->second);
+  } else {
+    held_.emplace_back(arena_.take(bytes), source)
+        .matrix.fill({source}, matmul_.kernels(), thread_pool_);
+  }
   return static_cast<int>(held_.size()) - 1;
 }
 
 std::vector<float> BareMatmuls::weights(int matrix) const {
   const Loaded& held = held_.at(matrix);
+  if (held.packer) throw std::invalid_argument("the matrix is not held");
   const size_t columns = held.columns;
   std::vector<float> all(held.rows * columns);
   for (int row = 0; row < held.rows; ++row) held.matrix.read_row(row, &all[row * columns]);
@@ -88,6 +94,7 @@ double BareMatmuls::read_memory() {
   std::vector<std::span<const uint8_t>> pieces;
   ptrdiff_t bytes = 0;
   for (const Loaded& held : held_) {
+    if (held.packer) continue;
     const uint8_t* end = held.matrix.strip(held.matrix.strips());
     bytes += end - held.matrix.strip(0);
     for (const uint8_t* at = held.matrix.strip(0); at < end;

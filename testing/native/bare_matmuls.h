@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backends/cpu/matmul.h"
+#include "formats/mapped_file.h"
 
 namespace bellpull::cpu {
 
@@ -18,7 +19,7 @@ class BareMatmuls {
   BareMatmuls(const std::string& instruction_set, int threads);
 
   // Returns the matrix's number.
-  int load(const TensorSource& source);
+  int load(const TensorSource& source, bool in_place);
   [[nodiscard]] std::vector<float> weights(int matrix) const;
   std::vector<float> matmul(int matrix, std::span<const float> in);
 
@@ -33,6 +34,14 @@ class BareMatmuls {
   struct Loaded {
     Loaded(uint8_t* data, const TensorSource& source)
         : matrix(data), rows(source.rows), columns(source.columns) {}
+    Loaded(const TensorSource& source, const formats::MappedFile& file)
+        : linear{source},
+          packer(std::in_place, linear.source, file.data()),
+          matrix(linear, *packer),
+          rows(source.rows),
+          columns(source.columns) {}
+    Linear linear{};
+    std::optional<StripPacker> packer;
     TiledMatrix matrix;
     int rows;
     int columns;
@@ -41,6 +50,7 @@ class BareMatmuls {
   ThreadPool thread_pool_;
   Arena arena_;
   MatmulRunner matmul_;
+  std::map<const formats::File*, formats::MappedFile> mapped_;
   std::deque<Loaded> held_;
   std::map<int, HostRows> inputs_;
   std::map<std::pair<int, ptrdiff_t>, HostRows> outputs_;

@@ -38,7 +38,7 @@ void bind_bare_matmuls(nb::module_& m) {
   using cpu::BareMatmuls;
   nb::class_<BareMatmuls>(m, "BareMatmuls")
       .def(nb::init<const std::string&, int>(), "instruction_set"_a, "threads"_a)
-      .def("load", &BareMatmuls::load, "source"_a, Unlocked())
+      .def("load", &BareMatmuls::load, "source"_a, "in_place"_a = false, Unlocked())
       .def("weights", [](BareMatmuls& self, int matrix) { return to_bytes(self.weights(matrix)); })
       .def("matmul",
            [](BareMatmuls& self, int matrix, const FloatArray& in) {

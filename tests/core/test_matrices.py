@@ -12,10 +12,10 @@ from tests.support.blocks import ALL_TYPES, whole_rows, write_matrix, write_tens
 
 
 class Matrix:
-    def __init__(self, tensor, kernels="portable", held_as=None, paired_rows=0):
+    def __init__(self, tensor, kernels="portable", held_as=None, paired_rows=0, in_place=False):
         self.rows = tensor.shape[0]
         self.core = _testing.BareMatmuls(kernels, 1)
-        self.core.load(core_source(tensor, held_as or tensor.type, paired_rows))
+        self.core.load(core_source(tensor, held_as or tensor.type, paired_rows), in_place)
 
     def weights(self):
         return np.frombuffer(self.core.weights(0), "f4").reshape(self.rows, -1)
@@ -26,7 +26,11 @@ class Matrix:
 
 def assert_holds(tensor, expected):
     assert tensor.shape == expected.shape
-    assert np.array_equal(Matrix(tensor).weights(), expected)
+    for kernels in _core.instruction_sets():
+        assert np.array_equal(Matrix(tensor, kernels).weights(), expected), kernels
+    rows = whole_rows(2, expected.shape[1])
+    in_place, held = (Matrix(tensor, in_place=flag).times(rows) for flag in (True, False))
+    assert in_place.tobytes() == held.tobytes()
     assert np.array_equal(tensor.floats(), expected.ravel())
 
 
@@ -56,6 +60,15 @@ def test_matmuls_are_right_and_a_row_ignores_its_neighbours(tmp_path, kind, colu
         assert np.abs(found - expected).max() < 2e-5 * expected.std(), kernels
         for count in (*range(1, 15), 25):
             assert np.array_equal(matrix.times(rows[-count:]), found[-count:]), (kernels, count)
+        in_place = Matrix(tensor, kernels, in_place=True)
+        for count in (1, 3, 55):
+            assert np.array_equal(in_place.times(rows[-count:]), found[-count:]), (kernels, count)
+
+
+@pytest.mark.parametrize("kind", ALL_TYPES)
+def test_a_type_takes_little_more_memory_than_its_file(tmp_path, kind):
+    tensor, _ = write_matrix(tmp_path / "a", kind, 32, 256)
+    assert _core.held_bytes(_core.TensorType[kind], 32, 256) <= 1.15 * tensor.size
 
 
 @pytest.mark.parametrize("kind", sorted({*ALL_TYPES} - {*FLOAT_TYPES}))

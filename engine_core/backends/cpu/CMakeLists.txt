@@ -1,6 +1,6 @@
 # The kernels, once for each instruction set.
 function(add_kernels set table)
-  add_library(${set} OBJECT kernels/matmul.cpp kernels/table.cpp)
+  add_library(${set} OBJECT kernels/matmul.cpp kernels/pack.cpp kernels/table.cpp)
   target_compile_options(${set} PRIVATE -DBELLPULL_SET=${set} -DBELLPULL_KERNELS=${table} ${ARGN})
   target_link_libraries(${set} PRIVATE settings)
   target_sources(core PRIVATE $<TARGET_OBJECTS:${set}>)

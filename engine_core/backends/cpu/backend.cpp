@@ -24,7 +24,7 @@ class CpuBackend final : public Backend {
 
   std::unique_ptr<Matrix> load(const Linear& linear) override {
     auto matrix = std::make_unique<TiledMatrix>(arena_.take(TiledMatrix::bytes_of(linear.source)));
-    matrix->fill(linear, thread_pool_);
+    matrix->fill(linear, kernels_, thread_pool_);
     for (const auto& low_rank : linear.adapters)
       matrix->add_adapter(*low_rank, adapter_arenas_[low_rank->adapter]);
     return matrix;

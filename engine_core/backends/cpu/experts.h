@@ -15,7 +15,7 @@ class HostExperts final : public ExpertBackend {
   }
   void fill(Matrix& slot, const Linear& linear) const override {
     ThreadPool alone(1);
-    static_cast<TiledMatrix&>(slot).fill(linear, alone);
+    static_cast<TiledMatrix&>(slot).fill(linear, matmul_.kernels(), alone);
   }
   [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
     return TiledMatrix::bytes_of(linear.source);

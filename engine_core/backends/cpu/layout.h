@@ -10,8 +10,11 @@
 //           6 bits: plane q / 4 has the two high bits at bit 2 * (q % 4)
 //
 // A tile's scales follow its codes, as [part][scale, minimum][row]. If they are bytes, their
-// factors lie before every 8 tiles, as [scale, minimum][row]. A codebook's levels, plus the
-// scheme's zero, lie before the whole strip. formats/quant_scheme.h explains these terms.
+// factors lie before every 8 tiles, as [scale, minimum][row]. formats/quant_scheme.h explains these
+// terms. A type with a codebook has a StripHeader before the whole strip.
+//
+// A compact type, which has under 4 bits a weight, keeps the encoding of its file. For every 8
+// tiles it has the factors as floats, and then a plane for each word of the rows' blocks' bodies.
 //
 // The kernels include this file once per instruction set. It has no function that they could
 // share by accident, which might then run on a processor without that set.
@@ -21,7 +24,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "formats/quant_scheme.h"
+#include "formats/blocks.h"
 
 namespace bellpull::cpu {
 
@@ -34,19 +37,27 @@ inline constexpr int kMaxColumns = 1 << 17;
 inline constexpr int kQuads = 8;
 inline constexpr ptrdiff_t kPlaneBytes = 128;
 
+struct StripHeader {
+  uint8_t levels[formats::kLevels];  // plus the scheme's zero
+  const uint32_t* grid;
+};
+inline constexpr ptrdiff_t kStripHeaderBytes = 64;
+
 // S is the type of a scale, and F that of its factor, or void if it has none.
 template <int Bits, class S, class F, int Parts, bool Minimum, bool Levels>
 struct Tiles {
   using Scale = S;
   using Factor = F;
   static constexpr bool kQuantized = true;
+  static constexpr bool kCompact = false;
+  static constexpr bool kGrid = false;
   static constexpr int kBits = Bits;
   static constexpr int kParts = Parts;
   static constexpr bool kMinimum = Minimum;
   static constexpr bool kLevels = Levels;
   static constexpr bool kGrouped = !std::is_void_v<F>;
   static constexpr int kKinds = Minimum ? 2 : 1;
-  static constexpr ptrdiff_t kLevelBytes = Levels ? 64 : 0;
+  static constexpr ptrdiff_t kLevelBytes = Levels ? kStripHeaderBytes : 0;
   static constexpr ptrdiff_t kCodeBytes = Bits * kPlaneBytes;
   static constexpr ptrdiff_t kTileBytes = kCodeBytes + (sizeof(S) * Parts * kKinds * kTile);
   static constexpr int kGroupTiles = kGrouped ? formats::kGroupRuns : 1;
@@ -60,25 +71,35 @@ using StoredScale =
     std::conditional_t<S == formats::ScaleType::Byte, int8_t,
                        std::conditional_t<S == formats::ScaleType::Half, Half, E8M0>>;
 
-// Formats with levels may have a unit, which only a float factor takes in without loss.
-template <formats::QuantScheme C>
-using FactorType = std::conditional_t<C.scale_type != formats::ScaleType::Byte, void,
-                                      std::conditional_t<C.levels, float, Half>>;
-
-template <formats::QuantScheme C>
-struct Quantized
-    : Tiles<C.bits, StoredScale<C.scale_type>, FactorType<C>, C.parts, C.minimum, C.levels> {
-  static constexpr formats::QuantScheme kScheme = C;
+template <class B, class Factor, formats::QuantScheme C = B::kFormat.scheme>
+struct Coded : Tiles<C.bits, StoredScale<C.scale_type>,
+                     std::conditional_t<C.scale_type == formats::ScaleType::Byte, Factor, void>,
+                     C.parts, C.minimum, C.levels> {
+  using Block = B;
+  static constexpr int kSchemeZero = C.zero;
   // The kernels centre 5-bit codes that have no zero, and make up for it in the minimum.
   static constexpr int kZero = C.bits == 5 ? 16 : C.zero;
   // Whether half of a part's products, with the zero taken off, always sum to 16 bits.
   static constexpr bool kSmall = C.zero < 128;
 };
 
+template <class B>
+struct Compact : Coded<B, float> {
+  static constexpr bool kCompact = true;
+  static constexpr bool kGrid = B::kFormat.grid_bytes > 0;
+  static constexpr ptrdiff_t kTileBytes = 0;  // a group's tiles are mixed together
+  static constexpr ptrdiff_t kGroupBytes =
+      Coded<B, float>::kHeaderBytes + (B::kFormat.body_words() * kPlaneBytes);
+};
+
+template <class B>
+using LayoutOf = std::conditional_t<B::kFormat.is_compact(), Compact<B>, Coded<B, Half>>;
+
 template <class T>
 struct Plain {
   using Element = T;
   static constexpr bool kQuantized = false;
+  static constexpr bool kCompact = false;
   static constexpr ptrdiff_t kLevelBytes = 0;
   static constexpr ptrdiff_t kTileBytes = sizeof(T) * kTile * kTile;
   static constexpr int kGroupTiles = 1;
@@ -86,23 +107,27 @@ struct Plain {
   static constexpr ptrdiff_t kGroupBytes = kTileBytes;
 };
 
-// After the floats come the quantized layouts, in the order of formats::kQuantSchemes.
-enum class Layout : uint8_t { F32, F16, BF16, FirstQuantized };
+// Calls `use` with a value of the type's layout. Each caller's lambda makes its own instance.
+template <class Use>
+BELLPULL_SHARED auto with_layout(TensorType type, const Use& use) {
+  if (type == TensorType::F32) return use(Plain<float>{});
+  if (type == TensorType::F16) return use(Plain<Half>{});
+  if (type == TensorType::BF16) return use(Plain<BF16>{});
+  return formats::with_block(type, [&]<class B>(B) { return use(LayoutOf<B>{}); });
+}
 
-// Calls `use` with a value of the layout's type. Each caller's lambda makes its own instance.
-template <size_t Index = 0, class Use>
-auto with_layout(Layout layout, const Use& use) {
-  if constexpr (Index == 0) {
-    if (layout == Layout::F32) return use(Plain<float>{});
-    if (layout == Layout::F16) return use(Plain<Half>{});
-    if (layout == Layout::BF16) return use(Plain<BF16>{});
-  }
-  if constexpr (Index + 1 < std::extent_v<decltype(formats::kQuantSchemes)>) {
-    if (static_cast<size_t>(layout) != static_cast<size_t>(Layout::FirstQuantized) + Index) {
-      return with_layout<Index + 1>(layout, use);
-    }
-  }
-  return use(Quantized<formats::kQuantSchemes[Index]>{});
+struct Tile {
+  const uint8_t* header;  // of its group
+  const uint8_t* codes;
+  unsigned run;  // its number in the group
+};
+
+// `tiles` is where the strip's header ends.
+template <class L>
+BELLPULL_SHARED Tile tile_at(const uint8_t* tiles, size_t index) {
+  const uint8_t* header = tiles + (index / L::kGroupTiles * L::kGroupBytes);
+  const auto run = static_cast<unsigned>(index % L::kGroupTiles);
+  return {header, header + L::kHeaderBytes + (run * L::kTileBytes), run};
 }
 
 }  // namespace bellpull::cpu

@@ -42,9 +42,19 @@ void matmul_with_factor(const Kernels& kernels, const StripMatmul& p, float fact
 
 }  // namespace
 
-void MatmulRunner::run_strip(const StripMatmul& p, const TiledMatrix& weights, int strip,
+void MatmulRunner::run_strip(StripMatmul p, const TiledMatrix& weights, int strip,
                              int first_row) const {
   low_rank_.prefetch(weights, strip);
+  if (const StripPacker* packer = weights.packer()) {
+    // The strip stays in this core's cache, and memory is kept busy through both steps.
+    thread_local Scratch<uint8_t> scratch;
+    uint8_t* packed = scratch.reserve(weights.strip_bytes());
+    packer->pack(kernels_, strip, packed, p.next);
+    p.strip = packed;
+    p.prefetches_half = !packer->is_compact();
+    if (p.prefetches_half && p.next != nullptr) p.next += weights.strip_bytes() / 2;
+  }
+  if (p.next == nullptr) p.next = p.strip;
   if (weights.factor() == 1) {
     kernels_.matmul(p);
   } else {
@@ -77,9 +87,9 @@ int MatmulRunner::operand_for(const TiledMatrix* weights, const MatmulJob& job) 
   if (weights == nullptr || !weights->quantized()) return -1;
   auto index = static_cast<int>(operands_.size());
   for (int old = index - 1; old >= 0 && operands_[old].first == job.first; --old) {
-    if (operands_[old].layout == weights->layout() && operands_[old].rows == job.rows) return old;
+    if (operands_[old].type == weights->type() && operands_[old].rows == job.rows) return old;
   }
-  operands_.push_back({weights->layout(), job.first, job.rows, operand_rows_});
+  operands_.push_back({weights->type(), job.first, job.rows, operand_rows_});
   operand_rows_ += round_up(job.rows, block_rows(job.rows, kernels_.block_rows));
   return index;
 }
@@ -101,10 +111,10 @@ void MatmulRunner::list_uses(int tiles, std::span<const int> picks) {
       const size_t at = operand.first_row + row;
       const size_t within = row % stride;
       uses_.push_back({picks.empty() ? operand.first + row : picks[operand.first + row],
-                       operand.layout, stride, at, ((at - within) * tiles) + within});
+                       operand.type, stride, at, ((at - within) * tiles) + within});
     }
   }
-  auto key = [](const RowUse& use) { return std::pair(use.source, use.layout); };
+  auto key = [](const RowUse& use) { return std::pair(use.source, use.type); };
   if (!picks.empty()) std::ranges::sort(uses_, {}, key);
   first_uses_.clear();
   for (int at = 0; std::cmp_less(at, uses_.size()); ++at) {
@@ -120,7 +130,7 @@ void MatmulRunner::quantize_row(const HostRows& in, int index) const {
   Outliers* outliers = outliers_.data();
   const RowUse& first = uses_[first_uses_[index]];
   ActivationBlock* made = blocks + first.first_block;
-  kernels_.quantize({first.layout, in.row(first.source), tiles, scratch.reserve(in.width()),
+  kernels_.quantize({first.type, in.row(first.source), tiles, scratch.reserve(in.width()),
                      outliers + first.at, made, first.stride});
   for (int other = first_uses_[index] + 1; other < first_uses_[index + 1]; ++other) {
     const RowUse& use = uses_[other];
@@ -153,9 +163,10 @@ StripMatmul MatmulRunner::operands(const HostRows& in, const Panel& panel, bool 
                                    int strip) const {
   const MatmulJob& job = panel.job;
   const TiledMatrix& weights = of_up ? *job.up : *job.weights;
-  StripMatmul p{.layout = weights.layout(),
-                .strip = weights.strip(strip),
+  StripMatmul p{.type = weights.type(),
+                .strip = weights.source_of(strip),
                 .next = nullptr,
+                .prefetches_half = false,
                 .tiles = weights.tiles(),
                 .in = weights.quantized() ? nullptr : in.row(job.first),
                 .outliers = nullptr,
@@ -179,14 +190,14 @@ const MatmulRunner::Panel& MatmulRunner::panel_of(int task) const {
 const uint8_t* MatmulRunner::strip_after(int task, int worker) const {
   if (const int next = thread_pool_.next_task(task, worker); 0 <= next && next < tasks_) {
     const Panel& panel = panel_of(next);
-    return panel.job.weights->strip(next - panel.first_task);
+    return panel.job.weights->source_of(next - panel.first_task);
   }
   // A matmul of one strip is an MoE router's, after which the next matrix is not yet known.
   if (worker > 0 || tasks_ == 1) return nullptr;
   // Matrices lie in the order of their use, so past the very last strip comes the next one's first.
   const MatmulJob& job = panels_.back().job;
   const TiledMatrix& last = job.up == nullptr ? *job.weights : *job.up;
-  return last.strip(last.strips());
+  return last.source_of(last.strips());
 }
 
 void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) const {
@@ -195,7 +206,7 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   const uint8_t* next = strip_after(task, worker);
   StripMatmul p = operands(in, panel, false, strip);
   if (panel.job.up == nullptr) {
-    p.next = next == nullptr ? p.strip : next;
+    p.next = next;
     p.add = add;
     run_strip(p, *panel.job.weights, strip, panel.job.first);
     return;
@@ -207,7 +218,7 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   ups.out = results[1];
   gates.out_stride = ups.out_stride = kTile;
   gates.next = ups.strip;
-  ups.next = next == nullptr ? ups.strip : next;
+  ups.next = next;
   run_strip(gates, *panel.job.weights, strip, panel.job.first);
   run_strip(ups, *panel.job.up, strip, panel.job.first);
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);

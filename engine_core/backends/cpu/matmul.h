@@ -39,6 +39,7 @@ class MatmulRunner {
   MatmulRunner(const Kernels& kernels, ThreadPool& thread_pool)
       : kernels_(kernels), thread_pool_(thread_pool), low_rank_(kernels) {}
 
+  [[nodiscard]] const Kernels& kernels() const { return kernels_; }
   void set_adapters(std::span<const AdaptedRow> rows) { low_rank_.set_rows(rows); }
 
   // With `picks`, the input's row i is row picks[i] of `in`. A row is quantised once, however often
@@ -47,9 +48,9 @@ class MatmulRunner {
            std::span<const int> picks = {});
 
  private:
-  // Some rows of the input, quantised for one layout.
+  // Some rows of the input, quantised for one type.
   struct Operand {
-    Layout layout;
+    TensorType type;
     int first;
     int rows;
     size_t first_row;  // in `blocks_` and `outliers_`
@@ -65,7 +66,7 @@ class MatmulRunner {
   // One place where a quantised row is needed. MoE layers need a row once for each of its experts.
   struct RowUse {
     int source;  // in `in`
-    Layout layout;
+    TensorType type;
     int stride;  // between its ActivationBlocks
     size_t at;   // in `outliers_`
     size_t first_block;
@@ -77,7 +78,7 @@ class MatmulRunner {
   void list_uses(int tiles, std::span<const int> picks);
   void quantize_row(const HostRows& in, int index) const;
   void prepare_rows(const HostRows& in, std::span<const int> picks);
-  void run_strip(const StripMatmul& p, const TiledMatrix& weights, int strip, int first_row) const;
+  void run_strip(StripMatmul p, const TiledMatrix& weights, int strip, int first_row) const;
   [[nodiscard]] StripMatmul operands(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
   [[nodiscard]] const Panel& panel_of(int task) const;
@@ -90,7 +91,7 @@ class MatmulRunner {
   std::vector<Panel> panels_;
   std::vector<Operand> operands_;
   std::vector<RowUse> uses_;
-  std::vector<int> first_uses_;  // where each row and layout begins in `uses_`, and then its end
+  std::vector<int> first_uses_;  // where each row and type begins in `uses_`, and then its end
   std::optional<HostRows> gathered_;
   size_t operand_rows_ = 0;
   int tasks_ = 0;

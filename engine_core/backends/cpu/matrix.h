@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "backends/cpu/layout.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/packer.h"
 #include "model/backend.h"
 #include "runtime/thread_pool.h"
 
@@ -32,14 +32,28 @@ class TiledMatrix final : public Matrix {
 
   // The matrix is empty until `fill`, whose source must need no more bytes than `data` has.
   explicit TiledMatrix(uint8_t* data) : data_(data) {}
-  void fill(const Linear& linear, ThreadPool& thread_pool);
+  // A matrix that is multiplied in place: whoever needs a strip has `packer` make it.
+  TiledMatrix(const Linear& linear, const StripPacker& packer) : packer_(&packer) {
+    describe(linear);
+  }
+  // Takes on all of a matrix but its strips.
+  void describe(const Linear& linear);
+  void fill(const Linear& linear, const Kernels& kernels, ThreadPool& thread_pool);
   void add_adapter(const LowRank& low_rank, Arena& arena);
 
-  [[nodiscard]] Layout layout() const { return layout_; }
+  [[nodiscard]] TensorType type() const { return type_; }
   [[nodiscard]] bool quantized() const { return quantized_; }
   [[nodiscard]] int strips() const { return strips_; }
   [[nodiscard]] int tiles() const { return tiles_; }
-  [[nodiscard]] const uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
+  [[nodiscard]] size_t strip_bytes() const { return strip_bytes_; }
+  // Null unless it is multiplied in place.
+  [[nodiscard]] const StripPacker* packer() const { return packer_; }
+  // In place it has none.
+  [[nodiscard]] uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
+  // The memory that a matmul reads for this strip, or null.
+  [[nodiscard]] const uint8_t* source_of(int index) const {
+    return packer_ == nullptr ? strip(index) : packer_->mapped_rows(index);
+  }
   // Padded to whole tiles, or empty.
   [[nodiscard]] const std::vector<float>& bias() const { return bias_; }
   // The tiles hold the weights without it, because their 16-bit scales would round it.
@@ -48,13 +62,15 @@ class TiledMatrix final : public Matrix {
   void read_row(int row, float* out) const;
 
  private:
-  Layout layout_{};
+  TensorType type_{};
   bool quantized_ = false;
   int strips_ = 0;
   int tiles_ = 0;
   float factor_ = 1;
   size_t strip_bytes_ = 0;
-  uint8_t* data_;
+  uint8_t* data_ = nullptr;
+  const StripPacker* packer_ = nullptr;
+  std::shared_ptr<const Codebook> codebook_;  // the strips point to its grid
   std::vector<float> bias_;
   std::vector<HostLowRank> adapters_;
 };

@@ -32,7 +32,7 @@ struct Outliers {
 
 // One row of floats, made ready for a quantized layout.
 struct Quantization {
-  Layout layout;
+  TensorType type;
   const float* in;
   int tiles;
   float* scratch;  // as long as the row
@@ -41,13 +41,27 @@ struct Quantization {
   ptrdiff_t stride;  // from tile to tile
 };
 
+// Turns 32 rows, as a GGUF file has them, into a strip.
+struct StripPacking {
+  TensorType type;
+  const uint8_t* rows;
+  ptrdiff_t row_stride;
+  int tiles;
+  StripHeader header;
+  uint8_t* strip;
+  // Half as many bytes as the rows have are prefetched from here meanwhile, unless the type is
+  // compact: it is packed in a fraction of the time that its matmul takes.
+  const uint8_t* ahead;
+};
+
 inline constexpr int kMaxStripRows = 264;
 
 // out[row][0..32) = or += strip * in[row]
 struct StripMatmul {
-  Layout layout;
+  TensorType type;
   const uint8_t* strip;
   const uint8_t* next;  // a strip to prefetch meanwhile
+  bool prefetches_half;
   int tiles;
   // For a quantized layout, ActivationBlocks as [block of rows][tile][row]. Else rows of floats.
   const void* in;

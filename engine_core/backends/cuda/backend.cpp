@@ -21,9 +21,9 @@ constexpr size_t kSampledTogether = 64;  // bounds the sampler's scratch rows
 
 class CudaBackend final : public Backend {
  public:
-  CudaBackend(int device, int threads, bool experts_in_host)
+  CudaBackend(int device, int threads, const ExpertOptions& options)
       : loader_(device, threads),
-        experts_(queue_, loader_, experts_in_host),
+        experts_(queue_, loader_, options),
         attention_(queue_, spans_),
         handoffs_(device, queue_) {}
 
@@ -185,9 +185,9 @@ class CudaBackend final : public Backend {
 
 }  // namespace
 
-std::unique_ptr<Backend> make_backend(int device, int threads, bool experts_in_host) {
+std::unique_ptr<Backend> make_backend(int device, int threads, const ExpertOptions& options) {
   check(cudaSetDevice(device));
-  return std::make_unique<CudaBackend>(device, threads, experts_in_host);
+  return std::make_unique<CudaBackend>(device, threads, options);
 }
 
 }  // namespace bellpull::cuda

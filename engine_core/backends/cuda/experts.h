@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/library.h"
 #include "backends/cuda/router.h"
 #include "backends/cuda/weights.h"
 #include "model/expert_backend.h"
@@ -10,8 +11,8 @@ namespace bellpull::cuda {
 
 class DeviceExperts final : public ExpertBackend {
  public:
-  DeviceExperts(Queue& queue, WeightLoader& loader, bool experts_in_host)
-      : queue_(queue), loader_(loader), experts_in_host_(experts_in_host) {}
+  DeviceExperts(Queue& queue, WeightLoader& loader, const ExpertOptions& options)
+      : queue_(queue), loader_(loader), experts_in_host_(options.in_host) {}
 
   std::unique_ptr<Matrix> make_slot(size_t bytes) override { return loader_.make_slot(bytes); }
   void expect_fills(std::span<const ExpertSpec> experts) override {

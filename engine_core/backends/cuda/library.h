@@ -16,17 +16,21 @@ struct Gpu {
   size_t total_bytes;
 };
 
+struct ExpertOptions {
+  bool in_host;
+};
+
 // Its functions throw, with the reason, where CUDA or a GPU cannot be used.
 struct Library {
   std::vector<Gpu> (*gpus)();
   // Once this is called, the process holds some of that GPU's memory.
   size_t (*free_bytes)(int device);
   size_t (*matrix_bytes)(TensorType held_as, int rows, int columns);
-  std::unique_ptr<Backend> (*make_backend)(int device, int threads, bool experts_in_host);
+  std::unique_ptr<Backend> (*make_backend)(int device, int threads, const ExpertOptions& options);
 };
 
 // Library::make_backend. Only the calling thread may use the result. `threads` repack weights.
-std::unique_ptr<Backend> make_backend(int device, int threads, bool experts_in_host);
+std::unique_ptr<Backend> make_backend(int device, int threads, const ExpertOptions& options);
 
 }  // namespace bellpull::cuda
 

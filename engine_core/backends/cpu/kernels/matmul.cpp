@@ -26,15 +26,24 @@ constexpr T least(T a, std::type_identity_t<T> b) {
 template <class L>
 constexpr ptrdiff_t kBytesPerTile = L::kGroupBytes / L::kGroupTiles;
 
+// Layouts that are slow to unpack take `matmul_decode` for a lone row only, which saves much code.
+template <class L>
+constexpr bool is_slow_to_unpack() {
+  if constexpr (L::kQuantized) return L::kCompact || (L::kParts == 2 && L::kLevels);
+  return false;
+}
+
 // Up to this many blocks of rows take `matmul_decode`; for more, `matmul_prefill` was measured to
-// be faster. Floats and 8-bit codes need no unpacking, so they always take `matmul_decode`. Rare
-// schemes, and the portable set, always take `matmul_prefill`, which saves much code.
+// be faster. Floats and 8-bit codes need no unpacking, so they always take `matmul_decode`. The
+// portable set always takes `matmul_prefill`.
 template <class L>
 constexpr int max_decode_blocks() {
   if constexpr (!L::kQuantized || L::kTileBytes > kTile * kTile) {
     return kMaxStripRows;
-  } else if (!kHasFma || (L::kParts == 2 && (L::kLevels || L::kMinimum))) {
+  } else if (!kHasFma) {
     return 0;
+  } else if (is_slow_to_unpack<L>()) {
+    return 1;
   } else if (L::kBits > 4 || L::kParts == 2) {
     return kSumsIn16Bits ? 2 : 3;
   } else if (L::kGrouped) {
@@ -58,7 +67,8 @@ template <class L>
 void matmul_decode(const StripMatmul& p, ptrdiff_t blocks) {
   constexpr ptrdiff_t kBytes = ceil_div(kBytesPerTile<L>, kPasses);
   constexpr int kMaxLines = ceil_div(kBytes, 64);
-  constexpr int kMostRows = L::kQuantized ? kBlockRows : kFloatBlockRows;
+  constexpr int kBlock = L::kQuantized ? kBlockRows : kFloatBlockRows;
+  constexpr int kMostRows = is_slow_to_unpack<L>() ? 1 : kBlock;
   Pass pass{.strip = p.strip,
             .tiles = p.strip + L::kLevelBytes,
             .count = static_cast<size_t>(p.tiles),
@@ -69,7 +79,7 @@ void matmul_decode(const StripMatmul& p, ptrdiff_t blocks) {
             .out_stride = p.out_stride,
             .add = p.add,
             .ahead = p.next,
-            .step = ceil_div(kBytes, blocks)};
+            .step = ceil_div(kBytes, p.prefetches_half ? 2 * blocks : blocks)};
   for (int row = 0; row < p.rows; row += p.block_rows) {
     const int rows = least(p.rows - row, p.block_rows);
     const size_t tile_bytes = L::kQuantized ? sizeof(ActivationBlock) : kTile * sizeof(float);
@@ -77,10 +87,10 @@ void matmul_decode(const StripMatmul& p, ptrdiff_t blocks) {
     pass.out = p.out + (row * p.out_stride);
     with_count<kMostRows>(rows, [&]<int R>(Count<R>) {
       BlockKernel* kernel = matmul_block<L, R, kMaxLines>;
-      if constexpr (2 * R > kMostRows) {
+      if constexpr (2 * R > kBlock) {
         if (blocks > 1) kernel = matmul_block<L, R, ceil_div(kMaxLines, 2)>;
       }
-      if constexpr (R == kMostRows && max_decode_blocks<L>() >= 8) {
+      if constexpr (R == kBlock && max_decode_blocks<L>() >= 8) {
         if (blocks >= 8) kernel = matmul_block<L, R, ceil_div(kMaxLines, 8)>;
       }
       run_passes(kernel, pass);
@@ -93,13 +103,13 @@ void matmul_decode(const StripMatmul& p, ptrdiff_t blocks) {
 struct Packed {
   void (*unpack)(const uint8_t*, size_t, size_t, uint8_t*, const uint8_t*, ptrdiff_t);
   void (*outliers)(const StripMatmul&, const uint8_t*, int, int, int);
-  ptrdiff_t bytes_per_tile;
+  ptrdiff_t bytes_per_tile;  // to prefetch
   int zero;
 };
 
 // For many rows: it unpacks the weights once, into layout O, for all the rows to share.
 template <class O>
-[[gnu::noinline]] void matmul_prefill(const StripMatmul& p, ptrdiff_t blocks, Packed packed) {
+BELLPULL_OUTLINE void matmul_prefill(const StripMatmul& p, ptrdiff_t blocks, Packed packed) {
   alignas(64) uint8_t tiles[kUnpackedTiles * O::kTileBytes];
   alignas(64) float carried[kMaxStripRows * kTile];
   const ptrdiff_t passes = blocks * kPasses;
@@ -143,9 +153,10 @@ template <class L>
 void matmul_strip(const StripMatmul& p) {
   const ptrdiff_t blocks = ceil_div(p.rows, p.block_rows);
   if constexpr (max_decode_blocks<L>() < kMaxStripRows) {
-    if (blocks > max_decode_blocks<L>()) {
-      matmul_prefill<UnpackedOf<L>>(
-          p, blocks, {unpack_tiles<L>, add_outliers<L>, kBytesPerTile<L>, kZeroOf<L>});
+    if ((is_slow_to_unpack<L>() ? p.rows : blocks) > max_decode_blocks<L>()) {
+      const ptrdiff_t ahead = p.prefetches_half ? kBytesPerTile<L> / 2 : kBytesPerTile<L>;
+      matmul_prefill<UnpackedOf<L>>(p, blocks,
+                                    {unpack_tiles<L>, add_outliers<L>, ahead, kZeroOf<L>});
       return;
     }
   }
@@ -155,7 +166,7 @@ void matmul_strip(const StripMatmul& p) {
 }  // namespace
 
 void BELLPULL_SET::quantize(const Quantization& row) {
-  with_layout(row.layout, [&]<class L>(L) {
+  with_layout(row.type, [&]<class L>(L) {
     if constexpr (L::kQuantized) {
       take_outliers<kOutliersOf<L>>(row.in, row.tiles, row.scratch, *row.outliers);
       quantize_row<UnpackedOf<L>>(row.scratch, row.tiles, kZeroOf<L>, row.out, row.stride);
@@ -164,7 +175,7 @@ void BELLPULL_SET::quantize(const Quantization& row) {
 }
 
 void BELLPULL_SET::matmul(const StripMatmul& operands) {
-  with_layout(operands.layout, [&]<class L>(L) { matmul_strip<L>(operands); });
+  with_layout(operands.type, [&]<class L>(L) { matmul_strip<L>(operands); });
 }
 
 }  // namespace bellpull::cpu

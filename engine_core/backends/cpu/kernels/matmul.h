@@ -1,10 +1,11 @@
-// One instruction set's matmul kernels. They are slow to compile, so they have a file of their own.
+// One instruction set's matmul kernels. They are slow to compile, so they have files of their own.
 #pragma once
 
 #include "backends/cpu/strip.h"
 
 namespace bellpull::cpu::BELLPULL_SET {
 
+void pack(const StripPacking& operands);
 void quantize(const Quantization& row);
 void matmul(const StripMatmul& operands);
 

@@ -51,8 +51,9 @@ BELLPULL_INLINE void fetch_ahead(Ahead ahead, int quad) {
 
 // Adds one part of a tile: the columns that share a scale.
 template <class L, int R, int Lines>
-BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words levels, int output,
-                              int part, const ActivationBlock* in, Ahead ahead) {
+BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile,
+                              CodeReader<L> (&codes)[kVectors], int output, int part,
+                              const ActivationBlock* in, Ahead ahead) {
   constexpr int kPartQuads = kQuads / L::kParts;
   Ints sums[R][kVectors];
   BELLPULL_UNROLL
@@ -61,8 +62,8 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, Words le
   for (int step = 0; step < kPartQuads; ++step) {
     const int quad = (part * kPartQuads) + step;
     fetch_ahead<Lines>(ahead, quad);
-    const Words first = codes_of<L>(tile, output, quad, levels);
-    const Words second = codes_of<L>(tile, output + kLanes, quad, levels);
+    const Words first = codes[0].quad(quad, true);
+    const Words second = codes[1].quad(quad, true);
     BELLPULL_UNROLL
     for (int r = 0; r < R; ++r) {
       const Ints activations = splat(load<int32_t>(in[r].codes + (4 * quad)));
@@ -119,7 +120,7 @@ BELLPULL_INLINE void for_vectors(const Use& use) {
 
 // R rows against kOutputs of the strip's rows from `output`.
 template <class L, int R, int Lines>
-[[gnu::noinline]] void matmul_block(const Pass& p, int output) {
+BELLPULL_OUTLINE void matmul_block(const Pass& p, int output) {
   Floats totals[R][kVectors] = {};
   if (p.carried != nullptr) {
     for_vectors<R>([&](int r, int v) {
@@ -136,15 +137,27 @@ template <class L, int R, int Lines>
   const ptrdiff_t stride = p.in_stride;
   const size_t count = p.count;
   if constexpr (L::kQuantized) {
-    const Words levels = levels_of<L>(p.strip);
+    const Levels levels = levels_of<L>(p.strip);
     const auto* in = static_cast<const ActivationBlock*>(p.in);
     const ptrdiff_t each = (step + kStreams<Lines> - 1) / kStreams<Lines>;
     const ptrdiff_t apart = each * static_cast<ptrdiff_t>(count);
-    for (size_t index = 0; index < count; ++index, ahead += each, in += stride) {
-      const Tile tile = tile_at<L>(tiles, index);
-      add_part<L, R, Lines>(totals, tile, levels, output, 0, in, {ahead, apart});
-      if constexpr (L::kParts == 2)
-        add_part<L, R, Lines>(totals, tile, levels, output, 1, in, {ahead, apart});
+    // Where a run's bits lie in a compact block depends on its number, so that is made a constant.
+    // Grids take so many instructions that eight copies would not stay in the processor's cache.
+    constexpr size_t kUnrolled = L::kCompact && !L::kGrid ? L::kGroupTiles : 1;
+    for (size_t group = 0; group < count / kUnrolled; ++group) {
+      BELLPULL_UNROLL
+      for (size_t run = 0; run < kUnrolled; ++run, ahead += each, in += stride) {
+        const Tile tile = kUnrolled == 1 ? tile_at<L>(tiles, group)
+                                         : tile_at<L>(tiles + (group * L::kGroupBytes), run);
+        PointIndices indices[kVectors];
+        store_indices<L>(tile, output, indices[0]);
+        store_indices<L>(tile, output + kLanes, indices[1]);
+        CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[0]},
+                                         {tile, output + kLanes, levels, indices[1]}};
+        add_part<L, R, Lines>(totals, tile, codes, output, 0, in, {ahead, apart});
+        if constexpr (L::kParts == 2)
+          add_part<L, R, Lines>(totals, tile, codes, output, 1, in, {ahead, apart});
+      }
     }
   } else {
     const auto* in = static_cast<const float*>(p.in);
@@ -163,10 +176,10 @@ template <class L, int R, int Lines>
 
 // Adds the outliers (see strip.h) of rows [row, end). `zero` is kZeroOf the weights' own layout.
 template <class L>
-[[gnu::noinline]] void add_outliers(const StripMatmul& p, const uint8_t* strip, int zero, int row,
-                                    int end) {
+BELLPULL_OUTLINE void add_outliers(const StripMatmul& p, const uint8_t* strip, int zero, int row,
+                                   int end) {
   const Ints start = splat(kMagicBits - (zero * kOutlierCode));
-  const Words levels = levels_of<L>(strip);
+  const Levels levels = levels_of<L>(strip);
   const Outliers* all = p.outliers;
   const ptrdiff_t stride = p.out_stride;
   for (float* out = p.out + (row * stride); row < end; ++row, out += stride) {
@@ -177,9 +190,11 @@ template <class L>
       const Outlier& outlier = all[row].each[taken];
       const Tile tile = tile_at<L>(strip + L::kLevelBytes, outlier.tile);
       const int quad = outlier.quad & 7;
+      PointIndices indices[kTileVectors];
+      for (int v = 0; v < kTileVectors; ++v) store_indices<L>(tile, v * kLanes, indices[v]);
       BELLPULL_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
-        const Words codes = codes_of<L>(tile, v * kLanes, quad, levels);
+        const Words codes = CodeReader<L>(tile, v * kLanes, levels, indices[v]).quad(quad, false);
         const Ints sums = dot<L::kSmall>(start, codes, splat(outlier.codes));
         const Terms terms = terms_of<L>(tile, quad * L::kParts / kQuads, v * kLanes);
         totals[v] = fma(unbias(sums, outlier.scale, outlier.bias), terms.scale, totals[v]);

@@ -23,6 +23,13 @@
 #endif
 
 #define BELLPULL_INLINE [[gnu::always_inline]] inline
+// A kernel that is never inlined. GCC 12 may also wrongly find that such a loop has no effect, and
+// drop its call, so its callers are told nothing about it.
+#ifdef __clang__
+#define BELLPULL_OUTLINE [[gnu::noinline]]
+#else
+#define BELLPULL_OUTLINE [[gnu::noipa]]
+#endif
 #define BELLPULL_UNROLL _Pragma("GCC unroll 16")
 
 namespace bellpull::cpu {

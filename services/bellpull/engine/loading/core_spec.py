@@ -9,6 +9,7 @@ from bellpull.engine.loading.devices import Device
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
+from bellpull.engine.loading.weights.packed import PackedTensor
 from bellpull.engine.loading.weights.sources import check_type, core_source
 from bellpull.engine.models.program import Block, Linear, ModelGraph, Source
 from bellpull.errors import SetupError
@@ -39,14 +40,15 @@ class Weights:
         for linear in self.matrices:
             check_type(linear.tensor)
         stored = model.layers[0].matrices[0].tensor
-        if self.quantize and stored.type not in (*FLOAT_TYPES, self.quantize):
+        is_convertible = isinstance(stored, PackedTensor) or stored.type in FLOAT_TYPES
+        if self.quantize and not is_convertible and stored.type != self.quantize:
             raise SetupError(
                 f"{stored.path} is already quantised, as {stored.type}; leave --quantize out, "
                 "or start from F16, BF16 or F32 weights"
             )
 
     def held_as(self, linear: Linear) -> str:
-        if not self.quantize or linear.tensor.type not in FLOAT_TYPES or linear.is_precise:
+        if not self.quantize or not linear.tensor.can_be_quantised or linear.is_precise:
             return linear.tensor.type
         # Four bits in the output head cost far more accuracy than they save time.
         return "Q8_0" if linear.tensor is self._head else self.quantize

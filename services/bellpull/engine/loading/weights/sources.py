@@ -26,6 +26,8 @@ def _codebook(kind: str) -> _core.Codebook | None:
         return None
     reference.init_grid()
     codes = np.searchsorted(reference.grid_map, reference.grid).astype(np.uint8)
+    if (codes := codes.reshape(reference.grid_shape)).shape[1] == 8:
+        codes = codes[:, :4] | codes[:, 4:] << 4
     values = np.resize(reference.grid_map, 8)
     if shift := getattr(reference, "delta", None):
         levels = np.concatenate([values + shift, values - shift]) / shift
