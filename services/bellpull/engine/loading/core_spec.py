@@ -113,9 +113,13 @@ class Weights:
     def _adapters(self, linear: Linear) -> list[_core.LowRank]:
         return self.adapters.for_core(linear, self._has_int8_adapters(linear))
 
+    @property
+    def source(self) -> Source:
+        return Source(self._source, self._adapters)
+
     def core_spec(self) -> _core.ModelSpec:
         model, program = self.model, self.model.program
-        source = Source(self._source, self._adapters)
+        source = self.source
         entry, *layers, exit_ = (
             [make(source) for make in block.steps] for block in model.blocks(0, len(model.layers))
         )
