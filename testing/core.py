@@ -34,9 +34,11 @@ def add_sequence(window, tokens=(), sampling=GREEDY, prompt_length=0, choice=0):
     return sequence
 
 
-def add_span(window, tokens, position, pages, sliding_pages=(), state=-1, adapters=()):
+def add_span(
+    window, tokens, position, pages, sliding_pages=(), state=-1, adapters=(), history=None
+):
     """Rows of a new sequence, whose earlier keys and values are already in these pages."""
-    sequence = add_sequence(window, [0] * position)
+    sequence = add_sequence(window, history or [0] * position)
     window.added[-1].adapters = list(adapters)
     for pool, entries in zip(Pool, (pages, sliding_pages, [state]), strict=True):
         window.edits.append(TableEdit(sequence, pool, 0, list(entries)))
@@ -112,7 +114,8 @@ class Core:
             if beside:
                 beside(window)
             first = len(window.tokens)
-            add_span(window, tokens[start : start + rows], start, pages, pages, state, adapters)
+            own, history = tokens[start : start + rows], list(tokens[:start])
+            add_span(window, own, start, pages, pages, state, adapters, history)
             for row in range(rows):
                 add_output(window, first + row, start + row + 1)
             windows.append(window)
