@@ -1674,7 +1674,27 @@ components:
           - type: number
           items: false
         default: []
+      - type: array
+        items:
+          $ref: '#/components/schemas/Grid'
+        default: []
       minItems: 4
+    Grid:
+      title: Grid
+      description: 'Consecutive tokens that are the patches of an image, for the layers
+        that treat those apart.
+
+
+        They come row by row, in squares of `block` by `block`, each of which is row
+        by row too.'
+      type: array
+      prefixItems:
+      - type: integer
+      - type: integer
+      - type: integer
+      - type: integer
+        default: 1
+      minItems: 3
     TableEdit:
       title: TableEdit
       description: Overwrites a sequence's table from index `first` on. The table
@@ -1749,6 +1769,10 @@ components:
       - type: integer
       - type: integer
       - type: integer
+      - type: integer
+        default: 0
+      - type: integer
+        default: 0
       - type: integer
         default: 0
       minItems: 3
@@ -1841,6 +1865,13 @@ components:
           - $ref: '#/components/schemas/Failure'
           - type: 'null'
           default: null
+        drafts:
+          type: object
+          additionalProperties:
+            type: array
+            items:
+              type: integer
+          default: {}
       required:
       - id
     Logprob:

@@ -148,6 +148,10 @@ NewSequence WindowConverter::read_sequence(nb::handle from, const NewSequence* b
   s.adapters = to_list(field<"adapters">(from), [](nb::handle pair) {
     return AdapterUse{to_int(pair[0]), static_cast<float>(nb::cast<double>(pair[1]))};
   });
+  s.grids = to_list(field<"grids">(from), [](nb::handle g) {
+    return Grid{int_field<"position">(g), int_field<"height">(g), int_field<"width">(g),
+                int_field<"block">(g)};
+  });
   if (const nb::object sampling = field<"sampling">(from); !sampling.is_none()) {
     s.sampling = read_sampling(sampling);
     return s;
@@ -190,8 +194,9 @@ WindowPtr WindowConverter::read_window(nb::handle from) {
     return std::make_shared<HostHandoff>(to_floats(h));
   });
   w->spans = to_list(field<"spans">(from), [](nb::handle s) {
-    return Span{sequence_field(s), int_field<"position">(s), int_field<"rows">(s),
-                int_field<"second_text">(s)};
+    return Span{sequence_field(s),      int_field<"position">(s),
+                int_field<"rows">(s),   int_field<"second_text">(s),
+                int_field<"drafts">(s), int_field<"wanted_drafts">(s)};
   });
   w->outputs = to_list(field<"outputs">(from), [](nb::handle o) {
     return Output{sequence_field(o), int_field<"row">(o), int_field<"position">(o),
@@ -248,8 +253,12 @@ nb::object WindowConverter::write_result(const Window& window) const {
   }
   nb::list handoffs;
   nb::list exported;
+  nb::dict drafts;
   nb::object error = nb::none();
   if (window.error.empty()) {
+    for (const Span& span : window.spans) {
+      if (!span.next_drafts.empty()) drafts[nb::int_(span.sequence)] = span.next_drafts;
+    }
     for (const auto& handoff : window.handoffs) handoffs.append(to_bytes(handoff->floats()));
     for (const Transfer& transfer : window.exports) {
       nb::list parts;
@@ -263,7 +272,7 @@ nb::object WindowConverter::write_result(const Window& window) const {
   }
   return field<"WindowResult">(contract_)(window.id, tokens, logprobs, vectors, timings, nb::list(),
                                           handoffs, exported, seconds(window.mask_wait_ns), lookups,
-                                          to_bytes(window.expert_demand), error);
+                                          to_bytes(window.expert_demand), error, drafts);
 }
 
 }  // namespace bellpull

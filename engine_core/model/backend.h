@@ -42,7 +42,7 @@ class KvCache : public Resource {
   [[nodiscard]] virtual Extents extents(bool sliding, int page) const = 0;
 };
 
-// The states of a stage's Gated DeltaNet layers.
+// The states of a stage's recurrent layers.
 class States : public Resource {
  public:
   virtual void copy(int from, int to) = 0;
@@ -50,7 +50,27 @@ class States : public Resource {
   // Advances each span's state by its rows, one after another. `in` is overwritten.
   virtual void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
                        const RowBuffer& b, RowBuffer& out) = 0;
+  virtual void convolve(const Window& window, int layer, const RowBuffer& in, RowBuffer& out) = 0;
 };
+
+// A matrix for each head.
+class HeadMatrices : public Resource {
+ public:
+  virtual void matmul(const RowBuffer& in, RowBuffer& out) = 0;
+};
+
+// What is null is not given to that layer.
+struct AttentionInputs {
+  RowBuffer& queries;
+  RowBuffer* keys;
+  const RowBuffer* values;
+  RowBuffer* index_queries;
+  const RowBuffer* index_keys;
+};
+
+// Among the columns that `gather` takes.
+inline constexpr int kZeroColumn = -1;
+inline constexpr int kKeptColumn = -2;
 
 struct MatmulTarget {
   const Matrix& weights;
@@ -65,11 +85,13 @@ class Backend : public Resource {
  public:
   virtual std::unique_ptr<Matrix> load(const Linear& linear) = 0;
   virtual ExpertBackend& experts() = 0;
+  // The matrices have this shape, and must outlive the result.
+  virtual std::unique_ptr<HeadMatrices> join_heads(std::span<const Matrix* const> heads, int rows,
+                                                   int columns) = 0;
   virtual std::unique_ptr<RowBuffer> make_rows(int width) = 0;
   virtual std::unique_ptr<KvCache> make_cache(std::span<const KvShape> layers,
                                               const Pools& pools) = 0;
-  virtual std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
-                                              int count) = 0;
+  virtual std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) = 0;
 
   virtual void upload(std::span<const float> from, RowBuffer& to) = 0;
   // Overwrites some of the rows that `to` has.
@@ -93,9 +115,16 @@ class Backend : public Resource {
                      RowBuffer& out) = 0;
   virtual void select(const RowBuffer& in, std::span<const int> rows, RowBuffer& out) = 0;
   virtual void slice(const RowBuffer& in, int first, int size, int period, RowBuffer& out) = 0;
-  // In the next three, `out` may be an input. `norm` is rms_norm, or with a bias layer_norm.
+  // `columns` is one row, of whole numbers.
+  virtual void gather(const RowBuffer& in, const RowBuffer& columns, RowBuffer& out) = 0;
+  virtual void mean_of_streams(const RowBuffer& in, RowBuffer& out) = 0;
+  virtual void spread_to_streams(const RowBuffer& in, const RowBuffer& weights, float scale,
+                                 RowBuffer& out, bool add) = 0;
+  virtual void match_streams(const RowBuffer& a, const RowBuffer& b, RowBuffer& out) = 0;
+  // In the next four, `out` may be an input. `norm` is rms_norm, or with a bias layer_norm.
+  virtual void clamp(const RowBuffer& in, float least, float most, RowBuffer& out) = 0;
   virtual void scale_add(const RowBuffer& in, float kept, float added, RowBuffer& out) = 0;
-  virtual void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias,
+  virtual void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, int run,
                     float epsilon, RowBuffer& out, bool add) = 0;
   virtual void activate(const RowBuffer& gate, const RowBuffer* up, const Gating& gating,
                         RowBuffer& out) = 0;
@@ -104,8 +133,8 @@ class Backend : public Resource {
                             const Gating& gating, RowBuffer& out) = 0;
   // Applies RoPE to queries and keys in place, stores keys and values if there are any, and then
   // attends over the cache alone. `spec` lives as long as the back end is used.
-  virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec, RowBuffer& queries,
-                      RowBuffer* keys, const RowBuffer* values, RowBuffer& out) = 0;
+  virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec,
+                      const AttentionInputs& in, RowBuffer& out) = 0;
   // Sets each output's token and log-probabilities, from its `logits_row`.
   virtual void sample(const RowBuffer& logits, std::span<Output> outputs) = 0;
 

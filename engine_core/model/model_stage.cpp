@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <limits>
 #include <numeric>
-#include <set>
 #include <utility>
 
 #include "model/masks.h"
@@ -22,7 +21,7 @@ bool has(const Steps& steps) {
                              [](const AnyStep& s) { return std::holds_alternative<Step>(s); });
 }
 
-bool has_state(const Steps& steps) { return has<step::GatedDeltaNet>(steps); }
+bool has_state(const Steps& steps) { return std::ranges::any_of(steps, is_recurrent); }
 
 WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
   int inputs = std::numeric_limits<int>::max();
@@ -34,21 +33,24 @@ WindowLimits limits_of(const ModelSpec& spec, const Pools& pools) {
   int sliding_window = 0;
   for (const KvShape& kv : spec.caches)
     sliding_window = std::max(sliding_window, kv.sliding_window);
-  const bool is_recurrent =
+  const bool has_states =
       has_state(spec.entry) || has_state(spec.exit) || std::ranges::any_of(spec.layers, has_state);
-  require(!is_recurrent || pools.states > 0, "a model with recurrent layers needs states");
-  require(!spec.is_encoder || (sliding_window == 0 && !is_recurrent),
+  require(!has_states || pools.states > 0, "a model with recurrent layers needs states");
+  require(!spec.is_encoder || (sliding_window == 0 && !has_states),
           "an encoder has neither sliding windows nor states");
   require(!has<step::Pool>(spec.entry) && std::ranges::none_of(spec.layers, has<step::Pool>) &&
               (spec.returns_rows || !has<step::Pool>(spec.exit)),
           "only an exit that returns its rows can pool them");
+  require(!has<step::NGramEmbed>(spec.entry) && !has<step::NGramEmbed>(spec.exit),
+          "only a layer can embed n-grams");
   return {
-      {pools.pages, sliding_window > 0 ? pools.sliding_pages : 0, is_recurrent ? pools.states : 0},
+      {pools.pages, sliding_window > 0 ? pools.sliding_pages : 0, has_states ? pools.states : 0},
       inputs,
       spec.widths.at(spec.output),
       sliding_window,
       spec.returns_rows,
-      spec.is_encoder};
+      spec.is_encoder,
+      std::ranges::any_of(spec.layers, has<step::NGramEmbed>)};
 }
 
 std::vector<int> output_rows(const Window& window) {
@@ -77,13 +79,6 @@ std::vector<AdaptedRow> adapted(const Window& window, std::span<const int> rows 
   return all;
 }
 
-void run_all(const CompiledProgram::Ops& ops, Window& window) {
-  for (const CompiledProgram::Op& op : ops) {
-    op.run(window);
-    Progress::note();
-  }
-}
-
 }  // namespace
 
 ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, int first, int end,
@@ -95,7 +90,8 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
       is_last_(end == std::ssize(spec.layers)),
       pools_(has<step::Pool>(spec.exit)),
       carried_(spec.carried),
-      output_(spec.output) {
+      output_(spec.output),
+      tail_(*backend_, program_) {
   require(0 <= first && first < end && end <= std::ssize(spec.layers), "a stage has no layers");
   require(0 < carried_ && carried_ <= std::ssize(spec.widths), "no register is carried");
   for (int index = 0; index < carried_; ++index) carried_widths_.push_back(spec.widths[index]);
@@ -108,25 +104,16 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
   for (int index = first; index < end; ++index)
     program_.compile(spec.layers[index], carried_, body_);
   if (is_last_) {
-    program_.compile(spec.exit, 1, exit_);
+    program_.compile(spec.exit, 1, exit_, CompiledProgram::Part::Exit);
     require(program_.is_written(output_), "the exit leaves its output empty");
-    if (!spec.returns_rows) split_off_tail(spec);
+    if (spec.draft && !spec.returns_rows) {
+      draft_.emplace(*backend_, program_, spec, *spec.draft, kLogitRows);
+    } else if (!spec.returns_rows) {
+      tail_.split_off(body_);
+    }
   }
   program_.allocate(pools, expert_slots);
   backend_->synchronize();
-}
-
-void ModelStage::split_off_tail(const ModelSpec& spec) {
-  std::set<int> live;  // the registers that the tail reads before it writes them
-  while (!body_.empty() && !body_.back().needs_every_row) {
-    const CompiledProgram::Op& op = *tail_.insert(tail_.begin(), std::move(body_.back()));
-    body_.pop_back();
-    for (const int index : op.writes) live.erase(index);
-    live.insert(op.reads.begin(), op.reads.end());
-  }
-  live.insert(0);  // the residual stream, which the exit reads
-  for (const int index : live)
-    tail_inputs_.emplace_back(index, backend_->make_rows(spec.widths[index]));
 }
 
 void ModelStage::receive(Window& window) {
@@ -162,6 +149,7 @@ void ModelStage::run(Window& window) {
     backend_->finish(window.timings.back());
     return;
   }
+  program_.read_ahead(window);
   backend_->begin(window);
   backend_->set_adapters(adapted(window));
   run_all(body_, window);
@@ -170,7 +158,9 @@ void ModelStage::run(Window& window) {
       window.handoffs.push_back(backend_->send(*program_.rows(index)));
     }
   } else if (!limits_.returns_rows) {
+    if (draft_) draft_->keep_rows(window);
     if (!window.outputs.empty()) sample(window);
+    if (draft_) draft_->run(window);
   } else if (!pools_ || !window.outputs.empty()) {
     run_all(exit_, window);
     window.returned_rows = backend_->download(*program_.rows(output_));
@@ -181,16 +171,13 @@ void ModelStage::run(Window& window) {
 void ModelStage::sample(Window& window) {
   const std::vector<int> rows = output_rows(window);
   if (std::ssize(rows) < window.rows()) {
-    for (auto& [index, gathered] : tail_inputs_) {
-      backend_->select(*program_.rows(index), rows, *gathered);
-      std::swap(program_.rows(index), gathered);
-    }
+    tail_.select(rows);
     backend_->set_adapters(adapted(window, rows));
   }
-  run_all(tail_, window);
+  tail_.run(window);
 
   const bool in_batches = rows.size() > kLogitRows;
-  std::unique_ptr<RowBuffer>& all = tail_inputs_[0].second;
+  std::unique_ptr<RowBuffer>& all = program_.spare(0);
   if (in_batches) std::swap(program_.rows(0), all);
   auto next = window.outputs.begin();
   for (size_t start = 0; start < rows.size(); start += kLogitRows) {

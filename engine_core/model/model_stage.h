@@ -1,12 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <span>
-#include <utility>
 #include <vector>
 
 #include "model/backend.h"
-#include "model/program.h"
+#include "model/draft_layer.h"
+#include "model/tail.h"
 #include "runtime/stage.h"
 
 namespace bellpull {
@@ -24,7 +25,6 @@ class ModelStage final : public Stage {
   [[nodiscard]] int64_t cpu_ns() const override { return backend_->cpu_ns(); }
 
  private:
-  void split_off_tail(const ModelSpec& spec);
   void transfer(Window& window);
   void sample(Window& window);
   void sample_batch(Window& window, std::span<Output> outputs);
@@ -37,11 +37,9 @@ class ModelStage final : public Stage {
   int carried_;
   std::vector<size_t> carried_widths_;
   int output_;
-  // The tail is what follows the last op that needs every row, such as the last MLP. Only rows that
-  // have outputs pass through it, and then through the exit.
-  CompiledProgram::Ops body_, tail_, exit_;
-  // The registers that the tail reads, each with a second buffer to gather those rows into.
-  std::vector<std::pair<int, std::unique_ptr<RowBuffer>>> tail_inputs_;
+  CompiledProgram::Ops body_, exit_;
+  Tail tail_;
+  std::optional<DraftLayer> draft_;
 };
 
 }  // namespace bellpull

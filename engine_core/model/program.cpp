@@ -10,11 +10,6 @@
 namespace bellpull {
 namespace {
 
-constexpr int kUnit = 16;  // of every size that a kernel steps through
-constexpr const char* kMisfit = "the model's shapes do not fit together";
-
-bool is_head_size(int size) { return size > 0 && size % kUnit == 0 && size <= kMaxHeadSize; }
-
 bool is_finite(float value) { return std::isfinite(value); }
 
 void check_shape(const Linear& linear, int rows, int columns) {
@@ -49,15 +44,18 @@ auto key_of(const TensorSource& s) { return std::tuple(s.file.get(), s.offset, s
 CompiledProgram::CompiledProgram(Backend& backend, const ModelSpec& spec, OnLoaded on_loaded)
     : backend_(backend),
       on_loaded_(std::move(on_loaded)),
+      context_(spec.context),
       widths_(spec.widths),
       all_caches_(spec.caches) {
   for (const int width : widths_) {
     require(width > 0, kMisfit);
     registers_.push_back(backend.make_rows(width));
+    spares_.push_back(backend.make_rows(width));
   }
 }
 
-void CompiledProgram::compile(const Steps& steps, int given, Ops& into) {
+void CompiledProgram::compile(const Steps& steps, int given, Ops& into, Part part) {
+  part_ = part;
   written_.clear();
   for (int index = 0; index < given; ++index) written_.insert(index);
   for (const AnyStep& step : steps) {
@@ -71,8 +69,12 @@ void CompiledProgram::allocate(const Pools& pools, int expert_slots) {
   if (!moe_specs_.empty()) {
     moe_ = std::make_unique<MoELayers>(backend_, moe_specs_, expert_slots, on_loaded_);
   }
+  if (!draft_moe_specs_.empty()) {
+    const int slots = expert_slots == 0 ? 0 : draft_moe_specs_[0].used;
+    draft_moe_ = std::make_unique<MoELayers>(backend_, draft_moe_specs_, slots, on_loaded_);
+  }
   cache_ = backend_.make_cache(caches_, pools);
-  if (!delta_nets_.empty()) states_ = backend_.make_states(delta_nets_, pools.states);
+  if (!recurrent_.empty()) states_ = backend_.make_states(recurrent_, pools.states);
 }
 
 void CompiledProgram::copy(std::span<const Copy> copies) {
@@ -88,6 +90,10 @@ void CompiledProgram::copy(std::span<const Copy> copies) {
 Extents CompiledProgram::extents(Pool pool, int entry) const {
   if (pool != Pool::kStates) return cache_->extents(pool == Pool::kSlidingPages, entry);
   return states_ ? states_->extents(entry) : Extents{};
+}
+
+void CompiledProgram::read_ahead(const Window& window) {
+  for (NGramTable& table : ngram_tables_) table.read_ahead(window);
 }
 
 void CompiledProgram::finish(Window& window) {
@@ -114,6 +120,7 @@ const Matrix* CompiledProgram::matrix(const Linear& linear, int rows, int column
   std::unique_ptr<Matrix> loaded = backend_.load(linear);
   const Matrix* result = loaded.get();
   weights_.push_back(std::move(loaded));
+  if (part_ != Part::Body && !linear.bias) tables_[key_of(linear.source)] = result;
   on_loaded_(linear.source);
   return result;
 }
@@ -165,13 +172,16 @@ CompiledProgram::Function CompiledProgram::make(const step::InputEmbeddings& s) 
 CompiledProgram::Function CompiledProgram::make(const step::Norm& s) {
   const int width = reads(s.in);
   const auto size = static_cast<int>(s.weight.size());
-  require(size > 0 && size % kUnit == 0, "widths and head sizes must be multiples of 16");
-  require(width % size == 0 && writes(s.out, s.add) == width &&
+  const int run = s.run == 0 ? size : s.run;
+  require(size > 0 && run > 0 && run % kSizeUnit == 0,
+          "widths and head sizes must be multiples of 16");
+  require(width % size == 0 && size % run == 0 && writes(s.out, s.add) == width &&
               (s.bias.empty() || s.bias.size() == s.weight.size()),
           kMisfit);
-  return [this, in = s.in, weight = constant(s.weight), bias = constant(s.bias),
-          epsilon = s.epsilon, out = s.out,
-          add = s.add](Window&) { backend_.norm(at(in), *weight, bias, epsilon, at(out), add); };
+  return [this, in = s.in, weight = constant(s.weight), bias = constant(s.bias), run,
+          epsilon = s.epsilon, out = s.out, add = s.add](Window&) {
+    backend_.norm(at(in), *weight, bias, run, epsilon, at(out), add);
+  };
 }
 
 CompiledProgram::Function CompiledProgram::make(const step::Matmul& s) {
@@ -243,55 +253,77 @@ CompiledProgram::Function CompiledProgram::make(const step::Pool& s) {
   };
 }
 
-CompiledProgram::Function CompiledProgram::make(const step::Attend& s) {
-  op_->needs_every_row = true;
-  const KvShape& kv = all_caches_.at(s.cache);
-  const AttentionSpec& a = s.spec;
-  require(is_head_size(kv.head_size), "the head size must be a multiple of 16, and 512 at most");
-  require(a.heads > 0 && kv.kv_heads > 0 && a.heads % kv.kv_heads == 0 && kv.sliding_window >= 0 &&
-              std::ssize(a.rope_frequencies) * 2 <= kv.head_size &&
-              (a.sinks.empty() || std::ssize(a.sinks) == a.heads),
-          "a layer's heads do not fit together");
-  const int width = a.heads * kv.head_size;
-  require(writes(s.queries, true) == width && writes(s.out) == width && s.out != s.queries,
-          kMisfit);
-  if (s.keys == kNoRegister) {
-    require(s.values == kNoRegister && cache_layers_.contains(s.cache),
-            "a layer is in another stage than the keys and values that it reads");
-  } else {
-    const int keys = kv.kv_heads * kv.head_size;
-    require(writes(s.keys, true) == keys && reads(s.values) == keys && s.keys != s.values, kMisfit);
-    if (cache_layers_.emplace(s.cache, caches_.size()).second) caches_.push_back(kv);
+CompiledProgram::Function CompiledProgram::make(const step::HeadMatmul& s) {
+  const auto count = static_cast<int>(s.weights.size());
+  const int inputs = reads(s.in);
+  const int outputs = writes(s.out);
+  require(count > 0 && inputs % count == 0 && outputs % count == 0 && s.in != s.out, kMisfit);
+  std::vector<const Matrix*> matrices;
+  for (const Linear& head : s.weights) {
+    require(head.adapters.empty(), "one head's matrix cannot have an adapter");
+    matrices.push_back(matrix(head, outputs / count, inputs / count));
   }
-  return [this, s, layer = cache_layers_[s.cache]](Window&) {
-    backend_.attend(*cache_, layer, s.spec, at(s.queries), maybe(s.keys), maybe(s.values),
-                    at(s.out));
+  std::unique_ptr<HeadMatrices> joined =
+      backend_.join_heads(matrices, outputs / count, inputs / count);
+  HeadMatrices* heads = joined.get();
+  weights_.push_back(std::move(joined));
+  return [this, heads, in = s.in, out = s.out](Window&) { heads->matmul(at(in), at(out)); };
+}
+
+CompiledProgram::Function CompiledProgram::make(const step::Gather& s) {
+  require(writes(s.out) == std::ssize(s.columns) && !s.ins.empty(), kMisfit);
+  std::vector<std::pair<int, const RowBuffer*>> parts;  // each input, and what is taken from it
+  int first = 0;
+  for (const int in : s.ins) {
+    const int end = first + reads(in);
+    require(in != s.out && end < 1 << 24, kMisfit);
+    std::vector<float> own;
+    for (const int column : s.columns) {
+      const int otherwise = parts.empty() ? kZeroColumn : kKeptColumn;
+      own.push_back(
+          static_cast<float>(first <= column && column < end ? column - first : otherwise));
+    }
+    parts.emplace_back(in, constant(own));
+    first = end;
+  }
+  require(std::ranges::min(s.columns) >= kZeroColumn && std::ranges::max(s.columns) < first,
+          kMisfit);
+  return [this, parts, out = s.out](Window&) {
+    for (const auto& [in, columns] : parts) backend_.gather(at(in), *columns, at(out));
   };
 }
 
-CompiledProgram::Function CompiledProgram::make(const step::GatedDeltaNet& s) {
-  op_->needs_every_row = true;
-  const GatedDeltaNetSpec& r = s.spec;
-  require(
-      is_head_size(r.key_size) && is_head_size(r.value_size) && 1 < r.taps && r.taps <= kMaxTaps,
-      "a recurrent layer's heads or its convolution have a size that is not supported");
-  require(r.key_heads > 0 && r.value_heads % r.key_heads == 0 &&
-              writes(s.in, true) == r.channels() && reads(s.a) == r.value_heads &&
-              reads(s.b) == r.value_heads && writes(s.out) == r.value_heads * r.value_size &&
-              std::ssize(r.convolution) == int64_t{r.taps} * r.channels() &&
-              std::ssize(r.decay) == r.value_heads && std::ssize(r.decay_bias) == r.value_heads,
+CompiledProgram::Function CompiledProgram::make(const step::Clamp& s) {
+  require(reads(s.in) == writes(s.out), kMisfit);
+  return [this, s](Window&) { backend_.clamp(at(s.in), s.least, s.most, at(s.out)); };
+}
+
+CompiledProgram::Function CompiledProgram::make(const step::MeanOfStreams& s) {
+  require(reads(s.in) % writes(s.out) == 0 && s.in != s.out, kMisfit);
+  return [this, s](Window&) { backend_.mean_of_streams(at(s.in), at(s.out)); };
+}
+
+CompiledProgram::Function CompiledProgram::make(const step::SpreadToStreams& s) {
+  require(int64_t{reads(s.in)} * reads(s.weights) == writes(s.out, s.add) && s.in != s.out &&
+              s.weights != s.out,
           kMisfit);
-  delta_nets_.push_back(r);
-  return [this, layer = static_cast<int>(delta_nets_.size()) - 1, in = s.in, a = s.a, b = s.b,
-          out = s.out](Window& window) {
-    states_->advance(window, layer, at(in), at(a), at(b), at(out));
+  return [this, s](Window&) {
+    backend_.spread_to_streams(at(s.in), at(s.weights), s.scale, at(s.out), s.add);
   };
+}
+
+CompiledProgram::Function CompiledProgram::make(const step::MatchStreams& s) {
+  const int width = reads(s.a);
+  require(reads(s.b) == width && width % (writes(s.out) * kSizeUnit) == 0, kMisfit);
+  return [this, s](Window&) { backend_.match_streams(at(s.a), at(s.b), at(s.out)); };
 }
 
 CompiledProgram::Function CompiledProgram::make(const step::MoE& s) {
-  op_->needs_every_row = true;  // so that lookups always number rows x layers x experts used
-  const MoESpec& m = moe_specs_.emplace_back(s.spec);
-  const MoESpec& first = moe_specs_[0];
+  const bool is_counted = part_ != Part::Draft;
+  op_->needs_every_row = is_counted;  // so that lookups always number rows x layers x experts used
+  std::vector<MoESpec>& specs = is_counted ? moe_specs_ : draft_moe_specs_;
+  const MoESpec& m = specs.emplace_back(s.spec);
+  const MoESpec& first = specs[0];
   const int width = reads(s.in);
   require(reads(s.logits) == std::ssize(m.experts) && 0 < m.used &&
               m.used <= std::ssize(m.experts) &&
@@ -316,9 +348,9 @@ CompiledProgram::Function CompiledProgram::make(const step::MoE& s) {
     require(std::ranges::all_of(expert, [](const Linear& part) { return part.adapters.empty(); }),
             "an expert cannot have an adapter");
   }
-  return [this, layer = static_cast<int>(moe_specs_.size()) - 1, in = s.in, logits = s.logits,
-          out = s.out, add = s.add](Window& window) {
-    moe_->run(layer, at(in), at(logits), at(out), add, window);
+  return [this, &moe = is_counted ? moe_ : draft_moe_, layer = static_cast<int>(specs.size()) - 1,
+          in = s.in, logits = s.logits, out = s.out, add = s.add](Window& window) {
+    moe->run(layer, at(in), at(logits), at(out), add, window);
   };
 }
 

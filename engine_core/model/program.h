@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <memory>
 #include <set>
@@ -10,12 +11,17 @@
 
 #include "model/backend.h"
 #include "model/moe.h"
+#include "model/ngram_table.h"
 
 namespace bellpull {
+
+inline constexpr int kSizeUnit = 16;  // of every size that a kernel steps through
+inline constexpr const char* kMisfit = "the model's shapes do not fit together";
 
 // Turns steps into calls of a back end, and owns their weights, registers and memory.
 //
 // The kernels trust the shapes, so they are checked here whatever the caller has checked.
+// sequence_steps.cpp has the steps that look back along a sequence.
 class CompiledProgram {
  public:
   using Function = std::function<void(Window&)>;
@@ -28,15 +34,21 @@ class CompiledProgram {
 
   CompiledProgram(Backend& backend, const ModelSpec& spec, OnLoaded on_loaded);
 
+  // What some steps are a part of. The draft layer shares an exit's matrices, and its experts are
+  // apart from those of the model, whose lookups are counted.
+  enum class Part : uint8_t { Body, Exit, Draft };
   // Loads the steps' weights. The first `given` registers count as written before the first step.
-  void compile(const Steps& steps, int given, Ops& into);
+  void compile(const Steps& steps, int given, Ops& into, Part part = Part::Body);
   // Call once, after the last steps are compiled.
   void allocate(const Pools& pools, int expert_slots);
 
   void copy(std::span<const Copy> copies);
   [[nodiscard]] Extents extents(Pool pool, int entry) const;
+  void read_ahead(const Window& window);
   void finish(Window& window);
   [[nodiscard]] std::unique_ptr<RowBuffer>& rows(int index) { return registers_[index]; }
+  // A second buffer of the same width, to select rows into.
+  [[nodiscard]] std::unique_ptr<RowBuffer>& spare(int index) { return spares_[index]; }
   [[nodiscard]] bool is_written(int index) const { return written_.contains(index); }
 
  private:
@@ -53,6 +65,15 @@ class CompiledProgram {
   Function make(const step::Attend& s);
   Function make(const step::GatedDeltaNet& s);
   Function make(const step::MoE& s);
+  Function make(const step::HeadMatmul& s);
+  Function make(const step::Gather& s);
+  Function make(const step::Clamp& s);
+  Function make(const step::MeanOfStreams& s);
+  Function make(const step::SpreadToStreams& s);
+  Function make(const step::MatchStreams& s);
+  Function make(const step::NGramEmbed& s);
+  Function make(const step::CausalConv& s);
+  void check_indexer(const step::Attend& s);
 
   // These note a register's use by the step being compiled, and return its width.
   int reads(int index);
@@ -64,23 +85,27 @@ class CompiledProgram {
 
   Backend& backend_;
   OnLoaded on_loaded_;
+  int context_;
   std::vector<int> widths_;
   std::vector<KvShape> all_caches_;
-  std::vector<std::unique_ptr<RowBuffer>> registers_;
+  std::vector<std::unique_ptr<RowBuffer>> registers_, spares_;
   std::vector<std::unique_ptr<Resource>> weights_;
-  // The embedding tables by their place in a file, so that a tied output head is loaded only once.
+  // Embedding tables, and the matrices after the layers, by their place in a file. So a tied or
+  // shared one is loaded only once.
   std::map<std::tuple<const formats::File*, int64_t, int, int>, const Matrix*> tables_;
 
   Op* op_ = nullptr;  // being compiled
+  Part part_ = Part::Body;
   std::set<int> written_;
   std::map<int, int> cache_layers_;  // from an index in `all_caches_` to one in `caches_`
   std::vector<KvShape> caches_;
-  std::vector<GatedDeltaNetSpec> delta_nets_;
-  std::vector<MoESpec> moe_specs_;
+  std::vector<RecurrentSpec> recurrent_;
+  std::vector<MoESpec> moe_specs_, draft_moe_specs_;
+  std::list<NGramTable> ngram_tables_;
 
   std::unique_ptr<KvCache> cache_;
   std::unique_ptr<States> states_;
-  std::unique_ptr<MoELayers> moe_;
+  std::unique_ptr<MoELayers> moe_, draft_moe_;
 };
 
 }  // namespace bellpull

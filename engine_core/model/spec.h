@@ -11,6 +11,7 @@
 
 #include "model/gating.h"
 #include "model/low_rank.h"
+#include "model/sizes.h"
 #include "model/tensor.h"
 
 namespace bellpull {
@@ -37,6 +38,25 @@ struct KvShape {
   int kv_heads = 0;
   int head_size = 0;
   int sliding_window = 0;  // if not 0, a row sees only this many positions
+  // If not 0, no values are stored. A position's value is this many last dimensions of its key.
+  int latent = 0;
+  // If not 0, those of an Indexer: the size of its keys, and how many positions share one.
+  int index_size = 0;
+  int index_group = 0;
+
+  [[nodiscard]] int value_size() const { return latent > 0 ? latent : head_size; }
+  bool operator==(const KvShape&) const = default;
+};
+
+// Chooses the positions that a row attends to. Each whole group of positions has a key: the mean of
+// theirs, after rms_norm and the RoPE of its first position. A group's score is the sum over the
+// heads of relu(query . key). A row sees the groups that score best, the earlier among equals, and
+// the group that is not yet whole.
+struct Indexer {
+  int heads = 0;
+  int groups = 0;  // how many are chosen
+  std::vector<float> key_norm;
+  float epsilon = 0;
 };
 
 struct AttentionSpec {
@@ -47,6 +67,16 @@ struct AttentionSpec {
   float rope_scale = 1;        // multiplies the dimensions that rotate
   std::vector<float> sinks{};  // attention sinks: by head, the score of a valueless position
   bool causal = true;          // if not, a row sees all of its span
+  // Multimodal RoPE: for each frequency, its axis in positions.h. If empty, grids do not matter.
+  std::vector<int> rope_axes{};
+  bool sees_whole_grids = false;  // whether a row of a grid sees that grid's later rows too
+  // Queries are multiplied by 1 + query_growth * log(1 + floor(position / growth_period)).
+  float query_growth = 0;
+  int growth_period = 1;
+  // LongRoPE: the frequencies for a ModelSpec::context of up to `short_context`.
+  std::vector<float> short_frequencies{};
+  int short_context = 0;
+  std::optional<Indexer> indexer{};
 };
 
 // Gated DeltaNet. A row holds the key heads' queries, their keys, and then the values.
@@ -69,6 +99,48 @@ struct GatedDeltaNetSpec {
   [[nodiscard]] int channels() const {
     return (2 * key_heads * key_size) + (value_heads * value_size);
   }
+
+  // A state does not move on by drafts. It keeps their inputs, and the next span first applies the
+  // right ones. So it has: the convolution's last input rows, each value head's matrix, the
+  // position that those have reached, and each draft's channels, a and b.
+  [[nodiscard]] int64_t matrices_at() const { return int64_t{taps - 1} * channels(); }
+  [[nodiscard]] int64_t position_at() const {
+    return matrices_at() + (int64_t{value_heads} * key_size * value_size);
+  }
+  [[nodiscard]] int64_t drafts_at() const { return position_at() + 16; }
+  [[nodiscard]] int draft_floats() const { return round_up(channels() + (2 * value_heads), 16); }
+  [[nodiscard]] int64_t state_floats() const {
+    return drafts_at() + (int64_t{kMaxStateDrafts} * draft_floats());
+  }
+};
+
+// out += silu(each channel convolved over its last `taps` rows, which lie `dilation` apart)
+struct CausalConvSpec {
+  int channels = 0;
+  int taps = 0;
+  int dilation = 0;
+  std::vector<float> weights;  // [tap][channel], the oldest row's first
+
+  // Its state is a ring of the last input rows, by position, with room for drafts to be wrong.
+  [[nodiscard]] int ring_rows() const { return ((taps - 1) * dilation) + kMaxStateDrafts; }
+  [[nodiscard]] int64_t state_floats() const { return int64_t{ring_rows()} * channels; }
+};
+
+using RecurrentSpec = std::variant<GatedDeltaNetSpec, CausalConvSpec>;
+
+inline int64_t state_floats(const RecurrentSpec& spec) {
+  return std::visit([](const auto& layer) { return layer.state_floats(); }, spec);
+}
+
+// Embeddings of the n-grams that end at a row, for n from 2 to the number of multipliers, each with
+// an equal share of the heads. A hash is the xor of token * multiplier, from the row's own token
+// back. From the first `end_token` before the row, or the sequence's start, all count as that
+// token. A head's embedding is row offset + hash % size of the table.
+struct NGramSpec {
+  std::vector<TensorSource> shards;
+  std::vector<uint64_t> multipliers;
+  std::vector<int64_t> offsets, sizes;  // by head
+  int end_token = 0;
 };
 
 // out = down * activation(gate * in, up * in)
@@ -119,13 +191,14 @@ struct InputEmbeddings {
   int out;
 };
 
-// rms_norm, or with a bias layer_norm, of each run of weight.size() columns on its own.
+// rms_norm, or with a bias layer_norm, of each run of columns on its own. The weights repeat.
 struct Norm {
   int in;
   std::vector<float> weight, bias;
   float epsilon;
   int out;
   bool add;
+  int run = 0;  // 0 for weight.size()
 };
 
 // outs[i] = in * weights[i], or += with `add`.
@@ -134,6 +207,13 @@ struct Matmul {
   std::vector<Linear> weights;
   std::vector<int> outs;
   bool add;
+};
+
+// Each head of `in` times a matrix of its own.
+struct HeadMatmul {
+  int in;
+  std::vector<Linear> weights;
+  int out;
 };
 
 // out = activation(in * gate, in * up)
@@ -156,6 +236,46 @@ struct Activate {
 struct Slice {
   int in;
   int first, size, period;
+  int out;
+};
+
+// Column i of `out` is column columns[i] of the inputs side by side, or 0 where that is -1.
+struct Gather {
+  std::vector<int> ins;
+  std::vector<int> columns;
+  int out;
+};
+
+struct Clamp {
+  int in;
+  float least, most;
+  int out;
+};
+
+// The next three are for hyper-connections, in which a row has several residual streams.
+
+struct MeanOfStreams {
+  int in;
+  int out;
+};
+
+// Stream s of `out` = scale * weights[s] * in, or += with `add`.
+struct SpreadToStreams {
+  int in, weights;
+  float scale;
+  int out;
+  bool add;
+};
+
+// With x = stream s of `a` . that of `b` / sqrt(their width), out[s] = sign(x) sqrt(max(|x|,
+// 1e-6)).
+struct MatchStreams {
+  int a, b;
+  int out;
+};
+
+struct NGramEmbed {
+  NGramSpec spec;
   int out;
 };
 
@@ -185,6 +305,14 @@ struct Attend {
   int cache;  // in ModelSpec::caches
   int queries, keys, values;
   int out;
+  int index_queries = kNoRegister;
+  int index_keys = kNoRegister;
+};
+
+struct CausalConv {
+  CausalConvSpec spec;
+  int in;
+  int out;
 };
 
 struct GatedDeltaNet {
@@ -206,8 +334,25 @@ struct MoE {
 using AnyStep =
     std::variant<step::Embed, step::InputEmbeddings, step::Norm, step::Matmul, step::GatedMatmul,
                  step::Activate, step::Slice, step::ScaleAdd, step::Reshape, step::Pool,
-                 step::Attend, step::GatedDeltaNet, step::MoE>;
+                 step::Attend, step::GatedDeltaNet, step::MoE, step::HeadMatmul, step::Gather,
+                 step::Clamp, step::MeanOfStreams, step::SpreadToStreams, step::MatchStreams,
+                 step::NGramEmbed, step::CausalConv>;
 using Steps = std::vector<AnyStep>;
+
+inline bool is_recurrent(const AnyStep& s) {
+  return std::holds_alternative<step::GatedDeltaNet>(s) ||
+         std::holds_alternative<step::CausalConv>(s);
+}
+
+// Multi-token prediction (MTP): a layer that guesses the token after the next one. Each part works
+// on register 0.
+struct DraftSpec {
+  Steps entry;  // takes what the model's last layer left
+  Steps layer;  // its window's tokens are those that follow the rows
+  Steps
+      exit;  // leaves logits in `output`, and in register 0 what `layer` takes for a further guess
+  int output = 0;
+};
 
 struct ModelSpec {
   std::vector<int> widths;  // of the registers
@@ -220,6 +365,8 @@ struct ModelSpec {
   bool returns_rows = false;  // whether the output is returned whole, or is logits to sample from
   // An encoder's span is a whole input, whose keys and values are not needed after the window.
   bool is_encoder = false;
+  std::optional<DraftSpec> draft{};
+  int context = 0;  // no sequence is longer; 0 if that is not known
 };
 
 }  // namespace bellpull

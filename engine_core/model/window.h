@@ -13,6 +13,7 @@
 
 #include "model/handoff.h"
 #include "model/low_rank.h"
+#include "model/positions.h"
 #include "model/sampling.h"
 #include "model/sizes.h"
 
@@ -36,6 +37,7 @@ struct NewSequence {
   std::shared_ptr<const Sampling> sampling;
   int choice = 0;
   std::vector<AdapterUse> adapters{};
+  std::vector<Grid> grids{};
   std::shared_ptr<MaskInbox> masks{};  // set by the pipeline, if the sequence has a grammar
 };
 
@@ -72,14 +74,19 @@ struct Span {
   int position = 0;
   int rows = 0;
   int second_text = 0;
+  int drafts = 0;
+  int wanted_drafts = 0;
 
   // Each stage's SequenceTable sets these, for as long as the window is at that stage.
   int first_row = 0;
   std::span<const int> pages{}, sliding_pages{};  // from position 0
   int state = -1;  // the span advances it, from nothing if the span is at position 0
   std::span<const AdapterUse> adapters{};
+  std::span<const Grid> grids{};
+  std::span<const int> history{};  // the sequence's tokens, on the stages that need them
 
   Lookups lookups{};
+  std::vector<int> next_drafts{};
 };
 
 struct Output {

@@ -20,11 +20,22 @@ bool all_within(std::span<const int> values, int first, int end) {
   return std::ranges::all_of(values, [&](int value) { return first <= value && value < end; });
 }
 
+bool are_in_order(std::span<const Grid> grids) {
+  int64_t end = 0;
+  for (const auto [position, height, width, block] : grids) {
+    if (position < end || height <= 0 || width <= 0 || block <= 0) return false;
+    if (height % block != 0 || width % block != 0) return false;
+    end = position + (int64_t{height} * width);
+  }
+  return end <= kMaxPositions;
+}
+
 }  // namespace
 
 SequenceTable::SequenceTable(const WindowLimits& limits, bool is_last_stage)
     : limits_(limits),
       is_last_stage_(is_last_stage),
+      keeps_histories_(limits.reads_history || (is_last_stage && !limits.returns_rows)),
       scratch_pages_(limits.is_encoder ? size_of(Pool::kPages) : 0) {
   std::iota(scratch_pages_.begin(), scratch_pages_.end(), 0);
 }
@@ -45,8 +56,16 @@ void SequenceTable::apply_changes(Window& window) {
   for (NewSequence& added : window.added) {
     const auto [entry, is_new] = sequences_.try_emplace(added.id);
     if (!is_new) window.error = "the window adds a sequence that is already there";
-    if (is_new) entry->second.adapters = added.adapters;
-    if (is_new && is_last_stage_) entry->second.given = std::move(added);
+    if (!is_new) continue;
+    Sequence& sequence = entry->second;
+    sequence.adapters = added.adapters;
+    if (are_in_order(added.grids)) {
+      sequence.grids = added.grids;
+    } else {
+      window.error = "a sequence's grids overlap, or are not whole blocks";
+    }
+    if (keeps_histories_ && !is_last_stage_) sequence.given.tokens = added.tokens;
+    if (is_last_stage_) sequence.given = std::move(added);
   }
   for (const TableEdit& edit : window.edits) {
     try {
@@ -90,7 +109,12 @@ void SequenceTable::bind(Window& window) {
   for (Span& span : window.spans) {
     require(0 < span.rows && span.rows <= window.rows() - rows, "a span is outside the window");
     span.first_row = std::exchange(rows, rows + span.rows);
-    span.adapters = find(span.sequence).adapters;
+    const Sequence& sequence = find(span.sequence);
+    span.adapters = sequence.adapters;
+    span.grids = sequence.grids;
+    require(0 <= span.drafts && span.drafts < span.rows && span.wanted_drafts >= 0 &&
+                (size_of(Pool::kStates) == 0 || span.drafts <= kMaxStateDrafts),
+            "a span has too many drafts");
     if (limits_.is_encoder) {
       bind_scratch_pages(span, unused_pages);
     } else {
@@ -102,11 +126,12 @@ void SequenceTable::bind(Window& window) {
   }
   require(rows == window.rows(), "a row belongs to no span");
   require(all_within(window.tokens, 0, limits_.input_vocabulary), kUnknownToken);
-  if (!is_last_stage_) return;
-  for (const Span& span : window.spans) {
-    if (!limits_.returns_rows) record_tokens(span, window);
+  if (keeps_histories_) {
+    for (const Span& span : window.spans) record_tokens(span, window);
+    // Afterwards, since two spans may belong to one sequence.
+    for (Span& span : window.spans) span.history = find(span.sequence).given.tokens;
   }
-  bind_outputs(window);
+  if (is_last_stage_) bind_outputs(window);
 }
 
 void SequenceTable::bind_scratch_pages(Span& span, std::span<const int>& unused) {
@@ -124,7 +149,7 @@ void SequenceTable::bind_tables(Span& span) {
           "a span's position is out of range");
   const int end = (span.position + span.rows + kPageTokens - 1) / kPageTokens;
   require(end <= sequence.pages_before_gap, "a span has too few pages");
-  span.pages = pages;
+  span.pages = std::span(pages).first(sequence.pages_before_gap);
   span.sliding_pages = sliding_pages;
   span.state = states.empty() ? -1 : states[0];
   if (limits_.sliding_window == 0) return;

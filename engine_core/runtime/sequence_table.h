@@ -37,8 +37,9 @@ class SequenceTable {
     std::array<std::vector<int>, kPools> tables;
     int pages_before_gap = 0;  // the index of the first -1 among its pages, or their count
     std::vector<AdapterUse> adapters;
+    std::vector<Grid> grids;
     PendingSample latest;  // on the first stage
-    NewSequence given;     // on the last stage; its `tokens` grow into the history
+    NewSequence given;     // if the stage keeps histories; its `tokens` grow into one
   };
 
   Sequence& find(SequenceId id);
@@ -52,6 +53,7 @@ class SequenceTable {
 
   WindowLimits limits_;
   bool is_last_stage_;
+  bool keeps_histories_;
   std::vector<int> scratch_pages_;  // of an encoder: all of the pool, which every window uses anew
   std::unordered_map<SequenceId, Sequence> sequences_;
 };

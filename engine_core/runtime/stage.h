@@ -15,6 +15,7 @@ struct WindowLimits {
   int sliding_window = 0;     // the widest of any layer
   bool returns_rows = false;  // these two are as in ModelSpec
   bool is_encoder = false;
+  bool reads_history = false;  // whether a layer needs the tokens before its rows
 };
 
 // The work of one stage. It is made, used and destroyed on that stage's own thread.

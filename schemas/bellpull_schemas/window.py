@@ -27,6 +27,18 @@ class Pool(IntEnum):
     STATES = 2  # one entry: the state of the recurrent layers
 
 
+class Grid(Struct, array_like=True, gc=False):
+    """Consecutive tokens that are the patches of an image, for the layers that treat those apart.
+
+    They come row by row, in squares of `block` by `block`, each of which is row by row too.
+    """
+
+    position: int
+    height: int
+    width: int
+    block: int = 1
+
+
 class NewSequence(Struct, array_like=True):
     """A sequence that this window and later ones may name. Its tables start empty."""
 
@@ -38,6 +50,7 @@ class NewSequence(Struct, array_like=True):
     sampling: Sampling | None
     choice: int = 0  # which of its request's `n` replies it is; a part of the seed
     adapters: list[tuple[int, float]] = []  # the number of each, and its scale
+    grids: list[Grid] = []  # in the order of their positions
 
 
 class TableEdit(Struct, array_like=True):
@@ -82,6 +95,10 @@ class Span(Struct, array_like=True, gc=False):
     position: int  # of its first row
     rows: int
     second_text: int = 0  # in a pair of texts, the position at which the second begins
+    drafts: int = 0  # so many last rows are guesses, and the next span may begin at any of them
+    # Asks a model's own draft layer for guesses at what follows the token that is sampled last. It
+    # writes in the pages of that many positions after the span.
+    wanted_drafts: int = 0
 
 
 class Output(Struct, array_like=True, gc=False):
@@ -180,6 +197,7 @@ class WindowResult(Struct, omit_defaults=True):
     lookups: list[Lookups] = []  # by span, for a model with experts
     expert_demand: bytes = b""  # int16 [layer][expert]; see Demand in the core's expert_policy.h
     error: Failure | None = None
+    drafts: dict[int, list[int]] = {}  # by sequence; at most its span's `wanted_drafts`
 
     @property
     def submitted(self) -> float:

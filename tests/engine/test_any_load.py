@@ -6,6 +6,7 @@ from itertools import product
 
 import pytest
 
+from bellpull._core import MAX_STATE_DRAFTS
 from bellpull.engine.config import SchedulerConfig
 from bellpull_schemas.messages import Tile
 from tests.support.rig import TILE_TOKENS, Rig
@@ -20,7 +21,8 @@ class Load:
     def __init__(self, seed, window, recurrent):
         self.rng = rng = random.Random(seed)
         config = SchedulerConfig(*rng.choice(LAYOUTS), window_tokens=rng.choice([1, 7, 16, 64]))
-        drafter = self if not recurrent and rng.random() < 0.5 else None
+        drafter = self if rng.random() < 0.5 else None
+        self.most_drafts = MAX_STATE_DRAFTS if recurrent else 20
         self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, drafter)
         self.rig.is_late = self.is_late
         window_s = rng.choice([0.001, 1.0])  # quick windows are planned ahead
@@ -33,6 +35,12 @@ class Load:
     def forget(self, sequence):
         pass
 
+    def wanted_drafts(self, sequences, rows):
+        return {s: self.rng.choice([1, 20]) for s in sequences if self.rng.random() < 0.3}
+
+    def take_drafts(self, batch, result):
+        pass
+
     def expects_drafts(self, sequences):
         return self.rng.random() < 0.3
 
@@ -42,7 +50,7 @@ class Load:
         drafts = {}
         for s in sequences:
             truth = self.expected[s][len(self.rig.reported[s]) :] + [1] * 20
-            guesses = truth[: reserve(s, self.rng.choice([0, 1, 3, 20]))]
+            guesses = truth[: reserve(s, self.rng.choice([0, 1, 3, self.most_drafts]))]
             drafts[s] = tuple(token if self.rng.random() < 0.9 else 7 for token in guesses)
         return drafts
 
@@ -126,6 +134,4 @@ def test_every_sequence_gets_its_solo_tokens_under_any_load(request, window, rec
     seen = Counter()
     for seed in range(first, max(end, first + 20)):
         seen += Load(seed, window, recurrent).run()
-    assert set(seen) == {"preempted", "cached", "late", "ahead"} | (
-        set() if recurrent else {"accepted"}
-    )
+    assert set(seen) == {"preempted", "cached", "late", "ahead", "accepted"}

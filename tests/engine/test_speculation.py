@@ -105,13 +105,17 @@ class Stranger(ToyModel):
         return super().sample(*arguments) + 1
 
 
-def timed(draft, clients=1, tokens=400, prompt=40, n=1, **engine):
+def timed(draft, clients=1, tokens=400, prompt=40, n=1, layer_steps=0.0, **engine):
     """Simulated seconds, and the records. The draft model costs a fifth of the served one."""
 
     async def main():
         world = World()
         world.allocator()
-        speculation = draft and Speculation(8, toy_draft(draft()))
+        speculation = (
+            Speculation(8, draft and toy_draft(draft()), layer_steps)
+            if draft or layer_steps
+            else None
+        )
         engine.setdefault("config", SchedulerConfig(32))
         world.engine(speculation=speculation, **engine)
         caller, loop = Caller.within(world), asyncio.get_running_loop()
@@ -135,6 +139,14 @@ def test_a_draft_model_that_is_right_doubles_the_speed(config):
 def test_a_draft_model_that_is_wrong_costs_under_three_percent(clients, prompt):
     load = {"clients": clients, "prompt": prompt}
     assert timed(None, **load)[0] > 0.97 * timed(Stranger, **load)[0]
+
+
+@pytest.mark.parametrize("config", [SchedulerConfig(1), SchedulerConfig(2, 2, 2)], ids=str)
+def test_a_draft_layer_that_is_right_doubles_a_recurrent_models_speed(config):
+    engine = {"config": config, "layers": (0, True)}
+    seconds, (record,) = timed(None, layer_steps=0.1, **engine)
+    assert timed(None, **engine)[0] > 2 * seconds
+    assert record.accepted == record.drafted
 
 
 def test_nothing_is_drafted_under_load():

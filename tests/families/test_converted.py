@@ -5,11 +5,10 @@ import subprocess
 
 import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
 
 from bellpull.engine.loading.weights.gguf import read_gguf
 from testing.core import Core, relative_error
+from tests.support.draft_layers import add_draft_layer
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
 from tests.support.published import quantise_as_modelopt, write_gemma4_unified
@@ -33,16 +32,6 @@ runpy.run_path(script, run_name="__main__")
 """
 
 
-def add_draft_layer(folder):
-    """Qwen3.5 is published with one, which the converter puts after the others."""
-    weights = load_file(folder / "model.safetensors")
-    last = {n.replace("model.layers.3.", "mtp.layers.0."): w.clone() for n, w in weights.items()}
-    weights |= {name: w for name, w in last.items() if name.startswith("mtp.")}
-    save_file(weights | {"mtp.norm.weight": torch.ones(128)}, folder / "model.safetensors")
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"mtp_num_hidden_layers": 1}))
-
-
 def converted(peers, folder, *flags):
     path = folder.with_suffix(".gguf")
     tokenizer = json.loads((folder / "tokenizer.json").read_text())
@@ -62,8 +51,8 @@ def converted(peers, folder, *flags):
 def test_a_converted_file_agrees(peers, tmp_path, name, flags):
     folder = write_family(tmp_path / "model", name, **NOT_STORED.get(name, {}))
     expected = reference_logits(reference(folder), TOKENS)
-    if name.startswith("qwen3_5"):
-        add_draft_layer(folder)
+    if name.startswith(("qwen3_5", "qwen3_next")):  # they are published with one
+        add_draft_layer(folder, name)
     assert (
         relative_error(Core(converted(peers, folder, *flags)).logits(TOKENS), expected) < TOLERANCE
     )
@@ -84,7 +73,7 @@ def test_a_file_converted_from_nvfp4_agrees(peers, tmp_path, name):
     source = write_family(tmp_path / "source", name, **changes)
     folder = quantise_as_modelopt(source, tmp_path / "model")
     if name == "qwen3_5":
-        add_draft_layer(folder)
+        add_draft_layer(folder, name)
     path = converted(peers, folder)
     assert read_gguf(path).tensors["blk.3.attn_q.weight"].type == "NVFP4"
     expected = reference_logits(reference(source), TOKENS)

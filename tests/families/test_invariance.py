@@ -13,7 +13,7 @@ from tests.support.families import WINDOW
 
 TOKENS = np.random.default_rng(2).integers(2, 259, 600).tolist()  # into a second segment
 PAGES = list(range(38))
-NAMES = ["gemma4", "gpt_oss", "qwen3_5"]
+NAMES = ["gemma4", "gpt_oss", "qwen3_5", "qwen4", "deepseek"]
 
 
 @pytest.mark.parametrize("cache_type", ["f16", "q8_0"])
@@ -29,9 +29,9 @@ def test_chunks_neighbours_threads_and_stages_change_nothing(family, name, kerne
     assert np.array_equal(core.logits(TOKENS, chunks, beside=beside), expected)
 
 
-def last_row(core, start, pages, sliding_pages, state=0, copies=()):
+def last_row(core, start, pages, sliding_pages, state=0, copies=(), history=None):
     window = new_window(keep_logits=True, copies=list(copies))
-    add_span(window, TOKENS[start:], start, pages, sliding_pages, state)
+    add_span(window, TOKENS[start:], start, pages, sliding_pages, state, history=history)
     add_output(window, len(TOKENS) - start - 1, len(TOKENS))
     (window,) = core.run(window)
     return window.error.message if window.error else np.frombuffer(window.vectors[0], np.float32)
@@ -45,9 +45,9 @@ def test_copies_stand_in_and_pages_out_of_sight_are_not_needed(family, name):
     first_seen = (start + 1 - WINDOW) // 16
     sliding = [-1] * first_seen + [page + 200 for page in PAGES[first_seen:]]
     copies = [Copy(Pool.SLIDING_PAGES, page, page + 200) for page in PAGES[first_seen:]]
-    if name == "qwen3_5":
-        copies = [Copy(Pool.STATES, 0, 5)]
-    found = last_row(core, start, PAGES, sliding, 5, copies)
+    if not core.model.sliding_window:
+        copies = [Copy(Pool.STATES, 0, 5)] * core.model.is_recurrent
+    found = last_row(core, start, PAGES, sliding, 5, copies, TOKENS[:start])
     assert np.array_equal(found, expected)
 
 

@@ -13,7 +13,7 @@ from bellpull.engine import models
 from bellpull.errors import SetupError
 from testing.core import Core, relative_error
 from testing.processes import ROOT
-from tests.support.families import FAMILIES, FULL, SLIDING, TOKENS, TOLERANCE, write_family
+from tests.support.families import FAMILIES, FULL, NULL, SLIDING, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
 
 
@@ -41,6 +41,7 @@ def tensors(part, value):
     return {part: value}
 
 
+DENSE = {"first_k_dense_replace": 4}  # where a rounding would tip a choice of experts
 TRAPS = {
     "Llama 3's RoPE": ("llama3", rope(rope_type="default")),
     "a sliding window in every layer": ("mistral", setting(sliding_window=None)),
@@ -60,6 +61,28 @@ TRAPS = {
     "the decay's bias": ("qwen3_5", tensors("dt_bias", 0)),
     "the share that is written": ("qwen3_5", tensors("in_proj_b", 0)),
     "the shared expert's gate": ("qwen3_5_moe", tensors("shared_expert_gate", 0)),
+    "joined b and a": ("qwen3_next", tensors("in_proj_ba", 0)),
+    "the streams' gates": ("qwen4", tensors("input_mix_weight_up", 0)),
+    "what each stream is given": ("qwen4", tensors("block_inject_weight", 0)),
+    "a norm for each stream": ("qwen4", tensors("hc_norm", 0)),
+    "the sigmoid after DeltaNet": ("qwen4", setting(output_gate_type="silu")),
+    "the indexer": ("qwen4", setting(indexer_budget=256)),
+    "the indexer's groups": ("qwen4", setting(indexer_compress_ratio=2)),
+    "the norm of a group's key": ("qwen4", tensors("k_layernorm", 0)),
+    "n-grams": ("qwen4", tensors("ngram_embedding.shard_3", 0)),
+    "the end of a text cuts n-grams": ("qwen4", setting(eos_token_id=1)),
+    "the n-grams' gates": ("qwen4", tensors("ple.key_proj", 0)),
+    "the dilated convolution": ("qwen4", tensors("ple.conv1d", 0)),
+    "layers without RoPE": ("smollm3", setting(no_rope_layers=[1] * 4)),
+    "LongRoPE's long factors": ("phi3", rope(long_factor=[1.0] * 12)),
+    "LongRoPE's attention factor": ("phi3", rope(attention_factor=1.0)),
+    "Phi's sliding window": ("phi3", setting(sliding_window=None)),
+    "queries that grow": ("ministral3", rope(llama_4_scaling_beta=0.0)),
+    "the routing's bias": ("glm4", tensors("e_score_correction_bias", 0)),
+    "groups of experts": ("glm4", setting(topk_group=4)),
+    "the routed experts' factor": ("glm4", setting(routed_scaling_factor=1.0)),
+    "interleaved RoPE": ("deepseek", setting(rope_interleave=False)),
+    "YaRN's growth of latent scores": ("deepseek", rope(mscale=0.01, mscale_all_dim=0.01)),
     "a RoPE base for sliding layers": ("gemma3", rope_of("sliding_attention", rope_theta=1e6)),
     "scaled RoPE in full layers": ("gemma3", rope_of("full_attention", factor=1.0)),
     "five sliding layers in six": ("gemma3", setting(layer_types=["sliding_attention"] * 6)),
@@ -112,6 +135,13 @@ def test_leaving_a_trap_out_would_not_pass(family, tmp_path, trap):
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("qwen3_5", {"linear_num_value_heads": 2, "linear_conv_kernel_dim": 2}),
         ("gemma4", {"global_head_dim": 512, "num_kv_shared_layers": 0}),
+        ("qwen4", {"indexer_compress_ratio": 16, "ngram_size": 2, "output_gate_type": "silu"}),
+        ("qwen4", {"indexer_compress_ratio": 1, "ple_layer_ids": [1, 3], "norm_topk_prob": False}),
+        ("smollm3", {"use_sliding_window": True, "sliding_window": 20}),
+        ("glm4", {"use_qk_norm": False, "n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
+        ("deepseek", {"q_lora_rank": NULL, "rope_interleave": False, "first_k_dense_replace": 3}),
+        ("deepseek", {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64} | DENSE),
+        ("deepseek", {"model_type": "glm4_moe_lite"}),
         ("mistral", {"sliding_window": 1}),
         ("mistral", {"model_type": "ministral", "layer_types": [SLIDING, FULL] * 2}),
     ],
@@ -129,6 +159,7 @@ def test_other_settings_agree_too(tmp_path, name, changes):
         ("gemma4", "model.language_model."),
         ("mistral", "language_model.model."),
         ("qwen3_5", "model.language_model."),
+        ("qwen4", "model.language_model."),
     ],
 )
 def test_the_text_model_of_a_folder_that_has_others_too(family, tmp_path, name, prefix):
@@ -139,7 +170,10 @@ def test_the_text_model_of_a_folder_that_has_others_too(family, tmp_path, name, 
     others = {key: torch.ones(2) for key in ("model.visual.a.weight", "mtp.fc.weight")}
     save_file(weights | others, tmp_path / "model.safetensors")
     text = json.loads((family(name) / "config.json").read_text())
-    config = {"model_type": name.replace("mistral", "mistral3"), "text_config": text}
+    config = {
+        "model_type": {"mistral": "mistral3", "qwen4": "qwen4_exp"}.get(name, name),
+        "text_config": text,
+    }
     config["tie_word_embeddings"] = text.pop("tie_word_embeddings")
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert np.array_equal(Core(tmp_path).logits(TOKENS), Core(family(name)).logits(TOKENS))
@@ -168,7 +202,8 @@ def test_gpt_oss_as_it_is_published_in_mxfp4(family, tmp_path):
     ("name", "change", "cause"),
     [
         ("llama3", rope(rope_type="longrope"), "longrope"),
-        ("mistral", rope(llama_4_scaling_beta=0.1), "Ministral 3"),
+        ("qwen4", setting(eos_token_id=None), "eos_token_id"),
+        ("qwen3_next", setting(linear_num_value_heads=3), "value heads"),
         ("qwen2", setting(quantization_config={"quant_method": "awq"}), "'awq'"),
         ("mixtral", setting(num_experts_per_tok=7), "7 of its 6 experts"),
         ("gemma3", setting(use_bidirectional_attention=True), "use_bidirectional_attention"),

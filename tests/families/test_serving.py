@@ -14,7 +14,7 @@ from tests.support.families import TOKENS, write_family
 POOL = 640
 
 
-@pytest.fixture(scope="module", params=["gemma4", "gpt_oss", "qwen3_5_moe"])
+@pytest.fixture(scope="module", params=["gemma4", "gpt_oss", "qwen4", "deepseek"])
 def served(request, family, tmp_path_factory):
     """A split server with a small pool, and the same model's core, which sees one whole text."""
     folder = family(request.param)

@@ -13,7 +13,6 @@ from bellpull.bus.memory import MemoryBus
 from bellpull.engine.loading.loader import load
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
-from bellpull.engine.scheduler.speculation.speculator import Speculation
 from bellpull.engine.service import Engine
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
@@ -120,10 +119,10 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, wrap=None
     """A real model in this process. Its costs are made up, so that it always finds drafts cheap."""
 
     def loaded(path, **more):
-        settings = EngineSettings(str(path), kv_tokens=kv_tokens, threads=1, draft_max=0, **more)
+        settings = EngineSettings(str(path), kv_tokens=kv_tokens, threads=1, **more)
         return load(settings, lambda share: None)
 
-    served, draft = loaded(folder, **settings), None
+    served, draft = loaded(folder, draft_max=drafts, **settings), None
     if wrap:
         served.executor = wrap(served.executor)
     if draft_folder:
@@ -133,7 +132,9 @@ async def serving(folder, drafts=0, draft_folder=None, kv_tokens=4096, wrap=None
     bus = MemoryBus()
     allocator = Allocator(bus, shared_tracing(), SlotPolicy.SPREAD, 256)
     engine = Engine(bus, shared_tracing())
-    engine.serve(replace(served, warm_up=warm_up, speculation=Speculation(drafts, draft)))
+    engine.serve(
+        replace(served, warm_up=warm_up, speculation=replace(served.speculation, draft=draft))
+    )
     caller = Caller(bus, served.name, served.card.token_ids)
     caller.scheduler = engine.instance.scheduler
     try:

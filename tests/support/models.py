@@ -42,7 +42,8 @@ TEMPLATE = "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{% endfor
 
 @torch.no_grad()
 def randomise(model):
-    scalars = [named for named in model.named_buffers() if named[0].endswith("layer_scalar")]
+    learnt = ("layer_scalar", "e_score_correction_bias")
+    scalars = [named for named in model.named_buffers() if named[0].endswith(learnt)]
     for name, weight in (*model.named_parameters(), *scalars):
         if "A_log" in name:  # from states that last for hundreds of tokens to ones that do not last
             weight.copy_(torch.linspace(-5, 0, len(weight)))

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from bellpull._core import MAX_STATE_DRAFTS
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull_schemas.messages import Logprob, Lookups
 from bellpull_schemas.pages import PAGE_TOKENS
@@ -16,7 +17,8 @@ from bellpull_schemas.window import SAMPLED, Pool, WindowResult
 EOS = 0
 VOCABULARY = 97
 FIRST_IMAGE_VALUE = 1000
-ENTRY_BYTES = {Pool.PAGES: 8 * PAGE_TOKENS, Pool.SLIDING_PAGES: 8 * PAGE_TOKENS, Pool.STATES: 8}
+STATE_CELLS = 1 + MAX_STATE_DRAFTS  # the digest after the last known row, and after each draft
+ENTRY_BYTES = dict.fromkeys(Pool, 8 * PAGE_TOKENS) | {Pool.STATES: 8 * STATE_CELLS}
 
 
 def _next_token(context, seed, choice):
@@ -83,7 +85,11 @@ class ToyModel:
 
     def __init__(self, sliding_window=0, is_recurrent=False):
         self._window, self._is_recurrent = sliding_window, is_recurrent
-        self._full, self._sliding, self._states = _Cache(), _Cache(), {}
+        self._full, self._sliding, self._states = (
+            _Cache(),
+            _Cache(),
+            defaultdict(lambda: [-1] * STATE_CELLS),
+        )
         self.sequences = {}
 
     def _apply_changes(self, window):
@@ -101,7 +107,7 @@ class ToyModel:
             assert copy.source != copy.target
             assert min(copy.source, copy.target) >= 0
             if copy.pool is Pool.STATES:
-                self._states[copy.target] = self._states.get(copy.source)
+                self._states[copy.target] = self._states[copy.source]
             else:
                 cache = self._full if copy.pool is Pool.PAGES else self._sliding
                 cache.copy(copy.source, copy.target)
@@ -109,22 +115,16 @@ class ToyModel:
     def _transfer(self, window):
         """Returns the exported entries. All of an entry is in its first part."""
         caches = {Pool.PAGES: self._full.pages, Pool.SLIDING_PAGES: self._sliding.pages}
+        caches[Pool.STATES] = self._states
         for one in window.imports:
-            values = array("q", one.parts[0]).tolist()
-            if one.pool is Pool.STATES:
-                (self._states[one.entry],) = values
-            else:
-                caches[one.pool][one.entry] = values
-        return [
-            [self._states[e.entry]] if e.pool is Pool.STATES else caches[e.pool][e.entry]
-            for e in window.exports
-        ]
+            caches[one.pool][one.entry] = array("q", one.parts[0]).tolist()
+        return [caches[e.pool][e.entry] for e in window.exports]
 
     def _check(self, window):
         """Refuses what the core's SequenceTable refuses. One such window stops an engine."""
         for span in window.spans:
             sequence, end = self.sequences[span.sequence], pages_for(span.position + span.rows)
-            assert span.rows > 0
+            assert 0 <= span.drafts < min(span.rows, STATE_CELLS if self._is_recurrent else 99)
             assert end <= len(sequence.pages)
             assert min(sequence.pages[:end]) >= 0
             if self._window:
@@ -156,7 +156,7 @@ class ToyModel:
             inputs[embeddings.first_row : embeddings.first_row + len(values)] = values
         for (owner, at), value in zip(rows, inputs, strict=True):
             self._full.write(owner.pages, at, value)
-        faults = self._partial_faults(rows, inputs) if self._window or self._is_recurrent else []
+        faults = self._partial_faults(window, rows) if self._window or self._is_recurrent else []
         for (owner, at), fault in zip(rows, faults, strict=False):
             if fault:
                 self._full.write(owner.pages, at, -2)
@@ -170,7 +170,21 @@ class ToyModel:
             result.tokens.append(token)
             if sequence.sampling.logprobs is not None:
                 result.logprobs[index] = Logprob(-token)
+        for span in window.spans:
+            if span.wanted_drafts:
+                result.drafts[span.sequence] = self._draft(span)
         return result
+
+    def _draft(self, span):
+        """As a draft layer that is always right. It spoils the cells that it may write in."""
+        sequence, end = self.sequences[span.sequence], span.position + span.rows
+        context = self._full.read(sequence.pages, 0, end - span.drafts)
+        for _ in range(span.drafts + 1 + span.wanted_drafts):
+            context.append(_next_token(context, sequence.sampling.seed, sequence.choice))
+        for at in range(end, end + span.wanted_drafts):
+            self._full.write(sequence.pages, at, -4)
+        wrong = (at for at in range(end - span.drafts, end) if context[at] != sequence.history[at])
+        return context[next(wrong, end) + 1 :][: span.wanted_drafts]
 
     def sample(self, sequence, context, output):
         if context != (history := sequence.history[: output.position]):
@@ -180,7 +194,7 @@ class ToyModel:
             return output.scored + (min(context) < 0)
         return _next_token(context, sequence.sampling.seed, sequence.choice)
 
-    def _partial_faults(self, rows, inputs):
+    def _partial_faults(self, window, rows):
         digests = {}
         for owner, at in dict(rows).items():
             digests[owner] = chain = [0]
@@ -189,17 +203,21 @@ class ToyModel:
         for owner, at in rows if self._window else ():
             self._sliding.write(owner.sliding_pages, at, digests[owner][at + 1])
         faults = []
-        for (owner, at), value in zip(rows, inputs, strict=True):
-            is_right = True
-            if self._window:
-                start = max(0, at - self._window + 1)
-                seen = self._sliding.read(owner.sliding_pages, start, at + 1)
-                is_right = seen == digests[owner][start + 1 : at + 2]
+        for span in window.spans:
+            owner, end = self.sequences[span.sequence], span.position + span.rows
+            chain, has_state = digests[owner], True
             if self._is_recurrent:
-                before = self._states.get(owner.states[0]) if at else 0
-                self._states[owner.states[0]] = after = hash((before, value))
-                is_right = is_right and after == digests[owner][at + 1]
-            faults.append(not is_right)
+                has_state = (
+                    not span.position or chain[span.position] in self._states[owner.states[0]]
+                )
+                reached = chain[end - span.drafts : end + 1] if has_state else []
+                self._states[owner.states[0]] = (reached + [-1] * STATE_CELLS)[:STATE_CELLS]
+            for at in range(span.position, end):
+                start = max(0, at - self._window + 1)
+                seen = (
+                    self._sliding.read(owner.sliding_pages, start, at + 1) if self._window else []
+                )
+                faults.append(not has_state or seen != chain[start + 1 : at + 2])
         return faults
 
 

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
+#include <utility>
 #include <vector>
 
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/matmul.h"
+#include "backends/cpu/rope.h"
 #include "backends/cpu/rows.h"
+#include "backends/cpu/sparse_attention.h"
 #include "runtime/thread_pool.h"
 
 namespace bellpull::cpu {
@@ -20,39 +24,39 @@ inline constexpr int kFewBundles = 8;
 // whether one thread takes them all or several share them.
 class Attention {
  public:
-  struct Layer {
-    const HostCache& cache;
-    int index;
-    const AttentionSpec& spec;
-    HostRows& queries;
-    HostRows& out;
-  };
-
   Attention(const Kernels& kernels, ThreadPool& thread_pool, const KvShape& kv,
             const AttentionSpec& spec)
       : kernels_(kernels.sequence),
         thread_pool_(thread_pool),
         kv_(kv),
         spec_(spec),
-        gqa_ratio_(spec.heads / kv.kv_heads) {}
+        gqa_ratio_(spec.heads / kv.kv_heads),
+        dense_positions_(dense_positions_of(kv, spec)),
+        sparse_(kernels_, thread_pool, kv) {}
 
   [[nodiscard]] bool fits(const KvShape& kv, const AttentionSpec& spec) const {
-    return kv.kv_heads == kv_.kv_heads && kv.head_size == kv_.head_size &&
-           kv.sliding_window == kv_.sliding_window && spec.heads == spec_.heads &&
-           spec.causal == spec_.causal && spec.rope_scale == spec_.rope_scale &&
-           spec.rope_frequencies == spec_.rope_frequencies;
+    return kv == kv_ && spec.heads == spec_.heads && spec.causal == spec_.causal &&
+           spec.sees_whole_grids == spec_.sees_whole_grids && spec.rope_scale == spec_.rope_scale &&
+           spec.rope_frequencies == spec_.rope_frequencies && spec.rope_axes == spec_.rope_axes &&
+           dense_positions_of(kv, spec) == dense_positions_;
   }
 
   void begin(const Window& window) {
     window_ = &window;
+    is_planned_ = false;
     bundles_.clear();
     tasks_.clear();
   }
 
-  void run(const Layer& layer, HostRows* keys, const HostRows* values) {
-    if (bundles_.empty()) plan();
-    rope_and_store(layer, keys, values);
+  void run(const AttentionLayer& layer, const AttentionInputs& in) {
+    if (!std::exchange(is_planned_, true)) plan();
+    rope_and_store(layer, static_cast<HostRows*>(in.keys), static_cast<const HostRows*>(in.values));
     layer.out.resize(layer.queries.count());
+    if (const auto& indexer = layer.spec.indexer) {
+      sparse_.store(layer, *indexer, *window_, own(*in.index_queries), own(*in.index_keys));
+      sparse_.attend(layer, *indexer, *window_, own(*in.index_queries));
+    }
+    if (bundles_.empty()) return;
     if (tasks_.empty()) {
       thread_pool_.run(static_cast<int>(bundles_.size()), [&](int index, int) {
         const Bundle& bundle = bundles_[index];
@@ -102,18 +106,17 @@ class Attention {
     int end;
   };
 
+  static int dense_positions_of(const KvShape& kv, const AttentionSpec& spec) {
+    return spec.indexer ? dense_positions(kv, *spec.indexer) : std::numeric_limits<int>::max();
+  }
+
   void make_rope_table() {
-    const ptrdiff_t pairs = std::ssize(spec_.rope_frequencies);
-    rope_table_.resize(window_->rows() * pairs * 2);
+    const ptrdiff_t floats = 2 * std::ssize(spec_.rope_frequencies);
+    rope_table_.resize(window_->rows() * floats);
     for (const Span& span : window_->spans) {
-      for (int row = 0; row < span.rows; ++row) {
-        float* cos_sin = rope_table_.data() + ((span.first_row + row) * pairs * 2);
-        for (int i = 0; i < pairs; ++i) {
-          const float angle = static_cast<float>(span.position + row) * spec_.rope_frequencies[i];
-          cos_sin[i] = std::cos(angle) * spec_.rope_scale;
-          cos_sin[pairs + i] = std::sin(angle) * spec_.rope_scale;
-        }
-      }
+      for (int row = 0; row < span.rows; ++row)
+        rope_angles(spec_, span, span.position + row,
+                    rope_table_.data() + ((span.first_row + row) * floats));
     }
   }
 
@@ -122,9 +125,9 @@ class Attention {
     bool is_long = false;
     for (int kv_head = 0; kv_head < kv_.kv_heads; ++kv_head) {
       for (const Span& span : window_->spans) {
-        for (int first = 0; first < span.rows * gqa_ratio_; first += kSegmentQueries) {
-          Bundle bundle{&span, kv_head, first,
-                        std::min(kSegmentQueries, (span.rows * gqa_ratio_) - first)};
+        const int queries = std::clamp(dense_positions_ - span.position, 0, span.rows) * gqa_ratio_;
+        for (int first = 0; first < queries; first += kSegmentQueries) {
+          Bundle bundle{&span, kv_head, first, std::min(kSegmentQueries, queries - first)};
           bundle.first_segment = seen(bundle, 0).first / kSegmentTokens;
           bundle.end_segment = ((seen(bundle, bundle.count - 1).end - 1) / kSegmentTokens) + 1;
           is_long |= bundle.end_segment > bundle.first_segment + 1;
@@ -144,7 +147,7 @@ class Attention {
     }
   }
 
-  void rope_and_store(const Layer& layer, HostRows* keys, const HostRows* values) {
+  void rope_and_store(const AttentionLayer& layer, HostRows* keys, const HostRows* values) {
     const ptrdiff_t size = kv_.head_size;
     const auto pairs = static_cast<int>(spec_.rope_frequencies.size());
     // By head and not by row: neighbouring rows' keys share cache lines.
@@ -157,11 +160,18 @@ class Attention {
           for (int own = kv_head * gqa_ratio_; own < (kv_head + 1) * gqa_ratio_; ++own) {
             kernels_.rope(layer.queries.row(row) + (own * size), cos_sin, pairs);
           }
+          if (const int periods = at / layer.spec.growth_period; layer.spec.query_growth != 0) {
+            const float factor =
+                1 + (layer.spec.query_growth * std::log1p(static_cast<float>(periods)));
+            for (float& value : std::span(layer.queries.row(row) + (kv_head * size * gqa_ratio_),
+                                          gqa_ratio_ * size))
+              value *= factor;
+          }
           if (keys == nullptr) continue;
           float* key = keys->row(row) + (kv_head * size);
           kernels_.rope(key, cos_sin, pairs);
-          kernels_.store_kv(key, values->row(row) + (kv_head * size), kv_.head_size,
-                            at % kPageTokens, layer.cache.quantized(),
+          kernels_.store_kv(key, values == nullptr ? nullptr : values->row(row) + (kv_head * size),
+                            kv_.head_size, at % kPageTokens, layer.cache.quantized(),
                             layer.cache.head(pages(span)[at / kPageTokens], layer.index, kv_head));
         }
       }
@@ -174,9 +184,10 @@ class Attention {
 
   [[nodiscard]] Positions seen(const Bundle& bundle, int query) const {
     const Span& span = *bundle.span;
-    const int end =
-        span.position + (spec_.causal ? ((bundle.first + query) / gqa_ratio_) + 1 : span.rows);
-    return {kv_.sliding_window > 0 ? std::max(0, end - kv_.sliding_window) : 0, end};
+    const int own = span.position + ((bundle.first + query) / gqa_ratio_);
+    const int first = kv_.sliding_window > 0 ? std::max(0, own + 1 - kv_.sliding_window) : 0;
+    if (!spec_.causal) return {first, span.position + span.rows};
+    return {first, spec_.sees_whole_grids ? end_of_grid(span.grids, own) : own + 1};
   }
 
   [[nodiscard]] int head(const Bundle& bundle, int query) const {
@@ -185,10 +196,10 @@ class Attention {
 
   [[nodiscard]] float* place(HostRows& rows, const Bundle& bundle, int query) const {
     return rows.row(bundle.span->first_row + ((bundle.first + query) / gqa_ratio_)) +
-           (ptrdiff_t{head(bundle, query)} * kv_.head_size);
+           (ptrdiff_t{head(bundle, query)} * (rows.width() / spec_.heads));
   }
 
-  void attend(const Layer& layer, const Bundle& bundle, int segment, Partial* out) const {
+  void attend(const AttentionLayer& layer, const Bundle& bundle, int segment, Partial* out) const {
     const int start = segment * kSegmentTokens;
     Segment s{.queries = {},
               .first = {},
@@ -198,6 +209,7 @@ class Attention {
               .page_stride = layer.cache.page_stride(layer.index),
               .pages = &pages(*bundle.span)[start / kPageTokens],
               .head_size = kv_.head_size,
+              .latent = kv_.latent,
               .scale = layer.spec.scale,
               .quantized = layer.cache.quantized()};
     for (int query = 0; query < bundle.count; ++query) {
@@ -216,17 +228,17 @@ class Attention {
       if (first >= start) {
         into[query] = next[query];
       } else if (end > start) {
-        kernels_.merge(into[query], next[query], kv_.head_size);
+        kernels_.merge(into[query], next[query], kv_.value_size());
       }
     }
   }
 
-  void finish(const Layer& layer, const Bundle& bundle, const Partial* merged) const {
+  void finish(const AttentionLayer& layer, const Bundle& bundle, const Partial* merged) const {
     const std::vector<float>& sinks = layer.spec.sinks;
     for (int query = 0; query < bundle.count; ++query) {
       const Partial& partial = merged[query];
       const float sunk = sinks.empty() ? 0 : std::exp(sinks[head(bundle, query)] - partial.peak);
-      std::transform(partial.values, partial.values + kv_.head_size,
+      std::transform(partial.values, partial.values + kv_.value_size(),
                      place(layer.out, bundle, query),
                      [share = 1 / (partial.total + sunk)](float value) { return value * share; });
     }
@@ -237,10 +249,13 @@ class Attention {
   KvShape kv_;
   const AttentionSpec& spec_;  // of the first such layer
   int gqa_ratio_;              // query heads per KV head
+  int dense_positions_;
+  SparseAttention sparse_;
   const Window* window_ = nullptr;
+  bool is_planned_ = false;
   std::vector<float> rope_table_;
-  std::vector<Bundle> bundles_;  // empty until the window is planned
-  std::vector<Task> tasks_;      // empty unless segments are shared out
+  std::vector<Bundle> bundles_;
+  std::vector<Task> tasks_;  // empty unless segments are shared out
   Scratch<Partial> partials_;
 };
 

@@ -8,8 +8,10 @@
 
 #include "backends/cpu/attention.h"
 #include "backends/cpu/experts.h"
+#include "backends/cpu/head_matrices.h"
 #include "backends/cpu/sampler.h"
 #include "backends/cpu/states.h"
+#include "backends/cpu/streams.h"
 
 namespace bellpull::cpu {
 namespace {
@@ -30,6 +32,11 @@ class CpuBackend final : public Backend {
     return matrix;
   }
   ExpertBackend& experts() override { return experts_; }
+  std::unique_ptr<HeadMatrices> join_heads(std::span<const Matrix* const> heads, int rows,
+                                           int columns) override {
+    auto& by_head = head_rows_.try_emplace({rows, columns}, columns, rows).first->second;
+    return std::make_unique<HostHeadMatrices>(thread_pool_, matmul_, heads, by_head);
+  }
   std::unique_ptr<RowBuffer> make_rows(int width) override {
     return std::make_unique<HostRows>(width);
   }
@@ -37,8 +44,7 @@ class CpuBackend final : public Backend {
                                       const Pools& pools) override {
     return std::make_unique<HostCache>(layers, pools);
   }
-  std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
-                                      int count) override {
+  std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
     return std::make_unique<HostStates>(kernels_, thread_pool_, layers, count);
   }
 
@@ -100,19 +106,53 @@ class CpuBackend final : public Backend {
     });
   }
 
+  void gather(const RowBuffer& in, const RowBuffer& columns, RowBuffer& out) override {
+    each_row(in, out, [&](const float* from, float* to, int) {
+      for (const float column : own(columns).floats(0)) {
+        if (column != kKeptColumn) *to = column < 0 ? 0 : from[static_cast<int>(column)];
+        ++to;
+      }
+    });
+  }
+
+  void mean_of_streams(const RowBuffer& in, RowBuffer& out) override {
+    each_row(in, out, [&](const float*, float*, int row) {
+      cpu::mean_of_streams(own(in).floats(row), own(out).floats(row));
+    });
+  }
+  void spread_to_streams(const RowBuffer& in, const RowBuffer& weights, float scale, RowBuffer& out,
+                         bool add) override {
+    each_row(in, out, [&](const float*, float* to, int row) {
+      cpu::spread_to_streams(own(in).floats(row), own(weights).floats(row), scale, to, add);
+    });
+  }
+  void match_streams(const RowBuffer& a, const RowBuffer& b, RowBuffer& out) override {
+    each_row(a, out,
+             [&, width = own(a).width() / own(out).width()](const float* from, float*, int row) {
+               cpu::match_streams(from, own(b).row(row), width, own(out).floats(row));
+             });
+  }
+
+  void clamp(const RowBuffer& in, float least, float most, RowBuffer& out) override {
+    each_row(in, out, [=, width = own(in).width()](const float* from, float* to, int) {
+      for (int i = 0; i < width; ++i) to[i] = std::min(std::max(from[i], least), most);
+    });
+  }
+
   void scale_add(const RowBuffer& in, float kept, float added, RowBuffer& out) override {
     each_row(in, out, [&, width = own(in).width()](const float* from, float* to, int) {
       for (int i = 0; i < width; ++i) to[i] = (to[i] * kept) + (from[i] * added);
     });
   }
 
-  void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, float epsilon,
-            RowBuffer& out, bool add) override {
-    const int size = own(weight).width();
-    const float* biases = bias == nullptr ? nullptr : own(*bias).row(0);
+  void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, int run,
+            float epsilon, RowBuffer& out, bool add) override {
     each_row(in, out, [&](const float* from, float* to, int) {
-      for (int at = 0; at < own(in).width(); at += size) {
-        kernels_.norm(from + at, own(weight).row(0), biases, size, epsilon, to + at, add);
+      for (int at = 0; at < own(in).width(); at += run) {
+        const int first = at % own(weight).width();
+        kernels_.norm(from + at, own(weight).row(0) + first,
+                      bias == nullptr ? nullptr : own(*bias).row(0) + first, run, epsilon, to + at,
+                      add);
       }
     });
   }
@@ -145,8 +185,8 @@ class CpuBackend final : public Backend {
     matmul_.run(own(in), std::array{job}, false);
   }
 
-  void attend(KvCache& cache, int layer, const AttentionSpec& spec, RowBuffer& queries,
-              RowBuffer* keys, const RowBuffer* values, RowBuffer& out) override {
+  void attend(KvCache& cache, int layer, const AttentionSpec& spec, const AttentionInputs& in,
+              RowBuffer& out) override {
     const KvShape& kv = static_cast<HostCache&>(cache).shape(layer);
     auto found = std::find_if(attentions_.begin(), attentions_.end(),
                               [&](const Attention& a) { return a.fits(kv, spec); });
@@ -154,8 +194,7 @@ class CpuBackend final : public Backend {
       found = attentions_.emplace(found, kernels_, thread_pool_, kv, spec);
       found->begin(*window_);
     }
-    found->run({static_cast<HostCache&>(cache), layer, spec, own(queries), own(out)},
-               static_cast<HostRows*>(keys), static_cast<const HostRows*>(values));
+    found->run({static_cast<HostCache&>(cache), layer, spec, own(in.queries), own(out)}, in);
   }
 
   void sample(const RowBuffer& logits, std::span<Output> outputs) override {
@@ -181,6 +220,7 @@ class CpuBackend final : public Backend {
   std::map<int, Arena> adapter_arenas_;  // so that each lies in the order of its use
   MatmulRunner matmul_;
   HostExperts experts_{thread_pool_, matmul_, arena_};
+  std::map<std::pair<int, int>, HostHeadMatrices::Rows> head_rows_;  // by shape
   const Window* window_ = nullptr;
   std::list<Attention> attentions_;  // one for each shape of layer
   std::vector<Sampler> samplers_;

@@ -8,6 +8,7 @@
 
 #include "backends/cpu/kernels.h"
 #include "backends/cpu/memory.h"
+#include "backends/cpu/rows.h"
 #include "model/backend.h"
 
 namespace bellpull::cpu {
@@ -20,7 +21,8 @@ class HostCache final : public KvCache {
     for (const KvShape& layer : layers) {
       ptrdiff_t& bytes = pools_[layer.sliding_window > 0 ? 1 : 0].page_bytes;
       offsets_.push_back(bytes);
-      bytes += layer.kv_heads * head_bytes(layer.head_size, quantized_);
+      bytes += (layer.kv_heads * head_bytes(layer.head_size, layer.latent, quantized_)) +
+               index_bytes(layer.index_size, layer.index_group);
     }
     pools_[0].allocate(pools.pages);
     pools_[1].allocate(pools.sliding_pages);
@@ -31,7 +33,10 @@ class HostCache final : public KvCache {
   [[nodiscard]] ptrdiff_t page_stride(int layer) const { return pool_of(layer).stride; }
   [[nodiscard]] uint8_t* head(int page, int layer, int kv_head) const {
     return pool_of(layer).page(page) + offsets_[layer] +
-           (kv_head * head_bytes(layers_[layer].head_size, quantized_));
+           (kv_head * head_bytes(layers_[layer].head_size, layers_[layer].latent, quantized_));
+  }
+  [[nodiscard]] uint8_t* index(int page, int layer) const {
+    return head(page, layer, layers_[layer].kv_heads);
   }
   void copy_page(bool sliding, int from, int to) override {
     const PagePool& pool = pools_[sliding ? 1 : 0];
@@ -64,6 +69,15 @@ class HostCache final : public KvCache {
   bool quantized_;
   std::vector<ptrdiff_t> offsets_;
   std::array<PagePool, 2> pools_;  // for full attention, and for sliding-window layers
+};
+
+// One layer's attention in the window that is running.
+struct AttentionLayer {
+  const HostCache& cache;
+  int index;
+  const AttentionSpec& spec;
+  HostRows& queries;
+  HostRows& out;
 };
 
 }  // namespace bellpull::cpu

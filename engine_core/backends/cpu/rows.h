@@ -21,6 +21,10 @@ class HostRows final : public RowBuffer {
   [[nodiscard]] ptrdiff_t stride() const { return round_up(width_, kTile); }
   [[nodiscard]] float* row(int index) { return floats_.data() + (index * stride()); }
   [[nodiscard]] const float* row(int index) const { return floats_.data() + (index * stride()); }
+  [[nodiscard]] std::span<float> floats(int index) { return {row(index), row(index) + width_}; }
+  [[nodiscard]] std::span<const float> floats(int index) const {
+    return {row(index), row(index) + width_};
+  }
 
  private:
   int width_;

@@ -11,12 +11,19 @@ namespace bellpull::cpu {
 inline constexpr int kSegmentTokens = 512;
 inline constexpr int kSegmentQueries = 6;
 
+constexpr int runs_in(int head_size) { return (head_size + kQuantizedRun - 1) / kQuantizedRun; }
+
 // One KV head's part of a page has keys as [dimension][token], then values as [token][dimension].
 // If they are quantized, as int8, scales for each 32 dimensions follow: the keys' as [run][token],
-// then the values' in the same way.
-constexpr ptrdiff_t head_bytes(int head_size, bool quantized) {
-  const ptrdiff_t runs = (head_size + kQuantizedRun - 1) / kQuantizedRun;
-  return (quantized ? head_size + (runs * 2) : ptrdiff_t{head_size} * 2) * 2 * kPageTokens;
+// then the values' in the same way. A latent head has only what belongs to its keys.
+constexpr ptrdiff_t head_bytes(int head_size, int latent, bool quantized) {
+  const ptrdiff_t token = quantized ? head_size + (runs_in(head_size) * 2) : head_size * 2;
+  return token * (latent > 0 ? 1 : 2) * kPageTokens;
+}
+
+// An Indexer's part of a page has each token's key, and then each group's, as halves.
+constexpr ptrdiff_t index_bytes(int size, int group) {
+  return size == 0 ? 0 : ptrdiff_t{kPageTokens + (kPageTokens / group)} * size * 2;
 }
 
 // Softmax-weighted values, not yet divided by `total`. Weights are relative to exp(peak).
@@ -37,8 +44,35 @@ struct Segment {
   ptrdiff_t page_stride;
   const int* pages;
   int head_size;
+  int latent;  // as in KvShape
   float scale;
   bool quantized;
+};
+
+// One token's key for an Indexer. The last of a group makes the group's key too.
+struct IndexKey {
+  const float* key;
+  uint8_t* page;
+  int token;
+  int size;
+  int group;
+  const float* norm;
+  float epsilon;
+  const float* cos_sin;  // of the group's first position
+  int pairs;
+};
+
+// One row's scores for `count` groups, from the first of pages[0].
+struct IndexScores {
+  const float* queries;
+  int heads;
+  int size;
+  int group;
+  const uint8_t* index;  // its place in page 0
+  ptrdiff_t page_stride;
+  const int* pages;
+  int count;
+  float* scores;
 };
 
 // Gated DeltaNet's causal convolution of one head's channels, over the rows of a span.
@@ -70,10 +104,16 @@ struct DeltaRule {
 struct SequenceKernels {
   // `cos_sin` has a cosine for each pair of dimensions, then as many sines.
   void (*rope)(float* head, const float* cos_sin, int pairs);
+  // `value` is null for a latent head.
   void (*store_kv)(const float* key, const float* value, int head_size, int token, bool quantized,
                    uint8_t* head);
   void (*attend)(const Segment& segment, Partial* out);
   void (*merge)(Partial& into, const Partial& next, int head_size);
+  void (*store_index)(const IndexKey& key);
+  void (*score_index)(const IndexScores& scores);
+  // out += silu(the sum of rows[tap] * weights[tap]). A null row counts as zeros.
+  void (*convolve)(const float* const* rows, const float* weights, int taps, int channels,
+                   float* out);
   void (*conv1d)(const Conv1d& convolution);
   void (*delta_rule)(const DeltaRule& recurrence);
 };

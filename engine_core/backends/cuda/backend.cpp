@@ -3,6 +3,7 @@
 #include "backends/cuda/attention.h"
 #include "backends/cuda/experts.h"
 #include "backends/cuda/handoffs.h"
+#include "backends/cuda/head_matrices.h"
 #include "backends/cuda/library.h"
 #include "backends/cuda/low_rank.h"
 #include "backends/cuda/matmul.h"
@@ -29,6 +30,10 @@ class CudaBackend final : public Backend {
 
   std::unique_ptr<Matrix> load(const Linear& linear) override { return loader_.load(linear); }
   ExpertBackend& experts() override { return experts_; }
+  std::unique_ptr<HeadMatrices> join_heads(std::span<const Matrix* const> heads, int /*rows*/,
+                                           int /*columns*/) override {
+    return std::make_unique<DeviceHeadMatrices>(queue_, heads);
+  }
   std::unique_ptr<RowBuffer> make_rows(int width) override {
     return std::make_unique<DeviceRows>(width);
   }
@@ -36,8 +41,7 @@ class CudaBackend final : public Backend {
                                       const Pools& pools) override {
     return std::make_unique<DeviceCache>(queue_, layers, pools);
   }
-  std::unique_ptr<States> make_states(std::span<const GatedDeltaNetSpec> layers,
-                                      int count) override {
+  std::unique_ptr<States> make_states(std::span<const RecurrentSpec> layers, int count) override {
     return std::make_unique<DeviceStates>(queue_, spans_, layers, count);
   }
 
@@ -113,13 +117,37 @@ class CudaBackend final : public Backend {
         {from.floats, from.stride, nullptr, sized_like(in, out), 0, width, width, kept, added, 0});
   }
 
-  void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, float epsilon,
-            RowBuffer& out, bool add) override {
-    const int size = own(weight).width();
-    queue_.launch(kNorm, dim3(own(in).count(), own(in).width() / size),
-                  std::min(round_up(ceil_div(size, 4), kLanes), kMaxThreads),
+  void gather(const RowBuffer& in, const RowBuffer& columns, RowBuffer& out) override {
+    queue_.launch(kGather, grid_like(in, out), kThreads,
+                  {own(in).view(), sized_like(in, out), own(columns).view().floats});
+  }
+
+  void mean_of_streams(const RowBuffer& in, RowBuffer& out) override {
+    const float share = static_cast<float>(own(out).width()) / static_cast<float>(own(in).width());
+    queue_.launch(kMeanOfStreams, grid_like(in, out), kThreads,
+                  {own(in).view(), {}, sized_like(in, out), share, 0});
+  }
+  void spread_to_streams(const RowBuffer& in, const RowBuffer& weights, float scale, RowBuffer& out,
+                         bool add) override {
+    queue_.launch(kSpreadToStreams, grid_like(in, out), kThreads,
+                  {own(in).view(), own(weights).view(), sized_like(in, out), scale, add ? 1 : 0});
+  }
+  void match_streams(const RowBuffer& a, const RowBuffer& b, RowBuffer& out) override {
+    queue_.launch(kMatchStreams, dim3(own(a).count(), own(out).width()), kThreads,
+                  {own(a).view(), own(b).view(), sized_like(a, out), 0, 0});
+  }
+
+  void clamp(const RowBuffer& in, float least, float most, RowBuffer& out) override {
+    queue_.launch(kClamp, grid_like(in, out), kThreads,
+                  {own(in).view(), sized_like(in, out), least, most});
+  }
+
+  void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, int run,
+            float epsilon, RowBuffer& out, bool add) override {
+    queue_.launch(kNorm, dim3(own(in).count(), own(in).width() / run),
+                  std::min(round_up(ceil_div(run, 4), kLanes), kMaxThreads),
                   {own(in).view(), sized_like(in, out), own(weight).view().floats,
-                   view_of(bias).floats, size, epsilon, add ? 1 : 0, 0});
+                   view_of(bias).floats, run, epsilon, add ? 1 : 0, own(weight).width()});
   }
 
   void activate(const RowBuffer& gate, const RowBuffer* up, const Gating& gating,
@@ -149,10 +177,9 @@ class CudaBackend final : public Backend {
     both.launch(queue_, ceil_div(own(in).count(), kBlockRows));
   }
 
-  void attend(KvCache& cache, int layer, const AttentionSpec& spec, RowBuffer& queries,
-              RowBuffer* keys, const RowBuffer* values, RowBuffer& out) override {
-    attention_.run(static_cast<DeviceCache&>(cache).layer(layer), spec, own(queries), keys, values,
-                   own(out));
+  void attend(KvCache& cache, int layer, const AttentionSpec& spec, const AttentionInputs& in,
+              RowBuffer& out) override {
+    attention_.run(static_cast<DeviceCache&>(cache).layer(layer), spec, in, own(out));
   }
 
   void sample(const RowBuffer& logits, std::span<Output> outputs) override {

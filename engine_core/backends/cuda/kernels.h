@@ -91,9 +91,21 @@ struct NormArgs {
   int size;
   float epsilon;
   int add;
-  int unused;
+  int weights;  // how many there are, after which they repeat
 };
 extern const Kernel<NormArgs> kNorm;
+
+struct GatherArgs {
+  RowsView in, out;
+  const float* columns;  // below -1 for one that stays as it is
+};
+extern const Kernel<GatherArgs> kGather;
+
+struct ClampArgs {
+  RowsView in, out;
+  float least, most;
+};
+extern const Kernel<ClampArgs> kClamp;
 
 struct ActivateArgs {
   RowsView gate, up, out;
@@ -101,6 +113,15 @@ struct ActivateArgs {
   int unused;
 };
 extern const Kernel<ActivateArgs> kActivate;
+
+// --- kernels/streams.cu. x is the row and y a block of columns, or for kMatchStreams the stream.
+
+struct StreamsArgs {
+  RowsView a, b, out;
+  float scale;
+  int add;
+};
+extern const Kernel<StreamsArgs> kMeanOfStreams, kSpreadToStreams, kMatchStreams;
 
 // --- kernels/matmul.cu
 
@@ -193,104 +214,6 @@ struct CombineArgs {
   int add;
 };
 extern const Kernel<CombineArgs> kCombine;
-
-// --- kernels/attention.cu
-
-inline constexpr int kSegmentTokens = 256;
-inline constexpr int kBundleQueries = 16;
-
-// One layer's keys and values, as [page][KV head]. A head has its keys and then its values, each
-// in squares of 16 tokens by 16 dimensions that are laid out as `mma` wants them. Bytes are
-// followed by their scales, as [keys, values][run of dimensions][token].
-struct CacheView {
-  uint8_t* data;
-  int kv_heads;
-  int head_size;
-  int quantized;
-  int sliding_window;
-};
-
-constexpr int head_bytes(const CacheView& cache) {
-  const int elements = 2 * kPageTokens * cache.head_size;
-  const int scales = 2 * kPageTokens * ceil_div(cache.head_size, kQuantizedRun);
-  return cache.quantized != 0 ? elements + (2 * scales) : 2 * elements;
-}
-
-struct SpanView {
-  int first_row;
-  int rows;
-  int position;
-  int first_page;  // in the window's lists of pages
-  int state;
-};
-
-// x is the row. A warp has a head of the queries, the keys or the values.
-struct RopeAndStoreArgs {
-  CacheView cache;
-  RowsView queries, keys, values;  // without keys, it only applies RoPE to the queries
-  const SpanView* spans;
-  const int* row_spans;
-  const int* pages;
-  const float* frequencies;
-  int rope_pairs;
-  float rope_scale;
-};
-extern const Kernel<RopeAndStoreArgs> kRopeAndStore;
-
-// Some of a span's queries for one KV head, which are numbered by row and then by head.
-struct Bundle {
-  SpanView span;
-  int first;
-  int count;
-};
-
-struct Positions {
-  int first;
-  int end;
-};
-
-constexpr Positions seen_by(const SpanView& span, int row, int sliding_window, bool causal) {
-  const int end = span.position + (causal ? row + 1 : span.rows);
-  return {sliding_window > 0 && end > sliding_window ? end - sliding_window : 0, end};
-}
-
-constexpr Positions seen_by(const Bundle& bundle, int group, int sliding_window, bool causal) {
-  return {
-      seen_by(bundle.span, bundle.first / group, sliding_window, causal).first,
-      seen_by(bundle.span, (bundle.first + bundle.count - 1) / group, sliding_window, causal).end};
-}
-
-// x is a bundle and y a KV head. Without `partials`, a block does all of its segments. With them
-// z is the segment, and kMerge follows, for which z is the query.
-struct AttendArgs {
-  CacheView cache;
-  RowsView queries, out;
-  const Bundle* bundles;
-  const int* pages;
-  const float* sinks;
-  float* partials;  // [row][head][segment][values, peak, total]
-  int segments;
-  int group;
-  int causal;
-  float scale;
-};
-extern const Kernel<AttendArgs> kAttend, kMerge;
-
-// --- kernels/gated_delta_net.cu
-
-// x is the span and y the head: for kConv1d a head of the queries, keys or values, and for
-// kDeltaRule a value head, of which each warp has one dimension.
-struct GatedDeltaNetArgs {
-  RowsView in, a, b, out;
-  const SpanView* spans;
-  const float* convolution;
-  const float* decay;
-  const float* decay_bias;
-  float* states;  // each has the last rows of `in`, and then [head][value][key]
-  size_t state_stride;
-  int key_heads, value_heads, key_size, value_size, taps, cycles_keys;
-};
-extern const Kernel<GatedDeltaNetArgs> kConv1d, kDeltaRule;
 
 // --- kernels/sample.cu
 

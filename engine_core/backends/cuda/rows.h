@@ -20,8 +20,14 @@ class DeviceRows final : public RowBuffer {
   [[nodiscard]] int count() const { return count_; }
   [[nodiscard]] int width() const { return static_cast<int>(view_.stride); }
   [[nodiscard]] size_t size() const { return count_ * view_.stride; }
+  // The same memory, as `parts` times as many rows.
+  [[nodiscard]] DeviceRows cut_into(int parts) const {
+    return {{view_.floats, view_.halves, view_.stride / parts}, count_ * parts};
+  }
 
  private:
+  DeviceRows(const RowsView& view, int count) : view_(view), count_(count) {}
+
   RowsView view_;
   int count_ = 0;
   Buffer floats_, halves_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "backends/cuda/rows.h"
@@ -9,25 +10,15 @@
 
 namespace bellpull::cuda {
 
-// The states of the Gated DeltaNet layers, as [state][layer].
+// The states of the recurrent layers, as [state][layer].
 class DeviceStates final : public States {
  public:
-  DeviceStates(Queue& queue, const Spans& spans, std::span<const GatedDeltaNetSpec> layers,
-               int count)
+  DeviceStates(Queue& queue, const Spans& spans, std::span<const RecurrentSpec> layers, int count)
       : queue_(queue), spans_(spans) {
-    for (const GatedDeltaNetSpec& r : layers) {
-      GatedDeltaNetArgs& args = layers_.emplace_back();
-      args.convolution = queue.keep(r.convolution, constants_.emplace_back());
-      args.decay = queue.keep(r.decay, constants_.emplace_back());
-      args.decay_bias = queue.keep(r.decay_bias, constants_.emplace_back());
-      args.key_heads = r.key_heads;
-      args.value_heads = r.value_heads;
-      args.key_size = r.key_size;
-      args.value_size = r.value_size;
-      args.taps = r.taps;
-      args.cycles_keys = r.cycles_keys ? 1 : 0;
+    for (const RecurrentSpec& layer : layers) {
+      std::visit([&](const auto& spec) { layers_.emplace_back(arguments_of(spec)); }, layer);
       offsets_.push_back(stride_);
-      stride_ += ((r.taps - 1) * r.channels()) + (r.value_heads * r.key_size * r.value_size);
+      stride_ += state_floats(layer);
     }
     memory_ = queue.zeroed(count * stride_ * sizeof(float));
   }
@@ -40,29 +31,73 @@ class DeviceStates final : public States {
 
   void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
                const RowBuffer& b, RowBuffer& out) override {
-    GatedDeltaNetArgs args = layers_[layer];
-    args.in = own(in).view();
+    auto args = bound<GatedDeltaNetArgs>(layer, in);
     args.a = own(a).view();
     args.b = own(b).view();
     args.out = own(out).resize(queue_, own(in).count());
-    args.spans = spans_.staged;
-    args.states = of(0) + offsets_[layer];
-    args.state_stride = stride_;
     const auto count = static_cast<unsigned>(window.spans.size());
+    args.confirmed =
+        queue_.reserve<float>(confirmed_, size_t{count} * kMaxStateDrafts * args.draft_floats);
+    args.confirmed_counts = queue_.reserve<int>(confirmed_counts_, count);
     queue_.launch(kConv1d, dim3(count, (2 * args.key_heads) + args.value_heads),
                   round_up(std::max(args.key_size, args.value_size), kLanes), args);
     queue_.launch(kDeltaRule, dim3(count, args.value_heads, args.value_size / kWarps), kThreads,
                   args);
   }
 
+  void convolve(const Window& window, int layer, const RowBuffer& in, RowBuffer& out) override {
+    auto args = bound<CausalConvArgs>(layer, in);
+    args.out = own(out).view();
+    queue_.launch(kCausalConv, grid_for(static_cast<int>(window.spans.size()), own(in).width()),
+                  kThreads, args);
+  }
+
  private:
+  GatedDeltaNetArgs arguments_of(const GatedDeltaNetSpec& r) {
+    GatedDeltaNetArgs args{};
+    args.convolution = queue_.keep(r.convolution, constants_.emplace_back());
+    args.decay = queue_.keep(r.decay, constants_.emplace_back());
+    args.decay_bias = queue_.keep(r.decay_bias, constants_.emplace_back());
+    args.position_at = static_cast<int>(r.position_at());
+    args.drafts_at = static_cast<int>(r.drafts_at());
+    args.draft_floats = r.draft_floats();
+    args.key_heads = r.key_heads;
+    args.value_heads = r.value_heads;
+    args.key_size = r.key_size;
+    args.value_size = r.value_size;
+    args.taps = r.taps;
+    args.cycles_keys = r.cycles_keys ? 1 : 0;
+    return args;
+  }
+
+  CausalConvArgs arguments_of(const CausalConvSpec& c) {
+    CausalConvArgs args{};
+    args.weights = queue_.keep(c.weights, constants_.emplace_back());
+    args.taps = c.taps;
+    args.dilation = c.dilation;
+    args.ring_rows = c.ring_rows();
+    return args;
+  }
+
+  // A layer's arguments, with its input and its states in the window that is running.
+  template <class Args>
+  [[nodiscard]] Args bound(int layer, const RowBuffer& in) const {
+    Args args = std::get<Args>(layers_[layer]);
+    args.in = own(in).view();
+    args.spans = spans_.staged;
+    args.states = of(0) + offsets_[layer];
+    args.state_stride = stride_;
+    return args;
+  }
+
   [[nodiscard]] float* of(int state) const {
     return reinterpret_cast<float*>(memory_.get()) + (state * stride_);
   }
 
   Queue& queue_;
   const Spans& spans_;  // of the window that is running
-  std::vector<GatedDeltaNetArgs> layers_;
+  std::vector<std::variant<GatedDeltaNetArgs, CausalConvArgs>> layers_;
+  Buffer confirmed_, confirmed_counts_;
   std::vector<Buffer> constants_;
   std::vector<size_t> offsets_;
   size_t stride_ = 0;

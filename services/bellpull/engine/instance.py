@@ -6,9 +6,11 @@ publishes what that returns.
 
 import logging
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
+from bellpull._core import MAX_STATE_DRAFTS
 from bellpull.bus.base import Headers
 from bellpull.engine.executor.links import message_bytes
 from bellpull.engine.executor.watchdog import Watchdog
@@ -59,8 +61,9 @@ class Instance:
         self._longest = status.longest
         self._ids = count(1)
         card, speculation, speculator = model.card, model.speculation, None
-        # A recurrent state cannot take back the rows of a wrong draft.
-        if speculation and speculation.most and not model.pools.states and not card.vectors:
+        if speculation and speculation.most and not card.vectors:
+            if model.pools.states:
+                speculation = replace(speculation, most=min(speculation.most, MAX_STATE_DRAFTS))
             speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
         images = ImageCache(card.vision.tile_tokens if card.vision else 0)
         self.scheduler = scheduler = Scheduler(

@@ -11,7 +11,7 @@ constexpr int kWide = kRegisters / 8;  // vectors per query
 constexpr int kStepTokens = kWide * kLanes;
 constexpr float kLargestHalf = 65504.0F;
 // The queries lie side by side, so that the inner loop needs one pointer for them all.
-using Queries = float[kSegmentQueries][kMaxHeadSize];
+using Queries = float[kSegmentQueries][kMaxKeySize];
 using Weights = float[kSegmentQueries][kSegmentTokens];
 
 BELLPULL_INLINE Floats finite(const float* from) {
@@ -20,9 +20,10 @@ BELLPULL_INLINE Floats finite(const float* from) {
 
 // The scales of a run of dimensions in an int8 page. The keys' runs come first, then the values'.
 template <class Byte>
-BELLPULL_INLINE Byte* scales_of(Byte* head, ptrdiff_t head_size, ptrdiff_t run) {
-  return head + ((head_size + run) * 2 * kPageTokens);
+BELLPULL_INLINE Byte* scales_of(Byte* head, ptrdiff_t head_size, bool is_latent, ptrdiff_t run) {
+  return head + (((is_latent ? head_size : 2 * head_size) + (2 * run)) * kPageTokens);
 }
+// Not `runs_in`, whose one copy in the program may be compiled for another instruction set.
 BELLPULL_INLINE int runs_of(int head_size) {
   return (head_size + kQuantizedRun - 1) / kQuantizedRun;
 }
@@ -60,15 +61,16 @@ void store_kv(const float* key, const float* value, int head_size, int token, bo
   if (!quantized) {
     auto* halves = reinterpret_cast<Half*>(head);
     store_halves(key, head_size, halves + token, kPageTokens);
-    store_halves(value, head_size, halves + values, 1);
+    if (value != nullptr) store_halves(value, head_size, halves + values, 1);
     return;
   }
   auto* codes = reinterpret_cast<int8_t*>(head);
   auto scales = [&](int run) {
-    return reinterpret_cast<Half*>(scales_of(head, head_size, run)) + token;
+    return reinterpret_cast<Half*>(scales_of(head, head_size, value == nullptr, run)) + token;
   };
   store_codes(key, head_size, codes + token, kPageTokens, scales(0));
-  store_codes(value, head_size, codes + values, 1, scales(runs_of(head_size)));
+  if (value != nullptr)
+    store_codes(value, head_size, codes + values, 1, scales(runs_of(head_size)));
 }
 
 // The positions that any of a segment's queries sees.
@@ -97,6 +99,7 @@ BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen s
   auto row_of = [&]<class T>(const T* start, int v) {
     return widen(start + ((token + (v * kLanes)) % kPageTokens));
   };
+  const int ahead_stride = (kQuantized ? 17 : 32) * (s.latent > 0 ? 1 : 2);
   Floats sums[Q][kWide] = {};
   [[maybe_unused]] Floats scales[kWide] = {};
   for (ptrdiff_t d = 0; d < s.head_size; ++d) {
@@ -106,16 +109,16 @@ BELLPULL_INLINE void score_step(const Segment& s, const Queries& queries, Seen s
       key[v] = row_of(reinterpret_cast<const Element*>(pages[v]) + (d * kPageTokens), v);
       if constexpr (kQuantized) {
         if (d % kQuantizedRun == 0) {
-          scales[v] = row_of(
-              reinterpret_cast<const Half*>(scales_of(pages[v], s.head_size, d / kQuantizedRun)),
-              v);
+          scales[v] = row_of(reinterpret_cast<const Half*>(
+                                 scales_of(pages[v], s.head_size, s.latent > 0, d / kQuantizedRun)),
+                             v);
         }
         key[v] *= scales[v];
       }
     }
     // Over all dimensions, these strides cover the next page's keys and values.
     BELLPULL_UNROLL
-    for (const uint8_t* next : ahead) prefetch(next + (d * (kQuantized ? 34 : 64)));
+    for (const uint8_t* next : ahead) prefetch(next + (d * ahead_stride));
     BELLPULL_UNROLL
     for (int q = 0; q < Q; ++q) {
       const Floats query = splat(queries[q][d]);
@@ -136,7 +139,7 @@ BELLPULL_INLINE void read_value_scales(const uint8_t* page, int head_size, int d
                                        float (&scales)[V][kPageTokens]) {
   for (int v = 0; v < V; ++v) {
     const int run = runs_of(head_size) + ((d + (v * kLanes)) / kQuantizedRun);
-    const auto* halves = reinterpret_cast<const Half*>(scales_of(page, head_size, run));
+    const auto* halves = reinterpret_cast<const Half*>(scales_of(page, head_size, false, run));
     for (int i = 0; i < kPageTokens; i += kLanes) store(&scales[v][i], widen(halves + i));
   }
 }
@@ -174,6 +177,42 @@ void weigh(const Segment& s, Seen seen, const Weights& weights, int d, Partial* 
   }
 }
 
+// A latent head's values are rows of its keys, so a lane sums over every kLanes-th position.
+template <class Element, int Q>
+void weigh_latent(const Segment& s, Seen seen, const Weights& weights, Partial* out) {
+  constexpr int kRows = kRegisters / 8;
+  const int first = seen.first / kPageTokens * kPageTokens;
+  for (int value = 0; value < s.latent; value += kRows) {
+    const ptrdiff_t d = s.head_size - s.latent + value;
+    Floats sums[Q][kRows] = {};
+    for (int token = first; token < seen.end; token += kLanes) {
+      const uint8_t* page = s.head + (s.pages[token / kPageTokens] * s.page_stride);
+      const Element* keys =
+          reinterpret_cast<const Element*>(page) + (d * kPageTokens) + (token % kPageTokens);
+      Floats rows[kRows];
+      BELLPULL_UNROLL
+      for (ptrdiff_t r = 0; r < kRows; ++r) {
+        rows[r] = widen(keys + (r * kPageTokens));
+        if constexpr (sizeof(Element) == 1) {
+          const uint8_t* scales = scales_of(page, s.head_size, true, d / kQuantizedRun);
+          rows[r] *= widen(reinterpret_cast<const Half*>(scales) + (token % kPageTokens));
+        }
+      }
+      BELLPULL_UNROLL
+      for (int q = 0; q < Q; ++q) {
+        const Floats weight = widen(&weights[q][token]);
+        BELLPULL_UNROLL
+        for (int r = 0; r < kRows; ++r) sums[q][r] = fma(weight, rows[r], sums[q][r]);
+      }
+    }
+    BELLPULL_UNROLL
+    for (int q = 0; q < Q; ++q) {
+      BELLPULL_UNROLL
+      for (int r = 0; r < kRows; ++r) out[q].values[value + r] = sum(sums[q][r]);
+    }
+  }
+}
+
 template <class Element, int Q>
 void attend_with(const Segment& s, Partial* out) {
   const Seen seen{s.first[0], s.end[Q - 1]};
@@ -196,6 +235,10 @@ void attend_with(const Segment& s, Partial* out) {
     const float peak = largest_of(own + first, end - first);
     out[q].peak = peak * s.scale;
     out[q].total = exponentiate(own + first, end - first, peak, s.scale, own + first);
+  }
+  if (s.latent > 0) {
+    weigh_latent<Element, Q>(s, seen, weights, out);
+    return;
   }
   int d = 0;
   for (; d + kStepTokens <= s.head_size; d += kStepTokens)

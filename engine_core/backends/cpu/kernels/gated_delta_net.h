@@ -1,10 +1,21 @@
-// Gated DeltaNet. Rows advance the state one at a time, so prefill and decode give the same bits.
+// Recurrent layers. Rows advance the state one at a time, so prefill and decode give the same bits.
 #pragma once
 
 #include "backends/cpu/kernels/rowwise.h"
 
 namespace bellpull::cpu {
 namespace {
+
+void convolve(const float* const* rows, const float* weights, int taps, int channels, float* out) {
+  for (int i = 0; i < channels; i += kLanes) {
+    Floats total{};
+    for (ptrdiff_t tap = 0; tap < taps; ++tap) {
+      if (rows[tap] != nullptr)
+        total = fma(widen(rows[tap] + i), widen(weights + (tap * channels) + i), total);
+    }
+    store(out + i, widen(out + i) + times_sigmoid(total, total));
+  }
+}
 
 void conv1d(const Conv1d& c) {
   const ptrdiff_t last = (c.taps - 1) * c.channels;

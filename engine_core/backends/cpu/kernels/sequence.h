@@ -2,6 +2,7 @@
 
 #include "backends/cpu/kernels/attention.h"
 #include "backends/cpu/kernels/gated_delta_net.h"
+#include "backends/cpu/kernels/indexer.h"
 
 namespace bellpull::cpu {
 namespace {
@@ -11,6 +12,9 @@ constexpr SequenceKernels kSequenceKernels = {
     .store_kv = store_kv,
     .attend = attend,
     .merge = merge,
+    .store_index = store_index,
+    .score_index = score_index,
+    .convolve = convolve,
     .conv1d = conv1d,
     .delta_rule = delta_rule,
 };

@@ -4,6 +4,7 @@
 // folded together in order, whether one block does them all or each has its own. A position that
 // a query does not see adds an exact zero, so its neighbours in the bundle cannot change its bits.
 #include "backends/cuda/kernels/pages.cuh"
+#include "backends/cuda/kernels/rope.cuh"
 
 namespace bellpull::cuda {
 namespace {
@@ -18,34 +19,32 @@ constexpr int kAhead = 4;
 #endif
 constexpr int kWarpSquares = kMaxHeadSize / kSquare / kWarps;
 
-// Dimension i rotates with dimension i + rope_pairs.
-__device__ __forceinline__ void rope(const RopeAndStoreArgs& a, const float* head, int pair,
-                                     int position, float& x, float& y) {
-  float sine = 0;
-  float cosine = 0;
-  sincosf(static_cast<float>(position) * a.frequencies[pair], &sine, &cosine);
-  const float before = head[pair];
-  const float after = head[pair + a.rope_pairs];
-  x = ((before * cosine) - (after * sine)) * a.rope_scale;
-  y = ((after * cosine) + (before * sine)) * a.rope_scale;
-}
-
 __global__ void __launch_bounds__(kThreads)
     rope_and_store(const __grid_constant__ RopeAndStoreArgs a) {
   const int row = block_x();
   const int size = a.cache.head_size;
   const SpanView span = a.spans[a.row_spans[row]];
-  const int position = span.position + row - span.first_row;
+  const RowPlace& place = a.places[row];
+  const int position = place.position;
   const int index = (block_y() * kWarps) + warp_index();
   const int stored = index - (width_of(a.queries) / size);
   if (stored < 0) {
     float* head = a.queries.floats + offset_of(a.queries, row, index * size);
-    for (int pair = lane_index(); pair < a.rope_pairs; pair += kLanes) {
-      rope(a, head, pair, position, head[pair], head[pair + a.rope_pairs]);
+    for (int pair = lane_index(); pair < a.rope.pairs; pair += kLanes) {
+      rope(a.rope, place, head, pair, head[pair], head[pair + a.rope.pairs]);
     }
+    if (a.query_growth == 0) return;
+    const int periods = position / a.growth_period;
+    const float factor = 1 + (a.query_growth * log1pf(static_cast<float>(periods)));
+    // Each lane scales the dimensions that it has rotated, and its share of the rest.
+    for (int pair = lane_index(); pair < a.rope.pairs; pair += kLanes) {
+      head[pair] *= factor;
+      head[pair + a.rope.pairs] *= factor;
+    }
+    for (int at = (2 * a.rope.pairs) + lane_index(); at < size; at += kLanes) head[at] *= factor;
     return;
   }
-  if (a.keys.floats == nullptr || stored >= 2 * a.cache.kv_heads) return;
+  if (a.keys.floats == nullptr || stored >= parts_of(a.cache) * a.cache.kv_heads) return;
   const bool is_values = stored >= a.cache.kv_heads;
   const int kv_head = stored % a.cache.kv_heads;
   const float* head =
@@ -53,12 +52,9 @@ __global__ void __launch_bounds__(kThreads)
   const PagePart part(a.cache, a.pages[span.first_page + (position / kPageTokens)], kv_head,
                       is_values);
   for (int dimension = lane_index(); dimension < round_up(size, kLanes); dimension += kLanes) {
-    float value = dimension < size ? head[dimension] : 0;
-    if (!is_values && dimension < 2 * a.rope_pairs) {
-      float other = 0;
-      rope(a, head, dimension % a.rope_pairs, position, value, other);
-      if (dimension >= a.rope_pairs) value = other;
-    }
+    float value = 0;
+    if (dimension < size)
+      value = is_values ? head[dimension] : rotated(a.rope, place, head, dimension);
     part.write(position % kPageTokens, dimension, value);
   }
 }
@@ -97,16 +93,16 @@ struct Query {
   }
   [[nodiscard]] __device__ __forceinline__ float* partial(const AttendArgs& a, int segment) const {
     const size_t index = (static_cast<size_t>(row) * a.group * a.cache.kv_heads) + head;
-    return a.partials + (((index * a.segments) + segment) * (a.cache.head_size + 2));
+    return a.partials + (((index * a.segments) + segment) * (a.cache.value_size + 2));
   }
 };
 
 // Rows are padded so that a warp's reads and writes fall in different banks.
 struct Shared {
-  alignas(4) uint16_t queries[kBundleQueries][kMaxHeadSize + 8];
+  alignas(4) uint16_t queries[kBundleQueries][kMaxKeySize + 8];
   alignas(4) uint16_t weights[kBundleQueries][kSegmentTokens + 8];
   float scores[kBundleQueries][kSegmentTokens + 4];
-  int pages[kSegmentPages];
+  int pages[kSegmentPages];  // -1 for one in which an Indexer has chosen nothing
   Softmax so_far[kBundleQueries];
   Shares shares[kBundleQueries];
 };
@@ -150,6 +146,7 @@ __device__ __forceinline__ void for_sums(int queries, const Use& use) {
 __device__ __forceinline__ void score(const AttendArgs& a, int queries, Positions pages,
                                       Shared& shared) {
   for (int page = pages.first + warp_index(); page < pages.end; page += kWarps) {
+    if (shared.pages[page] < 0) continue;
     const PagePart keys(a.cache, shared.pages[page], block_y(), false);
     Sums sums = {};
     matmul_squares(
@@ -161,9 +158,29 @@ __device__ __forceinline__ void score(const AttendArgs& a, int queries, Position
   }
 }
 
+__device__ __forceinline__ bool is_chosen(const AttendArgs& a, int row, int position) {
+  if (a.seen == nullptr) return true;
+  const int group = position / a.cache.index_group;
+  return ((a.seen[(static_cast<size_t>(row) * a.words) + (group / kLanes)] >> (group % kLanes)) &
+          1U) != 0;
+}
+
+// The page that begins at this position, unless the bundle's rows have chosen none of it.
+__device__ __forceinline__ int page_if_chosen(const AttendArgs& a, const Bundle& bundle,
+                                              int first) {
+  const int page = a.pages[bundle.span.first_page + (first / kPageTokens)];
+  if (a.seen == nullptr) return page;
+  for (int row = Query(a, bundle, 0).row; row <= Query(a, bundle, bundle.count - 1).row; ++row) {
+    for (int at = first; at < first + kPageTokens; at += a.cache.index_group) {
+      if (is_chosen(a, row, at)) return page;
+    }
+  }
+  return -1;
+}
+
 // The softmax of one query's scores in a segment. A whole warp calls it.
-__device__ __forceinline__ Softmax weigh(const float* scores, Positions seen, uint16_t* weights) {
-  auto sees = [&](int token) { return seen.first <= token && token < seen.end; };
+template <class Sees>
+__device__ __forceinline__ Softmax weigh(const float* scores, const Sees& sees, uint16_t* weights) {
   float peak = kLowest;
   for (int token = lane_index(); token < kSegmentTokens; token += kLanes) {
     if (sees(token)) peak = fmaxf(peak, scores[token]);
@@ -182,15 +199,17 @@ __device__ __forceinline__ void weigh_all(const AttendArgs& a, const Bundle& bun
                                           Shared& shared) {
   for (int index = warp_index(); index < bundle.count; index += kWarps) {
     const Query query(a, bundle, index);
-    const Positions seen = seen_by(bundle.span, query.row - bundle.span.first_row,
-                                   a.cache.sliding_window, a.causal != 0);
-    const Softmax next =
-        weigh(shared.scores[index], {seen.first - start, seen.end - start}, shared.weights[index]);
+    const Positions seen = seen_by(a.places[query.row], a.cache.sliding_window, a.reach);
+    auto sees = [&](int token) {
+      return seen.first <= start + token && start + token < seen.end &&
+             is_chosen(a, query.row, start + token);
+    };
+    const Softmax next = weigh(shared.scores[index], sees, shared.weights[index]);
     if (lane_index() != 0) continue;
     if (a.partials == nullptr) {
       shared.shares[index] = shared.so_far[index].fold(next);
     } else {
-      float* partial = query.partial(a, block_z()) + a.cache.head_size;
+      float* partial = query.partial(a, block_z()) + a.cache.value_size;
       partial[0] = next.peak;
       partial[1] = next.total;
     }
@@ -203,17 +222,23 @@ __device__ __forceinline__ void for_own_squares(const AttendArgs& a, const Use& 
 #pragma unroll
   for (int own = 0; own < kWarpSquares; ++own) {
     const int square = (own * kWarps) + warp_index();
-    if (square * kSquare < a.cache.head_size) use(own, square);
+    if (square * kSquare < a.cache.value_size) use(own, square);
   }
 }
 
+template <bool kIsLatent>
 __device__ __forceinline__ void add_values(const AttendArgs& a, const Bundle& bundle,
                                            Positions pages, const Shared& shared,
                                            Sums (&folded)[kWarpSquares]) {
   for_own_squares(a, [&](int own, int square) {
     Sums sums = {};
     auto read = [&](int page) {
-      return PagePart(a.cache, shared.pages[page], block_y(), true).read(square);
+      if (shared.pages[page] < 0) return uint4{};
+      if constexpr (!kIsLatent)
+        return PagePart(a.cache, shared.pages[page], block_y(), true).read(square);
+      const int skipped = (a.cache.head_size - a.cache.value_size) / kSquare;
+      return PagePart(a.cache, shared.pages[page], block_y(), false)
+          .read_transposed(skipped + square);
     };
     matmul_squares(pages.first, pages.end, read, shared.weights, bundle.count, sums);
     for_sums(bundle.count, [&](int octet, int i, int query, int) {
@@ -224,11 +249,14 @@ __device__ __forceinline__ void add_values(const AttendArgs& a, const Bundle& bu
   });
 }
 
-__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ AttendArgs a) {
+// Latent values are read an element at a time, which takes more registers.
+template <bool kIsLatent>
+__global__ void __launch_bounds__(kThreads, kIsLatent ? 1 : 2)
+    attend(const __grid_constant__ AttendArgs a) {
   __shared__ Shared shared;
   const Bundle bundle = a.bundles[block_x()];
   const int size = a.cache.head_size;
-  const Positions seen = seen_by(bundle, a.group, a.cache.sliding_window, a.causal != 0);
+  const Positions seen = seen_by(bundle, a.places, a.group, a.cache.sliding_window, a.reach);
   const int first = ((seen.first / kSegmentTokens) + block_z()) * kSegmentTokens;
   const int end = a.partials == nullptr ? seen.end : min(seen.end, first + kSegmentTokens);
   if (first >= end) return;
@@ -245,14 +273,14 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ At
     const Positions pages{max(seen.first - start, 0) / kPageTokens,
                           min(ceil_div(seen.end - start, kPageTokens), kSegmentPages)};
     if (const int page = thread_index(); pages.first <= page && page < pages.end) {
-      shared.pages[page] = a.pages[bundle.span.first_page + (start / kPageTokens) + page];
+      shared.pages[page] = page_if_chosen(a, bundle, start + (page * kPageTokens));
     }
     __syncthreads();
     score(a, bundle.count, pages, shared);
     __syncthreads();
     weigh_all(a, bundle, start, shared);
     __syncthreads();
-    add_values(a, bundle, pages, shared, folded);
+    add_values<kIsLatent>(a, bundle, pages, shared, folded);
     __syncthreads();
   }
   for_own_squares(a, [&](int own, int square) {
@@ -263,7 +291,8 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ At
       if (a.partials != nullptr) {
         query.partial(a, block_z())[dimension] = value;
       } else {
-        put(a.out, query.row, (query.head * size) + dimension, value / shared.so_far[index].total);
+        put(a.out, query.row, (query.head * a.cache.value_size) + dimension,
+            value / shared.so_far[index].total);
       }
     });
   });
@@ -271,9 +300,9 @@ __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ At
 
 __global__ void __launch_bounds__(kMaxHeadSize) merge(const __grid_constant__ AttendArgs a) {
   const Bundle bundle = a.bundles[block_x()];
-  const int size = a.cache.head_size;
+  const int size = a.cache.value_size;
   if (block_z() >= bundle.count || thread_index() >= size) return;
-  const Positions seen = seen_by(bundle, a.group, a.cache.sliding_window, a.causal != 0);
+  const Positions seen = seen_by(bundle, a.places, a.group, a.cache.sliding_window, a.reach);
   const int segments = ceil_div(seen.end, kSegmentTokens) - (seen.first / kSegmentTokens);
   const Query query(a, bundle, block_z());
   Softmax so_far = query.start(a);
@@ -289,7 +318,8 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge(const __grid_constant__ At
 }  // namespace
 
 const Kernel<RopeAndStoreArgs> kRopeAndStore{address_of(rope_and_store)};
-const Kernel<AttendArgs> kAttend{address_of(attend)};
+const Kernel<AttendArgs> kAttend{address_of(attend<false>)};
+const Kernel<AttendArgs> kAttendLatent{address_of(attend<true>)};
 const Kernel<AttendArgs> kMerge{address_of(merge)};
 
 }  // namespace bellpull::cuda

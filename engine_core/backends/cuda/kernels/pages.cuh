@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/kernels/common.cuh"
+#include "backends/cuda/sequence_kernels.h"
 
 namespace bellpull::cuda {
 
@@ -13,18 +14,15 @@ static_assert(kPageTokens == kSquare && kQuantizedRun == kLanes);
 class PagePart {
  public:
   __device__ __forceinline__ PagePart(const CacheView& cache, int page, int kv_head, bool is_values)
-      : head_(cache.data +
-              (((static_cast<size_t>(page) * cache.kv_heads) + kv_head) * head_bytes(cache))),
+      : head_(cache.data + (page * page_bytes(cache)) + (kv_head * head_bytes(cache))),
         size_(cache.head_size),
+        parts_(parts_of(cache)),
         is_coded_(cache.quantized != 0),
         is_values_(is_values) {}
 
   // A whole warp calls it, with one of 32 dimensions in each lane. Lanes past the head must give 0.
   __device__ __forceinline__ void write(int token, int dimension, float value) const {
-    const int row = is_values_ ? dimension % kSquare : token;
-    const int column = is_values_ ? token : dimension % kSquare;
-    const int at = first_element(dimension / kSquare, (row % 8 * 4) + (column % 8 / 2)) +
-                   (column / 8 * 4) + (row / 8 * 2) + (column % 2);
+    const int at = element_at(token, dimension);
     if (!is_coded_) {
       if (dimension < size_) reinterpret_cast<uint16_t*>(head_)[at] = to_half(value);
       return;
@@ -51,8 +49,32 @@ class PagePart {
             fma_halves(codes.z, is_values_ ? late : early, 0), fma_halves(codes.w, late, 0)};
   }
 
+  // For keys: reads a square of them as `read` would if they were values.
+  [[nodiscard]] __device__ __forceinline__ uint4 read_transposed(int square) const {
+    auto pair = [&](int row, int column) {
+      const int dimension = (square * kSquare) + row + (lane_index() / 4);
+      const int token = column + (lane_index() % 4 * 2);
+      return half_at(token, dimension) | (half_at(token + 1, dimension) << 16U);
+    };
+    return {pair(0, 0), pair(8, 0), pair(0, 8), pair(8, 8)};
+  }
+
  private:
   static constexpr int kZero = 128;
+
+  [[nodiscard]] __device__ __forceinline__ int element_at(int token, int dimension) const {
+    const int row = is_values_ ? dimension % kSquare : token;
+    const int column = is_values_ ? token : dimension % kSquare;
+    return first_element(dimension / kSquare, (row % 8 * 4) + (column % 8 / 2)) + (column / 8 * 4) +
+           (row / 8 * 2) + (column % 2);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ uint32_t half_at(int token, int dimension) const {
+    const int at = element_at(token, dimension);
+    if (!is_coded_) return reinterpret_cast<const uint16_t*>(head_)[at];
+    return round_to_half(static_cast<float>(head_[at] - kZero) *
+                         from_half(scales(dimension)[token]));
+  }
 
   [[nodiscard]] __device__ __forceinline__ int first_element(int square, int lane) const {
     return (((is_values_ ? size_ : 0) + (square * kSquare)) * kSquare) + (lane * 8);
@@ -60,11 +82,13 @@ class PagePart {
 
   [[nodiscard]] __device__ __forceinline__ uint16_t* scales(int dimension) const {
     const int run = (is_values_ ? ceil_div(size_, kQuantizedRun) : 0) + (dimension / kQuantizedRun);
-    return reinterpret_cast<uint16_t*>(head_ + (2 * kPageTokens * size_)) + (run * kPageTokens);
+    return reinterpret_cast<uint16_t*>(head_ + (parts_ * kPageTokens * size_)) +
+           (run * kPageTokens);
   }
 
   uint8_t* head_;
   int size_;
+  int parts_;
   bool is_coded_;
   bool is_values_;
 };

@@ -60,11 +60,24 @@ __global__ void __launch_bounds__(kMaxThreads) norm(const __grid_constant__ Norm
   const float factor =
       1 / sqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + a.epsilon);
   for (int i = thread_index(); i < a.size; i += block_threads()) {
-    float value = (in[i] - mean) * factor * a.weight[i];
-    if (a.bias != nullptr) value += a.bias[i];
+    float value = (in[i] - mean) * factor * a.weight[(first % a.weights) + i];
+    if (a.bias != nullptr) value += a.bias[(first % a.weights) + i];
     if (a.add != 0) value += get(a.out, row, first + i);
     put(a.out, row, first + i, value);
   }
+}
+
+__global__ void gather(const __grid_constant__ GatherArgs a) {
+  const int column = column_index();
+  if (column >= width_of(a.out) || a.columns[column] < -1) return;
+  const auto from = static_cast<int>(a.columns[column]);
+  put(a.out, block_x(), column, from < 0 ? 0 : get(a.in, block_x(), from));
+}
+
+__global__ void clamp(const __grid_constant__ ClampArgs a) {
+  const int column = column_index();
+  if (column >= width_of(a.out)) return;
+  put(a.out, block_x(), column, fminf(fmaxf(get(a.in, block_x(), column), a.least), a.most));
 }
 
 __global__ void activate_rows(const __grid_constant__ ActivateArgs a) {
@@ -82,6 +95,8 @@ const Kernel<MoveArgs> kMove{address_of(move)};
 const Kernel<CopyArgs> kCopy{address_of(copy)};
 const Kernel<EmbedArgs> kEmbed{address_of(embed)};
 const Kernel<NormArgs> kNorm{address_of(norm)};
+const Kernel<GatherArgs> kGather{address_of(gather)};
+const Kernel<ClampArgs> kClamp{address_of(clamp)};
 const Kernel<ActivateArgs> kActivate{address_of(activate_rows)};
 
 }  // namespace bellpull::cuda

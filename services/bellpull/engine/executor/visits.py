@@ -36,12 +36,13 @@ def join(
     if was_remote:
         links.append(Link(len(timings), sent, max(sent, returned)))
     results = [visit.result for visit in visits]
+    counted = [result.lookups for result in results if result.lookups]  # a hop may have no experts
     return replace(
         results[-1],
         timings=timings,
         links=links,
         exported=[reduce(add, parts) for parts in zip(*(r.exported for r in results), strict=True)],
-        lookups=[reduce(add, counts) for counts in zip(*(r.lookups for r in results), strict=True)],
+        lookups=[reduce(add, counts) for counts in zip(*counted, strict=True)],
         expert_demand=b"".join(result.expert_demand for result in results),
     )
 

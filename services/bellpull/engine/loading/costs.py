@@ -29,16 +29,18 @@ class StageBytes(NamedTuple):
 
 def _token_bytes(heads: Heads, cache_type: str) -> int:
     head = 2 * heads.size if cache_type == "f16" else heads.size + 2 * -(-heads.size // 32)
-    return 2 * heads.keys * head
+    _, size, group, _ = heads.indexer
+    index = 2 * size + 2 * size // group if size else 0  # its own key, and a share of its group's
+    return (1 if heads.latent else 2) * heads.keys * head + index
 
 
-def stage_bytes(weights: int, layers: list[Block], cache_type: str) -> StageBytes:
-    own = [b.cache.heads for b in layers if b.cache and b.cache.layer == b.layer]
+def stage_bytes(weights: int, blocks: list[Block], cache_type: str) -> StageBytes:
+    own = [b.cache.heads for b in blocks if b.cache and b.cache.layer == b.layer]
     return StageBytes(
         weights,
         sum(_token_bytes(heads, cache_type) for heads in own if not heads.sliding_window),
         sum(_token_bytes(heads, cache_type) for heads in own if heads.sliding_window),
-        sum(layer.delta_net.state_bytes for layer in layers if layer.delta_net),
+        sum(block.state_bytes for block in blocks),
     )
 
 

@@ -16,7 +16,14 @@ Progress = Callable[[float], None]  # the share that is loaded; it may raise, to
 
 
 class PipelineLoader:
-    def __init__(self, cache_type: str, share: _core.ThreadShare | None = None) -> None:
+    def __init__(
+        self,
+        cache_type: str,
+        share: _core.ThreadShare | None = None,
+        context: int = 0,  # the one that was asked for, which picks LongRoPE's factors
+        drafts: bool = True,  # whether a model's own draft layer is loaded
+    ) -> None:
+        self._context, self._drafts = context, drafts
         self.share = share or _core.ThreadShare()
         self.loading = _core.Loading()
         self._cache_type = _core.CacheType[cache_type.upper()]
@@ -30,7 +37,7 @@ class PipelineLoader:
         pools: PoolSizes,
         expert_slots: list[int] | None = None,  # by stage
     ) -> _core.Pipeline:
-        spec = weights.core_spec()
+        spec = weights.model.for_core(weights.source, self._context, self._drafts)
         sizes = _core.Pools(pools.pages, pools.sliding_pages, pools.states, self._cache_type)
         specs, make = [], _core.StageSpec.model
         for s, slots in zip(stages, expert_slots or [0] * len(stages), strict=True):

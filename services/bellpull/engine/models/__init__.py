@@ -10,13 +10,20 @@ from bellpull.engine.loading.weights.pooling import read_pooling
 from bellpull.engine.loading.weights.quantisation import check_quantisation
 from bellpull.engine.models import (
     bert,
+    deepseek,
     gemma3,
     gemma4,
+    glm4,
     gpt_oss,
     granite,
     llama,
+    ministral3,
+    phi3,
     qwen,
     qwen3_5,
+    qwen3_next,
+    qwen4,
+    smollm3,
     smolvlm,
 )
 from bellpull.engine.models.program import ModelGraph
@@ -25,13 +32,20 @@ from bellpull.errors import SetupError
 # By a folder's `model_type` or a GGUF file's `general.architecture`.
 _NAMES: dict[Callable[[Checkpoint], ModelGraph], str] = {
     bert.describe: "bert roberta xlm-roberta camembert",
+    deepseek.describe: "deepseek2 deepseek_v3 kimi_k2 glm4_moe_lite",
     gemma3.describe: "gemma3 gemma3_text",
     gemma4.describe: "gemma4 gemma4_text gemma4_unified gemma4_unified_text",
+    glm4.describe: "glm4moe glm4_moe",
     gpt_oss.describe: "gpt-oss gpt_oss",
     granite.describe: "granite granitemoe",
-    llama.describe: "llama mistral mistral3 ministral mixtral",
+    llama.describe: "llama mistral ministral mixtral",
+    ministral3.describe: "mistral3 ministral3",
+    phi3.describe: "phi3",
     qwen.describe: "qwen2 qwen3 qwen3moe qwen3_moe",
     qwen3_5.describe: "qwen35 qwen35moe qwen3_5 qwen3_5_text qwen3_5_moe qwen3_5_moe_text",
+    qwen3_next.describe: "qwen3next qwen3_next",
+    qwen4.describe: "qwen4exp qwen4_exp qwen4_exp_text",
+    smollm3.describe: "smollm3",
     smolvlm.describe: "idefics3 smolvlm",
 }
 FAMILIES = {name: family for family, names in _NAMES.items() for name in names.split()}

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import Block, ModelGraph, MoE
+from bellpull.engine.models.program import Block, Heads, ModelGraph, MoE
 from bellpull.engine.models.reader import CheckpointReader
 
 EXPERTS = ("block_sparse_moe.experts", "w1", "w3", "w2")
@@ -13,9 +13,9 @@ ROUTERS = ("block_sparse_moe.gate", "mlp.gate")
 
 
 def layers(
-    reader: CheckpointReader, c: t.Config, sliding_window: int = 0
+    c: t.Config, full: Heads, sliding_window: int = 0
 ) -> Callable[[Block, CheckpointReader], None]:
-    full, width = t.read_heads(reader, c), c.hidden_size
+    width = c.hidden_size
 
     def layer(block: Block, own: CheckpointReader) -> None:
         stream = block.stream
@@ -36,13 +36,10 @@ def layers(
 
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
-    reader = CheckpointReader(checkpoint, {"query_temperature": "attention.temperature_scale"})
-    raw, rope = reader.raw, reader.section(reader.raw, "rope_parameters")
-    if raw.get("query_temperature") or rope.get("llama_4_scaling_beta"):
-        raise reader.unusable("queries that grow with their position (Ministral 3) are unsupported")
-    if raw.get("model_type") == "mistral":
-        raw.setdefault("sliding_window", 4096)
-    c = reader.parse(raw, t.Config)
+    reader = CheckpointReader(checkpoint)
+    if reader.raw.get("model_type") == "mistral":
+        reader.raw.setdefault("sliding_window", 4096)
+    c = reader.parse(reader.raw, t.Config)
     # Llama itself ignores any sliding window in its configuration.
     sliding_window = 0 if checkpoint.architecture == "llama" else c.sliding_window
-    return t.decoder(reader, c, layers(reader, c, sliding_window))
+    return t.decoder(reader, c, layers(c, t.read_heads(reader, c), sliding_window))

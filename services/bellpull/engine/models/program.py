@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import PoolingSettings, Tensor
@@ -76,22 +76,44 @@ class Mlp(NamedTuple):
     down: Linear
 
 
+class SigmoidRouting(NamedTuple):
+    bias: Vector
+    groups: int
+    groups_used: int
+
+
 class MoE(NamedTuple):
-    """A mixture of experts, of which each row takes the `used` with the largest router logits."""
+    """A mixture of experts, of which each row takes the `used` that its router ranks first."""
 
     mlps: list[Mlp]  # one for each expert
     used: int
     renormalise: bool = True
     scales: Vector | None = None
     gating: _core.Gating = SILU
+    sigmoid: SigmoidRouting | None = None
 
 
 class Rope(NamedTuple):
     frequencies: list[float]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()  # of multimodal RoPE, by frequency: time, height or width
+    # LongRoPE's frequencies for a context of up to `short_context`.
+    short_frequencies: tuple[float, ...] = ()
+    short_context: int = 0
+
+
+class Index(NamedTuple):
+    """The sizes of an Indexer."""
+
+    heads: int = 0
+    size: int = 0
+    group: int = 0  # so many positions share a key
+    groups: int = 0  # that a row sees
 
 
 class Heads(NamedTuple):
+    """See KvShape and AttentionSpec in engine_core/model/spec.h."""
+
     queries: int
     keys: int
     size: int
@@ -99,6 +121,14 @@ class Heads(NamedTuple):
     sliding_window: int = 0
     scale: float | None = None  # 1 / sqrt(size) unless it is given
     causal: bool = True
+    sees_whole_grids: bool = False
+    query_growth: tuple[float, int] = (0.0, 1)  # its factor and its period
+    latent: int = 0
+    indexer: Index = Index()
+
+    def kv_shape(self) -> _core.KvShape:
+        _, size, group, _ = self.indexer
+        return _core.KvShape(self.keys, self.size, self.sliding_window, self.latent, size, group)
 
 
 class Cache(NamedTuple):
@@ -123,10 +153,20 @@ class GatedDeltaNet(NamedTuple):
     def channels(self) -> int:
         return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
 
-    @property
-    def state_bytes(self) -> int:
-        matrices = self.value_heads * self.key_size * self.value_size
-        return 4 * ((self.taps - 1) * self.channels + matrices)
+
+class Hashing(NamedTuple):
+    multipliers: list[int]
+    offsets: list[int]
+    sizes: list[int]
+
+
+class NGrams(NamedTuple):
+    """See NGramSpec in engine_core/model/spec.h."""
+
+    shards: list[Tensor]
+    heads: int
+    read_hashing: Callable[[], Hashing]
+    end_token: int
 
 
 @dataclass
@@ -156,10 +196,11 @@ class Block:
         self.stream = program.carried[0]
         self.steps: list[Callable[[Source], Any]] = []
         self.tables: list[Linear] = []  # embedding tables; a window reads only a few rows
+        self.on_disk: list[Tensor] = []  # tables that are never loaded
         self.matrices: list[Linear] = []
         self.experts: MoE | None = None
         self.cache: Cache | None = None
-        self.delta_net: GatedDeltaNet | None = None
+        self.state_bytes = 0  # of one sequence, in its recurrent steps
         self._made: Counter[int] = Counter()
 
     def new(self, width: int) -> Value:
@@ -185,17 +226,24 @@ class Block:
         return out
 
     def rms_norm(
-        self, x: Value, weight: Vector, *, add_to: Value | None = None, in_place: bool = False
+        self,
+        x: Value,
+        weight: Vector,
+        *,
+        add_to: Value | None = None,
+        in_place: bool = False,
+        run: int = 0,
+        epsilon: float | None = None,
     ) -> Value:
-        """With a `weight` that is narrower than `x`, each head is normalised on its own."""
+        """Each `run` of columns is normalised on its own: by default, as many as `weight` has."""
         out = add_to or (x if in_place else self.new(x.width))
-        return self._norm(x, weight, None, out, add_to is not None)
+        rest = (epsilon or self.program.epsilon, out.register, add_to is not None, run)
+        self.steps.append(lambda _: _core.Norm(x.register, _listed(weight), [], *rest))
+        return out
 
     def layer_norm(self, x: Value, weight: Vector, bias: Vector, in_place: bool = False) -> Value:
-        return self._norm(x, weight, bias, x if in_place else self.new(x.width), False)
-
-    def _norm(self, x: Value, weight: Vector, bias: Vector | None, out: Value, add: bool) -> Value:
-        rest = (self.program.epsilon, out.register, add)
+        out = x if in_place else self.new(x.width)
+        rest = (self.program.epsilon, out.register, False)
         self.steps.append(lambda _: _core.Norm(x.register, _listed(weight), _listed(bias), *rest))
         return out
 
@@ -217,6 +265,17 @@ class Block:
     def matmul(self, x: Value, weights: Linear, add_to: Value | None = None) -> Value:
         out = add_to or self.new(weights.tensor.shape[0])
         self._matmul(x, [weights], [out], add_to is not None)
+        return out
+
+    def head_matmul(self, x: Value, weights: Sequence[Linear]) -> Value:
+        """Each head of `x` times a matrix of its own."""
+        self.matrices += weights
+        out = self.new(len(weights) * weights[0].tensor.shape[0])
+        self.steps.append(
+            lambda source: _core.HeadMatmul(
+                x.register, [_for_core(linear, source) for linear in weights], out.register
+            )
+        )
         return out
 
     def mlp(
@@ -246,8 +305,10 @@ class Block:
 
         def make(source: Source) -> _core.MoE:
             experts = [[_for_core(part, source) for part in mlp] for mlp in moe.mlps]
+            by = moe.sigmoid
+            sigmoid = _core.SigmoidRouting(_listed(by.bias), *by[1:]) if by else None
             spec = _core.MoESpec(
-                experts, moe.used, moe.renormalise, _listed(moe.scales), moe.gating
+                experts, moe.used, moe.renormalise, _listed(moe.scales), moe.gating, sigmoid
             )
             return _core.MoE(spec, x.register, logits.register, out.register, add_to is not None)
 
@@ -269,9 +330,75 @@ class Block:
         self.steps.append(lambda _: _core.ScaleAdd(x.register, 1, 1, to.register))
         return to
 
-    def scale(self, x: Value, factor: Vector) -> None:
-        """Multiplies `x` in place by a `factor` that holds one number."""
-        self.steps.append(lambda _: _core.ScaleAdd(x.register, _listed(factor)[0], 0, x.register))
+    def scale(self, x: Value, factor: Vector | float) -> Value:
+        """In place. A `factor` that is a Vector holds one number."""
+
+        def make(_: Source) -> _core.ScaleAdd:
+            kept = _listed(factor)[0] if isinstance(factor, Vector) else factor
+            return _core.ScaleAdd(x.register, kept, 0, x.register)
+
+        self.steps.append(make)
+        return x
+
+    def gather(self, ins: Sequence[Value], columns: ArrayLike, out: Value | None = None) -> Value:
+        """These columns of the inputs side by side. -1 gives a column of zeros."""
+        flat, registers = np.ravel(columns), [x.register for x in ins]
+        out = out or self.new(len(flat))
+        self.steps.append(lambda _: _core.Gather(registers, flat.tolist(), out.register))
+        return out
+
+    def join(self, *ins: Value, out: Value | None = None) -> Value:
+        return self.gather(ins, np.arange(sum(x.width for x in ins)), out)
+
+    def clamp(self, x: Value, least: Vector, most: Vector) -> Value:
+        """Each bound holds one number."""
+        out = self.new(x.width)
+        self.steps.append(
+            lambda _: _core.Clamp(x.register, _listed(least)[0], _listed(most)[0], out.register)
+        )
+        return out
+
+    def mean_of_streams(self, x: Value, streams: int) -> Value:
+        out = self.new(x.width // streams)
+        self.steps.append(lambda _: _core.MeanOfStreams(x.register, out.register))
+        return out
+
+    def spread_to_streams(
+        self, x: Value, weights: Value, scale: float = 1, add_to: Value | None = None
+    ) -> Value:
+        out = add_to or self.new(x.width * weights.width)
+        rest = (scale, out.register, add_to is not None)
+        self.steps.append(lambda _: _core.SpreadToStreams(x.register, weights.register, *rest))
+        return out
+
+    def match_streams(self, a: Value, b: Value, streams: int) -> Value:
+        out = self.new(streams)
+        self.steps.append(lambda _: _core.MatchStreams(a.register, b.register, out.register))
+        return out
+
+    def embed_ngrams(self, ngrams: NGrams) -> Value:
+        self.on_disk += ngrams.shards
+        out = self.new(ngrams.heads * ngrams.shards[0].shape[1])
+
+        def make(source: Source) -> _core.NGramEmbed:
+            shards = [source.tensor(Linear(shard, is_precise=True)) for shard in ngrams.shards]
+            spec = _core.NGramSpec(shards, *ngrams.read_hashing(), ngrams.end_token)
+            return _core.NGramEmbed(spec, out.register)
+
+        self.steps.append(make)
+        return out
+
+    def causal_conv(
+        self, x: Value, weights: Vector, taps: int, dilation: int, add_to: Value
+    ) -> None:
+        """`weights` are [tap][channel]."""
+        self.state_bytes += 4 * _core.CausalConvSpec(x.width, taps, dilation, []).state_floats
+
+        def make(_: Source) -> _core.CausalConv:
+            spec = _core.CausalConvSpec(x.width, taps, dilation, _listed(weights))
+            return _core.CausalConv(spec, x.register, add_to.register)
+
+        self.steps.append(make)
 
     def merge_rows(self, x: Value, rows: int) -> Value:
         out = self.new(x.width * rows)
@@ -291,20 +418,31 @@ class Block:
         *keys_and_values: Value,
         sinks: Vector | None = None,
         cache: Cache | None = None,
+        index: tuple[Value, Value, Vector] | None = None,
     ) -> Value:
-        """With a `cache` and no keys and values, it reads those of an earlier layer."""
+        """With a `cache` and no keys and values, it reads those of an earlier layer. Latent heads
+        have keys alone. `index` is an indexer's queries, its keys and their norm."""
         if cache is None:
             cache = Cache(len(self.program.caches), self.layer, heads)
             self.program.caches.append(cache)
-        self.cache, out = cache, self.new(queries.width)
-        keys, values = [x.register for x in keys_and_values] or [_core.NO_REGISTER] * 2
-        scale = heads.scale or heads.size**-0.5
+        self.cache, out = cache, self.new(heads.queries * (heads.latent or heads.size))
+        keys, values, *_ = [x.register for x in keys_and_values] + [_core.NO_REGISTER] * 2
+        scale, rope, epsilon = heads.scale or heads.size**-0.5, heads.rope, self.program.epsilon
 
         def make(_: Source) -> _core.Attend:
+            indexer, indexed = None, []
+            if index:
+                count, _size, _group, groups = heads.indexer
+                indexer = _core.Indexer(count, groups, _listed(index[2]), epsilon)
+                indexed = [index[0].register, index[1].register]
             spec = _core.AttentionSpec(
-                heads.queries, scale, *heads.rope, _listed(sinks), heads.causal
+                *(heads.queries, scale, rope.frequencies, rope.scale, _listed(sinks)),
+                *(heads.causal, rope.axes, heads.sees_whole_grids, *heads.query_growth),
+                *(rope.short_frequencies, rope.short_context, indexer),
             )
-            return _core.Attend(spec, cache.number, queries.register, keys, values, out.register)
+            return _core.Attend(
+                spec, cache.number, queries.register, keys, values, out.register, *indexed
+            )
 
         self.steps.append(make)
         return out
@@ -313,7 +451,8 @@ class Block:
         self, shape: GatedDeltaNet, inputs: Sequence[Value], weights: tuple[Vector, Vector, Vector]
     ) -> Value:
         """`inputs` are the channels, a and b; `weights` the convolution, decay and decay bias."""
-        self.delta_net, out = shape, self.new(shape.value_heads * shape.value_size)
+        self.state_bytes += 4 * _core.GatedDeltaNetSpec(*shape, [], [], []).state_floats
+        out = self.new(shape.value_heads * shape.value_size)
         x, a, b = (value.register for value in inputs)
 
         def make(_: Source) -> _core.GatedDeltaNet:
@@ -343,6 +482,15 @@ class VisionTower:
         return (self.tile_edge // self.patch_edge // self.merged_edge) ** 2
 
 
+class DraftLayer(NamedTuple):
+    """See DraftSpec in engine_core/model/spec.h."""
+
+    entry: Block
+    layer: Block
+    exit: Block
+    output: Value
+
+
 @dataclass(frozen=True)
 class ModelGraph:
     program: Program
@@ -356,6 +504,7 @@ class ModelGraph:
     vision: VisionTower | None = None
     pooling: PoolingSettings | None = None  # if its output is a vector for each text
     most_positions: int = 1 << 24  # past which it cannot run at all
+    draft: DraftLayer | None = None
 
     @property
     def vocabulary(self) -> int:
@@ -378,7 +527,7 @@ class ModelGraph:
 
     @property
     def is_recurrent(self) -> bool:
-        return any(layer.delta_net for layer in self.layers)
+        return any(layer.state_bytes for layer in self.layers)
 
     @property
     def last_cut(self) -> int:
@@ -388,7 +537,39 @@ class ModelGraph:
         sources = (b.cache.layer for b in layers if b.cache and b.cache.layer != b.layer)
         return min(sources, default=len(self.layers) - 1)
 
+    @property
+    def draft_layer_steps(self) -> float:
+        """The weights that one draft reads, as a share of those that one token does; or 0."""
+
+        def read(blocks: Sequence[Block]) -> int:
+            dense = sum(m.tensor.size for b in blocks for m in b.matrices)
+            moes = [b.experts for b in blocks if b.experts]
+            return dense + sum(moe.used * m.tensor.size for moe in moes for m in moe.mlps[0])
+
+        return read(self.draft[:3]) / read([*self.layers, self.exit]) if self.draft else 0.0
+
+    def uses_short_rope(self, context: int) -> bool:
+        """Whether LongRoPE takes its short factors, when this context is asked for."""
+        return any(0 < context <= cache.heads.rope.short_context for cache in self.program.caches)
+
     def blocks(self, first: int, end: int) -> list[Block]:
         """The blocks of the stage that has layers [first, end)."""
-        last = [self.exit] if end == len(self.layers) else []
+        last = [self.exit, *(self.draft[:3] if self.draft else ())] * (end == len(self.layers))
         return [*([self.entry] if first == 0 else []), *self.layers[first:end], *last]
+
+    def for_core(self, source: Source, context: int, drafts: bool) -> _core.ModelSpec:
+        """`context` is as in ModelSpec. Without `drafts`, the draft layer is left out."""
+
+        def steps(block: Block) -> list[Any]:
+            return [make(source) for make in block.steps]
+
+        program, draft = self.program, None
+        if self.draft and drafts:
+            entry, layer, exit_, output = self.draft
+            draft = _core.DraftSpec(steps(entry), steps(layer), steps(exit_), output.register)
+        return _core.ModelSpec(
+            *(program.widths, len(program.carried), [c.heads.kv_shape() for c in program.caches]),
+            *(steps(self.entry), [steps(layer) for layer in self.layers], steps(self.exit)),
+            *(self.output.register, self.is_encoder or bool(self.pooling), self.is_encoder),
+            *(draft, context),
+        )

@@ -124,8 +124,6 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
         mean=p.image_mean,
         deviation=p.image_std,
     )
-    layer = llama.layers(reader, c)
-    model = t.decoder(
-        reader, c, layer, after_embedding=lambda entry: entry.input_embeddings(entry.stream)
-    )
+    layer = llama.layers(c, t.read_heads(reader, c))
+    model = t.decoder(reader, c, layer, takes_images=True)
     return replace(model, vision=vision)

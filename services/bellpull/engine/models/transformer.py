@@ -1,7 +1,7 @@
 """What the decoder families have in common: Llama's configuration, parts and tensor names."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
@@ -9,6 +9,7 @@ from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.engine.models.program import (
     Block,
+    DraftLayer,
     Heads,
     Linear,
     Mlp,
@@ -36,6 +37,8 @@ ATTENTION_NORM = ("input_layernorm", "attn_norm")
 MLP_NORM = ("post_attention_layernorm", "ffn_norm")
 # For families in which GGUF uses this name and not "ffn_norm".
 POST_ATTENTION_NORM = ("post_attention_layernorm", "post_attention_norm")
+FIRST_NORMS = (ATTENTION_NORM, ("attn_hyper_connection.hc_norm", "hc_attn_norm"))
+DRAFT_KEYS = {"num_nextn_predict_layers": "nextn_predict_layers"}
 QUERY = ("self_attn.q_proj", "attn_q")
 KEY = ("self_attn.k_proj", "attn_k")
 VALUE = ("self_attn.v_proj", "attn_v")
@@ -44,6 +47,9 @@ OUTPUT = ("self_attn.o_proj", "attn_output")
 QUERY_NORM = ("self_attn.q_norm", "attn_q_norm")
 KEY_NORM = ("self_attn.k_norm", "attn_k_norm")
 MLP = (("mlp.gate_proj", "ffn_gate"), ("mlp.up_proj", "ffn_up"), ("mlp.down_proj", "ffn_down"))
+LayerType = Literal["full_attention", "indexed_attention", "sliding_attention", "linear_attention"]
+# Makes a model's draft layer, if it has one, from its program, its embedding and its output head.
+Drafter = Callable[[Program, Tensor, Linear], DraftLayer | None]
 
 
 class Config(msgspec.Struct, kw_only=True):
@@ -58,7 +64,7 @@ class Config(msgspec.Struct, kw_only=True):
     hidden_act: Literal["silu"] = "silu"
     tie_word_embeddings: bool = False
     sliding_window: Count = 0
-    layer_types: list[Literal["full_attention", "sliding_attention", "linear_attention"]] = []
+    layer_types: list[LayerType] = []
     final_logit_softcapping: Positive | None = None
     num_experts: Count = 0
     num_experts_per_tok: Count = 0
@@ -71,8 +77,15 @@ class Config(msgspec.Struct, kw_only=True):
     def is_full(self, layer: int, period: int) -> bool:
         """Unless the layers are listed, the last of each period has full attention."""
         if self.layer_types:
-            return self.layer_types[layer] == "full_attention"
+            return self.layer_types[layer] in ("full_attention", "indexed_attention")
         return (layer + 1) % period == 0
+
+
+class _Drafts(msgspec.Struct):
+    num_nextn_predict_layers: Annotated[int, msgspec.Meta(ge=0, le=16)] = 0
+
+
+C = TypeVar("C", bound=Config)
 
 
 def read_heads(reader: CheckpointReader, c: Config, **rope_defaults: Any) -> Heads:
@@ -144,48 +157,72 @@ def decoder(
     layer: Callable[[Block, CheckpointReader], None],
     *,
     embedding_scale: float = 1.0,
-    final_norm: Vector | None = None,
+    final_norm: Vector | Callable[[Block, Value], Value] | None = None,
     also_carried: Sequence[int] = (),
     after_embedding: Callable[[Block], object] | None = None,
+    takes_images: bool = False,
+    streams: int = 1,  # of hyper-connections, each of which begins as the embedding
+    drafter: Drafter | None = None,
 ) -> ModelGraph:
     """An embedding, `layer` for each layer, a norm, and the output head or pooling."""
     width = c.hidden_size
-    program = Program.carrying([width, *also_carried], c.rms_norm_eps)
+    program = Program.carrying([streams * width, *also_carried], c.rms_norm_eps)
     entry, exit_ = Block(program), Block(program)
     embedding = reader.take(EMBEDDING, None, width)
-    entry.embed(embedding, embedding_scale, entry.stream)
+    embedded = entry.stream if streams == 1 else entry.new(width)
+    entry.embed(embedding, embedding_scale, embedded)
+    if takes_images:
+        entry.input_embeddings(embedded)
+    if streams > 1:
+        entry.gather([embedded], [range(width)] * streams, entry.stream)
     if after_embedding:
         after_embedding(entry)
     layers = [Block(program, number) for number in range(c.num_hidden_layers)]
     for block in layers:
         layer(block, reader.layer(block.layer))
 
-    norm = final_norm or reader.vector(FINAL_NORM, width)
-    if reader.pooling:
-        output = _last_row(exit_, reader, norm)
-    else:
-        output = _logits(exit_, reader.at(""), c, embedding, norm)
+    norm, draft = final_norm or reader.vector(FINAL_NORM, width), None
+    output = _last_row(exit_, reader) if reader.pooling else exit_.stream
+    output = exit_.rms_norm(output, norm) if isinstance(norm, Vector) else norm(exit_, output)
+    settings = repr((c, [cache.heads for cache in program.caches]))
+    if not reader.pooling:
+        head = _head(reader.at(""), c, embedding)
+        output = exit_.matmul(output, head)
+        if cap := c.final_logit_softcapping:
+            exit_.activate(output, _core.Gating(_core.Activation.SOFT_CAP, cap))
+        # Without its name, no adapter finds it, and the core shares the exit's matrix.
+        draft = drafter(program, embedding, head._replace(name=None)) if drafter else None
     reader.finish()
     return ModelGraph(
         *(program, entry, layers, exit_, output, c.max_position_embeddings),
-        settings=repr((c, [cache.heads for cache in program.caches])),
+        settings=settings,
         pooling=reader.pooling,
+        draft=draft,
     )
 
 
-def _logits(
-    exit_: Block, root: CheckpointReader, c: Config, embedding: Tensor, norm: Vector
-) -> Value:
+def _head(root: CheckpointReader, c: Config, embedding: Tensor) -> Linear:
     name = next((name for name in HEADS if root.has(name)), HEADS[0])
     is_tied = not root.has(name) if root.is_gguf else c.tie_word_embeddings
-    head = Linear(embedding, name=name) if is_tied else root.linear(name, *embedding.shape)
-    logits = exit_.matmul(exit_.rms_norm(exit_.stream, norm), head)
-    if c.final_logit_softcapping:
-        exit_.activate(logits, _core.Gating(_core.Activation.SOFT_CAP, c.final_logit_softcapping))
-    return logits
+    return Linear(embedding, name=name) if is_tied else root.linear(name, *embedding.shape)
 
 
-def _last_row(exit_: Block, reader: CheckpointReader, norm: Vector) -> Value:
+def main_layers(reader: CheckpointReader, c: C) -> C:
+    """Leaves out the draft layers, which a GGUF file counts and some folders number after the
+    others. Their tensors need not be taken."""
+    drafts = reader.parse(reader.raw, _Drafts).num_nextn_predict_layers
+    count = c.num_hidden_layers - drafts * reader.is_gguf
+    if count <= 0 or not any(reader.layer(0).has(name) for name in FIRST_NORMS):
+        raise reader.unusable(
+            "it lacks its first layer. If it has only draft layers, give it to --model-draft"
+        )
+    for number in range(count, count + drafts):
+        reader.layer(number).skip()
+    reader.skip(("mtp.", "mtp."))
+    return msgspec.structs.replace(c, num_hidden_layers=count)
+
+
+def _last_row(exit_: Block, reader: CheckpointReader) -> Value:
     """A decoder that embeds. Only its last row has seen all of a text."""
     if reader.raw.get("is_causal") is False or reader.raw.get("use_bidirectional_attention"):
         raise reader.unusable("a decoder whose attention looks both ways is not supported")
@@ -196,4 +233,4 @@ def _last_row(exit_: Block, reader: CheckpointReader, norm: Vector) -> Value:
         )
     for name in HEADS:
         reader.at("").skip((f"{name[0]}.", f"{name[1]}."))
-    return exit_.rms_norm(exit_.pool(exit_.stream, "last"), norm, in_place=True)
+    return exit_.pool(exit_.stream, "last")

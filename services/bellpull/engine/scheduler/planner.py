@@ -13,7 +13,7 @@ from bellpull.engine.scheduler.image_cache import ImageCache
 from bellpull.engine.scheduler.mask_waits import MaskWaits
 from bellpull.engine.scheduler.texts import add_texts
 from bellpull.engine.sequence import Sequence
-from bellpull_schemas.window import SAMPLED, Output, Span
+from bellpull_schemas.window import SAMPLED, Output, Span, WindowResult
 
 # Reserves pages for so many drafts of a sequence, and returns for how many it could.
 ReserveDrafts = Callable[[Sequence, int], int]
@@ -24,6 +24,12 @@ class Drafter(Protocol):
         self, sequences: list[Sequence], rows: int, reserve: ReserveDrafts
     ) -> Drafts | None:
         """Drafts for some of a window's `rows` decoding sequences, or None if it should wait."""
+
+    def wanted_drafts(self, sequences: list[Sequence], rows: int) -> dict[Sequence, int]:
+        """How many drafts their window is to make for the next one."""
+
+    def take_drafts(self, batch: Batch, result: WindowResult) -> None:
+        """Once the sequences have the window's tokens."""
 
     def expects_drafts(self, sequences: list[Sequence]) -> bool:
         """Whether any of them is likely to have drafts once its next token is known."""
@@ -74,12 +80,14 @@ class Planner:
             decoding = [s for s in decoding if not self._mask_waits.is_waiting(s)]
         decoding = self._kv_cache.make_writable(decoding)
         drafts: Drafts | None = {}
+        wanted: dict[Sequence, int] = {}
         # While a prompt is being prefilled, no row is cheap enough to spend on a guess.
         if self._drafter and decoding and not (is_mixed and any(map(self._can_prefill, members))):
             may_draft = [s for s in decoding if not s.submit.spare]
             if self._mask_waits:
                 may_draft = [s for s in may_draft if not self._mask_waits.is_cautious(s)]
             drafts = self._drafter.propose(may_draft, len(decoding), self._kv_cache.reserve_drafts)
+            wanted = self._drafter.wanted_drafts(may_draft, len(decoding))
         if drafts is None:
             return
         plain = [s for s in decoding if s not in drafts] if drafts else decoding
@@ -89,6 +97,12 @@ class Planner:
             room = self._window_tokens - batch.draft_rows
             self._add_drafted_span(batch, sequence, tokens[:room])
         batch.decode_rows = len(decoding)
+        for sequence, span in (
+            zip(batch.sequences, batch.window.spans, strict=True) if wanted else ()
+        ):
+            if sequence in wanted:
+                reserved = self._kv_cache.reserve_drafts(sequence, span.drafts + wanted[sequence])
+                span.wanted_drafts = reserved - span.drafts
 
     def add_decode_rows_ahead(self, batch: Batch, members: list[Sequence]) -> None:
         """For sequences whose next tokens are still being sampled by a window in flight."""
@@ -109,7 +123,8 @@ class Planner:
             sequence.expect_output()
 
     def _add_drafted_span(self, batch: Batch, sequence: Sequence, drafts: tuple[int, ...]) -> None:
-        batch.window.spans.append(Span(sequence.id, sequence.kv.computed, 1 + len(drafts)))
+        span = Span(sequence.id, sequence.kv.computed, 1 + len(drafts), drafts=len(drafts))
+        batch.window.spans.append(span)
         batch.sequences.append(sequence)
         for position, token in enumerate((sequence.tokens[-1], *drafts), sequence.next_output):
             _add_output(batch, sequence, batch.rows, position)

@@ -218,6 +218,8 @@ class Scheduler:
                 self.end(sequence, "length")
             elif sequence.next_output > sequence.position and output.scored < 0:
                 self.kv_cache.confirm_row(sequence)  # this token's row was planned ahead
+        if self._drafter:
+            self._drafter.take_drafts(batch, result)
         return finished
 
     def _commit_vectors(self, recipients: list[Sequence], vectors: bytes) -> None:

@@ -8,6 +8,7 @@ from bellpull.engine.executor.base import WarmUp
 LEAST_ROW_SHARE = 0.02
 MOST_ROW_SHARE = 0.6
 USUAL_ROW_SHARE = 0.1
+MARGIN = 1.1  # a further draft must promise this many times the tokens per second
 
 
 class WindowCost(NamedTuple):
@@ -27,3 +28,18 @@ class WindowCost(NamedTuple):
 
     def steps(self, rows: int) -> float:
         return 1 + self.row_share * (rows - 1)
+
+    def best_depth(self, chances: list[float], rows: int, making_steps: float, most: int) -> int:
+        """How many drafts each: a further one must give tokens faster than the window does.
+
+        `chances` are of those among its `rows` sequences that get drafts, and making one for all
+        of them takes `making_steps`.
+        """
+        tokens, steps = float(rows), self.steps(rows)
+        further_steps = making_steps + self.row_share * len(chances)
+        for depth in range(most):
+            further_tokens = sum(chance ** (depth + 1) for chance in chances)
+            if further_tokens / further_steps < MARGIN * tokens / steps:
+                return depth
+            tokens, steps = tokens + further_tokens, steps + further_steps
+        return most

@@ -17,17 +17,12 @@ from bellpull.engine.executor.base import Executor, WarmUp
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.scheduler.batch import Drafts
 from bellpull.engine.scheduler.planner import ReserveDrafts
+from bellpull.engine.scheduler.speculation.acceptance import FIRST_CHANCE, Acceptance
 from bellpull.engine.scheduler.speculation.costs import WindowCost
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import NewSequence, Output, Pool, Span, TableEdit, Window, WindowResult
 
-FIRST_CHANCE = 0.75  # that a draft is right, until a sequence shows otherwise
-FIRST_WEIGHT = 5  # as if so many drafts had shown that
-LEARNING_RATE = 0.1
-# How fast a low chance returns to the first one, per window, because a text may become easier.
-FORGETTING_RATE = 0.002
-MARGIN = 1.1  # a further draft must promise this many times the tokens per second
 # Drafting pays for itself from a credit, which grows by the time that right drafts have saved and
 # by this share of all time. So useless drafts can cost no more than that share.
 ALLOWANCE = 0.015
@@ -60,8 +55,7 @@ class _Shadow:
     computed: int = 0
     is_sent: bool = False  # the core has its tokens and pages up to `computed`
     listed: int = 0  # so many of its pages are in `DraftModel._page_hashes`
-    chance: float = FIRST_CHANCE
-    checked: int = 0  # drafts that `chance` has learnt from
+    acceptance: Acceptance = field(default_factory=Acceptance)
     goal: int = 0  # the length of `tokens` at the end of its round
     is_drafting: bool = False
     is_fresh: bool = False  # its round is over, and no window has had the drafts
@@ -95,7 +89,7 @@ class DraftModel:
     def chance_to_beat(self, sequence: Sequence) -> float:
         """What a draft that costs nothing to make must promise, to be better than this model's."""
         shadow = self._shadows.get(sequence)
-        return max(0.0, (shadow.chance if shadow else FIRST_CHANCE) - self._steps(1))
+        return max(0.0, (shadow.acceptance.chance if shadow else FIRST_CHANCE) - self._steps(1))
 
     def propose(
         self, sequences: list[Sequence], rows: int, reserve: ReserveDrafts
@@ -140,34 +134,20 @@ class DraftModel:
 
     def _learn(self, shadow: _Shadow, token_steps: float) -> None:
         """Checks the last drafts, and replaces them with the tokens that came."""
-        came, right = shadow.sequence.tokens[shadow.known :], 0
-        for drafted, token in zip(shadow.tokens[shadow.known :], came, strict=False):
-            shadow.checked += 1
-            rate = max(LEARNING_RATE, 1 / (FIRST_WEIGHT + shadow.checked))
-            shadow.chance += rate * ((drafted == token) - shadow.chance)
-            if drafted != token:
-                break
-            right += 1
-        shadow.chance += FORGETTING_RATE * max(0.0, FIRST_CHANCE - shadow.chance)
+        came = shadow.sequence.tokens[shadow.known :]
+        right = shadow.acceptance.learn(shadow.tokens[shadow.known :], came)
         self._credit += right * token_steps
         shadow.tokens[shadow.known :] = self._in_vocabulary(came)
         shadow.computed = min(shadow.computed, shadow.known + right, len(shadow.tokens) - 1)
         shadow.known = len(shadow.tokens)
 
-    def _depth(self, chances: list[float], rows: int) -> int:
-        """How many drafts each: a further one must give tokens faster than the window does."""
-        tokens, steps = float(rows), self._cost.steps(rows)
-        further_steps = self._steps(len(chances)) + self._cost.row_share * len(chances)
-        for depth in range(self._most):
-            further_tokens = sum(chance ** (depth + 1) for chance in chances)
-            if further_tokens / further_steps < MARGIN * tokens / steps:
-                return depth
-            tokens, steps = tokens + further_tokens, steps + further_steps
-        return self._most
+    def _depth(self, shadows: list[_Shadow], rows: int) -> int:
+        chances = [shadow.acceptance.chance for shadow in shadows]
+        return self._cost.best_depth(chances, rows, self._steps(len(chances)), self._most)
 
     def _begin_round(self, shadows: list[_Shadow], rows: int, reserve: ReserveDrafts) -> bool:
-        chosen = [s for s in shadows if self._depth([s.chance], 1) and self._is_worth_prefill(s)]
-        if not (depth := self._depth([shadow.chance for shadow in chosen], rows)):
+        chosen = [s for s in shadows if self._depth([s], 1) and self._is_worth_prefill(s)]
+        if not (depth := self._depth(chosen, rows)):
             return False
         for shadow in chosen:
             shadow.goal = shadow.known + reserve(shadow.sequence, depth)

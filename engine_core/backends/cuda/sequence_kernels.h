@@ -1,0 +1,192 @@
+// The kernels that work along a sequence, on its pages and states. See kernels.h for the rules.
+#pragma once
+
+#include "backends/cuda/kernels.h"
+#include "model/positions.h"
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic warning "-Wpadded"
+
+namespace bellpull::cuda {
+
+// --- kernels/attention.cu
+
+inline constexpr int kSegmentTokens = 256;
+inline constexpr int kBundleQueries = 16;
+
+// One layer's keys and values, as [page][KV head]. A head has its keys and then its values, each
+// in squares of 16 tokens by 16 dimensions that are laid out as `mma` wants them. Bytes are
+// followed by their scales, as [keys, values][run of dimensions][token].
+// A latent head has only what belongs to its keys. After a page's heads comes an Indexer's part:
+// each token's key, and then each group's, as halves.
+struct CacheView {
+  uint8_t* data;
+  int kv_heads;
+  int head_size;
+  int quantized;
+  int sliding_window;
+  int value_size;  // less than `head_size` for a latent head
+  int index_size;
+  int index_group;
+  int unused;
+};
+
+constexpr int parts_of(const CacheView& cache) {
+  return cache.value_size < cache.head_size ? 1 : 2;
+}
+
+constexpr int head_bytes(const CacheView& cache) {
+  const int elements = parts_of(cache) * kPageTokens * cache.head_size;
+  const int scales = parts_of(cache) * kPageTokens * ceil_div(cache.head_size, kQuantizedRun);
+  return cache.quantized != 0 ? elements + (2 * scales) : 2 * elements;
+}
+
+constexpr size_t page_bytes(const CacheView& cache) {
+  const int keys = cache.index_size == 0 ? 0 : kPageTokens + (kPageTokens / cache.index_group);
+  return (size_t{1} * cache.kv_heads * head_bytes(cache)) + (size_t{2} * keys * cache.index_size);
+}
+
+struct SpanView {
+  int first_row;
+  int rows;
+  int position;
+  int first_page;  // in the window's lists of pages
+  int state;
+  int drafts;
+};
+
+struct RowPlace {
+  int position;
+  int along[kRopeAxes];
+  int grid_end;
+  int span_end;
+};
+
+struct RopeView {
+  const float* frequencies;
+  const int* axes;  // or null
+  int pairs;
+  float scale;
+};
+
+// x is the row. A warp has a head of the queries, the keys or the values.
+struct RopeAndStoreArgs {
+  CacheView cache;
+  RowsView queries, keys, values;  // without keys, it only applies RoPE to the queries
+  const SpanView* spans;
+  const int* row_spans;
+  const int* pages;
+  const RowPlace* places;
+  RopeView rope;
+  float query_growth;
+  int growth_period;
+};
+extern const Kernel<RopeAndStoreArgs> kRopeAndStore;
+
+// Some of a span's queries for one KV head, which are numbered by row and then by head.
+struct Bundle {
+  SpanView span;
+  int first;
+  int count;
+};
+
+struct Positions {
+  int first;
+  int end;
+};
+
+// How far ahead a row sees.
+enum class Reach : uint8_t { Own, Grid, Span };
+
+constexpr Positions seen_by(const RowPlace& row, int sliding_window, int reach) {
+  const int own = row.position + 1;
+  const int first = sliding_window > 0 && own > sliding_window ? own - sliding_window : 0;
+  if (static_cast<Reach>(reach) == Reach::Own) return {first, own};
+  return {first, static_cast<Reach>(reach) == Reach::Grid ? row.grid_end : row.span_end};
+}
+
+constexpr Positions seen_by(const Bundle& bundle, const RowPlace* places, int group,
+                            int sliding_window, int reach) {
+  const RowPlace* own = places + bundle.span.first_row;
+  return {seen_by(own[bundle.first / group], sliding_window, reach).first,
+          seen_by(own[(bundle.first + bundle.count - 1) / group], sliding_window, reach).end};
+}
+
+// x is a bundle and y a KV head. Without `partials`, a block does all of its segments. With them
+// z is the segment, and kMerge follows, for which z is the query.
+struct AttendArgs {
+  CacheView cache;
+  RowsView queries, out;
+  const Bundle* bundles;
+  const int* pages;
+  const float* sinks;
+  float* partials;  // [row][head][segment][values, peak, total]
+  const RowPlace* places;
+  const uint32_t* seen;  // from an Indexer: for each row, a bit for each group; or null
+  int words;             // of a row of those
+  int segments;
+  int group;
+  int reach;
+  float scale;
+  int unused;
+};
+extern const Kernel<AttendArgs> kAttend, kAttendLatent, kMerge;
+
+// --- kernels/indexer.cu
+
+inline constexpr int kChoosingBlocks = 64;  // bounds the scores held at once
+
+// x is the row, and a thread has a dimension. A block of kChooseGroups does several rows.
+struct IndexArgs {
+  CacheView cache;
+  RowsView queries, keys;
+  const SpanView* spans;
+  const int* row_spans;
+  const int* pages;
+  const RowPlace* places;
+  const RowPlace* group_places;  // by row: that of its group's first position
+  RopeView rope;
+  const float* key_norm;
+  float* scores;  // [block][group]
+  uint32_t* seen;
+  float epsilon;
+  int words;
+  int rows;
+  int chosen;
+};
+extern const Kernel<IndexArgs> kStoreTokenKeys, kStoreGroupKeys, kChooseGroups;
+
+// --- kernels/recurrent.cu
+
+// x is the span and y the head: for kConv1d a head of the queries, keys or values, and for
+// kDeltaRule a value head, of which each warp has one dimension.
+struct GatedDeltaNetArgs {
+  RowsView in, a, b, out;
+  const SpanView* spans;
+  const float* convolution;
+  const float* decay;
+  const float* decay_bias;
+  float* states;  // as GatedDeltaNetSpec has them; the matrices are [head][value][key]
+  size_t state_stride;
+  // kConv1d moves each span's confirmed drafts here from its state, and counts them.
+  float* confirmed;
+  int* confirmed_counts;
+  int position_at, drafts_at, draft_floats, unused;
+  int key_heads, value_heads, key_size, value_size, taps, cycles_keys;
+};
+extern const Kernel<GatedDeltaNetArgs> kConv1d, kDeltaRule;
+
+// x is the span, and y a block of channels.
+struct CausalConvArgs {
+  RowsView in, out;
+  const SpanView* spans;
+  const float* weights;
+  float* states;
+  size_t state_stride;
+  int taps, dilation, ring_rows, unused;
+};
+extern const Kernel<CausalConvArgs> kCausalConv;
+
+}  // namespace bellpull::cuda
+
+#pragma GCC diagnostic pop
