@@ -2,8 +2,8 @@
 
 A snapshot is an idle entry of the pool, found by the hash of the page that it follows. The pool is
 larger than the number of slots, so there is always an entry to take. Every copy runs at the start
-of the next window, whichever group that window is for. A state keeps its last window's drafts, so it
-and its copies are good for the position after any of those too.
+of the next window, whichever group that window is for. A state keeps its last window's drafts, so
+it and its copies are good for the position after any of those too.
 """
 
 from dataclasses import dataclass
