@@ -45,7 +45,7 @@ def routing(model: Path, questions: list[str]) -> Trace:
             (result,) = core.run(add_output(window, len(tokens) - 1, 0))
             demands += [result.expert_demand] if position else []
             tokens, position = result.tokens, position + len(tokens)
-    shape = (-1, core.experts.layers, core.experts.per_layer)
+    shape = (-1, len(core.experts.layers), core.experts.per_layer)
     return np.frombuffer(b"".join(demands), np.int16).reshape(shape).copy()
 
 

@@ -1337,6 +1337,9 @@ components:
           additionalProperties:
             type: integer
           default: {}
+        cached_numerics:
+          type: string
+          default: ''
       required:
       - description
       - numerics
@@ -1380,9 +1383,6 @@ components:
           minimum: 0
           exclusiveMaximum: 2147483648
           default: 0
-        experts_in_host:
-          type: boolean
-          default: false
       required:
       - first
       - end

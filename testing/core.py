@@ -71,14 +71,13 @@ class Core:
         expert_slots=None,
         cache_type="f16",
         device="cpu",
-        cpu_moe=False,
         part=slice(None),  # of the stages
         loras=(),
     ):
         checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
         model = describe(checkpoint)
         self.adapters = Adapters.read(list(map(str, loras)), checkpoint, model)
-        devices = parse(device, choose_cpu(kernels), cpu_moe)
+        devices = parse(device, choose_cpu(kernels))
         stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0), devices)
         loader = PipelineLoader(cache_type)
         self.loading, self.share = loader.loading, loader.share

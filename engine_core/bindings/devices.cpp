@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/cached_router.h"
 #include "backends/cuda/library.h"
 #include "bindings/bindings.h"
 #include "runtime/thread_pool.h"
@@ -60,11 +61,16 @@ void bind_devices(nb::module_& m) {
           "held_as"_a, "rows"_a, "columns"_a)
       .def(
           "backend",
-          [](const Library& self, int device, int threads, bool experts_in_host) {
+          [](const Library& self, int device, int threads, const std::string& instruction_set) {
+            const cpu::Kernels* kernels = &cpu::kernels_for(instruction_set);
+            auto make_host_router = [=](cpu::StripDevice& strips, std::span<const MoESpec> layers,
+                                        const ExpertFiles& files, int slots) {
+              return cpu::make_router_beside(strips, *kernels, threads, layers, files, slots);
+            };
             return BackendMaker{
-                [=] { return self.make_backend(device, threads, {experts_in_host}); }};
+                [=] { return self.make_backend(device, threads, {make_host_router}); }};
           },
-          "device"_a, "threads"_a, "experts_in_host"_a);
+          "device"_a, "threads"_a, "instruction_set"_a);
 }
 
 }  // namespace bellpull

@@ -82,8 +82,10 @@ void bind_pipeline(nb::module_& m) {
       "replay",
       [](const nb::ndarray<const int16_t, nb::ndim<3>, nb::c_contig, nb::device::cpu>& demands,
          int slots, int experts_used, int skipped) {
-        return replay({demands.data(), demands.size()}, static_cast<int>(demands.shape(1)),
-                      static_cast<int>(demands.shape(2)), slots, experts_used, skipped);
+        const Replay found =
+            replay({demands.data(), demands.size()}, static_cast<int>(demands.shape(1)),
+                   static_cast<int>(demands.shape(2)), experts_used, slots, skipped);
+        return std::pair(found.hit_rate, found.admissions);
       },
       "demands"_a, "slots"_a, "experts_used"_a, "skipped"_a, Unlocked());
 }

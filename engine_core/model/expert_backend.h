@@ -4,14 +4,18 @@
 #include <array>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "model/backend.h"
+#include "runtime/expert_policy.h"
 
 namespace bellpull {
 
+class ExpertFiles;
+
 using Expert = std::array<std::unique_ptr<Matrix>, kMlpParts>;
 
-// Runs a stage's MoE layers: for each one `route`, `run_experts` once or more, and then `combine`.
+// Runs a stage's MoE layers: for each one `route`, then the experts, and then `combine`.
 class Router : public Resource {
  public:
   // Chooses each row's experts, the lower one first among equals. `in` must stay as it is until
@@ -19,26 +23,35 @@ class Router : public Resource {
   virtual void route(int layer, const RowBuffer& in, const RowBuffer& logits) = 0;
   // The experts chosen in this window, by row and then rank. Waits for the device.
   virtual std::span<const int> chosen(int layer) = 0;
-  // Says where each of a layer's experts is, until the next call. One that is not loaded is null.
-  virtual void place(int layer, std::span<const Expert* const> experts) = 0;
-  // Passes the rows that were routed last through those of their experts that are loaded.
-  virtual void run_experts() = 0;
   // Adds up each row's weighted expert outputs, in rank order, whatever order they were run in.
   virtual void combine(RowBuffer& sum, bool add) = 0;
 };
 
+// For experts that are all loaded.
+class ResidentRouter : public Router {
+ public:
+  // Gives it a layer's experts, which must outlive it.
+  virtual void place(int layer, std::span<const Expert> experts) = 0;
+  // Passes the rows that were routed last through their experts.
+  virtual void run_experts() = 0;
+};
+
+// For experts of which some are in the slots of a cache, and the others only in their files. An
+// expert gives the same bits from either place. Experts are those of the layer routed last.
+class CachedRouter : public Router {
+ public:
+  // Puts each expert into its slot. Returns the bytes that each takes.
+  virtual std::vector<size_t> fill(std::span<const CacheEntry> entries) = 0;
+  // Passes the rows through those of their experts that are named.
+  virtual void run_experts(std::span<const CacheEntry> entries) = 0;
+};
+
+// Its arguments must outlive the routers.
 class ExpertBackend : public Resource {
  public:
-  // A slot of the expert cache, which `fill` can put any matrix of up to `bytes` into, repeatedly.
-  virtual std::unique_ptr<Matrix> make_slot(size_t bytes) = 0;
-  // Names experts that `fill` will be given, before its first call.
-  virtual void expect_fills(std::span<const ExpertSpec> /*experts*/) {}
-  // These three are also called from loader threads, while the device computes.
-  virtual void fill(Matrix& slot, const Linear& linear) const = 0;
-  [[nodiscard]] virtual size_t bytes_of(const Linear& linear) const = 0;
-  [[nodiscard]] virtual int loader_threads() const = 0;
-  // `layers` must outlive the router.
-  virtual std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) = 0;
+  virtual std::unique_ptr<ResidentRouter> make_router(std::span<const MoESpec> layers) = 0;
+  virtual std::unique_ptr<CachedRouter> make_cached_router(std::span<const MoESpec> layers,
+                                                           const ExpertFiles& files, int slots) = 0;
 };
 
 }  // namespace bellpull

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <utility>
 #include <vector>
@@ -11,57 +13,60 @@
 
 namespace bellpull {
 
+using OnLoaded = std::function<void(const TensorSource&)>;
+
 // One stage's mixture-of-experts layers, and the counts of their lookups. If all the experts are in
 // memory, the host need not wait for a layer's routing until the whole window has run.
 class MoELayers {
  public:
-  // `layers` must outlive this object.
+  // With `expert_slots` at 0, all experts are loaded now. `layers` must outlive this object.
   MoELayers(Backend& backend, std::span<const MoESpec> layers, int expert_slots,
             const OnLoaded& on_loaded)
-      : backend_(backend),
-        layers_(static_cast<int>(layers.size())),
+      : layers_(static_cast<int>(layers.size())),
         experts_(static_cast<int>(layers[0].experts.size())),
-        used_(layers[0].used),
-        cache_(backend, layers, expert_slots, on_loaded),
-        router_(backend.experts().make_router(layers)) {
-    for (int layer = 0; layer < layers_ && cache_.holds_all(); ++layer) {
-      router_->place(layer, cache_.all_of(layer));
+        used_(layers[0].used) {
+    if (expert_slots > 0) {
+      cache_.emplace(backend.experts(), layers, expert_slots);
+    } else {
+      resident_router_ = backend.experts().make_router(layers);
+    }
+    for (int layer = 0; layer < layers_; ++layer) {
+      std::vector<Expert>& held = resident_.emplace_back(cache_ ? 0 : experts_);
+      for (int expert = 0; expert < experts_; ++expert) {
+        for (size_t part = 0; part < kMlpParts; ++part) {
+          const Linear& linear = layers[layer].experts[expert][part];
+          if (!cache_) held[expert][part] = backend.load(linear);
+          on_loaded(linear.source);
+        }
+      }
+      if (!cache_) resident_router_->place(layer, held);
     }
   }
 
   void run(int layer, const RowBuffer& in, const RowBuffer& logits, RowBuffer& out, bool add,
            Window& window) {
-    router_->route(layer, in, logits);
-    if (cache_.holds_all()) {
-      router_->run_experts();
+    Router& router = cache_ ? cache_->router() : *resident_router_;
+    router.route(layer, in, logits);
+    if (cache_) {
+      const std::span<const int> chosen = router.chosen(layer);
+      const Demand demand = note_demand(chosen, window);
+      count_lookups(chosen, cache_->serve(layer, demand, window.timings.back().fetches), window);
     } else {
-      serve(layer, window);
+      resident_router_->run_experts();
     }
-    router_->combine(out, add);
+    router.combine(out, add);
   }
 
   // Call it after the last layer. The window then has every layer's demands and lookups.
   void finish(Window& window) {
-    for (int layer = 0; layer < layers_ && cache_.holds_all(); ++layer) {
-      const std::span<const int> chosen = router_->chosen(layer);
+    for (int layer = 0; layer < layers_ && !cache_; ++layer) {
+      const std::span<const int> chosen = resident_router_->chosen(layer);
       note_demand(chosen, window);
-      count_lookups(chosen, std::vector<int64_t>(experts_), window);
+      count_lookups(chosen, std::vector<ExpertCache::Outcome>(experts_), window);
     }
   }
 
  private:
-  void serve(int layer, Window& window) {
-    const std::span<const int> chosen = router_->chosen(layer);
-    auto use = [&](std::span<const Expert* const> placed) {
-      router_->place(layer, placed);
-      router_->run_experts();
-      backend_.synchronize();  // the next batch may load into these slots
-    };
-    const std::vector<int64_t> loaded =
-        cache_.serve(layer, note_demand(chosen, window), use, window.timings.back().fetches);
-    count_lookups(chosen, loaded, window);
-  }
-
   Demand note_demand(std::span<const int> chosen, Window& window) const {
     window.expert_demand.resize(window.expert_demand.size() + experts_);
     const std::span<int16_t> demands = std::span(window.expert_demand).last(experts_);
@@ -75,14 +80,13 @@ class MoELayers {
     return demands;
   }
 
-  // Every row that needed a load has a miss, and the first of them is charged its bytes.
-  void count_lookups(std::span<const int> chosen, const std::vector<int64_t>& loaded,
+  // The first row that needed an expert which was admitted is charged its bytes.
+  void count_lookups(std::span<const int> chosen, std::vector<ExpertCache::Outcome> outcomes,
                      Window& window) const {
-    std::vector<int64_t> uncharged = loaded;
     for (Span& span : window.spans) {
       for (const int expert : chosen_by(span, chosen)) {
-        ++(loaded[expert] > 0 ? span.lookups.misses : span.lookups.hits);
-        span.lookups.loaded_bytes += std::exchange(uncharged[expert], 0);
+        ++(outcomes[expert].is_miss ? span.lookups.misses : span.lookups.hits);
+        span.lookups.loaded_bytes += std::exchange(outcomes[expert].admitted_bytes, 0);
       }
     }
   }
@@ -92,12 +96,12 @@ class MoELayers {
     return chosen.subspan(span.first_row * used_, span.rows * used_);
   }
 
-  Backend& backend_;
   int layers_;
   int experts_;
   size_t used_;
-  ExpertCache cache_;
-  std::unique_ptr<Router> router_;
+  std::optional<ExpertCache> cache_;
+  std::vector<std::vector<Expert>> resident_;  // by layer; without a cache
+  std::unique_ptr<ResidentRouter> resident_router_;
 };
 
 }  // namespace bellpull

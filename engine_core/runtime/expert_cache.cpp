@@ -1,98 +1,97 @@
 #include "runtime/expert_cache.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
-#include <array>
-#include <stdexcept>
 #include <utility>
 
-#include "runtime/clock.h"
-
 namespace bellpull {
+namespace {
 
-ExpertCache::ExpertCache(Backend& backend, std::span<const MoESpec> layers, int slots,
-                         const OnLoaded& on_loaded)
-    : backend_(backend) {
-  const auto experts = static_cast<int>(layers[0].experts.size());
-  const bool holds_all = slots == 0 || slots >= experts * std::ssize(layers);
-  std::array<size_t, kMlpParts> max_bytes{};  // layers may differ in type
-  for (const MoESpec& layer : layers) {
-    sources_.push_back(layer.experts);
-    if (!holds_all) backend.experts().expect_fills(layer.experts);
-    for (const ExpertSpec& expert : layer.experts) {
-      if (holds_all) slots_.emplace_back();
-      for (size_t part = 0; part < kMlpParts; ++part) {
-        max_bytes[part] = std::max(max_bytes[part], backend.experts().bytes_of(expert[part]));
-        if (holds_all) slots_.back()[part] = backend.load(expert[part]);
-        on_loaded(expert[part].source);
-      }
-    }
+// Misses are read and computed in rounds, each read while the last is computed. That also bounds
+// the memory of sources which must be read whole.
+constexpr size_t kRoundExperts = 32;
+constexpr int kWaryWindows = 8;
+
+int slots_for(std::span<const MoESpec> layers, int slots) {
+  return static_cast<int>(std::min<size_t>(slots, layers.size() * layers[0].experts.size()));
+}
+
+}  // namespace
+
+ExpertCache::ExpertCache(ExpertBackend& backend, std::span<const MoESpec> layers, int slots)
+    : layers_(layers),
+      files_(layers),
+      policy_(static_cast<int>(layers.size()), static_cast<int>(layers[0].experts.size()),
+              layers[0].used, slots_for(layers, slots)),
+      router_(backend.make_cached_router(layers, files_, slots_for(layers, slots))),
+      was_read_(layers.size(), std::vector<bool>(layers[0].experts.size())) {}
+
+// Asking whether an expert's pages are in memory takes a tenth as long as computing it. So the
+// loader is only used for an expert's first miss, and while the process keeps reading from a disk.
+void ExpertCache::watch_disk() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  const int64_t reads = usage.ru_inblock + usage.ru_majflt;
+  const bool has_read = std::exchange(disk_reads_, reads) != reads;
+  wary_windows_ = has_read ? kWaryWindows : std::max(0, wary_windows_ - 1);
+}
+
+std::vector<const ExpertSpec*> ExpertCache::specs_of(int layer, Entries entries) const {
+  std::vector<const ExpertSpec*> specs;
+  for (const CacheEntry& entry : entries) specs.push_back(&layers_[layer].experts[entry.expert]);
+  return specs;
+}
+
+std::future<ExpertFetch> ExpertCache::start_reading(int layer, Entries misses) {
+  std::vector<CacheEntry> doubtful;
+  for (const CacheEntry& miss : misses) {
+    if (wary_windows_ > 0 || !was_read_[layer][miss.expert]) doubtful.push_back(miss);
+    was_read_[layer][miss.expert] = true;
   }
-  if (holds_all) return;
-  policy_.emplace(static_cast<int>(layers.size()), experts, slots, layers[0].used);
-  slots_.resize(slots);
-  for (Expert& slot : slots_) {
-    for (size_t part = 0; part < kMlpParts; ++part)
-      slot[part] = backend.experts().make_slot(max_bytes[part]);
-  }
-  loader_ = std::thread([this, progress = Progress::of_this_thread()] {
-    Progress::of_this_thread() = progress;
-    ThreadPool thread_pool(backend_.experts().loader_threads());
-    while (const std::shared_ptr<LoadTask> task = doorbell_.answer()) (*task)(thread_pool);
-  });
+  if (doubtful.empty()) return {};
+  return files_.start_reading(specs_of(layer, doubtful));
 }
 
-ExpertCache::~ExpertCache() {
-  doorbell_.close();
-  if (loader_.joinable()) loader_.join();
-}
-
-std::future<ExpertFetch> ExpertCache::start_loading(int layer, const Entries& loads) {
-  auto task = std::make_shared<LoadTask>([this, layer, loads, rung = now_ns()](ThreadPool& pool) {
-    const int64_t answered = now_ns();
-    pool.run(static_cast<int>(loads.size() * kMlpParts), [&](int matrix, int) {
-      const auto [expert, slot] = loads[matrix / kMlpParts];
-      const size_t part = matrix % kMlpParts;
-      backend_.experts().fill(*slots_[slot][part], sources_[layer][expert][part]);
-    });
-    return ExpertFetch{static_cast<int>(loads.size()), rung, answered, now_ns()};
-  });
-  std::future<ExpertFetch> done = task->get_future();
-  doorbell_.ring(std::move(task));
-  return done;
-}
-
-std::vector<const Expert*> ExpertCache::all_of(int layer) const {
-  const size_t experts = sources_[layer].size();
-  std::vector<const Expert*> all;
-  for (const Expert& slot : std::span(slots_).subspan(layer * experts, experts))
-    all.push_back(&slot);
-  return all;
-}
-
-std::vector<int64_t> ExpertCache::serve(int layer, Demand demand, const Use& use,
-                                        std::vector<ExpertFetch>& fetches) {
-  if (!policy_) throw std::logic_error("a cache that holds all has nothing to serve");
-  auto run = [&](const Entries& entries) {
-    if (entries.empty()) return;
-    std::vector<const Expert*> placed(demand.size());
-    for (const auto [expert, slot] : entries) placed[expert] = &slots_[slot];
-    use(placed);
+void ExpertCache::run(int layer, ExpertPolicy::Plan plan, std::vector<Outcome>& outcomes,
+                      std::vector<ExpertFetch>& fetches) {
+  auto round_at = [&](size_t first) {
+    const Entries rest = Entries(plan.misses).subspan(std::min(first, plan.misses.size()));
+    return rest.first(std::min(kRoundExperts, rest.size()));
   };
-  ExpertPolicy::LoadPlan plan = policy_->plan(layer, demand);
-  std::vector<int64_t> loaded_bytes(demand.size());
-  for (const Entries& batch : plan.batches) {
-    // The first batch is empty if the hits fill the cache.
-    auto loading = batch.empty() ? std::future<ExpertFetch>() : start_loading(layer, batch);
-    run(std::exchange(plan.hits, {}));
-    if (loading.valid()) fetches.push_back(loading.get());
-    run(batch);
-    for (const auto [expert, slot] : batch) {
-      for (const Linear& part : sources_[layer][expert])
-        loaded_bytes[expert] += static_cast<int64_t>(backend_.experts().bytes_of(part));
+  std::vector<CacheEntry> ready = std::move(plan.hits);
+  std::future<ExpertFetch> reading = start_reading(layer, round_at(0));
+  if (!ready.empty() && (reading.valid() || plan.misses.empty()))
+    router_->run_experts(std::exchange(ready, {}));
+  for (size_t first = 0; first < plan.misses.size(); first += kRoundExperts) {
+    std::future<ExpertFetch> next = start_reading(layer, round_at(first + kRoundExperts));
+    if (reading.valid()) fetches.push_back(reading.get());
+    reading = std::move(next);
+    std::vector<CacheEntry> admitted;
+    for (const CacheEntry& miss : round_at(first)) {
+      outcomes[miss.expert].is_miss = true;
+      ready.push_back(miss);
+      if (miss.slot != kNoSlot) admitted.push_back(miss);
     }
+    const std::vector<size_t> bytes = router_->fill(admitted);
+    for (size_t at = 0; at < admitted.size(); ++at)
+      outcomes[admitted[at].expert].admitted_bytes = static_cast<int64_t>(bytes[at]);
+    router_->run_experts(std::exchange(ready, {}));
   }
-  run(plan.hits);
-  return loaded_bytes;
+  files_.check(specs_of(layer, plan.misses));
+}
+
+std::vector<ExpertCache::Outcome> ExpertCache::serve(int layer, Demand demand,
+                                                     std::vector<ExpertFetch>& fetches) {
+  if (layer == 0) watch_disk();
+  std::vector<Outcome> outcomes(demand.size());
+  try {
+    run(layer, policy_.plan(layer, demand), outcomes, fetches);
+  } catch (...) {
+    policy_.clear();  // a slot may hold part of an expert, or what was written over it in the file
+    throw;
+  }
+  return outcomes;
 }
 
 }  // namespace bellpull

@@ -1,54 +1,49 @@
 #pragma once
 
-#include <functional>
-#include <future>
-#include <optional>
+#include <memory>
 #include <span>
-#include <thread>
 #include <vector>
 
 #include "model/expert_backend.h"
-#include "runtime/doorbell.h"
+#include "runtime/expert_files.h"
 #include "runtime/expert_policy.h"
-#include "runtime/thread_pool.h"
 
 namespace bellpull {
 
-using OnLoaded = std::function<void(const TensorSource&)>;
-
-// One stage's experts. If they do not all fit in memory, the cache has loader threads of its own,
-// so that a miss never holds up another stage.
+// One stage's experts, when only some are held. The others are computed from their mapped files.
 class ExpertCache {
  public:
-  // Takes a layer's experts by number, of which those that are not to be run now are null.
-  using Use = std::function<void(std::span<const Expert* const>)>;
+  // What a layer's step did with an expert.
+  struct Outcome {
+    bool is_miss = false;
+    int64_t admitted_bytes = 0;
+  };
 
-  // With `slots` at 0, or at least as many as there are experts, all are loaded now.
-  ExpertCache(Backend& backend, std::span<const MoESpec> layers, int slots,
-              const OnLoaded& on_loaded);
-  ~ExpertCache();
+  // `layers` must outlive the cache.
+  ExpertCache(ExpertBackend& backend, std::span<const MoESpec> layers, int slots);
 
-  [[nodiscard]] bool holds_all() const { return !policy_; }
-  // Needs `holds_all`.
-  [[nodiscard]] std::vector<const Expert*> all_of(int layer) const;
-  // Needs `holds_all` to be false. Hands every expert in demand to `use` once: the hits while the
-  // first misses load, then the misses in batches. Each batch is noted in `fetches`. Returns the
-  // bytes that were loaded for each expert.
-  std::vector<int64_t> serve(int layer, Demand demand, const Use& use,
-                             std::vector<ExpertFetch>& fetches);
+  [[nodiscard]] Router& router() { return *router_; }
+  // Runs every expert in demand once, for the layer that was routed last. Each round of the loader
+  // is noted in `fetches`. Returns the outcomes by expert.
+  std::vector<Outcome> serve(int layer, Demand demand, std::vector<ExpertFetch>& fetches);
 
  private:
-  using Entries = std::vector<ExpertPolicy::CacheEntry>;
-  using LoadTask = std::packaged_task<ExpertFetch(ThreadPool&)>;
+  using Entries = std::span<const CacheEntry>;
 
-  std::future<ExpertFetch> start_loading(int layer, const Entries& loads);
+  void watch_disk();
+  [[nodiscard]] std::vector<const ExpertSpec*> specs_of(int layer, Entries entries) const;
+  // Invalid if the experts are likely to be in memory.
+  std::future<ExpertFetch> start_reading(int layer, Entries misses);
+  void run(int layer, ExpertPolicy::Plan plan, std::vector<Outcome>& outcomes,
+           std::vector<ExpertFetch>& fetches);
 
-  Backend& backend_;
-  std::vector<std::vector<ExpertSpec>> sources_;  // by layer
-  std::vector<Expert> slots_;
-  std::optional<ExpertPolicy> policy_;  // absent when all are held
-  Doorbell<LoadTask> doorbell_;
-  std::thread loader_;
+  std::span<const MoESpec> layers_;
+  ExpertFiles files_;
+  ExpertPolicy policy_;
+  std::unique_ptr<CachedRouter> router_;
+  std::vector<std::vector<bool>> was_read_;  // by layer, then expert
+  int64_t disk_reads_ = 0;                   // of the process, so far
+  int wary_windows_ = 0;                     // for which every miss is taken to be on the disk
 };
 
 }  // namespace bellpull

@@ -1,101 +1,105 @@
 #include "runtime/expert_policy.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "model/require.h"
 
 namespace bellpull {
 namespace {
 
-// An expert's chance of use blends two moving averages, since a token often needs what the last few
-// did, and a text keeps its favourites for longer.
-constexpr float kRecentRate = 0.5F;
-constexpr float kLastingRate = 0.03F;
-constexpr float kRecentShare = 0.3F;
-constexpr float kMinChance = 1e-3F;
+// Old uses fade so that an expert which one row chooses at the average rate has this many.
+constexpr float kUsualUses = 8;
+// To evict another, an expert needs this many times its uses, and then this many more. Closer
+// counts differ mostly by chance, and a copy costs more than a few hits save.
+constexpr float kLeadFactor = 1.1F;
+constexpr float kLeadUses = 1.5F;
 
 }  // namespace
 
-ExpertPolicy::ExpertPolicy(int layers, int experts, int slots, int loads_per_batch)
-    : layers_(layers), experts_(experts), loads_per_batch_(loads_per_batch) {
-  require(std::min({layers, experts, slots, loads_per_batch}) > 0,
+ExpertPolicy::ExpertPolicy(int layers, int experts, int used, int slots)
+    : experts_(experts),
+      kept_(1 - (static_cast<float>(used) / static_cast<float>(experts) / kUsualUses)),
+      slots_(slots) {
+  require(std::min({layers, experts, used, slots}) > 0,
           "the expert cache needs room for one expert");
-  usage_.assign(static_cast<size_t>(layers) * experts,
-                {.skipped_layers = static_cast<float>(layers) / kMinChance});
-  occupants_.assign(slots, -1);
+  usage_.resize(static_cast<size_t>(layers) * experts);
+  coldest_.assign(layers, -1);
+}
+
+void ExpertPolicy::clear() {
+  taken_slots_ = 0;
+  for (Usage& usage : usage_) usage.slot = kNoSlot;
+  std::ranges::fill(coldest_, -1);
+}
+
+std::span<ExpertPolicy::Usage> ExpertPolicy::layer_of(int layer) {
+  return std::span(usage_).subspan(static_cast<size_t>(layer) * experts_, experts_);
 }
 
 void ExpertPolicy::learn(int layer, Demand demand) {
-  if (*std::max_element(demand.begin(), demand.end()) <= 0) return;
-  for (int expert = 0; expert < experts_; ++expert) {
-    Usage& usage = usage_[(layer * experts_) + expert];
-    const float used = demand[expert] > 0 ? 1 : 0;
-    usage.recent += kRecentRate * (used - usage.recent);
-    usage.lasting += kLastingRate * (used - usage.lasting);
-    const float chance = (kRecentShare * usage.recent) + ((1 - kRecentShare) * usage.lasting);
-    usage.skipped_layers = static_cast<float>(layers_) * ((1 / std::max(chance, kMinChance)) - 1);
+  constexpr float kForgotten = 1e-6F;  // well before a float becomes subnormal, and slow
+  if (std::ranges::max(demand) <= 0) return;
+  for (int expert = 0; Usage& usage : layer_of(layer)) {
+    usage.uses = usage.uses < kForgotten ? 0 : usage.uses * kept_;
+    usage.uses += demand[expert++] > 0 ? 1 : 0;
   }
 }
 
-int ExpertPolicy::victim(int layer, const std::vector<bool>& pinned) const {
-  int chosen = -1;
-  float latest = -1;
-  for (int slot = 0; slot < std::ssize(occupants_); ++slot) {
-    const int occupant = occupants_[slot];
-    if (occupant < 0) return slot;
-    const int ahead = ((occupant / experts_) - layer - 1 + layers_) % layers_;
-    const float next_use = static_cast<float>(ahead) + usage_[occupant].skipped_layers;
-    if (!pinned[slot] && next_use > latest) {
-      chosen = slot;
-      latest = next_use;
-    }
+void ExpertPolicy::find_coldest(int layer, Demand needed) {
+  int& coldest = coldest_[layer] = -1;
+  for (int expert = 0, at = layer * experts_; expert < experts_; ++expert, ++at) {
+    if (usage_[at].slot == kNoSlot || (!needed.empty() && needed[expert] != 0)) continue;
+    if (coldest < 0 || usage_[at].uses < usage_[coldest].uses) coldest = at;
   }
-  return chosen;
 }
 
-ExpertPolicy::LoadPlan ExpertPolicy::plan(int layer, Demand demand) {
+int ExpertPolicy::slot_for(const Usage& candidate, int layer, Demand demand) {
+  if (taken_slots_ < slots_) return taken_slots_++;
+  int victim = -1;
+  for (const int at : coldest_) {
+    if (at >= 0 && (victim < 0 || usage_[at].uses < usage_[victim].uses)) victim = at;
+  }
+  if (victim < 0 || candidate.uses < (usage_[victim].uses * kLeadFactor) + kLeadUses)
+    return kNoSlot;
+  const int slot = std::exchange(usage_[victim].slot, kNoSlot);
+  find_coldest(victim / experts_, victim / experts_ == layer ? demand : Demand{});
+  return slot;
+}
+
+ExpertPolicy::Plan ExpertPolicy::plan(int layer, Demand demand) {
   learn(layer, demand);
-  LoadPlan plan;
-  std::vector<int> missing;
-  std::vector<bool> pinned(occupants_.size());
+  find_coldest(layer, demand);
+  const std::span<Usage> usage = layer_of(layer);
+  Plan plan;
   for (int expert = 0; expert < experts_; ++expert) {
     if (demand[expert] == 0) continue;
-    if (const int slot = usage_[(layer * experts_) + expert].slot; slot >= 0) {
-      plan.hits.push_back({expert, slot});
-      pinned[slot] = true;
-    } else {
-      missing.push_back(expert);
-    }
+    const int slot = usage[expert].slot;
+    (slot == kNoSlot ? plan.misses : plan.hits).push_back({expert, slot});
   }
-  // Each batch may evict the one before, so its size also bounds what one prefill can evict.
-  for (auto next = missing.begin(); next != missing.end(); pinned.assign(pinned.size(), false)) {
-    std::vector<CacheEntry>& batch = plan.batches.emplace_back();
-    for (; next != missing.end() && std::ssize(batch) < loads_per_batch_; ++next) {
-      const int slot = victim(layer, pinned);
-      if (slot < 0) break;
-      if (occupants_[slot] >= 0) usage_[occupants_[slot]].slot = -1;
-      occupants_[slot] = (layer * experts_) + *next;
-      usage_[occupants_[slot]].slot = slot;
-      pinned[slot] = true;
-      batch.push_back({*next, slot});
-    }
-  }
+  for (CacheEntry& miss : plan.misses)
+    miss.slot = usage[miss.expert].slot = slot_for(usage[miss.expert], layer, demand);
+  find_coldest(layer);
   return plan;
 }
 
-double replay(std::span<const int16_t> windows, int layers, int experts, int slots,
-              int loads_per_batch, int skipped) {
-  ExpertPolicy policy(layers, experts, slots, loads_per_batch);
+Replay replay(std::span<const int16_t> windows, int layers, int experts, int used, int slots,
+              int skipped) {
+  ExpertPolicy policy(layers, experts, used, slots);
+  const auto steps = static_cast<int>(std::ssize(windows) / experts);
   double hits = 0;
   double lookups = 0;
-  for (int step = 0; step < std::ssize(windows) / experts; ++step) {
+  double admissions = 0;
+  for (int step = 0; step < steps; ++step) {
     const Demand demand = windows.subspan(static_cast<size_t>(step) * experts, experts);
-    const ExpertPolicy::LoadPlan plan = policy.plan(step % layers, demand);
+    const ExpertPolicy::Plan plan = policy.plan(step % layers, demand);
     if (step / layers < skipped) continue;
     for (const int16_t rows : demand) lookups += std::max<int>(rows, 0);
-    for (const auto& hit : plan.hits) hits += std::max<int>(demand[hit.expert], 0);
+    for (const CacheEntry& hit : plan.hits) hits += std::max<int>(demand[hit.expert], 0);
+    for (const CacheEntry& miss : plan.misses) admissions += miss.slot == kNoSlot ? 0 : 1;
   }
-  return lookups > 0 ? hits / lookups : 0;
+  const int counted = std::max(1, (steps / layers) - skipped);
+  return {lookups > 0 ? hits / lookups : 0, admissions / counted};
 }
 
 }  // namespace bellpull

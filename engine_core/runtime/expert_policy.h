@@ -10,48 +10,59 @@ namespace bellpull {
 using Demand = std::span<const int16_t>;
 inline constexpr int16_t kPrefillOnly = -1;
 
+inline constexpr int kNoSlot = -1;
+
+struct CacheEntry {
+  int expert;
+  int slot;  // kNoSlot if it is computed in place
+};
+
 // Decides which experts are in the cache. It knows nothing of memory or devices.
 //
-// It evicts the expert whose next use is expected last. Layers run in a cycle, so that time is the
-// distance to the expert's layer, plus a whole cycle for each token that is expected to skip the
-// expert. Only decode rows count towards that, so a long prefill's experts are evicted first.
+// A miss can be computed in place, so an expert takes a slot from another only if it has lately
+// been used clearly more often. Only decode rows count, so a long prefill evicts nothing.
 class ExpertPolicy {
  public:
-  struct CacheEntry {
-    int expert;
-    int slot;
-  };
-  struct LoadPlan {
+  struct Plan {
     std::vector<CacheEntry> hits;
-    // The misses, in batches that fit in the cache at one time. The first batch evicts none of the
-    // hits, so it can load while they are computed.
-    std::vector<std::vector<CacheEntry>> batches;
+    // Those with a slot are to be put into it. None of these slots is a hit's.
+    std::vector<CacheEntry> misses;
   };
 
-  ExpertPolicy(int layers, int experts, int slots, int loads_per_batch);
-  LoadPlan plan(int layer, Demand demand);
+  // A row uses `used` of a layer's `experts`.
+  ExpertPolicy(int layers, int experts, int used, int slots);
+  Plan plan(int layer, Demand demand);
+  // Forgets what all slots hold.
+  void clear();
 
  private:
   struct Usage {
-    float recent = 0;
-    float lasting = 0;
-    float skipped_layers = 0;  // layers expected to run in whole cycles that skip this expert
-    int slot = -1;
+    float uses = 0;  // in decode windows, of which the older ones count for less
+    int slot = kNoSlot;
   };
 
+  [[nodiscard]] std::span<Usage> layer_of(int layer);
   void learn(int layer, Demand demand);
-  [[nodiscard]] int victim(int layer, const std::vector<bool>& pinned) const;
+  // Finds the layer's least used expert that has a slot. It passes over those in `needed`.
+  void find_coldest(int layer, Demand needed = {});
+  int slot_for(const Usage& candidate, int layer, Demand demand);
 
-  int layers_;
   int experts_;
-  int loads_per_batch_;
-  std::vector<Usage> usage_;    // by layer, then expert
-  std::vector<int> occupants_;  // by slot: an index into `usage_`, or -1
+  float kept_;  // of `uses`, from one window to the next
+  int slots_;
+  int taken_slots_ = 0;
+  std::vector<Usage> usage_;  // by layer, then expert
+  std::vector<int> coldest_;  // by layer: an index into `usage_`, or -1
 };
 
-// The decode hit rate that a cache of `slots` would have had over these windows, each of
-// [layer][expert] demands. The first `skipped` windows only warm it up.
-double replay(std::span<const int16_t> windows, int layers, int experts, int slots,
-              int loads_per_batch, int skipped);
+struct Replay {
+  double hit_rate;    // of decode rows
+  double admissions;  // for each window
+};
+
+// What a cache of `slots` would have done over these windows, each of [layer][expert] demands. The
+// first `skipped` windows only warm it up.
+Replay replay(std::span<const int16_t> windows, int layers, int experts, int used, int slots,
+              int skipped);
 
 }  // namespace bellpull

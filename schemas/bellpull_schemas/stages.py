@@ -25,7 +25,6 @@ class Layers(Struct, frozen=True):
     states: Count = 0
     cache_type: Literal["f16", "q8_0"] = "f16"
     expert_slots: Count = 0  # 0 for all of its experts
-    experts_in_host: bool = False
 
 
 class Hardware(Struct):
@@ -37,6 +36,7 @@ class Hardware(Struct):
     sample_s: float  # what a fixed sample of the model's layers takes on it
     is_gpu: bool = False
     matrix_bytes: dict[str, int] = {}  # in its memory, by "TYPE ROWS COLUMNS"
+    cached_numerics: str = ""  # in place of `numerics`, if it has an expert cache
 
 
 class StageOffer(Message):

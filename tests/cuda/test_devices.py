@@ -111,13 +111,14 @@ def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
     assert loaded.pools.pages * _core.PAGE_TOKENS == 200_000
 
 
-def test_cpu_moe_alone_sizes_the_cache_and_pins_the_experts(shim, tiny_moe, caplog):
+@pytest.mark.parametrize("cpu_moe", [False, True])
+def test_a_gpu_too_small_for_all_experts_gets_a_cache(shim, tiny_moe, caplog, cpu_moe):
     shim.configure(gpus=f"{RESERVED_MIB + 4}:90")
     with caplog.at_level(logging.INFO):
-        experts = load(settings_for(tiny_moe, cpu_moe=True), lambda _: None).experts
-    assert 0 < experts.slots < experts.count
-    assert shim.counts().pinned_bytes > experts.count * experts.slot_bytes
-    assert "on cuda:0" in caplog.text
+        loaded = load(settings_for(tiny_moe, cpu_moe=cpu_moe), lambda _: None)
+    assert 0 < loaded.experts.slots < loaded.experts.count
+    assert f"-cuda-sm90+moe-{CPU.kernels}-" in loaded.fingerprint
+    assert ("not holding all experts on cuda:0" in caplog.text) != cpu_moe
 
 
 def decode(core, position, sequences=2):

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from bellpull import _core
+from bellpull.engine.loading.devices import choose_cpu
 from bellpull.engine.loading.weights.sources import core_source
 from bellpull_schemas.window import (
     Embeddings,
@@ -196,4 +197,19 @@ def test_many_experts_with_ties_and_a_favourite(gpu, tmp_path, renormalise):
     widths = [width, 32, experts, 32]
     found = Steps(gpu, widths, steps)(rows)
     assert relative_error(found, Steps(CPU, widths, steps)(rows)) < 2 * ROUNDING
-    assert np.array_equal(Steps(gpu, widths, steps, slots=5)(rows, [1, 74]), found)
+    cached = Steps(gpu, widths, steps, slots=5)(rows, [1, 74])
+    assert np.array_equal(cached, Steps(CPU, widths, steps)(rows))
+
+
+@pytest.mark.parametrize("kind", ALL_TYPES)
+def test_a_cached_expert_has_the_bits_that_the_cpu_gives_it(gpu, tmp_path, kind):
+    """The first expert gets the only slot, and the CPU computes the second."""
+    tensor, _ = write_matrix(tmp_path / "w", kind, 6 * 256, 256)
+    linears = [_core.Linear(core_source(part, kind), normal(256)) for part in tensor.cut(256)]
+    spec = _core.MoESpec([linears[:3], linears[3:]], 2, True, [], SILU)
+    steps = [_core.Slice(0, 0, 2, 256, 1), _core.MoE(spec, 0, 1, 2, False)]
+    rows = normal(7 if kind == "Q4_K" else 1, 256)  # 7 are more than a block of rows
+    for kernels in _core.instruction_sets():
+        cpu = choose_cpu(kernels)
+        found = Steps(replace(gpu, host=cpu), [256, 2, 256], steps, slots=1)(rows)
+        assert found.tobytes() == Steps(cpu, [256, 2, 256], steps)(rows).tobytes(), kernels

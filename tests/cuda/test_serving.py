@@ -15,7 +15,9 @@ def test_two_stages_and_an_expert_cache_give_the_same_text_under_load(
     processes, gpu_env, two_gpus, tmp_path
 ):
     model = ("-m", write_family(tmp_path / "moe", "granite_moe"), "--kv-tokens", 1024)
-    plain = processes.bellpull("serve", *model, "--device", "cuda", env=gpu_env)
+    plain = processes.bellpull(
+        "serve", *model, "--device", "cuda", "--moe-cache-mib", 1, env=gpu_env
+    )
     flags = ("--device", two_gpus, "--cpu-moe", "--moe-cache-mib", 1)
     split = processes.bellpull("serve", *model, *flags, env=gpu_env)
     alone, loaded = (
@@ -26,5 +28,6 @@ def test_two_stages_and_an_expert_cache_give_the_same_text_under_load(
     for key in ("choices", "system_fingerprint"):
         assert [reply[key] for reply in replies] == [reply[key] for reply in expected]
     assert "-cuda-sm" in replies[0]["system_fingerprint"]
-    assert all(reply["timings"]["moe_cache_uploaded_bytes"] > 0 for reply in replies)
+    for count in ("moe_cache_hits", "moe_cache_misses"):
+        assert all(reply["timings"][count] > 0 for reply in replies)
     assert f"stage 1: layers 2 to 3 on {two_gpus.split(',')[1]} (" in split.log

@@ -1,6 +1,9 @@
 """Experts in the core, on tiny seeded models."""
 
 import shutil
+import signal
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -13,6 +16,7 @@ from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import lay_out
 from bellpull_schemas.messages import Lookups
 from testing.core import Core, add_span, new_window, relative_error
+from testing.processes import ROOT
 from tests.support.models import GRANITE_MOE, reference, reference_logits, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 90).tolist()
@@ -105,7 +109,7 @@ def test_a_replay_gives_the_real_caches_hit_rate(tiny_moe):
     trace = np.frombuffer(b"".join(w.expert_demand for w in windows), np.int16).reshape(
         -1, LAYERS, EXPERTS
     )
-    assert 0.1 < _core.replay(trace.copy(), 15, USED, 0) == hits / (hits + misses)
+    assert 0.1 < _core.replay(trace.copy(), 15, USED, 0)[0] == hits / (hits + misses)
 
 
 def test_only_layers_with_experts_share_the_cache():
@@ -127,12 +131,47 @@ def test_a_long_prompt_leaves_what_decoding_relies_on():
         layer[rng.choice(32, 8, replace=False)] = 1
     prompt = np.full((24, 32), -1, np.int16)
     trace = np.array([favourites] * 20 + [prompt] * 30 + [favourites])
-    assert _core.replay(trace, 192 + 8, 8, len(trace) - 1) == 1
-    assert _core.replay(trace, 125, 8, len(trace) - 1) >= (125 - 16) / 192
+    assert _core.replay(trace, 192, 8, len(trace) - 1) == (1, 0)
+    assert _core.replay(trace, 125, 8, len(trace) - 1) == (125 / 192, 0)
 
 
-def test_a_model_file_that_is_cut_short_is_an_error_and_no_crash(tiny_moe, tmp_path):
+def test_only_an_expert_that_keeps_being_used_takes_anothers_slot():
+    def windows(*experts):
+        return np.eye(32, dtype=np.int16)[list(experts), None]
+
+    settled = [0, 1] * 50
+    assert _core.replay(windows(*settled, *range(2, 32), 0, 1), 2, 8, 100) == (2 / 32, 0)
+    hit_rate, admissions = _core.replay(windows(*settled, *[1, 2] * 200), 2, 8, 100)
+    assert (hit_rate > 0.9, round(400 * admissions)) == (True, 1)
+
+
+def test_a_miss_that_is_not_admitted_is_charged_no_bytes(tiny_moe):
+    lookups = run_spans(Core(tiny_moe, expert_slots=2), TOKENS).lookups[0]
+    assert lookups == Lookups(0, 90 * LAYERS * USED, 2 * EXPERT_BYTES)
+
+
+@pytest.mark.parametrize("is_warm", [False, True])
+def test_a_model_file_that_is_cut_short_is_an_error_and_no_crash(tiny_moe, tmp_path, is_warm):
+    """The loader's thread meets the missing pages first, or once it is warm, the matmul's do."""
     folder = shutil.copytree(tiny_moe, tmp_path / "model")
     core = Core(folder, expert_slots=2)
+    for _ in range(12 * is_warm):
+        assert not run_spans(core, [1]).error
     (folder / "model.safetensors").write_bytes(b"")
-    assert "model.safetensors" in run_spans(core, [1]).error.message
+    for _ in range(2):
+        assert "model.safetensors was written to" in run_spans(core, [1]).error.message
+
+
+def test_a_bus_error_outside_the_models_files_still_ends_the_process(tiny_moe, tmp_path):
+    script = f"""
+import mmap, pathlib, resource
+from testing.core import Core
+resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+core = Core(pathlib.Path({str(tiny_moe)!r}), expert_slots=2)
+with open({str(tmp_path / "other")!r}, "w+b") as file:
+    file.truncate(4096)
+    mapped = mmap.mmap(file.fileno(), 4096)
+    file.truncate(0)
+    mapped[0]
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=ROOT).returncode == -signal.SIGBUS

@@ -1,12 +1,17 @@
 """The expert cache over HTTP: its counts, its reports and its limits."""
 
+import os
 import shutil
 import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
+from bellpull.engine.loading import machine
 from bellpull.engine.loading.loader import load
+from bellpull.engine.loading.plan import plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from testing.api import Api, C, together
@@ -107,11 +112,19 @@ def test_other_sizes_are_tried_on_the_routing_so_far(api):
     assert ["3", "16", f"{rates[16]:.0%}", "now"] in [line.split() for line in table.splitlines()]
 
 
-def test_misses_show_in_stalls_and_traces(processes, tmp_path):
-    model = write_tiny(tmp_path / "model", **GRANITE_MOE | {"intermediate_size": 1024})
+def test_waiting_for_the_loader_shows_in_stalls_and_traces(processes, tmp_path):
+    """A loader that hardly gets a core stands in for a slow disk. Each expert's first miss waits
+    for it, and there are more experts than the warm-up uses."""
+    model = write_tiny(tmp_path / "model", **GRANITE_MOE | {"num_local_experts": 200})
     jaeger = Jaeger(processes)
-    api = Api(processes.stack("memory", ("-m", model, "--moe-cache-mib", 6), env=jaeger.env))
-    trace_id = api.post(C, prompt="a", max_tokens=30, ignore_eos=True).headers["x-trace-id"]
+    server = processes.bellpull("serve", "-m", model, "--moe-cache-mib", 6, env=jaeger.env)
+    api, cpu = Api(server.ready()), max(os.sched_getaffinity(0))
+    threads = Path(f"/proc/{server.popen.pid}/task").iterdir()
+    (loader,) = (int(t.name) for t in threads if (t / "comm").read_text() == "expert loader\n")
+    os.sched_setaffinity(loader, {cpu})
+    os.sched_setscheduler(loader, os.SCHED_IDLE, os.sched_param(0))
+    processes.start("taskset", "-c", cpu, sys.executable, "-S", "-c", "while True: pass")
+    trace_id = api.post(C, prompt="a", max_tokens=15, seed=1, **SAMPLED).headers["x-trace-id"]
     lost = wait_for(lambda: api.lost_ms(trace_id), "a stall")
     assert max(lost, key=lost.get) == ("expert_misses", 0)
     assert "stage 0's loader" in str(jaeger.trace(trace_id, "expert_load"))
@@ -122,6 +135,19 @@ def test_a_cache_too_small_for_one_expert_is_refused_with_the_minimum(tmp_path, 
     model = write_tiny(tmp_path, **GRANITE_MOE | {"intermediate_size": 128})
     with pytest.raises(SetupError, match=f"0.38 MiB; use at least {least}$"):
         load(EngineSettings(str(model), moe_cache_mib=mib, layer_split=split), lambda share: None)
+
+
+def test_a_model_that_does_not_fit_gets_a_cache_without_a_flag(tiny_moe, monkeypatch):
+    def planned(free_mib):
+        monkeypatch.setattr(machine, "free_memory", lambda: free_mib << 20)
+        return plan_loading(EngineSettings(str(tiny_moe), device="cpu")).capacity
+
+    roomy, tight, hopeless = planned(100), planned(7), planned(1)
+    assert (roomy.experts.slots, roomy.is_fallback) == (40, False)
+    others = roomy.costs[0].weights - 40 * roomy.experts.slot_bytes
+    assert tight.experts.slots == int(0.6 * ((7 << 20) - others) / tight.experts.slot_bytes)
+    assert (tight.problem, tight.is_fallback) == (None, True)
+    assert "only 1 MiB are free; use --quantize" in hopeless.problem
 
 
 def test_a_dense_model_reports_no_experts(processes, tiny):

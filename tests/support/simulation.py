@@ -221,7 +221,7 @@ def toy_draft(model=None, costs=(0.002, 0.0001)):
 
 def toy_experts():
     """With these, a record waits for the lookups of its sequence's rows in flight."""
-    return Experts(layers=1, per_layer=1, used=1, slot_bytes=1, stages=[], slots=1)
+    return Experts(layers=[0], per_layer=1, used=1, slot_bytes=1, stages=[], slots=1)
 
 
 class World:

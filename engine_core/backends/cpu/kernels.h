@@ -44,6 +44,7 @@ struct Kernels {
   // How many input rows `matmul` takes through a strip at a time: of any layout, and of floats.
   int block_rows;
   int float_block_rows;
+  Arithmetic (*arithmetic_of)(TensorType type);
   void (*pack)(const StripPacking& operands);
   void (*quantize)(const Quantization& row);
   void (*matmul)(const StripMatmul& operands);

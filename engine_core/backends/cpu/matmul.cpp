@@ -1,5 +1,6 @@
 #include "backends/cpu/matmul.h"
 
+#include <tuple>
 #include <utility>
 
 namespace bellpull::cpu {
@@ -24,6 +25,18 @@ void add_bias(const StripMatmul& p, const std::vector<float>& bias, int strip) {
   }
 }
 
+// Writes a strip's results, which are [row][32], times a factor.
+void put_results(const StripMatmul& p, const float* results, float factor) {
+  for (ptrdiff_t row = 0; row < p.rows; ++row, results += kTile) {
+    float* out = p.out + (row * p.out_stride);
+    if (factor == 1 && !p.add) {
+      std::copy_n(results, kTile, out);
+    } else {
+      for (int i = 0; i < kTile; ++i) out[i] = (p.add ? out[i] : 0) + (results[i] * factor);
+    }
+  }
+}
+
 // Goes through a buffer, so that with `add` the factor does not reach what `out` already holds.
 void matmul_with_factor(const Kernels& kernels, const StripMatmul& p, float factor) {
   alignas(64) float results[kMaxStripRows * kTile];
@@ -32,12 +45,7 @@ void matmul_with_factor(const Kernels& kernels, const StripMatmul& p, float fact
   plain.out_stride = kTile;
   plain.add = false;
   kernels.matmul(plain);
-  for (ptrdiff_t row = 0; row < p.rows; ++row) {
-    float* out = p.out + (row * p.out_stride);
-    for (int i = 0; i < kTile; ++i) {
-      out[i] = (p.add ? out[i] : 0) + (results[(row * kTile) + i] * factor);
-    }
-  }
+  put_results(p, results, factor);
 }
 
 }  // namespace
@@ -55,7 +63,9 @@ void MatmulRunner::run_strip(StripMatmul p, const TiledMatrix& weights, int stri
     if (p.prefetches_half && p.next != nullptr) p.next += weights.strip_bytes() / 2;
   }
   if (p.next == nullptr) p.next = p.strip;
-  if (weights.factor() == 1) {
+  if (weights.on_device()) {
+    put_results(p, static_cast<const float*>(p.in), weights.factor());
+  } else if (weights.factor() == 1) {
     kernels_.matmul(p);
   } else {
     matmul_with_factor(kernels_, p, weights.factor());
@@ -79,7 +89,7 @@ void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
     part.rows = std::min(step, job.rows - done);
     // Until the tasks are numbered, `first_task` keeps the order of the jobs.
     panels_.push_back(
-        {part, {}, static_cast<int>(panels_.size()), block_rows(part.rows, in_block)});
+        {part, {}, static_cast<int>(panels_.size()), block_rows(part.rows, in_block), {}});
   }
 }
 
@@ -175,7 +185,10 @@ StripMatmul MatmulRunner::operands(const HostRows& in, const Panel& panel, bool 
                 .out = job.out->row(job.first) + (ptrdiff_t{strip} * kTile),
                 .out_stride = job.out->stride(),
                 .add = false};
-  if (const int operand = panel.operands[of_up ? 1 : 0]; operand >= 0) {
+  if (weights.on_device()) {  // which has done the products, and leaves the rest
+    p.in = device_results_ + panel.device_results[of_up ? 1 : 0] +
+           (ptrdiff_t{strip} * job.rows * kTile);
+  } else if (const int operand = panel.operands[of_up ? 1 : 0]; operand >= 0) {
     p.in = blocks_.data() + (operands_[operand].first_row * weights.tiles());
     p.outliers = outliers_.data() + operands_[operand].first_row;
   }
@@ -188,6 +201,7 @@ const MatmulRunner::Panel& MatmulRunner::panel_of(int task) const {
 
 // What to prefetch. A strip that another worker will take would go to the wrong core's cache.
 const uint8_t* MatmulRunner::strip_after(int task, int worker) const {
+  if (task >= host_tasks_) return nullptr;
   if (const int next = thread_pool_.next_task(task, worker); 0 <= next && next < tasks_) {
     const Panel& panel = panel_of(next);
     return panel.job.weights->source_of(next - panel.first_task);
@@ -224,6 +238,44 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   kernels_.gate(panel.job.gating, gates.out, ups.out, p.rows, p.out, p.out_stride);
 }
 
+void MatmulRunner::start_device(const HostRows& in) {
+  std::vector<RowMatmul> each;
+  size_t results = 0;
+  bool needs_floats = false;
+  for (Panel& panel : panels_) {
+    const MatmulJob& job = panel.job;
+    for (int side = 0; side < (job.up == nullptr ? 1 : 2) && job.weights->on_device(); ++side) {
+      const TiledMatrix& weights = side == 0 ? *job.weights : *job.up;
+      const size_t first = weights.quantized() ? operands_[panel.operands[side]].first_row : 0;
+      needs_floats |= !weights.quantized();
+      panel.device_results[side] = results;
+      for (int row = 0; row < job.rows; ++row) {
+        const size_t within = row % panel.block_rows;
+        const size_t block = ((first + row - within) * weights.tiles()) + within;
+        each.push_back({.strips = weights.strip(0),
+                        .strip_bytes = weights.strip_bytes(),
+                        .in = weights.quantized()
+                                  ? block
+                                  : (job.first + row) * static_cast<size_t>(in.stride()),
+                        .outliers = first + row,
+                        .out = results + (static_cast<size_t>(row) * kTile),
+                        .strip_count = weights.strips(),
+                        .tiles = weights.tiles(),
+                        .in_stride = panel.block_rows,
+                        .out_stride = job.rows * kTile,
+                        .type = weights.type(),
+                        .arithmetic = kernels_.arithmetic_of(weights.type())});
+      }
+      results += static_cast<size_t>(weights.strips()) * job.rows * kTile;
+    }
+  }
+  device_->start({each,
+                  {blocks_.data(), operand_rows_ * (in.width() / kTile)},
+                  {outliers_.data(), operand_rows_},
+                  {in.row(0), needs_floats ? static_cast<size_t>(in.count() * in.stride()) : 0},
+                  results});
+}
+
 void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool add,
                        std::span<const int> picks) {
   panels_.clear();
@@ -237,21 +289,30 @@ void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool
     cut(in, job);
   }
   // Panels of the same input rows go next to each other, so that those rows stay in the cache.
-  auto order = [](const Panel& p) { return std::pair(p.job.first, p.first_task); };
-  if (panels_.size() > jobs.size()) std::ranges::sort(panels_, {}, order);
-  tasks_ = 0;
+  auto order = [](const Panel& p) {
+    return std::tuple(p.job.weights->on_device(), p.job.first, p.first_task);
+  };
+  if (panels_.size() > jobs.size() || device_ != nullptr) std::ranges::sort(panels_, {}, order);
+  tasks_ = host_tasks_ = 0;
   for (Panel& panel : panels_) {
     panel.operands[0] = operand_for(panel.job.weights, panel.job);
     panel.operands[1] = operand_for(panel.job.up, panel.job);
     panel.first_task = tasks_;
     tasks_ += panel.job.weights->strips();
+    if (!panel.job.weights->on_device()) host_tasks_ = tasks_;
   }
   prepare_rows(in, picks);
   const bool needs_floats = std::ranges::any_of(jobs, [](const MatmulJob& job) {
     return !job.weights->quantized() || (job.up != nullptr && !job.up->quantized());
   });
   const HostRows& floats = needs_floats && !picks.empty() ? gather(in, picks) : in;
-  thread_pool_.run(tasks_, [&](int task, int worker) { run_task(floats, task, worker, add); });
+  if (host_tasks_ < tasks_) start_device(floats);
+  thread_pool_.run(host_tasks_, [&](int task, int worker) { run_task(floats, task, worker, add); });
+  if (host_tasks_ == tasks_) return;
+  device_results_ = device_->wait();
+  thread_pool_.run(tasks_ - host_tasks_, [&](int task, int worker) {
+    run_task(floats, host_tasks_ + task, worker, add);
+  });
 }
 
 }  // namespace bellpull::cpu

@@ -9,6 +9,7 @@
 #include "backends/cpu/low_rank.h"
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/rows.h"
+#include "backends/cpu/strip_device.h"
 #include "runtime/thread_pool.h"
 
 namespace bellpull::cpu {
@@ -36,8 +37,9 @@ struct MatmulJob {
 // of 32 weight rows (see layout.h) for each panel of input rows.
 class MatmulRunner {
  public:
-  MatmulRunner(const Kernels& kernels, ThreadPool& thread_pool)
-      : kernels_(kernels), thread_pool_(thread_pool), low_rank_(kernels) {}
+  // `device` multiplies the matrices that it holds, while the threads do the others.
+  MatmulRunner(const Kernels& kernels, ThreadPool& thread_pool, StripDevice* device = nullptr)
+      : kernels_(kernels), thread_pool_(thread_pool), device_(device), low_rank_(kernels) {}
 
   [[nodiscard]] const Kernels& kernels() const { return kernels_; }
   void set_adapters(std::span<const AdaptedRow> rows) { low_rank_.set_rows(rows); }
@@ -61,6 +63,7 @@ class MatmulRunner {
     int operands[2];  // for `weights` and `up`; -1 where the input's floats are used
     int first_task;
     int block_rows;
+    size_t device_results[2];  // where those of `weights` and `up` begin, as [strip][row][32]
   };
 
   // One place where a quantised row is needed. MoE layers need a row once for each of its experts.
@@ -78,6 +81,7 @@ class MatmulRunner {
   void list_uses(int tiles, std::span<const int> picks);
   void quantize_row(const HostRows& in, int index) const;
   void prepare_rows(const HostRows& in, std::span<const int> picks);
+  void start_device(const HostRows& in);
   void run_strip(StripMatmul p, const TiledMatrix& weights, int strip, int first_row) const;
   [[nodiscard]] StripMatmul operands(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
@@ -87,6 +91,8 @@ class MatmulRunner {
 
   const Kernels& kernels_;
   ThreadPool& thread_pool_;
+  StripDevice* device_;
+  const float* device_results_ = nullptr;
   LowRankRunner low_rank_;
   std::vector<Panel> panels_;
   std::vector<Operand> operands_;
@@ -95,6 +101,7 @@ class MatmulRunner {
   std::optional<HostRows> gathered_;
   size_t operand_rows_ = 0;
   int tasks_ = 0;
+  int host_tasks_ = 0;  // the first ones
   Scratch<ActivationBlock> blocks_;
   Scratch<Outliers> outliers_;
 };

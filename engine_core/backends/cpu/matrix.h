@@ -31,7 +31,8 @@ class TiledMatrix final : public Matrix {
   static size_t bytes_of(TensorType type, int64_t rows, int columns);
 
   // The matrix is empty until `fill`, whose source must need no more bytes than `data` has.
-  explicit TiledMatrix(uint8_t* data) : data_(data) {}
+  explicit TiledMatrix(uint8_t* data, bool on_device = false)
+      : data_(data), on_device_(on_device) {}
   // A matrix that is multiplied in place: whoever needs a strip has `packer` make it.
   TiledMatrix(const Linear& linear, const StripPacker& packer) : packer_(&packer) {
     describe(linear);
@@ -46,12 +47,15 @@ class TiledMatrix final : public Matrix {
   [[nodiscard]] int strips() const { return strips_; }
   [[nodiscard]] int tiles() const { return tiles_; }
   [[nodiscard]] size_t strip_bytes() const { return strip_bytes_; }
+  // Whether its strips are in the memory of a StripDevice.
+  [[nodiscard]] bool on_device() const { return on_device_; }
   // Null unless it is multiplied in place.
   [[nodiscard]] const StripPacker* packer() const { return packer_; }
   // In place it has none.
   [[nodiscard]] uint8_t* strip(int index) const { return data_ + (index * strip_bytes_); }
   // The memory that a matmul reads for this strip, or null.
   [[nodiscard]] const uint8_t* source_of(int index) const {
+    if (on_device_) return nullptr;
     return packer_ == nullptr ? strip(index) : packer_->mapped_rows(index);
   }
   // Padded to whole tiles, or empty.
@@ -69,6 +73,7 @@ class TiledMatrix final : public Matrix {
   float factor_ = 1;
   size_t strip_bytes_ = 0;
   uint8_t* data_ = nullptr;
+  bool on_device_ = false;
   const StripPacker* packer_ = nullptr;
   std::shared_ptr<const Codebook> codebook_;  // the strips point to its grid
   std::vector<float> bias_;

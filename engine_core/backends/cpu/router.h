@@ -10,15 +10,14 @@
 namespace bellpull::cpu {
 
 // Rows are grouped by expert, so that each expert is read once for a window.
-class HostRouter final : public Router {
+template <class Interface>
+class HostRouter : public Interface {
  public:
-  HostRouter(ThreadPool& thread_pool, MatmulRunner& matmul, std::span<const MoESpec> layers)
+  HostRouter(ThreadPool& thread_pool, std::span<const MoESpec> layers)
       : thread_pool_(thread_pool),
-        matmul_(matmul),
         layers_(layers),
         used_(layers[0].used),
         chosen_(layers.size()),
-        placed_(layers.size()),
         hidden_(layers[0].experts[0][kDown].source.columns),
         results_(layers[0].experts[0][kDown].source.rows) {}
 
@@ -38,26 +37,6 @@ class HostRouter final : public Router {
 
   std::span<const int> chosen(int layer) override { return chosen_[layer]; }
 
-  void place(int layer, std::span<const Expert* const> experts) override {
-    placed_[layer].assign(experts.begin(), experts.end());
-  }
-
-  void run_experts() override {
-    std::vector<MatmulJob> ups;
-    std::vector<MatmulJob> downs;
-    for (size_t index = 0; index < placed_[layer_].size(); ++index) {
-      const int first = firsts_[index];
-      const int rows = firsts_[index + 1] - first;
-      if (rows == 0 || placed_[layer_][index] == nullptr) continue;
-      const Expert& expert = *placed_[layer_][index];
-      ups.push_back({&own(*expert[kGate]), &hidden_, first, rows, &own(*expert[kUp]),
-                     layers_[layer_].gating});
-      downs.push_back({&own(*expert[kDown]), &results_, first, rows});
-    }
-    matmul_.run(*in_, ups, false, picks_);
-    matmul_.run(hidden_, downs, false);
-  }
-
   void combine(RowBuffer& sum, bool add) override {
     own(sum).resize(static_cast<int>(places_.size() / used_));
     const int width = own(sum).width();
@@ -75,6 +54,29 @@ class HostRouter final : public Router {
         }
       }
     });
+  }
+
+ protected:
+  struct PlacedExpert {
+    int expert;
+    const TiledMatrix *gate, *up, *down;
+  };
+
+  [[nodiscard]] std::span<const MoESpec> layers() const { return layers_; }
+  [[nodiscard]] int routed_layer() const { return layer_; }
+  [[nodiscard]] const MoESpec& routed() const { return layers_[layer_]; }
+  [[nodiscard]] int rows_of(int expert) const { return firsts_[expert + 1] - firsts_[expert]; }
+
+  // Each of the experts must have rows.
+  void run_placed(MatmulRunner& matmul, std::span<const PlacedExpert> placed) {
+    std::vector<MatmulJob> ups;
+    std::vector<MatmulJob> downs;
+    for (const auto& [expert, gate, up, down] : placed) {
+      ups.push_back({gate, &hidden_, firsts_[expert], rows_of(expert), up, routed().gating});
+      downs.push_back({down, &results_, firsts_[expert], rows_of(expert)});
+    }
+    matmul.run(*in_, ups, false, picks_);
+    matmul.run(hidden_, downs, false);
   }
 
  private:
@@ -99,11 +101,9 @@ class HostRouter final : public Router {
   }
 
   ThreadPool& thread_pool_;
-  MatmulRunner& matmul_;
   std::span<const MoESpec> layers_;
   size_t used_;
-  std::vector<std::vector<int>> chosen_;            // by layer
-  std::vector<std::vector<const Expert*>> placed_;  // by layer
+  std::vector<std::vector<int>> chosen_;  // by layer
   HostRows hidden_, results_;
 
   int layer_ = 0;               // the one routed last
@@ -112,6 +112,28 @@ class HostRouter final : public Router {
   const HostRows* in_ = nullptr;
   std::vector<int> picks_;   // for each grouped row, its row in `in_`
   std::vector<int> firsts_;  // by expert: where its rows begin among the grouped ones
+};
+
+class HostResidentRouter final : public HostRouter<ResidentRouter> {
+ public:
+  HostResidentRouter(ThreadPool& thread_pool, MatmulRunner& matmul, std::span<const MoESpec> specs)
+      : HostRouter(thread_pool, specs), matmul_(matmul), experts_(specs.size()) {}
+
+  void place(int layer, std::span<const Expert> experts) override { experts_[layer] = experts; }
+
+  void run_experts() override {
+    std::vector<PlacedExpert> placed;
+    for (int index = 0; const Expert& parts : experts_[routed_layer()]) {
+      if (rows_of(index) > 0)
+        placed.push_back({index, &own(*parts[kGate]), &own(*parts[kUp]), &own(*parts[kDown])});
+      ++index;
+    }
+    run_placed(matmul_, placed);
+  }
+
+ private:
+  MatmulRunner& matmul_;
+  std::vector<std::span<const Expert>> experts_;  // by layer
 };
 
 }  // namespace bellpull::cpu

@@ -8,6 +8,10 @@
 
 namespace bellpull::cpu {
 
+// Adding a small integer to the bits of this float adds the same to its value.
+inline constexpr float kMagic = 0x1.8p23F;
+inline constexpr int32_t kMagicBits = 0x4B400000;
+
 // 32 activations of one row as int8, with the sums that the weights' layout needs precomputed.
 struct ActivationBlock {
   int8_t codes[kTile];
@@ -25,9 +29,18 @@ struct Outlier {
   float scale;
   float bias;
 };
+inline constexpr int kOutlierCode = 127;
 inline constexpr int kMaxOutliers = 8;
 struct Outliers {
   Outlier each[kMaxOutliers];
+};
+
+// All in which one instruction set's matmul of a type rounds otherwise than another's, once the
+// activations are quantised.
+struct Arithmetic {
+  bool is_fused;          // whether a product and the sum after it are rounded once
+  bool has_zero_in_bias;  // see kZeroInBias in kernels/quantize.h
+  uint8_t outliers;
 };
 
 // One row of floats, made ready for a quantized layout.

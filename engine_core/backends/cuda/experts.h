@@ -1,42 +1,31 @@
 #pragma once
 
-#include <algorithm>
+#include <utility>
 
-#include "backends/cuda/library.h"
+#include "backends/cuda/cached_router.h"
 #include "backends/cuda/router.h"
-#include "backends/cuda/weights.h"
-#include "model/expert_backend.h"
 
 namespace bellpull::cuda {
 
 class DeviceExperts final : public ExpertBackend {
  public:
-  DeviceExperts(Queue& queue, WeightLoader& loader, const ExpertOptions& options)
-      : queue_(queue), loader_(loader), experts_in_host_(options.in_host) {}
+  DeviceExperts(Queue& queue, WeightLoader& /*loader*/, ExpertOptions options)
+      : queue_(queue), options_(std::move(options)) {}
 
-  std::unique_ptr<Matrix> make_slot(size_t bytes) override { return loader_.make_slot(bytes); }
-  void expect_fills(std::span<const ExpertSpec> experts) override {
-    if (experts_in_host_) loader_.keep_in_host(experts);
-  }
-  void fill(Matrix& slot, const Linear& linear) const override {
-    ThreadPool alone(1);
-    loader_.fill(static_cast<DeviceMatrix&>(slot), linear, alone);
-  }
-  [[nodiscard]] size_t bytes_of(const Linear& linear) const override {
-    return WeightLoader::bytes_of(linear);
-  }
-  // From pinned memory, a few copies at once fill the PCIe bus. Repacking needs all the threads.
-  [[nodiscard]] int loader_threads() const override {
-    return experts_in_host_ ? std::min<int>(loader_.threads(), kMlpParts) : loader_.threads();
-  }
-  std::unique_ptr<Router> make_router(std::span<const MoESpec> layers) override {
+  std::unique_ptr<ResidentRouter> make_router(std::span<const MoESpec> layers) override {
     return std::make_unique<DeviceRouter>(queue_, layers);
   }
+  std::unique_ptr<CachedRouter> make_cached_router(std::span<const MoESpec> layers,
+                                                   const ExpertFiles& files, int slots) override {
+    return std::make_unique<DeviceCachedRouter>(queue_, options_, busy_ns_, layers, files, slots);
+  }
+  // The time for which cached experts have been computed, which the queue does not see.
+  [[nodiscard]] int64_t busy_ns() const { return busy_ns_; }
 
  private:
   Queue& queue_;
-  WeightLoader& loader_;
-  bool experts_in_host_;
+  ExpertOptions options_;
+  int64_t busy_ns_ = 0;
 };
 
 }  // namespace bellpull::cuda

@@ -2,11 +2,13 @@
 // all that the rest of the core knows of it.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
-#include "model/backend.h"
+#include "backends/cpu/strip_device.h"
+#include "model/expert_backend.h"
 
 namespace bellpull::cuda {
 
@@ -17,7 +19,11 @@ struct Gpu {
 };
 
 struct ExpertOptions {
-  bool in_host;
+  // The CPU's side of an expert cache, whose kernels this library does not have.
+  std::function<std::unique_ptr<CachedRouter>(cpu::StripDevice& device,
+                                              std::span<const MoESpec> layers,
+                                              const ExpertFiles& files, int slots)>
+      make_host_router;
 };
 
 // Its functions throw, with the reason, where CUDA or a GPU cannot be used.

@@ -13,7 +13,7 @@ namespace bellpull::cuda {
 
 static_assert(kExpertParts == kMlpParts && kUp == kGate + 1);
 
-class DeviceRouter final : public Router {
+class DeviceRouter final : public ResidentRouter {
  public:
   DeviceRouter(Queue& queue, std::span<const MoESpec> layers)
       : queue_(queue),
@@ -64,11 +64,10 @@ class DeviceRouter final : public Router {
     return layers_[index].chosen.host;
   }
 
-  void place(int index, std::span<const Expert* const> experts) override {
-    std::vector<MatrixView> views(experts.size() * kMlpParts);
-    for (size_t at = 0; at < views.size(); ++at) {
-      if (const Expert* expert = experts[at / kMlpParts])
-        views[at] = own(*(*expert)[at % kMlpParts]);
+  void place(int index, std::span<const Expert> experts) override {
+    std::vector<MatrixView> views;
+    for (const Expert& expert : experts) {
+      for (const auto& part : expert) views.push_back(own(*part));
     }
     layers_[index].experts = queue_.keep(views, layers_[index].table);
   }

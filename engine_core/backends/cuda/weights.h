@@ -16,9 +16,6 @@
 namespace bellpull::cuda {
 
 struct DeviceMatrix final : Matrix {
-  explicit DeviceMatrix(uint8_t* start) : memory(start) {}
-
-  uint8_t* memory;  // its strips, and then its bias
   MatrixView view{};
   const LowRankView* adapters = nullptr;  // by number, in the device's memory
   int adapter_count = 0;
@@ -34,15 +31,7 @@ class WeightLoader {
  public:
   WeightLoader(int device, int threads) : device_(device), thread_pool_(threads) {}
 
-  static size_t bytes_of(const Linear& linear);
-  [[nodiscard]] int threads() const { return thread_pool_.size(); }
-
-  std::unique_ptr<DeviceMatrix> make_slot(size_t bytes);
   std::unique_ptr<DeviceMatrix> load(const Linear& linear);
-  // Any thread may call it. It returns when the copy is complete.
-  void fill(DeviceMatrix& slot, const Linear& linear, ThreadPool& thread_pool);
-  // Repacks these experts into pinned memory, from where `fill` needs a single copy.
-  void keep_in_host(std::span<const ExpertSpec> experts);
 
  private:
   struct Channel {
@@ -51,9 +40,9 @@ class WeightLoader {
     Stream stream = make_stream();
   };
 
-  // `write` is given pinned memory of the size `staged`, and returns where the bytes are.
+  // `write` is given pinned memory to put the bytes into. It returns when the copy is complete.
   template <class Write>
-  void send(uint8_t* to, size_t bytes, size_t staged, const Write& write);
+  void send(uint8_t* to, size_t bytes, const Write& write);
   template <class T>
   const T* keep(const std::vector<T>& values);
   void load_adapters(DeviceMatrix& matrix, const Linear& linear);
@@ -61,8 +50,6 @@ class WeightLoader {
   int device_;
   ThreadPool thread_pool_;
   Slabs<allocate> device_memory_;
-  Slabs<allocate_pinned> host_memory_;
-  std::map<std::pair<int64_t, const formats::File*>, const uint8_t*> in_host_;  // by offset
   std::mutex mutex_;
   std::vector<Channel> idle_;
 };

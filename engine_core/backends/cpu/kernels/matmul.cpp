@@ -165,6 +165,15 @@ void matmul_strip(const StripMatmul& p) {
 
 }  // namespace
 
+Arithmetic BELLPULL_SET::arithmetic_of(TensorType type) {
+  return with_layout(type, []<class L>(L) -> Arithmetic {
+    // With no zero left to take off, the bias is exact, as it is without this.
+    if constexpr (L::kQuantized)
+      return {kHasFma, kZeroInBias<L> && kZeroOf<L> != 0, kOutliersOf<L>};
+    return {kHasFma, false, 0};
+  });
+}
+
 void BELLPULL_SET::quantize(const Quantization& row) {
   with_layout(row.type, [&]<class L>(L) {
     if constexpr (L::kQuantized) {

@@ -5,6 +5,7 @@
 
 namespace bellpull::cpu::BELLPULL_SET {
 
+Arithmetic arithmetic_of(TensorType type);
 void pack(const StripPacking& operands);
 void quantize(const Quantization& row);
 void matmul(const StripMatmul& operands);

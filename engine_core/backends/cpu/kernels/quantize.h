@@ -7,8 +7,6 @@
 namespace bellpull::cpu {
 namespace {
 
-constexpr int kOutlierCode = 127;
-
 // The zero point left to subtract from each code, after any centring that `dot` does.
 template <class L>
 constexpr int kZeroOf = !L::kSmall && kCentresBytes ? 0 : L::kZero;

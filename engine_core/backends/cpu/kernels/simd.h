@@ -7,7 +7,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "backends/cpu/layout.h"
+#include "backends/cpu/strip.h"
 
 #if defined(BELLPULL_AVX512) || defined(BELLPULL_AVX2)
 // GCC 12 warns about the deliberately undefined vectors in its own header.
@@ -90,10 +90,6 @@ BELLPULL_INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
 BELLPULL_INLINE Floats smaller(Floats a, Floats b) { return a < b ? a : b; }
 BELLPULL_INLINE Floats magnitude(Floats a) { return as<Floats>(as<Ints>(a) & 0x7FFFFFFF); }
 BELLPULL_INLINE Floats to_floats(Ints a) { return __builtin_convertvector(a, Floats); }
-
-// Adding a small integer to the bits of this float adds the same to its value.
-constexpr float kMagic = 0x1.8p23F;
-constexpr int32_t kMagicBits = 0x4B400000;
 
 BELLPULL_INLINE Ints nearest(Floats a) { return as<Ints>(a + kMagic) - kMagicBits; }
 

@@ -9,6 +9,7 @@ namespace bellpull::cpu {
 const Kernels BELLPULL_KERNELS = {
     .block_rows = kBlockRows,
     .float_block_rows = kFloatBlockRows,
+    .arithmetic_of = BELLPULL_SET::arithmetic_of,
     .pack = BELLPULL_SET::pack,
     .quantize = BELLPULL_SET::quantize,
     .matmul = BELLPULL_SET::matmul,

@@ -4,7 +4,7 @@ import logging
 import os
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
@@ -35,7 +35,9 @@ DEFAULT_SLOTS = 16
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 LARGEST_POOL_SHARE = 0.9  # taken instead, if one whole context needs it
 POOLED_KV_TOKENS = 8192
-EXPERT_SHARE = 0.6  # of what the other weights leave of a GPU, with --cpu-moe alone
+# An expert cache of no given size gets this share of what the other weights leave. The rest is for
+# the KV cache, and on the CPU for the pages of the file that misses read.
+EXPERT_SHARE = 0.6
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +53,7 @@ class Capacity:
     pools: PoolSizes
     problem: str | None  # why it does not fit, and what to change
     missing_bytes: int = 0  # to load it at all
-    is_fallback: bool = False  # whether `auto` has passed a device over
+    is_fallback: bool = False  # whether a device, or holding all experts, was passed over
 
     @property
     def footprint(self) -> Footprint:
@@ -61,6 +63,14 @@ class Capacity:
                 found.weights[stage.device.name] += cost.weights
                 found.cache[stage.device.name] += cost.cache_bytes(self.pools)
         return found
+
+    @property
+    def numerics(self) -> list[str]:
+        """By stage."""
+        return [
+            stage.device.cached_numerics if slots else stage.device.numerics
+            for stage, slots in zip(self.stages, self.expert_slots, strict=True)
+        ]
 
     @property
     def kv_tokens(self) -> int:
@@ -168,37 +178,21 @@ def _device_memories(
 def _size_expert_cache(
     weights: Weights, stages: list[StageLayout], experts: Experts, activations: int, shared: Room
 ) -> None:
-    """Expert slots are divided by layers, so the GPU with the least room for each layer decides."""
+    """Slots are divided by layers, so the device with the least room for each layer decides."""
     others = [weights.layers_bytes(s.device, s.first, s.end)[0] for s in stages]
     for device, free, cost in _device_memories(
         stages, [StageBytes(held) for held in others], activations, shared
     ):
         layers = sum(len(experts.layers_of(s)) for s in stages if s.device == device)
-        if device.is_gpu and layers:
+        if layers:
             room = (free - cost.weights) * EXPERT_SHARE * len(experts.layers) / layers
             slots = max(experts.least_slots, int(room // experts.slot_bytes))
             experts.slots = min(experts.slots, slots)
 
 
-def _pinning_problem(weights: Weights, stages: list[StageLayout], experts: Experts) -> str | None:
-    cached = zip(stages, experts.stage_slots(experts.slots), strict=True)
-    pinned = sum(
-        weights.layers_bytes(s.device, s.first, s.end)[1]
-        for s, slots in cached
-        if slots and isinstance(s.device, Gpu) and s.device.experts_in_host
-    )
-    if pinned and pinned > (free := machine.free_memory()):
-        return (
-            f"--cpu-moe needs {pinned // MIB} MiB of host memory, but {free // MIB} MiB are free; "
-            "with --moe-cache-mib in its place, experts are read from the file"
-        )
-    return None
-
-
-def _shortage(memory: DeviceMemory, is_split: bool, pools: PoolSizes, has_experts: bool) -> str:
+def _shortage(memory: DeviceMemory, is_split: bool, pools: PoolSizes, can_cache_less: bool) -> str:
     device, free, cost = memory
-    advice = ["--moe-cache-mib" if has_experts else "--quantize"]
-    advice += ["--cpu-moe"] * (has_experts and device.is_gpu and not device.experts_in_host)
+    advice = ["a lower --moe-cache-mib" if can_cache_less else "--quantize"]
     advice += ["a lower --batch"] * (cost.state > 0) + ["another --layer-split"] * is_split
     return (
         f"the weights need {cost.weights // MIB} MiB and the KV cache "
@@ -220,8 +214,11 @@ def fit_on(
     companions: list[Weights],
     sample_s: list[float] | None = None,  # by stage, if their speeds were measured
     shared: Room = ALONE,
+    sizes_cache: bool = False,  # of the experts, from the free memory
 ) -> Capacity:
     model, layers = weights.model, len(weights.model.layers)
+    if settings.cpu_moe and settings.moe_cache_mib is None:
+        sizes_cache |= any(device.is_gpu for device in devices)
     count, is_ours = _count_stages(settings, weights, len(devices))
     devices = for_each_stage(devices, count)
     config = _choose_config(settings, devices)
@@ -237,7 +234,9 @@ def fit_on(
     cuts = given_cuts(settings.layer_split, layers, model.last_cut) or []
     if is_ours:
         taken = [extra.weights for extra in extras]
-        cuts = choose_cuts(settings, weights, config, devices, taken, sample_s)
+        # A cache that is still to be sized gets what is left.
+        splitting = replace(settings, moe_cache_mib=0) if sizes_cache else settings
+        cuts = choose_cuts(splitting, weights, config, devices, taken, sample_s)
     threads = settings.threads if settings.threads > 0 else machine.default_threads()
     stages = lay_out(cuts, layers, threads, os.sched_getaffinity(0), devices)
     beside = stages[home or 0]
@@ -245,7 +244,7 @@ def fit_on(
         beside = beside._replace(device=beside.device.stand_in)
     experts = weights.experts(stages, settings.moe_cache_mib)
     activations = _window_rows(config, context) * row_activations(model)
-    if experts and settings.cpu_moe and settings.moe_cache_mib is None:
+    if experts and sizes_cache:
         _size_expert_cache(weights, stages, experts, activations, shared)
     costs = [
         stage_bytes(held, model.layers[stage.first : stage.end], settings.cache_type)
@@ -271,9 +270,9 @@ def fit_on(
     usual = max(usual, min(context, largest))
     pools = pools_for(settings.kv_tokens or min(wanted, max(usual, SMALLEST_POOL)))
     tightest = min(memories, key=lambda memory: memory.most_tokens(1, pools_for))
-    problem = _pinning_problem(weights, stages, experts) if experts else None
+    problem, can_cache_less = None, experts is not None and experts.slots > experts.least_slots
     if room < min(SMALLEST_POOL, pools.pages * PAGE_TOKENS):
-        problem = _shortage(tightest, len(memories) > 1, pools, experts is not None)
+        problem = _shortage(tightest, len(memories) > 1, pools, can_cache_less)
     elif room < pools.pages * PAGE_TOKENS:
         device, free, cost = tightest
         problem = (
@@ -303,6 +302,26 @@ def stage_needs(
     )
 
 
+def _may_size_cache(settings: EngineSettings, weights: Weights) -> bool:
+    return settings.moe_cache_mib is None and any(block.experts for block in weights.model.layers)
+
+
+def _attempts(settings: EngineSettings, weights: Weights) -> Iterator[tuple[list[Device], bool]]:
+    """The devices to try, best first, and whether to size an expert cache for them."""
+    may_cache = _may_size_cache(settings, weights)
+    # A GPU with a cache comes before the CPU with all experts: it does at least the dense part.
+    gpus: list[list[Device]] = []
+    for devices in choices(settings.device, settings.kernels):
+        if is_auto(settings.device) and isinstance(devices[0], Gpu):
+            gpus.append(devices)
+            yield devices, False
+            continue
+        yield from ((own, True) for own in gpus if may_cache)
+        yield devices, False
+        if may_cache:
+            yield devices, True
+
+
 def fit(
     settings: EngineSettings, weights: Weights, companions: list[Weights], shared: Room = ALONE
 ) -> Capacity:
@@ -311,19 +330,24 @@ def fit(
     The companions, an image encoder and a draft model, share the device of the first stage that
     is in this process.
     """
-    is_fallback = False
-    for devices in choices(settings.device, settings.kernels, settings.cpu_moe):
-        is_last = not is_auto(settings.device) or not isinstance(devices[0], Gpu)
+    is_fallback, passed_over = False, None
+    for devices, sizes_cache in _attempts(settings, weights):
+        if passed_over:
+            log.warning("not %s: %s", *passed_over)
+            is_fallback = True
         try:
-            capacity = fit_on(devices, settings, weights, companions, shared=shared)
+            capacity = fit_on(devices, settings, weights, companions, None, shared, sizes_cache)
             problem = capacity.problem
         except SetupError as error:
             # `auto` chose a stage for each GPU. If other flags rule that out, try the next choice.
-            if is_last or len(devices) == 1:
+            if not is_auto(settings.device) or len(devices) == 1:
                 raise
             problem = str(error)
-        if is_last or not problem:
+        if not problem:
             break
-        log.warning("not using %s: %s", ",".join(device.name for device in devices), problem)
-        is_fallback = True
+        names = ",".join(device.name for device in devices)
+        if not sizes_cache and _may_size_cache(settings, weights):
+            passed_over = f"holding all experts on {names}", problem.split(";")[0]
+        else:
+            passed_over = f"using {names}", problem
     return replace(capacity, is_fallback=is_fallback)

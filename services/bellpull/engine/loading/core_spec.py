@@ -5,7 +5,7 @@ from hashlib import blake2b
 
 from bellpull import _core
 from bellpull.engine.loading.adapters import Adapters
-from bellpull.engine.loading.devices import Device
+from bellpull.engine.loading.devices import Device, cpu_bytes
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
@@ -72,9 +72,7 @@ class Weights:
             return None
         # Any slot must take any layer's expert, and layers may differ in type.
         parts = zip(*(moe.mlps[0] for moe in moes), strict=True)
-        slot_bytes = sum(
-            max(self.held_bytes(s.device, m) for m in part for s in stages) for part in parts
-        )
+        slot_bytes = sum(max(cpu_bytes(m.tensor, self.held_as(m)) for m in part) for part in parts)
         first, layers = moes[0], [n for n, layer in enumerate(self.model.layers) if layer.experts]
         experts = Experts(layers, len(first.mlps), first.used, slot_bytes, stages)
         experts.limit_to(cache_mib)

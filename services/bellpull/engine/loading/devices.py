@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -30,16 +30,25 @@ class UnusableError(SetupError):
     """There is no GPU, or it cannot run this build."""
 
 
+def cpu_bytes(tensor: Tensor, held_as: str) -> int:
+    """An expert cache has the CPU's layout on every device."""
+    return _core.held_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
+
+
 @dataclass(frozen=True)
 class Cpu:
     kernels: str
     name = "cpu"
     is_gpu = False
-    experts_in_host = False
 
     @property
     def numerics(self) -> str:
         return f"cpu-{self.kernels}"
+
+    @property
+    def cached_numerics(self) -> str:
+        """With an expert cache."""
+        return self.numerics
 
     def __str__(self) -> str:
         return f"the CPU ({self.kernels} kernels)"
@@ -51,7 +60,7 @@ class Cpu:
         return 0
 
     def held_bytes(self, tensor: Tensor, held_as: str) -> int:
-        return _core.held_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
+        return cpu_bytes(tensor, held_as)
 
     def backend(self, threads: int, share: _core.ThreadShare) -> _core.Backend:
         return _core.Backend.cpu(self.kernels, threads, share)
@@ -64,7 +73,7 @@ class Gpu:
     model: str
     capability: int
     total_bytes: int
-    experts_in_host: bool = False
+    host: Cpu  # which computes the misses of an expert cache
     is_gpu = True
 
     @property
@@ -75,6 +84,11 @@ class Gpu:
     def numerics(self) -> str:
         """Tensor cores round differently from one generation to the next."""
         return f"cuda-sm{self.capability}"
+
+    @property
+    def cached_numerics(self) -> str:
+        """Cached experts have the CPU's bits, whichever of the two computes them."""
+        return f"{self.numerics}+moe-{self.host.kernels}"
 
     def __str__(self) -> str:
         return f"{self.name} ({self.model}, {self.total_bytes // MIB} MiB)"
@@ -97,8 +111,8 @@ class Gpu:
         return self.cuda.matrix_bytes(_core.TensorType[held_as], tensor.row_count, tensor.shape[-1])
 
     def backend(self, threads: int, share: _core.ThreadShare) -> _core.Backend:
-        """Its threads only load weights, so they are not shared."""
-        return self.cuda.backend(self.index, threads, self.experts_in_host)
+        """Its threads load weights and compute missed experts. They are not shared."""
+        return self.cuda.backend(self.index, threads, self.host.kernels)
 
 
 def matrix_key(tensor: Tensor, held_as: str) -> str:
@@ -110,7 +124,6 @@ class Remote:
     """A device of a `bellpull stage`. Until one is found, it is a CPU with endless memory."""
 
     stand_in: Cpu
-    wants_experts_in_host: bool = False
     offer: StageOffer | None = None
     name = "remote"
 
@@ -119,12 +132,12 @@ class Remote:
         return self.offer is not None and self.offer.hardware.is_gpu
 
     @property
-    def experts_in_host(self) -> bool:
-        return self.is_gpu and self.wants_experts_in_host
-
-    @property
     def numerics(self) -> str:
         return self.offer.hardware.numerics if self.offer else self.name
+
+    @property
+    def cached_numerics(self) -> str:
+        return (self.offer and self.offer.hardware.cached_numerics) or self.numerics
 
     def __str__(self) -> str:
         offer = self.offer
@@ -145,10 +158,6 @@ class Remote:
 
 
 Device = Cpu | Gpu | Remote
-
-
-def with_experts_in_host(device: Device, is_wanted: bool) -> Device:
-    return replace(device, experts_in_host=is_wanted) if isinstance(device, Gpu) else device
 
 
 def _words(text: str) -> list[str]:
@@ -173,7 +182,7 @@ def _open(library: Path) -> _core.Cuda:
     return _core.Cuda.open(str(library))
 
 
-def find_gpus(experts_in_host: bool = False) -> list[Gpu]:
+def find_gpus(host: Cpu | None = None) -> list[Gpu]:
     """Raises UnusableError, with the reason, if there is none."""
     built = Path(_core.__file__).with_name("libbellpull_cuda.so")
     named = os.environ.get(LIBRARY_VARIABLE)
@@ -191,12 +200,12 @@ def find_gpus(experts_in_host: bool = False) -> list[Gpu]:
     if not found:
         raise UnusableError("CUDA sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
     return [
-        Gpu(cuda, index, gpu.name, gpu.capability, gpu.total_bytes, experts_in_host)
+        Gpu(cuda, index, gpu.name, gpu.capability, gpu.total_bytes, host or choose_cpu())
         for index, gpu in enumerate(found)
     ]
 
 
-def parse(text: str, cpu: Cpu, experts_in_host: bool = False) -> list[Device]:
+def parse(text: str, cpu: Cpu) -> list[Device]:
     """One device for all the stages, or one for each."""
     words = _words(text)
     pattern = r"cpu|none|remote|((?:cuda|gpu)(?::?([0-9]{1,4}))?)"
@@ -208,7 +217,7 @@ def parse(text: str, cpu: Cpu, experts_in_host: bool = False) -> list[Device]:
         )
     wanted = [int(found[2] or 0) for found in matches if found[1]]
     try:
-        gpus = find_gpus(experts_in_host) if wanted else []
+        gpus = find_gpus(cpu) if wanted else []
     except UnusableError as error:
         raise SetupError(f"--device is {text}, but {error}") from None
     if wanted and max(wanted) >= len(gpus):
@@ -217,17 +226,17 @@ def parse(text: str, cpu: Cpu, experts_in_host: bool = False) -> list[Device]:
     def device(found: re.Match[str]) -> Device:
         if found[1]:
             return gpus[int(found[2] or 0)]
-        return Remote(cpu, experts_in_host) if found[0] == Remote.name else cpu
+        return Remote(cpu) if found[0] == Remote.name else cpu
 
     return [device(found) for found in matches]
 
 
-def _gpu_choices(experts_in_host: bool) -> Iterator[list[Device]]:
+def _gpu_choices(cpu: Cpu) -> Iterator[list[Device]]:
     """Each GPU alone, the largest first, and then all of them together."""
     if not any(map(Path.exists, DRIVER_FILES)) and LIBRARY_VARIABLE not in os.environ:
         return  # without a driver, CUDA is not even opened
     try:
-        gpus = find_gpus(experts_in_host)
+        gpus = find_gpus(cpu)
     except UnusableError as error:
         log.warning("not using the GPU: %s", error)
         return
@@ -248,14 +257,14 @@ def is_auto(text: str) -> bool:
     return text.strip().lower() in ("auto", "")
 
 
-def choices(text: str, kernels: str | None, experts_in_host: bool) -> Iterator[list[Device]]:
+def choices(text: str, kernels: str | None) -> Iterator[list[Device]]:
     """What --device allows, best first. Only `auto` allows several, and the last is the CPU."""
     cpu = choose_cpu(kernels)
     if is_auto(text):
-        yield from _gpu_choices(experts_in_host)
+        yield from _gpu_choices(cpu)
         yield [cpu]
     else:
-        yield parse(text, cpu, experts_in_host)
+        yield parse(text, cpu)
 
 
 def offered(text: str, kernels: str | None) -> list[Device]:
@@ -266,7 +275,7 @@ def offered(text: str, kernels: str | None) -> list[Device]:
     cpu, own = choose_cpu(kernels), ",".join(w for w in _words(text) if w != Remote.name)
     if not is_auto(own):
         return parse(own, cpu)
-    return max(_gpu_choices(False), key=len, default=[cpu])
+    return max(_gpu_choices(cpu), key=len, default=[cpu])
 
 
 def numerics(firsts: list[int], by_stage: list[str]) -> str:

@@ -75,7 +75,7 @@ class Experts:
             for stage, own in zip(self.stages, self.stage_slots(slots), strict=True):
                 layers = self.layers_of(stage)
                 part = np.ascontiguousarray(trace[:, layers.start : layers.stop])
-                hits = _core.replay(part, own, self.used, len(trace) // 4) if own else 1.0
+                hits = _core.replay(part, own, self.used, len(trace) // 4)[0] if own else 1.0
                 rate += hits * len(layers) / len(self.layers)
             sizes.append(CacheSize(self.mib_for(slots), slots, round(rate, 4)))
         return sizes

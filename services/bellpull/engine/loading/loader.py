@@ -65,7 +65,7 @@ def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage:
     """`by_stage` names each stage's numerics."""
     c = plan.capacity
     arithmetic = numerics([stage.first for stage in c.stages], by_stage)
-    if plan.encoder and c.beside.device.numerics != by_stage[0]:
+    if plan.encoder and c.beside.device.numerics != by_stage[0].split("+")[0]:
         arithmetic += f"+{c.beside.device.numerics}"
     return f"{digest}-{arithmetic}-{settings.cache_type}-k{_core.KERNEL_VERSION}"
 
@@ -84,11 +84,10 @@ def assemble(
     _announce(name, settings, plan)
     caches = [stage_bytes(0, layers[s.first : s.end], settings.cache_type) for s in c.stages]
     has_cpu = any(isinstance(stage.device, Cpu) for stage in c.stages)
-    by_stage = [stage.device.numerics for stage in c.stages]
     return LoadedModel(
         name=name,
         card=parts.card,
-        fingerprint=fingerprint(settings, plan, identity.digest, by_stage),
+        fingerprint=fingerprint(settings, plan, identity.digest, c.numerics),
         eos_tokens=identity.vocabulary.eos_tokens,
         context=c.context,
         config=replace(c.config, overhead_rows=_overhead_rows(c.experts, warm_up)),

@@ -59,9 +59,12 @@ class RemoteLoader:
         warm_up = await executor.connect(dict(parts.hops))
 
         def current_fingerprint() -> str:
-            by_stage = [stage.device.numerics for stage in plan.capacity.stages]
-            for stage, offer in executor.offers.items():
-                by_stage[stage] = offer.hardware.numerics
+            stages = list(plan.capacity.stages)
+            for index, offer in executor.offers.items():
+                device = stages[index].device
+                assert isinstance(device, Remote)
+                stages[index] = stages[index]._replace(device=replace(device, offer=offer))
+            by_stage = replace(plan.capacity, stages=stages).numerics
             return fingerprint(settings, plan, identity.digest, by_stage)
 
         model = assemble(settings, plan, parts, executor, warm_up)
@@ -145,7 +148,7 @@ class RemoteLoader:
             if isinstance(stage.device, Remote) and stage.device.offer:
                 layers = Layers(
                     *(stage.first, stage.end, c.pools.pages, c.pools.sliding_pages, c.pools.states),
-                    *(settings.cache_type, c.expert_slots[index], stage.device.experts_in_host),
+                    *(settings.cache_type, c.expert_slots[index]),
                 )
                 either = partial(_either, objection, partial(too_small, index))
                 posts.append(Post(index, hop, layers, either, stage.device.offer))

@@ -92,11 +92,13 @@ class EngineSettings:
     moe_cache_mib: int | None = flag(
         None,
         "--moe-cache-mib",
-        "Memory for a model's experts; the rest are read when needed.",
+        "Memory for a model's experts; the rest are computed from the file.",
         min=0,
-        show_default="all of them",
+        show_default="all of them, or what fits",
     )
-    cpu_moe: bool = flag(False, "--cpu-moe -cmoe", "On a GPU, keep the experts in host memory.")
+    cpu_moe: bool = flag(
+        False, "--cpu-moe -cmoe", "On a GPU, size an expert cache at once; the CPU does its misses."
+    )
     window_tokens: int = flag(
         256,
         "--window-tokens",

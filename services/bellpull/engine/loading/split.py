@@ -69,8 +69,6 @@ def _layer_memory(
     """The first layer's includes the embedding, and the last one's the output head."""
     layers, held = weights.model.layers, []
     cache_mib = settings.moe_cache_mib
-    if cache_mib is None and settings.cpu_moe and device.is_gpu:
-        cache_mib = 0  # the cache will get what is left
     moe_layers = sum(layer.experts is not None for layer in layers)
     for index, layer in enumerate(layers):
         dense, experts = weights.layers_bytes(device, index, index + 1)

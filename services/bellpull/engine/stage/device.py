@@ -49,7 +49,7 @@ class RealDevice:
         }
         self._hardware = Hardware(
             *(place.place, device.numerics, 0, sample_s(weights, place)),
-            *(device.is_gpu, matrix_bytes),
+            *(device.is_gpu, matrix_bytes, device.cached_numerics),
         )
 
     def offer(self, stage: str, service: str) -> StageOffer:
@@ -71,8 +71,7 @@ class RealDevice:
 
     def _load(self, layers: Layers) -> LoadedLayers:
         weights, loader = self._files.weights, PipelineLoader(layers.cache_type, self._share)
-        device = devices.with_experts_in_host(self._place.device, layers.experts_in_host)
-        stages = [self._place._replace(first=layers.first, end=layers.end, device=device)]
+        stages = [self._place._replace(first=layers.first, end=layers.end)]
         pools = PoolSizes(layers.pages, sliding_pages=layers.sliding_pages, states=layers.states)
         with explaining_load_errors(self._files), loader.given_up_on_error():
             pipeline = loader.start(weights, stages, pools, [layers.expert_slots])
