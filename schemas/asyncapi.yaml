@@ -1383,6 +1383,14 @@ components:
           minimum: 0
           exclusiveMaximum: 2147483648
           default: 0
+        context:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+          default: 0
+        drafts:
+          type: boolean
+          default: false
       required:
       - first
       - end

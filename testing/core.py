@@ -73,13 +73,14 @@ class Core:
         device="cpu",
         part=slice(None),  # of the stages
         loras=(),
+        context=0,
     ):
         checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
         model = describe(checkpoint)
         self.adapters = Adapters.read(list(map(str, loras)), checkpoint, model)
         devices = parse(device, choose_cpu(kernels))
         stages = lay_out(list(cuts), len(model.layers), threads, os.sched_getaffinity(0), devices)
-        loader = PipelineLoader(cache_type)
+        loader = PipelineLoader(cache_type, context=context)
         self.loading, self.share = loader.loading, loader.share
         weights = Weights(model, quantize, self.adapters)
         self.experts = weights.experts(stages, None)

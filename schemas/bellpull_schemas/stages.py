@@ -25,6 +25,8 @@ class Layers(Struct, frozen=True):
     states: Count = 0
     cache_type: Literal["f16", "q8_0"] = "f16"
     expert_slots: Count = 0  # 0 for all of its experts
+    context: Count = 0  # the one that was asked for, which picks LongRoPE's factors
+    drafts: bool = False  # whether the last stage loads the model's own draft layer
 
 
 class Hardware(Struct):

@@ -16,7 +16,7 @@ def _types(planned: LoadPlan) -> list[dict[str, Any]]:
     for weights in filter(None, (planned.model.weights, planned.encoder)):
         for linear in weights.matrices:
             tensor = linear.tensor
-            totals[tensor.type, weights.held_as(linear)].update(
+            totals[tensor.stored_as, weights.held_as(linear)].update(
                 matrices=1,
                 weights=tensor.elements,
                 file_bytes=tensor.size + (tensor.scales.size if tensor.scales else 0),
@@ -30,6 +30,7 @@ def report(settings: EngineSettings) -> dict[str, Any]:
     planned = plan_loading(settings)
     found, capacity = planned.model, planned.capacity
     model, experts = found.weights.model, capacity.experts
+    blocks = model.blocks(0, len(model.layers))
     return {
         "name": found.name,
         "path": str(found.checkpoint.path),
@@ -45,6 +46,7 @@ def report(settings: EngineSettings) -> dict[str, Any]:
         "has_chat_template": found.vocabulary().chat_template is not None,
         "takes_images": planned.encoder is not None,
         "experts": experts and {"count": experts.count, "held": experts.slots},
+        "on_disk_bytes": sum(tensor.size for block in blocks for tensor in block.on_disk),
         "types": _types(planned),
         "stages": [
             {
@@ -129,4 +131,6 @@ def print_report(found: dict[str, Any]) -> None:
     for rows in ([_type_row(kind) for kind in found["types"]], _stage_rows(found["stages"])):
         print_table(rows, left=("Type", "Stage"))
         print()
+    if found["on_disk_bytes"]:
+        print(f"Its n-gram table, of {size_text(found['on_disk_bytes'])}, stays on disk.")
     print(verdict)

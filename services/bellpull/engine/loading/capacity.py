@@ -247,7 +247,7 @@ def fit_on(
     if experts and sizes_cache:
         _size_expert_cache(weights, stages, experts, activations, shared)
     costs = [
-        stage_bytes(held, model.layers[stage.first : stage.end], settings.cache_type)
+        stage_bytes(held, model.blocks(stage.first, stage.end), settings.cache_type)
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
     ]
     costs = list(map(StageBytes.plus, costs, extras))

@@ -94,6 +94,8 @@ class Weights:
 
     def stage_bytes(self, stages: list[StageLayout], experts: Experts | None) -> list[int]:
         slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
+        if experts and slots[-1] and self.model.draft and self.model.draft[1].experts:
+            slots[-1] += experts.used  # which the draft layer has for itself
         sizes = (self.layers_bytes(stage.device, stage.first, stage.end) for stage in stages)
         return [
             dense + (own * experts.slot_bytes if experts and own else whole)
@@ -114,16 +116,3 @@ class Weights:
     @property
     def source(self) -> Source:
         return Source(self._source, self._adapters)
-
-    def core_spec(self) -> _core.ModelSpec:
-        model, program = self.model, self.model.program
-        source = self.source
-        entry, *layers, exit_ = (
-            [make(source) for make in block.steps] for block in model.blocks(0, len(model.layers))
-        )
-        shapes = [cache.heads for cache in program.caches]
-        caches = [_core.KvShape(heads.keys, heads.size, heads.sliding_window) for heads in shapes]
-        return _core.ModelSpec(
-            *(program.widths, len(program.carried), caches, entry, layers, exit_),
-            *(model.output.register, model.is_encoder or bool(model.pooling), model.is_encoder),
-        )

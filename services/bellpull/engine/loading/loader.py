@@ -63,11 +63,13 @@ def threads_of(
 
 def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage: list[str]) -> str:
     """`by_stage` names each stage's numerics."""
-    c = plan.capacity
+    c, model = plan.capacity, plan.model.weights.model
     arithmetic = numerics([stage.first for stage in c.stages], by_stage)
     if plan.encoder and c.beside.device.numerics != by_stage[0].split("+")[0]:
         arithmetic += f"+{c.beside.device.numerics}"
-    return f"{digest}-{arithmetic}-{settings.cache_type}-k{_core.KERNEL_VERSION}"
+    # A draft layer makes pages larger, and LongRoPE's short factors give other keys.
+    kinds = "-mtp" * bool(model.draft) + "-short" * model.uses_short_rope(settings.ctx_size)
+    return f"{digest}-{arithmetic}-{settings.cache_type}{kinds}-k{_core.KERNEL_VERSION}"
 
 
 def _overhead_rows(experts: Experts | None, warm_up: WarmUp) -> float:
@@ -79,10 +81,10 @@ def _overhead_rows(experts: Experts | None, warm_up: WarmUp) -> float:
 def assemble(
     settings: EngineSettings, plan: LoadPlan, parts: Parts, executor: Executor, warm_up: WarmUp
 ) -> LoadedModel:
-    c, identity, layers = plan.capacity, parts.identity, plan.model.weights.model.layers
+    c, identity, model = plan.capacity, parts.identity, plan.model.weights.model
     name = settings.alias or plan.model.name
     _announce(name, settings, plan)
-    caches = [stage_bytes(0, layers[s.first : s.end], settings.cache_type) for s in c.stages]
+    caches = [stage_bytes(0, model.blocks(s.first, s.end), settings.cache_type) for s in c.stages]
     has_cpu = any(isinstance(stage.device, Cpu) for stage in c.stages)
     return LoadedModel(
         name=name,
@@ -97,7 +99,7 @@ def assemble(
         experts=c.experts,
         is_memory_short=machine.is_memory_short if has_cpu else lambda: False,
         encoder=parts.encoder,
-        speculation=Speculation(settings.draft_max, parts.draft),
+        speculation=Speculation(settings.draft_max, parts.draft, model.draft_layer_steps),
         suppressed_tokens=identity.suppressed_tokens,
         threads=threads_of(c.stages, settings.threads > 0, parts.loader.share),
         entry_bytes={pool: [cache.entry_bytes(pool) for cache in caches] for pool in Pool},

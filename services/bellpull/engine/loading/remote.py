@@ -148,7 +148,8 @@ class RemoteLoader:
             if isinstance(stage.device, Remote) and stage.device.offer:
                 layers = Layers(
                     *(stage.first, stage.end, c.pools.pages, c.pools.sliding_pages, c.pools.states),
-                    *(settings.cache_type, c.expert_slots[index]),
+                    *(settings.cache_type, c.expert_slots[index], settings.ctx_size),
+                    drafts=plan.model.weights.model.draft is not None,
                 )
                 either = partial(_either, objection, partial(too_small, index))
                 posts.append(Post(index, hop, layers, either, stage.device.offer))

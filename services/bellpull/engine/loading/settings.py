@@ -109,15 +109,16 @@ class EngineSettings:
     draft_max: int = flag(
         8,
         "--draft-max",
-        "Most tokens guessed ahead in one step, or 0 for none. The text never changes.",
+        "Most tokens guessed ahead in one step, or 0 for none. Guesses come from the prompt, the "
+        "model's own draft layer or --model-draft. The text never changes.",
         min=0,
         max=32,
     )
     model_draft: str | None = flag(
         None,
         "--model-draft -md",
-        "A small model with the same tokenizer, to guess ahead.",
-        show_default="guesses come from the prompt",
+        "To guess ahead: a smaller model of the same family, or the model's mtp-*.gguf file.",
+        show_default="none",
     )
     kernels: Kernels | None = flag(
         None, "--kernels", "Force an instruction set.", show_default="the fastest"

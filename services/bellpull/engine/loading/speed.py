@@ -32,7 +32,7 @@ def sample_s(weights: Weights, where: StageLayout) -> float:
     if experts := next((layer.experts for layer in model.layers[first:end] if layer.experts), None):
         is_too_large = weights.file_bytes(first, end) > where.device.free_bytes() / 2
         slots = experts.used * is_too_large
-    pages, loader = pages_for(ROWS), PipelineLoader("f16")
+    pages, loader = pages_for(ROWS), PipelineLoader("f16", drafts=False)
     pools = PoolSizes(pages, sliding_pages=pages, states=1)
     try:
         pipeline = loader.start(weights, [where._replace(first=first, end=end)], pools, [slots])

@@ -70,7 +70,8 @@ class RealDevice:
         self.loaded_share = share
 
     def _load(self, layers: Layers) -> LoadedLayers:
-        weights, loader = self._files.weights, PipelineLoader(layers.cache_type, self._share)
+        weights = self._files.weights
+        loader = PipelineLoader(layers.cache_type, self._share, layers.context, layers.drafts)
         stages = [self._place._replace(first=layers.first, end=layers.end)]
         pools = PoolSizes(layers.pages, sliding_pages=layers.sliding_pages, states=layers.states)
         with explaining_load_errors(self._files), loader.given_up_on_error():
