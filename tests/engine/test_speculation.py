@@ -9,6 +9,7 @@ from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation.lookup import PromptLookup
 from bellpull.engine.scheduler.speculation.speculator import Speculation
 from tests.support.caller import Caller, serving
+from tests.support.draft_layers import add_draft_layer
 from tests.support.families import write_family
 from tests.support.models import write_tiny
 from tests.support.simulation import World, simulate, simulated, toy_draft
@@ -74,6 +75,15 @@ def test_sliding_layers_take_drafts_too(tmp_path):
     folder = write_family(tmp_path, "gemma3")
     plain = asyncio.run(replies(folder))
     answers = asyncio.run(replies(folder, drafts=8, draft_folder=folder, batch=4, kv_tokens=384))
+    assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in plain]
+    assert 0 < sum(a.record.accepted for a in answers) < sum(a.record.drafted for a in answers)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen4"])
+def test_recurrent_layers_take_drafts_from_their_own_layer_and_the_prompt(tmp_path, name):
+    add_draft_layer(folder := write_family(tmp_path / "model", name), name)
+    plain = asyncio.run(replies(folder))
+    answers = asyncio.run(replies(folder, drafts=8, batch=4, kv_tokens=384, layer_split="2"))
     assert [(a.tokens, a.logprobs) for a in answers] == [(a.tokens, a.logprobs) for a in plain]
     assert 0 < sum(a.record.accepted for a in answers) < sum(a.record.drafted for a in answers)
 

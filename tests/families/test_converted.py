@@ -7,8 +7,12 @@ import numpy as np
 import pytest
 
 from bellpull.engine.loading.weights.gguf import read_gguf
+from bellpull.engine.models import describe
+from bellpull.engine.models.draft_file import is_draft_layer, with_draft_layer
+from bellpull.errors import SetupError
 from testing.core import Core, relative_error
 from tests.support.draft_layers import add_draft_layer
+from tests.support.drafting import drafted
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
 from tests.support.models import reference, reference_logits
 from tests.support.published import quantise_as_modelopt, write_gemma4_unified
@@ -56,6 +60,26 @@ def test_a_converted_file_agrees(peers, tmp_path, name, flags):
     assert (
         relative_error(Core(converted(peers, folder, *flags)).logits(TOKENS), expected) < TOLERANCE
     )
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "qwen3_next"])
+def test_a_converted_draft_layer_guesses_the_same_in_the_file_or_apart(peers, tmp_path, name):
+    add_draft_layer(folder := write_family(tmp_path / "model", name), name)
+    assert drafted(Core(converted(peers, folder)), TOKENS[:40]) == drafted(
+        Core(folder), TOKENS[:40]
+    )
+    whole = read_gguf(folder.with_suffix(".gguf").rename(tmp_path / "whole.gguf"))
+    main = read_gguf(converted(peers, folder, "--no-mtp").rename(tmp_path / "main.gguf"))
+    apart = read_gguf(converted(peers, folder, "--mtp"))
+    assert [is_draft_layer(each) for each in (whole, main, apart)] == [False, False, True]
+    assert describe(main).draft is None
+    found, expected = (
+        describe(each).draft.layer for each in (with_draft_layer(main, apart), whole)
+    )
+    for own, other in zip(found.matrices, expected.matrices, strict=True):
+        assert np.array_equal(own.tensor.floats(), other.tensor.floats())
+    with pytest.raises(SetupError, match="--model-draft"):
+        describe(apart)
 
 
 def test_a_converted_gemma4_unified_agrees_and_keeps_its_suppressed_tokens(peers, tmp_path):

@@ -152,6 +152,13 @@ def test_other_settings_agree_too(tmp_path, name, changes):
     assert relative_error(Core(folder).logits(TOKENS), expected) < TOLERANCE
 
 
+@pytest.mark.parametrize(("context", "rows"), [(64, 64), (65, 150)])
+def test_longrope_has_its_short_factors_if_the_context_is_short(family, context, rows):
+    expected = reference_logits(reference(family("phi3")), TOKENS[:rows])
+    found = Core(family("phi3"), context=context).logits(TOKENS[:rows], [30, rows - 30])
+    assert relative_error(found, expected) < TOLERANCE
+
+
 @pytest.mark.parametrize(
     ("name", "prefix"),
     [

@@ -65,6 +65,11 @@ def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **chan
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**TINY | changes))
     randomise(model)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder):
     pieces = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     tokenizer = Tokenizer(models.BPE({p: i for i, p in enumerate(pieces)}, [("a", "b")]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -73,7 +78,6 @@ def write_tiny(folder, dtype=torch.float32, max_shard_size="1GB", seed=0, **chan
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return folder
 
 
 def add_tokens(folder, names, special=True, template=None):

@@ -189,7 +189,7 @@ class CudaBackend final : public Backend {
     }
   }
 
-  [[nodiscard]] int64_t cpu_ns() const override { return queue_.busy_ns(); }
+  [[nodiscard]] int64_t cpu_ns() const override { return queue_.busy_ns() + experts_.busy_ns(); }
 
  private:
   static dim3 grid_like(const RowBuffer& in, const RowBuffer& out) {
