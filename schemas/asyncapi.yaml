@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Bellpull's bus
-  version: '5'
+  version: '6'
 defaultContentType: application/msgpack
 channels:
   allocator:
@@ -11,19 +11,19 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Submit'
       Snapshot:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Snapshot'
       Refusal:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Refusal'
   fromGateways:
     address: bellpull.gateways
@@ -32,13 +32,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Heartbeat'
       Cancel:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Cancel'
   status:
     address: bellpull.status
@@ -47,13 +47,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/EngineStatus'
       AllocatorStatus:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/AllocatorStatus'
   hosts:
     address: bellpull.hosts
@@ -62,7 +62,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/HostStatus'
   host:
     address: bellpull.host.{id}
@@ -71,13 +71,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/LoadRequest'
       UnloadRequest:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/UnloadRequest'
     parameters:
       id:
@@ -89,7 +89,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/CoreClaim'
     parameters:
       id:
@@ -101,7 +101,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/CardPiece'
     parameters:
       id:
@@ -113,7 +113,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/StallReport'
   usage:
     address: bellpull.usage
@@ -122,7 +122,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Usage'
   engine:
     address: bellpull.engine.{id}
@@ -131,37 +131,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Placement'
       Probe:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Probe'
       Resync:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Resync'
       TilePixels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/TilePixels'
       CardRequest:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/CardRequest'
       ReportRequest:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/ReportRequest'
     parameters:
       id:
@@ -173,7 +173,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/StageOffer'
   stage:
     address: bellpull.stage.{id}
@@ -182,37 +182,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Assignment'
       Release:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Release'
       OfferRefusal:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/OfferRefusal'
       StageStatus:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/StageStatus'
       Handoff:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Handoff'
       StageMasks:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/StageMasks'
     parameters:
       id:
@@ -224,37 +224,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/QueueNews'
       Rejected:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Rejected'
       Frame:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Frame'
       TileRequest:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/TileRequest'
       ModelCard:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/ModelCard'
       Report:
         payload:
           type: array
           items:
-          - const: 5
+          - const: 6
           - $ref: '#/components/schemas/Report'
     parameters:
       id:
@@ -602,8 +602,8 @@ components:
       - position
     Tile:
       title: Tile
-      description: One square of an image. It stands for `Vision.tile_tokens` tokens
-        of the prompt.
+      description: An image or a part of one. It stands for consecutive tokens of
+        the prompt, row by row.
       type: object
       properties:
         position:
@@ -613,9 +613,19 @@ components:
         digest:
           type: string
           contentEncoding: base64
+        height:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
+        width:
+          type: integer
+          minimum: 0
+          exclusiveMaximum: 2147483648
       required:
       - position
       - digest
+      - height
+      - width
     AdapterUse:
       title: AdapterUse
       description: A LoRA adapter that a sequence runs with.
@@ -2221,23 +2231,60 @@ components:
       - vocabulary
     Vision:
       title: Vision
-      description: 'How a model takes images: scaled to `longest_edge`, then cut into
-        square tiles.'
+      description: 'How a model takes images. Each becomes one tile or several, which
+        are encoded apart.
+
+
+        By `sizing`, an image is scaled to `longest_edge` and cut into square `tiles`;
+        is stretched to
+
+        one `square`; keeps its shape and, if its tokens are within the bounds, its
+        size (`bounded`); or
+
+        keeps its shape and is `filled` to the most tokens.'
       type: object
       properties:
-        tile_edge:
+        sizing:
+          enum:
+          - bounded
+          - filled
+          - square
+          - tiles
+        token_edge:
           type: integer
-        tile_tokens:
+        most_tokens:
           type: integer
+        marker:
+          type: string
+        placeholder:
+          type: string
+        opening:
+          type: string
+          default: ''
+        closing:
+          type: string
+          default: ''
+        least_tokens:
+          type: integer
+          default: 1
         longest_edge:
           type: integer
-        token:
+          default: 0
+        resample:
           type: integer
+          default: 1
+        has_grids:
+          type: boolean
+          default: false
+        is_whole:
+          type: boolean
+          default: false
       required:
-      - tile_edge
-      - tile_tokens
-      - longest_edge
-      - token
+      - sizing
+      - token_edge
+      - most_tokens
+      - marker
+      - placeholder
     Vectors:
       title: Vectors
       description: How a model that embeds or reranks takes its texts, and what is

@@ -104,7 +104,7 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
   for (int index = first; index < end; ++index)
     program_.compile(spec.layers[index], carried_, body_);
   if (is_last_) {
-    program_.compile(spec.exit, 1, exit_, CompiledProgram::Part::Exit);
+    program_.compile(spec.exit, spec.is_encoder ? carried_ : 1, exit_, CompiledProgram::Part::Exit);
     require(program_.is_written(output_), "the exit leaves its output empty");
     if (spec.draft && !spec.returns_rows) {
       draft_.emplace(*backend_, program_, spec, *spec.draft, kLogitRows);

@@ -26,13 +26,29 @@ class CardPiece(Message):
     data: bytes
 
 
-class Vision(Struct):
-    """How a model takes images: scaled to `longest_edge`, then cut into square tiles."""
+LANCZOS, BILINEAR, BICUBIC = 1, 2, 3  # Pillow's numbers for its filters
 
-    tile_edge: int
-    tile_tokens: int
-    longest_edge: int
-    token: int  # the one that holds a tile's place in the prompt
+
+class Vision(Struct):
+    """How a model takes images. Each becomes one tile or several, which are encoded apart.
+
+    By `sizing`, an image is scaled to `longest_edge` and cut into square `tiles`; is stretched to
+    one `square`; keeps its shape and, if its tokens are within the bounds, its size (`bounded`); or
+    keeps its shape and is `filled` to the most tokens.
+    """
+
+    sizing: Literal["tiles", "square", "bounded", "filled"]
+    token_edge: int  # a token stands for a square of pixels with this edge
+    most_tokens: int  # in a tile
+    marker: str  # what the chat template writes for an image
+    placeholder: str  # the special token that is repeated in the marker's place
+    opening: str = ""  # these two go around the placeholders of a one-tile image
+    closing: str = ""
+    least_tokens: int = 1
+    longest_edge: int = 0
+    resample: int = LANCZOS
+    has_grids: bool = False  # whether attention must be told where the tiles are
+    is_whole: bool = False  # whether a tile's rows all see each other, and so share a window
 
 
 class Vectors(Struct):

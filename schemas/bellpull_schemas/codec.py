@@ -8,7 +8,7 @@ import msgspec
 from bellpull_schemas.messages import Message
 from bellpull_schemas.subjects import CHANNELS
 
-VERSION = 5
+VERSION = 6
 
 
 class DecodeError(Exception):

@@ -29,10 +29,16 @@ def weights_of(fingerprint: str) -> str:
 
 
 class Tile(Struct):
-    """One square of an image. It stands for `Vision.tile_tokens` tokens of the prompt."""
+    """An image or a part of one. It stands for consecutive tokens of the prompt, row by row."""
 
     position: Count  # of its first token
-    digest: bytes  # of its pixels, which an engine asks for when it comes to encode them
+    digest: bytes  # of its shape and its pixels, which an engine asks for when it encodes them
+    height: Count  # in tokens
+    width: Count
+
+    @property
+    def end(self) -> int:
+        return self.position + self.height * self.width
 
 
 class TileRequest(Message):

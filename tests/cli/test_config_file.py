@@ -98,7 +98,7 @@ def test_every_flag_that_takes_a_file_is_treated_as_one():
     fields = [field for group in groups for field in dataclasses.fields(group)]
     paths = {f.name.replace("_", "-") for f in fields if f.type == Path | None}
     # Three are taken as text, since an empty Path would be the current folder.
-    assert {*paths, "cache-dir", "lora", "models-dir"} == {*FILE_FLAGS, "config"}
+    assert {*paths, "cache-dir", "lora", "mmproj", "models-dir"} == {*FILE_FLAGS, "config"}
 
 
 def test_one_file_serves_every_service(parse):

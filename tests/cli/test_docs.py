@@ -22,7 +22,7 @@ from bellpull.gateway.http.llama import infill
 from bellpull.gateway.http.vectors import exchange
 from bellpull.gateway.prompt import template, texts
 from bellpull.gateway.prompt.grammars import checker
-from bellpull.gateway.prompt.images import loading, sources, tiles
+from bellpull.gateway.prompt.images import decoding, loading, sources
 from bellpull.gateway.service import Gateway
 from bellpull.gateway.settings import GatewaySettings
 from bellpull.gateway.text import json_text
@@ -193,10 +193,10 @@ LIMITS = {
     "Tools": (chat_body.MAX_TOOLS,),
     "Checking a grammar": (checker.LIMIT_S, checker.MEMORY_BYTES / 2**30),
     "An image": (
-        tiles.MAX_PIXELS / 1e6,
-        tiles.MAX_WEBP_PIXELS / 1e6,
-        tiles.LONGEST_SIDE,
-        tiles.MAX_GIF_HEADER_BYTES / 2**10,
+        decoding.MAX_PIXELS / 1e6,
+        decoding.MAX_WEBP_PIXELS / 1e6,
+        decoding.LONGEST_SIDE,
+        decoding.MAX_GIF_HEADER_BYTES / 2**10,
     ),
     "A request's images": (loading.MAX_FILE_BYTES / 2**20, loading.MAX_TILE_BYTES / 2**20),
     "A remote image": (

@@ -2,12 +2,15 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from bellpull._core import MAX_STATE_DRAFTS
 from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.scheduler.image_cache import TileKey
+from bellpull_schemas.cards import Vision
 from bellpull_schemas.messages import Tile
 from tests.support.rig import TILE_TOKENS, Rig
 from tests.support.toy import encode, solo, words
@@ -21,9 +24,12 @@ class Load:
     def __init__(self, seed, window, recurrent):
         self.rng = rng = random.Random(seed)
         config = SchedulerConfig(*rng.choice(LAYOUTS), window_tokens=rng.choice([1, 7, 16, 64]))
+        is_whole = not recurrent and seed % 2 == 1  # as Gemma's images are
+        config = replace(config, whole_rows=TILE_TOKENS * is_whole)
+        vision = Vision("filled", 1, TILE_TOKENS, "", "", is_whole=is_whole)
         drafter = self if rng.random() < 0.5 else None
         self.most_drafts = MAX_STATE_DRAFTS if recurrent else 20
-        self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, drafter)
+        self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, drafter, vision)
         self.rig.is_late = self.is_late
         window_s = rng.choice([0.001, 1.0])  # quick windows are planned ahead
         self.rig.seconds = lambda batch: window_s
@@ -69,7 +75,7 @@ class Load:
         has_images = not self.is_plain and len(prompt) > 42 and rng.random() < 0.3
         for at in (3, 30) if has_images else ():
             pixels = bytes([rng.randrange(2)])
-            tiles.append(Tile(at, pixels))
+            tiles.append(Tile(at, pixels, 1, TILE_TOKENS))
             seen[at : at + TILE_TOKENS] = encode(pixels, TILE_TOKENS)[:, 0].astype(int).tolist()
         tokens, position = rng.randint(1, 48), rng.choice([1, *[len(prompt)] * 4])
         grammar = "" if self.is_plain else rng.choice(["", "", "g"])
@@ -92,7 +98,8 @@ class Load:
                 rig.give_mask(sequence)
             for tile in sequence.submit.images:
                 if rng.random() < 0.3:
-                    rig.images.rows["", tile.digest] = encode(tile.digest, TILE_TOKENS)
+                    key = TileKey("", tile.digest, 1, TILE_TOKENS)
+                    rig.images.rows[key] = encode(tile.digest, TILE_TOKENS)
         if rng.random() < 0.1:
             rig.images.rows.clear()
         rig.step()
@@ -117,7 +124,12 @@ class Load:
             )
         rig.complete([1], 1)  # its window tells the model of the last that ended
         assert len(rig.model.sequences) == 1
-        most = rig.scheduler.config.window_tokens
+        config = rig.scheduler.config
+        for batch in rig.batches if config.whole_rows else ():
+            for sequence, span in zip(batch.sequences, batch.window.spans, strict=True):
+                end = span.position + span.rows
+                assert not any(tile.position < end < tile.end for tile in sequence.submit.images)
+        most = max(config.window_tokens, config.whole_rows)
         assert all(batch.prefill_rows + batch.draft_rows <= most for batch in rig.batches)
         return Counter(
             preempted=rig.kv_cache.preemptions,

@@ -54,7 +54,7 @@ def first_token(processes, hub):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"model_type": "deepseek_v3"}, "owner/repo has the architecture 'deepseek_v3'"),
+        ({"model_type": "mamba"}, "owner/repo has the architecture 'mamba'"),
         ({"quantization_config": {"quant_method": "hqq"}}, "another program ('hqq')"),
     ],
 )
@@ -116,7 +116,7 @@ def test_only_the_model_is_downloaded_from_a_folder_and_only_once(processes, hub
 
 def test_only_the_model_is_downloaded_from_among_its_companions(processes, hub, split):
     parts = {f"Q8_0 [new]/{path.name}": path.read_bytes() for path in split.iterdir()}
-    others = ("mtp-Q8_0.gguf", "mmproj-Q8_0.gguf", "imatrix.gguf", "eagle3-m-Q4_K_M.gguf")
+    others = ("mtp-Q8_0.gguf", "imatrix.gguf", "eagle3-m-Q4_K_M.gguf")
     hub.files = parts | dict.fromkeys(others, b"not for us")
     assert first_token(processes, hub) == Core(min(split.iterdir())).logits([5, 6, 7])[-1].argmax()
     assert set(hub.sent) == set(parts)

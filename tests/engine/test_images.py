@@ -15,7 +15,8 @@ from tests.support.caller import Caller
 from tests.support.simulation import World, shared_card, simulate, simulated
 from tests.support.toy import encode, encoder, solo, words
 
-VISION = Vision(tile_edge=1, tile_tokens=20, longest_edge=4, token=50)
+VISION = Vision("bounded", token_edge=1, most_tokens=20, marker="w50", placeholder="w50")
+PLACEHOLDER = 50
 ENCODING_S = 2.0
 
 
@@ -37,18 +38,18 @@ class Scene:
         await asyncio.sleep(ENCODING_S)
         return function(*arguments)
 
-    def encode(self, pixels):
+    def encode(self, pixels, height, width):
         self.encoded.append(pixels[0])
         if pixels[0] == 255:
             raise MemoryError("no room")
-        return encode(pixels, VISION.tile_tokens)
+        return encode(pixels, height * width)
 
     def ask(self, greys, question=0, n=1, **options):
         prompt, seen, tiles = words(5), words(5), []
         for grey in greys:
-            tiles.append(Tile(len(prompt), bytes([grey] * 3)))
-            prompt += [VISION.token] * VISION.tile_tokens + [7]
-            seen += [*encode(tiles[-1].digest, VISION.tile_tokens)[:, 0].astype(int).tolist(), 7]
+            tiles.append(Tile(len(prompt), bytes([grey] * 3), 4, 5))
+            prompt += [PLACEHOLDER] * VISION.most_tokens + [7]
+            seen += [*encode(tiles[-1].digest, VISION.most_tokens)[:, 0].astype(int).tolist(), 7]
         tail = words(20, question)
         answers = self.caller.ask_for(n, prompt + tail, 9, images=tiles, ignore_eos=True, **options)
         return answers, [solo(seen + tail, 9, 0, choice) for choice in range(n)]
@@ -84,7 +85,7 @@ async def test_the_prefix_cache_tells_images_and_tenants_apart():
 
 
 def test_the_cache_of_tiles_is_bounded_and_a_cached_prefix_needs_none(monkeypatch):
-    monkeypatch.setattr(images, "CACHE_BYTES", 0)
+    monkeypatch.setattr(images, "CACHE_BYTES", 4 * 20 * 4)  # four tiles
 
     async def main():
         scene = Scene()
@@ -118,9 +119,11 @@ async def test_a_tile_that_fails_ends_only_its_own_sequences():
 @pytest.mark.parametrize(
     ("vision", "tiles", "error"),
     [
-        (None, [Tile(0, b"rgb")], "takes no images"),
-        (VISION, [Tile(31, b"rgb")], "outside the prompt"),
-        (VISION, [Tile(0, b"rgb"), Tile(19, b"rgb")], "overlap"),
+        (None, [Tile(0, b"rgb", 4, 5)], "takes no images"),
+        (VISION, [Tile(31, b"rgb", 4, 5)], "outside the prompt"),
+        (VISION, [Tile(0, b"rgb", 4, 5), Tile(19, b"rgb", 4, 5)], "overlap"),
+        (VISION, [Tile(0, b"rgb", 3, 7)], "over 20 tokens"),
+        (VISION, [Tile(0, b"rgb", 0, 7)], "empty"),
     ],
 )
 def test_tiles_that_do_not_fit_are_refused(vision, tiles, error):
@@ -166,7 +169,19 @@ async def test_pixels_that_were_lost_are_asked_for_again():
     assert lost
 
 
+def test_the_encoder_waits_for_a_slow_prefill_and_no_tile_is_made_twice(monkeypatch):
+    monkeypatch.setattr(images, "CACHE_BYTES", 0)
+    monkeypatch.setattr(f"{__name__}.ENCODING_S", 0)
+
+    async def main():
+        scene = Scene()
+        await asyncio.gather(*(scene.check(n, n + 1, n + 2, tenant=f"{n}") for n in (1, 4, 7)))
+        assert sorted(scene.encoded) == list(range(1, 10))
+
+    simulate(main())
+
+
 def test_pixels_of_the_wrong_size_never_reach_the_core():
-    real = VisionEncoder(SimpleNamespace(tile_edge=1, patch_edge=1, merged_edge=1), executor=None)
-    with pytest.raises(ValueError, match="not 1 RGB pixels square"):
-        real.encode(b"rg")
+    tower = SimpleNamespace(vision=VISION, merged_edge=1, read_positions=lambda: None)
+    with pytest.raises(ValueError, match="not 2 x 1 RGB pixels"):
+        VisionEncoder(tower, executor=None).encode(b"rgb", 1, 2)

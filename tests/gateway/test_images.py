@@ -1,11 +1,11 @@
-"""Images, against transformers' processor for SmolVLM."""
+"""Images, against transformers' processors."""
 
 import asyncio
 import base64
 import contextlib
-import io
 import threading
 import time
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -15,7 +15,9 @@ from huggingface_hub import snapshot_download
 from msgspec import structs
 from PIL import Image
 from transformers import AutoTokenizer, Idefics3Processor
+from transformers.models.gemma4.image_processing_pil_gemma4 import get_aspect_ratio_preserving_size
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.folder import folder_vocabulary, read_folder
@@ -26,13 +28,19 @@ from bellpull.gateway.limits.budget import Budgets
 from bellpull.gateway.limits.context import CURRENT, Client, RequestContext
 from bellpull.gateway.prompt.chat import build_prompt
 from bellpull.gateway.prompt.images import loading, sources
-from bellpull.gateway.prompt.images.tiles import count_tiles, decoded, tiled
+from bellpull.gateway.prompt.images.decoding import decoded, stored_size
+from bellpull.gateway.prompt.images.sizing import layout_of
+from bellpull.gateway.prompt.images.tiles import tiled
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.settings import GatewaySettings
 from bellpull_schemas.cards import Vision
 from testing.api import user
+from tests.support.towers import file_of, noise, part
 
-VISION = Vision(tile_edge=512, tile_tokens=64, longest_edge=2048, token=49190)
+VISION = Vision("tiles", 64, 64, "<image>", "<image>", longest_edge=2048)
+PLACEHOLDER = 49190
+QWEN = Vision("bounded", 32, 1024, "", "", least_tokens=64)
+GEMMA4 = Vision("filled", 48, 280, "", "")
 
 
 @pytest.fixture(scope="module")
@@ -45,22 +53,6 @@ def smolvlm():
 def model(smolvlm):
     card = make_card(folder_vocabulary(read_folder(smolvlm)), 49280)
     return ServedModel("vlm", ParsedCard(structs.replace(card, vision=VISION)), 8192, 8192)
-
-
-def noise(width, height):
-    return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
-
-
-def file_of(image, kind="PNG", **options):
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def part(source, **more):
-    if isinstance(source, bytes):
-        source = "data:image/png;base64," + base64.b64encode(source).decode()
-    return {"type": "image_url", "image_url": {"url": source, **more}}
 
 
 async def prompt_for(model, content, **settings):
@@ -78,15 +70,53 @@ def as_pixels(tiles, edge):
 @pytest.mark.parametrize("size", [(64, 48), (33, 90), (1, 1), (700, 3), (257, 128), (50, 101)])
 @pytest.mark.parametrize("longest", [32, 100, 128])
 def test_tiles_have_the_references_pixels(size, longest, monkeypatch):
-    monkeypatch.setattr("bellpull.gateway.prompt.images.tiles.STRIP_PIXELS", 700)
+    monkeypatch.setattr("bellpull.gateway.prompt.images.decoding.STRIP_PIXELS", 700)
     sizes = {"size": {"longest_edge": longest}, "max_image_size": {"longest_edge": 32}}
     reference = Idefics3ImageProcessorPil(**sizes, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     expected = reference([noise(*size)], return_row_col_info=True)
-    data, vision = file_of(noise(*size).convert("RGBA")), Vision(32, 4, longest, 0)
-    ours = tiled(1, data, vision, is_coarse=False)
-    assert count_tiles(1, data, vision, False) == len(ours.tiles)
-    assert [[[ours.rows]], [[ours.columns]]] == [expected["rows"], expected["cols"]]
-    np.testing.assert_allclose(as_pixels(ours.tiles, 32), expected["pixel_values"][0], atol=1e-6)
+    data, vision = (
+        file_of(noise(*size).convert("RGBA")),
+        Vision("tiles", 16, 4, "", "", longest_edge=longest),
+    )
+    layout, tiles = tiled(1, data, vision, None, is_coarse=False)
+    assert layout == layout_of(stored_size(1, data), vision, None, False)
+    assert layout.grid == (max(1, expected["cols"][0][0]), max(1, expected["rows"][0][0]))
+    found = as_pixels([pixels for _, pixels in tiles], 32)
+    np.testing.assert_allclose(found, expected["pixel_values"][0], atol=1e-6)
+
+
+SIZES = np.exp(np.random.default_rng(0).uniform(0, 11, (3000, 2))).astype(int).tolist()
+
+
+def test_any_size_gets_the_references_tokens():
+    for width, height in SIZES:
+        across, down = layout_of((width, height), GEMMA4, None, False).tile
+        assert (48 * down, 48 * across) == get_aspect_ratio_preserving_size(
+            height, width, 16, 2520, 3
+        )
+        if 1 / 200 < width / height < 200:  # it refuses the others
+            across, down = layout_of((width, height), QWEN, None, False).tile
+            assert (32 * down, 32 * across) == smart_resize(height, width, 32, 1 << 16, 1 << 20)
+
+
+@pytest.mark.parametrize("vision", [QWEN, GEMMA4, structs.replace(QWEN, least_tokens=1024)])
+def test_any_size_keeps_to_the_limits_whichever_way_up_it_is(vision):
+    for width, height in SIZES:
+        for edge, is_coarse, longest in (
+            (None, False, 1 << 20),
+            (300, True, 300),
+            (999, True, 512),
+        ):
+            layout = layout_of((width, height), vision, edge, is_coarse)
+            assert 1 <= layout.tokens <= vision.most_tokens
+            assert max(layout.tile) * vision.token_edge <= longest
+            assert layout.tokens == layout_of((height, width), vision, edge, is_coarse).tokens
+
+
+def test_the_same_bytes_in_another_shape_are_another_tile():
+    files = (file_of(Image.new("RGB", size)) for size in ((256, 512), (512, 256)))
+    (one, pixels), (other, same) = (tiled(1, data, QWEN, None, False).tiles[0] for data in files)
+    assert (pixels == same, one == other) == (True, False)
 
 
 @pytest.mark.parametrize("detail", ["auto", "low"])
@@ -106,14 +136,14 @@ async def test_the_prompt_has_the_references_tokens(model, smolvlm, detail):
     tokens, tiles, by_digest, *_ = await prompt_for(model, [first, a, second, b])
     assert tokens == expected["input_ids"][0].tolist()
     held = [at for tile in tiles for at in range(tile.position, tile.position + 64)]
-    assert held == [at for at, token in enumerate(tokens) if token == VISION.token]
+    assert held == [at for at, token in enumerate(tokens) if token == PLACEHOLDER]
     pixels = as_pixels([by_digest[tile.digest] for tile in tiles], 512)
     assert np.abs(pixels - expected["pixel_values"][0]).max() < 1e-6
 
 
 async def test_the_word_for_an_image_is_only_text(model):
     prompt = await prompt_for(model, ["<image>", part(file_of(noise(9, 9)))], image_edge=512)
-    assert (prompt.tokens.count(VISION.token), len(prompt.tiles)) == (64, 1)
+    assert (prompt.tokens.count(PLACEHOLDER), len(prompt.tiles)) == (64, 1)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
@@ -121,7 +151,7 @@ def test_a_rotation_tag_is_followed(kind):
     lying, tags = Image.new("RGB", (64, 32), "blue"), Image.Exif()
     lying.paste("red", (0, 0, 32, 32))
     tags[0x0112] = 6  # its left side is the top
-    upright = np.asarray(decoded(1, file_of(lying, kind, exif=tags), 64))
+    upright = np.asarray(decoded(1, file_of(lying, kind, exif=tags)))
     assert upright.shape == (64, 32, 3)
     assert (upright[4, 16].argmax(), upright[60, 16].argmax()) == (0, 2)
 
@@ -140,7 +170,7 @@ def test_a_rotation_tag_is_followed(kind):
     ],
 )
 def test_any_kind_of_colour_becomes_rgb_on_white(mode, colour, kind, options, expected):
-    image = decoded(1, file_of(Image.new(mode, (8, 8), colour), kind, **options), 8)
+    image = decoded(1, file_of(Image.new(mode, (8, 8), colour), kind, **options))
     assert image.getpixel((4, 4)) == pytest.approx(expected, abs=1)
 
 
@@ -190,8 +220,16 @@ async def test_a_bad_image_is_a_400_that_says_which_and_why(model, source, cause
 
 
 async def test_too_many_tiles_are_refused(model):
-    with pytest.raises(ApiError, match="image 5 takes the request over 74 tiles"):
+    with pytest.raises(ApiError, match="image 5 takes the request's images over 4,778 tokens"):
         await prompt_for(model, [part(file_of(noise(9, 9)))] * 9)
+    with pytest.raises(ApiError, match="image 257 is over a request's 256"):
+        await prompt_for(model, [part("unread")] * 257)
+
+
+async def test_images_that_cannot_fit_the_context_are_refused_from_their_headers(model):
+    header = file_of(noise(99, 99))[:999]
+    with pytest.raises(ApiError, match="exceeds the available context size"):
+        await prompt_for(replace(model, context=1000, longest=1000), [part(header)])
 
 
 class Files(BaseHTTPRequestHandler):
@@ -263,4 +301,4 @@ async def test_images_wait_for_memory_before_they_are_decoded(model, monkeypatch
 def test_a_webp_has_a_lower_limit():
     data = file_of(Image.new("RGB", (4200, 4200)), "WEBP", lossless=True, method=0)
     with pytest.raises(ApiError, match="17,000,000"):
-        count_tiles(1, data, VISION, False)
+        stored_size(1, data)

@@ -64,13 +64,15 @@ def test_only_waiting_for_anothers_image_is_a_stall():
         return function(*arguments)
 
     async def main():
-        card = structs.replace(shared_card(), vision=Vision(1, 4, 4, 50))
+        card = structs.replace(shared_card(), vision=Vision("square", 1, 4, "w50", "w50"))
         caller, gateway, _ = await stack(
-            card=card, encoder=encoder(lambda pixels: encode(pixels, 4))
+            card=card, encoder=encoder(lambda pixels, *_: encode(pixels, 4))
         )
         loop = asyncio.get_running_loop()
         loop.run_in_executor = lambda _, *call: loop.create_task(slowly(*call))
-        asked = [caller.ask([7, *[50] * 4, 7], 5, images=[Tile(1, bytes([n] * 3))]) for n in (1, 2)]
+        asked = [
+            caller.ask([7, *[50] * 4, 7], 5, images=[Tile(1, bytes([n] * 3), 2, 2)]) for n in (1, 2)
+        ]
         await asyncio.gather(*asked)
         lost = await lost_s(gateway)
         assert {request for request, _ in lost} == {"r1"}

@@ -29,7 +29,7 @@ from tests.support.toy import encoder
 
 END = 256
 CONTEXT = 60_000
-VISION = Vision(tile_edge=16, tile_tokens=2, longest_edge=16, token=END + 1)
+VISION = Vision("tiles", token_edge=8, most_tokens=4, marker="<image>", placeholder="<image>")
 TEMPLATE = (
     "{# it may <think> and </think> #}{% for m in messages %}"
     "{% for part in ([{'text': m.content}] if m.content is string else m.content) %}"
@@ -123,7 +123,7 @@ def main():
         eos_tokens=frozenset([END]),
         context=CONTEXT,
         executor=Scripted(paced.executor, _repeating),
-        encoder=encoder(lambda _: np.zeros((VISION.tile_tokens, 1), np.float32)),
+        encoder=encoder(lambda *_: np.zeros((VISION.most_tokens, 1), np.float32)),
     )
     serve(parrot, api_key=args.api_key, jaeger_url=args.jaeger_url)
 

@@ -29,8 +29,8 @@ def check_pools(scheduler):
 
 
 class Rig:
-    def __init__(self, config, pages=1000, window=0, recurrent=False, drafter=None):
-        self.images = ImageCache(TILE_TOKENS)
+    def __init__(self, config, pages=1000, window=0, recurrent=False, drafter=None, vision=None):
+        self.images = ImageCache(vision)
         pools = size_pools(config, pages * 16, window, recurrent)
         self.scheduler = Scheduler(config, pools, frozenset([EOS]), self.images, drafter)
         self.kv_cache, self.mask_waits = self.scheduler.kv_cache, self.scheduler.mask_waits

@@ -19,7 +19,7 @@ VERSION = 1
 MODEL_FLAGS = ("model", "model-draft")
 FILE_FLAGS = (
     *("api-key-file", "chat-template-file", "health-file", "cache-dir", "lora", "models-dir"),
-    *("nats-login", "nats-ca", "nats-cert", "nats-key"),
+    *("mmproj", "nats-login", "nats-ca", "nats-cert", "nats-key"),
 )
 TABLES = "models"
 ON_DEMAND = "on-demand"

@@ -42,6 +42,7 @@ SWITCHES = _by_flag(
         "--reasoning-preserve": "--default preserve_reasoning=true",
         "--no-reasoning-preserve": "--default preserve_reasoning=false",
         "--no-prefill-assistant": "--default continue_final_message=false",
+        "--no-mmproj-auto": "--no-mmproj",
         "--no-ui": "--no-webui",
         "--ui": "--webui",
         "-v --verbose --log-verbose": "--log-level debug",
@@ -157,9 +158,8 @@ IDLE = _by_flag(
                 *("cpu-mask-batch", "cpu-strict-batch", "prio-batch", "poll-batch"),
             )
         ): "a draft model has no settings of its own",
-        """--mmproj-auto --no-mmproj --no-mmproj-auto --mmproj-offload --no-mmproj-offload -mmdev=
-        --mmproj-device= --mtmd-batch-max-tokens= --mtmd-kq-type=""": "no projector file is loaded",
-        "--image-min-tokens= --image-max-tokens=": "--image-edge sets the size of images",
+        """--mmproj-offload --no-mmproj-offload -mmdev= --mmproj-device= --mtmd-batch-max-tokens=
+        --mtmd-kq-type=""": "the image encoder runs beside the first stage",
         "--mirostat-lr= --mirostat-ent= --dynatemp-exp= --adaptive-decay= --adaptive-updt-w-cur": (
             "it tunes a sampler that Bellpull does not have"
         ),
@@ -180,7 +180,7 @@ REFUSED = _by_flag(
         --fim-qwen-3b-default --fim-qwen-7b-default --fim-qwen-7b-spec --fim-qwen-14b-spec
         --fim-qwen-30b-default""": "Bellpull has no presets; name the model with -m",
         "--ssl-key-file --ssl-cert-file --api-prefix --path": "put a reverse proxy in front",
-        "-mm --mmproj -mmu --mmproj-url": "load a model with images from its safetensors",
+        "-mmu --mmproj-url": "download the file and give it to --mmproj",
         "--media-path": "a request cannot name local files; send images as data URLs",
         "--video-fps --video-timestamp-interval --video-ffmpeg-dir": (
             "Bellpull takes no video; send its frames as images"
@@ -199,7 +199,7 @@ REFUSED = _by_flag(
         """--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx
         --yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast --override-kv -ser
         --smart-expert-reduction""": "change it in the model's config.json",
-        "-ot --override-tensor -ncmoe --n-cpu-moe": "use --cpu-moe and --moe-cache-mib",
+        "-ot --override-tensor -ncmoe --n-cpu-moe": "use --moe-cache-mib",
         "-ncffn --n-cpu-ffn": "put whole layers on the CPU, with --device and --layer-split",
         "--rpc": "run `bellpull stage` on the other machine, and give --device cpu,remote here",
         "--models-preset": "give each model a table in --config, [models.NAME]",

@@ -12,7 +12,7 @@ from bellpull.engine.loading.weights.locate import name_of
 from bellpull.errors import SetupError
 
 # At the top, these are for a single -m.
-FOR_ONE_MODEL = ("alias", "lora", "pooling", "model_draft")
+FOR_ONE_MODEL = ("alias", "lora", "mmproj", "pooling", "model_draft")
 _SETTINGS = [each.name for each in fields(EngineSettings)]
 
 

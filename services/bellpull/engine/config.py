@@ -16,4 +16,5 @@ class SchedulerConfig:
     is_remote: bool = False  # whether any stage is in another process
     chooses_groups: bool = False  # whether `groups` is only the number to begin with
     is_encoder: bool = False  # it takes whole texts, and keeps no KV cache
+    whole_rows: int = 0  # an image that must not be cut may make a chunk of so many rows
     adapters: tuple[str, ...] = ()  # their digests, in the order of the core's numbers for them

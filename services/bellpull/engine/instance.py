@@ -65,7 +65,7 @@ class Instance:
             if model.pools.states:
                 speculation = replace(speculation, most=min(speculation.most, MAX_STATE_DRAFTS))
             speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
-        images = ImageCache(card.vision.tile_tokens if card.vision else 0)
+        images = ImageCache(card.vision)
         self.scheduler = scheduler = Scheduler(
             *(model.config, model.pools, model.eos_tokens, images, speculator),
             *(model.is_memory_short, model.suppressed_tokens),

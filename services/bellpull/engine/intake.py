@@ -1,7 +1,7 @@
 """Checks a new sequence, because in the core a bad one would fail everybody's window."""
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain
 
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas.cards import ModelCard, Vectors, Vision
@@ -46,7 +46,10 @@ def _texts_problem(sequence: Sequence, vectors: Vectors | None) -> str | None:
 def _image_problem(sequence: Sequence, vision: Vision | None) -> str | None:
     if vision is None:
         return "this model takes no images"
-    starts = [*(tile.position for tile in sequence.submit.images), sequence.prompt_length]
-    if any(start + vision.tile_tokens > following for start, following in pairwise(starts)):
+    tiles = sequence.submit.images
+    if not all(0 < tile.height * tile.width <= vision.most_tokens for tile in tiles):
+        return f"a tile is empty, or has over {vision.most_tokens} tokens"
+    following = [*(tile.position for tile in tiles[1:]), sequence.prompt_length]
+    if any(tile.end > start for tile, start in zip(tiles, following, strict=True)):
         return "the tiles of the images overlap, or lie outside the prompt"
     return None

@@ -3,37 +3,42 @@
 import numpy as np
 
 from bellpull.engine.executor.local import LocalExecutor, scratch_window
-from bellpull.engine.kv_cache.pages import pages_for
-from bellpull.engine.models.program import Floats, VisionTower
-from bellpull_schemas.window import Embeddings
+from bellpull.engine.models.program import Floats
+from bellpull.engine.models.vision.tower import COLOURS, VisionTower
+from bellpull_schemas.window import Embeddings, Grid
 
 
 class VisionEncoder:
     """It has an executor of its own, so the served model's windows never wait for it."""
 
-    def __init__(self, vision: VisionTower, executor: LocalExecutor) -> None:
-        self._vision = vision
+    def __init__(self, tower: VisionTower, executor: LocalExecutor) -> None:
+        self._tower = tower
         self._executor = executor
-        # The patches that merge into one token go side by side. Attention ignores the rows' order.
-        across, merged = vision.tile_edge // vision.patch_edge, vision.merged_edge
-        grid = np.arange(across * across).reshape(across // merged, merged, -1, merged)
-        self._positions = grid.swapaxes(1, 2).ravel()
+        self._positions = tower.read_positions()
 
     def is_stuck(self) -> bool:
         return self._executor.is_stuck()
 
-    def encode(self, pixels: bytes) -> Floats:
-        """Blocks, without the GIL. One call at a time."""
-        v, edge = self._vision, self._vision.patch_edge
-        if len(pixels) != 3 * v.tile_edge**2:
-            raise ValueError(f"a tile is not {v.tile_edge} RGB pixels square")
-        image = np.frombuffer(pixels, np.uint8).reshape(-1, edge, v.tile_edge // edge, edge, 3)
-        scaled = ((image / 255 - v.mean) / v.deviation).astype(np.float32)
-        patches = scaled.transpose(0, 2, 4, 1, 3).reshape(len(self._positions), -1)
-        # A row's "token" selects the embedding of its patch's position in the tile.
-        window = scratch_window(self._positions.tolist(), list(range(pages_for(len(patches)))))
-        window.embeddings = [Embeddings(0, patches[self._positions].tobytes())]
+    def _input(self, pixels: bytes, height: int, width: int) -> Floats:
+        """A row for each patch, for a tile of so many patches."""
+        edge, merged = self._tower.patch_edge, self._tower.merged_edge
+        mean, deviation = (np.array(own, np.float32) for own in self._tower.normalisation)
+        image = np.frombuffer(pixels, np.uint8).reshape(height, edge, width, edge, COLOURS)
+        scaled = (image / np.float32(255) - mean) / deviation
+        patches = scaled.transpose(0, 2, 4, 1, 3).reshape(height, width, -1)
+        rows = np.concatenate([self._positions(height, width), patches], axis=-1)
+        return rows.reshape(height // merged, merged, width // merged, merged, -1).swapaxes(1, 2)
+
+    def encode(self, pixels: bytes, height: int, width: int) -> Floats:
+        """For a tile of so many tokens. Blocks, without the GIL. One call at a time."""
+        edge, merged = self._tower.vision.token_edge, self._tower.merged_edge
+        if len(pixels) != COLOURS * height * width * edge**2:
+            raise ValueError(f"a tile is not {width * edge} x {height * edge} RGB pixels")
+        grid = Grid(0, height * merged, width * merged, merged)
+        window = scratch_window([0] * (grid.height * grid.width), [])
+        window.added[0].grids = [grid]
+        window.embeddings = [Embeddings(0, self._input(pixels, grid.height, grid.width).tobytes())]
         result = self._executor.run(window)
         if result.error:
             raise RuntimeError(result.error.message)
-        return np.frombuffer(result.vectors[0], np.float32).reshape(v.tile_tokens, -1)
+        return np.frombuffer(result.vectors[0], np.float32).reshape(height * width, -1)

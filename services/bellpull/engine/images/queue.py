@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Protocol
 
 from bellpull.bus.silence import Silence
@@ -14,8 +14,7 @@ from bellpull.engine.sequence import Sequence
 from bellpull_schemas.messages import Failure
 
 CACHE_BYTES = 128 << 20
-# So that a large image does not push its own tiles out of the cache before they are prefilled.
-TILES_AHEAD = 4
+TILES_AHEAD = 4  # of a sequence's prefill, so that one with many does not fill the cache
 # A gateway is asked for pixels again after this long, and then after twice as long each time.
 FETCH_TICKS = 4
 
@@ -23,7 +22,7 @@ WantedTile = tuple[Sequence, bytes]  # its gateway has the pixels with this dige
 
 
 class TileEncoder(Protocol):
-    def encode(self, pixels: bytes) -> TileRows: ...
+    def encode(self, pixels: bytes, height: int, width: int) -> TileRows: ...
 
     def is_stuck(self) -> bool: ...
 
@@ -52,13 +51,13 @@ class EncoderQueue:
     def feed(self) -> list[WantedTile]:
         """Starts on the next tile if it can, and returns the tiles whose pixels to ask for."""
         wanted = self._next_tiles()
-        ready = [owner for owner, (_, key) in wanted.items() if key[1] in self._pixels]
-        if ready and self._job is None:
+        ready = [owner for owner, (_, key) in wanted.items() if key.digest in self._pixels]
+        if ready and self._job is None and self._has_room():
             # Owners take turns, in the order of their names.
             self._last_owner = min(ready, key=lambda owner: (owner <= self._last_owner, owner))
             self._start(wanted[self._last_owner][1])
             wanted = self._next_tiles()  # so that the next tile comes while this one is encoded
-        digests = {key[1]: sequence for sequence, key in wanted.values()}
+        digests = {key.digest: sequence for sequence, key in wanted.values()}
         self._pixels = {d: pixels for d, pixels in self._pixels.items() if d in digests}
         self._patience_ticks = {d: n for d, n in self._patience_ticks.items() if d in digests}
         asking = []
@@ -89,6 +88,22 @@ class EncoderQueue:
             return []
         return [key for _, key in islice(self._cache.tiles_ahead(sequence), TILES_AHEAD)]
 
+    def _in_use(self) -> set[TileKey]:
+        """The tiles that will be prefilled without the encoder doing any more."""
+        is_here, sequences = self._cache.rows.__contains__, self._scheduler.sequences
+        return {key for s in sequences for key in takewhile(is_here, self._keys_ahead(s))}
+
+    def _has_room(self) -> bool:
+        """Prefill may be slower than the encoder, which must not push out what it has just made."""
+        return sum(self._cache.rows[key].nbytes for key in self._in_use()) <= CACHE_BYTES
+
+    def _evict(self) -> None:
+        rows, in_use = self._cache.rows, self._in_use()
+        excess = sum(own.nbytes for own in rows.values()) - CACHE_BYTES
+        for key in [key for key in rows if key not in in_use]:
+            if excess > 0:
+                excess -= rows.pop(key).nbytes
+
     def take_pixels(self, digest: bytes, pixels: bytes) -> None:
         if self._patience_ticks.pop(digest, None):
             self._asked.forget(digest)
@@ -101,7 +116,8 @@ class EncoderQueue:
 
     def _start(self, key: TileKey) -> None:
         loop, self._encoding = asyncio.get_running_loop(), key
-        self._job = loop.run_in_executor(self._thread, self._encoder.encode, self._pixels[key[1]])
+        tile = (self._pixels[key.digest], key.height, key.width)
+        self._job = loop.run_in_executor(self._thread, self._encoder.encode, *tile)
         self._job.add_done_callback(partial(self._finish, key))
 
     def _finish(self, key: TileKey, job: asyncio.Future[TileRows]) -> None:
@@ -112,9 +128,8 @@ class EncoderQueue:
             for sequence in [s for s in self._scheduler.sequences if key in self._keys_ahead(s)]:
                 self._scheduler.end(sequence, "error", Failure("image_failed", str(error)))
         else:
-            self._cache.rows[key] = rows = job.result()
-            while len(self._cache.rows) > max(TILES_AHEAD, CACHE_BYTES // rows.nbytes):
-                self._cache.rows.popitem(last=False)
+            self._cache.rows[key] = job.result()
+            self._evict()
         self._wake()
 
     def close(self) -> None:

@@ -21,7 +21,8 @@ class PoolSizes:
 
 def most_sliding_pages(config: SchedulerConfig, sliding_window: int) -> int:
     """For one sequence: the pages that its next row attends to, and those of a window's rows."""
-    return pages_for(sliding_window + max(config.window_tokens, MOST_DRAFTS + 1)) + 1
+    rows = max(config.window_tokens, config.whole_rows, MOST_DRAFTS + 1)
+    return pages_for(sliding_window + rows) + 1
 
 
 def size_pools(

@@ -18,9 +18,12 @@ from bellpull.errors import SetupError
 MAX_ADAPTERS = 256
 _PREFIX = "|".join(map(re.escape, (*TEXT_PREFIXES, "bert.", "roberta.", "")))
 _MODULE = re.compile(rf"(?:{_PREFIX})(?:(?:blk|layers|encoder\.layer)\.(\d+)\.)?(.+)")
-_OTHER_TOWERS = re.compile(r"(model\.)?(vision_tower|visual|audio_tower|multi_modal_projector)\.")
+_VISION_TOWER = re.compile(
+    r"(model\.)?(vision_(tower|model|embedder)|visual|multi_modal_projector|embed_vision|connector)\."
+)
+_AUDIO_TOWER = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
 # In their GGUF files, the two rows of each RoPE pair of the queries and keys lie side by side.
-_PAIRED_ARCHITECTURES = ("llama", "granite", "granitemoe")
+_PAIRED_ARCHITECTURES = ("llama", "granite", "granitemoe", "smollm3", "mistral3")
 
 
 class _Fitted(NamedTuple):
@@ -74,13 +77,13 @@ def _fit(lora: LoraFile, checkpoint: Checkpoint, model: ModelGraph) -> dict[Tens
     }
     fitted = {}
     for module in lora.terms:
-        if _OTHER_TOWERS.match(module) and not model.vision:
-            continue  # the model's own are not loaded either
+        if _VISION_TOWER.match(module) or _AUDIO_TOWER.match(module):
+            continue  # the model then takes only text
         found = _MODULE.fullmatch(module)
         if not (place := found and places.get((int(found[1] or -1), found[2]))):
             raise SetupError(
                 f"{lora.path} adapts {module}, which {checkpoint.path} lacks, or which is an "
-                "embedding, an expert or an image encoder's; check that it is for this model, or "
+                "embedding or an expert; check that it is for this model, or "
                 "merge it into the model"
             )
         fitted[place[1].tensor] = _fit_term(lora, checkpoint, *place, module)
@@ -97,6 +100,7 @@ def _digest(terms: Iterable[Term]) -> str:
 class Adapters:
     def __init__(self) -> None:
         self.digests: dict[str, str] = {}  # by name, in the order given
+        self.of_vision_tower: list[str] = []  # the names of those that adapt it too
         self._fitted: dict[str, dict[Tensor, _Fitted]] = {}  # by digest
 
     @classmethod
@@ -113,6 +117,7 @@ class Adapters:
                 )
             adapters.digests[name] = digest = _digest(lora.terms.values())
             adapters._fitted[digest] = _fit(lora, checkpoint, model)
+            adapters.of_vision_tower += [name] * any(map(_VISION_TOWER.match, lora.terms))
         return adapters
 
     @property

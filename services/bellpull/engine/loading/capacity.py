@@ -92,7 +92,7 @@ def _companion_bytes(weights: Weights, device: Device, cache_type: str) -> Stage
     held = sum(weights.layers_bytes(device, 0, len(weights.model.layers)))
     cost = stage_bytes(held, weights.model.layers, cache_type)
     if weights.model.is_encoder:
-        return StageBytes(held + cost.token * weights.model.context)
+        return StageBytes(held + cost.token * weights.model.context + weights.model.window_bytes)
     return StageBytes(held, cost.token + cost.sliding_token)  # it shares the main model's page ids
 
 
@@ -145,7 +145,7 @@ def _window_rows(config: SchedulerConfig, context: int) -> int:
     """The most that a window can have."""
     if config.is_encoder:
         return max(config.window_tokens, context)
-    return config.window_tokens + config.slots
+    return max(config.window_tokens, config.whole_rows) + config.slots
 
 
 class DeviceMemory(NamedTuple):
@@ -223,6 +223,7 @@ def fit_on(
     devices = for_each_stage(devices, count)
     config = _choose_config(settings, devices)
     config = replace(config, is_encoder=model.is_encoder, adapters=weights.adapters.numbered)
+    config = replace(config, whole_rows=model.whole_rows)
     context = min(settings.ctx_size or model.context, model.most_positions)
     _check_handoffs(config, weights, context)
     home = next((n for n, device in enumerate(devices) if not isinstance(device, Remote)), None)

@@ -6,9 +6,10 @@ from hashlib import blake2b
 import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.models.program import ModelGraph, VisionTower
+from bellpull.engine.models.program import ModelGraph
+from bellpull.engine.models.vision.tower import VisionTower
 from bellpull.errors import SetupError
-from bellpull_schemas.cards import ModelCard, Vectors, Vision
+from bellpull_schemas.cards import ModelCard, Vectors
 
 _PADDING = re.compile(r"\[PAD\d+\]")  # what GGUF calls the ids that have no token
 
@@ -79,12 +80,14 @@ def vectors_of(model: ModelGraph) -> Vectors | None:
 
 
 def make_card(
-    v: Vocabulary, size: int, vision: VisionTower | None = None, vectors: Vectors | None = None
+    v: Vocabulary, size: int, tower: VisionTower | None = None, vectors: Vectors | None = None
 ) -> ModelCard:
-    tokens, seen = _tokens(v.tokenizer), None
+    tokens = _tokens(v.tokenizer)
     tokenizer = _cut_to(v.tokenizer, size) if len(tokens) > size else v.tokenizer
-    if vision:
-        seen = Vision(vision.tile_edge, vision.tile_tokens, vision.longest_edge, vision.token)
+    if tower and (missing := sorted({*tower.special_tokens} - {*tokens[:size]})):
+        raise SetupError(
+            f"the model's tokenizer lacks {missing[0]}, so it cannot take images; add --no-mmproj"
+        )
     card = ModelCard(
         digest="",
         token_ids=_digest(tokens[:size]),
@@ -93,7 +96,7 @@ def make_card(
         bos_token=v.bos_token,
         eos_token=v.eos_token,
         vocabulary=size,
-        vision=seen,
+        vision=tower.vision if tower else None,
         sampling=v.sampling,
         tool_use_template=v.tool_use_template,
         special_tokens=v.special_tokens,

@@ -34,7 +34,7 @@ def facts_of(files: ModelFiles, vocabulary: Vocabulary | None = None) -> ModelFa
     else:
         vocabulary = vocabulary or files.vocabulary()
         infill, template = vocabulary.infill, vocabulary.chat_template
-    shards = {tensor.file for tensor in checkpoint.tensors.values()}
+    shards = files.shards
     return ModelFacts(
         *(model.task, checkpoint.architecture, checkpoint.format, _type(files)),
         parameters=sum(linear.tensor.elements for linear in files.weights.matrices),
@@ -42,7 +42,7 @@ def facts_of(files: ModelFiles, vocabulary: Vocabulary | None = None) -> ModelFa
         context=model.context,
         width=model.carried_widths[0],
         modified=0 if files.download_bytes else int(max(s.status.st_mtime for s in shards)),
-        takes_images=model.vision is not None,
+        takes_images=files.tower is not None,
         can_infill=not model.pooling and infill is not None,
         can_reason=not model.pooling and _REASONING.search(str(template)) is not None,
     )

@@ -69,6 +69,7 @@ def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage:
         arithmetic += f"+{c.beside.device.numerics}"
     # A draft layer makes pages larger, and LongRoPE's short factors give other keys.
     kinds = "-mtp" * bool(model.draft) + "-short" * model.uses_short_rope(settings.ctx_size)
+    digest = plan.with_encoder(digest)
     return f"{digest}-{arithmetic}-{settings.cache_type}{kinds}-k{_core.KERNEL_VERSION}"
 
 

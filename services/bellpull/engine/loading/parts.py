@@ -42,23 +42,27 @@ def load_parts(
     settings: EngineSettings, plan: LoadPlan, progress: Progress, identity: Identity | None = None
 ) -> Parts:
     c, weights, draft = plan.capacity, plan.model.weights, plan.draft
-    model, loader = weights.model, PipelineLoader(settings.cache_type)
+    model, loader = weights.model, PipelineLoader(settings.cache_type, context=settings.ctx_size)
     encoder = drafting = None
+    tower = plan.model.tower.tower if plan.model.tower else None
     with explaining_load_errors(plan.model), loader.given_up_on_error():
         pipelines = {
             hop: (loader.start(weights, c.stages[own], c.pools, c.expert_slots[own]), c.stages[own])
             for hop, own in enumerate(hops_of(c.stages))
             if not isinstance(c.stages[own.start].device, Remote)
         }
-        if plan.encoder and model.vision:
+        if plan.encoder and tower:
             pools = PoolSizes(pages_for(plan.encoder.model.context))
             encoding = loader.start(plan.encoder, [whole(plan.encoder, c.beside)], pools)
-            encoder = VisionEncoder(model.vision, LocalExecutor(encoding))
+            encoder = VisionEncoder(tower, LocalExecutor(encoding))
         if draft:
             pools = PoolSizes(c.pools.pages, sliding_pages=c.pools.pages)
             drafting = loader.start(draft.weights, [whole(draft.weights, c.beside)], pools)
         identity = identity or plan.model.identity(plan.vocabulary())
-        card = make_card(identity.vocabulary, model.vocabulary, model.vision, vectors_of(model))
+        card = make_card(identity.vocabulary, model.vocabulary, tower, vectors_of(model))
+        plan.with_encoder(
+            identity.digest
+        )  # the first time it reads a file, so do it on this thread
         loader.wait(progress)
         plan.model.check_unchanged()
     drafter = None

@@ -22,6 +22,33 @@ class EngineSettings:
         "A LoRA adapter that requests may pick: a PEFT folder or a GGUF file.",
         is_one_a_line=True,
     )
+    mmproj: str | None = flag(
+        None,
+        "--mmproj -mm",
+        "The GGUF file of the model's image encoder.",
+        show_default="the one that comes with the model",
+    )
+    mmproj_auto: bool = flag(
+        True,
+        "--mmproj-auto/--no-mmproj",
+        "Load an image encoder. Without one, a model takes only text, in less memory.",
+    )
+    image_min_tokens: int | None = flag(
+        None,
+        "--image-min-tokens",
+        "Enlarge an image to this many tokens, for Qwen models.",
+        min=1,
+        max=8192,
+        show_default="the model's",
+    )
+    image_max_tokens: int | None = flag(
+        None,
+        "--image-max-tokens",
+        "Most tokens for one image, for Qwen models and Gemma 4.",
+        min=1,
+        max=8192,
+        show_default="the model's, up to 1024",
+    )
     pooling: PoolingMode | None = flag(
         None,
         "--pooling",

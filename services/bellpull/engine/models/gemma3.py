@@ -38,7 +38,8 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
     if reader.is_gguf:  # GGUF does not store the scalar
         is_27b = c.num_hidden_layers == LAYERS_OF_27B
         scalar = width / c.num_attention_heads if is_27b else c.head_dim
-    full = t.read_heads(reader, c, rope_theta=1e6)._replace(scale=scalar**-0.5)
+    full = t.read_heads(reader, c, rope_theta=1e6)
+    full = full._replace(scale=scalar**-0.5, sees_whole_grids=True)
     local_rope = make_rope(rope_config(reader, "sliding_attention"), full.size)
     sliding = (
         full._replace(rope=local_rope, sliding_window=c.sliding_window)
@@ -58,4 +59,6 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
         block.rms_norm(x, t.offset_norm(own, POST_MLP_NORM, width), add_to=stream)
 
     final_norm = t.offset_norm(reader, t.FINAL_NORM, width)
-    return t.decoder(reader, c, layer, embedding_scale=width**0.5, final_norm=final_norm)
+    return t.decoder(
+        reader, c, layer, embedding_scale=width**0.5, final_norm=final_norm, takes_images=True
+    )

@@ -27,6 +27,8 @@ GGUF_KEYS = {
     "num_key_value_heads": "",
 }
 LAYER_SCALE = ("layer_scalar", "layer_output_scale.weight")
+# GGUF has no key for it, but in these two models an image's rows see only those before them.
+WIDTHS_OF_E2B_AND_E4B = (1536, 2560)
 
 
 class Overrides(msgspec.Struct):
@@ -129,12 +131,15 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, GGUF_KEYS)
     if checkpoint.architecture.startswith("gemma4_unified"):
         reader.raw.setdefault("sliding_window", 1024)
+        reader.raw.setdefault("use_bidirectional_attention", "vision")
     c = reader.parse(reader.raw, Config)
     width, count, per_layer = c.hidden_size, c.num_hidden_layers, c.hidden_size_per_layer_input
     size = next((o.head_dim for o in c.per_layer_config.values() if o.head_dim), c.global_head_dim)
     full = Heads(c.num_attention_heads, 0, size, read_rope(reader, size), scale=1.0)
     local_rope = make_rope(rope_config(reader, "sliding_attention"), c.head_dim)
     sliding = full._replace(size=c.head_dim, rope=local_rope, sliding_window=c.sliding_window)
+    if c.use_bidirectional_attention or (reader.is_gguf and width not in WIDTHS_OF_E2B_AND_E4B):
+        sliding = sliding._replace(sees_whole_grids=True)
 
     def layer(block: Block, own: CheckpointReader) -> None:
         stream, listed = block.stream, c.sliding_layers[block.layer :]
@@ -155,6 +160,7 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
     return t.decoder(
         *(reader, c, layer),
         embedding_scale=width**0.5,
+        takes_images=True,
         also_carried=[count * per_layer] if per_layer else [],
         after_embedding=partial(_embed_for_layers, reader, per_layer) if per_layer else None,
     )

@@ -42,4 +42,5 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
     c = reader.parse(reader.raw, t.Config)
     # Llama itself ignores any sliding window in its configuration.
     sliding_window = 0 if checkpoint.architecture == "llama" else c.sliding_window
-    return t.decoder(reader, c, layers(c, t.read_heads(reader, c), sliding_window))
+    layer = layers(c, t.read_heads(reader, c), sliding_window)
+    return t.decoder(reader, c, layer, takes_images=reader.is_gguf)  # it may be SmolVLM's

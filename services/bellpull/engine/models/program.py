@@ -201,6 +201,7 @@ class Block:
         self.experts: MoE | None = None
         self.cache: Cache | None = None
         self.state_bytes = 0  # of one sequence, in its recurrent steps
+        self.input_width = 0  # of the rows that it takes in place of tokens
         self._made: Counter[int] = Counter()
 
     def new(self, width: int) -> Value:
@@ -222,6 +223,7 @@ class Block:
         return out
 
     def input_embeddings(self, out: Value) -> Value:
+        self.input_width = out.width
         self.steps.append(lambda _: _core.InputEmbeddings(out.register))
         return out
 
@@ -464,24 +466,6 @@ class Block:
         return out
 
 
-@dataclass(frozen=True)
-class VisionTower:
-    """An encoder of square tiles. A row of its input is a patch, as [colour][y][x]."""
-
-    encoder: "ModelGraph"
-    tile_edge: int
-    patch_edge: int
-    merged_edge: int  # a square of this many patches becomes one token
-    longest_edge: int
-    token: int
-    mean: list[float]
-    deviation: list[float]
-
-    @property
-    def tile_tokens(self) -> int:
-        return (self.tile_edge // self.patch_edge // self.merged_edge) ** 2
-
-
 class DraftLayer(NamedTuple):
     """See DraftSpec in engine_core/model/spec.h."""
 
@@ -501,10 +485,11 @@ class ModelGraph:
     context: int
     is_encoder: bool = False  # a row sees all of its input, and no keys outlast their window
     settings: str = ""  # all that the arithmetic depends on beside the tensors
-    vision: VisionTower | None = None
     pooling: PoolingSettings | None = None  # if its output is a vector for each text
     most_positions: int = 1 << 24  # past which it cannot run at all
     draft: DraftLayer | None = None
+    whole_rows: int = 0  # the most that must share a window, because they are one image's
+    window_bytes: int = 0  # of an image encoder's activations, for its largest tile
 
     @property
     def vocabulary(self) -> int:

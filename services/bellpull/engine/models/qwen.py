@@ -1,9 +1,11 @@
 """Qwen2, which has biases, and Qwen3 and its MoE, which have a norm for each head."""
 
+from collections.abc import Callable
+
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import Block, ModelGraph, MoE
+from bellpull.engine.models.program import Block, Heads, Linear, Mlp, ModelGraph, MoE
 from bellpull.engine.models.reader import CheckpointReader, Count
 
 
@@ -13,11 +15,25 @@ class Config(t.Config, kw_only=True):
     norm_topk_prob: bool = False
 
 
-def describe(checkpoint: Checkpoint) -> ModelGraph:
-    reader = CheckpointReader(checkpoint)
-    c = reader.parse(reader.raw, Config)
-    heads, width = t.read_heads(reader, c), c.hidden_size
-    head_norms = () if checkpoint.architecture == "qwen2" else (t.QUERY_NORM, t.KEY_NORM)
+def _experts(own: CheckpointReader, c: Config) -> list[Mlp]:
+    """Qwen3-VL's published folders have each expert's matrices transposed."""
+    count, width, hidden = c.num_experts, c.hidden_size, c.moe_intermediate_size
+    names = [(f"mlp.experts.{name}_proj", "") for name in ("gate_up", "down")]
+    if not own.is_gguf and own.has(names[0], ""):
+        joined, down = (own.take(name, count, None, None, suffix="") for name in names)
+        if (joined.shape[1:], down.shape[1:]) == ((width, 2 * hidden), (hidden, width)):
+            pairs = (both.transposed().cut(hidden) for both in joined.cut(width))
+            return [
+                Mlp(Linear(gate), Linear(up), Linear(last.transposed()))
+                for (gate, up), last in zip(pairs, down.cut(hidden), strict=True)
+            ]
+    return read_experts(own, count, width, hidden)
+
+
+def layers(
+    c: Config, heads: Heads, has_head_norms: bool = True
+) -> Callable[[Block, CheckpointReader], None]:
+    width, head_norms = c.hidden_size, (t.QUERY_NORM, t.KEY_NORM) if has_head_norms else ()
 
     def layer(block: Block, own: CheckpointReader) -> None:
         stream, number = block.stream, block.layer
@@ -32,8 +48,14 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
             block.mlp(x, t.read_mlp(own, width, c.intermediate_size), add_to=stream)
             return
         logits = block.matmul(x, read_router(own, "mlp.gate", c.num_experts, width))
-        experts = read_experts(own, c.num_experts, width, c.moe_intermediate_size)
-        moe = MoE(experts, c.num_experts_per_tok, c.norm_topk_prob or own.is_gguf)
+        moe = MoE(_experts(own, c), c.num_experts_per_tok, c.norm_topk_prob or own.is_gguf)
         block.moe(x, logits, moe, add_to=stream)
 
+    return layer
+
+
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint)
+    c = reader.parse(reader.raw, Config)
+    layer = layers(c, t.read_heads(reader, c), checkpoint.architecture != "qwen2")
     return t.decoder(reader, c, layer)

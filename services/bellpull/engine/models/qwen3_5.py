@@ -11,4 +11,5 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, hybrid.GGUF_KEYS)
     c = t.main_layers(reader, reader.parse(reader.raw, hybrid.Config))
     # llama.cpp's converter puts the value heads in another order.
-    return hybrid.decoder(reader, c, c.delta_net(cycles_keys=reader.is_gguf), hybrid.project_apart)
+    shape = c.delta_net(cycles_keys=reader.is_gguf)
+    return hybrid.decoder(reader, c, shape, hybrid.project_apart, takes_images=True)

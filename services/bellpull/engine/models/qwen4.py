@@ -118,6 +118,7 @@ def describe(checkpoint: Checkpoint) -> ModelGraph:
     model = t.decoder(
         *(reader, c, layer),
         final_norm=lambda exit_, x: streams.read(exit_, reader, hc.FINAL, x)[0],
+        takes_images=True,
         streams=c.hc_count,
         drafter=drafter,
     )

@@ -164,19 +164,21 @@ class Planner:
         self._prefill_turns[batch.group] += 1
         owner = owners[self._prefill_turns[batch.group] % len(owners)]
         oldest = next(s for s in prefilling if s.submit.owner == owner)
-        reserved = self._ready_rows(oldest, (budget + 1) // 2)
+        reserved = self._ready_rows(oldest, (budget + 1) // 2, may_exceed=True)
         for sequence in sorted(prefilling, key=lambda s: s.rows_left):
             if sequence is oldest:
                 reserved = 0
             if budget > reserved:
                 self._kv_cache.catch_up(sequence)
-                if rows := self._ready_rows(sequence, budget - reserved):
+                is_first = not batch.prefill_rows and not reserved
+                if rows := self._ready_rows(sequence, budget - reserved, may_exceed=is_first):
                     self._add_chunk(batch, sequence, rows)
                     budget -= rows
 
-    def _ready_rows(self, sequence: Sequence, most: int) -> int:
+    def _ready_rows(self, sequence: Sequence, most: int, may_exceed: bool) -> int:
         end = min(self._images.ready_until(sequence), self._kv_cache.next_stop(sequence))
         rows = max(0, min(most, end - sequence.kv.computed))
+        rows = self._images.chunk_rows(sequence, rows, may_exceed)
         if rows == sequence.rows_left and sequence.submit.sampling.grammar:
             # The last row needs its followers' masks too, but a client never waits for a spare.
             followers = self._admission.followers_of(sequence)

@@ -56,6 +56,7 @@ class Scheduler:
         self.ended: list[Sequence] = []  # until the caller removes them
         self.rows = 0  # of all windows so far
         self._rules = TokenRules(eos_tokens, suppressed_tokens)
+        self._images = images
         self._drafter = drafter
         self._group_chooser = group_chooser
         self._next_window = 0
@@ -170,7 +171,7 @@ class Scheduler:
         submit = None
         for s in self._added:
             new = NewSequence(s.id, s.tokens[s.prompt_length :], s.prompt_length, None)
-            new.choice = s.attempt.choice
+            new.choice, new.grids = s.attempt.choice, self._images.grids(s)
             if uses := s.submit.adapters:
                 new.adapters = [(self.config.adapters.index(u.digest), u.scale) for u in uses]
             if s.submit is not submit:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import msgspec
@@ -24,9 +23,8 @@ from bellpull.gateway.prompt.grammars.compile import (
 )
 from bellpull.gateway.prompt.model import ParsedCard, ServedModel
 from bellpull.gateway.prompt.rendering import render
-from bellpull.gateway.prompt.tokens import encode
+from bellpull.gateway.prompt.tokens import encode, too_long
 from bellpull.gateway.settings import GatewaySettings
-from bellpull_schemas.cards import Vision
 from bellpull_schemas.messages import Tile
 
 if TYPE_CHECKING:
@@ -84,23 +82,32 @@ def _with_images(model: ServedModel, text: str, images: "list[TiledImage]") -> s
     if len(rest) != len(images):
         message = "this model's chat template leaves an image out; put images in user messages"
         raise bad_request(message, "messages")
-    laid_out = (i.text(marker * vision.tile_tokens) + t for i, t in zip(images, rest, strict=True))
-    return first + "".join(laid_out)
+    return first + "".join(i.text(vision) + after for i, after in zip(images, rest, strict=True))
 
 
 def _tiles(
-    vision: Vision | None, tokens: list[int], images: "list[TiledImage]"
+    card: ParsedCard, tokens: list[int], images: "list[TiledImage]"
 ) -> tuple[list[Tile], dict[bytes, bytes]]:
-    if vision is None:
+    if not images or card.vision is None:
         return [], {}
-    starts = [at for at, token in enumerate(tokens) if token == vision.token][:: vision.tile_tokens]
-    pixels = [(sha256(tile).digest(), tile) for image in images for tile in image.tiles]
-    tiles = [Tile(start, digest) for start, (digest, _) in zip(starts, pixels, strict=False)]
-    return tiles, dict(pixels)
+    placeholder = card.tokenizer.added.get(card.vision.placeholder)
+    places = [at for at, token in enumerate(tokens) if token == placeholder]
+    if len(places) != sum(image.layout.tokens for image in images):
+        message = f"{card.vision.placeholder} is kept for images; leave it out of the prompt"
+        raise bad_request(message, "messages")
+    tiles, taken = [], 0
+    for (width, height), digest in ((i.layout.tile, own) for i in images for own, _ in i.tiles):
+        tiles.append(Tile(places[taken], digest, height, width))
+        taken += height * width
+    return tiles, dict(tile for image in images for tile in image.tiles)
 
 
 async def _images(
-    model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
+    model: ServedModel,
+    chat: Conversation,
+    settings: GatewaySettings,
+    budget: Budget,
+    must_fit: bool = True,
 ) -> "list[TiledImage]":
     vision = model.card.vision
     if not (sources := chat.images(with_results=vision is not None)):
@@ -110,7 +117,11 @@ async def _images(
         raise bad_request(message, "messages", "invalid_image", message)
     from bellpull.gateway.prompt.images.loading import load  # Pillow is slow to import
 
-    return await load(sources, vision, settings, budget)
+    def check_tokens(tokens: int) -> None:
+        if must_fit and tokens > model.longest:
+            raise too_long(model, tokens, is_whole=False)
+
+    return await load(sources, vision, settings, budget, check_tokens)
 
 
 async def with_template(work: Callable[[], T]) -> T:
@@ -130,7 +141,7 @@ async def build_prompt(
     def work() -> tuple[list[int], list[Tile], dict[bytes, bytes], ReplyStart]:
         text, begins = render(model.card, chat)
         tokens = encode(model, [_with_images(model, text, images)], chat.keep_last)
-        return tokens, *_tiles(model.card.vision, tokens, images), begins
+        return tokens, *_tiles(model.card, tokens, images), begins
 
     tokens, tiles, pixels, begins = await with_template(work)
     must_call = chat.choice.mode == "required"
@@ -150,7 +161,7 @@ async def count_tokens(
     model: ServedModel, chat: Conversation, settings: GatewaySettings, budget: Budget
 ) -> int:
     """Counts even a prompt that is too long for the model."""
-    card, images = model.card, await _images(model, chat, settings, budget)
+    card, images = model.card, await _images(model, chat, settings, budget, must_fit=False)
 
     def work() -> int:
         text, _ = render(card, chat)

@@ -33,7 +33,7 @@ class ParsedCard:
             self.tool_caps = TemplateCaps(self.tool_template)
         self.markup = detect_markup(self.tool_template, self.tokenizer)
         self.schema_caps = SchemaCaps(partial(tool_as_shown, self.tool_template))
-        self.image_marker = self.tokenizer.decode([card.vision.token] if card.vision else [])
+        self.image_marker = card.vision.marker if card.vision else ""
 
 
 @dataclass

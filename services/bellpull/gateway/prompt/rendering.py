@@ -13,6 +13,7 @@ from bellpull.gateway.prompt.declarations import declared, in_description
 from bellpull.gateway.prompt.history import fit_to_template, strictly_alternating
 from bellpull.gateway.prompt.images.sources import ImageSource
 from bellpull.gateway.prompt.model import ParsedCard
+from bellpull.gateway.prompt.probes import TemplateCaps
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -38,6 +39,15 @@ def _as_parts(text: str, image: str) -> list[dict[str, str]]:
     return parts[1:] or [{"type": "text", "text": ""}]
 
 
+def _with_parts(turns: list[Message], caps: TemplateCaps, image: str) -> list[Message]:
+    return [
+        {**turn, "content": _as_parts(turn["content"], image)}
+        if caps.needs_parts or (image and image in turn["content"])
+        else turn
+        for turn in turns
+    ]
+
+
 def _attempts(
     messages: list[Message], tools: tuple[Tool, ...], card: ParsedCard
 ) -> Iterator[tuple[list[Message], list[dict[str, Any]] | None]]:
@@ -61,14 +71,13 @@ def _rendered(
     for turns, listed in _attempts(
         fit_to_template(messages, tools, card.markup, caps), tools, card
     ):
-        turns = [
-            {**turn, "content": _as_parts(turn["content"], image)}
-            if caps.needs_parts or (image and image in turn["content"])
-            else turn
-            for turn in turns
-        ]
+        given = variables | ({} if listed is None else {"tools": listed})
         try:
-            return template.render(turns, variables | ({} if listed is None else {"tools": listed}))
+            text = template.render(_with_parts(turns, caps, image), given)
+            if image and text.count(image) < sum(turn["content"].count(image) for turn in turns):
+                # It shows only the text of some roles, such as a tool's, so markers go in as text.
+                return template.render(_with_parts(turns, caps, ""), given)
+            return text
         except ApiError as error:
             errors.append(error)
     raise errors[0]

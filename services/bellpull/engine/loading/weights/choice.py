@@ -8,6 +8,7 @@ from bellpull.errors import SetupError
 
 LOAD_TIME_TYPES = ("q8_0", "q4_0")
 PREFERRED_TYPES = ("Q4_K_M", "Q8_0")
+MMPROJ_TYPES = ("F16", "BF16", "Q8_0", "F32")  # the first that there is is taken
 SPLIT_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 # macOS leaves ._NAME and __MACOSX. Git and the hub's client keep their own in hidden folders.
@@ -48,6 +49,26 @@ def gguf_models(files: Iterable[str]) -> list[str]:
     # NAME-MTP-Q8_0 is a draft head beside NAME-Q8_0, but by itself a model that includes one.
     plain = [file for file in models if not re.search(rf"(?i)(^|[-._/]){_DRAFT}[-._/]", file)]
     return plain or models
+
+
+def _without_type(file: str) -> str:
+    """What is left of a name without the words that differ between a model's files."""
+    name = re.sub(r"(?i)mmproj|\bmodel\b", "", model_name(file))
+    name = re.split(r"(?i)(?:^|[-._])(?:ud-|i1-)?(?:[it]?q\d|(?:mx|nv)fp4|b?fp?(?:16|32))", name)[0]
+    return name.strip("-._").lower()
+
+
+def choose_mmproj(files: Iterable[str], model: str) -> str | None:
+    """The image encoder that goes with a GGUF file, if the names leave no doubt."""
+    files, own = _without_litter(files), _without_type(model)
+    found = [file for file in files if "mmproj" in file.lower() and file.lower().endswith(".gguf")]
+    named = [file for file in found if own and _without_type(file) == own]
+    if not named and any(_without_type(other) != own for other in gguf_models(files)):
+        return None
+    found = named or found
+    found = [f for f in found if PurePath(f).parent == PurePath(model).parent] or found
+    preferred = (file for kind in MMPROJ_TYPES for file in _of_type(found, kind))
+    return next(preferred, found[0] if found else None)
 
 
 def one_copy(files: list[str]) -> list[str]:

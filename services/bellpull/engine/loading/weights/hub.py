@@ -11,10 +11,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from bellpull.engine.loading.weights.checkpoint import WeightsFile
 from bellpull.engine.loading.weights.choice import (
+    choose_mmproj,
     choose_weights,
     gguf_models,
     model_name,
@@ -68,6 +69,13 @@ class Download:
             return _model_path(_fetch(self.repo, self.files), self.files)
         except Exception as error:  # the hub's client raises its HTTP library's errors as well
             return _cached_instead(self.repo, self.older, error)
+
+
+class OnHub(NamedTuple):
+    """Each is in the cache, or must be downloaded."""
+
+    model: Path | Download
+    mmproj: Path | Download | None = None
 
 
 def _model_path(folder: Path, weights: list[str]) -> Path:
@@ -134,12 +142,14 @@ def _cached_revisions() -> Iterator[tuple[str, Path, list[str]]]:
             )
 
 
-def _from_cache(repo: str, quant: str | None) -> Path | None:
+def _from_cache(repo: str, quant: str | None) -> tuple[Path | None, Path | None]:
+    """The model, and its mmproj file."""
     for cached, folder, held in _cached_revisions():
         with contextlib.suppress(SetupError):
             if cached == repo and (path := _whole_model(repo, folder, held, quant)):
-                return path
-    return None
+                mmproj = path != folder and choose_mmproj(held, str(path.relative_to(folder)))
+                return path, folder / mmproj if mmproj else None
+    return None, None
 
 
 def cached_models() -> Iterator[tuple[str, Path]]:
@@ -155,9 +165,13 @@ def cached_models() -> Iterator[tuple[str, Path]]:
                 yield repo, folder / file
 
 
+def _files_of(info: "ModelInfo") -> list[str]:
+    return [file.rfilename for file in info.siblings or []]
+
+
 def _needed(repo: str, quant: str | None, info: "ModelInfo") -> tuple[Path, list[str], list[str]]:
     """The weights and the other files. Those are downloaded here, into the folder."""
-    files = [file.rfilename for file in info.siblings or []]
+    files = _files_of(info)
     weights = choose_weights(repo, files, quant)
     if not weights[0].endswith(".safetensors"):
         return Path(repo), weights, []
@@ -173,10 +187,11 @@ def download_into(models: Path, repo: str, quant: str | None) -> Path:
     from huggingface_hub import model_info
 
     try:
-        _, weights, texts = _needed(repo, quant, model_info(repo, timeout=TIMEOUT_S))
+        _, weights, texts = _needed(repo, quant, info := model_info(repo, timeout=TIMEOUT_S))
+        mmproj = [] if texts else filter(None, [choose_mmproj(_files_of(info), weights[0])])
         # A server that watches the folder takes this file as the sign of a model.
         last = "config.json" if texts else weights[0]
-        for files in ([file for file in (*weights, *texts) if file != last], [last]):
+        for files in ([file for file in (*weights, *texts, *mmproj) if file != last], [last]):
             if files:
                 _fetch(repo, files, models / repo)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
@@ -186,11 +201,12 @@ def download_into(models: Path, repo: str, quant: str | None) -> Path:
     return _model_path(models / repo, weights)
 
 
-def _from_hub(repo: str, quant: str | None, cached: Path | None) -> Path | Download:
-    from huggingface_hub import model_info, try_to_load_from_cache
+def _held_or_wanted(
+    repo: str, info: "ModelInfo", needed: tuple[Path, list[str], list[str]], cached: Path | None
+) -> Path | Download:
+    from huggingface_hub import try_to_load_from_cache
 
-    info = _ask_promptly(repo) if cached else model_info(repo, timeout=TIMEOUT_S)
-    folder, weights, texts = _needed(repo, quant, info)
+    folder, weights, texts = needed
     revision = folder.name if texts else info.sha  # the weights must lie beside the other files
     held = [try_to_load_from_cache(repo, name, revision=revision) for name in weights]
     if all(isinstance(path, str) for path in held):
@@ -201,15 +217,21 @@ def _from_hub(repo: str, quant: str | None, cached: Path | None) -> Path | Downl
     return Download(repo, _model_path(folder, weights), remote, [*weights, *texts], cached)
 
 
-def find_on_hub(repo: str, quant: str | None) -> Path | Download:
-    """A folder or a GGUF file in the cache, or what must be downloaded to have it."""
+def find_on_hub(repo: str, quant: str | None, with_mmproj: bool = False) -> OnHub:
     import huggingface_hub
 
     huggingface_hub.logging.disable_propagation()  # it prints its own lines; ours would repeat them
-    cached = _from_cache(repo, quant)
+    cached, cached_mmproj = _from_cache(repo, quant)
     try:
-        return _from_hub(repo, quant, cached)
+        info = (
+            _ask_promptly(repo) if cached else huggingface_hub.model_info(repo, timeout=TIMEOUT_S)
+        )
+        needed = folder, weights, texts = _needed(repo, quant, info)
+        model = _held_or_wanted(repo, info, needed, cached)
+        if with_mmproj and not texts and (name := choose_mmproj(_files_of(info), weights[0])):
+            return OnHub(model, _held_or_wanted(repo, info, (folder, [name], []), cached_mmproj))
+        return OnHub(model)
     except SetupError:
         raise
     except Exception as error:  # the hub's client raises its HTTP library's errors as well
-        return _cached_instead(repo, cached, error)
+        return OnHub(_cached_instead(repo, cached, error), cached_mmproj if with_mmproj else None)

@@ -1,10 +1,12 @@
 """Turns what was given as -m into a model's files."""
 
+import contextlib
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 from bellpull.engine.loading.weights.choice import (
+    choose_mmproj,
     gguf_models,
     model_name,
     one_copy,
@@ -27,9 +29,16 @@ class Found(NamedTuple):
 
     located: Located
     download: Download | None = None
+    mmproj: Path | Download | None = None  # that came with a GGUF file
+
+    @property
+    def is_on_hub(self) -> bool:
+        return self.download is not None or isinstance(self.mmproj, Download)
 
     def with_weights(self) -> "Found":
-        return Found(self.located._replace(path=self.download.run())) if self.download else self
+        located = self.located._replace(path=self.download.run()) if self.download else self.located
+        mmproj = self.mmproj.run() if isinstance(self.mmproj, Download) else self.mmproj
+        return Found(located, None, mmproj)
 
 
 def _in_folder(folder: Path) -> Located:
@@ -75,16 +84,25 @@ def name_of(model: str) -> str:
     return located.name if (located := on_this_machine(model)) else hub_id(model)[0]
 
 
-def find(model: str) -> Found:
+def _mmproj_beside(model: Path) -> Path | None:
+    with contextlib.suppress(OSError):  # a folder may let its files be read, but not listed
+        files = [file.name for file in model.parent.iterdir()]
+        if model.is_file() and (name := choose_mmproj(files, model.name)):
+            return model.with_name(name)
+    return None
+
+
+def find(model: str, with_mmproj: bool = False) -> Found:
     """Downloads no weights."""
     if located := on_this_machine(model):
-        return Found(located)
+        return Found(located, None, _mmproj_beside(located.path) if with_mmproj else None)
     repo, quant = hub_id(model)
-    answer = find_on_hub(repo, quant)
+    answer, mmproj = find_on_hub(repo, quant, with_mmproj)
     path, download = (answer.path, answer) if isinstance(answer, Download) else (answer, None)
-    return Found(Located(path, repo, quant.lower() if quant and path.is_dir() else None), download)
+    located = Located(path, repo, quant.lower() if quant and path.is_dir() else None)
+    return Found(located, download, mmproj)
 
 
 def locate(model: str) -> Located:
     """Downloads what is missing, without asking whether the model can be served."""
-    return find(model).with_weights().located
+    return find(model, with_mmproj=True).with_weights().located
