@@ -1,5 +1,7 @@
 """Quantised folders as the commands take them."""
 
+import json
+
 import pytest
 from safetensors.torch import load_file, save_file
 
@@ -57,4 +59,12 @@ def test_the_digest_covers_the_scales(tiny, tmp_path):
     tensors["model.layers.2.mlp.up_proj.scales"][0, 0] *= 2
     save_file(tensors, folder / "changed")
     (folder / "changed").replace(folder / "model.safetensors")
+    assert digest(folder) != before
+
+
+def test_the_digest_covers_how_the_zeros_are_read(tiny, tmp_path):
+    folder, _ = quantise_folder(tiny, tmp_path, gptq(4, 128, sym=False))
+    before, config = digest(folder), json.loads((folder / "config.json").read_text())
+    config["quantization_config"]["checkpoint_format"] = "gptq_v2"
+    (folder / "config.json").write_text(json.dumps(config))
     assert digest(folder) != before
