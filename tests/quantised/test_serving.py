@@ -15,6 +15,7 @@ from tests.support.hub import REPO, Hub
 from tests.support.quantised import awq, fp8, gptq, quantise_folder
 
 
+@pytest.mark.full
 def test_a_hubs_folder_is_inspected_from_its_header_and_then_served(processes, tiny, tmp_path):
     folder, _ = quantise_folder(tiny, tmp_path, awq(128))
     with Hub(tmp_path / "home") as hub:
