@@ -9,6 +9,7 @@ import pytest
 from testing.api import Api, C, H, text_of, together, user
 from testing.jaeger import Jaeger, tags
 from testing.processes import BELLPULL, Processes, is_healthy, wait_for
+from tests.support.draft_layers import add_draft_layer
 from tests.support.families import TOKENS, write_family
 
 STORY = {"prompt": "Once", "seed": 1, "temperature": 1, "max_tokens": 120, "ignore_eos": True}
@@ -41,11 +42,15 @@ def reply(api, **body):
     [
         ("gemma4", "cpu,remote", ()),
         ("qwen3_5_moe", "remote,cpu,remote", ("--moe-cache-mib", 1)),
+        ("qwen4", "cpu,remote", ()),
+        ("glm4", "remote,cpu", ("--layer-split", 1, "--moe-cache-mib", 1)),
         ("gpt_oss", "remote,remote,cpu", ("--cache-type", "q8_0")),
     ],
 )
 def test_hits_preemptions_and_forks_give_the_same_bits(processes, tmp_path, name, devices, flags):
     model = write_family(tmp_path / "model", name)
+    if name == "qwen4":
+        add_draft_layer(model, name)
     server, _ = start_split(processes, model, devices, "--kv-tokens", 384, "--batch", 5, *flags)
     alone = Api(processes.bellpull("serve", "-m", model, *flags).ready())
     split = Api(server.ready())
@@ -59,7 +64,10 @@ def test_hits_preemptions_and_forks_give_the_same_bits(processes, tmp_path, name
     if "--moe-cache-mib" in flags:
         (experts,) = split.get("/experts")["experts"]
         rows = split.metric("bellpull_window_rows_sum")
-        assert experts["hits"] + experts["misses"] == rows * 4 * 2  # layers, and experts used
+        # Each has so many layers with experts, times so many used.
+        assert experts["hits"] + experts["misses"] == rows * {"glm4": 3 * 3}.get(name, 4 * 2)
+    if name == "qwen4":
+        assert "-mtp" in again[1]["system_fingerprint"]
 
 
 @pytest.fixture(scope="module")
