@@ -31,17 +31,21 @@ def test_the_comparison_would_notice_images_that_attention_takes_for_text(name):
     assert error > 2 * TOLERANCE
 
 
-def with_transposed_experts(source, folder):
-    """As Qwen3-VL's MoE is published."""
+def as_published(source, folder):
+    """transformers now saves Qwen3-VL's experts transposed, and SigLIP under another name."""
     weights = load_file(shutil.copytree(source, folder, dirs_exist_ok=True) / "model.safetensors")
-    turned = {n: w.transpose(1, 2).contiguous() for n, w in weights.items() if ".experts." in n}
-    save_file(weights | turned, folder / "model.safetensors")
+    model_type = json.loads((folder / "config.json").read_text())["model_type"]
+    if model_type == "qwen3_vl_moe":
+        weights |= {n: w.mT.contiguous() for n, w in weights.items() if ".experts." in n}
+    if model_type == "gemma3":
+        weights = {n.replace("_tower.", "_tower.vision_model."): w for n, w in weights.items()}
+    save_file(weights, folder / "model.safetensors")
     return folder
 
 
-def test_experts_may_be_transposed(tmp_path):
-    folder = tower_folder("qwen3_vl_moe")
-    assert_agrees(Loaded(with_transposed_experts(folder, tmp_path)), folder, "qwen3_vl_moe")
+@pytest.mark.parametrize("name", ["qwen3_vl_moe", "gemma3"])
+def test_a_folder_as_it_is_published_agrees(tmp_path, name):
+    assert_agrees(Loaded(as_published(tower_folder(name), tmp_path)), tower_folder(name), name)
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "gemma3", "gemma4"])
@@ -62,16 +66,14 @@ def test_converted_files_agree(peers, tmp_path, name):
     # GGUF does not say which way an image's rows look, and E2B is known by its width.
     text = {"use_bidirectional_attention": "vision"} if name == "gemma4" else {}
     source = write_tower(tmp_path / "source", name, text)
-    folder = shutil.copytree(source, tmp_path / "model")
-    if name == "qwen3_vl_moe":
-        with_transposed_experts(source, folder)
+    folder = as_published(source, tmp_path / "model")
     if name == "gemma3":  # the converter takes the count of tokens from here
         path = folder / "preprocessor_config.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | {"image_seq_length": 49}))
     mmproj = str(mmproj_of(peers, folder))
     # Nor does it store an image's least and most tokens.
     limits = {"image_min_tokens": 9, "image_max_tokens": 80 if "qwen" in name else 70}
-    flags = ["--no-mtp"] * (name in ("qwen3_5", "qwen3_5_moe", "qwen4"))
+    flags = ["--no-mtp"] * name.startswith("qwen3_5")
     loaded = Loaded(converted(peers, folder, *flags), source, mmproj=mmproj, **limits)
     assert_agrees(loaded, source, name)
 

@@ -127,7 +127,8 @@ TOWERS = {
     "gemma4_unified": (
         Gemma4Unified,
         {"model_type": "gemma4_unified", "audio_config": {"audio_embed_dim": 32}},
-        {"sliding_window": WINDOW, "layer_types": [SLIDING, FULL] * 2, "global_head_dim": 64},
+        {"sliding_window": WINDOW, "layer_types": [SLIDING, FULL] * 2, "global_head_dim": 64}
+        | {"moe_intermediate_size": None},
         {"mm_embed_dim": 96, "output_proj_dims": 96, "mm_posemb_size": 80, "patch_size": 4},
     ),
 }
