@@ -17,6 +17,11 @@ using AllBlocks =
               blocks::IQ2_XXS, blocks::IQ1_M, blocks::IQ1_S, blocks::MXFP4, blocks::NVFP4,
               blocks::TQ2_0, blocks::TQ1_0>;
 
+// Those for which Format::is_compact holds.
+using CompactBlocks = BlockList<blocks::Q3_K, blocks::Q2_K, blocks::IQ3_S, blocks::IQ3_XXS,
+                                blocks::IQ2_S, blocks::IQ2_XS, blocks::IQ2_XXS, blocks::IQ1_M,
+                                blocks::IQ1_S, blocks::TQ2_0, blocks::TQ1_0>;
+
 template <class Use, class First, class... Rest>
 BELLPULL_SHARED auto with_block_of(BlockList<First, Rest...> /*list*/, TensorType type,
                                    const Use& use) {

@@ -33,6 +33,12 @@ def test_matmuls_and_embeddings_of_every_type(gpu, tmp_path, kind):
     assert relative_error(embed(normal(6, 1), tokens=tokens), 3 * weights[tokens]) < ROUNDING
 
 
+@pytest.mark.parametrize("kind", ALL_TYPES)
+def test_a_type_takes_little_more_memory_than_its_file(gpu, tmp_path, kind):
+    tensor, _ = write_matrix(tmp_path / "w", kind, 32, 512)
+    assert gpu.held_bytes(tensor, kind) <= 1.15 * tensor.size
+
+
 @pytest.mark.parametrize("columns", [32, 96, 288, 1056])
 def test_a_row_has_the_same_bits_among_any_number_of_others(gpu, tmp_path, columns):
     gate, gates = linear(tmp_path / "gate", "Q8_0", 300, columns)

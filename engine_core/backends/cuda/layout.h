@@ -11,14 +11,23 @@
 //    8 bits: plane q / 2 has quarter q as bytes
 //    4 bits: word q of the plane has quarter q; its byte i has columns i and, above it, 4 + i
 //            (with levels, nibble i has column i)
-//    6 bits: the same, and then a plane of 8 bytes per lane, in which byte i of word q / 2 has the
+//    5 bits: the same, and then a word per lane, whose byte i has the high bits of those two
+//            columns at bit 2q
+//    6 bits: the same as 4, and then a plane of 8 bytes per lane, in which byte i of word q / 2 has
+//    the
 //            high bits of those two columns in nibble q % 2
 //
 // Scales follow the codes, as [g][part][quarter]. Each is a half, and with minimums a pair of them.
+//
+// A compact type, which has under 4 bits a weight, keeps the encoding of its file. Every 8 tiles
+// have planes of one word for each row: the factors of the scales and of any minimums, as floats
+// that are divided by the row's factor, and then the words of the block's body.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+
+#include "model/tensor.h"
 
 namespace bellpull::cuda {
 
@@ -28,32 +37,46 @@ inline constexpr int kQuarters = 4;
 inline constexpr int kPlaneBytes = kLanes * 16;
 inline constexpr int kFactorBytes = kTile * sizeof(float);
 
-enum class Layout : uint8_t { Halves, Code8, Code6, Code6Min, Code4, Code4Min, Level4 };
+enum class Layout : uint8_t {
+  Halves,
+  Code8,
+  Code6,
+  Code5,
+  Code5Min,
+  Code4,
+  Code4Min,
+  Level4,
+  Compact
+};
 
+// A compact tile is read into halves.
 constexpr int bits_of(Layout layout) {
-  if (layout == Layout::Halves) return 16;
+  if (layout == Layout::Halves || layout == Layout::Compact) return 16;
   if (layout == Layout::Code8) return 8;
-  return layout == Layout::Code6 || layout == Layout::Code6Min ? 6 : 4;
+  if (layout == Layout::Code6) return 6;
+  return layout == Layout::Code5 || layout == Layout::Code5Min ? 5 : 4;
 }
 
 constexpr int code_bytes(Layout layout) { return bits_of(layout) * kTile * kTile / 8; }
 
 constexpr int scale_bytes(Layout layout) {
-  if (layout == Layout::Halves) return 0;
-  return layout == Layout::Code6Min || layout == Layout::Code4Min ? 4 : 2;
+  if (bits_of(layout) == 16) return 0;
+  return layout == Layout::Code5Min || layout == Layout::Code4Min ? 4 : 2;
 }
 
 // weight = ((code - zero) * scale + offset) * factor
 struct MatrixView {
   const uint8_t* data;
-  const float* bias;   // or null
-  uint32_t levels[4];  // with Level4, a byte for each code, which stands in for it
+  const float* bias;     // or null
+  const uint32_t* grid;  // of a type that has one
+  uint32_t levels[4];    // of a type with levels: a byte for each code, which stands in for it
   int rows;
   int tiles;
-  int tile_bytes;
+  int tile_bytes;  // with Compact, an eighth of what 8 tiles take
   Layout layout;
   uint8_t parts;  // 2 where each half of a tile's row has its own scale
-  uint16_t zero;
+  uint8_t zero;
+  TensorType type;
 };
 
 constexpr size_t strip_bytes(const MatrixView& matrix) {

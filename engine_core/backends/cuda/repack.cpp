@@ -22,12 +22,15 @@ constexpr int kLevelZero = 128;
 // it is 2^31 times smaller.
 constexpr int kPeakExponent = 15;
 
-Layout layout_of(const formats::QuantScheme& scheme) {
+Layout layout_of(const formats::Format& format) {
+  const formats::QuantScheme& scheme = format.scheme;
   if (scheme.bits == 0) return Layout::Halves;
+  if (format.is_compact()) return Layout::Compact;
   if (scheme.bits == 8) return Layout::Code8;
+  if (scheme.bits == 6) return Layout::Code6;
   if (scheme.levels) return Layout::Level4;
   if (scheme.bits == 4) return scheme.minimum ? Layout::Code4Min : Layout::Code4;
-  return scheme.minimum ? Layout::Code6Min : Layout::Code6;
+  return scheme.minimum ? Layout::Code5Min : Layout::Code5;
 }
 
 template <class T>
@@ -103,17 +106,34 @@ class Packer {
     const auto right = read<uint32_t>(codes + 4);
     write(own + (quarter_ * 4), (left & 0x0F0F0F0FU) | ((right & 0x0F0F0F0FU) << 4U));
     if (bits_of(view_.layout) == 4) return;
+    if (bits_of(view_.layout) == 5) {
+      uint8_t* word = to + kPlaneBytes + (lane * 4);
+      const uint32_t high = ((left & 0x10101010U) >> 4U) | ((right & 0x10101010U) >> 3U);
+      write(word, read<uint32_t>(word) | (high << (2 * quarter_)));
+      return;
+    }
     uint8_t* word = to + kPlaneBytes + (lane * 8) + (quarter_ / 2 * 4);
     const uint32_t high = ((left & 0x30303030U) >> 4U) | ((right & 0x30303030U) >> 2U);
     write(word, read<uint32_t>(word) | (high << (quarter_ % 2 * 4)));
+  }
+
+  void pack_blocks(const uint8_t* block, float inverse) const {
+    for (int index = 0; index < view_.tiles; index += formats::kGroupRuns) {
+      uint8_t* to = tile(index) + (((8 * quarter_) + group_) * sizeof(uint32_t));
+      for (int kind = 0; kind < (format_.scheme.minimum ? 2 : 1); ++kind, to += kFactorBytes)
+        write(to, formats::to_float(runs_[index].factors[kind]) * format_.unit * inverse);
+      for (int word = 0; word < format_.body_words(); ++word, to += kFactorBytes)
+        write(to, read<uint32_t>(block + format_.body + (4 * word)));
+      block += format_.block_bytes;
+    }
   }
 
   float pack_runs(const uint8_t* from) {
     runs_.resize(view_.tiles);
     formats::read_runs(source_, from, runs_.data());
     // Scales and offsets in turn. Under a common bound for both, a weight cannot overflow.
-    const auto largest_code = static_cast<float>(
-        view_.layout == Layout::Level4 ? kLevelZero : 1 << bits_of(view_.layout));
+    const auto largest_code =
+        static_cast<float>(format_.scheme.levels ? kLevelZero : 1 << format_.scheme.bits);
     const int parts = format_.scheme.parts;
     values_.clear();
     for (const formats::Run& run : runs_) {
@@ -124,6 +144,10 @@ class Packer {
     }
     const float factor = factor_for_values(2);
     const float inverse = 1 / factor;
+    if (view_.layout == Layout::Compact) {
+      pack_blocks(from, inverse);
+      return factor;
+    }
     const int bytes = scale_bytes(view_.layout);
     const float* next = values_.data();
     for (int index = 0; index < view_.tiles; ++index) {
@@ -153,9 +177,13 @@ class Packer {
 }  // namespace
 
 int tile_bytes_of(TensorType held_as) {
-  const formats::QuantScheme& scheme = formats::format_of(held_as).scheme;
-  const Layout layout = layout_of(scheme);
-  return code_bytes(layout) + (kTile * scheme.parts * scale_bytes(layout));
+  const formats::Format& format = formats::format_of(held_as);
+  const Layout layout = layout_of(format);
+  if (layout == Layout::Compact) {
+    const int planes = (format.scheme.minimum ? 2 : 1) + format.body_words();
+    return planes * kFactorBytes / formats::kGroupRuns;
+  }
+  return code_bytes(layout) + (kTile * format.scheme.parts * scale_bytes(layout));
 }
 
 MatrixView view_of(const TensorSource& source) {
@@ -165,7 +193,8 @@ MatrixView view_of(const TensorSource& source) {
   view.rows = source.rows;
   view.tiles = source.columns / kTile;
   view.tile_bytes = tile_bytes_of(source.held_as);
-  view.layout = layout_of(scheme);
+  view.type = source.held_as;
+  view.layout = layout_of(formats::format_of(source.held_as));
   view.parts = scheme.parts;
   view.zero = scheme.levels ? kLevelZero : scheme.zero;
   for (size_t code = 0; scheme.levels && code < formats::kLevels; ++code) {

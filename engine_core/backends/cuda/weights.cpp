@@ -66,6 +66,11 @@ std::unique_ptr<DeviceMatrix> WeightLoader::load(const Linear& linear) {
     send(memory + (first * strip_bytes(view)), (end - first) * strip_bytes(view),
          [&](uint8_t* staging) { repack(source, reader, first, end, staging); });
   });
+  if (source.codebook && !source.codebook->grid.empty()) {
+    const uint8_t*& grid = grids_[source.codebook];
+    if (grid == nullptr) grid = keep(source.codebook->grid);
+    view.grid = reinterpret_cast<const uint32_t*>(grid);
+  }
   if (linear.bias) view.bias = keep(*linear.bias);
   if (!linear.adapters.empty()) load_adapters(*matrix, linear);
   return matrix;

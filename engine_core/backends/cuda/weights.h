@@ -3,8 +3,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <span>
-#include <utility>
 #include <vector>
 
 #include "backends/cuda/kernels.h"
@@ -50,6 +48,7 @@ class WeightLoader {
   int device_;
   ThreadPool thread_pool_;
   Slabs<allocate> device_memory_;
+  std::map<std::shared_ptr<const Codebook>, const uint8_t*> grids_;  // in the device's memory
   std::mutex mutex_;
   std::vector<Channel> idle_;
 };

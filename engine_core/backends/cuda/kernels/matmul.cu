@@ -34,20 +34,23 @@ template <Layout L>
 __device__ __forceinline__ void accumulate(const TileReader<L>& reader, const MatrixView& matrix,
                                            int strip, int slice, int slices, const Inputs& in,
                                            Sums& sums) {
-  constexpr int kAhead = L == Layout::Halves ? 2 : kCodedAhead;
+  // A compact tile is decoded as it is loaded, and most of its words are in the cache by then.
+  constexpr int kPlainAhead = L == Layout::Halves ? 2 : kCodedAhead;
+  constexpr int kAhead = L == Layout::Compact ? 1 : kPlainAhead;
   Tile<L> ahead[kAhead];
-  const uint8_t* next = tile_at(matrix, strip, slice);
+  TilePlace next = tile_at(matrix, strip, slice);
   const int step = slices * matrix.tile_bytes;
+  auto advance = [&] { next = {next.bytes + step, next.index + slices}; };
   const uint4* columns = in.start + (slice * 4);
   int left = ceil_div(matrix.tiles - slice, slices);
 #pragma unroll
-  for (int i = 0; i < kAhead; ++i, next += step) {
+  for (int i = 0; i < kAhead; ++i, advance()) {
     if (i < left) reader.load(next, ahead[i]);
   }
 #pragma unroll 1
   while (left > 0) {
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i, --left, next += step, columns += slices * 4) {
+    for (int i = 0; i < kAhead; ++i, --left, advance(), columns += slices * 4) {
       if (left <= 0) break;
       uint4 b[kOctets];
 #pragma unroll
