@@ -1,12 +1,14 @@
-"""A digest of every byte of a model's tensors, remembered so that only the first start reads them.
+"""A digest of a model's tensors, remembered so that only the first start reads them.
 
+It covers every byte, unless the model is so large that its first start would take minutes. Then it
+covers a sample of each tensor, which still tells apart any two that were trained or rounded apart.
 Metadata is left out, so a file whose chat template was edited still has the same weights.
 """
 
 import logging
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +17,10 @@ from xxhash import xxh3_128
 from bellpull.engine.loading.weights.checkpoint import Tensor
 
 READ_BYTES = 1 << 20
-FOLDER = "bellpull/digests-v1"
+MOST_WHOLE_BYTES = 4 << 30  # of all tensors together; a larger model is sampled
+SAMPLES = 1 << 14  # evenly spread, and one more for each tensor
+SAMPLE_BYTES = 4096
+FOLDER = "bellpull/digests-v2"
 
 log = logging.getLogger(__name__)
 
@@ -31,11 +36,27 @@ def _identity(tensor: Tensor) -> str:
     return f"{_described(tensor)} {place}"
 
 
-def _read(tensor: Tensor) -> bytes:
-    digest, end = xxh3_128(_described(tensor).encode()), tensor.offset + tensor.size
-    for offset in range(tensor.offset, end, READ_BYTES):
-        digest.update(os.pread(tensor.file.handle.fd, min(READ_BYTES, end - offset), offset))
+def _pieces(tensor: Tensor, step: int, size: int) -> Iterator[tuple[int, int]]:
+    """The offset and length of `size` bytes in every `step`."""
+    end = tensor.offset + tensor.size
+    return ((offset, min(size, end - offset)) for offset in range(tensor.offset, end, step))
+
+
+def _read(tensor: Tensor, step: int, size: int) -> bytes:
+    digest = xxh3_128(_described(tensor).encode())
+    for offset, length in _pieces(tensor, step, size):
+        digest.update(os.pread(tensor.file.handle.fd, length, offset))
     return digest.digest()
+
+
+def _read_all(tensors: list[Tensor]) -> Iterator[bytes]:
+    step = size = READ_BYTES
+    if (total := sum(tensor.size for tensor in tensors)) > MOST_WHOLE_BYTES:
+        step, size = total // SAMPLES, SAMPLE_BYTES
+        for tensor in tensors:  # so that the disk has many reads to work on at once
+            for offset, length in _pieces(tensor, step, size):
+                os.posix_fadvise(tensor.file.handle.fd, offset, length, os.POSIX_FADV_WILLNEED)
+    return (_read(tensor, step, size) for tensor in tensors)
 
 
 def digest_of(tensors: Collection[Tensor]) -> str:
@@ -45,7 +66,7 @@ def digest_of(tensors: Collection[Tensor]) -> str:
         if re.fullmatch("[0-9a-f]{32}", known := note.read_text()):
             return known
     in_order = sorted(tensors, key=lambda tensor: (tensor.path, tensor.offset))
-    digest = xxh3_128(b"".join(sorted(map(_read, in_order)))).hexdigest()
+    digest = xxh3_128(b"".join(sorted(_read_all(in_order)))).hexdigest()
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(digest)
