@@ -1,12 +1,16 @@
-"""The expert cache on granite-3.1-1b-a400m: python -m benchmarks.experts PEERS"""
+"""The expert cache on granite-3.1-1b-a400m.
 
+python -m benchmarks.experts PEERS [policy] [speed] [limited] [--rounds N]
+"""
+
+import argparse
 import os
 import re
-import sys
+import time
 from bisect import bisect_right
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,10 +20,12 @@ from bellpull.engine.loading.card import make_card
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.gguf_vocabulary import gguf_vocabulary
 from bellpull.gateway.prompt.model import ParsedCard
-from benchmarks.harness import GRANITE, row, started
+from benchmarks.cgroup import memory_limit
+from benchmarks.harness import GRANITE, Cell, rate, row, spread, started
 from benchmarks.servers import PLAIN, Peer, launch_peer
 from testing.api import Api, H, user
 from testing.core import Core, add_output, add_span, new_window
+from testing.processes import BELLPULL, free_port, is_healthy, wait_for
 
 # The policy's constants were chosen on other questions than these.
 QUESTIONS = [
@@ -28,6 +34,9 @@ QUESTIONS = [
     "Tell a story about a lighthouse keeper who finds a letter.",
 ]
 TOKENS = 128
+CELLS = [Cell(1, 16, 64), Cell(4, 16, 64), Cell(1, 500, 1)]
+# Without --no-repack, llama.cpp would hold a copy of all the experts of some types.
+PEER = Peer("llama", "-fa on --no-repack")
 Trace = NDArray[np.int16]  # [window][layer][expert]
 
 
@@ -96,44 +105,86 @@ def evict(model: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def small_cache(peers: Path, model: Path) -> None:
-    """An evicted file is evicted before the request, and comes back as the request reads it."""
-    row("Server", "File's pages", "Tokens/s", "Anonymous, MiB", "Mapped file, MiB", "Prompt, ms")
-    for name in ("Bellpull", "llama-server"):
-        for is_warm in (False, True):
-            with started() as processes:
-                prepare = model.read_bytes if is_warm else partial(evict, model)
-                prepare()
-                if name == "Bellpull":
-                    server = processes.bellpull(
-                        "serve", "-m", model, "--moe-cache-mib", 200, *PLAIN
-                    )
-                    url = server.ready()
-                else:
-                    peer = Peer("llama", "--no-warmup --no-repack")
-                    server, url = launch_peer(processes, peers, peer, model, 1, 2048)
-                prepare()
-                timings = Api(url).ask(H, messages=user(QUESTIONS[0]), max_tokens=64)["timings"]
-                status = Path(f"/proc/{server.popen.pid}/status").read_text()
-                sizes = (int(kib) >> 10 for kib in re.findall(r"Rss(?:Anon|File):\s+(\d+)", status))
-                speed = f"{timings['predicted_per_second']:.1f}"
-                row(
-                    name,
-                    "warm" if is_warm else "evicted",
-                    speed,
-                    *sizes,
-                    f"{timings['prompt_ms']:.0f}",
-                )
+def start(
+    processes: Any,
+    peers: Path,
+    model: Path,
+    flags: Sequence[object] | None,
+    prefix: Sequence[str] = (),
+) -> tuple[Any, str]:
+    """Bellpull with these flags, or without any the peer."""
+    if flags is None:
+        return launch_peer(processes, peers, PEER, model, 4, 4096, prefix)
+    url = f"http://127.0.0.1:{(port := free_port())}"
+    server = processes.start(
+        *prefix, *BELLPULL, "serve", "-m", model, "--port", port, *PLAIN, *flags
+    )
+    wait_for(lambda: is_healthy(url), "Bellpull")
+    return server, url
+
+
+def anonymous_mib(server: Any) -> int:
+    status = Path(f"/proc/{server.popen.pid}/status").read_text()
+    return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) >> 10
+
+
+def policy(peers: Path, rounds: int) -> None:
+    trace = routing(peers / GRANITE.format("Q8_0"), QUESTIONS)
+    row("Experts held", "Bellpull", "Admitted a token", "LRU", "Decayed frequency", "Optimum")
+    for slots in (125, 215, 384):
+        own, admitted = _core.replay(trace, slots, 8, 0)
+        row(slots, f"{own:.1%}", f"{admitted:.1f}", *(f"{r:.1%}" for r in others(trace, slots)))
+
+
+def speed(peers: Path, rounds: int) -> None:
+    """With the file in the page cache. The servers stay up, and take turns."""
+    for kind in ("Q8_0", "Q4_K_M"):
+        model = peers / GRANITE.format(kind)
+        row(kind, "`--moe-cache-mib 200`", "llama.cpp", "Ratio", "All experts held")
+        with started() as processes:
+            choices = [("--moe-cache-mib", 200), None, ()]
+            servers = [start(processes, peers, model, flags) for flags in choices]
+            for _, url in servers:
+                rate(url, Cell(4, 100, 16))
+            for cell in CELLS:
+                turns = [[rate(url, cell) for _, url in servers] for _ in range(rounds)]
+                cached, peer, held = zip(*turns, strict=True)
+                ratios = [a / b for a, b in zip(cached, peer, strict=True)]
+                row(cell, spread(cached), spread(peer), spread(ratios, 2), spread(held))
+            cached_mib, peer_mib, held_mib = (anonymous_mib(server) for server, _ in servers)
+            row("Anonymous memory, MiB", cached_mib, peer_mib, "", held_mib)
+
+
+def limited(peers: Path, rounds: int) -> None:
+    """With less memory than the file. Each server starts afresh, with the file on the disk."""
+    model = peers / GRANITE.format("Q8_0")
+    row("Memory, MiB", "Server", "Start-up, s", "Tokens/s")
+    for mib in (1100, 750):
+        found: dict[str, list[tuple[float, float]]] = {"Bellpull": [], "llama.cpp": []}
+        for _ in range(rounds):
+            for runs, flags in zip(found.values(), [(), None], strict=True):
+                evict(model)
+                with memory_limit(mib) as prefix, started() as processes:
+                    began = time.monotonic()
+                    api = Api(start(processes, peers, model, flags, prefix)[1])
+                    start_s = time.monotonic() - began
+                    asked = {"messages": user(QUESTIONS[0]), "max_tokens": 64, "temperature": 0}
+                    runs.append((start_s, api.ask(H, **asked)["timings"]["predicted_per_second"]))
+        for name, runs in found.items():
+            row(mib, name, *(spread(each, 1) for each in zip(*runs, strict=True)))
 
 
 def main() -> None:
-    peers = Path(sys.argv[1])
-    model = peers / GRANITE.format("Q8_0")
-    trace = routing(model, QUESTIONS)
-    row("Experts held", "Bellpull", "LRU", "Decayed frequency", "Optimum")
-    for slots in (125, 215, 384):
-        row(slots, *(f"{r:.1%}" for r in (_core.replay(trace, slots, 8, 0), *others(trace, slots))))
-    small_cache(peers, model)
+    parts = {part.__name__: part for part in (policy, speed, limited)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("peers", type=Path)
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="PART")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}; give any of {', '.join(parts)}")
+    for name in options.parts:
+        parts[name](options.peers, options.rounds)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The servers that are compared, and how each is started."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,12 +54,19 @@ def start_bellpull(processes: Any, model: Path, avx2: bool = False, bus: str = "
 
 
 def launch_peer(
-    processes: Any, peers: Path, peer: Peer, model: Path, slots: int, context: int
+    processes: Any,
+    peers: Path,
+    peer: Peer,
+    model: Path,
+    slots: int,
+    context: int,
+    prefix: Sequence[str] = (),
 ) -> tuple[Any, str]:
-    """`context` is that of all slots together."""
+    """`context` is that of all slots together. `prefix` goes before the command."""
     port, threads = free_port(), len(os.sched_getaffinity(0))
     url = f"http://127.0.0.1:{port}"
     server = processes.start(
+        *prefix,
         peers.resolve() / "peers" / peer.build / "bin/llama-server",
         *("-m", model.resolve(), "--port", port),
         *("-t", threads, "-np", slots, "-c", context, "--cache-ram", 0),
