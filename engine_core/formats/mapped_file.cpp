@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -115,6 +116,12 @@ void MappedFile::wait_for(int64_t offset, size_t bytes) const {
     static_cast<void>(first[at]);
     Progress::note();
   }
+}
+
+void MappedFile::let_go(int64_t offset, size_t bytes) const {
+  constexpr int kCold = 20;  // MADV_COLD, which older headers lack and older kernels refuse
+  const int64_t within = offset % sysconf(_SC_PAGESIZE);
+  madvise(data_ + offset - within, bytes + within, kCold);
 }
 
 }  // namespace bellpull::formats

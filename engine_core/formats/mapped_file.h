@@ -27,6 +27,8 @@ class MappedFile {
   void read_ahead(int64_t offset, size_t bytes) const;
   // Waits until they are in memory.
   void wait_for(int64_t offset, size_t bytes) const;
+  // Makes them the first that the kernel drops when it needs memory.
+  void let_go(int64_t offset, size_t bytes) const;
 
   struct Guard;
 

@@ -40,6 +40,8 @@ class ResidentRouter : public Router {
 // expert gives the same bits from either place. Experts are those of the layer routed last.
 class CachedRouter : public Router {
  public:
+  // Whether the slots are in a memory that has no other use, as a GPU's is.
+  [[nodiscard]] virtual bool has_own_memory() const = 0;
   // Puts each expert into its slot. Returns the bytes that each takes.
   virtual std::vector<size_t> fill(std::span<const CacheEntry> entries) = 0;
   // Passes the rows through those of their experts that are named.

@@ -22,9 +22,12 @@ int slots_for(std::span<const MoESpec> layers, int slots) {
 ExpertCache::ExpertCache(ExpertBackend& backend, std::span<const MoESpec> layers, int slots)
     : layers_(layers),
       files_(layers),
-      policy_(static_cast<int>(layers.size()), static_cast<int>(layers[0].experts.size()),
-              layers[0].used, slots_for(layers, slots)),
       router_(backend.make_cached_router(layers, files_, slots_for(layers, slots))),
+      // On the host, a slot that stays empty leaves its memory to the page cache. That serves
+      // decoding better than the first layers' every expert, which is what a prompt would put
+      // there.
+      policy_(static_cast<int>(layers.size()), static_cast<int>(layers[0].experts.size()),
+              layers[0].used, slots_for(layers, slots), router_->has_own_memory()),
       was_read_(layers.size(), std::vector<bool>(layers[0].experts.size())) {}
 
 // Asking whether an expert's pages are in memory takes a tenth as long as computing it. So the
@@ -74,6 +77,7 @@ void ExpertCache::run(int layer, ExpertPolicy::Plan plan, std::vector<Outcome>& 
       if (miss.slot != kNoSlot) admitted.push_back(miss);
     }
     const std::vector<size_t> bytes = router_->fill(admitted);
+    if (wary_windows_ > 0) files_.let_go(specs_of(layer, admitted));
     for (size_t at = 0; at < admitted.size(); ++at)
       outcomes[admitted[at].expert].admitted_bytes = static_cast<int64_t>(bytes[at]);
     router_->run_experts(std::exchange(ready, {}));

@@ -39,8 +39,8 @@ class ExpertCache {
 
   std::span<const MoESpec> layers_;
   ExpertFiles files_;
-  ExpertPolicy policy_;
   std::unique_ptr<CachedRouter> router_;
+  ExpertPolicy policy_;
   std::vector<std::vector<bool>> was_read_;  // by layer, then expert
   int64_t disk_reads_ = 0;                   // of the process, so far
   int wary_windows_ = 0;                     // for which every miss is taken to be on the disk

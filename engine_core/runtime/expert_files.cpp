@@ -70,6 +70,10 @@ void ExpertFiles::check(std::span<const ExpertSpec* const> experts) const {
   for (const formats::MappedFile* file : used) file->check();
 }
 
+void ExpertFiles::let_go(std::span<const ExpertSpec* const> experts) const {
+  for_extents(experts, std::mem_fn(&formats::MappedFile::let_go));
+}
+
 std::future<ExpertFetch> ExpertFiles::start_reading(std::vector<const ExpertSpec*> experts) {
   auto task = std::make_shared<ReadTask>([this, wanted = std::move(experts), rung = now_ns()] {
     const int64_t answered = now_ns();

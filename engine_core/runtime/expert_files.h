@@ -25,6 +25,8 @@ class ExpertFiles {
   [[nodiscard]] const uint8_t* mapped(const TensorSource& source) const;
   // Throws unless all that was read of these experts is what their files had when they were opened.
   void check(std::span<const ExpertSpec* const> experts) const;
+  // Says that these experts are held elsewhere now, so that the page cache keeps others instead.
+  void let_go(std::span<const ExpertSpec* const> experts) const;
   // The experts must outlive this object.
   std::future<ExpertFetch> start_reading(std::vector<const ExpertSpec*> experts);
 

@@ -17,10 +17,11 @@ constexpr float kLeadUses = 1.5F;
 
 }  // namespace
 
-ExpertPolicy::ExpertPolicy(int layers, int experts, int used, int slots)
+ExpertPolicy::ExpertPolicy(int layers, int experts, int used, int slots, bool fills_in_prefill)
     : experts_(experts),
       kept_(1 - (static_cast<float>(used) / static_cast<float>(experts) / kUsualUses)),
-      slots_(slots) {
+      slots_(slots),
+      fills_in_prefill_(fills_in_prefill) {
   require(std::min({layers, experts, used, slots}) > 0,
           "the expert cache needs room for one expert");
   usage_.resize(static_cast<size_t>(layers) * experts);
@@ -77,8 +78,10 @@ ExpertPolicy::Plan ExpertPolicy::plan(int layer, Demand demand) {
     const int slot = usage[expert].slot;
     (slot == kNoSlot ? plan.misses : plan.hits).push_back({expert, slot});
   }
-  for (CacheEntry& miss : plan.misses)
-    miss.slot = usage[miss.expert].slot = slot_for(usage[miss.expert], layer, demand);
+  for (CacheEntry& miss : plan.misses) {
+    if (demand[miss.expert] > 0 || fills_in_prefill_)
+      miss.slot = usage[miss.expert].slot = slot_for(usage[miss.expert], layer, demand);
+  }
   find_coldest(layer);
   return plan;
 }

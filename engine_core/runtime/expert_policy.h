@@ -29,8 +29,9 @@ class ExpertPolicy {
     std::vector<CacheEntry> misses;
   };
 
-  // A row uses `used` of a layer's `experts`.
-  ExpertPolicy(int layers, int experts, int used, int slots);
+  // A row uses `used` of a layer's `experts`. With `fills_in_prefill`, a free slot goes to any
+  // miss, and otherwise only to a decode row's.
+  ExpertPolicy(int layers, int experts, int used, int slots, bool fills_in_prefill = false);
   Plan plan(int layer, Demand demand);
   // Forgets what all slots hold.
   void clear();
@@ -50,6 +51,7 @@ class ExpertPolicy {
   int experts_;
   float kept_;  // of `uses`, from one window to the next
   int slots_;
+  bool fills_in_prefill_;
   int taken_slots_ = 0;
   std::vector<Usage> usage_;  // by layer, then expert
   std::vector<int> coldest_;  // by layer: an index into `usage_`, or -1

@@ -85,12 +85,12 @@ def chosen_by_transformers(folder, tokens):
 
 
 def test_lookups_belong_to_their_rows_and_a_load_is_charged_once(tiny_moe):
-    first, second = [5, 6], [7]
+    first, second = [5], [7]
     theirs = [chosen_by_transformers(tiny_moe, tokens) for tokens in (first, second)]
     core = Core(tiny_moe, expert_slots=LAYERS * EXPERTS - 1)
     cold = run_spans(core, first, second)
     only_second = sum(len(b - a) for a, b in zip(*theirs, strict=True))
-    assert cold.lookups[0] == Lookups(0, 2 * LAYERS * USED, sum(map(len, theirs[0])) * EXPERT_BYTES)
+    assert cold.lookups[0] == Lookups(0, LAYERS * USED, sum(map(len, theirs[0])) * EXPERT_BYTES)
     assert cold.lookups[1] == Lookups(0, LAYERS * USED, only_second * EXPERT_BYTES)
     loaded = sum(fetch.experts for fetch in cold.timings[0].fetches)
     assert loaded == sum(map(len, theirs[0])) + only_second
@@ -146,8 +146,9 @@ def test_only_an_expert_that_keeps_being_used_takes_anothers_slot():
 
 
 def test_a_miss_that_is_not_admitted_is_charged_no_bytes(tiny_moe):
-    lookups = run_spans(Core(tiny_moe, expert_slots=2), TOKENS).lookups[0]
-    assert lookups == Lookups(0, 90 * LAYERS * USED, 2 * EXPERT_BYTES)
+    core = Core(tiny_moe, expert_slots=2)
+    assert run_spans(core, TOKENS).lookups[0] == Lookups(0, 90 * LAYERS * USED, 0)
+    assert run_spans(core, [5]).lookups[0] == Lookups(0, LAYERS * USED, 2 * EXPERT_BYTES)
 
 
 @pytest.mark.parametrize("is_warm", [False, True])

@@ -14,6 +14,7 @@ class HostCachedRouter : public HostRouter<CachedRouter> {
   HostCachedRouter(ThreadPool& thread_pool, const Kernels& kernels, std::span<const MoESpec> layers,
                    const ExpertFiles& files, int slots, StripDevice* device = nullptr);
 
+  [[nodiscard]] bool has_own_memory() const override { return device_ != nullptr; }
   std::vector<size_t> fill(std::span<const CacheEntry> entries) override;
   void run_experts(std::span<const CacheEntry> entries) override;
 

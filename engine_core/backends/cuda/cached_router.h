@@ -42,6 +42,8 @@ class DeviceCachedRouter final : public CachedRouter {
 
   std::span<const int> chosen(int layer) override { return host_->chosen(layer); }
 
+  [[nodiscard]] bool has_own_memory() const override { return true; }
+
   std::vector<size_t> fill(std::span<const CacheEntry> entries) override {
     const Timed timed{busy_ns_};
     return host_->fill(entries);
