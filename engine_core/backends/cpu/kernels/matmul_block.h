@@ -141,6 +141,13 @@ BELLPULL_OUTLINE void matmul_block(const Pass& p, int output) {
     const auto* in = static_cast<const ActivationBlock*>(p.in);
     const ptrdiff_t each = (step + kStreams<Lines> - 1) / kStreams<Lines>;
     const ptrdiff_t apart = each * static_cast<ptrdiff_t>(count);
+    // A grid's indices are stored a whole tile before they are loaded.
+    PointIndices indices[2][kVectors];
+    auto store_ahead = [&](size_t index, PointIndices* to) __attribute__((always_inline)) {
+      store_indices<L>(tile_at<L>(tiles, index), output, to[0]);
+      store_indices<L>(tile_at<L>(tiles, index), output + kLanes, to[1]);
+    };
+    store_ahead(0, indices[0]);
     // Where a run's bits lie in a compact block depends on its number, so that is made a constant.
     // Grids take so many instructions that eight copies would not stay in the processor's cache.
     constexpr size_t kUnrolled = L::kCompact && !L::kGrid ? L::kGroupTiles : 1;
@@ -149,11 +156,10 @@ BELLPULL_OUTLINE void matmul_block(const Pass& p, int output) {
       for (size_t run = 0; run < kUnrolled; ++run, ahead += each, in += stride) {
         const Tile tile = kUnrolled == 1 ? tile_at<L>(tiles, group)
                                          : tile_at<L>(tiles + (group * L::kGroupBytes), run);
-        PointIndices indices[kVectors];
-        store_indices<L>(tile, output, indices[0]);
-        store_indices<L>(tile, output + kLanes, indices[1]);
-        CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[0]},
-                                         {tile, output + kLanes, levels, indices[1]}};
+        const size_t turn = group % 2;
+        if (L::kGrid && group + 1 < count) store_ahead(group + 1, indices[1 - turn]);
+        CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[turn][0]},
+                                         {tile, output + kLanes, levels, indices[turn][1]}};
         add_part<L, R, Lines>(totals, tile, codes, output, 0, in, {ahead, apart});
         if constexpr (L::kParts == 2)
           add_part<L, R, Lines>(totals, tile, codes, output, 1, in, {ahead, apart});
