@@ -33,7 +33,7 @@ def _set_factors(blocks, name, factors):
         blocks[:, [at, at + 1]] = (factors * multiple).astype("<f2")[:, None].view("u1")
 
 
-def encode(weights, name, random):
+def encode(weights: np.ndarray, name: str, random: np.random.Generator) -> np.ndarray:
     """The weights in a type, or random ones of the same shape and about the same spread."""
     kind = gguf.GGMLQuantizationType[name]
     try:
