@@ -17,7 +17,7 @@ FULL = pytest.mark.full
         "qwen3_vl",
         *(pytest.param(name, marks=FULL) for name in ("qwen3_5", "qwen4", "gemma3", "gemma4")),
         "gemma4_moe",
-        "gemma4_unified",
+        pytest.param("gemma4_unified", marks=FULL),
     ],
 )
 def test_images_give_the_cpus_logits_and_the_same_bits_on_two_stages(two_gpus, name):

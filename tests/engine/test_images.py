@@ -3,10 +3,12 @@
 import asyncio
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from msgspec import structs
 
 from bellpull.engine.config import SchedulerConfig
+from bellpull.engine.images import encoder as encoding
 from bellpull.engine.images import queue as images
 from bellpull.engine.images.encoder import VisionEncoder
 from bellpull_schemas.cards import Vision
@@ -179,6 +181,27 @@ def test_the_encoder_waits_for_a_slow_prefill_and_no_tile_is_made_twice(monkeypa
         assert sorted(scene.encoded) == list(range(1, 10))
 
     simulate(main())
+
+
+def test_a_gpu_gets_time_for_a_tile_by_the_square_of_its_tokens(monkeypatch):
+    clock, stuck = SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(encoding, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def run(window):
+        for seconds in steps:
+            clock.now += seconds
+            stuck.append(real.is_stuck())
+        return SimpleNamespace(error=None, vectors=[bytes(4 * len(window.tokens))])
+
+    tower = SimpleNamespace(vision=structs.replace(VISION, most_tokens=1000), merged_edge=1)
+    tower.patch_edge, tower.normalisation = 1, ([0] * 3, [1] * 3)
+    tower.read_positions = lambda: lambda *sides: np.zeros((*sides, 1), np.float32)
+    real = VisionEncoder(tower, SimpleNamespace(run=run, is_stuck=lambda: True))
+    steps = [1]
+    real.warm_up_gpu()  # 64 tokens
+    steps = [15, 2]
+    real.encode(bytes(3 * 128), 8, 16)
+    assert stuck[1:] == [False, True]
 
 
 def test_pixels_of_the_wrong_size_never_reach_the_core():

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from bellpull.engine.loading.plan import plan_and_download, plan_loading
@@ -111,6 +112,27 @@ def test_a_folder_without_a_usable_tower_serves_text(tmp_path, change, cause):
     assert cause in found.model.tower_problem
 
 
+def test_a_tower_that_an_adapter_changes_is_left_out(tmp_path):
+    modules = {"language_model.layers.0.self_attn.o_proj": 128, "visual.blocks.0.attn.proj": 96}
+    weights = {}
+    for module, width in modules.items():
+        weights[f"base_model.model.model.{module}.lora_A.weight"] = torch.ones(2, width)
+        weights[f"base_model.model.model.{module}.lora_B.weight"] = torch.ones(width, 2)
+    save_file(weights, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+    found = plan(tower_folder("qwen3_vl"), lora=[str(tmp_path)])
+    assert found.encoder is None
+    assert "changes the image encoder" in found.model.tower_problem
+
+
+def test_the_processors_own_section_comes_before_a_file_that_may_be_for_sound(tmp_path):
+    shutil.copytree(tower_folder("gemma4"), tmp_path, dirs_exist_ok=True)
+    own = json.loads((path := tmp_path / "preprocessor_config.json").read_text())
+    (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": own}))
+    path.write_text('{"sampling_rate": 16000}')
+    assert plan(tmp_path).model.tower.tower.vision.most_tokens == 70
+
+
 def test_each_encoder_has_its_own_digest_and_stages_need_none(model, tmp_path):
     files = [None, *(str(write_mmproj(tmp_path / f"{n}.bin", seed=n)) for n in (1, 2))]
     plans = [plan(model, mmproj=file) for file in files]
@@ -140,3 +162,14 @@ def test_a_repositorys_mmproj_is_downloaded_and_then_serves_without_the_hub(proc
         choices = answer(env=hub.env).json()["choices"]
         assert set(hub.sent) == {model.name, "mmproj-F16.gguf"}
     assert answer(env=hub.env | {"HF_HUB_OFFLINE": "1"}).json()["choices"] == choices
+
+
+@pytest.mark.parametrize(("projector", "files"), [("idefics3", 2), ("pixtral", 1)])
+def test_pull_takes_an_mmproj_only_if_it_can_be_used(processes, model, projector, files):
+    mmproj, models = write_mmproj(model.with_name("x"), projector=projector), model.parent / "all"
+    with Hub(model.parent / "home") as hub:
+        hub.files = {model.name: model.read_bytes(), "mmproj.gguf": mmproj.read_bytes()}
+        pull = processes.bellpull("pull", REPO, "--models-dir", models, env=hub.env)
+        assert pull.popen.wait(60) == 0
+    assert len(list((models / REPO).glob("*.gguf"))) == files
+    assert (plan(models / REPO / model.name).encoder is not None) == (files == 2)

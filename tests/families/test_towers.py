@@ -23,6 +23,13 @@ def test_a_folder_agrees_and_has_the_same_bits_in_chunks_on_two_stages(name):
     assert np.array_equal(Loaded(folder, layer_split="1").logits(CONTENT, 23)[1], whole)
 
 
+@pytest.mark.parametrize("name", ["qwen3_vl", "gemma3"])
+def test_a_cached_prefix_may_end_inside_an_image(name):
+    loaded = Loaded(tower_folder(name))
+    whole = loaded.logits(CONTENT)[1]
+    assert np.array_equal(loaded.logits(CONTENT, 9, start=32)[1], whole[32:])
+
+
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "qwen4", "gemma3", "gemma4_moe"])
 def test_the_comparison_would_notice_images_that_attention_takes_for_text(name):
     loaded = Loaded(folder := tower_folder(name))

@@ -48,6 +48,7 @@ def test_small_chunks_hits_and_preemptions_give_the_same_bits(processes, name, d
     assert logprob == pytest.approx(log_softmax(logits[-1]).max(), abs=0.01)
 
 
+@pytest.mark.full
 def test_a_reply_to_an_image_larger_than_a_message_outlives_its_engine(processes):
     folder, nats = tower_folder("qwen3_5"), ("--nats", processes.nats("max_payload: 8KB").address)
     processes.bellpull("allocator", *nats)
@@ -59,6 +60,7 @@ def test_a_reply_to_an_image_larger_than_a_message_outlives_its_engine(processes
     first.kill()
     processes.bellpull("engine", *nats, "-m", folder)
     assert text_of(stream.finish()) == whole
+    assert api.metric("bellpull_recoveries_total") > 0
 
 
 def test_a_tools_image_is_seen_though_the_template_shows_only_its_text(processes):

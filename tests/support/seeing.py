@@ -40,14 +40,16 @@ class Loaded:
             build_prompt(model, chat, GatewaySettings(**settings), Budgets(1 << 27, 8).images)
         )
 
-    def logits(self, content, most_rows=1000, **settings):
-        """The prompt's tokens, and the logits after each of them."""
+    def logits(self, content, most_rows=1000, start=0, **settings):
+        """The prompt's tokens, and the logits after each from `start`. An earlier call must have
+        left the pages before that."""
         tokens, tiles, pixels, *_ = self.prompt(content, **settings)
         attempt, cache = Attempt(0, 0, [], len(tokens)), ImageCache(self.parts.card.vision)
         submit = Submit("g", "r", "m", "", "", tokens, [], 1, GREEDY, [attempt], images=tiles)
         sequence, results, pages = Sequence(1, submit, attempt, 0, 2048), [], list(range(32))
         for tile, key in cache.tiles_ahead(sequence):
             cache.rows[key] = self.parts.encoder.encode(pixels[tile.digest], key.height, key.width)
+        sequence.kv.computed = start
         while (start := sequence.kv.computed) < len(tokens):
             rows = cache.chunk_rows(sequence, min(most_rows, len(tokens) - start), may_exceed=True)
             window = new_window(keep_logits=True, embeddings=[*cache.embeddings(sequence, rows, 0)])

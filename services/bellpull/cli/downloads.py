@@ -26,12 +26,12 @@ def pull(model: str, models_dir: str | None) -> None:
     (repo, quant), files = hub_id(model), open_headers(EngineSettings(model))
     if files.download_bytes:
         print(f"Downloading {repo}: {size_text(files.download_bytes)}", file=sys.stderr)
-    size = size_text(facts_of(files).file_bytes)
+    size, with_mmproj = size_text(facts_of(files).file_bytes), files.tower is not None
     if not models_dir:
-        locate(model)
+        locate(model, with_mmproj)
         print(f"{repo}, {size}, is in the hub's cache. Serve it with -m {model.strip()}")
         return
-    path = download_into(folder := Path(models_dir).expanduser(), repo, quant)
+    path = download_into(folder := Path(models_dir).expanduser(), repo, quant, with_mmproj)
     name = next((name for name, found in models_under(folder).items() if found == path), repo)
     print(f"{repo}, {size}, is in {path}. With --models-dir it is served as {name}")
     if quant and path.is_dir():

@@ -1,11 +1,18 @@
 """Turns a tile of an image into the rows that stand for it in a prompt."""
 
+import math
+import time
+
 import numpy as np
 
 from bellpull.engine.executor.local import LocalExecutor, scratch_window
 from bellpull.engine.models.program import Floats
 from bellpull.engine.models.vision.tower import COLOURS, VisionTower
+from bellpull.errors import SetupError
 from bellpull_schemas.window import Embeddings, Grid
+
+WARM_UP_SIDE = 8  # in tokens
+SLOWNESS_FACTOR = 4  # a tile may take this many times what the warm-up predicts
 
 
 class VisionEncoder:
@@ -15,9 +22,23 @@ class VisionEncoder:
         self._tower = tower
         self._executor = executor
         self._positions = tower.read_positions()
+        self._unseen_s = 0.0  # allowed for a tile, by the square of its tokens
+        self._due = 0.0
+
+    def warm_up_gpu(self) -> None:
+        """A GPU shows no progress inside a window, so a tile is timed, for the watchdog."""
+        vision = self._tower.vision
+        side = math.isqrt(vision.most_tokens)
+        side = side if vision.sizing in ("tiles", "square") else min(side, WARM_UP_SIDE)
+        started = time.monotonic()
+        try:
+            self.encode(bytes(COLOURS * (side * vision.token_edge) ** 2), side, side)
+        except RuntimeError as error:
+            raise SetupError(f"the image encoder does not run: {error}; add --no-mmproj") from None
+        self._unseen_s = SLOWNESS_FACTOR * (time.monotonic() - started) / side**4
 
     def is_stuck(self) -> bool:
-        return self._executor.is_stuck()
+        return self._executor.is_stuck() and time.monotonic() > self._due
 
     def _input(self, pixels: bytes, height: int, width: int) -> Floats:
         """A row for each patch, for a tile of so many patches."""
@@ -27,7 +48,8 @@ class VisionEncoder:
         scaled = (image / np.float32(255) - mean) / deviation
         patches = scaled.transpose(0, 2, 4, 1, 3).reshape(height, width, -1)
         rows = np.concatenate([self._positions(height, width), patches], axis=-1)
-        return rows.reshape(height // merged, merged, width // merged, merged, -1).swapaxes(1, 2)
+        squares = rows.reshape(height // merged, merged, width // merged, merged, -1)
+        return np.ascontiguousarray(squares.swapaxes(1, 2))  # unlike `tobytes`, it lets the GIL go
 
     def encode(self, pixels: bytes, height: int, width: int) -> Floats:
         """For a tile of so many tokens. Blocks, without the GIL. One call at a time."""
@@ -38,6 +60,7 @@ class VisionEncoder:
         window = scratch_window([0] * (grid.height * grid.width), [])
         window.added[0].grids = [grid]
         window.embeddings = [Embeddings(0, self._input(pixels, grid.height, grid.width).tobytes())]
+        self._due = time.monotonic() + self._unseen_s * (height * width) ** 2
         result = self._executor.run(window)
         if result.error:
             raise RuntimeError(result.error.message)

@@ -65,6 +65,8 @@ def load_parts(
         )  # the first time it reads a file, so do it on this thread
         loader.wait(progress)
         plan.model.check_unchanged()
+    if encoder and c.beside.device.is_gpu:
+        encoder.warm_up_gpu()
     drafter = None
     if settings.draft_max and draft and drafting:
         size, small = draft.weights.model.vocabulary, LocalExecutor(drafting)

@@ -182,16 +182,17 @@ def _needed(repo: str, quant: str | None, info: "ModelInfo") -> tuple[Path, list
     return folder, shards_of(folder, files), texts
 
 
-def download_into(models: Path, repo: str, quant: str | None) -> Path:
+def download_into(models: Path, repo: str, quant: str | None, with_mmproj: bool) -> Path:
     """Into OWNER/REPOSITORY under a folder of models. It fetches only what is missing."""
     from huggingface_hub import model_info
 
     try:
         _, weights, texts = _needed(repo, quant, info := model_info(repo, timeout=TIMEOUT_S))
-        mmproj = [] if texts else filter(None, [choose_mmproj(_files_of(info), weights[0])])
+        if with_mmproj and not texts and (mmproj := choose_mmproj(_files_of(info), weights[0])):
+            weights = [*weights, mmproj]
         # A server that watches the folder takes this file as the sign of a model.
         last = "config.json" if texts else weights[0]
-        for files in ([file for file in (*weights, *texts, *mmproj) if file != last], [last]):
+        for files in ([file for file in (*weights, *texts) if file != last], [last]):
             if files:
                 _fetch(repo, files, models / repo)
     except Exception as error:  # the hub's client raises its HTTP library's errors as well

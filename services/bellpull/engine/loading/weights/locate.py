@@ -103,6 +103,6 @@ def find(model: str, with_mmproj: bool = False) -> Found:
     return Found(located, download, mmproj)
 
 
-def locate(model: str) -> Located:
+def locate(model: str, with_mmproj: bool = False) -> Located:
     """Downloads what is missing, without asking whether the model can be served."""
-    return find(model, with_mmproj=True).with_weights().located
+    return find(model, with_mmproj).with_weights().located

@@ -24,7 +24,6 @@ GGUF_KEYS = {
     "image_mean": "vision.image_mean",
     "image_std": "vision.image_std",
 }
-PREPROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 _FOR_EACH_COLOUR = msgspec.Meta(min_length=COLOURS, max_length=COLOURS)
 Width = Annotated[int, msgspec.Meta(gt=0, le=1 << 16, multiple_of=RUN_COLUMNS)]
 PatchEdge = Annotated[int, msgspec.Meta(gt=0, le=64)]
@@ -59,15 +58,20 @@ class TowerReader(CheckpointReader):
     def preprocessing(self, kind: type[T]) -> T:
         return self.parse(self.raw if self.is_gguf else self._preprocessor(), kind)
 
+    def _json(self, name: str) -> dict[str, Any]:
+        try:
+            return self.section({name: json.loads((self.path / name).read_bytes())}, name)
+        except FileNotFoundError:
+            return {}
+        except ValueError as error:
+            raise self.unusable(f"{name} is not JSON: {error}") from None
+
     def _preprocessor(self) -> dict[str, Any]:
-        for name in PREPROCESSOR_FILES:
-            if (path := self.path / name).exists():
-                try:
-                    found = self.section({name: json.loads(path.read_bytes())}, name)
-                except ValueError as error:
-                    raise self.unusable(f"{name} is not JSON: {error}") from None
-                return self.section(found, "image_processor") or found
-        raise self.unusable(f"{PREPROCESSOR_FILES[0]} is missing; download the whole model folder")
+        """Newer folders keep it with the processors of sound and video."""
+        nested = self.section(self._json("processor_config.json"), "image_processor")
+        if found := nested or self._json("preprocessor_config.json"):
+            return found
+        raise self.unusable("preprocessor_config.json is missing; download the whole model folder")
 
     def under(self, prefix: Name) -> "TowerReader":
         """A view of those of its tensors whose names go on with `prefix`."""

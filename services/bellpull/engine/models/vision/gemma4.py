@@ -56,6 +56,7 @@ class Config(Patches):
 
 class Preprocessing(files.Preprocessing):
     max_soft_tokens: Size = 280
+    do_normalize: bool = False
 
 
 def _vision(c: Patches, p: Preprocessing, limits: TokenLimits, side_tokens: int) -> Vision:

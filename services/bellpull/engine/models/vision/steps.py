@@ -20,6 +20,7 @@ from bellpull.engine.models.program import (
 from bellpull.engine.models.vision.tower import COLOURS
 
 HEAD_UNIT = 16  # the core's heads and norms are multiples of this
+COPIES = 3  # of the input and of the output, on their ways through Python and the window
 NO_ROPE = Rope([])
 
 
@@ -51,6 +52,8 @@ class TowerProgram(Program):
         """`blocks` are the entry, the layers and the exit. A tile has `patches` at most."""
         rows = (patches // self.patches_in_row.get(n, 1) for n in range(len(self.widths)))
         floats = sum(width * count for width, count in zip(self.widths, rows, strict=True))
+        tokens = patches // self.patches_in_row.get(output.register, 1)
+        floats += COPIES * (patches * blocks[0].input_width + tokens * output.width)
         return ModelGraph(
             *(self, blocks[0], list(blocks[1:-1]), blocks[-1], output, patches),
             is_encoder=True,
