@@ -151,6 +151,12 @@ BELLPULL_OUTLINE void matmul_prefill(const StripMatmul& p, ptrdiff_t blocks, Pac
 
 template <class L>
 void matmul_strip(const StripMatmul& p) {
+  if constexpr (!L::kQuantized) {
+    if (p.rows == 1 && !p.prefetches_half) {  // a strip that was just packed is in the cache
+      matmul_float_row<L>(p);
+      return;
+    }
+  }
   const ptrdiff_t blocks = ceil_div(p.rows, p.block_rows);
   if constexpr (max_decode_blocks<L>() < kMaxStripRows) {
     if ((is_slow_to_unpack<L>() ? p.rows : blocks) > max_decode_blocks<L>()) {

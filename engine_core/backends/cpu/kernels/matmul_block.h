@@ -180,6 +180,27 @@ BELLPULL_OUTLINE void matmul_block(const Pass& p, int output) {
   });
 }
 
+// One row against a whole strip of floats, with the same chains of sums as `matmul_block`. Such a
+// strip may be larger than the second-level cache, so it is read once, from end to end. The
+// processor's own prefetcher follows that best.
+template <class L>
+BELLPULL_OUTLINE void matmul_float_row(const StripMatmul& p) {
+  const auto* in = static_cast<const float*>(p.in);
+  const auto* weights = reinterpret_cast<const typename L::Element*>(p.strip);
+  Floats totals[kTileVectors] = {};
+  for (int column = 0; column < p.tiles * kTile; ++column, weights += kTile) {
+    const Floats activation = splat(in[column]);
+    BELLPULL_UNROLL
+    for (int v = 0; v < kTileVectors; ++v)
+      totals[v] = fma(widen(weights + (v * kLanes)), activation, totals[v]);
+  }
+  BELLPULL_UNROLL
+  for (int v = 0; v < kTileVectors; ++v) {
+    float* out = p.out + (v * kLanes);
+    store(out, p.add ? widen(out) + totals[v] : totals[v]);
+  }
+}
+
 // Adds the outliers (see strip.h) of rows [row, end). `zero` is kZeroOf the weights' own layout.
 template <class L>
 BELLPULL_OUTLINE void add_outliers(const StripMatmul& p, const uint8_t* strip, int zero, int row,
