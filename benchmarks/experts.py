@@ -34,6 +34,7 @@ QUESTIONS = [
     "Tell a story about a lighthouse keeper who finds a letter.",
 ]
 TOKENS = 128
+LIMIT_MIB = 1100  # the file has 1,356
 CELLS = [Cell(1, 16, 64), Cell(4, 16, 64), Cell(1, 500, 1)]
 # Without --no-repack, llama.cpp would hold a copy of all the experts of some types.
 PEER = Peer("llama", "-fa on --no-repack")
@@ -158,20 +159,19 @@ def speed(peers: Path, rounds: int) -> None:
 def limited(peers: Path, rounds: int) -> None:
     """With less memory than the file. Each server starts afresh, with the file on the disk."""
     model = peers / GRANITE.format("Q8_0")
-    row("Memory, MiB", "Server", "Start-up, s", "Tokens/s")
-    for mib in (1100, 750):
-        found: dict[str, list[tuple[float, float]]] = {"Bellpull": [], "llama.cpp": []}
-        for _ in range(rounds):
-            for runs, flags in zip(found.values(), [(), None], strict=True):
-                evict(model)
-                with memory_limit(mib) as prefix, started() as processes:
-                    began = time.monotonic()
-                    api = Api(start(processes, peers, model, flags, prefix)[1])
-                    start_s = time.monotonic() - began
-                    asked = {"messages": user(QUESTIONS[0]), "max_tokens": 64, "temperature": 0}
-                    runs.append((start_s, api.ask(H, **asked)["timings"]["predicted_per_second"]))
-        for name, runs in found.items():
-            row(mib, name, *(spread(each, 1) for each in zip(*runs, strict=True)))
+    asked = {"messages": user(QUESTIONS[0]), "max_tokens": 32, "temperature": 0}
+    found: dict[str, list[tuple[float, float]]] = {"Bellpull": [], "llama.cpp": []}
+    for _ in range(rounds):
+        for runs, flags in zip(found.values(), [(), None], strict=True):
+            evict(model)
+            with memory_limit(LIMIT_MIB) as prefix, started() as processes:
+                began = time.monotonic()
+                api = Api(start(processes, peers, model, flags, prefix)[1])
+                start_s = time.monotonic() - began
+                runs.append((start_s, api.ask(H, **asked)["timings"]["predicted_per_second"]))
+    row(f"In {LIMIT_MIB:,} MiB", "Start-up, s", "Tokens/s")
+    for name, runs in found.items():
+        row(name, *(spread(each, 1) for each in zip(*runs, strict=True)))
 
 
 def main() -> None:

@@ -13,7 +13,6 @@ import gguf
 import numpy as np
 
 from bellpull import _core
-from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
 from benchmarks.harness import GRANITE, Cell, rate, row, spread, started
 from benchmarks.servers import PLAIN, Peer, launch_peer
 from tests.support.blocks import ALL_TYPES, encode
@@ -78,8 +77,9 @@ def measure(peers: Path, kind: str, tokenizer: gguf.GGUFReader, rounds: int) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("peers", type=Path)
-    coded = [kind for kind in _core.TensorType.__members__ if kind not in FLOAT_TYPES]
-    parser.add_argument("types", nargs="*", default=coded, metavar="TYPE")
+    parser.add_argument(
+        "types", nargs="*", default=list(_core.TensorType.__members__), metavar="TYPE"
+    )
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if unknown := set(options.types) - set(ALL_TYPES):
