@@ -25,7 +25,7 @@ constexpr auto kFormats = formats_of(AllBlocks{});
 template <class Block>
 struct FileBlock : ScalarWords {
   const uint8_t* bytes;
-  const uint8_t* grid;
+  std::span<const uint8_t> grid;
 
   [[nodiscard]] uint32_t head() const {
     uint32_t word = 0;
@@ -36,7 +36,7 @@ struct FileBlock : ScalarWords {
   [[nodiscard]] uint32_t word(size_t index) const {
     return read<uint32_t>(bytes + Block::kFormat.body + (4 * index));
   }
-  [[nodiscard]] uint32_t point(size_t index) const { return read<uint32_t>(grid + (4 * index)); }
+  [[nodiscard]] uint32_t point(size_t index) const { return read<uint32_t>(&grid[4 * index]); }
 };
 
 template <class Block>
@@ -138,7 +138,8 @@ void read_runs(const TensorSource& source, const uint8_t* row, Run* runs) {
     row = quantized.data();
   }
   with_block(source.held_as, [&]<class Block>(Block) {
-    FileBlock<Block> block{{}, row, source.codebook ? source.codebook->grid.data() : nullptr};
+    FileBlock<Block> block{{}, row, {}};
+    if (source.codebook) block.grid = source.codebook->grid;
     for (int column = 0; column < source.columns; column += Block::kFormat.block_columns) {
       for (int run = 0; run < Block::kFormat.runs(); ++run) read_run(block, run, *runs++);
       block.bytes += Block::kFormat.block_bytes;

@@ -170,7 +170,7 @@ struct IQ1_M {
   }
   template <class B>
   BELLPULL_SHARED static auto scale(const B& b, unsigned run, unsigned part, int /*kind*/) {
-    const int first = (run / 2 % 2 * 16) + (((run % 2 * 2) + part) * 3);
+    const unsigned first = (run / 2 % 2 * 16) + (((run % 2 * 2) + part) * 3);
     return odd(bits_at(b.word(12 + (run / 4)), first, 3));
   }
   template <class B>

@@ -76,6 +76,7 @@ ModelSpec seeded_model(const std::string& path) {
     MoESpec moe{std::vector<ExpertSpec>(kExperts), kExpertsUsed};
     for (ExpertSpec& expert : moe.experts) {
       expert = {matrix(32, kWidth), matrix(32, kWidth), matrix(kWidth, 32)};
+      expert[kDown].source.held_as = TensorType::F32;  // so that it is read from the mapped file
     }
     steps.emplace_back(norm);
     steps.emplace_back(step::Matmul{kNormed, {matrix(kExperts, kWidth)}, {kRouted}, false});

@@ -20,17 +20,15 @@ std::array<size_t, kMlpParts> largest_parts(std::span<const MoESpec> layers) {
   return bytes;
 }
 
-// A base class, so that the pool is there before the router is.
-struct OwnThreads {
-  ThreadPool own_threads;
-};
-
-class RouterBeside final : OwnThreads, public HostCachedRouter {
+class RouterBeside final : public HostCachedRouter {
  public:
-  RouterBeside(StripDevice& device, const Kernels& kernels, int threads,
+  RouterBeside(StripDevice& device, const Kernels& kernels, std::unique_ptr<ThreadPool> threads,
                std::span<const MoESpec> layers, const ExpertFiles& files, int slots)
-      : OwnThreads{ThreadPool(threads)},
-        HostCachedRouter(own_threads, kernels, layers, files, slots, &device) {}
+      : HostCachedRouter(*threads, kernels, layers, files, slots, &device),
+        threads_(std::move(threads)) {}
+
+ private:
+  std::unique_ptr<ThreadPool> threads_;
 };
 
 }  // namespace
@@ -83,13 +81,14 @@ void HostCachedRouter::make_packers(std::span<const CacheEntry> entries) {
   for (size_t matrix = 0; matrix < packers_.size(); ++matrix) {
     const TensorSource& source = linear_of(entries, matrix).source;
     if (const uint8_t* mapped = files_.mapped(source)) {
-      packers_[matrix].emplace(source, mapped);
+      packers_[matrix] = std::make_unique<StripPacker>(source, mapped);
     } else {
       unmapped.push_back(matrix);
     }
   }
   thread_pool_.run(static_cast<int>(unmapped.size()), [&](int task, int) {
-    packers_[unmapped[task]].emplace(linear_of(entries, unmapped[task]).source);
+    packers_[unmapped[task]] =
+        std::make_unique<StripPacker>(linear_of(entries, unmapped[task]).source);
   });
 }
 
@@ -152,7 +151,8 @@ void HostCachedRouter::run_experts(std::span<const CacheEntry> entries) {
 std::unique_ptr<CachedRouter> make_router_beside(StripDevice& device, const Kernels& kernels,
                                                  int threads, std::span<const MoESpec> layers,
                                                  const ExpertFiles& files, int slots) {
-  return std::make_unique<RouterBeside>(device, kernels, threads, layers, files, slots);
+  return std::make_unique<RouterBeside>(device, kernels, std::make_unique<ThreadPool>(threads),
+                                        layers, files, slots);
 }
 
 }  // namespace bellpull::cpu

@@ -30,7 +30,7 @@ class HostCachedRouter : public HostRouter<CachedRouter> {
   StripDevice* device_;
   std::optional<Mapping> memory_;
   std::deque<TiledMatrix> slots_;  // by slot, then part
-  std::vector<std::optional<StripPacker>> packers_;
+  std::vector<std::unique_ptr<StripPacker>> packers_;
   std::map<const Codebook*, const uint32_t*> device_grids_;
 };
 

@@ -111,6 +111,43 @@ BELLPULL_INLINE void add_floats(Floats (&totals)[R][kVectors], Tile tile, int ou
   }
 }
 
+template <class L, int R, int Lines>
+BELLPULL_INLINE void add_tiles(Floats (&totals)[R][kVectors], const Pass& p, int output) {
+  const uint8_t* tiles = p.tiles;
+  const uint8_t* ahead = p.ahead;
+  const ptrdiff_t step = p.step;
+  const ptrdiff_t stride = p.in_stride;
+  const size_t count = p.count;
+  const Levels levels = levels_of<L>(p.strip);
+  const auto* in = static_cast<const ActivationBlock*>(p.in);
+  const ptrdiff_t each = (step + kStreams<Lines> - 1) / kStreams<Lines>;
+  const ptrdiff_t apart = each * static_cast<ptrdiff_t>(count);
+  // A grid's indices are stored a whole tile before they are loaded.
+  PointIndices indices[2][kVectors];
+  auto store_ahead = [&](size_t index, PointIndices* to) __attribute__((always_inline)) {
+    store_indices<L>(tile_at<L>(tiles, index), output, to[0]);
+    store_indices<L>(tile_at<L>(tiles, index), output + kLanes, to[1]);
+  };
+  store_ahead(0, indices[0]);
+  // Where a run's bits lie in a compact block depends on its number, so that is made a constant.
+  // Grids take so many instructions that eight copies would not stay in the processor's cache.
+  constexpr size_t kUnrolled = L::kCompact && !L::kGrid ? L::kGroupTiles : 1;
+  for (size_t group = 0; group < count / kUnrolled; ++group) {
+    BELLPULL_UNROLL
+    for (size_t run = 0; run < kUnrolled; ++run, ahead += each, in += stride) {
+      const Tile tile = kUnrolled == 1 ? tile_at<L>(tiles, group)
+                                       : tile_at<L>(tiles + (group * L::kGroupBytes), run);
+      const size_t turn = group % 2;
+      if (L::kGrid && group + 1 < count) store_ahead(group + 1, indices[1 - turn]);
+      CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[turn][0]},
+                                       {tile, output + kLanes, levels, indices[turn][1]}};
+      add_part<L, R, Lines>(totals, tile, codes, output, 0, in, {ahead, apart});
+      if constexpr (L::kParts == 2)
+        add_part<L, R, Lines>(totals, tile, codes, output, 1, in, {ahead, apart});
+    }
+  }
+}
+
 // Calls use(r, v) for each of R rows' vectors.
 template <int R, class Use>
 BELLPULL_INLINE void for_vectors(const Use& use) {
@@ -131,41 +168,14 @@ BELLPULL_OUTLINE void matmul_block(const Pass& p, int output) {
   for_vectors<R>([&](int r, int v) {
     __builtin_prefetch(p.out + output + (r * p.out_stride) + (v * kLanes), 1);
   });
-  const uint8_t* tiles = p.tiles;
-  const uint8_t* ahead = p.ahead;
-  const ptrdiff_t step = p.step;
-  const ptrdiff_t stride = p.in_stride;
-  const size_t count = p.count;
   if constexpr (L::kQuantized) {
-    const Levels levels = levels_of<L>(p.strip);
-    const auto* in = static_cast<const ActivationBlock*>(p.in);
-    const ptrdiff_t each = (step + kStreams<Lines> - 1) / kStreams<Lines>;
-    const ptrdiff_t apart = each * static_cast<ptrdiff_t>(count);
-    // A grid's indices are stored a whole tile before they are loaded.
-    PointIndices indices[2][kVectors];
-    auto store_ahead = [&](size_t index, PointIndices* to) __attribute__((always_inline)) {
-      store_indices<L>(tile_at<L>(tiles, index), output, to[0]);
-      store_indices<L>(tile_at<L>(tiles, index), output + kLanes, to[1]);
-    };
-    store_ahead(0, indices[0]);
-    // Where a run's bits lie in a compact block depends on its number, so that is made a constant.
-    // Grids take so many instructions that eight copies would not stay in the processor's cache.
-    constexpr size_t kUnrolled = L::kCompact && !L::kGrid ? L::kGroupTiles : 1;
-    for (size_t group = 0; group < count / kUnrolled; ++group) {
-      BELLPULL_UNROLL
-      for (size_t run = 0; run < kUnrolled; ++run, ahead += each, in += stride) {
-        const Tile tile = kUnrolled == 1 ? tile_at<L>(tiles, group)
-                                         : tile_at<L>(tiles + (group * L::kGroupBytes), run);
-        const size_t turn = group % 2;
-        if (L::kGrid && group + 1 < count) store_ahead(group + 1, indices[1 - turn]);
-        CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[turn][0]},
-                                         {tile, output + kLanes, levels, indices[turn][1]}};
-        add_part<L, R, Lines>(totals, tile, codes, output, 0, in, {ahead, apart});
-        if constexpr (L::kParts == 2)
-          add_part<L, R, Lines>(totals, tile, codes, output, 1, in, {ahead, apart});
-      }
-    }
+    add_tiles<L, R, Lines>(totals, p, output);
   } else {
+    const uint8_t* tiles = p.tiles;
+    const uint8_t* ahead = p.ahead;
+    const ptrdiff_t step = p.step;
+    const ptrdiff_t stride = p.in_stride;
+    const size_t count = p.count;
     const auto* in = static_cast<const float*>(p.in);
     for (size_t index = 0; index < count; ++index, ahead += step, in += kTile) {
       add_floats<L, R, Lines>(totals, tile_at<L>(tiles, index), output, in, stride, ahead, step);

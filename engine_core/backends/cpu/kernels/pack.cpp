@@ -98,6 +98,7 @@ BELLPULL_INLINE void put_blocks(const uint8_t* from, ptrdiff_t stride, uint8_t* 
 template <class T>
 BELLPULL_INLINE void put_floats(const uint8_t* from, ptrdiff_t stride, uint8_t* __restrict tile,
                                 int output) {
+  constexpr int kWordColumns = sizeof(T) == 4 ? 1 : 2;
   T* to = reinterpret_cast<T*>(tile) + output;
   for (size_t first = 0; first < kTile * sizeof(T); first += 16) {
     Words words[4];
@@ -109,7 +110,7 @@ BELLPULL_INLINE void put_floats(const uint8_t* from, ptrdiff_t stride, uint8_t* 
       } else {
         store_halves(to, to + kTile, word);
       }
-      to += kTile * 4 / sizeof(T);
+      to += kTile * kWordColumns;
     }
   }
 }

@@ -33,7 +33,7 @@ struct Levels {
 template <class L>
 BELLPULL_INLINE Levels levels_of(const uint8_t* strip) {
   if constexpr (L::kLevels) {
-    return {load_table(strip), load<const uint32_t*>(strip + offsetof(StripHeader, grid))};
+    return {load_table(strip), reinterpret_cast<const StripHeader*>(strip)->grid};
   }
   return {Words{}, nullptr};
 }
