@@ -23,7 +23,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.harness import row, spread, started
 
 WIDTH, VOCABULARY, TOKENS = 2560, 248_320, 64
-SHAPE = {
+SHAPE: dict[str, Any] = {
     **{"model_type": "qwen3_5_text", "vocab_size": VOCABULARY, "hidden_size": WIDTH},
     **{"num_hidden_layers": 32, "intermediate_size": 9216, "tie_word_embeddings": False},
     **{"num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 256},
@@ -34,8 +34,9 @@ NOISES = (0.15, 0.5, 100)
 def write_model(folder: Path, noise: float) -> None:
     """What is all zeros is a hole in the file."""
     torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPE)
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPE))
+        model = AutoModelForCausalLM.from_config(config)  # type: ignore[no-untyped-call]
     shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
     shapes |= {n.replace("model.layers.3.", "mtp.layers.0."): s for n, s in shapes.items()}
     norms = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden")
@@ -57,7 +58,7 @@ def write_model(folder: Path, noise: float) -> None:
         for name, weight in given.items():
             file.seek(start + header[name]["data_offsets"][0])
             file.write(weight.numpy().data)
-    model.config.save_pretrained(folder)
+    config.save_pretrained(folder)
     Tokenizer(models.BPE({"a": 0}, [])).save(str(folder / "tokenizer.json"))
 
 

@@ -120,7 +120,7 @@ const Matrix* CompiledProgram::matrix(const Linear& linear, int rows, int column
   std::unique_ptr<Matrix> loaded = backend_.load(linear);
   const Matrix* result = loaded.get();
   weights_.push_back(std::move(loaded));
-  if (part_ != Part::Body && !linear.bias) tables_[key_of(linear.source)] = result;
+  if (part_ == Part::Exit && !linear.bias) tables_[key_of(linear.source)] = result;
   on_loaded_(linear.source);
   return result;
 }

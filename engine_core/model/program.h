@@ -90,8 +90,8 @@ class CompiledProgram {
   std::vector<KvShape> all_caches_;
   std::vector<std::unique_ptr<RowBuffer>> registers_, spares_;
   std::vector<std::unique_ptr<Resource>> weights_;
-  // Embedding tables, and the matrices after the layers, by their place in a file. So a tied or
-  // shared one is loaded only once.
+  // Embedding tables and the exit's matrices by their place in a file, so that a tied or shared
+  // output head is loaded only once.
   std::map<std::tuple<const formats::File*, int64_t, int, int>, const Matrix*> tables_;
 
   Op* op_ = nullptr;  // being compiled

@@ -3,8 +3,11 @@
 import json
 import subprocess
 
+import gguf
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file
 
 from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.models import describe
@@ -14,7 +17,7 @@ from testing.core import Core, relative_error
 from tests.support.draft_layers import add_draft_layer
 from tests.support.drafting import drafted
 from tests.support.families import FAMILIES, TOKENS, TOLERANCE, write_family
-from tests.support.models import reference, reference_logits
+from tests.support.models import finish, reference, reference_logits
 from tests.support.published import quantise_as_modelopt, write_gemma4_unified
 
 pytestmark = pytest.mark.full
@@ -80,6 +83,29 @@ def test_a_converted_draft_layer_guesses_the_same_in_the_file_or_apart(peers, tm
         assert np.array_equal(own.tensor.floats(), other.tensor.floats())
     with pytest.raises(SetupError, match="--model-draft"):
         describe(apart)
+
+
+def test_qwen3_8s_draft_layer_in_a_gguf_file_guesses_as_in_a_folder(peers, tmp_path, monkeypatch):
+    """The converter leaves it out, so it is laid out here as the published draft files have it."""
+    single = add_draft_layer(folder := write_family(tmp_path / "model", "qwen4"), "qwen4")
+    own = load_file(folder / "model.safetensors")
+    apart = {
+        "eh_proj": torch.cat([own["mtp.fc_embedding.weight"], own["mtp.fc_hidden.weight"]], 1),
+        "enorm": own["mtp.pre_fc_norm_embedding.weight"] + 1,
+        "hnorm": own["mtp.pre_fc_norm_hidden.weight"] + 1,
+    }
+    writer = gguf.GGUFWriter(tmp_path / "mtp.gguf", "qwen4exp")
+    writer.add_block_count(5)
+    writer.add_nextn_predict_layers(1)
+    for name, weight in apart.items():
+        writer.add_tensor(f"blk.4.nextn.{name}.weight", weight.numpy())
+    for tensor in gguf.GGUFReader(converted(peers, single)).tensors:
+        writer.add_tensor(tensor.name.replace("blk.0.", "blk.4."), tensor.data)
+    finish(writer)
+    both = with_draft_layer(read_gguf(converted(peers, folder)), read_gguf(tmp_path / "mtp.gguf"))
+    expected = drafted(Core(folder), TOKENS[:70])
+    monkeypatch.setattr("testing.core.read_gguf", lambda _: both)
+    assert drafted(Core(both.path), TOKENS[:70]) == expected
 
 
 def test_a_converted_gemma4_unified_agrees_and_keeps_its_suppressed_tokens(peers, tmp_path):

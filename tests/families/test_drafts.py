@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from bellpull import _core
+from bellpull.engine.loading.plan import plan_and_download
+from bellpull.engine.loading.settings import EngineSettings
 from bellpull_schemas.window import Span
 from testing.core import Core, add_span, new_window
 from tests.support.draft_layers import Reference, add_draft_layer
@@ -33,3 +35,10 @@ def test_a_draft_layer_agrees_with_the_reference_and_changes_no_logit(family, tm
     assert np.array_equal(core.logits(TOKENS), Core(family(name)).logits(TOKENS))
     slots = 4 if core.experts else None
     assert drafted(Core(folder, cuts=[2], expert_slots=slots), TOKENS[:70]) == found
+
+
+def test_a_draft_layer_that_does_not_fit_is_left_out(tmp_path, caplog):
+    folder = write_family(tmp_path / "model", "qwen3_5")
+    add_draft_layer(folder, "qwen3_5_moe")
+    assert plan_and_download(EngineSettings(str(folder))).model.weights.model.draft is None
+    assert "the draft layer of model is left out" in caplog.text

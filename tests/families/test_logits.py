@@ -152,6 +152,19 @@ def test_other_settings_agree_too(tmp_path, name, changes):
     assert relative_error(Core(folder).logits(TOKENS), expected) < TOLERANCE
 
 
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("phi3", rope(rope_type="su")),
+        ("phi3", rope(rope_type="yarn")),
+        ("deepseek", setting(model_type="kimi_k2")),
+    ],
+)
+def test_other_names_for_the_same_model(family, tmp_path, name, change):
+    found = Core(changed_copy(family(name), tmp_path / "a", change)).logits(TOKENS)
+    assert np.array_equal(found, Core(family(name)).logits(TOKENS))
+
+
 @pytest.mark.parametrize(("context", "rows"), [(64, 64), (65, 150)])
 def test_longrope_has_its_short_factors_if_the_context_is_short(family, context, rows):
     expected = reference_logits(reference(family("phi3")), TOKENS[:rows])
@@ -209,6 +222,7 @@ def test_gpt_oss_as_it_is_published_in_mxfp4(family, tmp_path):
     ("name", "change", "cause"),
     [
         ("llama3", rope(rope_type="longrope"), "longrope"),
+        ("deepseek", setting(norm_topk_prob=None), "norm_topk_prob"),
         ("qwen4", setting(eos_token_id=None), "eos_token_id"),
         ("qwen3_next", setting(linear_num_value_heads=3), "value heads"),
         ("qwen2", setting(quantization_config={"quant_method": "awq"}), "'awq'"),

@@ -129,7 +129,12 @@ def _open(
     checkpoint, located = _read(found), found.located
     whole = with_draft_layer(checkpoint, draft_layer) if draft_layer else checkpoint
     model = describe(whole, pooling)
-    model = model if drafts else replace(model, draft=None)
+    if draft_layer and model.draft_problem:
+        raise SetupError(
+            f"{draft_layer.path} is not this model's draft layer; leave --model-draft out. "
+            f"With it, {model.draft_problem.partition('; ')[0]}"
+        )
+    model = model if drafts else replace(model, draft=None, draft_problem="")
     weights = Weights(model, quantize or located.quantize, Adapters.read(loras, whole, model))
     size = found.download.size if found.download else 0
     return ModelFiles(located.name, checkpoint, weights, size, draft_layer)
@@ -204,6 +209,8 @@ def plan_and_download(settings: EngineSettings, room: Room = ALONE) -> LoadPlan:
             plan = replace(plan, model=plan.model._replace(tower_problem=problem))
     if plan.capacity.problem:
         raise SetupError(plan.capacity.problem)
+    if problem := plan.model.weights.model.draft_problem:
+        log.warning("the draft layer of %s is left out: %s", plan.model.name, problem)
     if plan.model.tower_problem:
         log.warning("%s takes only text: %s", plan.model.name, plan.model.tower_problem)
     return plan

@@ -24,6 +24,7 @@ GGUF_KEYS = {
     "value_length": "attention.value_length",
 }
 EXPANSION = ("self_attn.kv_b_proj", "attn_kv_b")
+DEEPSEEK_V3_EXPERTS, KIMI_K2_EXPERTS = 256, 384
 LATENT_EPSILON = 1e-6  # whatever the configuration gives the other norms
 
 
@@ -42,6 +43,7 @@ class _Stored(msgspec.Struct):
     head_dim: HeadSize
     qk_rope_head_dim: HeadSize
     qk_head_dim: Count = 0
+    n_routed_experts: Count = 0
     yarn_log_multiplier: float = 0.0
 
 
@@ -92,14 +94,19 @@ def _attention(block: Block, own: CheckpointReader, x: Value, c: Config, heads: 
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, GGUF_KEYS)
-    raw, yarn = reader.raw, 0.0
+    raw, yarn = reader.raw, {}
     if reader.is_gguf:
         stored = reader.parse(raw, _Stored)
         raw["qk_nope_head_dim"] = (stored.qk_head_dim or stored.head_dim) - stored.qk_rope_head_dim
         raw["v_head_dim"] = raw["v_head_dim"] or raw["value_length"]
-        yarn = 10 * stored.yarn_log_multiplier
-    c = t.main_layers(reader, reader.parse(raw, Config))
-    r, width = rope.rope_config(reader, mscale=yarn, mscale_all_dim=yarn), c.hidden_size
+        yarn = dict.fromkeys(("mscale", "mscale_all_dim"), 10 * stored.yarn_log_multiplier)
+        # Files from before GGUF had these keys get the published values.
+        if stored.n_routed_experts == DEEPSEEK_V3_EXPERTS and raw["n_group"] is None:
+            raw |= {"n_group": 8, "topk_group": 4}
+        if stored.n_routed_experts == KIMI_K2_EXPERTS:
+            yarn["beta_fast"] = 1
+    c = sigmoid_moe.read_config(reader, Config)
+    r, width = rope.rope_config(reader, **yarn), c.hidden_size
     heads = Heads(
         *(c.num_attention_heads, 1, c.qk_rope_head_dim + c.kv_lora_rank),
         rope.make_rope(r, c.qk_rope_head_dim),

@@ -29,4 +29,7 @@ def with_draft_layer(model: Checkpoint, draft: Checkpoint) -> Checkpoint:
     start = f"blk.{layers}."
     tensors = {name: t for name, t in model.tensors.items() if not name.startswith(start)}
     tensors |= {name: t for name, t in draft.tensors.items() if name.startswith(start)}
+    for name, tensor in draft.tensors.items():
+        if name.startswith("output_hc_"):  # where older files of Qwen3.8 have the layer's last step
+            tensors.setdefault(name.replace("output_hc_", f"{start}nextn.hc_head_"), tensor)
     return replace(model, config=model.config | counts, tensors=tensors)

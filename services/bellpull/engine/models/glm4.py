@@ -9,7 +9,7 @@ from bellpull.engine.models.reader import CheckpointReader
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, sigmoid_moe.GGUF_KEYS)
-    c = t.main_layers(reader, reader.parse(reader.raw, sigmoid_moe.Config))
+    c = sigmoid_moe.read_config(reader, sigmoid_moe.Config)
     heads, width = t.read_heads(reader, c, partial_rotary_factor=0.5), c.hidden_size
 
     def layer(block: Block, own: CheckpointReader) -> None:

@@ -488,6 +488,7 @@ class ModelGraph:
     pooling: PoolingSettings | None = None  # if its output is a vector for each text
     most_positions: int = 1 << 24  # past which it cannot run at all
     draft: DraftLayer | None = None
+    draft_problem: str = ""  # why a draft layer in its files is left out
     whole_rows: int = 0  # the most that must share a window, because they are one image's
     window_bytes: int = 0  # of an image encoder's activations, for its largest tile
 

@@ -124,7 +124,8 @@ def _long_rope(reader: CheckpointReader, c: RopeConfig, head_size: int) -> Rope:
 def read_rope(reader: CheckpointReader, head_size: int, **defaults: Any) -> Rope:
     """The RoPE of the layers with full attention."""
     c = rope_config(reader, **defaults)
-    if c.rope_type in ("longrope", "su") or (reader.is_gguf and reader.has(LONG_AND_SHORT[0])):
+    has_factors = reader.has(LONG_AND_SHORT[0]) if reader.is_gguf else c.long_factor
+    if has_factors or c.rope_type in ("longrope", "su"):  # early Phi-3 calls it "yarn"
         return _long_rope(reader, c, head_size)
     rope = make_rope(c, head_size)
     if reader.is_gguf and reader.has(DIVISORS):

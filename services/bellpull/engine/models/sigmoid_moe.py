@@ -1,5 +1,7 @@
 """The MLPs of DeepSeek V3 and GLM-4.5: dense at first, and then experts routed by sigmoid."""
 
+from typing import TypeVar
+
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_ROUTER, read_experts, read_router
 from bellpull.engine.models.program import Block, MoE, SigmoidRouting, Value, ones
@@ -26,6 +28,18 @@ class Config(t.Config, kw_only=True):
     norm_topk_prob: bool = False
     n_group: Size = 1
     topk_group: Size = 1
+
+
+C = TypeVar("C", bound=Config)
+
+
+def read_config(reader: CheckpointReader, kind: type[C]) -> C:
+    """transformers' defaults for the routing differ by family, so a folder must state it."""
+    c = t.main_layers(reader, reader.parse(reader.raw, kind))
+    for key in ("routed_scaling_factor", "norm_topk_prob", "n_group", "topk_group"):
+        if c.n_routed_experts and not reader.is_gguf and reader.raw.get(key) is None:
+            raise reader.unusable(f"config.json lacks `{key}`; copy it from the original model")
+    return c
 
 
 def mlp(block: Block, own: CheckpointReader, x: Value, c: Config) -> None:

@@ -181,7 +181,7 @@ def decoder(
     for block in layers:
         layer(block, reader.layer(block.layer))
 
-    norm, draft = final_norm or reader.vector(FINAL_NORM, width), None
+    norm, draft, problem = final_norm or reader.vector(FINAL_NORM, width), None, ""
     output = _last_row(exit_, reader) if reader.pooling else exit_.stream
     output = exit_.rms_norm(output, norm) if isinstance(norm, Vector) else norm(exit_, output)
     settings = repr((c, [cache.heads for cache in program.caches]))
@@ -190,14 +190,18 @@ def decoder(
         output = exit_.matmul(output, head)
         if cap := c.final_logit_softcapping:
             exit_.activate(output, _core.Gating(_core.Activation.SOFT_CAP, cap))
-        # Without its name, no adapter finds it, and the core shares the exit's matrix.
-        draft = drafter(program, embedding, head._replace(name=None)) if drafter else None
+        try:
+            # Without its name, no adapter finds it, and the core shares the exit's matrix.
+            draft = drafter(program, embedding, head._replace(name=None)) if drafter else None
+        except SetupError as error:  # as in a model that was pruned, but for that layer
+            problem = str(error)
     reader.finish()
     return ModelGraph(
         *(program, entry, layers, exit_, output, c.max_position_embeddings),
         settings=settings,
         pooling=reader.pooling,
         draft=draft,
+        draft_problem=problem,
     )
 
 
