@@ -1,6 +1,8 @@
-"""Ways to slow real processes down. Each returns the slowed stream's trace id and the seconds that
-it was really made to lose."""
+"""Ways to slow real processes down. Those with an `api` return the slowed stream's trace id and the
+seconds that it was really made to lose."""
 
+import contextlib
+import ctypes
 import json
 import os
 import re
@@ -8,6 +10,7 @@ import socket
 import sys
 import time
 from itertools import pairwise
+from pathlib import Path
 from statistics import median
 from urllib.parse import urlsplit
 
@@ -17,6 +20,23 @@ CHAT = {"prompt": "Once", "ignore_eos": True, "max_tokens": 3000, "logprobs": 0}
 SETTLING_EVENTS = 40
 # For the engine: what a stream has lost is worked out from its usual pace, which drafts vary.
 STEADY = ("--draft-max", 0)
+PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
+
+
+@contextlib.contextmanager
+def stopped_thread(process, name):
+    """Signals stop a whole process, and only a debugger can stop one thread."""
+    names = Path(f"/proc/{process.popen.pid}/task").glob("*/comm")
+    thread = min(int(n.parent.name) for n in names if n.read_text() == f"{name}\n")
+    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
+    for request in (PTRACE_SEIZE, PTRACE_INTERRUPT):
+        assert ptrace(request, thread, None, None) == 0, os.strerror(ctypes.get_errno())
+    os.waitpid(thread, WAIT_FOR_THREADS)
+    try:
+        yield
+    finally:
+        if ptrace(PTRACE_DETACH, thread, None, None):  # it has ended, and must be reaped
+            os.waitpid(thread, WAIT_FOR_THREADS)
 
 
 def _during(api, disturb):

@@ -1,11 +1,10 @@
 """The expert cache over HTTP: its counts, its reports and its limits."""
 
-import os
 import shutil
 import subprocess
-import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 
 import pytest
 
@@ -15,6 +14,7 @@ from bellpull.engine.loading.plan import plan_loading
 from bellpull.engine.loading.settings import EngineSettings
 from bellpull.errors import SetupError
 from testing.api import Api, C, together
+from testing.faults import stopped_thread
 from testing.jaeger import Jaeger
 from testing.processes import BELLPULL, Processes, wait_for
 from tests.support.models import GRANITE_MOE, write_tiny
@@ -113,18 +113,18 @@ def test_other_sizes_are_tried_on_the_routing_so_far(api):
 
 
 def test_waiting_for_the_loader_shows_in_stalls_and_traces(processes, tmp_path):
-    """A loader that hardly gets a core stands in for a slow disk. Each expert's first miss waits
-    for it, and there are more experts than the warm-up uses."""
+    """A stopped loader stands in for a slow disk. Each expert's first miss waits for it, and
+    there are more experts than the warm-up uses."""
     model = write_tiny(tmp_path / "model", **GRANITE_MOE | {"num_local_experts": 200})
     jaeger = Jaeger(processes)
     server = processes.bellpull("serve", "-m", model, "--moe-cache-mib", 6, env=jaeger.env)
-    api, cpu = Api(server.ready()), max(os.sched_getaffinity(0))
-    threads = Path(f"/proc/{server.popen.pid}/task").iterdir()
-    (loader,) = (int(t.name) for t in threads if (t / "comm").read_text() == "expert loader\n")
-    os.sched_setaffinity(loader, {cpu})
-    os.sched_setscheduler(loader, os.SCHED_IDLE, os.sched_param(0))
-    processes.start("taskset", "-c", cpu, sys.executable, "-S", "-c", "while True: pass")
-    trace_id = api.post(C, prompt="a", max_tokens=15, seed=1, **SAMPLED).headers["x-trace-id"]
+    api = Api(server.ready())
+    with ThreadPoolExecutor(1) as client:
+        with stopped_thread(server, "expert loader"):
+            asked = client.submit(api.post, C, prompt="a", max_tokens=15, seed=1, **SAMPLED)
+            wait_for(lambda: api.metric("bellpull_sequences"), "the request")
+            time.sleep(0.5)
+        trace_id = asked.result().headers["x-trace-id"]
     lost = wait_for(lambda: api.lost_ms(trace_id), "a stall")
     assert max(lost, key=lost.get) == ("expert_misses", 0)
     assert "stage 0's loader" in str(jaeger.trace(trace_id, "expert_load"))
