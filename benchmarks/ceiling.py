@@ -20,7 +20,8 @@ from bellpull.engine.loading.weights.gguf import read_gguf
 from bellpull.engine.loading.weights.locate import locate
 from bellpull.engine.loading.weights.sources import core_source
 from bellpull.engine.models import describe
-from bellpull.engine.models.program import Block, Linear
+from bellpull.engine.models.parts import Linear
+from bellpull.engine.models.program import Block
 from benchmarks.harness import row, spread
 
 Group = list[tuple[int, int, int]]  # matmuls that run together: (matrix, first row, rows)

@@ -1,32 +1,13 @@
 """A real thread of a real engine is stopped, while its event loop goes on."""
 
-import contextlib
-import ctypes
-import os
 import signal
 from pathlib import Path
 
 from testing.api import Api, C, text_of
+from testing.faults import stopped_thread
 from testing.processes import is_healthy, wait_for
 
-PTRACE_DETACH, PTRACE_SEIZE, PTRACE_INTERRUPT, WAIT_FOR_THREADS = 17, 0x4206, 0x4207, 0x40000000
 STORY = {"prompt": "Once", "ignore_eos": True, "max_tokens": 600, "seed": 1, "temperature": 1}
-
-
-@contextlib.contextmanager
-def stopped_stage(process, stage):
-    """Signals stop a whole process, and only a debugger can stop one thread."""
-    names = Path(f"/proc/{process.popen.pid}/task").glob("*/comm")
-    thread = min(int(n.parent.name) for n in names if n.read_text() == f"stage-{stage}\n")
-    ptrace = ctypes.CDLL(None, use_errno=True).ptrace
-    for request in (PTRACE_SEIZE, PTRACE_INTERRUPT):
-        assert ptrace(request, thread, None, None) == 0, os.strerror(ctypes.get_errno())
-    os.waitpid(thread, WAIT_FOR_THREADS)
-    try:
-        yield
-    finally:
-        if ptrace(PTRACE_DETACH, thread, None, None):  # it has ended, and must be reaped
-            os.waitpid(thread, WAIT_FOR_THREADS)
 
 
 def test_a_hung_stage_fails_health_and_its_stream_moves_on(processes, shallow, tmp_path):
@@ -37,7 +18,7 @@ def test_a_hung_stage_fails_health_and_its_stream_moves_on(processes, shallow, t
     api = Api(processes.bellpull("gateway", *on_nats).ready())
     expected = api.text(**STORY)
     stream = api.stream(C, **STORY).wait_for_events(2)
-    with stopped_stage(hung, 1):
+    with stopped_thread(hung, "stage-1"):
         wait_for(lambda: not is_healthy(api.url), "the hang to be noticed")
         assert "is hung" in api.http.get("/health").text
         health.unlink()

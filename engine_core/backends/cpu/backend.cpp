@@ -219,7 +219,7 @@ class CpuBackend final : public Backend {
   Arena arena_;
   std::map<int, Arena> adapter_arenas_;  // so that each lies in the order of its use
   MatmulRunner matmul_;
-  HostExperts experts_{thread_pool_, matmul_, arena_};
+  HostExperts experts_{thread_pool_, matmul_};
   std::map<std::pair<int, int>, HostHeadMatrices::Rows> head_rows_;  // by shape
   const Window* window_ = nullptr;
   std::list<Attention> attentions_;  // one for each shape of layer

@@ -6,7 +6,7 @@ namespace bellpull::cpu {
 
 class HostExperts final : public ExpertBackend {
  public:
-  HostExperts(ThreadPool& thread_pool, MatmulRunner& matmul, Arena& /*arena*/)
+  HostExperts(ThreadPool& thread_pool, MatmulRunner& matmul)
       : thread_pool_(thread_pool), matmul_(matmul) {}
 
   std::unique_ptr<ResidentRouter> make_router(std::span<const MoESpec> layers) override {

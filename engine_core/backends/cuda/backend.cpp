@@ -24,7 +24,7 @@ class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, int threads, const ExpertOptions& options)
       : loader_(device, threads),
-        experts_(queue_, loader_, options),
+        experts_(queue_, options),
         attention_(queue_, spans_),
         handoffs_(device, queue_) {}
 

@@ -9,7 +9,7 @@ namespace bellpull::cuda {
 
 class DeviceExperts final : public ExpertBackend {
  public:
-  DeviceExperts(Queue& queue, WeightLoader& /*loader*/, ExpertOptions options)
+  DeviceExperts(Queue& queue, ExpertOptions options)
       : queue_(queue), options_(std::move(options)) {}
 
   std::unique_ptr<ResidentRouter> make_router(std::span<const MoESpec> layers) override {

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from bellpull.engine.executor.local import LocalExecutor, scratch_window
-from bellpull.engine.models.program import Floats
+from bellpull.engine.models.parts import Floats
 from bellpull.engine.models.vision.tower import COLOURS, VisionTower
 from bellpull.errors import SetupError
 from bellpull_schemas.window import Embeddings, Grid

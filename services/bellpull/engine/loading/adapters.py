@@ -11,7 +11,9 @@ from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor
 from bellpull.engine.loading.weights.digest import digest_of
 from bellpull.engine.loading.weights.lora import LoraFile, Term, adapter_name, not_plain, read_lora
-from bellpull.engine.models.program import Block, Linear, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Linear
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import TEXT_PREFIXES
 from bellpull.errors import SetupError
 

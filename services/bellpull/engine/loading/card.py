@@ -6,7 +6,7 @@ from hashlib import blake2b
 import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Vocabulary
-from bellpull.engine.models.program import ModelGraph
+from bellpull.engine.models.graph import ModelGraph
 from bellpull.engine.models.vision.tower import VisionTower
 from bellpull.errors import SetupError
 from bellpull_schemas.cards import ModelCard, Vectors

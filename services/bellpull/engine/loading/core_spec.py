@@ -11,7 +11,9 @@ from bellpull.engine.loading.stages import StageLayout
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
 from bellpull.engine.loading.weights.packed import PackedTensor
 from bellpull.engine.loading.weights.sources import check_type, core_source
-from bellpull.engine.models.program import Block, Linear, ModelGraph, Source
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Linear, Source
+from bellpull.engine.models.program import Block
 from bellpull.errors import SetupError
 
 

@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 from bellpull.engine.kv_cache.pools import PoolSizes
-from bellpull.engine.models.program import Block, Heads, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Heads
+from bellpull.engine.models.program import Block
 from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.window import Pool
 

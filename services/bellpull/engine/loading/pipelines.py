@@ -10,7 +10,7 @@ from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull.engine.loading.core_spec import Weights
 from bellpull.engine.loading.devices import Remote
 from bellpull.engine.loading.stages import StageLayout
-from bellpull.engine.models.program import ModelGraph
+from bellpull.engine.models.graph import ModelGraph
 
 Progress = Callable[[float], None]  # the share that is loaded; it may raise, to give up
 

@@ -27,7 +27,7 @@ from bellpull.engine.models import (
     smollm3,
     smolvlm,
 )
-from bellpull.engine.models.program import ModelGraph
+from bellpull.engine.models.graph import ModelGraph
 from bellpull.errors import SetupError
 
 # By a folder's `model_type` or a GGUF file's `general.architecture`.

@@ -6,18 +6,9 @@ import msgspec
 
 from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, PoolingSettings
-from bellpull.engine.models.program import (
-    GELU,
-    GELU_ERF,
-    TANH,
-    Block,
-    Heads,
-    ModelGraph,
-    Name,
-    Program,
-    Rope,
-    Value,
-)
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import GELU, GELU_ERF, TANH, Heads, Name, Rope, Value
+from bellpull.engine.models.program import Block, Program
 from bellpull.engine.models.reader import CheckpointReader, Count, LayerCount, Positive, Size
 from bellpull.errors import SetupError
 

@@ -4,13 +4,17 @@ Its attention is latent (MLA): a position stores one short vector, which is ever
 value. The matrices that would expand it are applied to the queries and the results instead.
 """
 
+from typing import Any
+
 import msgspec
 import numpy as np
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import rope, sigmoid_moe
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import Block, Heads, Linear, ModelGraph, Value
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Heads, Linear, Value
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Count, HeadSize
 
 GGUF_KEYS = {
@@ -94,7 +98,8 @@ def _attention(block: Block, own: CheckpointReader, x: Value, c: Config, heads: 
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, GGUF_KEYS)
-    raw, yarn = reader.raw, {}
+    raw = reader.raw
+    yarn: dict[str, Any] = {}
     if reader.is_gguf:
         stored = reader.parse(raw, _Stored)
         raw["qk_nope_head_dim"] = (stored.qk_head_dim or stored.head_dim) - stored.qk_rope_head_dim

@@ -1,7 +1,7 @@
 """Routers and experts, in the several ways that files store them."""
 
 from bellpull.engine.loading.weights.checkpoint import Tensor
-from bellpull.engine.models.program import Linear, Mlp, Name
+from bellpull.engine.models.parts import Linear, Mlp, Name
 from bellpull.engine.models.reader import CheckpointReader
 from bellpull.engine.models.transformer import read_mlp
 

@@ -4,7 +4,9 @@ from typing import Literal
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import GELU, Block, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import GELU
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, HeadSize, Positive, Size
 from bellpull.engine.models.rope import make_rope, rope_config
 

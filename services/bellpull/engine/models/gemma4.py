@@ -10,7 +10,9 @@ from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_ROUTER, read_experts, read_router
 from bellpull.engine.models.gemma3 import MLP_NORM, POST_MLP_NORM
-from bellpull.engine.models.program import GELU, Block, Heads, ModelGraph, MoE, Value, ones
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import GELU, Heads, MoE, Value, ones
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Count, HeadSize, Size
 from bellpull.engine.models.rope import make_rope, read_rope, rope_config
 

@@ -3,7 +3,8 @@
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import sigmoid_moe
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import Block, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader
 
 

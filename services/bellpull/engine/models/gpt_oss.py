@@ -4,7 +4,9 @@ from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor, mxfp4
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_STACKS, read_experts, read_router
-from bellpull.engine.models.program import Block, Linear, Mlp, ModelGraph, MoE, Vector
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Linear, Mlp, MoE, Vector
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Positive, vector_of
 
 SINKS = ("self_attn.sinks", "attn_sinks.weight")

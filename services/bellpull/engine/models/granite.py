@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import Block, ModelGraph, MoE
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import MoE
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Positive
 
 GGUF_KEYS = {

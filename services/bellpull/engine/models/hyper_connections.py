@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import SIGMOID, SILU, Block, Linear, Name, Value
+from bellpull.engine.models.parts import SIGMOID, SILU, Linear, Name, Value
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader
 
 # What the names of one connection's tensors begin with.

@@ -8,7 +8,8 @@ import numpy as np
 
 from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.engine.models.hyper_connections import Streams
-from bellpull.engine.models.program import SIGMOID, Block, Hashing, NGrams
+from bellpull.engine.models.parts import SIGMOID, Hashing, NGrams
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Count, Size
 
 GGUF_KEYS = {

@@ -5,7 +5,9 @@ The matrices stay whole, and their results are cut, because adapters are made fo
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import SILU, Block, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import SILU
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader
 
 GATE_AND_UP = ("mlp.gate_up_proj", "ffn_up")

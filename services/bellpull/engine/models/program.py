@@ -6,43 +6,27 @@ Nothing is read from the model's files until a step is made for the core.
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from bellpull import _core
-from bellpull.engine.loading.weights.checkpoint import PoolingSettings, Tensor
+from bellpull.engine.loading.weights.checkpoint import Tensor
+from bellpull.engine.models.parts import (
+    SILU,
+    Cache,
+    GatedDeltaNet,
+    Heads,
+    Linear,
+    Mlp,
+    MoE,
+    NGrams,
+    Source,
+    Value,
+    Vector,
+)
 from bellpull.errors import SetupError
-from bellpull_schemas.messages import Task
-
-Floats = NDArray[np.float32]
-Name = tuple[str, str]  # in safetensors and in GGUF
-SILU = _core.Gating(_core.Activation.SILU)
-GELU = _core.Gating(_core.Activation.GELU)
-GELU_ERF = _core.Gating(_core.Activation.GELU_ERF)
-TANH = _core.Gating(_core.Activation.SOFT_CAP, 1)
-SIGMOID = _core.Gating(_core.Activation.SIGMOID)
-
-
-class Value(NamedTuple):
-    """Activations: `width` floats for each row of a window."""
-
-    register: int
-    width: int
-
-
-class Vector(NamedTuple):
-    """Small weights, such as a norm's, that the core holds as floats. They are read lazily."""
-
-    read: Callable[[], Floats]
-
-    def then(self, change: Callable[[Floats], Any]) -> "Vector":
-        return Vector(lambda: np.ascontiguousarray(change(self.read()), np.float32).ravel())
-
-
-def ones(size: int) -> Vector:
-    return Vector(lambda: np.ones(size, np.float32))
 
 
 def _listed(vector: Vector | None) -> list[float]:
@@ -50,123 +34,9 @@ def _listed(vector: Vector | None) -> list[float]:
     return values
 
 
-class Linear(NamedTuple):
-    tensor: Tensor
-    bias: Vector | None = None
-    paired_rows: int = 0  # see TensorSource in engine_core/model/tensor.h
-    is_precise: bool = False  # never quantised at load: it is small, and slight errors matter
-    name: Name | None = None  # within its block, by which an adapter finds it
-
-
-class Source(NamedTuple):
-    """Gives the core's forms of a matrix, and of what adapters add to it."""
-
-    tensor: Callable[[Linear], _core.TensorSource]
-    adapters: Callable[[Linear], list[_core.LowRank]]
-
-
 def _for_core(linear: Linear, source: Source) -> _core.Linear:
     bias = linear.bias.read() if linear.bias else None
     return _core.Linear(source.tensor(linear), bias, source.adapters(linear))
-
-
-class Mlp(NamedTuple):
-    gate: Linear
-    up: Linear
-    down: Linear
-
-
-class SigmoidRouting(NamedTuple):
-    bias: Vector
-    groups: int
-    groups_used: int
-
-
-class MoE(NamedTuple):
-    """A mixture of experts, of which each row takes the `used` that its router ranks first."""
-
-    mlps: list[Mlp]  # one for each expert
-    used: int
-    renormalise: bool = True
-    scales: Vector | None = None
-    gating: _core.Gating = SILU
-    sigmoid: SigmoidRouting | None = None
-
-
-class Rope(NamedTuple):
-    frequencies: list[float]
-    scale: float = 1.0
-    axes: tuple[int, ...] = ()  # of multimodal RoPE, by frequency: time, height or width
-    # LongRoPE's frequencies for a context of up to `short_context`.
-    short_frequencies: tuple[float, ...] = ()
-    short_context: int = 0
-
-
-class Index(NamedTuple):
-    """The sizes of an Indexer."""
-
-    heads: int = 0
-    size: int = 0
-    group: int = 0  # so many positions share a key
-    groups: int = 0  # that a row sees
-
-
-class Heads(NamedTuple):
-    """See KvShape and AttentionSpec in engine_core/model/spec.h."""
-
-    queries: int
-    keys: int
-    size: int
-    rope: Rope
-    sliding_window: int = 0
-    scale: float | None = None  # 1 / sqrt(size) unless it is given
-    causal: bool = True
-    sees_whole_grids: bool = False
-    query_growth: tuple[float, int] = (0.0, 1)  # its factor and its period
-    latent: int = 0
-    indexer: Index = Index()
-
-    def kv_shape(self) -> _core.KvShape:
-        _, size, group, _ = self.indexer
-        return _core.KvShape(self.keys, self.size, self.sliding_window, self.latent, size, group)
-
-
-class Cache(NamedTuple):
-    """The keys and values that a layer stores."""
-
-    number: int
-    layer: int
-    heads: Heads
-
-
-class GatedDeltaNet(NamedTuple):
-    """The sizes of a Gated DeltaNet layer; see GatedDeltaNetSpec in engine_core/model/spec.h."""
-
-    key_heads: int
-    value_heads: int
-    key_size: int
-    value_size: int
-    taps: int
-    cycles_keys: bool
-
-    @property
-    def channels(self) -> int:
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
-
-
-class Hashing(NamedTuple):
-    multipliers: list[int]
-    offsets: list[int]
-    sizes: list[int]
-
-
-class NGrams(NamedTuple):
-    """See NGramSpec in engine_core/model/spec.h."""
-
-    shards: list[Tensor]
-    heads: int
-    read_hashing: Callable[[], Hashing]
-    end_token: int
 
 
 @dataclass
@@ -464,98 +334,3 @@ class Block:
 
         self.steps.append(make)
         return out
-
-
-class DraftLayer(NamedTuple):
-    """See DraftSpec in engine_core/model/spec.h."""
-
-    entry: Block
-    layer: Block
-    exit: Block
-    output: Value
-
-
-@dataclass(frozen=True)
-class ModelGraph:
-    program: Program
-    entry: Block
-    layers: list[Block]
-    exit: Block
-    output: Value
-    context: int
-    is_encoder: bool = False  # a row sees all of its input, and no keys outlast their window
-    settings: str = ""  # all that the arithmetic depends on beside the tensors
-    pooling: PoolingSettings | None = None  # if its output is a vector for each text
-    most_positions: int = 1 << 24  # past which it cannot run at all
-    draft: DraftLayer | None = None
-    draft_problem: str = ""  # why a draft layer in its files is left out
-    whole_rows: int = 0  # the most that must share a window, because they are one image's
-    window_bytes: int = 0  # of an image encoder's activations, for its largest tile
-
-    @property
-    def vocabulary(self) -> int:
-        return self.entry.tables[0].tensor.shape[0] if self.pooling else self.output.width
-
-    @property
-    def task(self) -> Task:
-        if self.pooling is None:
-            return "generate"
-        return "rerank" if self.pooling.mode == "rank" else "embed"
-
-    @property
-    def carried_widths(self) -> list[int]:
-        """Of the registers that pass from one stage to the next."""
-        return self.program.widths[: len(self.program.carried)]
-
-    @property
-    def sliding_window(self) -> int:
-        return max((cache.heads.sliding_window for cache in self.program.caches), default=0)
-
-    @property
-    def is_recurrent(self) -> bool:
-        return any(layer.state_bytes for layer in self.layers)
-
-    @property
-    def last_cut(self) -> int:
-        """The last layer at which a stage may begin: a layer that reads another's keys and values
-        must be in the same stage as that one."""
-        layers = [] if self.is_encoder else self.layers
-        sources = (b.cache.layer for b in layers if b.cache and b.cache.layer != b.layer)
-        return min(sources, default=len(self.layers) - 1)
-
-    @property
-    def draft_layer_steps(self) -> float:
-        """The weights that one draft reads, as a share of those that one token does; or 0."""
-
-        def read(blocks: Sequence[Block]) -> int:
-            dense = sum(m.tensor.size for b in blocks for m in b.matrices)
-            moes = [b.experts for b in blocks if b.experts]
-            return dense + sum(moe.used * m.tensor.size for moe in moes for m in moe.mlps[0])
-
-        return read(self.draft[:3]) / read([*self.layers, self.exit]) if self.draft else 0.0
-
-    def uses_short_rope(self, context: int) -> bool:
-        """Whether LongRoPE takes its short factors, when this context is asked for."""
-        return any(0 < context <= cache.heads.rope.short_context for cache in self.program.caches)
-
-    def blocks(self, first: int, end: int) -> list[Block]:
-        """The blocks of the stage that has layers [first, end)."""
-        last = [self.exit, *(self.draft[:3] if self.draft else ())] * (end == len(self.layers))
-        return [*([self.entry] if first == 0 else []), *self.layers[first:end], *last]
-
-    def for_core(self, source: Source, context: int, drafts: bool) -> _core.ModelSpec:
-        """`context` is as in ModelSpec. Without `drafts`, the draft layer is left out."""
-
-        def steps(block: Block) -> list[Any]:
-            return [make(source) for make in block.steps]
-
-        program, draft = self.program, None
-        if self.draft and drafts:
-            entry, layer, exit_, output = self.draft
-            draft = _core.DraftSpec(steps(entry), steps(layer), steps(exit_), output.register)
-        return _core.ModelSpec(
-            *(program.widths, len(program.carried), [c.heads.kv_shape() for c in program.caches]),
-            *(steps(self.entry), [steps(layer) for layer in self.layers], steps(self.exit)),
-            *(self.output.register, self.is_encoder or bool(self.pooling), self.is_encoder),
-            *(draft, context),
-        )

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import Block, Heads, Linear, Mlp, ModelGraph, MoE
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Heads, Linear, Mlp, MoE
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Count
 
 

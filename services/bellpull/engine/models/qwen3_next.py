@@ -5,7 +5,9 @@ import numpy as np
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import qwen_hybrid as hybrid
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import Block, GatedDeltaNet, ModelGraph, Value
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import GatedDeltaNet, Value
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader
 
 JOINED = hybrid.linear_attention("in_proj_qkvz", "ssm_in")

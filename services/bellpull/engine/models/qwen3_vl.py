@@ -9,7 +9,8 @@ import numpy as np
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import qwen, rope
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import Block, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, HeadSize
 
 GGUF_KEYS = {**rope.GGUF_KEYS, "deepstack_layers": "n_deepstack_layers"}

@@ -11,18 +11,9 @@ from bellpull.engine.models import hyper_connections as hc
 from bellpull.engine.models import ngrams
 from bellpull.engine.models import qwen_hybrid as hybrid
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import (
-    SIGMOID,
-    SILU,
-    Block,
-    DraftLayer,
-    Heads,
-    Index,
-    Linear,
-    ModelGraph,
-    Program,
-    Value,
-)
+from bellpull.engine.models.graph import DraftLayer, ModelGraph
+from bellpull.engine.models.parts import SIGMOID, SILU, Heads, Index, Linear, Value
+from bellpull.engine.models.program import Block, Program
 from bellpull.engine.models.reader import CheckpointReader, Count, Size
 
 GGUF_KEYS = {

@@ -11,20 +11,18 @@ from bellpull.engine.loading.weights.checkpoint import Tensor
 from bellpull.engine.models import rope
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import read_experts, read_router
-from bellpull.engine.models.program import (
+from bellpull.engine.models.graph import DraftLayer, ModelGraph
+from bellpull.engine.models.parts import (
     SIGMOID,
     SILU,
-    Block,
-    DraftLayer,
     GatedDeltaNet,
     Heads,
     Linear,
-    ModelGraph,
     MoE,
-    Program,
     Value,
     Vector,
 )
+from bellpull.engine.models.program import Block, Program
 from bellpull.engine.models.reader import CheckpointReader, Count, Size
 
 GGUF_KEYS = {

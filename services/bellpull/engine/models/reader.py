@@ -14,7 +14,7 @@ from bellpull.engine.loading.weights.checkpoint import (
 )
 from bellpull.engine.loading.weights.packed import PackedTensor
 from bellpull.engine.loading.weights.packed_formats import tensors_of
-from bellpull.engine.models.program import Linear, Name, Vector
+from bellpull.engine.models.parts import Linear, Name, Vector
 from bellpull.errors import SetupError
 
 T = TypeVar("T")

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from bellpull.engine.models.program import Rope
+from bellpull.engine.models.parts import Rope
 from bellpull.engine.models.reader import CheckpointReader, Count, HeadSize, Positive, Size
 
 DIVISORS = ("", "rope_freqs")  # how GGUF stores Llama 3's scaling, and Gemma 4's

@@ -4,7 +4,8 @@ from typing import TypeVar
 
 from bellpull.engine.models import transformer as t
 from bellpull.engine.models.experts import GGUF_ROUTER, read_experts, read_router
-from bellpull.engine.models.program import Block, MoE, SigmoidRouting, Value, ones
+from bellpull.engine.models.parts import MoE, SigmoidRouting, Value, ones
+from bellpull.engine.models.program import Block
 from bellpull.engine.models.reader import CheckpointReader, Count, Positive, Size
 
 GGUF_KEYS = {

@@ -3,7 +3,7 @@
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
 from bellpull.engine.models import llama
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import ModelGraph
+from bellpull.engine.models.graph import ModelGraph
 from bellpull.engine.models.reader import CheckpointReader, Size
 
 

@@ -7,18 +7,9 @@ import msgspec
 
 from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import Tensor
-from bellpull.engine.models.program import (
-    Block,
-    DraftLayer,
-    Heads,
-    Linear,
-    Mlp,
-    ModelGraph,
-    Name,
-    Program,
-    Value,
-    Vector,
-)
+from bellpull.engine.models.graph import DraftLayer, ModelGraph
+from bellpull.engine.models.parts import Heads, Linear, Mlp, Name, Value, Vector
+from bellpull.engine.models.program import Block, Program
 from bellpull.engine.models.reader import (
     CheckpointReader,
     Count,

@@ -1,7 +1,7 @@
 """A digest of a model's tensors, remembered so that only the first start reads them.
 
-It covers every byte, unless the model is so large that its first start would take minutes. Then it
-covers a sample of each tensor, which still tells apart any two that were trained or rounded apart.
+It covers every byte, but for large sets of experts and n-grams. A start need not read those, and
+hashing them would take minutes, so they are sampled.
 Metadata is left out, so a file whose chat template was edited still has the same weights.
 """
 
@@ -17,10 +17,11 @@ from xxhash import xxh3_128
 from bellpull.engine.loading.weights.checkpoint import Tensor
 
 READ_BYTES = 1 << 20
-MOST_WHOLE_BYTES = 4 << 30  # of all tensors together; a larger model is sampled
+LEFT_IN_FILES = re.compile(r"_exps\.|\.experts\.|\.ngram_embedding\.|^per_layer_token_embd\.")
+MOST_WHOLE_BYTES = 4 << 30  # of all such tensors together; more are sampled
 SAMPLES = 1 << 14  # evenly spread, and one more for each tensor
 SAMPLE_BYTES = 4096
-FOLDER = "bellpull/digests-v2"
+FOLDER = "bellpull/digests-v3"
 
 log = logging.getLogger(__name__)
 
@@ -50,13 +51,15 @@ def _read(tensor: Tensor, step: int, size: int) -> bytes:
 
 
 def _read_all(tensors: list[Tensor]) -> Iterator[bytes]:
-    step = size = READ_BYTES
-    if (total := sum(tensor.size for tensor in tensors)) > MOST_WHOLE_BYTES:
-        step, size = total // SAMPLES, SAMPLE_BYTES
-        for tensor in tensors:  # so that the disk has many reads to work on at once
-            for offset, length in _pieces(tensor, step, size):
-                os.posix_fadvise(tensor.file.handle.fd, offset, length, os.POSIX_FADV_WILLNEED)
-    return (_read(tensor, step, size) for tensor in tensors)
+    sampled = [tensor for tensor in tensors if LEFT_IN_FILES.search(tensor.name)]
+    if (total := sum(tensor.size for tensor in sampled)) <= MOST_WHOLE_BYTES:
+        sampled = []
+    step, names = total // SAMPLES, {tensor.name for tensor in sampled}
+    for tensor in sampled:  # so that the disk has many reads to work on at once
+        for offset, length in _pieces(tensor, step, SAMPLE_BYTES):
+            os.posix_fadvise(tensor.file.handle.fd, offset, length, os.POSIX_FADV_WILLNEED)
+    yield from (_read(tensor, step, SAMPLE_BYTES) for tensor in sampled)
+    yield from (_read(t, READ_BYTES, READ_BYTES) for t in tensors if t.name not in names)
 
 
 def digest_of(tensors: Collection[Tensor]) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint
-from bellpull.engine.models.program import ModelGraph
+from bellpull.engine.models.graph import ModelGraph
 from bellpull.engine.models.vision import gemma4, qwen, siglip
 from bellpull.engine.models.vision.tower import TokenLimits, VisionTower
 from bellpull.errors import SetupError

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import RUN_COLUMNS, Checkpoint
-from bellpull.engine.models.program import Name, Vector
+from bellpull.engine.models.parts import Name, Vector
 from bellpull.engine.models.reader import CheckpointReader, Positive
 from bellpull.engine.models.vision.tower import COLOURS, Normalisation
 

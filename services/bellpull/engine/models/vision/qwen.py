@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor
-from bellpull.engine.models.program import GELU, GELU_ERF, Floats, Linear, Name, Value
+from bellpull.engine.models.parts import GELU, GELU_ERF, Floats, Linear, Name, Value
 from bellpull.engine.models.reader import Count, LayerCount, Positive, Size
 from bellpull.engine.models.vision import files
 from bellpull.engine.models.vision.files import TowerReader, weight_and_bias

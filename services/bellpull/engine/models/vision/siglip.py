@@ -7,7 +7,7 @@ import msgspec
 
 from bellpull.engine.loading.weights.checkpoint import Checkpoint, Tensor
 from bellpull.engine.models import transformer as t
-from bellpull.engine.models.program import GELU, Linear, Value
+from bellpull.engine.models.parts import GELU, Linear, Value
 from bellpull.engine.models.reader import LayerCount, Positive, Size
 from bellpull.engine.models.vision import files
 from bellpull.engine.models.vision.files import TowerReader, weight_and_bias

@@ -7,16 +7,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bellpull.engine.loading.weights.checkpoint import RUN_COLUMNS, Tensor
-from bellpull.engine.models.program import (
-    Block,
-    Heads,
-    Linear,
-    ModelGraph,
-    Program,
-    Rope,
-    Value,
-    Vector,
-)
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Heads, Linear, Rope, Value, Vector
+from bellpull.engine.models.program import Block, Program
 from bellpull.engine.models.vision.tower import COLOURS
 
 HEAD_UNIT = 16  # the core's heads and norms are multiples of this

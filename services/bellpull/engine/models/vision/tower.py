@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from bellpull.engine.models.program import Floats, ModelGraph
+from bellpull.engine.models.graph import ModelGraph
+from bellpull.engine.models.parts import Floats
 from bellpull_schemas.cards import Vision
 
 COLOURS = 3
