@@ -15,7 +15,7 @@ import numpy as np
 from bellpull import _core
 from benchmarks.harness import GRANITE, Cell, rate, row, spread, started
 from benchmarks.servers import PLAIN, Peer, launch_peer
-from tests.support.blocks import ALL_TYPES, encode
+from testing.blocks import ALL_TYPES, encode
 
 WIDTH, HIDDEN, LAYERS, HEADS = 2048, 8192, 4, 32
 SEED_ROWS = 64  # which are repeated

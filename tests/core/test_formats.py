@@ -6,8 +6,8 @@ import torch
 
 from bellpull import _core
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
+from testing.blocks import ALL_TYPES
 from testing.core import Core, relative_error
-from tests.support.blocks import ALL_TYPES
 from tests.support.models import convert, reference, reference_logits, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(0, 300, 70).tolist()

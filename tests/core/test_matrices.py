@@ -8,7 +8,7 @@ from bellpull import _core, _testing
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES, mxfp4
 from bellpull.engine.loading.weights.sources import core_source
 from bellpull.errors import SetupError
-from tests.support.blocks import ALL_TYPES, whole_rows, write_matrix, write_tensor
+from testing.blocks import ALL_TYPES, whole_rows, write_matrix, write_tensor
 
 
 class Matrix:

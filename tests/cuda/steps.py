@@ -10,8 +10,8 @@ from bellpull.engine.loading.weights.sources import core_source
 from bellpull_schemas.window import (
     Embeddings,
 )
+from testing.blocks import write_matrix
 from testing.core import Core, add_span, new_window
-from tests.support.blocks import write_matrix
 
 CPU = devices.choose_cpu()
 PAGES = 96

@@ -12,9 +12,9 @@ from bellpull.engine.loading.weights.sources import core_source
 from bellpull_schemas.window import (
     Embeddings,
 )
+from testing.blocks import ALL_TYPES, encode, write_matrix, write_tensor
 from testing.core import add_span, floats_of, new_window, relative_error
 from tests.cuda.steps import CPU, Steps, linear, normal
-from tests.support.blocks import ALL_TYPES, encode, write_matrix, write_tensor
 
 # Weights and activations are each rounded to 11 bits, and so are a block's scale and minimum.
 ROUNDING = 1e-3

@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from bellpull._core import MAX_STATE_DRAFTS
+from bellpull import _core
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.image_cache import TileKey
 from bellpull_schemas.cards import Vision
@@ -28,7 +28,7 @@ class Load:
         config = replace(config, whole_rows=TILE_TOKENS * is_whole)
         vision = Vision("filled", 1, TILE_TOKENS, "", "", is_whole=is_whole)
         drafter = self if rng.random() < 0.5 else None
-        self.most_drafts = MAX_STATE_DRAFTS if recurrent else 20
+        self.most_drafts = _core.MAX_STATE_DRAFTS if recurrent else 20
         self.rig = Rig(config, rng.choice([9, 10, 14, 24, 200]), window, recurrent, drafter, vision)
         self.rig.is_late = self.is_late
         window_s = rng.choice([0.001, 1.0])  # quick windows are planned ahead

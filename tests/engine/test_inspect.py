@@ -9,8 +9,8 @@ import pytest
 
 from bellpull import _core
 from bellpull.engine.loading.weights.pre_tokenizers import PRE_TOKENIZERS
+from testing.blocks import ALL_TYPES
 from testing.processes import BELLPULL, ROOT
-from tests.support.blocks import ALL_TYPES
 from tests.support.models import convert
 
 MANUAL = (ROOT / "docs/formats.md").read_text()

@@ -6,10 +6,10 @@ import pytest
 
 from bellpull.engine.loading.weights.checkpoint import FLOAT_TYPES
 from bellpull.errors import SetupError
+from testing.blocks import ALL_TYPES, write_matrix
 from testing.core import relative_error
 from tests.core.test_matrices import Matrix, assert_holds
 from tests.quantised.test_matrices import ROUNDING, packed
-from tests.support.blocks import ALL_TYPES, write_matrix
 from tests.support.quantised import fp8
 
 

@@ -12,7 +12,12 @@ from testing.processes import ROOT, tool
 BUILD = ROOT / "build"
 CACHE = BUILD / "cache"
 # With the file that asks for it, these decide what a folder holds.
-RECIPES = ("constraints.txt", *(f"tests/support/{n}.py" for n in ("blocks", "families", "models")))
+RECIPES = (
+    "constraints.txt",
+    "testing/blocks.py",
+    "tests/support/families.py",
+    "tests/support/models.py",
+)
 
 
 def cached_folder(name, write):

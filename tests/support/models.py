@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support.blocks import encode
+from testing.blocks import encode
 
 TINY = {
     "model_type": "llama",

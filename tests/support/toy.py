@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from bellpull._core import MAX_STATE_DRAFTS
+from bellpull import _core
 from bellpull.engine.kv_cache.pages import pages_for
 from bellpull_schemas.messages import Logprob, Lookups
 from bellpull_schemas.pages import PAGE_TOKENS
@@ -17,7 +17,7 @@ from bellpull_schemas.window import SAMPLED, Pool, WindowResult
 EOS = 0
 VOCABULARY = 97
 FIRST_IMAGE_VALUE = 1000
-STATE_CELLS = 1 + MAX_STATE_DRAFTS  # the digest after the last known row, and after each draft
+STATE_CELLS = 1 + _core.MAX_STATE_DRAFTS  # digests: after the last known row, and after each draft
 ENTRY_BYTES = dict.fromkeys(Pool, 8 * PAGE_TOKENS) | {Pool.STATES: 8 * STATE_CELLS}
 
 

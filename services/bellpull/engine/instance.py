@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import count
 from typing import NamedTuple
 
-from bellpull._core import MAX_STATE_DRAFTS
+from bellpull import _core
 from bellpull.bus.base import Headers
 from bellpull.engine.executor.links import message_bytes
 from bellpull.engine.executor.watchdog import Watchdog
@@ -63,7 +63,8 @@ class Instance:
         card, speculation, speculator = model.card, model.speculation, None
         if speculation and speculation.most and not card.vectors:
             if model.pools.states:
-                speculation = replace(speculation, most=min(speculation.most, MAX_STATE_DRAFTS))
+                most = min(speculation.most, _core.MAX_STATE_DRAFTS)
+                speculation = replace(speculation, most=most)
             speculator = Speculator(speculation, model.warm_up, card.vocabulary, wake)
         images = ImageCache(card.vision)
         self.scheduler = scheduler = Scheduler(
