@@ -91,6 +91,14 @@ float finite(float logprob) {
   return std::isfinite(logprob) ? std::max(logprob, kLowestLogprob) : kLowestLogprob;
 }
 
+nb::dict drafts_of(const Window& window) {
+  nb::dict drafts;
+  for (const Span& span : window.spans) {
+    if (!span.next_drafts.empty()) drafts[nb::int_(span.sequence)] = span.next_drafts;
+  }
+  return drafts;
+}
+
 double seconds(int64_t ns) { return static_cast<double>(ns) / 1e9; }
 
 }  // namespace
@@ -253,12 +261,8 @@ nb::object WindowConverter::write_result(const Window& window) const {
   }
   nb::list handoffs;
   nb::list exported;
-  nb::dict drafts;
   nb::object error = nb::none();
   if (window.error.empty()) {
-    for (const Span& span : window.spans) {
-      if (!span.next_drafts.empty()) drafts[nb::int_(span.sequence)] = span.next_drafts;
-    }
     for (const auto& handoff : window.handoffs) handoffs.append(to_bytes(handoff->floats()));
     for (const Transfer& transfer : window.exports) {
       nb::list parts;
@@ -272,7 +276,7 @@ nb::object WindowConverter::write_result(const Window& window) const {
   }
   return field<"WindowResult">(contract_)(window.id, tokens, logprobs, vectors, timings, nb::list(),
                                           handoffs, exported, seconds(window.mask_wait_ns), lookups,
-                                          to_bytes(window.expert_demand), error, drafts);
+                                          to_bytes(window.expert_demand), error, drafts_of(window));
 }
 
 }  // namespace bellpull

@@ -160,13 +160,9 @@ class Attention {
           for (int own = kv_head * gqa_ratio_; own < (kv_head + 1) * gqa_ratio_; ++own) {
             kernels_.rope(layer.queries.row(row) + (own * size), cos_sin, pairs);
           }
-          if (const int periods = at / layer.spec.growth_period; layer.spec.query_growth != 0) {
-            const float factor =
-                1 + (layer.spec.query_growth * std::log1p(static_cast<float>(periods)));
-            for (float& value : std::span(layer.queries.row(row) + (kv_head * size * gqa_ratio_),
-                                          gqa_ratio_ * size))
-              value *= factor;
-          }
+          grow_queries(
+              layer.spec, at,
+              layer.queries.floats(row).subspan(kv_head * size * gqa_ratio_, gqa_ratio_ * size));
           if (keys == nullptr) continue;
           float* key = keys->row(row) + (kv_head * size);
           kernels_.rope(key, cos_sin, pairs);

@@ -20,4 +20,11 @@ inline void rope_angles(const AttentionSpec& spec, const Span& span, int positio
   }
 }
 
+inline void grow_queries(const AttentionSpec& spec, int position, std::span<float> queries) {
+  if (spec.query_growth == 0) return;
+  const int periods = position / spec.growth_period;
+  const float factor = 1 + (spec.query_growth * std::log1p(static_cast<float>(periods)));
+  for (float& value : queries) value *= factor;
+}
+
 }  // namespace bellpull::cpu

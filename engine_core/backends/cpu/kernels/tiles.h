@@ -93,7 +93,7 @@ template <class L>
 class CodeReader {
  public:
   BELLPULL_INLINE CodeReader(Tile tile, int output, Levels levels, const PointIndices& indices)
-      : tile_(tile), output_(output), levels_(levels), indices_(indices) {}
+      : levels_(levels), indices_(indices), tile_(tile), output_(output) {}
 
   // With `follows`, the quad before it was read last. Two quads share the points of a grid.
   BELLPULL_INLINE Words quad(int index, bool follows) {
@@ -114,11 +114,11 @@ class CodeReader {
   }
 
  private:
-  Tile tile_;
-  int output_;
+  Words points_{};
   Levels levels_;
   const PointIndices& indices_;
-  Words points_{};
+  Tile tile_;
+  int output_;
 };
 
 template <class L>
