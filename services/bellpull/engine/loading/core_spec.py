@@ -96,7 +96,7 @@ class Weights:
 
     def stage_bytes(self, stages: list[StageLayout], experts: Experts | None) -> list[int]:
         slots = experts.stage_slots(experts.slots) if experts else [0] * len(stages)
-        if experts and slots[-1] and self.model.draft and self.model.draft[1].experts:
+        if experts and slots[-1] and self.model.draft and self.model.draft.layer.experts:
             slots[-1] += experts.used  # which the draft layer has for itself
         sizes = (self.layers_bytes(stage.device, stage.first, stage.end) for stage in stages)
         return [

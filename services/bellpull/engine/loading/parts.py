@@ -60,9 +60,8 @@ def load_parts(
             drafting = loader.start(draft.weights, [whole(draft.weights, c.beside)], pools)
         identity = identity or plan.model.identity(plan.vocabulary())
         card = make_card(identity.vocabulary, model.vocabulary, tower, vectors_of(model))
-        plan.with_encoder(
-            identity.digest
-        )  # the first time it reads a file, so do it on this thread
+        # The first call reads the encoder's file, so make it on this thread.
+        plan.with_encoder(identity.digest)
         loader.wait(progress)
         plan.model.check_unchanged()
     if encoder and c.beside.device.is_gpu:

@@ -37,11 +37,15 @@ def layers(
     return layer
 
 
-def describe(checkpoint: Checkpoint) -> ModelGraph:
-    reader = CheckpointReader(checkpoint)
+def read_config(reader: CheckpointReader) -> t.Config:
     if reader.raw.get("model_type") == "mistral":
         reader.raw.setdefault("sliding_window", 4096)
-    c = reader.parse(reader.raw, t.Config)
+    return reader.parse(reader.raw, t.Config)
+
+
+def describe(checkpoint: Checkpoint) -> ModelGraph:
+    reader = CheckpointReader(checkpoint)
+    c = read_config(reader)
     # Llama itself ignores any sliding window in its configuration.
     sliding_window = 0 if checkpoint.architecture == "llama" else c.sliding_window
     layer = layers(c, t.read_heads(reader, c), sliding_window)

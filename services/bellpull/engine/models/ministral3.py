@@ -9,9 +9,7 @@ from bellpull.engine.models.reader import CheckpointReader
 
 def describe(checkpoint: Checkpoint) -> ModelGraph:
     reader = CheckpointReader(checkpoint, rope.GGUF_KEYS)
-    if reader.raw.get("model_type") == "mistral":
-        reader.raw.setdefault("sliding_window", 4096)
-    c = reader.parse(reader.raw, t.Config)
+    c = llama.read_config(reader)
     stored = reader.raw.get("yarn_log_multiplier")  # GGUF has no key for `mscale`
     heads = t.read_heads(reader, c, **({"mscale": 1, "mscale_all_dim": stored} if stored else {}))
     r = rope.rope_config(reader)

@@ -97,9 +97,12 @@ class Planner:
             room = self._window_tokens - batch.draft_rows
             self._add_drafted_span(batch, sequence, tokens[:room])
         batch.decode_rows = len(decoding)
-        for sequence, span in (
-            zip(batch.sequences, batch.window.spans, strict=True) if wanted else ()
-        ):
+        if wanted:
+            self._ask_for_drafts(batch, wanted)
+
+    def _ask_for_drafts(self, batch: Batch, wanted: dict[Sequence, int]) -> None:
+        """The draft layer writes past each span, so it gets only as many as there are pages for."""
+        for sequence, span in zip(batch.sequences, batch.window.spans, strict=True):
             if sequence in wanted:
                 reserved = self._kv_cache.reserve_drafts(sequence, span.drafts + wanted[sequence])
                 span.wanted_drafts = reserved - span.drafts
