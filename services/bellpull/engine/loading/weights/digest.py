@@ -19,9 +19,9 @@ from bellpull.engine.loading.weights.checkpoint import Tensor
 READ_BYTES = 1 << 20
 LEFT_IN_FILES = re.compile(r"_exps\.|\.experts\.|\.ngram_embedding\.|^per_layer_token_embd\.")
 MOST_WHOLE_BYTES = 4 << 30  # of all such tensors together; more are sampled
-SAMPLES = 1 << 14  # evenly spread, and one more for each tensor
+SAMPLES = 1 << 14  # evenly spread; more if that would pass over a matrix
 SAMPLE_BYTES = 4096
-FOLDER = "bellpull/digests-v3"
+FOLDER = "bellpull/digests-v4"
 
 log = logging.getLogger(__name__)
 
@@ -50,16 +50,22 @@ def _read(tensor: Tensor, step: int, size: int) -> bytes:
     return digest.digest()
 
 
+def _longest_step(tensor: Tensor) -> int:
+    """A fine-tune may change only some experts, so each matrix of a stack needs a sample."""
+    experts = max(1, tensor.shape[0]) if len(tensor.shape) > 2 else 1
+    return max(SAMPLE_BYTES, tensor.size // experts // (2 if "gate_up" in tensor.name else 1))
+
+
 def _read_all(tensors: list[Tensor]) -> Iterator[bytes]:
     sampled = [tensor for tensor in tensors if LEFT_IN_FILES.search(tensor.name)]
     if (total := sum(tensor.size for tensor in sampled)) <= MOST_WHOLE_BYTES:
         sampled = []
-    step, names = total // SAMPLES, {tensor.name for tensor in sampled}
+    steps = {tensor.name: min(total // SAMPLES, _longest_step(tensor)) for tensor in sampled}
     for tensor in sampled:  # so that the disk has many reads to work on at once
-        for offset, length in _pieces(tensor, step, SAMPLE_BYTES):
+        for offset, length in _pieces(tensor, steps[tensor.name], SAMPLE_BYTES):
             os.posix_fadvise(tensor.file.handle.fd, offset, length, os.POSIX_FADV_WILLNEED)
-    yield from (_read(tensor, step, SAMPLE_BYTES) for tensor in sampled)
-    yield from (_read(t, READ_BYTES, READ_BYTES) for t in tensors if t.name not in names)
+    yield from (_read(tensor, steps[tensor.name], SAMPLE_BYTES) for tensor in sampled)
+    yield from (_read(t, READ_BYTES, READ_BYTES) for t in tensors if t.name not in steps)
 
 
 def digest_of(tensors: Collection[Tensor]) -> str:
