@@ -19,6 +19,10 @@ class DraftLayer(NamedTuple):
     exit: Block
     output: Value
 
+    @property
+    def blocks(self) -> list[Block]:
+        return [self.entry, self.layer, self.exit]
+
 
 @dataclass(frozen=True)
 class ModelGraph:
@@ -77,7 +81,7 @@ class ModelGraph:
             moes = [b.experts for b in blocks if b.experts]
             return dense + sum(moe.used * m.tensor.size for moe in moes for m in moe.mlps[0])
 
-        return read(self.draft[:3]) / read([*self.layers, self.exit]) if self.draft else 0.0
+        return read(self.draft.blocks) / read([*self.layers, self.exit]) if self.draft else 0.0
 
     def uses_short_rope(self, context: int) -> bool:
         """Whether LongRoPE takes its short factors, when this context is asked for."""
@@ -85,7 +89,7 @@ class ModelGraph:
 
     def blocks(self, first: int, end: int) -> list[Block]:
         """The blocks of the stage that has layers [first, end)."""
-        last = [self.exit, *(self.draft[:3] if self.draft else ())] * (end == len(self.layers))
+        last = [self.exit, *(self.draft.blocks if self.draft else ())] * (end == len(self.layers))
         return [*([self.entry] if first == 0 else []), *self.layers[first:end], *last]
 
     def for_core(self, source: Source, context: int, drafts: bool) -> _core.ModelSpec:
