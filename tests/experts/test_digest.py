@@ -60,3 +60,4 @@ def test_a_change_to_any_one_matrix_of_any_expert_shows(digest_with, name, parts
     found = {digest_with(changed, parts, name, stack) for changed in range(parts * TENSORS)}
     found.add(digest_with(slice(0), parts, name, stack))
     assert len(found) == parts * TENSORS + 1
+    assert digest_with(0, parts, name, stack) in found  # the same weights, written again
