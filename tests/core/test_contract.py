@@ -26,7 +26,7 @@ from bellpull_schemas.window import (
     WindowResult,
 )
 from testing.core import GREEDY, Core, add_output, add_span, floats_of, new_window
-from tests.cuda.steps import CPU, Steps
+from tests.support.steps import CPU, Steps
 
 PROMPT = list(range(5, 25))
 PENALISED = Sampling(

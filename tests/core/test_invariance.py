@@ -10,7 +10,7 @@ from bellpull_schemas.window import (
     Copy,
     Pool,
 )
-from testing.core import Core, add_span, new_window
+from testing.core import Core, add_output, add_span, floats_of, new_window
 from tests.support.models import convert
 
 LENGTH = 560  # past the first attention segment
@@ -65,6 +65,24 @@ def test_shared_and_copied_pages(mixed, kernels, alone):
     core.run(new_window(copies=[Copy(Pool.PAGES, 12, 100)]))
     pages = [*range(12), *range(100, 130)]
     assert np.array_equal(core.logits(TOKENS, pages=pages, start=200), alone[200:])
+
+
+@pytest.mark.parametrize(("threads", "replies"), [(1, 11), (2, 3), (7, 11)])
+def test_replies_that_share_a_prefix_in_one_window(mixed, kernels, alone, threads, replies):
+    """They end in different segments and pages, and a stranger's row lies between them."""
+    core, window = Core(mixed, kernels, threads), new_window(keep_logits=True)
+    core.logits(TOKENS)
+    positions = np.linspace(LENGTH - 2, 490, replies).astype(int).tolist()
+    for reply, position in enumerate(positions):
+        page, own = position // 16, 100 + reply
+        window.copies.append(Copy(Pool.PAGES, page, own))
+        add_span(
+            window, [TOKENS[position]], position, [*range(page), own], history=TOKENS[:position]
+        )
+        add_span(window, [7], 0, [200 + reply])
+    for reply, position in enumerate(positions):
+        add_output(window, 2 * reply, position + 1)
+    assert np.array_equal(floats_of(core.run(window)), alone[positions])
 
 
 def test_a_page_written_in_the_same_window_can_be_read(mixed, kernels, alone):

@@ -17,8 +17,8 @@ from bellpull.errors import SetupError
 from bellpull_schemas.sampling import Sampling
 from testing.api import Api, C, text_of
 from testing.core import Core, add_output, add_span, new_window
-from tests.cuda.steps import CPU
 from tests.support.families import TOKENS, write_family
+from tests.support.steps import CPU
 
 RESERVED_MIB = devices.RESERVED_BYTES >> 20
 

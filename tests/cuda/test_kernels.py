@@ -14,7 +14,7 @@ from bellpull_schemas.window import (
 )
 from testing.blocks import ALL_TYPES, encode, write_matrix, write_tensor
 from testing.core import add_span, floats_of, new_window, relative_error
-from tests.cuda.steps import CPU, Steps, linear, normal
+from tests.support.steps import CPU, Steps, linear, normal
 
 # Weights and activations are each rounded to 11 bits, and so are a block's scale and minimum.
 ROUNDING = 1e-3

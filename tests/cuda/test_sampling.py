@@ -9,8 +9,8 @@ from bellpull_schemas.window import (
 )
 from testing.core import add_output, log_softmax
 from tests.core.test_sampling import SETTINGS, repetitive, sampling_of
-from tests.cuda.steps import CPU, Steps, normal
 from tests.support.samplers import probabilities
+from tests.support.steps import CPU, Steps, normal
 
 LOGITS = normal(1001) * 2
 ALLOWED = np.random.default_rng(0).random(1024) < 0.02  # by any grammar

@@ -33,7 +33,7 @@ def check_transfer(folder, cache_type="f16", **options):
     """From one stage into two, and into other entries of the pools."""
     source = Core(folder, cache_type=cache_type, **options)
     target = Core(folder, cuts=[1], cache_type=cache_type, **options)
-    model = source.model
+    model, on_gpu = source.model, options.get("device") == "cuda"
     source.logits(PROMPT[:STORED], pages=[0, 1, 2], state=0)
     pools = [Pool.PAGES, *[Pool.SLIDING_PAGES] * bool(model.sliding_window)]
     exports = [Export(pool, page) for pool in pools for page in range(3)]
@@ -41,8 +41,10 @@ def check_transfer(folder, cache_type="f16", **options):
     (result,) = source.run(new_window(exports=exports))
     imports = []
     for export, (whole,) in zip(exports, result.exported, strict=True):
-        cut = stage_bytes(0, model.layers[:1], cache_type).entry_bytes(export.pool)
-        assert len(whole) == stage_bytes(0, model.layers, cache_type).entry_bytes(export.pool)
+        cut = stage_bytes(0, model.layers[:1], cache_type, on_gpu).entry_bytes(export.pool)
+        assert len(whole) == stage_bytes(0, model.layers, cache_type, on_gpu).entry_bytes(
+            export.pool
+        )
         imports.append(Import(export.pool, export.entry + 5, [whole[:cut], whole[cut:]]))
     assert target.run(new_window(imports=imports))[0].error is None
     found = target.logits(PROMPT, pages=[5, 6, 7, 8], start=STORED, state=5)

@@ -5,7 +5,7 @@ import numpy as np
 from tests.support.models import GRANITE_MOE, write_tiny
 
 TOKENS = np.random.default_rng(1).integers(2, 259, 150).tolist()
-TOLERANCE = 0.002  # of the logits' spread; the 16-bit cache alone costs a quarter of it
+TOLERANCE = 0.002  # of the logits' spread; a cache of halves alone costs a quarter of it
 SMALL = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 4}
 WINDOW = 37
 NULL = object()  # a setting of None, where None itself leaves the setting out
@@ -31,6 +31,7 @@ SIGMOID_EXPERTS = {
     **{"routed_scaling_factor": 1.5, "norm_topk_prob": True},
 }
 FULL, SLIDING = "full_attention", "sliding_attention"
+OTHER_SEED = {"seed": 1}  # where 0 gives a row two experts so close that any rounding tips them
 FAMILIES = {
     "llama3": {
         "rope_parameters": {
@@ -42,9 +43,14 @@ FAMILIES = {
         "head_dim": 48,
     },
     "mistral": {"model_type": "mistral", "sliding_window": WINDOW, "head_dim": 48},
-    "mixtral": {"model_type": "mixtral", "num_local_experts": 6, "num_experts_per_tok": 2},
+    "mixtral": {
+        "model_type": "mixtral",
+        "num_local_experts": 6,
+        "num_experts_per_tok": 2,
+        **OTHER_SEED,
+    },
     "granite": GRANITE_MOE | {"model_type": "granite", "num_local_experts": None},
-    "granite_moe": GRANITE_MOE,
+    "granite_moe": GRANITE_MOE | OTHER_SEED,
     "qwen2": {"model_type": "qwen2", "rope_parameters": YARN | {"rope_theta": 1e6}},
     "qwen3": {"model_type": "qwen3", "head_dim": 48, "tie_word_embeddings": True},
     "qwen3_moe": {
@@ -102,6 +108,7 @@ FAMILIES = {
     },
     "deepseek": {
         **SIGMOID_EXPERTS,
+        **OTHER_SEED,
         **{"model_type": "deepseek_v3", "num_key_value_heads": 4, "head_dim": 16},
         **{"q_lora_rank": 96, "kv_lora_rank": 64, "qk_rope_head_dim": 16},
         **{"qk_nope_head_dim": 32, "v_head_dim": 48},

@@ -15,7 +15,7 @@ from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImagePr
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from tests.support.cache import cached_folder
-from tests.support.families import EXPERTS, FAMILIES, FULL, SLIDING, SMALL, WINDOW
+from tests.support.families import EXPERTS, FAMILIES, FULL, OTHER_SEED, SLIDING, SMALL, WINDOW
 from tests.support.models import TINY, add_tokens, convert, finish, randomise, write_tiny
 
 FIRST = 259  # the id of the first token that is added
@@ -104,7 +104,7 @@ TOWERS = {
     ),
     "qwen3_5": _qwen("qwen3_5", FAMILIES["qwen3_5"] | PARTIAL),
     "qwen3_5_moe": _qwen("qwen3_5_moe", FAMILIES["qwen3_5_moe"] | PARTIAL),
-    "qwen4": _qwen("qwen4_exp", FAMILIES["qwen4"] | PARTIAL),
+    "qwen4": _qwen("qwen4_exp", FAMILIES["qwen4"] | PARTIAL | OTHER_SEED),
     "gemma3": (
         Gemma3,
         {"model_type": "gemma3", "mm_tokens_per_image": 49},
@@ -158,6 +158,7 @@ def write_tower(folder, name, text=(), vision=()):
     add_tokens(folder, kind.tokens, template=TEMPLATE.replace("MARKER", kind.marker))
     text = TINY | SMALL | own_text | dict(text)
     del text["model_type"]
+    seed = text.pop("seed", 0)
     text |= {"pad_token_id": FIRST + 3} if "<pad>" in kind.tokens else {}
     config = AutoConfig.for_model(
         **top,
@@ -165,7 +166,7 @@ def write_tower(folder, name, text=(), vision=()):
         text_config=text,
         vision_config=own_vision | dict(vision),
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     model = AutoModelForImageTextToText.from_config(config)
     _randomise_tower(model)
     model.save_pretrained(folder)

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cpu/attention_plan.h"
 #include "backends/cpu/kv_cache.h"
 #include "backends/cpu/matmul.h"
 #include "backends/cpu/rope.h"
@@ -15,13 +16,7 @@
 
 namespace bellpull::cpu {
 
-// With fewer bundles per thread than this, the work would be uneven, so contexts are split too.
-inline constexpr int kFewBundles = 8;
-
 // Runs a window's paged attention on a thread pool, for all the layers of one shape.
-//
-// A context is always cut at multiples of kSegmentTokens and its segments are merged in order,
-// whether one thread takes them all or several share them.
 class Attention {
  public:
   Attention(const Kernels& kernels, ThreadPool& thread_pool, const KvShape& kv,
@@ -31,80 +26,50 @@ class Attention {
         kv_(kv),
         spec_(spec),
         gqa_ratio_(spec.heads / kv.kv_heads),
-        dense_positions_(dense_positions_of(kv, spec)),
+        plan_(kv, spec, dense_positions_of(kv, spec)),
         sparse_(kernels_, thread_pool, kv) {}
 
   [[nodiscard]] bool fits(const KvShape& kv, const AttentionSpec& spec) const {
     return kv == kv_ && spec.heads == spec_.heads && spec.causal == spec_.causal &&
            spec.sees_whole_grids == spec_.sees_whole_grids && spec.rope_scale == spec_.rope_scale &&
            spec.rope_frequencies == spec_.rope_frequencies && spec.rope_axes == spec_.rope_axes &&
-           dense_positions_of(kv, spec) == dense_positions_;
+           dense_positions_of(kv, spec) == plan_.dense_positions();
   }
 
   void begin(const Window& window) {
     window_ = &window;
     is_planned_ = false;
-    bundles_.clear();
-    tasks_.clear();
   }
 
   void run(const AttentionLayer& layer, const AttentionInputs& in) {
-    if (!std::exchange(is_planned_, true)) plan();
+    if (!std::exchange(is_planned_, true)) {
+      make_rope_table();
+      plan_.make(*window_, thread_pool_.size());
+    }
     rope_and_store(layer, static_cast<HostRows*>(in.keys), static_cast<const HostRows*>(in.values));
     layer.out.resize(layer.queries.count());
     if (const auto& indexer = layer.spec.indexer) {
       sparse_.store(layer, *indexer, *window_, own(*in.index_queries), own(*in.index_keys));
       sparse_.attend(layer, *indexer, *window_, own(*in.index_queries));
     }
-    if (bundles_.empty()) return;
-    if (tasks_.empty()) {
-      thread_pool_.run(static_cast<int>(bundles_.size()), [&](int index, int) {
-        const Bundle& bundle = bundles_[index];
-        Partial merged[kSegmentQueries];
-        Partial next[kSegmentQueries];
-        attend(layer, bundle, bundle.first_segment, merged);
-        for (int segment = bundle.first_segment + 1; segment < bundle.end_segment; ++segment) {
-          attend(layer, bundle, segment, next);
-          merge(bundle, segment, next, merged);
-        }
-        finish(layer, bundle, merged);
-      });
-      return;
-    }
-    Partial* partials = partials_.reserve(tasks_.size() * kSegmentQueries);
-    auto of_task = [&](ptrdiff_t task) { return partials + (task * kSegmentQueries); };
-    thread_pool_.run(static_cast<int>(tasks_.size()), [&](int task, int) {
-      attend(layer, bundles_[tasks_[task].bundle], tasks_[task].segment, of_task(task));
-    });
-    for_rows(thread_pool_, static_cast<int>(bundles_.size()), [&](int index) {
-      const Bundle& bundle = bundles_[index];
-      Partial* merged = of_task(bundle.first_task);
-      for (int segment = bundle.first_segment + 1; segment < bundle.end_segment; ++segment) {
-        merge(bundle, segment, of_task(bundle.first_task + segment - bundle.first_segment), merged);
-      }
-      finish(layer, bundle, merged);
+    if (plan_.splits_contexts()) partials_.reserve(kv_.kv_heads * plan_.partials());
+    thread_pool_.run(kv_.kv_heads * plan_.tasks(),
+                     [&](int task, int worker) { run_task(layer, task, worker); });
+    if (!plan_.splits_contexts()) return;
+    const auto bundles = static_cast<int>(plan_.bundles().size());
+    for_rows(thread_pool_, kv_.kv_heads * bundles, [&](int index) {
+      const int kv_head = index / bundles;
+      const Bundle& bundle = plan_.bundles()[index % bundles];
+      Partial* merged = partials_of(kv_head, bundle, bundle.first_segment);
+      for (int segment = bundle.first_segment + 1; segment < bundle.end_segment; ++segment)
+        merge(bundle, segment, partials_of(kv_head, bundle, segment), merged);
+      finish(layer, kv_head, bundle, merged);
     });
   }
 
  private:
-  // Queries of one span that share a KV head, numbered row by row and then head by head.
-  struct Bundle {
-    const Span* span;
-    int kv_head;
-    int first;
-    int count;
-    int first_segment = 0;
-    int end_segment = 0;
-    int first_task = 0;
-  };
-  struct Task {
-    int bundle;
-    int segment;
-  };
-  struct Positions {
-    int first;
-    int end;
-  };
+  using Bundle = AttentionPlan::Bundle;
+  using Visit = AttentionPlan::Visit;
 
   static int dense_positions_of(const KvShape& kv, const AttentionSpec& spec) {
     return spec.indexer ? dense_positions(kv, *spec.indexer) : std::numeric_limits<int>::max();
@@ -117,33 +82,6 @@ class Attention {
       for (int row = 0; row < span.rows; ++row)
         rope_angles(spec_, span, span.position + row,
                     rope_table_.data() + ((span.first_row + row) * floats));
-    }
-  }
-
-  void plan() {
-    make_rope_table();
-    bool is_long = false;
-    for (int kv_head = 0; kv_head < kv_.kv_heads; ++kv_head) {
-      for (const Span& span : window_->spans) {
-        const int queries = std::clamp(dense_positions_ - span.position, 0, span.rows) * gqa_ratio_;
-        for (int first = 0; first < queries; first += kSegmentQueries) {
-          Bundle bundle{&span, kv_head, first, std::min(kSegmentQueries, queries - first)};
-          bundle.first_segment = seen(bundle, 0).first / kSegmentTokens;
-          bundle.end_segment = ((seen(bundle, bundle.count - 1).end - 1) / kSegmentTokens) + 1;
-          is_long |= bundle.end_segment > bundle.first_segment + 1;
-          bundles_.push_back(bundle);
-        }
-      }
-    }
-    if (!is_long || thread_pool_.size() == 1 ||
-        std::ssize(bundles_) >= kFewBundles * thread_pool_.size())
-      return;
-    for (int index = 0; index < std::ssize(bundles_); ++index) {
-      Bundle& bundle = bundles_[index];
-      bundle.first_task = static_cast<int>(tasks_.size());
-      for (int segment = bundle.first_segment; segment < bundle.end_segment; ++segment) {
-        tasks_.push_back({index, segment});
-      }
     }
   }
 
@@ -166,61 +104,102 @@ class Attention {
           if (keys == nullptr) continue;
           float* key = keys->row(row) + (kv_head * size);
           kernels_.rope(key, cos_sin, pairs);
-          kernels_.store_kv(key, values == nullptr ? nullptr : values->row(row) + (kv_head * size),
-                            kv_.head_size, at % kPageTokens, layer.cache.quantized(),
-                            layer.cache.head(pages(span)[at / kPageTokens], layer.index, kv_head));
+          kernels_.store_kv(
+              key, values == nullptr ? nullptr : values->row(row) + (kv_head * size), kv_.head_size,
+              at % kPageTokens, layer.cache.quantized(),
+              layer.cache.head(plan_.pages(span)[at / kPageTokens], layer.index, kv_head));
         }
       }
     });
   }
 
-  [[nodiscard]] std::span<const int> pages(const Span& span) const {
-    return kv_.sliding_window > 0 ? span.sliding_pages : span.pages;
+  [[nodiscard]] Partial* partials_of(int kv_head, const Bundle& bundle, int segment) const {
+    return partials_.data() + (kv_head * plan_.partials()) + bundle.first_partial +
+           (ptrdiff_t{segment - bundle.first_segment} * bundle.count);
   }
 
-  [[nodiscard]] Positions seen(const Bundle& bundle, int query) const {
-    const Span& span = *bundle.span;
-    const int own = span.position + ((bundle.first + query) / gqa_ratio_);
-    const int first = kv_.sliding_window > 0 ? std::max(0, own + 1 - kv_.sliding_window) : 0;
-    if (!spec_.causal) return {first, span.position + span.rows};
-    return {first, spec_.sees_whole_grids ? end_of_grid(span.grids, own) : own + 1};
+  [[nodiscard]] Pages pages_of(const AttentionLayer& layer, int kv_head, Visit visit) const {
+    const std::span<const int> pages = plan_.pages(visit);
+    return {layer.cache.head(0, layer.index, kv_head), pages.data(),
+            static_cast<int>(pages.size())};
   }
 
-  [[nodiscard]] int head(const Bundle& bundle, int query) const {
-    return (bundle.kv_head * gqa_ratio_) + ((bundle.first + query) % gqa_ratio_);
+  // Pages are shared only from the start of a context.
+  static Pages not_in(Pages some, Pages others) {
+    if (some.head != others.head) return some;
+    const int* end = some.pages + some.count;
+    const int* first =
+        std::mismatch(some.pages, end, others.pages, others.pages + others.count).first;
+    return {some.head, first, static_cast<int>(end - first)};
   }
 
-  [[nodiscard]] float* place(HostRows& rows, const Bundle& bundle, int query) const {
+  // What a worker reads first after this task.
+  [[nodiscard]] Pages pages_after(const AttentionLayer& layer, int task, int worker) const {
+    const int next = thread_pool_.next_task(task, worker);
+    if (next < 0 || next >= kv_.kv_heads * plan_.tasks()) return {};
+    return pages_of(layer, next / plan_.tasks(), plan_.visits(next % plan_.tasks())[0]);
+  }
+
+  void run_task(const AttentionLayer& layer, int task, int worker) const {
+    const int kv_head = task / plan_.tasks();
+    const std::span<const Visit> visits = plan_.visits(task % plan_.tasks());
+    Partial cohort[AttentionPlan::kCohortBundles][kSegmentQueries];
+    Partial later[kSegmentQueries];
+    for (size_t at = 0; at < visits.size(); ++at) {
+      const auto [index, segment] = visits[at];
+      const Bundle& bundle = plan_.bundles()[index];
+      Segment s = segment_of(layer, kv_head, bundle, segment);
+      const Pages next = at + 1 < visits.size() ? pages_of(layer, kv_head, visits[at + 1])
+                                                : pages_after(layer, task, worker);
+      s.next = not_in(next, pages_of(layer, kv_head, visits[at]));
+      if (plan_.splits_contexts()) {
+        kernels_.attend(s, partials_of(kv_head, bundle, segment));
+        continue;
+      }
+      Partial* merged = cohort[index % AttentionPlan::kCohortBundles];
+      kernels_.attend(s, segment == bundle.first_segment ? merged : later);
+      if (segment > bundle.first_segment) merge(bundle, segment, later, merged);
+      if (segment + 1 == bundle.end_segment) finish(layer, kv_head, bundle, merged);
+    }
+  }
+
+  [[nodiscard]] int head(int kv_head, const Bundle& bundle, int query) const {
+    return (kv_head * gqa_ratio_) + ((bundle.first + query) % gqa_ratio_);
+  }
+
+  [[nodiscard]] float* place(HostRows& rows, int kv_head, const Bundle& bundle, int query) const {
     return rows.row(bundle.span->first_row + ((bundle.first + query) / gqa_ratio_)) +
-           (ptrdiff_t{head(bundle, query)} * (rows.width() / spec_.heads));
+           (ptrdiff_t{head(kv_head, bundle, query)} * (rows.width() / spec_.heads));
   }
 
-  void attend(const AttentionLayer& layer, const Bundle& bundle, int segment, Partial* out) const {
+  [[nodiscard]] Segment segment_of(const AttentionLayer& layer, int kv_head, const Bundle& bundle,
+                                   int segment) const {
     const int start = segment * kSegmentTokens;
     Segment s{.queries = {},
               .first = {},
               .end = {},
               .count = bundle.count,
-              .head = layer.cache.head(0, layer.index, bundle.kv_head),
+              .head = layer.cache.head(0, layer.index, kv_head),
               .page_stride = layer.cache.page_stride(layer.index),
-              .pages = &pages(*bundle.span)[start / kPageTokens],
+              .pages = &plan_.pages(*bundle.span)[start / kPageTokens],
+              .next = {},
               .head_size = kv_.head_size,
               .latent = kv_.latent,
               .scale = layer.spec.scale,
               .quantized = layer.cache.quantized()};
     for (int query = 0; query < bundle.count; ++query) {
-      const auto [first, end] = seen(bundle, query);
-      s.queries[query] = place(layer.queries, bundle, query);
+      const auto [first, end] = plan_.seen(bundle, query);
+      s.queries[query] = place(layer.queries, kv_head, bundle, query);
       s.first[query] = std::clamp(first - start, 0, kSegmentTokens);
       s.end[query] = std::clamp(end - start, 0, kSegmentTokens);
     }
-    kernels_.attend(s, out);
+    return s;
   }
 
   void merge(const Bundle& bundle, int segment, const Partial* next, Partial* into) const {
     const int start = segment * kSegmentTokens;
     for (int query = 0; query < bundle.count; ++query) {
-      const auto [first, end] = seen(bundle, query);
+      const auto [first, end] = plan_.seen(bundle, query);
       if (first >= start) {
         into[query] = next[query];
       } else if (end > start) {
@@ -229,13 +208,15 @@ class Attention {
     }
   }
 
-  void finish(const AttentionLayer& layer, const Bundle& bundle, const Partial* merged) const {
+  void finish(const AttentionLayer& layer, int kv_head, const Bundle& bundle,
+              const Partial* merged) const {
     const std::vector<float>& sinks = layer.spec.sinks;
     for (int query = 0; query < bundle.count; ++query) {
       const Partial& partial = merged[query];
-      const float sunk = sinks.empty() ? 0 : std::exp(sinks[head(bundle, query)] - partial.peak);
+      const float sunk =
+          sinks.empty() ? 0 : std::exp(sinks[head(kv_head, bundle, query)] - partial.peak);
       std::transform(partial.values, partial.values + kv_.value_size(),
-                     place(layer.out, bundle, query),
+                     place(layer.out, kv_head, bundle, query),
                      [share = 1 / (partial.total + sunk)](float value) { return value * share; });
     }
   }
@@ -245,13 +226,11 @@ class Attention {
   KvShape kv_;
   const AttentionSpec& spec_;  // of the first such layer
   int gqa_ratio_;              // query heads per KV head
-  int dense_positions_;
+  AttentionPlan plan_;
   SparseAttention sparse_;
   const Window* window_ = nullptr;
   bool is_planned_ = false;
   std::vector<float> rope_table_;
-  std::vector<Bundle> bundles_;
-  std::vector<Task> tasks_;  // empty unless segments are shared out
   Scratch<Partial> partials_;
 };
 

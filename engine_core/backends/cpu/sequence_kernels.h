@@ -10,14 +10,24 @@ namespace bellpull::cpu {
 
 inline constexpr int kSegmentTokens = 512;
 inline constexpr int kSegmentQueries = 6;
+inline constexpr int kChunk = 16;  // dimensions of a page's values that lie together
 
-constexpr int runs_in(int head_size) { return (head_size + kQuantizedRun - 1) / kQuantizedRun; }
+// How many scales a key has, and a value.
+constexpr int runs_in(int head_size, bool quantized) {
+  return quantized ? (head_size + kQuantizedRun - 1) / kQuantizedRun : 1;
+}
 
-// One KV head's part of a page has keys as [dimension][token], then values as [token][dimension].
-// If they are quantized, as int8, scales for each 32 dimensions follow: the keys' as [run][token],
-// then the values' in the same way. A latent head has only what belongs to its keys.
+// One KV head's part of a page has integer codes, of 16 bits or else of 8, and 16-bit scales:
+//
+//   the keys           [pair of dimensions][token][2]
+//   the keys' scales   [run][token]
+//   the values' scales [run][token]
+//   the values         [chunk][pair of tokens][dimension][2]
+//
+// A latent head has only the first two. Pairs lie together because their products are summed.
 constexpr ptrdiff_t head_bytes(int head_size, int latent, bool quantized) {
-  const ptrdiff_t token = quantized ? head_size + (runs_in(head_size) * 2) : head_size * 2;
+  const ptrdiff_t token =
+      (quantized ? head_size : 2 * head_size) + (2 * runs_in(head_size, quantized));
   return token * (latent > 0 ? 1 : 2) * kPageTokens;
 }
 
@@ -33,6 +43,13 @@ struct Partial {
   float total;
 };
 
+// Some pages of one KV head.
+struct Pages {
+  const uint8_t* head;  // its place in page 0
+  const int* pages;
+  int count;
+};
+
 // Some queries against one KV head, over up to kSegmentTokens positions.
 struct Segment {
   const float* queries[kSegmentQueries];
@@ -43,6 +60,7 @@ struct Segment {
   const uint8_t* head;  // this head's place in page 0
   ptrdiff_t page_stride;
   const int* pages;
+  Pages next;  // to prefetch meanwhile
   int head_size;
   int latent;  // as in KvShape
   float scale;

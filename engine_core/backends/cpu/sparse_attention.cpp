@@ -27,17 +27,28 @@ void copy_strided(const uint8_t* from, uint8_t* to, size_t bytes, int count, ptr
 void copy_group(const KvShape& kv, bool quantized, const uint8_t* from, ptrdiff_t from_token,
                 uint8_t* to, ptrdiff_t to_token) {
   const ptrdiff_t element = quantized ? 1 : 2;
-  const ptrdiff_t value = kv.head_size * element;
-  const ptrdiff_t part = value * kPageTokens;
+  const ptrdiff_t key_bytes = kv.head_size * element * kPageTokens;
+  const int scales = 2 * runs_in(kv.head_size, quantized);
   auto copy_rows = [&](ptrdiff_t start, ptrdiff_t size, int count) {
-    copy_strided<2 * kPageTokens>(from + start + (from_token * size),
+    copy_strided<4 * kPageTokens>(from + start + (from_token * size),
                                   to + start + (to_token * size), kv.index_group * size, count,
                                   size * kPageTokens);
   };
-  copy_rows(0, element, kv.head_size);
-  std::memcpy(to + part + (to_token * value), from + part + (from_token * value),
-              kv.index_group * value);
-  if (quantized) copy_rows(2 * part, 2, 2 * runs_in(kv.head_size));
+  copy_rows(0, 2 * element, kv.head_size / 2);
+  copy_rows(key_bytes, 2, scales);
+  auto value_of = [&](ptrdiff_t token) {
+    return key_bytes + (ptrdiff_t{2} * scales * kPageTokens) +
+           (((token / 2 * 2 * kChunk) + (token % 2)) * element);
+  };
+  for (ptrdiff_t chunk = 0; chunk < key_bytes; chunk += element * kChunk * kPageTokens) {
+    const uint8_t* source = from + chunk + value_of(from_token);
+    uint8_t* target = to + chunk + value_of(to_token);
+    if (kv.index_group == 1) {
+      copy_strided<2>(source, target, element, kChunk, 2 * element);
+    } else {
+      std::memcpy(target, source, element * kChunk * kv.index_group);
+    }
+  }
 }
 
 }  // namespace
@@ -152,6 +163,7 @@ void SparseAttention::attend_segment(const AttentionLayer& layer, const Row& row
               .head = pages.data(),
               .page_stride = page_bytes,
               .pages = in_order.data(),
+              .next = {},
               .head_size = kv_.head_size,
               .latent = 0,
               .scale = layer.spec.scale,

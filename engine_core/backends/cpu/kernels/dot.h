@@ -4,7 +4,7 @@
 // signed activations. Small codes are under 64. With kCentresBytes, 128 is first taken off others.
 //
 // Sets with kSumsIn16Bits have no such instruction: `pair_products` sums a lane's two pairs apart,
-// and `add_pairs` joins them. For small codes that can wait until a part's end, because their sums
+// and `dot_pairs` joins them. For small codes that can wait until a part's end, because their sums
 // may wrap on the way. Larger ones need each pair of activations to sum to 128 at most. `settled`
 // stops the compiler from regrouping those sums, which would run it out of registers.
 #pragma once
@@ -16,6 +16,10 @@ namespace {
 
 using Shorts = VectorOf<int16_t, 2 * kLanes>::Type;
 using UnsignedShorts = VectorOf<uint16_t, 2 * kLanes>::Type;
+
+// Of lanes that each hold two 16-bit integers.
+BELLPULL_INLINE Ints firsts_of(Ints pairs) { return as<Ints>(as<Words>(pairs) << 16) >> 16; }
+BELLPULL_INLINE Ints seconds_of(Ints pairs) { return pairs >> 16; }
 
 #ifdef BELLPULL_AVX512
 
@@ -39,8 +43,8 @@ constexpr bool kSumsIn16Bits = true;
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   return as<UnsignedShorts>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(activations)));
 }
-BELLPULL_INLINE Ints add_pairs(Ints pairs) {
-  return as<Ints>(_mm512_madd_epi16(as<__m512i>(pairs), _mm512_set1_epi16(1)));
+BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
+  return as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
 }
 BELLPULL_INLINE Ints settled(Ints total) {
   asm("" : "+v"(total));
@@ -64,8 +68,8 @@ constexpr bool kSumsIn16Bits = true;
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   return as<UnsignedShorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(activations)));
 }
-BELLPULL_INLINE Ints add_pairs(Ints pairs) {
-  return as<Ints>(_mm256_madd_epi16(as<__m256i>(pairs), _mm256_set1_epi16(1)));
+BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
+  return as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
 }
 BELLPULL_INLINE Ints settled(Ints total) {
   asm("" : "+x"(total));
@@ -101,8 +105,12 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 constexpr bool kCentresBytes = false;
 constexpr bool kSumsIn16Bits = true;
 
-BELLPULL_INLINE Ints add_pairs(Ints pairs) {
-  return (as<Ints>(as<Words>(pairs) << 16) >> 16) + (pairs >> 16);
+BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
+#ifdef __SSE2__
+  return __builtin_ia32_pmaddwd128(as<Shorts>(a), as<Shorts>(b));
+#else
+  return (firsts_of(a) * firsts_of(b)) + (seconds_of(a) * seconds_of(b));
+#endif
 }
 
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
@@ -139,8 +147,13 @@ template <bool Small>
 BELLPULL_INLINE Ints end_dots(Ints total) {
   return total;
 }
+BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
+  return (firsts_of(a) * firsts_of(b)) + (seconds_of(a) * seconds_of(b));
+}
 
 #else
+
+BELLPULL_INLINE Ints add_pairs(Ints pairs) { return dot_pairs(pairs, splat(0x00010001)); }
 
 template <bool Small>
 BELLPULL_INLINE Ints dot(Ints total, Words codes, Ints activations) {

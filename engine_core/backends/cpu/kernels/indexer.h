@@ -1,15 +1,20 @@
 // The keys of an Indexer, and their scores.
 #pragma once
 
-#include "backends/cpu/kernels/attention.h"
+#include "backends/cpu/kernels/kv_page.h"
+#include "backends/cpu/kernels/rowwise.h"
 
 namespace bellpull::cpu {
 namespace {
 
+void store_halves(const float* from, int size, Half* to) {
+  for (int d = 0; d < size; d += kLanes) narrow(to + d, finite(from + d));
+}
+
 void store_index(const IndexKey& k) {
   auto* own = reinterpret_cast<Half*>(k.page);
   const ptrdiff_t size = k.size;
-  store_halves(k.key, k.size, own + (k.token * size), 1);
+  store_halves(k.key, k.size, own + (k.token * size));
   if ((k.token + 1) % k.group != 0) return;
   alignas(64) float mean[kMaxHeadSize] = {};
   for (int d = 0; d < k.size; d += kLanes) {
@@ -20,7 +25,7 @@ void store_index(const IndexKey& k) {
   }
   norm(mean, k.norm, nullptr, k.size, k.epsilon, mean, false);
   rope(mean, k.cos_sin, k.pairs);
-  store_halves(mean, k.size, own + ((kPageTokens + (k.token / k.group)) * size), 1);
+  store_halves(mean, k.size, own + ((kPageTokens + (k.token / k.group)) * size));
 }
 
 void score_index(const IndexScores& s) {

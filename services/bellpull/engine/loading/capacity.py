@@ -90,7 +90,7 @@ def whole(weights: Weights, beside: StageLayout) -> StageLayout:
 
 def _companion_bytes(weights: Weights, device: Device, cache_type: str) -> StageBytes:
     held = sum(weights.layers_bytes(device, 0, len(weights.model.layers)))
-    cost = stage_bytes(held, weights.model.layers, cache_type)
+    cost = stage_bytes(held, weights.model.layers, cache_type, device.is_gpu)
     if weights.model.is_encoder:
         return StageBytes(held + cost.token * weights.model.context + weights.model.window_bytes)
     return StageBytes(held, cost.token + cost.sliding_token)  # it shares the main model's page ids
@@ -248,7 +248,9 @@ def fit_on(
     if experts and sizes_cache:
         _size_expert_cache(weights, stages, experts, activations, shared)
     costs = [
-        stage_bytes(held, model.blocks(stage.first, stage.end), settings.cache_type)
+        stage_bytes(
+            held, model.blocks(stage.first, stage.end), settings.cache_type, stage.device.is_gpu
+        )
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
     ]
     costs = list(map(StageBytes.plus, costs, extras))

@@ -29,19 +29,22 @@ class StageBytes(NamedTuple):
         return (self.token * PAGE_TOKENS, self.sliding_token * PAGE_TOKENS, self.state)[pool]
 
 
-def _token_bytes(heads: Heads, cache_type: str) -> int:
-    head = 2 * heads.size if cache_type == "f16" else heads.size + 2 * -(-heads.size // 32)
+def _token_bytes(heads: Heads, cache_type: str, on_gpu: bool) -> int:
+    if cache_type == "q8_0":
+        head = heads.size + 2 * -(-heads.size // 32)
+    else:
+        head = 2 * heads.size + (0 if on_gpu else 2)  # the CPU holds integers, with a scale
     _, size, group, _ = heads.indexer
     index = 2 * size + 2 * size // group if size else 0  # its own key, and a share of its group's
     return (1 if heads.latent else 2) * heads.keys * head + index
 
 
-def stage_bytes(weights: int, blocks: list[Block], cache_type: str) -> StageBytes:
+def stage_bytes(weights: int, blocks: list[Block], cache_type: str, on_gpu: bool) -> StageBytes:
     own = [b.cache.heads for b in blocks if b.cache and b.cache.layer == b.layer]
     return StageBytes(
         weights,
-        sum(_token_bytes(heads, cache_type) for heads in own if not heads.sliding_window),
-        sum(_token_bytes(heads, cache_type) for heads in own if heads.sliding_window),
+        sum(_token_bytes(heads, cache_type, on_gpu) for heads in own if not heads.sliding_window),
+        sum(_token_bytes(heads, cache_type, on_gpu) for heads in own if heads.sliding_window),
         sum(block.state_bytes for block in blocks),
     )
 

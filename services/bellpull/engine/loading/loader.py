@@ -85,7 +85,10 @@ def assemble(
     c, identity, model = plan.capacity, parts.identity, plan.model.weights.model
     name = settings.alias or plan.model.name
     _announce(name, settings, plan)
-    caches = [stage_bytes(0, model.blocks(s.first, s.end), settings.cache_type) for s in c.stages]
+    caches = [
+        stage_bytes(0, model.blocks(s.first, s.end), settings.cache_type, s.device.is_gpu)
+        for s in c.stages
+    ]
     has_cpu = any(isinstance(stage.device, Cpu) for stage in c.stages)
     return LoadedModel(
         name=name,

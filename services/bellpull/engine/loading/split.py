@@ -74,9 +74,8 @@ def _layer_memory(
         dense, experts = weights.layers_bytes(device, index, index + 1)
         if cache_mib is not None and layer.experts:
             experts = min(experts, cache_mib * MIB // moe_layers)
-        cost = stage_bytes(
-            dense + experts, weights.model.blocks(index, index + 1), settings.cache_type
-        )
+        blocks = weights.model.blocks(index, index + 1)
+        cost = stage_bytes(dense + experts, blocks, settings.cache_type, device.is_gpu)
         held.append(cost.weights + cost.cache_bytes(pools))
     return held
 
