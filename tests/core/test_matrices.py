@@ -1,5 +1,7 @@
 """Single matrices of every type and view, against the gguf package and NumPy."""
 
+import itertools
+
 import gguf
 import numpy as np
 import pytest
@@ -58,7 +60,7 @@ def test_matmuls_are_right_and_a_row_ignores_its_neighbours(tmp_path, kind, colu
         matrix = Matrix(tensor, kernels)
         found = matrix.times(rows)
         assert np.abs(found - expected).max() < 2e-5 * expected.std(), kernels
-        for count in (*range(1, 15), 25):
+        for count in (*range(1, 15), 20, 21, 25):
             assert np.array_equal(matrix.times(rows[-count:]), found[-count:]), (kernels, count)
         in_place = Matrix(tensor, kernels, in_place=True)
         for count in (1, 3, 55):
@@ -92,6 +94,30 @@ def test_the_largest_codes_and_activations_do_not_overflow(tmp_path, kind):
         for count in (2, 50):
             error = np.abs(Matrix(tensor, kernels).times(rows[:count]) - expected[:count])
             assert (error < 3 * peaks[usable]).all(), kernels
+
+
+@pytest.mark.parametrize(("kind", "at"), [("Q4_K", 0), ("Q5_K", 0), ("Q2_K", 80)])
+def test_a_group_with_minimums_and_no_scales(tmp_path, kind, at):
+    """llama.cpp writes a block of equal weights so."""
+    tensor, _ = write_matrix(tmp_path / "a", kind, 32, 256)
+    data = np.frombuffer(tensor.file.read(tensor.offset, tensor.size), "u1").reshape(32, -1).copy()
+    data[:, at : at + 2] = 0
+    rows = whole_rows(30, 256)
+    expected = rows @ gguf.dequantize(data, gguf.GGMLQuantizationType[kind]).T.astype("f8")
+    tensor = write_tensor(tmp_path / "b", data, kind, tensor.shape)
+    for kernels, count in itertools.product(_core.instruction_sets(), (1, 3, 30)):
+        error = np.abs(Matrix(tensor, kernels).times(rows[:count]) - expected[:count])
+        assert error.max() < 2e-5 * expected.std(), kernels
+
+
+@pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_K", "Q6_K"])
+@pytest.mark.parametrize("strips", [7, 13, 18])
+def test_a_lone_row_takes_every_strip_once(tmp_path, kind, strips):
+    tensor, _ = write_matrix(tmp_path / "a", kind, 32 * strips - 5, 512)
+    rows = whole_rows(2, 512)
+    for kernels in _core.instruction_sets():
+        matrix = Matrix(tensor, kernels)
+        assert np.array_equal(matrix.times(rows[:1])[0], matrix.times(rows)[0]), kernels
 
 
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_K", "MXFP4"])

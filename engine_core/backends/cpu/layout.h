@@ -5,9 +5,10 @@
 // consecutive columns (a quad) of each row side by side, as an integer dot product wants them:
 //
 //   8 bits: plane q is quad q
-//   fewer:  plane q / 2 has quad q's low 4 bits in nibble q % 2, and after those four planes
-//           5 bits: one plane has the high bit at bit q
-//           6 bits: plane q / 4 has the two high bits at bit 2 * (q % 4)
+//   6 bits: each four quads have three planes. The low 6 bits of these are the first three quads,
+//           and the top bits are such that `fourth_quad` gives the last
+//   fewer:  plane q / 2 has quad q's low 4 bits in nibble q % 2. With 5 bits, one more plane has
+//           the high bit at bit q
 //
 // A tile's scales follow its codes, as [part][scale, minimum][row]. If they are bytes, their
 // factors lie before every 8 tiles, as [scale, minimum][row]. formats/quant_scheme.h explains these
@@ -36,6 +37,7 @@ inline constexpr int kTile = formats::kRunColumns;
 inline constexpr int kMaxColumns = 1 << 17;
 inline constexpr int kQuads = 8;
 inline constexpr ptrdiff_t kPlaneBytes = 128;
+inline constexpr uint32_t kSixBits = 0x3F3F3F3F;
 
 struct StripHeader {
   uint8_t levels[formats::kLevels];  // plus the scheme's zero
@@ -79,6 +81,7 @@ struct Coded : Tiles<C.bits, StoredScale<C.scale_type>,
   static constexpr int kSchemeZero = C.zero;
   // The kernels centre 5-bit codes that have no zero, and make up for it in the minimum.
   static constexpr int kZero = C.bits == 5 ? 16 : C.zero;
+  static constexpr bool kCentred = kZero != 0;
   // Whether half of a part's products, with the zero taken off, always sum to 16 bits.
   static constexpr bool kSmall = C.zero < 128;
 };
@@ -99,6 +102,8 @@ template <class T>
 struct Plain {
   using Element = T;
   static constexpr bool kQuantized = false;
+  static constexpr bool kSmall = false;
+  static constexpr bool kGrouped = false;
   static constexpr bool kCompact = false;
   static constexpr ptrdiff_t kLevelBytes = 0;
   static constexpr ptrdiff_t kTileBytes = sizeof(T) * kTile * kTile;
@@ -116,18 +121,29 @@ BELLPULL_SHARED auto with_layout(TensorType type, const Use& use) {
   return formats::with_block(type, [&]<class B>(B) { return use(LayoutOf<B>{}); });
 }
 
+// The low bits of the planes get into the result too, for which the top bits make up. That takes
+// fewer instructions than to mask each plane.
+template <class Word>
+BELLPULL_SHARED Word fourth_quad(Word first, Word second, Word third) {
+  return ((first >> 6) ^ (second >> 4) ^ (third >> 2)) & kSixBits;
+}
+
 struct Tile {
   const uint8_t* header;  // of its group
   const uint8_t* codes;
   unsigned run;  // its number in the group
 };
 
+template <class L>
+BELLPULL_SHARED Tile tile_in(const uint8_t* group, unsigned run) {
+  return {group, group + L::kHeaderBytes + (run * L::kTileBytes), run};
+}
+
 // `tiles` is where the strip's header ends.
 template <class L>
 BELLPULL_SHARED Tile tile_at(const uint8_t* tiles, size_t index) {
-  const uint8_t* header = tiles + (index / L::kGroupTiles * L::kGroupBytes);
-  const auto run = static_cast<unsigned>(index % L::kGroupTiles);
-  return {header, header + L::kHeaderBytes + (run * L::kTileBytes), run};
+  return tile_in<L>(tiles + (index / L::kGroupTiles * L::kGroupBytes),
+                    static_cast<unsigned>(index % L::kGroupTiles));
 }
 
 }  // namespace bellpull::cpu

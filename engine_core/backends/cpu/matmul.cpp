@@ -8,6 +8,7 @@ namespace {
 
 constexpr size_t kPanelBytes = 512U << 10U;
 constexpr int kMinPanelRows = 24;
+constexpr int kFewTasks = 3;  // for each thread; with fewer, the work would be uneven
 
 // Even blocks: 8 rows go as 4 and 4, which keeps more sums in flight than 6 and 2.
 int block_rows(int rows, int most) {
@@ -88,9 +89,27 @@ void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
     part.first += done;
     part.rows = std::min(step, job.rows - done);
     // Until the tasks are numbered, `first_task` keeps the order of the jobs.
-    panels_.push_back(
-        {part, {}, static_cast<int>(panels_.size()), block_rows(part.rows, in_block), {}});
+    panels_.push_back({part,
+                       {},
+                       static_cast<int>(panels_.size()),
+                       block_rows(part.rows, in_block),
+                       false,
+                       0,
+                       {}});
   }
+}
+
+void MatmulRunner::share_strips(Panel& panel, int all_strips) const {
+  const MatmulJob& job = panel.job;
+  auto can_stream = [&](const TiledMatrix& weights) {
+    return weights.packer() == nullptr && !weights.on_device() && weights.factor() == 1 &&
+           weights.type() == job.weights->type();
+  };
+  panel.streams = job.rows == 1 && kernels_.has_matmul_row(job.weights->type()) &&
+                  can_stream(*job.weights) && (job.up == nullptr || can_stream(*job.up));
+  const int most = panel.streams ? kMaxStreams / (job.up == nullptr ? 1 : 2) : 1;
+  const int each = std::clamp(all_strips / (kFewTasks * thread_pool_.size()), 1, most);
+  panel.tasks = (job.weights->strips() + each - 1) / each;
 }
 
 int MatmulRunner::operand_for(const TiledMatrix* weights, const MatmulJob& job) {
@@ -214,9 +233,40 @@ const uint8_t* MatmulRunner::strip_after(int task, int worker) const {
   return last.source_of(last.strips());
 }
 
+void MatmulRunner::stream_strips(const HostRows& in, const Panel& panel, int first_strip,
+                                 bool add) const {
+  const MatmulJob& job = panel.job;
+  const int sides = job.up == nullptr ? 1 : 2;
+  auto weights_of = [&](int at) -> const TiledMatrix& {
+    return at % sides == 0 ? *job.weights : *job.up;
+  };
+  auto strip_of = [&](int at) { return first_strip + (at / sides * panel.tasks); };
+  StripMatmul all[kMaxStreams] = {};
+  alignas(64) float results[kMaxStreams][kTile];
+  int count = 0;
+  for (; strip_of(count) < job.weights->strips(); ++count) {
+    low_rank_.prefetch(weights_of(count), strip_of(count));
+    StripMatmul& p = all[count] = operands(in, panel, count % sides == 1, strip_of(count));
+    p.add = add && sides == 1;
+    if (sides == 2) p.out = results[count];
+  }
+  kernels_.matmul_row(all, count);
+  for (int at = 0; at < count; ++at) {
+    add_bias(all[at], weights_of(at).bias(), strip_of(at));
+    low_rank_.expand(weights_of(at), strip_of(at), job.first, all[at]);
+    if (at % sides == 0) continue;
+    kernels_.gate(job.gating, results[at - 1], results[at], 1,
+                  job.out->row(job.first) + (ptrdiff_t{strip_of(at)} * kTile), 0);
+  }
+}
+
 void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) const {
   const Panel& panel = panel_of(task);
   const int strip = task - panel.first_task;
+  if (panel.streams) {
+    stream_strips(in, panel, strip, add);
+    return;
+  }
   const uint8_t* next = strip_after(task, worker);
   StripMatmul p = operands(in, panel, false, strip);
   if (panel.job.up == nullptr) {
@@ -294,11 +344,14 @@ void MatmulRunner::run(const HostRows& in, std::span<const MatmulJob> jobs, bool
   };
   if (panels_.size() > jobs.size() || device_ != nullptr) std::ranges::sort(panels_, {}, order);
   tasks_ = host_tasks_ = 0;
+  int strips = 0;
+  for (const Panel& panel : panels_) strips += panel.job.weights->strips();
   for (Panel& panel : panels_) {
+    share_strips(panel, strips);
     panel.operands[0] = operand_for(panel.job.weights, panel.job);
     panel.operands[1] = operand_for(panel.job.up, panel.job);
     panel.first_task = tasks_;
-    tasks_ += panel.job.weights->strips();
+    tasks_ += panel.tasks;
     if (!panel.job.weights->on_device()) host_tasks_ = tasks_;
   }
   prepare_rows(in, picks);

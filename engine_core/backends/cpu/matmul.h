@@ -33,8 +33,8 @@ struct MatmulJob {
   Gating gating{};
 };
 
-// Runs matmuls on a thread pool. It quantises the input rows, and then makes one task of each strip
-// of 32 weight rows (see layout.h) for each panel of input rows.
+// Runs matmuls on a thread pool. It quantises the input rows, and then makes a task of each strip
+// of 32 weight rows (see layout.h), or of a few, for each panel of input rows.
 class MatmulRunner {
  public:
   // `device` multiplies the matrices that it holds, while the threads do the others.
@@ -63,6 +63,10 @@ class MatmulRunner {
     int operands[2];  // for `weights` and `up`; -1 where the input's floats are used
     int first_task;
     int block_rows;
+    // With a lone row, a task streams several strips, which lie `tasks` apart. Each then follows
+    // the one that the task before took.
+    bool streams;
+    int tasks;
     size_t device_results[2];  // where those of `weights` and `up` begin, as [strip][row][32]
   };
 
@@ -76,6 +80,7 @@ class MatmulRunner {
   };
 
   void cut(const HostRows& in, const MatmulJob& job);
+  void share_strips(Panel& panel, int all_strips) const;
   int operand_for(const TiledMatrix* weights, const MatmulJob& job);
   const HostRows& gather(const HostRows& in, std::span<const int> picks);
   void list_uses(int tiles, std::span<const int> picks);
@@ -87,6 +92,7 @@ class MatmulRunner {
                                      int strip) const;
   [[nodiscard]] const Panel& panel_of(int task) const;
   [[nodiscard]] const uint8_t* strip_after(int task, int worker) const;
+  void stream_strips(const HostRows& in, const Panel& panel, int first_strip, bool add) const;
   void run_task(const HostRows& in, int task, int worker, bool add) const;
 
   const Kernels& kernels_;

@@ -12,6 +12,9 @@ namespace bellpull::cpu {
 inline constexpr float kMagic = 0x1.8p23F;
 inline constexpr int32_t kMagicBits = 0x4B400000;
 
+// Added to a group's factor where its minimums are divided by it. It changes no half but 0.
+inline constexpr float kLeastFactor = 0x1p-60F;
+
 // 32 activations of one row as int8, with the sums that the weights' layout needs precomputed.
 struct ActivationBlock {
   int8_t codes[kTile];
@@ -40,6 +43,7 @@ struct Outliers {
 struct Arithmetic {
   bool is_fused;          // whether a product and the sum after it are rounded once
   bool has_zero_in_bias;  // see kZeroInBias in kernels/quantize.h
+  bool sums_groups;       // see kSumsGroups in kernels/tiles.h
   uint8_t outliers;
 };
 
@@ -68,6 +72,7 @@ struct StripPacking {
 };
 
 inline constexpr int kMaxStripRows = 264;
+inline constexpr int kMaxStreams = 4;
 
 // out[row][0..32) = or += strip * in[row]
 struct StripMatmul {

@@ -40,30 +40,36 @@ class TileRow : public formats::ScalarWords {
     return codes;
   }
 
-  // A scale (kind 0) or a minimum (kind 1).
-  [[nodiscard]] BELLPULL_SHARED float term(int part, int kind) const {
-    float own = 0;
+  // A scale (kind 0) or a minimum (kind 1), in units of its `factor`.
+  [[nodiscard]] BELLPULL_SHARED float stored_term(int part, int kind) const {
     if constexpr (L::kCompact) {
-      own = static_cast<float>(static_cast<int>(L::Block::scale(*this, tile_.run, part, kind)));
+      return static_cast<float>(static_cast<int>(L::Block::scale(*this, tile_.run, part, kind)));
     } else {
       const auto* scales = reinterpret_cast<const typename L::Scale*>(tile_.codes + L::kCodeBytes);
-      own = formats::to_float(scales[(((part * L::kKinds) + kind) * kTile) + row_]);
+      return formats::to_float(scales[(((part * L::kKinds) + kind) * kTile) + row_]);
     }
+  }
+  [[nodiscard]] BELLPULL_SHARED float factor(int kind) const {
     if constexpr (L::kGrouped) {
       const auto* factors = reinterpret_cast<const typename L::Factor*>(tile_.header);
-      own *= formats::to_float(factors[(kind * kTile) + row_]);
+      return formats::to_float(factors[(kind * kTile) + row_]);
     }
-    return own;
+    return 1;
+  }
+  [[nodiscard]] BELLPULL_SHARED float term(int part, int kind) const {
+    return stored_term(part, kind) * factor(kind);
   }
 
  private:
   [[nodiscard]] BELLPULL_SHARED uint32_t quad(int q) const {
     if constexpr (L::kBits == 8) return word(q);
-    constexpr int kHighBits = L::kBits - 4;
+    if constexpr (L::kBits == 6) {
+      const int first = q / 4 * 3;
+      if (q % 4 < 3) return word(first + (q % 4)) & kSixBits;
+      return fourth_quad(word(first), word(first + 1), word(first + 2));
+    }
     const uint32_t low = formats::bits_of_bytes(word(q / 2), 4 * (q % 2), 4);
-    if constexpr (kHighBits == 0) return low;
-    const int at = q * kHighBits;
-    return low | formats::bits_of_bytes(word(4 + (at / 8)), at % 8, kHighBits, 4);
+    return L::kBits == 4 ? low : low | formats::bits_of_bytes(word(4), q, 1, 4);
   }
 
   [[nodiscard]] BELLPULL_SHARED uint32_t levels_of(uint32_t codes) const {

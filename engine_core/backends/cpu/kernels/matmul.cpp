@@ -4,14 +4,14 @@
 // memory and arithmetic overlap at any number of rows.
 #include "backends/cpu/kernels/matmul.h"
 
-#include "backends/cpu/kernels/matmul_block.h"
+#include "backends/cpu/kernels/matmul_row.h"
 
 namespace bellpull::cpu {
 namespace {
 
-constexpr ptrdiff_t kPasses = kTile / kOutputs;
-// Prefill unpacks as many tiles at a time as stay in the first-level cache.
-constexpr int kUnpackedTiles = 32;
+// Prefill unpacks as many tiles at a time as stay in the first-level cache. Narrow vectors are fed
+// as fast from the second, and outliers are quicker with a whole strip unpacked.
+constexpr int kUnpackedTiles = kPasses == 2 ? 64 : 32;
 constexpr int kUnpackedLines = kPasses == 1 ? 3 : 2;
 
 // In 32 bits, because a 64-bit division takes up to 90 cycles, and a strip only a few thousand.
@@ -44,6 +44,8 @@ constexpr int max_decode_blocks() {
     return 0;
   } else if (is_slow_to_unpack<L>()) {
     return 1;
+  } else if (kSumsGroups<L> && kRegisters == 16) {
+    return 4;
   } else if (L::kBits > 4 || L::kParts == 2) {
     return kSumsIn16Bits ? 2 : 3;
   } else if (L::kGrouped) {
@@ -110,12 +112,13 @@ struct Packed {
 // For many rows: it unpacks the weights once, into layout O, for all the rows to share.
 template <class O>
 BELLPULL_OUTLINE void matmul_prefill(const StripMatmul& p, ptrdiff_t blocks, Packed packed) {
-  alignas(64) uint8_t tiles[kUnpackedTiles * O::kTileBytes];
+  alignas(64) uint8_t tiles[kUnpackedTiles / O::kGroupTiles * O::kGroupBytes];
   alignas(64) float carried[kMaxStripRows * kTile];
   const ptrdiff_t passes = blocks * kPasses;
   const ptrdiff_t step = least(ceil_div(packed.bytes_per_tile, passes), 64 * kUnpackedLines);
   const ptrdiff_t unpack_step = packed.bytes_per_tile - least(step * passes, packed.bytes_per_tile);
-  const auto each = static_cast<int>(ceil_div(p.tiles, ceil_div(p.tiles, kUnpackedTiles)));
+  const ptrdiff_t groups = ceil_div(p.tiles / O::kGroupTiles, ceil_div(p.tiles, kUnpackedTiles));
+  const auto each = static_cast<int>(groups * O::kGroupTiles);
   for (int first = 0; first < p.tiles; first += each) {
     const int count = least(p.tiles - first, each);
     const bool is_last = first + count == p.tiles;
@@ -150,13 +153,10 @@ BELLPULL_OUTLINE void matmul_prefill(const StripMatmul& p, ptrdiff_t blocks, Pac
 }
 
 template <class L>
+constexpr bool kWaitsForMemory = kHasFma && !is_slow_to_unpack<L>();
+
+template <class L>
 void matmul_strip(const StripMatmul& p) {
-  if constexpr (!L::kQuantized) {
-    if (p.rows == 1 && !p.prefetches_half) {  // a strip that was just packed is in the cache
-      matmul_float_row<L>(p);
-      return;
-    }
-  }
   const ptrdiff_t blocks = ceil_div(p.rows, p.block_rows);
   if constexpr (max_decode_blocks<L>() < kMaxStripRows) {
     if ((is_slow_to_unpack<L>() ? p.rows : blocks) > max_decode_blocks<L>()) {
@@ -175,8 +175,8 @@ Arithmetic BELLPULL_SET::arithmetic_of(TensorType type) {
   return with_layout(type, []<class L>(L) -> Arithmetic {
     // With no zero left to take off, the bias is exact, as it is without this.
     if constexpr (L::kQuantized)
-      return {kHasFma, kZeroInBias<L> && kZeroOf<L> != 0, kOutliersOf<L>};
-    return {kHasFma, false, 0};
+      return {kHasFma, kZeroInBias<L> && kZeroOf<L> != 0, kSumsGroups<L>, kOutliersOf<L>};
+    return {kHasFma, false, false, 0};
   });
 }
 
@@ -186,6 +186,16 @@ void BELLPULL_SET::quantize(const Quantization& row) {
       take_outliers<kOutliersOf<L>>(row.in, row.tiles, row.scratch, *row.outliers);
       quantize_row<UnpackedOf<L>>(row.scratch, row.tiles, kZeroOf<L>, row.out, row.stride);
     }
+  });
+}
+
+bool BELLPULL_SET::has_matmul_row(TensorType type) {
+  return with_layout(type, []<class L>(L) { return kWaitsForMemory<L>; });
+}
+
+void BELLPULL_SET::matmul_row(const StripMatmul* strips, int count) {
+  with_layout(strips->type, [&]<class L>(L) {
+    if constexpr (kWaitsForMemory<L>) matmul_row_of<L>(strips, count);
   });
 }
 

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kVectors = 2;  // of outputs, per row
 constexpr int kOutputs = kVectors * kLanes;
+constexpr ptrdiff_t kPasses = kTile / kOutputs;
 
 struct Pass {
   const uint8_t* strip;  // for its levels
@@ -31,7 +32,7 @@ struct Pass {
 // within its page, and more cache lines are on their way than the instructions alone would ask for.
 constexpr int kStreamLines = 3;  // for each tile
 template <int Lines>
-constexpr int kStreams = (Lines + kStreamLines - 1) / kStreamLines;
+constexpr int kStreams = Lines == 0 ? 1 : (Lines + kStreamLines - 1) / kStreamLines;
 
 struct Ahead {
   const uint8_t* first;
@@ -49,9 +50,43 @@ BELLPULL_INLINE void fetch_ahead(Ahead ahead, int quad) {
   }
 }
 
+// Calls use(r, v) for each of R rows' vectors.
+template <int R, class Use>
+BELLPULL_INLINE void for_vectors(const Use& use) {
+  BELLPULL_UNROLL
+  for (int i = 0; i < R * kVectors; ++i) use(i / kVectors, i % kVectors);
+}
+
+template <class L, int R>
+BELLPULL_INLINE void add_sums(Floats (&totals)[R][kVectors], const Ints (&sums)[R][kVectors],
+                              Tile tile, int output, int part, const ActivationBlock* in) {
+  const Terms terms[kVectors] = {terms_of<L>(tile, part, output),
+                                 terms_of<L>(tile, part, output + kLanes)};
+  BELLPULL_UNROLL
+  for (int r = 0; r < R; ++r) {
+    BELLPULL_UNROLL
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats sum =
+          unbias(end_dots<L::kSmall>(sums[r][v]), in[r].scale, bias_of<L>(in[r], part));
+      totals[r][v] = fma(sum, terms[v].scale, totals[r][v]);
+      if constexpr (L::kMinimum) {
+        totals[r][v] = fma(terms[v].offset, splat(total_of(in[r], part)), totals[r][v]);
+      }
+    }
+  }
+}
+
+// `sums` are of 16 bits, and `total` is that of the activations.
+template <class L>
+BELLPULL_INLINE Floats add_in_group(Floats earlier, Ints sums, const GroupTerms& terms, float scale,
+                                    float total) {
+  const Floats sum = fma(to_floats(dot_pairs(sums, terms.scale)), splat(scale), earlier);
+  return L::kMinimum ? fma(terms.offset, splat(total), sum) : sum;
+}
+
 // Adds one part of a tile: the columns that share a scale.
 template <class L, int R, int Lines>
-BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile,
+BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, const Group* groups,
                               CodeReader<L> (&codes)[kVectors], int output, int part,
                               const ActivationBlock* in, Ahead ahead) {
   constexpr int kPartQuads = kQuads / L::kParts;
@@ -71,19 +106,15 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile,
       sums[r][1] = add_dot<L::kSmall>(sums[r][1], second, activations);
     }
   }
-  const Terms terms[kVectors] = {terms_of<L>(tile, part, output),
-                                 terms_of<L>(tile, part, output + kLanes)};
-  BELLPULL_UNROLL
-  for (int r = 0; r < R; ++r) {
-    BELLPULL_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const Floats sum =
-          unbias(end_dots<L::kSmall>(sums[r][v]), in[r].scale, bias_of<L>(in[r], part));
-      totals[r][v] = fma(sum, terms[v].scale, totals[r][v]);
-      if constexpr (L::kMinimum) {
-        totals[r][v] = fma(terms[v].offset, splat(total_of(in[r], part)), totals[r][v]);
-      }
-    }
+  if constexpr (kSumsGroups<L>) {
+    const GroupTerms terms[kVectors] = {group_terms_of<L>(tile, groups[0], part, output),
+                                        group_terms_of<L>(tile, groups[1], part, output + kLanes)};
+    for_vectors<R>([&](int r, int v) __attribute__((always_inline)) {
+      totals[r][v] =
+          add_in_group<L>(totals[r][v], sums[r][v], terms[v], in[r].scale, total_of(in[r], part));
+    });
+  } else {
+    add_sums<L>(totals, sums, tile, output, part, in);
   }
 }
 
@@ -111,6 +142,20 @@ BELLPULL_INLINE void add_floats(Floats (&totals)[R][kVectors], Tile tile, int ou
   }
 }
 
+// Calls use(run) for each tile of a group. Where a run's bits lie in a compact block depends on its
+// number, so that is made a constant. Grids take so many instructions that eight copies would not
+// stay in the processor's cache.
+template <class L, class Use>
+BELLPULL_INLINE void for_runs(const Use& use) {
+  if constexpr (L::kCompact && !L::kGrid) {
+    BELLPULL_UNROLL
+    for (unsigned run = 0; run < L::kGroupTiles; ++run) use(run);
+  } else {
+#pragma GCC unroll 1
+    for (unsigned run = 0; run < L::kGroupTiles; ++run) use(run);
+  }
+}
+
 template <class L, int R, int Lines>
 BELLPULL_INLINE void add_tiles(Floats (&totals)[R][kVectors], const Pass& p, int output) {
   const uint8_t* tiles = p.tiles;
@@ -129,30 +174,41 @@ BELLPULL_INLINE void add_tiles(Floats (&totals)[R][kVectors], const Pass& p, int
     store_indices<L>(tile_at<L>(tiles, index), output + kLanes, to[1]);
   };
   store_ahead(0, indices[0]);
-  // Where a run's bits lie in a compact block depends on its number, so that is made a constant.
-  // Grids take so many instructions that eight copies would not stay in the processor's cache.
-  constexpr size_t kUnrolled = L::kCompact && !L::kGrid ? L::kGroupTiles : 1;
-  for (size_t group = 0; group < count / kUnrolled; ++group) {
-    BELLPULL_UNROLL
-    for (size_t run = 0; run < kUnrolled; ++run, ahead += each, in += stride) {
-      const Tile tile = kUnrolled == 1 ? tile_at<L>(tiles, group)
-                                       : tile_at<L>(tiles + (group * L::kGroupBytes), run);
-      const size_t turn = group % 2;
-      if (L::kGrid && group + 1 < count) store_ahead(group + 1, indices[1 - turn]);
-      CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[turn][0]},
-                                       {tile, output + kLanes, levels, indices[turn][1]}};
-      add_part<L, R, Lines>(totals, tile, codes, output, 0, in, {ahead, apart});
-      if constexpr (L::kParts == 2)
-        add_part<L, R, Lines>(totals, tile, codes, output, 1, in, {ahead, apart});
+  size_t index = 0;
+  auto add_tile = [&](Floats(&to)[R][kVectors], Tile tile,
+                      const Group* groups) __attribute__((always_inline)) {
+    const size_t turn = index++ % 2;
+    if (L::kGrid && index < count) store_ahead(index, indices[1 - turn]);
+    CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[turn][0]},
+                                     {tile, output + kLanes, levels, indices[turn][1]}};
+    add_part<L, R, Lines>(to, tile, groups, codes, output, 0, in, {ahead, apart});
+    if constexpr (L::kParts == 2)
+      add_part<L, R, Lines>(to, tile, groups, codes, output, 1, in, {ahead, apart});
+    ahead += each;
+    in += stride;
+  };
+  for (const uint8_t* group = tiles; index < count; group += L::kGroupBytes) {
+    const Group groups[kVectors] = {group_of<L>(tile_in<L>(group, 0), output),
+                                    group_of<L>(tile_in<L>(group, 0), output + kLanes)};
+    Floats in_group[R][kVectors] = {};
+    for_runs<L>([&](unsigned run) __attribute__((always_inline)) {
+      add_tile(kSumsGroups<L> ? in_group : totals, tile_in<L>(group, run), groups);
+    });
+    if constexpr (kSumsGroups<L>) {
+      for_vectors<R>([&](int r, int v) __attribute__((always_inline)) {
+        totals[r][v] = fma(in_group[r][v], groups[v].factor, totals[r][v]);
+      });
     }
   }
 }
 
-// Calls use(r, v) for each of R rows' vectors.
-template <int R, class Use>
-BELLPULL_INLINE void for_vectors(const Use& use) {
-  BELLPULL_UNROLL
-  for (int i = 0; i < R * kVectors; ++i) use(i / kVectors, i % kVectors);
+template <int R>
+BELLPULL_INLINE void put_totals(const Floats (&totals)[R][kVectors], float* first, ptrdiff_t stride,
+                                bool add) {
+  for_vectors<R>([&](int r, int v) {
+    float* out = first + (r * stride) + (v * kLanes);
+    store(out, add ? widen(out) + totals[r][v] : totals[r][v]);
+  });
 }
 
 // R rows against kOutputs of the strip's rows from `output`.
@@ -181,33 +237,27 @@ BELLPULL_OUTLINE void matmul_block(const Pass& p, int output) {
       add_floats<L, R, Lines>(totals, tile_at<L>(tiles, index), output, in, stride, ahead, step);
     }
   }
-  float* first = p.out + output;
-  const ptrdiff_t out_stride = p.out_stride;
-  const bool add = p.add;
-  for_vectors<R>([&](int r, int v) {
-    float* out = first + (r * out_stride) + (v * kLanes);
-    store(out, add ? widen(out) + totals[r][v] : totals[r][v]);
-  });
+  put_totals(totals, p.out + output, p.out_stride, p.add);
 }
 
-// One row against a whole strip of floats, with the same chains of sums as `matmul_block`. Such a
-// strip may be larger than the second-level cache, so it is read once, from end to end. The
-// processor's own prefetcher follows that best.
 template <class L>
-BELLPULL_OUTLINE void matmul_float_row(const StripMatmul& p) {
-  const auto* in = static_cast<const float*>(p.in);
-  const auto* weights = reinterpret_cast<const typename L::Element*>(p.strip);
-  Floats totals[kTileVectors] = {};
-  for (int column = 0; column < p.tiles * kTile; ++column, weights += kTile) {
-    const Floats activation = splat(in[column]);
-    BELLPULL_UNROLL
-    for (int v = 0; v < kTileVectors; ++v)
-      totals[v] = fma(widen(weights + (v * kLanes)), activation, totals[v]);
-  }
-  BELLPULL_UNROLL
-  for (int v = 0; v < kTileVectors; ++v) {
-    float* out = p.out + (v * kLanes);
-    store(out, p.add ? widen(out) + totals[v] : totals[v]);
+BELLPULL_INLINE Floats add_outlier(Floats total, const Outlier& outlier, Words codes, int zero,
+                                   Tile tile, int output) {
+  const int part = (outlier.quad & 7) * L::kParts / kQuads;
+  const float activation = outlier.scale * kOutlierCode;
+  if constexpr (kSumsGroups<L>) {
+    const Ints start = splat(L::kCentred ? (-zero * kOutlierCode) & 0xFFFF : 0);
+    const Ints sums = add_dot<true>(start, codes, splat(outlier.codes));
+    const Group group = group_of<L>(tile, output);
+    const GroupTerms terms = group_terms_of<L>(tile, group, part, output);
+    return fma(add_in_group<L>(Floats{}, sums, terms, outlier.scale, activation), group.factor,
+               total);
+  } else {
+    const Ints start = splat(kMagicBits - (zero * kOutlierCode));
+    const Ints sums = dot<L::kSmall>(start, codes, splat(outlier.codes));
+    const Terms terms = terms_of<L>(tile, part, output);
+    total = fma(unbias(sums, outlier.scale, outlier.bias), terms.scale, total);
+    return L::kMinimum ? fma(terms.offset, splat(activation), total) : total;
   }
 }
 
@@ -215,7 +265,6 @@ BELLPULL_OUTLINE void matmul_float_row(const StripMatmul& p) {
 template <class L>
 BELLPULL_OUTLINE void add_outliers(const StripMatmul& p, const uint8_t* strip, int zero, int row,
                                    int end) {
-  const Ints start = splat(kMagicBits - (zero * kOutlierCode));
   const Levels levels = levels_of<L>(strip);
   const Outliers* all = p.outliers;
   const ptrdiff_t stride = p.out_stride;
@@ -232,12 +281,7 @@ BELLPULL_OUTLINE void add_outliers(const StripMatmul& p, const uint8_t* strip, i
       BELLPULL_UNROLL
       for (int v = 0; v < kTileVectors; ++v) {
         const Words codes = CodeReader<L>(tile, v * kLanes, levels, indices[v]).quad(quad, false);
-        const Ints sums = dot<L::kSmall>(start, codes, splat(outlier.codes));
-        const Terms terms = terms_of<L>(tile, quad * L::kParts / kQuads, v * kLanes);
-        totals[v] = fma(unbias(sums, outlier.scale, outlier.bias), terms.scale, totals[v]);
-        if constexpr (L::kMinimum) {
-          totals[v] = fma(terms.offset, splat(outlier.scale * kOutlierCode), totals[v]);
-        }
+        totals[v] = add_outlier<L>(totals[v], outlier, codes, zero, tile, v * kLanes);
       }
     }
     BELLPULL_UNROLL

@@ -34,6 +34,17 @@ class FileBlocks : public VectorWords {
   Words head_;
 };
 
+// For each of four quads, in order.
+BELLPULL_INLINE void put_six_bits(Words quad, int index, Words* planes) {
+  if (index < 3) {
+    planes[index] = quad;
+    return;
+  }
+  const Words missing = quad ^ fourth_quad(planes[0], planes[1], planes[2]);
+  BELLPULL_UNROLL
+  for (int p = 0; p < 3; ++p) planes[p] |= formats::bits_of_bytes(missing, 2 * p, 2, 6);
+}
+
 template <class L>
 BELLPULL_INLINE void put_tile(const FileBlocks<typename L::Block>& blocks, int run, uint8_t* tile,
                               int output) {
@@ -43,13 +54,11 @@ BELLPULL_INLINE void put_tile(const FileBlocks<typename L::Block>& blocks, int r
     const Words quad = L::Block::quad(blocks, run, q);
     if constexpr (L::kBits == 8) {
       planes[q] = quad;
+    } else if constexpr (L::kBits == 6) {
+      put_six_bits(quad, q % 4, planes + (q / 4 * 3));
     } else {
-      constexpr int kHighBits = L::kBits - 4;
       planes[q / 2] |= formats::bits_of_bytes(quad, 0, 4, 4 * (q % 2));
-      if constexpr (kHighBits > 0) {
-        planes[4 + (q * kHighBits / 8)] |=
-            formats::bits_of_bytes(quad, 4, kHighBits, q * kHighBits % 8);
-      }
+      if constexpr (L::kBits == 5) planes[4] |= formats::bits_of_bytes(quad, 4, 1, q);
     }
   }
   BELLPULL_UNROLL

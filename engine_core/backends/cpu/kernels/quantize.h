@@ -30,6 +30,7 @@ constexpr bool kZeroInBias = kHasZeroTerm<L> && kHasFma && !kShort<L>;
 // What a part's integer sum starts from.
 template <class L>
 BELLPULL_INLINE int32_t start_of(const ActivationBlock& block, int part) {
+  if constexpr (kShort<L> && !L::kCentred) return 0;
   if constexpr (kHasZeroTerm<L> && !kZeroInBias<L>) return block.terms[part];
   return kShort<L> ? 0 : kMagicBits;
 }

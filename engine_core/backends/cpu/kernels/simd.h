@@ -54,10 +54,11 @@ constexpr bool kHasFma = true;
 constexpr bool kHasFma = false;
 #endif
 // As many rows of a matmul as leave their sums in registers.
-constexpr int kBlockRows = kRegisters == 32 ? 6 : 4;
+constexpr int kBlockRows = kRegisters == 32 ? 6 : 4 + int{kHasFma};
 // Floats need no second set of sums. AVX-512 could take 12 rows, which gains 2%, but rows that are
 // a multiple of 4 KiB apart would overflow an 8-way cache.
 constexpr int kFloatBlockRows = kHasFma ? 6 : 4;
+static_assert(kBlockRows <= kFloatBlockRows, "a gated matmul may have both kinds of weights");
 
 template <class T, int Count = kLanes>
 struct VectorOf {

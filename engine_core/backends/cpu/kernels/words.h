@@ -60,6 +60,18 @@ struct VectorWords : formats::ScalarWords {
 #endif
 };
 
+// Repeats the low half of each lane in its high half.
+BELLPULL_INLINE Ints in_both_halves(Ints lanes) {
+#if defined(BELLPULL_AVX512) || defined(BELLPULL_AVX2)
+  Words picks{};
+  for (int lane = 0; lane < kLanes; ++lane)
+    picks[lane] = (lane % 4 * 4 * formats::kEachByte) + 0x01000100;
+  return as<Ints>(look_up(as<Words>(lanes), picks));
+#else
+  return as<Ints>(as<Words>(lanes) << 16) | (lanes & 0xFFFF);
+#endif
+}
+
 // Within each 16 bytes, takes the words that the numbers name: those of `a` from 0, of `b` from 4.
 template <int... Picks>
 BELLPULL_INLINE Words pick(Words a, Words b) {

@@ -32,12 +32,31 @@ __device__ __forceinline__ float multiply_add(Arithmetic how, float a, float b, 
   return how.is_fused ? fmaf(a, b, c) : (a * b) + c;
 }
 
+// With `sums_groups`, a tile's sums are in these units.
+template <class L>
+__device__ __forceinline__ float unit_of(const TileRow<L>& tile) {
+  return L::kMinimum ? tile.factor(0) + cpu::kLeastFactor : tile.factor(0);
+}
+
 // weight = (code - L::kZero) * scale + offset
 template <class L>
-__device__ __forceinline__ float offset_of(Arithmetic how, const TileRow<L>& tile, int part,
-                                           float scale) {
+__device__ __forceinline__ float offset_of(Arithmetic how, const TileRow<L>& tile, int part) {
+  if (how.sums_groups) {
+    const float offset = tile.stored_term(part, 1) * (-tile.factor(1) / unit_of(tile));
+    return L::kZero == 0 ? offset : offset + (tile.stored_term(part, 0) * L::kZero);
+  }
   const float negated = -tile.term(part, 1);
-  return L::kZero == 0 ? negated : multiply_add(how, scale, float{L::kZero}, negated);
+  return L::kZero == 0 ? negated : multiply_add(how, tile.term(part, 0), float{L::kZero}, negated);
+}
+
+// Adds an integer sum, from which the zero has been taken, times its activations' scale.
+template <class L>
+__device__ __forceinline__ float add_sum(Arithmetic how, const TileRow<L>& tile, int part, int sum,
+                                         float scale, float total) {
+  if (!how.sums_groups)
+    return multiply_add(how, static_cast<float>(sum) * scale, tile.term(part, 0), total);
+  const int scaled = sum * static_cast<int>(tile.stored_term(part, 0));
+  return multiply_add(how, static_cast<float>(scaled), scale, total);
 }
 
 template <class L>
@@ -58,15 +77,16 @@ __device__ __forceinline__ float add_tile(Arithmetic how, const TileRow<L>& tile
       activations_sum =
           dot_bytes(formats::kEachByte, high, dot_bytes(formats::kEachByte, low, activations_sum));
     }
-    const float scaled = how.has_zero_in_bias
-                             ? fmaf(__uint_as_float(cpu::kMagicBits + sum), in.scale,
-                                    __uint_as_float(in.terms[part]))
-                             : static_cast<float>(sum - (L::kZero * activations_sum)) * in.scale;
-    const float scale = tile.term(part, 0);
-    total = multiply_add(how, scaled, scale, total);
+    if (how.has_zero_in_bias) {
+      const float scaled =
+          fmaf(__uint_as_float(cpu::kMagicBits + sum), in.scale, __uint_as_float(in.terms[part]));
+      total = multiply_add(how, scaled, tile.term(part, 0), total);
+    } else {
+      total = add_sum(how, tile, part, sum - (L::kZero * activations_sum), in.scale, total);
+    }
     if constexpr (L::kMinimum) {
-      total = multiply_add(how, offset_of(how, tile, part, scale),
-                           __uint_as_float(in.terms[1 - part]), total);
+      total =
+          multiply_add(how, offset_of(how, tile, part), __uint_as_float(in.terms[1 - part]), total);
     }
   }
   return total;
@@ -80,13 +100,10 @@ __device__ __forceinline__ float add_outlier(Arithmetic how, const uint8_t* stri
   const int sum = dot_bytes(outlier.quad % 2 == 0 ? codes.low : codes.high, outlier.codes,
                             -L::kZero * cpu::kOutlierCode);
   const int part = outlier.quad * L::kParts / cpu::kQuads;
-  const float scale = tile.term(part, 0);
-  total = multiply_add(how, static_cast<float>(sum) * outlier.scale, scale, total);
-  if constexpr (L::kMinimum) {
-    total = multiply_add(how, offset_of(how, tile, part, scale), outlier.scale * cpu::kOutlierCode,
-                         total);
-  }
-  return total;
+  float own = add_sum(how, tile, part, sum, outlier.scale, how.sums_groups ? 0 : total);
+  if constexpr (L::kMinimum)
+    own = multiply_add(how, offset_of(how, tile, part), outlier.scale * cpu::kOutlierCode, own);
+  return how.sums_groups ? multiply_add(how, own, unit_of(tile), total) : own;
 }
 
 template <class L>
@@ -94,12 +111,18 @@ __device__ __forceinline__ float matmul_row(const StripArgs& a, const cpu::RowMa
                                             const uint8_t* strip) {
   const Arithmetic how = m.arithmetic;
   float total = 0;
+  [[maybe_unused]] float sum = 0;  // of all tiles so far, or with `sums_groups` of the group's
 #pragma unroll 1
   for (int index = 0; index < m.tiles; ++index) {
     const TileRow<L> tile(strip, index, lane_index());
     if constexpr (L::kQuantized) {
-      total =
-          add_tile(how, tile, a.blocks[m.in + (static_cast<size_t>(index) * m.in_stride)], total);
+      sum = add_tile(how, tile, a.blocks[m.in + (static_cast<size_t>(index) * m.in_stride)], sum);
+      if (!how.sums_groups) {
+        total = sum;
+      } else if ((index + 1) % L::kGroupTiles == 0) {
+        total = multiply_add(how, sum, unit_of(tile), total);
+        sum = 0;
+      }
     } else {
       const float* in = a.floats + m.in + (static_cast<size_t>(index) * kTile);
 #pragma unroll
