@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.harness import MODEL, Cell, rate, resident_mib, row, spread, started
 from testing.api import Api
 
-KV_MIB_PER_TOKEN = 2 * 32 * 5 * 64 * 2 / 2**20  # of this model: layers, KV heads, head size
+KV_MIB_PER_TOKEN = 2 * 32 * 5 * (64 + 1) * 2 / 2**20  # layers, KV heads, head size and a scale
 
 
 def main() -> None:

@@ -18,6 +18,7 @@ SAMPLING = {"top_k": 40, "top_p": 0.95, "min_p": 0.05}
 # this bias all do the same work. The tokens are granite's end and SmolLM2's.
 NO_END = {"logit_bias": {"0": -100, "2": -100}}
 MODEL = "gguf/SmolLM2-360M-Instruct-{}.gguf"  # in the peers' folder
+HEADLINE = "SmolLM2-1.7B-Instruct-Q4_K_M"
 GRANITE = "gguf/granite-3.1-1b-a400m-instruct-{}.gguf"
 
 

@@ -1,6 +1,7 @@
 """The servers that are compared, and how each is started."""
 
 import os
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import httpx
 
 from benchmarks.avx2 import build_kernels, check_loaded
 from testing.api import Api
-from testing.processes import free_port, is_healthy, wait_for
+from testing.processes import is_healthy, wait_for
 
-NAMES = {"llama": "llama.cpp", "ik": "ik_llama.cpp"}
+OURS = "Bellpull"
+NAMES = {"llama": "llama.cpp", "ik": "ik_llama.cpp", "openvino": "OpenVINO"}
 # Drafts are measured apart, by benchmarks.speculation.
 PLAIN = ("--draft-max", 0)
 
@@ -21,7 +23,7 @@ class UnfitError(Exception):
 
 
 class Peer(NamedTuple):
-    build: str  # a folder in PEERS/peers
+    build: str  # a key of NAMES
     flags: str
     is_avx2: bool = False
 
@@ -36,6 +38,8 @@ def candidates(avx2: bool) -> list[Peer]:
         ("ik", "-rtr -fa off"),
         ("ik", "-fa off"),
         ("ik", "-rtr -fa on"),
+        ("openvino", "--batched-tokens 256"),
+        ("openvino", "--batched-tokens 1024 --group-size 64"),
     ]
     return [Peer(build, own, avx2) for build, own in flags]
 
@@ -53,6 +57,13 @@ def start_bellpull(processes: Any, model: Path, avx2: bool = False, bus: str = "
     return checked(processes.stack(bus, ("-m", model, *PLAIN, *kernels)))
 
 
+def _address() -> tuple[int, str]:
+    """Not `free_port`, whose closed connection ik_llama.cpp cannot bind over."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    return port, f"http://127.0.0.1:{port}"
+
+
 def launch_peer(
     processes: Any,
     peers: Path,
@@ -63,14 +74,13 @@ def launch_peer(
     prefix: Sequence[str] = (),
 ) -> tuple[Any, str]:
     """`context` is that of all slots together. `prefix` goes before the command."""
-    port, threads = free_port(), len(os.sched_getaffinity(0))
-    url = f"http://127.0.0.1:{port}"
+    (port, url), threads = _address(), len(os.sched_getaffinity(0))
     server = processes.start(
         *prefix,
         peers.resolve() / "peers" / peer.build / "bin/llama-server",
         *("-m", model.resolve(), "--port", port),
         *("-t", threads, "-np", slots, "-c", context, "--cache-ram", 0),
-        *("--slot-save-path", processes.folder, *peer.flags.split()),
+        *peer.flags.split(),
         env=build_kernels(peers, peer.build) if peer.is_avx2 else None,
         cwd=processes.folder,  # ik_llama.cpp writes a log there
     )
@@ -80,10 +90,30 @@ def launch_peer(
     return server, url
 
 
+def launch_openvino(processes: Any, peers: Path, peer: Peer, model: Path) -> tuple[Any, str]:
+    """It serves its own 4-bit export of the model, so it meets only 4-bit files."""
+    name, _, kind = model.stem.rpartition("-")
+    export = peers / "openvino" / f"{name}-int4"
+    if not kind.startswith("Q4") or not export.exists():
+        raise UnfitError(f"{peer} is left out: it needs a Q4 file, and {export}")
+    (port, url), threads = _address(), len(os.sched_getaffinity(0))
+    server = processes.start(
+        # -P keeps this folder's modules from hiding OpenVINO's dependencies.
+        *(peers / "openvino/venv/bin/python", "-P", Path(__file__).with_name("openvino_server.py")),
+        *(export, "--port", port, "--threads", threads, *peer.flags.split()),
+        env={"ONEDNN_MAX_CPU_ISA": "AVX2"} if peer.is_avx2 else None,
+    )
+    wait_for(lambda: server.popen.poll() is not None or is_healthy(url), str(peer))
+    return server, url
+
+
 def start_peer(
     processes: Any, peers: Path, peer: Peer, model: Path, slots: int, context: int
 ) -> str:
-    server, url = launch_peer(processes, peers, peer, model, slots, context)
+    if peer.build == "openvino":
+        server, url = launch_openvino(processes, peers, peer, model)
+    else:
+        server, url = launch_peer(processes, peers, peer, model, slots, context)
     try:
         return checked(url)
     except (UnfitError, httpx.TransportError) as error:
