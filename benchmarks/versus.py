@@ -53,9 +53,10 @@ def main() -> None:
             for cell in cells:
                 known[str(cell)] = contest.run(cell, args.rounds)
                 SAVED.write_bytes(msgspec.json.encode(tables))
-        print_table(title, known)
+        ordered = {str(cell): known[str(cell)] for cell in CELLS}
+        print_table(title, ordered)
         if model == HEADLINE:
-            chart.draw(title, known, ROOT / "docs/speed.png")
+            chart.draw(title, ordered, ROOT / "docs/speed.png")
 
 
 if __name__ == "__main__":

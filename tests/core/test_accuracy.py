@@ -65,6 +65,17 @@ def test_llama_cpps_files_against_the_same_weights(peers, smol, tokens, kind):
 
 
 @pytest.mark.full
+def test_k_types_at_a_real_size_against_the_same_weights(peers, tokens):
+    """The small model's width is no multiple of 256, so its Q4_K_M file has few K types."""
+    name = "SmolLM2-1.7B-Instruct"
+    folder, path = peers / "models" / name, peers / f"gguf/{name}-Q4_K_M.gguf"
+    expected = reference_logits(reference(folder, read_weights(path, folder)), tokens[:-1])
+    off, divergence = compare(Core(path), expected, tokens)
+    assert off < 0.015
+    assert divergence <= 0.002
+
+
+@pytest.mark.full
 def test_granite_moe_at_q8_0_from_its_folder_and_from_llama_cpps_file(peers):
     name = "granite-3.1-1b-a400m-instruct"
     folder = peers / "models" / name

@@ -102,8 +102,6 @@ template <class T>
 struct Plain {
   using Element = T;
   static constexpr bool kQuantized = false;
-  static constexpr bool kSmall = false;
-  static constexpr bool kGrouped = false;
   static constexpr bool kCompact = false;
   static constexpr ptrdiff_t kLevelBytes = 0;
   static constexpr ptrdiff_t kTileBytes = sizeof(T) * kTile * kTile;

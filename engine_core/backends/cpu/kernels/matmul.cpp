@@ -44,12 +44,10 @@ constexpr int max_decode_blocks() {
     return 0;
   } else if (is_slow_to_unpack<L>()) {
     return 1;
-  } else if (kSumsGroups<L> && kRegisters == 16) {
-    return 4;
   } else if (L::kBits > 4 || L::kParts == 2) {
     return kSumsIn16Bits ? 2 : 3;
   } else if (L::kGrouped) {
-    return kSumsIn16Bits ? 2 : 6;
+    return kSumsIn16Bits ? 2 * kPasses : 6;
   } else {
     return kSumsIn16Bits ? 4 : kMaxStripRows;
   }

@@ -32,7 +32,7 @@ struct Pass {
 // within its page, and more cache lines are on their way than the instructions alone would ask for.
 constexpr int kStreamLines = 3;  // for each tile
 template <int Lines>
-constexpr int kStreams = Lines == 0 ? 1 : (Lines + kStreamLines - 1) / kStreamLines;
+constexpr int kStreams = (Lines + kStreamLines - 1) / kStreamLines;
 
 struct Ahead {
   const uint8_t* first;
@@ -84,11 +84,11 @@ BELLPULL_INLINE Floats add_in_group(Floats earlier, Ints sums, const GroupTerms&
   return L::kMinimum ? fma(terms.offset, splat(total), sum) : sum;
 }
 
-// Adds one part of a tile: the columns that share a scale.
-template <class L, int R, int Lines>
+// Adds one part of a tile: the columns that share a scale. `fetch(quad)` prefetches meanwhile.
+template <class L, int R, class Fetch>
 BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, const Group* groups,
                               CodeReader<L> (&codes)[kVectors], int output, int part,
-                              const ActivationBlock* in, Ahead ahead) {
+                              const ActivationBlock* in, const Fetch& fetch) {
   constexpr int kPartQuads = kQuads / L::kParts;
   Ints sums[R][kVectors];
   BELLPULL_UNROLL
@@ -96,7 +96,7 @@ BELLPULL_INLINE void add_part(Floats (&totals)[R][kVectors], Tile tile, const Gr
   BELLPULL_UNROLL
   for (int step = 0; step < kPartQuads; ++step) {
     const int quad = (part * kPartQuads) + step;
-    fetch_ahead<Lines>(ahead, quad);
+    fetch(quad);
     const Words first = codes[0].quad(quad, true);
     const Words second = codes[1].quad(quad, true);
     BELLPULL_UNROLL
@@ -181,9 +181,10 @@ BELLPULL_INLINE void add_tiles(Floats (&totals)[R][kVectors], const Pass& p, int
     if (L::kGrid && index < count) store_ahead(index, indices[1 - turn]);
     CodeReader<L> codes[kVectors] = {{tile, output, levels, indices[turn][0]},
                                      {tile, output + kLanes, levels, indices[turn][1]}};
-    add_part<L, R, Lines>(to, tile, groups, codes, output, 0, in, {ahead, apart});
-    if constexpr (L::kParts == 2)
-      add_part<L, R, Lines>(to, tile, groups, codes, output, 1, in, {ahead, apart});
+    auto fetch = [&](int quad)
+                     __attribute__((always_inline)) { fetch_ahead<Lines>({ahead, apart}, quad); };
+    add_part<L, R>(to, tile, groups, codes, output, 0, in, fetch);
+    if constexpr (L::kParts == 2) add_part<L, R>(to, tile, groups, codes, output, 1, in, fetch);
     ahead += each;
     in += stride;
   };
