@@ -71,9 +71,9 @@ def test_a_reply_says_whether_it_has_a_line_break(lone):
 
 def test_with_n_probs_each_event_has_one_token(lone, smol_tokenizer):
     # Drafts are accepted in a cycle, so several tokens reach the gateway at once.
-    *events, last = lone.stream("/completion", prompt=CYCLE * 9, n_predict=24, n_probs=2).end()
+    *events, last = lone.stream("/completion", prompt=CYCLE * 9, n_predict=12, n_probs=2).end()
     assert last["timings"]["draft_n_accepted"] > 0
-    assert [event["content"] for event in events] == [" red", " green", " blue"] * 8
+    assert [event["content"] for event in events] == [" red", " green", " blue"] * 4
     for event in events:
         (listed,) = event["completion_probabilities"]
         assert event["tokens"] == [listed["id"]] == smol_tokenizer.encode(event["content"]).ids

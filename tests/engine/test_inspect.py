@@ -34,7 +34,7 @@ def test_json_gives_the_types_and_each_stages_memory(tiny, tmp_path):
         assert kind["matrices"] == len(own)
         assert kind["file_bytes"] == sum(tensor.n_bytes for tensor in own)
     assert [stage["device"] for stage in found["stages"]] == ["cpu", "cpu"]
-    per_layer = 2 * 2 * 32 * 2  # keys and values, heads, head size, bytes
+    per_layer = 2 * 2 * (32 + 1) * 2  # keys and values, heads, head size and a scale, bytes
     assert [(s["kv_bytes_per_token"], s["cache_bytes"]) for s in found["stages"]] == [
         (layers * per_layer, layers * per_layer * 4096) for layers in (1, 3)
     ]

@@ -178,7 +178,8 @@ def test_traces_and_stalls_are_right_though_a_stages_clock_is_ahead(processes, s
         *(("bellpull-engine", name) for name in ("doorbell", "doorbell", "link", "stage")),
         *(("bellpull-stage", name) for name in ("doorbell", "handoff", "link", "stage")),
     ]
-    assert inner[-1]["startTime"] <= window["startTime"] + window["duration"]
+    # Jaeger cuts a start and a duration to whole microseconds, each on its own.
+    assert inner[-1]["startTime"] <= window["startTime"] + window["duration"] + 1
     there, back = (span for span in inner if span["operationName"] == "link")
     assert tags(there)["bellpull.stage.id"] == stage_id
     # With the clocks taken for equal, one way would have all of the 80 ms and the other none.
