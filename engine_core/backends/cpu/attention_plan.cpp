@@ -33,6 +33,7 @@ int AttentionPlan::first_page(const Span& span) const {
 
 void AttentionPlan::make_bundles(const Window& window) {
   std::vector<const Span*> spans;
+  spans.reserve(window.spans.size());
   for (const Span& span : window.spans) spans.push_back(&span);
   std::ranges::sort(spans, {},
                     [&](const Span* span) { return std::pair(first_page(*span), span); });

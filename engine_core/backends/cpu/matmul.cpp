@@ -193,17 +193,17 @@ StripMatmul MatmulRunner::operands(const HostRows& in, const Panel& panel, bool 
   const MatmulJob& job = panel.job;
   const TiledMatrix& weights = of_up ? *job.up : *job.weights;
   StripMatmul p{.type = weights.type(),
-                .strip = weights.source_of(strip),
-                .next = nullptr,
+                .add = false,
                 .prefetches_half = false,
                 .tiles = weights.tiles(),
+                .strip = weights.source_of(strip),
+                .next = nullptr,
                 .in = weights.quantized() ? nullptr : in.row(job.first),
                 .outliers = nullptr,
                 .rows = job.rows,
                 .block_rows = panel.block_rows,
                 .out = job.out->row(job.first) + (ptrdiff_t{strip} * kTile),
-                .out_stride = job.out->stride(),
-                .add = false};
+                .out_stride = job.out->stride()};
   if (weights.on_device()) {  // which has done the products, and leaves the rest
     p.in = device_results_ + panel.device_results[of_up ? 1 : 0] +
            (ptrdiff_t{strip} * job.rows * kTile);

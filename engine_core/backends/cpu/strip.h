@@ -77,10 +77,11 @@ inline constexpr int kMaxStreams = 4;
 // out[row][0..32) = or += strip * in[row]
 struct StripMatmul {
   TensorType type;
-  const uint8_t* strip;
-  const uint8_t* next;  // a strip to prefetch meanwhile
+  bool add;
   bool prefetches_half;
   int tiles;
+  const uint8_t* strip;
+  const uint8_t* next;  // a strip to prefetch meanwhile
   // For a quantized layout, ActivationBlocks as [block of rows][tile][row]. Else rows of floats.
   const void* in;
   const Outliers* outliers;  // one for each row, with a quantized layout
@@ -88,7 +89,6 @@ struct StripMatmul {
   int block_rows;            // at most what Kernels has for the layout
   float* out;
   ptrdiff_t out_stride;
-  bool add;
 };
 
 }  // namespace bellpull::cpu

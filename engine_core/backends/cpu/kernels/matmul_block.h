@@ -188,7 +188,8 @@ BELLPULL_INLINE void add_tiles(Floats (&totals)[R][kVectors], const Pass& p, int
     ahead += each;
     in += stride;
   };
-  for (const uint8_t* group = tiles; index < count; group += L::kGroupBytes) {
+  const uint8_t* end = tile_at<L>(tiles, count).header;
+  for (const uint8_t* group = tiles; group < end; group += L::kGroupBytes) {
     const Group groups[kVectors] = {group_of<L>(tile_in<L>(group, 0), output),
                                     group_of<L>(tile_in<L>(group, 0), output + kLanes)};
     Floats in_group[R][kVectors] = {};
