@@ -10,7 +10,7 @@ from typing import Any
 
 from bellpull.cli.bench import TOKEN_IDS, StreamTiming, Workload, time_stream
 from bellpull.cli.client import ApiClient
-from benchmarks.harness import MODEL, NO_END, SAMPLING, Cell, measure, row, spread, started
+from benchmarks.harness import MODEL, NO_END, SAMPLING, Cell, rate, row, spread, started
 from benchmarks.servers import PLAIN, checked
 
 SMALL = "gguf/SmolLM2-135M-Instruct-Q8_0.gguf"
@@ -54,14 +54,12 @@ def contexts(peers: Path, rounds: int) -> None:
 
 
 def streams(peers: Path, rounds: int) -> None:
-    row("Streams", "Tokens/s", "A step, ms")
-    row(*["---"] * 3)
+    row("Streams", *STREAMS)
+    row(*["---"] * (len(STREAMS) + 1))
     with started() as processes:
         url = serve(processes, peers / SMALL, "--batch", STREAMS[-1])
-        measured = [[measure(url, Cell(n, 4, TOKENS))[1] for n in STREAMS] for _ in range(rounds)]
-    for count, *own in zip(STREAMS, *measured, strict=True):
-        steps = [1e3 * r.seconds / TOKENS for r in own]
-        row(count, spread([r.tokens_per_s for r in own]), f"{median(steps):.1f}")
+        rates = [[rate(url, Cell(n, 4, TOKENS)) for n in STREAMS] for _ in range(rounds)]
+    row("Tokens/s", *map(spread, zip(*rates, strict=True)))
 
 
 def long_clients(peers: Path, rounds: int) -> None:

@@ -16,6 +16,7 @@ OURS = "Bellpull"
 NAMES = {"llama": "llama.cpp", "ik": "ik_llama.cpp", "openvino": "OpenVINO"}
 # Drafts are measured apart, by benchmarks.speculation.
 PLAIN = ("--draft-max", 0)
+COUNTING = "Count to twenty: one, two, three, four, five, six,"
 
 
 class UnfitError(Exception):
@@ -46,8 +47,8 @@ def candidates(avx2: bool) -> list[Peer]:
 
 def checked(url: str) -> str:
     """This warms it up as well."""
-    response = Api(url).post("/v1/completions", prompt="one, two, three, four, five,", max_tokens=3)
-    if not response.is_success or response.json()["choices"][0]["text"] != " six, seven":
+    response = Api(url).post("/v1/completions", prompt=COUNTING, max_tokens=3)
+    if not response.is_success or response.json()["choices"][0]["text"] != " seven, eight":
         raise UnfitError(f"it counts on with {response.text[:80]!r}")
     return url
 
