@@ -6,22 +6,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from statistics import median
-from typing import Any
 
 from bellpull.cli.bench import TOKEN_IDS, StreamTiming, Workload, time_stream
 from bellpull.cli.client import ApiClient
 from benchmarks.harness import MODEL, NO_END, SAMPLING, Cell, rate, row, spread, started
-from benchmarks.servers import PLAIN, checked
+from benchmarks.servers import start_bellpull
 
 SMALL = "gguf/SmolLM2-135M-Instruct-Q8_0.gguf"
 CONTEXTS = (2000, 4000, 8000, 16000, 32000)
 STREAMS = (1, 4, 16, 64, 256)
 SHORT, LONG, CLIENTS = 16, 4000, 4
 TOKENS = 48
-
-
-def serve(processes: Any, model: Path, *flags: object) -> str:
-    return checked(processes.stack("memory", ("-m", model, *PLAIN, *flags)))
 
 
 def replies(url: str, prompts: list[list[int]], tokens: int = TOKENS) -> list[StreamTiming]:
@@ -44,7 +39,7 @@ def contexts(peers: Path, rounds: int) -> None:
     row(*["---"] * 3)
     prompt, known = random.choices(TOKEN_IDS, k=CONTEXTS[-1]), 0
     with started() as processes:
-        url = serve(processes, peers / SMALL, "-c", CONTEXTS[-1] + 2 * TOKENS)
+        url = start_bellpull(processes, peers / SMALL, flags=("-c", CONTEXTS[-1] + 2 * TOKENS))
         for length in CONTEXTS:
             (first,) = replies(url, [prompt[:length]], 1)
             steps = [step_ms(replies(url, [prompt[:length]])) for _ in range(rounds)]
@@ -57,7 +52,7 @@ def streams(peers: Path, rounds: int) -> None:
     row("Streams", *STREAMS)
     row(*["---"] * (len(STREAMS) + 1))
     with started() as processes:
-        url = serve(processes, peers / SMALL, "--batch", STREAMS[-1])
+        url = start_bellpull(processes, peers / SMALL, flags=("--batch", STREAMS[-1]))
         rates = [[rate(url, Cell(n, 4, TOKENS)) for n in STREAMS] for _ in range(rounds)]
     row("Tokens/s", *map(spread, zip(*rates, strict=True)))
 
@@ -69,7 +64,8 @@ def long_clients(peers: Path, rounds: int) -> None:
     sets = [[random.choices(TOKEN_IDS, k=n) for _ in range(CLIENTS)] for n in (SHORT, LONG)]
     for cache_type in ("f16", "q8_0"):
         with started() as processes:
-            url = serve(processes, peers / MODEL.format("Q8_0"), "--cache-type", cache_type)
+            model = peers / MODEL.format("Q8_0")
+            url = start_bellpull(processes, model, flags=("--cache-type", cache_type))
             replies(url, sets[0] + sets[1], 1)
             rates = [
                 [1e3 * CLIENTS / step_ms(replies(url, p)) for p in sets] for _ in range(rounds)

@@ -53,9 +53,15 @@ def checked(url: str) -> str:
     return url
 
 
-def start_bellpull(processes: Any, model: Path, avx2: bool = False, bus: str = "memory") -> str:
+def start_bellpull(
+    processes: Any,
+    model: Path,
+    avx2: bool = False,
+    bus: str = "memory",
+    flags: Sequence[object] = (),
+) -> str:
     kernels = ("--kernels", "avx2") if avx2 else ()
-    return checked(processes.stack(bus, ("-m", model, *PLAIN, *kernels)))
+    return checked(processes.stack(bus, ("-m", model, *PLAIN, *kernels, *flags)))
 
 
 def _address() -> tuple[int, str]:
