@@ -1,7 +1,7 @@
 """What the decoder families have in common: Llama's configuration, parts and tensor names."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 
@@ -38,7 +38,9 @@ OUTPUT = ("self_attn.o_proj", "attn_output")
 QUERY_NORM = ("self_attn.q_norm", "attn_q_norm")
 KEY_NORM = ("self_attn.k_norm", "attn_k_norm")
 MLP = (("mlp.gate_proj", "ffn_gate"), ("mlp.up_proj", "ffn_up"), ("mlp.down_proj", "ffn_down"))
-LayerType = Literal["full_attention", "indexed_attention", "sliding_attention", "linear_attention"]
+# transformers 5.17 saves indexed_attention as qwen_sparse_attention.
+FullAttention = Literal["full_attention", "indexed_attention", "qwen_sparse_attention"]
+LayerType = Literal[FullAttention, "sliding_attention", "linear_attention"]
 # Makes a model's draft layer, if it has one, from its program, its embedding and its output head.
 Drafter = Callable[[Program, Tensor, Linear], DraftLayer | None]
 
@@ -68,7 +70,7 @@ class Config(msgspec.Struct, kw_only=True):
     def is_full(self, layer: int, period: int) -> bool:
         """Unless the layers are listed, the last of each period has full attention."""
         if self.layer_types:
-            return self.layer_types[layer] in ("full_attention", "indexed_attention")
+            return self.layer_types[layer] in get_args(FullAttention)
         return (layer + 1) % period == 0
 
 
