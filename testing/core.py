@@ -74,6 +74,7 @@ class Core:
         part=slice(None),  # of the stages
         loras=(),
         context=0,
+        pools=POOLS,
     ):
         checkpoint = read_folder(path) if path.is_dir() else read_gguf(path)
         model = describe(checkpoint)
@@ -88,7 +89,7 @@ class Core:
             self.experts.slots = expert_slots
         slots = self.experts and self.experts.stage_slots(self.experts.slots)
         self.model = model
-        self.pipeline = loader.start(weights, stages[part], POOLS, slots and slots[part])
+        self.pipeline = loader.start(weights, stages[part], pools, slots and slots[part])
         assert self.pipeline.wait_ready(120)
 
     def run(self, *windows):

@@ -44,6 +44,7 @@ void bind_devices(nb::module_& m) {
   nb::class_<cuda::Gpu>(m, "Gpu")
       .def_ro("name", &cuda::Gpu::name)
       .def_ro("capability", &cuda::Gpu::capability)
+      .def_ro("multiprocessors", &cuda::Gpu::multiprocessors)
       .def_ro("total_bytes", &cuda::Gpu::total_bytes);
   using cuda::Library;
   nb::class_<Library>(m, "Cuda")

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "model/handoff.h"
+#include "model/readers.h"
 #include "model/spec.h"
 #include "model/window.h"
 
@@ -23,8 +24,13 @@ class Resource {
   virtual ~Resource() = default;
 };
 
-class Matrix : public Resource {};     // weights
-class RowBuffer : public Resource {};  // activations: floats of a fixed width, any number of rows
+class Matrix : public Resource {};  // weights
+
+// Activations: floats of a fixed width, any number of rows.
+class RowBuffer : public Resource {
+ public:
+  Readers readers = kAllReaders;  // of what the running step writes to it
+};
 
 // The ranges of the device's memory that hold one page or one state, in the order of the layers.
 using Extents = std::vector<std::span<uint8_t>>;
@@ -135,6 +141,8 @@ class Backend : public Resource {
   // attends over the cache alone. `spec` lives as long as the back end is used.
   virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec,
                       const AttentionInputs& in, RowBuffer& out) = 0;
+  // How many rows of logits to hold at once. The output head is read again for each such batch.
+  [[nodiscard]] virtual size_t logit_rows(int /*vocabulary*/) const { return 32; }
   // Sets each output's token and log-probabilities, from its `logits_row`.
   virtual void sample(const RowBuffer& logits, std::span<Output> outputs) = 0;
 

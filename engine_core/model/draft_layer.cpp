@@ -89,10 +89,10 @@ void DraftLayer::run(Window& window) {
   }
   backend_.select(*kept_, kept, *program_.rows(0));
   backend_.set_adapters({});
-  run_all(entry_, rows);
+  program_.run(entry_, rows);
   for (;;) {
     backend_.begin(rows);
-    run_all(layer_, rows);
+    program_.run(layer_, rows);
     if (drafting.empty()) return;
     draft(drafting);
 
@@ -131,7 +131,7 @@ void DraftLayer::draft(const std::vector<Drafting>& drafting) {
   few.spans.push_back({.rows = few.rows()});
   few.timings.emplace_back();
   tail_.run(few);
-  run_all(exit_, few);
+  program_.run(exit_, few);
   backend_.sample(*program_.rows(output_), outputs);
   for (size_t index = 0; index < drafting.size(); ++index)
     drafting[index].span->next_drafts.push_back(outputs[index].token);

@@ -12,9 +12,6 @@
 namespace bellpull {
 namespace {
 
-// Bounds the logits held at once when a whole prompt is scored.
-constexpr size_t kLogitRows = 32;
-
 template <class Step>
 bool has(const Steps& steps) {
   return std::ranges::any_of(steps,
@@ -107,7 +104,8 @@ ModelStage::ModelStage(std::unique_ptr<Backend> backend, const ModelSpec& spec, 
     program_.compile(spec.exit, spec.is_encoder ? carried_ : 1, exit_, CompiledProgram::Part::Exit);
     require(program_.is_written(output_), "the exit leaves its output empty");
     if (spec.draft && !spec.returns_rows) {
-      draft_.emplace(*backend_, program_, spec, *spec.draft, kLogitRows);
+      draft_.emplace(*backend_, program_, spec, *spec.draft,
+                     backend_->logit_rows(limits_.output_vocabulary));
     } else if (!spec.returns_rows) {
       tail_.split_off(body_);
     }
@@ -152,7 +150,7 @@ void ModelStage::run(Window& window) {
   program_.read_ahead(window);
   backend_->begin(window);
   backend_->set_adapters(adapted(window));
-  run_all(body_, window);
+  program_.run(body_, window);
   if (!is_last_) {
     for (int index = 0; index < carried_; ++index) {
       window.handoffs.push_back(backend_->send(*program_.rows(index)));
@@ -162,7 +160,7 @@ void ModelStage::run(Window& window) {
     if (!window.outputs.empty()) sample(window);
     if (draft_) draft_->run(window);
   } else if (!pools_ || !window.outputs.empty()) {
-    run_all(exit_, window);
+    program_.run(exit_, window);
     window.returned_rows = backend_->download(*program_.rows(output_));
   }
   program_.finish(window);
@@ -176,19 +174,20 @@ void ModelStage::sample(Window& window) {
   }
   tail_.run(window);
 
-  const bool in_batches = rows.size() > kLogitRows;
+  const size_t most = backend_->logit_rows(limits_.output_vocabulary);
+  const bool in_batches = rows.size() > most;
   std::unique_ptr<RowBuffer>& all = program_.spare(0);
   if (in_batches) std::swap(program_.rows(0), all);
   auto next = window.outputs.begin();
-  for (size_t start = 0; start < rows.size(); start += kLogitRows) {
-    const auto batch = std::span(rows).subspan(start, std::min(kLogitRows, rows.size() - start));
+  for (size_t start = 0; start < rows.size(); start += most) {
+    const auto batch = std::span(rows).subspan(start, std::min(most, rows.size() - start));
     if (in_batches) {
       std::vector<int> indices(batch.size());
       std::iota(indices.begin(), indices.end(), static_cast<int>(start));
       backend_->select(*all, indices, *program_.rows(0));
       backend_->set_adapters(adapted(window, batch));
     }
-    run_all(exit_, window);
+    program_.run(exit_, window);
     const auto first = next;
     for (; next != window.outputs.end() && next->row <= batch.back(); ++next)
       next->logits_row = static_cast<int>(std::ranges::find(batch, next->row) - batch.begin());

@@ -1,11 +1,13 @@
 #include "model/program.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
 #include "model/pooling.h"
 #include "model/require.h"
+#include "runtime/progress.h"
 
 namespace bellpull {
 namespace {
@@ -37,6 +39,11 @@ std::vector<int> indices_by(EmbedBy by, const Window& window, int count) {
   return indices;
 }
 
+// An adapter's product is made apart from its matrix's.
+Readers as_input_of(std::span<const Linear> all) {
+  return {true, std::ranges::any_of(all, [](const Linear& l) { return !l.adapters.empty(); })};
+}
+
 auto key_of(const TensorSource& s) { return std::tuple(s.file.get(), s.offset, s.rows, s.columns); }
 
 }  // namespace
@@ -61,7 +68,32 @@ void CompiledProgram::compile(const Steps& steps, int given, Ops& into, Part par
   for (const AnyStep& step : steps) {
     op_ = &into.emplace_back();
     op_->run = std::visit([&](const auto& s) { return make(s); }, step);
-    written_.insert(op_->writes.begin(), op_->writes.end());
+    for (const auto& write : op_->writes) written_.insert(write.first);
+  }
+  const bool is_layer = part == Part::Body && given > 0;
+  find_readers(std::span(into).last(steps.size()),
+               is_layer ? given : static_cast<int>(widths_.size()));
+}
+
+// Anything may read the first `outliving` registers after these ops.
+void CompiledProgram::find_readers(std::span<Op> ops, int outliving) const {
+  std::vector<Readers> later(widths_.size());
+  std::fill_n(later.begin(), outliving, kAllReaders);
+  for (size_t left = ops.size(); left-- > 0;) {
+    Op& op = ops[left];
+    for (auto& [index, readers] : op.writes) {
+      readers = std::exchange(later[index], {});
+      readers.others |= op.reads.contains(index);
+    }
+    for (const auto& [index, as] : op.reads) later[index] |= as;
+  }
+}
+
+void CompiledProgram::run(const Ops& ops, Window& window) {
+  for (const Op& op : ops) {
+    for (const auto& [index, readers] : op.writes) at(index).readers = readers;
+    op.run(window);
+    Progress::note();
   }
 }
 
@@ -101,15 +133,15 @@ void CompiledProgram::finish(Window& window) {
   backend_.finish(window.timings.back());
 }
 
-int CompiledProgram::reads(int index) {
+int CompiledProgram::reads(int index, Readers as) {
   require(written_.contains(index), "a step reads a register that holds nothing");
-  op_->reads.push_back(index);
+  op_->reads[index] |= as;
   return widths_.at(index);
 }
 
 int CompiledProgram::writes(int index, bool add) {
   if (add) reads(index);
-  op_->writes.push_back(index);
+  op_->writes.try_emplace(index);
   return widths_.at(index);
 }
 
@@ -151,7 +183,8 @@ CompiledProgram::Function CompiledProgram::make(const step::Embed& s) {
 CompiledProgram::Function CompiledProgram::make(const step::InputEmbeddings& s) {
   op_->needs_every_row = true;
   const bool is_partial = written_.contains(s.out);
-  const size_t width = writes(s.out, is_partial);
+  if (is_partial) reads(s.out, kAllReaders);  // the other rows stay as they are
+  const size_t width = writes(s.out);
   return [this, s, is_partial, width](Window& window) {
     require(is_partial || (window.embeddings.size() == 1 && window.embeddings[0].first_row == 0 &&
                            window.embeddings[0].floats.size() == width * window.rows()),
@@ -185,7 +218,7 @@ CompiledProgram::Function CompiledProgram::make(const step::Norm& s) {
 }
 
 CompiledProgram::Function CompiledProgram::make(const step::Matmul& s) {
-  const int columns = reads(s.in);
+  const int columns = reads(s.in, as_input_of(s.weights));
   require(s.weights.size() == s.outs.size(), kMisfit);
   std::vector<const Matrix*> weights;
   for (size_t index = 0; index < s.outs.size(); ++index) {
@@ -203,7 +236,7 @@ CompiledProgram::Function CompiledProgram::make(const step::Matmul& s) {
 }
 
 CompiledProgram::Function CompiledProgram::make(const step::GatedMatmul& s) {
-  const int columns = reads(s.in);
+  const int columns = reads(s.in, as_input_of(std::array{s.gate, s.up}));
   const int rows = writes(s.out);
   require(s.in != s.out, kMisfit);
   const Matrix* gate = matrix(s.gate, rows, columns);
@@ -255,7 +288,7 @@ CompiledProgram::Function CompiledProgram::make(const step::Pool& s) {
 
 CompiledProgram::Function CompiledProgram::make(const step::HeadMatmul& s) {
   const auto count = static_cast<int>(s.weights.size());
-  const int inputs = reads(s.in);
+  const int inputs = reads(s.in, {.matmuls = true});
   const int outputs = writes(s.out);
   require(count > 0 && inputs % count == 0 && outputs % count == 0 && s.in != s.out, kMisfit);
   std::vector<const Matrix*> matrices;
@@ -324,7 +357,7 @@ CompiledProgram::Function CompiledProgram::make(const step::MoE& s) {
   std::vector<MoESpec>& specs = is_counted ? moe_specs_ : draft_moe_specs_;
   const MoESpec& m = specs.emplace_back(s.spec);
   const MoESpec& first = specs[0];
-  const int width = reads(s.in);
+  const int width = reads(s.in, kAllReaders);
   require(reads(s.logits) == std::ssize(m.experts) && 0 < m.used &&
               m.used <= std::ssize(m.experts) &&
               (m.scales.empty() || m.scales.size() == m.experts.size()),

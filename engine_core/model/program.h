@@ -27,8 +27,9 @@ class CompiledProgram {
   using Function = std::function<void(Window&)>;
   struct Op {
     Function run;
-    std::vector<int> reads, writes;
-    bool needs_every_row = false;  // false if the rows that have outputs are enough
+    std::map<int, Readers> reads;   // by register: how it reads it
+    std::map<int, Readers> writes;  // by register: how later ops do
+    bool needs_every_row = false;   // false if the rows that have outputs are enough
   };
   using Ops = std::vector<Op>;
 
@@ -42,6 +43,7 @@ class CompiledProgram {
   // Call once, after the last steps are compiled.
   void allocate(const Pools& pools, int expert_slots);
 
+  void run(const Ops& ops, Window& window);
   void copy(std::span<const Copy> copies);
   [[nodiscard]] Extents extents(Pool pool, int entry) const;
   void read_ahead(const Window& window);
@@ -73,10 +75,11 @@ class CompiledProgram {
   Function make(const step::MatchStreams& s);
   Function make(const step::NGramEmbed& s);
   Function make(const step::CausalConv& s);
+  void find_readers(std::span<Op> ops, int outliving) const;
   void check_indexer(const step::Attend& s);
 
   // These note a register's use by the step being compiled, and return its width.
-  int reads(int index);
+  int reads(int index, Readers as = {.others = true});
   int writes(int index, bool add = false);
   RowBuffer& at(int index) { return *registers_[index]; }
   RowBuffer* maybe(int index) { return index == kNoRegister ? nullptr : registers_[index].get(); }

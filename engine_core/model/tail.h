@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <set>
 #include <span>
@@ -7,16 +8,8 @@
 #include <vector>
 
 #include "model/program.h"
-#include "runtime/progress.h"
 
 namespace bellpull {
-
-inline void run_all(const CompiledProgram::Ops& ops, Window& window) {
-  for (const CompiledProgram::Op& op : ops) {
-    op.run(window);
-    Progress::note();
-  }
-}
 
 // What follows the last op that needs every row, such as the last MLP. Only the rows that are
 // sampled from pass through it.
@@ -29,10 +22,15 @@ class Tail {
     while (!body.empty() && !body.back().needs_every_row) {
       const CompiledProgram::Op& op = *ops_.insert(ops_.begin(), std::move(body.back()));
       body.pop_back();
-      for (const int index : op.writes) inputs_.erase(index);
-      inputs_.insert(op.reads.begin(), op.reads.end());
+      for (const auto& write : op.writes) inputs_.erase(write.first);
+      for (const auto& read : op.reads) inputs_.insert(read.first);
     }
     inputs_.insert(0);
+    for (const int index : inputs_) {
+      const auto writer = std::find_if(body.rbegin(), body.rend(),
+                                       [&](const auto& op) { return op.writes.contains(index); });
+      if (writer != body.rend()) writer->writes[index].others = true;  // `select` reads it
+    }
   }
 
   // Leaves only these rows in the registers that it reads.
@@ -43,7 +41,7 @@ class Tail {
     }
   }
 
-  void run(Window& window) const { run_all(ops_, window); }
+  void run(Window& window) const { program_.run(ops_, window); }
 
  private:
   Backend& backend_;

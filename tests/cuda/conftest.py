@@ -13,7 +13,10 @@ from tests.cuda.builds import build_for_host
 class Counts(ctypes.Structure):
     _fields_ = tuple(
         (name, ctypes.c_long)
-        for name in ("launches", "graphs", "replays", "waits", "peer_copies", "pinned_bytes")
+        for name in (
+            *("launches", "graphs", "replays", "waits", "peer_copies", "pinned_bytes"),
+            *("copies", "kernels"),
+        )
     )
 
 
@@ -65,3 +68,10 @@ def two_gpus(gpu_env):
     """As --device takes them. Without a second GPU of the first one's kind, it is named twice."""
     gpus = devices.find_gpus()
     return f"cuda:0,{[gpu for gpu in gpus if gpu.numerics == gpus[0].numerics][-1].name}"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu_env" in item.fixturenames:
+            item.add_marker("gpu")

@@ -15,6 +15,8 @@ struct Args {
   int last;
   bool has_barrier;
   unsigned shuffling;
+  bool waits_for_previous;
+  int pending_copies;
 };
 
 // Each thread passes its index to one in the other warp.
@@ -25,6 +27,27 @@ __global__ void swap(const Args a) {
   int own = passed[63 - threadIdx.x];
   if (threadIdx.x < a.shuffling) own = __shfl_xor_sync(~0U, own, 1);
   a.numbers[threadIdx.x == 63 ? a.last : threadIdx.x] = own;
+}
+
+// Each thread copies its number onto itself, by way of shared memory.
+__global__ void follow(const Args a) {
+  uint4* own = dynamic_shared(64 * sizeof(uint4)) + threadIdx.x;
+  if (a.waits_for_previous) wait_for_previous();
+  copy_async(own, reinterpret_cast<const uint4*>(a.numbers) + (threadIdx.x / 4), false);
+  commit_copies();
+  wait_for_copies(a.pending_copies);
+  const int number = reinterpret_cast<const int*>(own)[threadIdx.x % 4];
+  wait_for_copies(0);
+  __syncthreads();
+  a.numbers[threadIdx.x] = number;
+}
+
+void launch_overlapping(void* arguments, size_t shared_bytes, cudaStream_t stream) {
+  const void* kernel = address_of(follow);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 1024));
+  cudaLaunchAttribute overlap{cudaLaunchAttributeProgrammaticStreamSerialization, {1}};
+  const cudaLaunchConfig_t config{1, 64, shared_bytes, stream, &overlap, 1};
+  check(cudaLaunchKernelExC(&config, kernel, &arguments));
 }
 
 int sum_with(std::string_view mistake) {
@@ -39,12 +62,16 @@ int sum_with(std::string_view mistake) {
   uint8_t* device = memory.get();
   uint8_t* given = mistake == "host pointer" ? pinned.get() : device;
   Args args{reinterpret_cast<int*>(given + (mistake == "misaligned" ? 2 : 0)),
-            mistake == "overrun" ? 64 : 63, mistake != "no barrier",
-            mistake == "parted" ? 40U : 64};
+            mistake == "overrun" ? 64 : 63,
+            mistake != "no barrier",
+            mistake == "parted" ? 40U : 64,
+            mistake != "too early",
+            mistake == "copy pending" ? 1 : 0};
   void* arguments = &args;
   if (mistake == "freed") memory.reset();
   const dim3 grid(1, mistake == "large grid" ? 65536 : 1);
   check(cudaLaunchKernel(address_of(swap), grid, 64, &arguments, 0, first.get()));
+  launch_overlapping(arguments, mistake == "little shared" ? 512 : 1024, first.get());
   check(cudaEventRecord(event.get(), first.get()));
   if (mistake == "freed" || mistake == "other device") check(cudaEventSynchronize(event.get()));
   if (mistake != "no event") check(cudaStreamWaitEvent(second.get(), event.get(), 0));

@@ -11,14 +11,14 @@ from testing.processes import BELLPULL, ROOT, tool
 from tests.cuda.builds import SETTINGS
 from tests.support.cache import cmake_build
 
-ARCHITECTURES = (75, 80)  # the kernels' two forms
-NEWER = (90, 120)
+ARCHITECTURES = ("75", "90a")  # between them, they have every form of the kernels
+OTHERS = ("80", "120")
 
 
 @pytest.fixture(scope="module")
 def built(request):
     """Warnings are errors here, and ptxas warns of every spill."""
-    architectures = ARCHITECTURES + NEWER * request.config.getoption("--full")
+    architectures = ARCHITECTURES + OTHERS * request.config.getoption("--full")
     return cmake_build(
         f"nvcc-{architectures[-1]}",
         "bellpull_cuda",
@@ -31,25 +31,37 @@ def built(request):
 
 
 @pytest.mark.parametrize(
-    "architecture", [*ARCHITECTURES, *(pytest.param(a, marks=pytest.mark.full) for a in NEWER)]
+    "architecture", [*ARCHITECTURES, *(pytest.param(a, marks=pytest.mark.full) for a in OTHERS)]
 )
 def test_matmuls_and_attention_use_tensor_cores_and_nothing_adds_floats_atomically(
     built, architecture
 ):
     ptx = {p.name.split(".")[0]: p.read_text() for p in built.glob(f"*_{architecture}.ptx")}
     assert set(ptx) == {p.stem for p in (ROOT / "engine_core/backends/cuda").glob("*/*.cu")}
-    shape = "m16n8k8" if architecture == 75 else "m16n8k16"
-    for name in ("matmul", "attention"):
+    shape = "m16n8k8" if architecture == "75" else "m16n8k16"
+    for name in ("matmul", "attention", "prompt_attention"):
         assert f"mma.sync.aligned.{shape}.row.col.f32.f16.f16.f32" in ptx[name]
-    assert "ld.global.nc.L1::no_allocate.v4" in ptx["matmul"]
-    assert ".local" not in ptx["matmul"]
+    tiled = "wgmma.mma_async" if architecture == "90a" else "ldmatrix"
+    assert tiled in ptx["tiled_matmul"]
+    for name in ("matmul", "tiled_matmul", "prompt_attention"):
+        assert ("cp.async.cg" in ptx[name]) == (architecture != "75")
+        assert ".local" not in ptx[name]
     atomics = re.findall(r"\b(?:atom|red)\.\S+", "".join(ptx.values()))
     assert {atomic.rsplit(".", 1)[1] for atomic in atomics} == {"u32"}
 
 
+def test_hoppers_products_overlap(built, tmp_path):
+    """ptxas only remarks on it when it runs them one by one."""
+    ptx = built / "tiled_matmul.compute_90a.ptx"
+    command = [tool("nvcc"), "-gencode=arch=compute_90a,code=sm_90a", "-cubin", "-Xptxas=-v", ptx]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert "registers" in done.stderr
+    assert "serialized" not in done.stderr
+
+
 def test_a_spill_fails_that_build(built, tmp_path):
     commands = (built / "compile_commands.json").read_text()
-    flags = re.search(r'"command": "(\S+nvcc .*?) -x cu -c (\S+matmul.cu)', commands)
+    flags = re.search(r'"command": "(\S+nvcc .*?) -x cu -c (\S+/matmul.cu)', commands)
     command = re.sub(r'\\?"?--generate-code=\S+|--keep', "", flags[1]).split()
     # Eight blocks leave a thread 32 registers.
     source = Path(flags[2]).read_text().replace("(kThreads, 2)", "(kThreads, 8)")

@@ -101,6 +101,25 @@ def test_too_little_memory_is_found_before_anything_is_loaded(shim, tiny, settin
     assert shim.counts().pinned_bytes == 0
 
 
+@pytest.mark.parametrize(
+    ("multiprocessors", "spare_mib", "settings", "sizes"),
+    [
+        (132, 2000, {}, (128, 2048)),
+        (108, 2000, {}, (64, 1024)),
+        (28, 2000, {}, (16, 256)),
+        (132, 2000, {"batch": 5}, (5, 2048)),
+        (132, 2000, {"window_tokens": 100}, (128, 100)),
+        (132, 2000, {"device": "cuda,cpu"}, (16, 256)),
+        (132, 20, {}, (16, 256)),
+    ],
+)
+def test_slots_and_windows_follow_the_gpu(shim, tiny, multiprocessors, spare_mib, settings, sizes):
+    shim.configure(gpus=f"{RESERVED_MIB + spare_mib}:90", multiprocessors=multiprocessors)
+    capacity = plan_loading(EngineSettings(str(tiny), **{"device": "cuda"} | settings)).capacity
+    assert not capacity.problem
+    assert (capacity.config.slots, capacity.config.window_tokens) == sizes
+
+
 def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):
     settings = settings_for(tiny, device="cuda", kv_tokens=200_000, cache_type="q8_0")
     capacity, gpu = plan_loading(settings).capacity, devices.find_gpus()[0]
@@ -124,23 +143,25 @@ def test_a_gpu_too_small_for_all_experts_gets_a_cache(shim, tiny_moe, caplog, cp
 def decode(core, position, sequences=2):
     window = new_window()
     for row in range(sequences):
-        add_span(window, [TOKENS[position + row]], position, [2 * row, 2 * row + 1])
+        add_span(window, [TOKENS[position + row]], position, [2 * row, 2 * row + 1], state=row)
         add_output(window, row, position + 1, Sampling(seed=row, top_k=9))
     (finished,) = core.run(window)
     assert not finished.error
     return finished
 
 
-def test_a_decode_window_with_its_experts_is_one_graph_and_one_wait(shim, tmp_path):
-    core = Core(write_family(tmp_path, "mixtral"), device="cuda")
-    for position in range(14):
-        decode(core, position)
+@pytest.mark.parametrize("name", ["mixtral", "qwen3_5", "deepseek"])
+def test_decode_windows_of_a_padded_size_are_the_same_graphs_and_one_wait(shim, tmp_path, name):
+    core = Core(write_family(tmp_path, name), device="cuda")
+    for position in range(5):
+        decode(core, position, 8)
     before = shim.counts()
-    for position in range(14, 19):  # into a second page
-        decode(core, position)
+    for position, sequences in enumerate([7, 7, 6, 5], 5):
+        decode(core, position, sequences)
     after = shim.counts()
-    assert (after.replays - before.replays, after.waits - before.waits) == (5, 5)
-    assert (after.launches, after.graphs) == (before.launches, 1)
+    assert after.waits - before.waits == 4
+    assert 4 <= after.replays - before.replays <= 8
+    assert (after.launches, after.graphs) == (before.launches, before.graphs)
 
 
 @pytest.mark.parametrize(("access", "copies"), [(0, 0), (1, 1 + 6), ("lossy", 1)])  # one is a trial
@@ -185,6 +206,6 @@ def test_a_cuda_error_ends_the_engine_and_its_stream_moves_on(shim, processes, t
 def test_the_benchmark_runs_at_a_tiny_shape(shim, capsys, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["gpu", "--shape", "tiny", "--reference-on", "cpu"])
     runpy.run_module("benchmarks.gpu", run_name="__main__")  # here, where the shim counts
-    rows = re.findall(r"^\| (\d+) \| [\d,]+ \| [\d,]+ \| [\d.]+ \|$", capsys.readouterr().out, re.M)
-    assert rows == ["1", "8", "32"]
+    rows = re.findall(r"^\| (\d+) \|(?: [^|]+ \|)+$", capsys.readouterr().out, re.M)
+    assert rows == ["1", "9", "40"]
     assert shim.counts().replays > 0

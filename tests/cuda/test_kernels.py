@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bellpull import _core
-from bellpull.engine.loading.devices import choose_cpu
+from bellpull.engine.loading.devices import choose_cpu, find_gpus
 from bellpull.engine.loading.weights.sources import core_source
 from bellpull_schemas.window import (
     Embeddings,
@@ -26,7 +26,9 @@ def test_matmuls_and_embeddings_of_every_type(gpu, tmp_path, kind):
     bias, rows = normal(70), normal(11, 1280)
     matrix, weights = linear(tmp_path / "w", kind, 70, 1280, bias)
     matmul = Steps(gpu, [1280, 70], [_core.Matmul(0, [matrix], [1], False)])
-    assert relative_error(matmul(rows) - bias, rows @ weights.T) < ROUNDING
+    together = matmul(rows)
+    assert relative_error(together - bias, rows @ weights.T) < ROUNDING
+    assert np.array_equal(matmul(rows, [8, 3]), together)
     table = core_source(write_matrix(tmp_path / "t", kind, 70, 1280)[0], kind)
     embed = Steps(gpu, [1, 1280], [_core.Embed(table, 3.0, 1, _core.EmbedBy.TOKEN)])
     tokens = [0, 9, 18, 27, 36, 69]
@@ -49,6 +51,34 @@ def test_a_row_has_the_same_bits_among_any_number_of_others(gpu, tmp_path, colum
     expected = torch.nn.functional.silu(torch.tensor(rows @ gates.T)).numpy() * (rows @ ups.T)
     assert relative_error(together, expected) < ROUNDING
     assert np.array_equal(steps(rows, [1, 8, 9, 25]), together)
+
+
+def check_every_matmul_kernel(gpu, folder, outputs, columns, chunks):
+    made = [linear(folder / kind, kind, outputs, columns) for kind in ("Q8_0", "Q5_1")]
+    steps = [
+        _core.Matmul(0, [matrix for matrix, _ in made], [1, 2], False),
+        _core.Matmul(0, [made[0][0]], [2], True),
+    ]
+    matmul, rows = Steps(gpu, [columns, outputs, outputs], steps), normal(sum(chunks), columns)
+    together = matmul(rows)
+    assert relative_error(together, rows @ (made[0][1] + made[1][1]).T) < ROUNDING
+    assert np.array_equal(matmul(rows, chunks), together)
+
+
+@pytest.mark.parametrize(("outputs", "columns"), [(33, 1312), (600, 160)])
+def test_blocks_of_any_size_and_split_slices_change_no_bit(gpu, tmp_path, outputs, columns):
+    check_every_matmul_kernel(gpu, tmp_path, outputs, columns, [3, 8, 20, 60, 130])
+
+
+@pytest.mark.full
+def test_nor_do_they_at_a_size_that_fills_a_gpu(gpu, tmp_path):
+    check_every_matmul_kernel(gpu, tmp_path, 4100, 1056, [8, 30, 60, 120, 250, 500])
+
+
+@pytest.mark.parametrize("capability", [75, 86])
+def test_nor_do_they_without_warpgroups(shim, tmp_path, capability):
+    shim.configure(gpus=f"2048:{capability}")
+    check_every_matmul_kernel(find_gpus()[0], tmp_path, 300, 288, [8, 20, 130])
 
 
 def test_more_matmuls_than_one_launch_takes(gpu, tmp_path):
@@ -143,6 +173,10 @@ def attention(device, heads, kv_heads, size, sliding_window=0, causal=True, cach
         ({"heads": 2, "kv_heads": 2, "size": 16, "sliding_window": 300}, [500, 55, 1, 1, 243]),
         ({"heads": 3, "kv_heads": 1, "size": 80, "cache_type": "Q8_0"}, [250, 1, 19]),
         ({"heads": 20, "kv_heads": 1, "size": 512}, [17, 1]),
+        # These heads have the kernel for prompts, which takes 40 rows or more.
+        ({"heads": 3, "kv_heads": 1, "size": 64}, [39, 90, 1, 230, 30, 1]),
+        ({"heads": 2, "kv_heads": 2, "size": 128, "sliding_window": 150}, [270, 39, 1, 41]),
+        ({"heads": 1, "kv_heads": 1, "size": 256, "cache_type": "Q8_0"}, [100, 39, 1]),
         # So many bundles that a block does all of its segments, and then few enough to split.
         ({"heads": 32, "kv_heads": 32, "size": 16}, [250, 8, 1, 1]),
     ],

@@ -27,7 +27,7 @@ def test_right_code_is_right_in_every_order(outcome):
     assert {outcome("none", seed) for seed in range(8)} == {RIGHT}
 
 
-@pytest.mark.parametrize("mistake", ["no barrier", "no event", "no wait"])
+@pytest.mark.parametrize("mistake", ["no barrier", "no event", "no wait", "copy pending"])
 def test_a_race_mostly_gives_a_wrong_result(outcome, mistake):
     assert sum(outcome(mistake, seed) != RIGHT for seed in range(8)) > 4
 
@@ -43,6 +43,8 @@ def test_a_race_mostly_gives_a_wrong_result(outcome, mistake):
         ("other device", "another device's memory"),
         ("pageable", "outside device or pinned memory"),
         ("parted", "a warp's lanes have parted"),
+        ("too early", "did not wait for the previous one"),
+        ("little shared", "too little shared memory"),
         ("large grid", "invalid configuration"),
     ],
 )

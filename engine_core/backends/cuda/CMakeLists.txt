@@ -30,8 +30,8 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     OUTPUT_VARIABLE gpus ERROR_QUIET)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" gpus "${gpus}")
-  # Machine code for the GPUs that are here, and PTX, which the driver compiles for any other.
-  set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual)
+  # Machine code for Hopper and the GPUs that are here, and PTX, which the driver compiles for others.
+  set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual 90-virtual 90-real)
   foreach(gpu IN LISTS gpus)
     string(REGEX REPLACE "[.\n]" "" gpu "${gpu}")
     if(gpu GREATER_EQUAL 75 AND known MATCHES "compute_${gpu}\n")
@@ -40,6 +40,12 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
   endforeach()
   list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)
 endif()
+if(NOT CMAKE_CUDA_ARCHITECTURES)
+  set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+endif()
+# Only 90a has Hopper's warpgroups. Its PTX would run on nothing else, so that stays 90.
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90-real;90-virtual")
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" 90a-real)
 enable_language(CUDA)
 find_package(CUDAToolkit 12 REQUIRED)
 

@@ -4,18 +4,13 @@
 #include <bit>
 #include <map>
 #include <span>
-#include <tuple>
 #include <vector>
 
+#include "backends/cuda/bundles.h"
 #include "backends/cuda/rows.h"
 #include "backends/cuda/spans.h"
 
 namespace bellpull::cuda {
-
-// Contexts are split over blocks only while the GPU has fewer than this, and the partial results
-// fit. Neither limit changes any bit of the result.
-inline constexpr int kEnoughBlocks = 512;
-inline constexpr size_t kMaxPartialFloats = 8U << 20U;
 
 // A stage's KV cache, as [layer][page]. CacheView describes a page.
 class DeviceCache final : public KvCache {
@@ -67,8 +62,8 @@ class Attention {
   Attention(Queue& queue, const Spans& spans) : queue_(queue), spans_(spans) {}
 
   // Call it when the spans have changed.
-  void forget_grids() {
-    grids_.clear();
+  void forget_spans() {
+    bundles_.clear();
     group_places_.clear();
   }
 
@@ -76,59 +71,91 @@ class Attention {
            DeviceRows& out) {
     const DeviceRows& queries = own(in.queries);
     const int* pages = cache.sliding_window > 0 ? spans_.sliding_pages : spans_.pages;
-    const int heads = spec.heads + (in.keys == nullptr ? 0 : parts_of(cache) * cache.kv_heads);
     const RopeView rope{queue_.stage(spec.rope_frequencies),
                         spec.rope_axes.empty() ? nullptr : queue_.stage(spec.rope_axes),
                         static_cast<int>(spec.rope_frequencies.size()), spec.rope_scale};
-    queue_.launch(
-        kRopeAndStore, dim3(spans_.rows, ceil_div(heads, kWarps)), kThreads,
-        {cache, queries.view(), view_of(in.keys), view_of(in.values), spans_.staged,
-         spans_.row_spans, pages, spans_.places, rope, spec.query_growth, spec.growth_period});
+    const NewRows rows{view_of(in.keys), view_of(in.values), rope, spec.query_growth,
+                       spec.growth_period};
+    const int group = spec.heads / cache.kv_heads;
+    const bool stores =
+        spans_.has_lone_rows && group <= kBundleQueries && !spec.indexer && !spec.sees_whole_grids;
+    if (!stores) rope_and_store(cache, queries, rows, pages);
     const IndexArgs index = spec.indexer ? choose(cache, *spec.indexer, rope, in) : IndexArgs{};
 
-    const int group = spec.heads / cache.kv_heads;
     const Reach causal = spec.sees_whole_grids ? Reach::Grid : Reach::Own;
-    const auto reach = static_cast<int>(spec.causal ? causal : Reach::Span);
-    const LaunchGrid& g = grid(group, cache.sliding_window, reach);
-    const size_t floats =
-        size_t{1} * spans_.rows * spec.heads * g.max_segments * (cache.value_size + 2);
-    const bool is_split = g.max_segments > 1 && g.count * cache.kv_heads < kEnoughBlocks &&
-                          floats <= kMaxPartialFloats;
-    const AttendArgs args{cache,
-                          queries.view(),
-                          out.resize(queue_, spans_.rows),
-                          g.bundles,
-                          pages,
-                          spec.sinks.empty() ? nullptr : queue_.stage(spec.sinks),
-                          is_split ? queue_.reserve<float>(partials_, floats) : nullptr,
-                          spans_.places,
-                          index.seen,
-                          index.words,
-                          is_split ? g.max_segments : 1,
-                          group,
-                          reach,
-                          spec.scale,
-                          0};
-    queue_.launch(parts_of(cache) == 1 ? kAttendLatent : kAttend,
-                  dim3(g.count, cache.kv_heads, args.segments), kThreads, args);
-    if (!is_split) return;
-    queue_.launch(kMerge, dim3(g.count, cache.kv_heads, g.max_queries),
+    const PromptAttention* prompt = spec.indexer ? nullptr : prompt_kernel(cache);
+    const AttentionKind kind{group,
+                             cache.kv_heads,
+                             cache.value_size,
+                             cache.sliding_window,
+                             static_cast<int>(spec.causal ? causal : Reach::Span),
+                             prompt != nullptr};
+    const auto& [all, prompts, few, merged] = bundles(kind);
+    AttendArgs args{cache,
+                    queries.view(),
+                    out.resize_for_readers(queue_, spans_.rows),
+                    prompts,
+                    pages,
+                    spec.sinks.empty() ? nullptr : queue_.stage(spec.sinks),
+                    queue_.reserve<float>(partials_, all.partial_floats),
+                    spans_.places,
+                    index.seen,
+                    index.words,
+                    kind.group,
+                    kind.reach,
+                    spec.scale,
+                    rows,
+                    stores ? 1 : 0,
+                    0};
+    if (prompt != nullptr && !all.prompts.empty()) {
+      queue_.launch(prompt->kernel, dim3(cache.kv_heads, all.prompts.size(), prompt->parts),
+                    kThreads, args, prompt->shared_bytes);
+    }
+    if (all.few.empty()) return;
+    args.bundles = few;
+    queue_.launch(kAttend[parts_of(cache) == 1 ? 1 : 0][cache.quantized],
+                  dim3(all.few.size(), cache.kv_heads), kThreads, args, folded_bytes(cache));
+    if (all.merged.empty()) return;
+    args.bundles = merged;
+    queue_.launch(kMerge, dim3(all.merged.size(), cache.kv_heads, all.most_merged_queries),
                   round_up(cache.value_size, kLanes), args);
   }
 
  private:
-  struct LaunchGrid {
-    const Bundle* bundles = nullptr;
-    int count = 0;
-    int max_queries = 0;
-    int max_segments = 0;
+  static constexpr int kRopeBlocks = 4;  // that keep a multiprocessor busy
+
+  struct StagedBundles {
+    Bundles all;
+    const Bundle *prompts, *few, *merged;
   };
+
+  void rope_and_store(const CacheView& cache, const DeviceRows& queries, const NewRows& rows,
+                      const int* pages) {
+    const int heads = (queries.width() / cache.head_size) + (parts_of(cache) * cache.kv_heads);
+    // A row's angles are worked out by each of its blocks.
+    const int count = padded(spans_.rows);
+    const int blocks = ceil_div(kRopeBlocks * queue_.hardware().multiprocessors, count);
+    queue_.launch(
+        kRopeAndStore, dim3(count, std::min(blocks, ceil_div(heads, kWarps))), kThreads,
+        {cache, queries.view(), rows, spans_.staged, spans_.row_spans, pages, spans_.places});
+  }
+
+  [[nodiscard]] const PromptAttention* prompt_kernel(const CacheView& cache) const {
+    for (const PromptAttention& each : kPromptAttentions) {
+      if (each.head_size == cache.head_size && parts_of(cache) == 2 &&
+          each.shared_bytes <= queue_.hardware().shared_bytes) {
+        return &each;
+      }
+    }
+    return nullptr;
+  }
 
   IndexArgs choose(const CacheView& cache, const Indexer& indexer, const RopeView& rope,
                    const AttentionInputs& in) {
     const unsigned most = std::ranges::max(spans_.all_places, {}, &RowPlace::position).position + 1;
     const size_t words = std::bit_ceil((most / cache.index_group / kLanes) + 1);
-    const int blocks = std::min(spans_.rows, kChoosingBlocks);
+    const int rows = padded(spans_.rows);
+    const int blocks = std::min(rows, kChoosingBlocks);
     const IndexArgs args{cache,
                          view_of(in.index_queries),
                          view_of(in.index_keys),
@@ -143,10 +170,10 @@ class Attention {
                          queue_.reserve<uint32_t>(seen_, spans_.rows * words),
                          indexer.epsilon,
                          static_cast<int>(words),
-                         spans_.rows,
-                         indexer.groups};
-    queue_.launch(kStoreTokenKeys, spans_.rows, round_up(cache.index_size, kLanes), args);
-    queue_.launch(kStoreGroupKeys, spans_.rows, round_up(cache.index_size, kLanes), args);
+                         indexer.groups,
+                         0};
+    queue_.launch(kStoreTokenKeys, rows, round_up(cache.index_size, kLanes), args);
+    queue_.launch(kStoreGroupKeys, rows, round_up(cache.index_size, kLanes), args);
     queue_.launch(kChooseGroups, blocks, kThreads, args);
     return args;
   }
@@ -162,32 +189,21 @@ class Attention {
     return staged = queue_.stage(places);
   }
 
-  const LaunchGrid& grid(int group, int sliding_window, int reach) {
-    const auto [found, is_new] = grids_.try_emplace({group, sliding_window, reach});
-    LaunchGrid& made = found->second;
-    if (!is_new) return made;
-    std::vector<Bundle> bundles;
-    for (const SpanView& span : spans_.all) {
-      for (int first = 0; first < span.rows * group; first += kBundleQueries) {
-        const Bundle bundle{span, first, std::min(kBundleQueries, (span.rows * group) - first)};
-        const Positions seen =
-            seen_by(bundle, spans_.all_places.data(), group, sliding_window, reach);
-        const unsigned segments =
-            ceil_div(seen.end, kSegmentTokens) - (seen.first / kSegmentTokens);
-        // Rounded up, so that a growing context seldom needs a new graph.
-        made.max_segments = std::max(made.max_segments, static_cast<int>(std::bit_ceil(segments)));
-        made.max_queries = std::max(made.max_queries, bundle.count);
-        bundles.push_back(bundle);
-      }
+  const StagedBundles& bundles(const AttentionKind& kind) {
+    const auto [found, is_new] = bundles_.try_emplace(kind);
+    auto& [all, prompts, few, merged] = found->second;
+    if (is_new) {
+      all = make_bundles(spans_, kind, queue_.hardware().multiprocessors);
+      prompts = queue_.stage(all.prompts);
+      few = queue_.stage(all.few);
+      merged = queue_.stage(all.merged);
     }
-    made.bundles = queue_.stage(bundles);
-    made.count = static_cast<int>(bundles.size());
-    return made;
+    return found->second;
   }
 
   Queue& queue_;
   const Spans& spans_;
-  std::map<std::tuple<int, int, int>, LaunchGrid> grids_;
+  std::map<AttentionKind, StagedBundles> bundles_;
   std::map<int, const RowPlace*> group_places_;
   Buffer partials_, scores_, seen_;
 };

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "backends/cuda/attention.h"
 #include "backends/cuda/experts.h"
@@ -18,12 +19,13 @@ namespace {
 
 // A decoding sequence has one row, or a few with a draft. Other windows seldom repeat.
 constexpr int kDecodeRows = 8;
-constexpr size_t kSampledTogether = 64;  // bounds the sampler's scratch rows
+constexpr size_t kMaxLogits = 16U << 20U;  // held at once, and as many again by the sampler
 
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, int threads, const ExpertOptions& options)
       : loader_(device, threads),
+        queue_(device),
         experts_(queue_, options),
         attention_(queue_, spans_),
         handoffs_(device, queue_) {}
@@ -53,14 +55,15 @@ class CudaBackend final : public Backend {
     if (from.empty()) return;
     const RowsView& all = own(to).view();
     const size_t at = first_row * all.stride;
-    move_rows(queue_, queue_.stage(from), nullptr, static_cast<int>(from.size() / all.stride),
-              {all.floats + at, all.halves + at, all.stride});
+    move_rows(
+        queue_, queue_.stage(from), nullptr, static_cast<int>(from.size() / all.stride),
+        {all.floats + at, all.halves == nullptr ? nullptr : all.halves + at, all.stride, nullptr});
   }
   std::vector<float> download(const RowBuffer& from) override {
     const RowsView& rows = own(from).view();
     const Result<float> result = queue_.result<float>(own(from).size());
     move_rows(queue_, rows.floats, nullptr, own(from).count(),
-              {result.device, nullptr, rows.stride});
+              {result.device, nullptr, rows.stride, nullptr});
     queue_.wait();
     return {result.host.begin(), result.host.end()};
   }
@@ -77,7 +80,7 @@ class CudaBackend final : public Backend {
 
   void begin(const Window& window) override {
     spans_ = Spans(queue_, window);
-    attention_.forget_grids();
+    attention_.forget_spans();
     if (std::ranges::all_of(window.spans, [](const Span& s) { return s.rows <= kDecodeRows; })) {
       queue_.expect_repeats();
     }
@@ -133,7 +136,7 @@ class CudaBackend final : public Backend {
                   {own(in).view(), own(weights).view(), sized_like(in, out), scale, add ? 1 : 0});
   }
   void match_streams(const RowBuffer& a, const RowBuffer& b, RowBuffer& out) override {
-    queue_.launch(kMatchStreams, dim3(own(a).count(), own(out).width()), kThreads,
+    queue_.launch(kMatchStreams, dim3(padded(own(a).count()), own(out).width()), kThreads,
                   {own(a).view(), own(b).view(), sized_like(a, out), 0, 0});
   }
 
@@ -144,10 +147,20 @@ class CudaBackend final : public Backend {
 
   void norm(const RowBuffer& in, const RowBuffer& weight, const RowBuffer* bias, int run,
             float epsilon, RowBuffer& out, bool add) override {
-    queue_.launch(kNorm, dim3(own(in).count(), own(in).width() / run),
-                  std::min(round_up(ceil_div(run, 4), kLanes), kMaxThreads),
-                  {own(in).view(), sized_like(in, out), own(weight).view().floats,
-                   view_of(bias).floats, run, epsilon, add ? 1 : 0, own(weight).width()});
+    const NormArgs args{
+        own(in).view(), for_readers(in, out), own(weight).view().floats, view_of(bias).floats, run,
+        epsilon,        add ? 1 : 0,          own(weight).width()};
+    const dim3 grid(padded(own(in).count()), own(in).width() / run);
+    const int threads = std::min(round_up(run / 4, kLanes), kMaxThreads);
+    auto is_its_input = [&](const MatmulArgs& m) {
+      return m.outs[0].floats == args.in.floats && m.ends[0] == m.blocks && m.gated == 0 &&
+             m.addends[0] == nullptr && grid.y == 1;
+    };
+    if (const auto matmul = queue_.take_back(kAddSlices, is_its_input)) {
+      queue_.launch(kAddSlicesAndNorm, grid, threads, {*matmul, args});
+    } else {
+      queue_.launch(kNorm, grid, threads, args);
+    }
   }
 
   void activate(const RowBuffer& gate, const RowBuffer* up, const Gating& gating,
@@ -161,10 +174,10 @@ class CudaBackend final : public Backend {
       const auto together = targets.first(std::min<size_t>(targets.size(), kMaxMatmuls));
       MatmulLaunch all(own(in), add);
       for (int place = 0; const MatmulTarget& p : together) {
-        all.push(own(p.weights), sized_like(in, p.out),
+        all.push(own(p.weights), for_readers(in, p.out),
                  low_rank_.addends(own(in), p.weights, place++));
       }
-      all.launch(queue_, ceil_div(own(in).count(), kBlockRows));
+      all.launch(queue_, partials_);
       targets = targets.subspan(together.size());
     }
   }
@@ -173,8 +186,8 @@ class CudaBackend final : public Backend {
                     RowBuffer& out) override {
     MatmulLaunch both(own(in), false);
     both.gate(own(up), gating, low_rank_.addends(own(in), up, 1));
-    both.push(own(gate), sized_like(in, out), low_rank_.addends(own(in), gate, 0));
-    both.launch(queue_, ceil_div(own(in).count(), kBlockRows));
+    both.push(own(gate), for_readers(in, out), low_rank_.addends(own(in), gate, 0));
+    both.launch(queue_, partials_);
   }
 
   void attend(KvCache& cache, int layer, const AttentionSpec& spec, const AttentionInputs& in,
@@ -182,9 +195,13 @@ class CudaBackend final : public Backend {
     attention_.run(static_cast<DeviceCache&>(cache).layer(layer), spec, in, own(out));
   }
 
+  [[nodiscard]] size_t logit_rows(int vocabulary) const override {
+    return std::clamp<size_t>(std::bit_floor(kMaxLogits / vocabulary), 32, 256);
+  }
   void sample(const RowBuffer& logits, std::span<Output> outputs) override {
-    for (size_t first = 0; first < outputs.size(); first += kSampledTogether) {
-      const size_t count = std::min(kSampledTogether, outputs.size() - first);
+    const size_t most = logit_rows(own(logits).width());
+    for (size_t first = 0; first < outputs.size(); first += most) {
+      const size_t count = std::min(most, outputs.size() - first);
       cuda::sample(queue_, own(logits), outputs.subspan(first, count), sampler_scratch_);
     }
   }
@@ -198,13 +215,16 @@ class CudaBackend final : public Backend {
   RowsView sized_like(const RowBuffer& in, RowBuffer& out) {
     return own(out).resize(queue_, own(in).count());
   }
+  RowsView for_readers(const RowBuffer& in, RowBuffer& out) {
+    return own(out).resize_for_readers(queue_, own(in).count());
+  }
 
   WeightLoader loader_;
   Queue queue_;
   DeviceExperts experts_;
   Spans spans_;
   Attention attention_;
-  Buffer sampler_scratch_;
+  Buffer partials_, sampler_scratch_;
   Handoffs handoffs_;
   Transfers transfers_{queue_};
   LowRankRunner low_rank_{queue_};

@@ -6,7 +6,7 @@
 namespace bellpull::cuda {
 namespace {
 
-constexpr size_t kMaxGraphs = 64;
+constexpr size_t kMaxGraphs = 128;
 
 static_assert(sizeof(Launch) == 32, "padding would make equal lists differ");
 
@@ -22,6 +22,20 @@ void for_each(const Launches& launches, const Use& use) {
   }
 }
 
+void add_edge(cudaGraph_t graph, cudaGraphNode_t from, cudaGraphNode_t to,
+              [[maybe_unused]] bool overlaps) {
+#if CUDART_VERSION >= 13000
+  cudaGraphEdgeData edge{};
+  if (overlaps) {
+    edge.from_port = cudaGraphKernelNodePortProgrammatic;
+    edge.type = cudaGraphDependencyTypeProgrammatic;
+  }
+  check(cudaGraphAddDependencies(graph, &from, &to, &edge, 1));
+#else
+  check(cudaGraphAddDependencies(graph, &from, &to, 1));
+#endif
+}
+
 // Node by node and not by capturing the stream, which would restrict what other threads may call.
 cudaGraphExec_t make_graph(const Launches& launches) {
   cudaGraph_t graph = nullptr;
@@ -30,10 +44,11 @@ cudaGraphExec_t make_graph(const Launches& launches) {
   cudaGraphNode_t last = nullptr;
   for_each(launches, [&](const Launch& launch, void** arguments) {
     const cudaKernelNodeParams params{
-        const_cast<void*>(launch.kernel), launch.grid, dim3(launch.threads), 0, arguments, nullptr};
+        const_cast<void*>(launch.kernel),           launch.grid, dim3(launch.threads),
+        static_cast<unsigned>(launch.shared_bytes), arguments,   nullptr};
     cudaGraphNode_t node = nullptr;
-    const size_t before = last == nullptr ? 0 : 1;
-    check(cudaGraphAddKernelNode(&node, graph, before == 0 ? nullptr : &last, before, &params));
+    check(cudaGraphAddKernelNode(&node, graph, nullptr, 0, &params));
+    if (last != nullptr) add_edge(graph, last, node, launch.overlaps != 0);
     last = node;
   });
   cudaGraphExec_t executable = nullptr;
@@ -50,7 +65,13 @@ void note(Launches& launches, const Launch& launch, const void* arguments) {
 
 void run(const Launches& launches, cudaStream_t stream) {
   for_each(launches, [&](const Launch& launch, void** arguments) {
-    check(cudaLaunchKernel(launch.kernel, launch.grid, dim3(launch.threads), arguments, 0, stream));
+    cudaLaunchAttribute overlap{};
+    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        launch.grid, dim3(launch.threads), static_cast<size_t>(launch.shared_bytes), stream,
+        &overlap,    launch.overlaps};
+    check(cudaLaunchKernelExC(&config, launch.kernel, arguments));
   });
 }
 

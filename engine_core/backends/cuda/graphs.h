@@ -12,7 +12,9 @@ struct Launch {
   const void* kernel;
   dim3 grid;
   int threads;
-  size_t argument_bytes;
+  int shared_bytes;
+  uint16_t argument_bytes;
+  uint16_t overlaps;  // whether it may start before the previous one ends
 };
 
 // Launches, each followed by its arguments. Two lists that have the same bytes do the same.
@@ -24,7 +26,6 @@ void run(const Launches& launches, cudaStream_t stream);
 // Runs lists of launches. A list that has been seen before is replayed as a CUDA graph.
 class Graphs {
  public:
-  // The work of earlier calls must have finished.
   void run(const Launches& launches, cudaStream_t stream);
 
  private:

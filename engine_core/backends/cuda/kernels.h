@@ -1,6 +1,7 @@
 // The kernels, and their arguments. All pointers are to device memory.
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,6 +23,12 @@ namespace bellpull::cuda {
 
 constexpr int ceil_div(int count, int unit) { return (count + unit - 1) / unit; }
 
+// The size of grid for so many rows, spans or outputs. Blocks past those end at once.
+constexpr int padded(int count) {
+  constexpr int kUnit = 128;
+  return count > kUnit ? round_up(count, kUnit) : static_cast<int>(std::bit_ceil(1U * count));
+}
+
 template <class Args>
 struct Kernel {
   const void* address;
@@ -35,10 +42,13 @@ inline constexpr int kMaxThreads = 1024;
 // divided by this, so that they reach a million.
 inline constexpr float kHalfUnit = 16;
 
+// Of every 32 halves, pair 4t + i lies at 4i + t. That is where a tensor core expects the columns
+// whose weights lane t has (layout.h). A form that nothing will read may be null.
 struct RowsView {
   float* floats;
   uint16_t* halves;
   size_t stride;
+  const int* count;  // of rows. A grid may have more, for graphs to come in few sizes.
 };
 
 struct GatingView {
@@ -58,7 +68,7 @@ struct MoveArgs {
   const float* in;
   size_t in_stride;
   const int* rows;  // of `in`; null for the same as of `out`
-  RowsView out;     // its halves may be null
+  RowsView out;
   int first, size, period;
   float kept, added;
   int unused;
@@ -123,14 +133,17 @@ struct StreamsArgs {
 };
 extern const Kernel<StreamsArgs> kMeanOfStreams, kSpreadToStreams, kMatchStreams;
 
-// --- kernels/matmul.cu
+// --- kernels/matmul.cu, kernels/tiled_matmul.cu and kernels/add_slices.cu
 
-inline constexpr int kBlockRows = 32;  // of activations
+inline constexpr int kFewRows = 8;  // of activations, in a block of kMatmul
 inline constexpr int kMaxMatmuls = 4;
 inline constexpr int kExpertParts = 3;
+inline constexpr int kStepTiles = 2;  // that are copied and multiplied together
+inline constexpr int kInputPieces = kStepTiles * kTile / 8;  // of 16 bytes, in a step of a row
+inline constexpr int kMaxRingSteps = 8;
 
-// A pair is a row and one of its experts, numbered row * used + rank. A batch is up to kBlockRows
-// pairs of one expert.
+// A pair is a row and one of its experts, numbered row * used + rank. A batch is as many pairs of
+// one expert as a block has rows, or fewer.
 struct Batch {
   int expert;
   int first;  // in the list of pairs
@@ -138,25 +151,66 @@ struct Batch {
 };
 
 // x is a block of rows, or a batch. y is a few strips of one of the matrices.
+//
+// The columns are cut into slices. Each slice is summed from zero, tile by tile, and then the
+// slices are added in order. Every kernel keeps to that, so they all give a row the same bits.
 struct MatmulArgs {
   MatrixView weights[kMaxMatmuls];
   RowsView outs[kMaxMatmuls];
   const float* addends[kMaxMatmuls];  // from adapters, as [row][output]; or null
   int ends[kMaxMatmuls];              // in y
-  int slices[kMaxMatmuls];            // the warps that share the columns of a strip
   RowsView in;
   // With batches, the weights are experts[expert * kExpertParts]. Those not loaded are skipped.
   const Batch* batches;
   const int* pairs;
   const MatrixView* experts;
+  // With these, z is the one slice that a tiled kernel's block does, and kAddSlices follows.
+  float* partials;    // [row][y][slice][thread]
   int pairs_per_row;  // of `in`
-  int rows;
+  int rows;           // padded; with batches, the most that one has
+  int blocks;         // in y
+  int slices;
+  int slice_tiles;  // a multiple of kStepTiles
+  int ring_steps;   // that shared memory holds
+  int step_pieces;  // of 16 bytes, that a step of a warp's weights has there
   int add;
   int gated;  // the first two matrices are a gate and an up projection
   GatingView gating;
-  int unused;
 };
+// A warp has one slice of a strip, and a ring of steps to itself, each with weights and then rows.
 extern const Kernel<MatmulArgs> kMatmul;
+
+inline constexpr int kFewestRingPieces = 72;  // for the warp's sums
+
+constexpr int ring_pieces_of(const MatmulArgs& a) {
+  const int pieces =
+      a.ring_steps * (a.step_pieces + ((a.rows < kFewRows ? a.rows : kFewRows) * kInputPieces));
+  return pieces < kFewestRingPieces ? kFewestRingPieces : pieces;
+}
+
+// A warp has a strip. Shared memory has a ring of the block's rows, one of each warp's weights, and
+// the block's totals. If a block has one slice, those take the place of the rings.
+struct TiledMatmul {
+  Kernel<MatmulArgs> kernel;
+  int rows;
+  int unused = 0;
+};
+extern const TiledMatmul kTiledMatmuls[3];  // by growing rows
+
+constexpr int tiled_step_bytes(const MatmulArgs& a, int rows) {
+  return 16 * ((rows * kInputPieces) + (kWarps * a.step_pieces));
+}
+constexpr int totals_bytes(int rows) { return rows * kThreads * static_cast<int>(sizeof(float)); }
+
+// x is a few rows, and a thread has four columns.
+extern const Kernel<MatmulArgs> kAddSlices;
+
+// For a plain matmul, and the norm of its one output. x is the row.
+struct AddSlicesAndNormArgs {
+  MatmulArgs matmul;
+  NormArgs norm;
+};
+extern const Kernel<AddSlicesAndNormArgs> kAddSlicesAndNorm;
 
 // --- kernels/low_rank.cu
 
@@ -198,9 +252,9 @@ struct RouteArgs {
   int* pairs;
   Batch* batches;
   int batch_count;  // those that are not needed are left empty
-  int rows;
   int used;
   int renormalise;
+  int batch_rows;
   const float* bias;  // of sigmoid routing, or null
   int groups, groups_used;
 };
@@ -250,6 +304,7 @@ struct SampleArgs {
   const Adjustment* adjustments;
   const uint32_t* words;
   Scored* scored;
+  const int* count;  // of the outputs
 };
 extern const Kernel<SampleArgs> kSample;
 

@@ -29,7 +29,7 @@ std::vector<Gpu> gpus() {
   for (int device = 0; device < count; ++device) {
     cudaDeviceProp p{};
     check(cudaGetDeviceProperties(&p, device));
-    found.push_back({p.name, (p.major * 10) + p.minor, p.totalGlobalMem});
+    found.push_back({p.name, (p.major * 10) + p.minor, p.multiProcessorCount, p.totalGlobalMem});
   }
   return found;
 }

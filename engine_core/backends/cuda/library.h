@@ -15,6 +15,7 @@ namespace bellpull::cuda {
 struct Gpu {
   std::string name;
   int capability;  // 75 for 7.5
+  int multiprocessors;
   size_t total_bytes;
 };
 

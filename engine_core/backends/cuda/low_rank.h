@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <limits>
 #include <numeric>
 #include <span>
 #include <utility>
@@ -41,17 +42,21 @@ class LowRankRunner {
         matrix.most_rank,
         outputs,
         0};
-    queue_.launch(kShrink, dim3(uses_.size(), ceil_div(matrix.most_rank, kWarps)), kThreads, args);
+    queue_.launch(kShrink, dim3(padded_uses(), ceil_div(matrix.most_rank, kWarps)), kThreads, args);
     queue_.launch(kExpand, grid_for(in.count(), outputs), kThreads, args);
     return args.addends;
   }
 
  private:
+  [[nodiscard]] int padded_uses() const { return padded(static_cast<int>(uses_.size())); }
+
   void stage(int rows) {
-    std::vector<int> first_uses(rows + 1);
+    std::vector<int> first_uses(padded(rows) + 1);
     for (const AdaptedRow& use : uses_) ++first_uses[use.row + 1];
     std::partial_sum(first_uses.begin(), first_uses.end(), first_uses.begin());
-    staged_uses_ = queue_.stage(uses_);
+    std::vector<AdaptedRow> all = uses_;
+    all.resize(padded_uses(), {std::numeric_limits<int>::max(), 0, 0});  // which no matrix has
+    staged_uses_ = queue_.stage(all);
     staged_first_uses_ = queue_.stage(first_uses);
   }
 

@@ -1,4 +1,4 @@
-// Builds one launch of the matmul kernel, for up to kMaxMatmuls matrices that share an input.
+// Launches a matmul of up to kMaxMatmuls matrices that share an input, in the kernel that suits it.
 #pragma once
 
 #include "backends/cuda/rows.h"
@@ -9,7 +9,7 @@ class MatmulLaunch {
  public:
   MatmulLaunch(const DeviceRows& in, bool add) {
     args_.in = in.view();
-    args_.rows = in.count();
+    args_.rows = padded(in.count());
     args_.pairs_per_row = 1;
     args_.add = add ? 1 : 0;
   }
@@ -22,7 +22,8 @@ class MatmulLaunch {
     args_.gating = view_of(gating);
   }
 
-  // Each batch then takes its matrices from `experts`, and `push` only gives their shape.
+  // Each batch then takes its matrices from `experts`, and `push` only gives their shape and
+  // their largest tiles.
   void route(const Batch* batches, const int* pairs, const MatrixView* experts, int pairs_per_row) {
     args_.batches = batches;
     args_.pairs = pairs;
@@ -31,37 +32,27 @@ class MatmulLaunch {
   }
 
   void push(const MatrixView& weights, const RowsView& out, const float* addends = nullptr) {
-    const int matrices = 1 + args_.gated;
-    const int slices = slices_for(weights, matrices);
-    blocks_ += ceil_div(strips_of(weights), kWarps / (slices * matrices));
     args_.weights[count_] = weights;
     args_.outs[count_] = out;
-    args_.addends[count_] = addends;
-    args_.slices[count_] = slices;
-    args_.ends[count_++] = blocks_;
+    args_.addends[count_++] = addends;
   }
 
-  void launch(Queue& queue, int row_blocks) const {
-    queue.launch(kMatmul, dim3(row_blocks, blocks_), kThreads, args_);
-  }
+  // `partials` is scratch space.
+  void launch(Queue& queue, Buffer& partials);
+  // After `route`. `used` is how many of the experts one row has, and `rows` is from `batch_rows`.
+  void launch_batches(Queue& queue, int batches, int rows, int used);
 
  private:
-  // How many warps split a strip's columns. That decides the order of the sums, so it depends on
-  // the matrix's shape alone: enough for one row to fill the largest GPUs, each with a few tiles.
-  static int slices_for(const MatrixView& weights, int matrices) {
-    constexpr int kEnoughWarps = 1024;
-    constexpr int kMinTiles = 4;
-    int slices = 1;
-    while (slices * matrices < kWarps && strips_of(weights) * matrices * slices < kEnoughWarps &&
-           weights.tiles >= 2 * slices * kMinTiles) {
-      slices *= 2;
-    }
-    return slices;
-  }
+  void cut_into_slices(int used);
+  int lay_out_blocks(int block_strips);
+  void launch_few(Queue& queue, int row_blocks);
+  void launch_tiled(Queue& queue, const TiledMatmul& tiled, int row_blocks, int slices);
 
   MatmulArgs args_{};
   int count_ = 0;
-  int blocks_ = 0;
 };
+
+// The size of a batch, where an expert has about this many pairs.
+int batch_rows(const Hardware& gpu, int tile_bytes, int pairs);
 
 }  // namespace bellpull::cuda

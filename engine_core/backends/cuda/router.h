@@ -26,6 +26,14 @@ class DeviceRouter final : public ResidentRouter {
         hidden_(up_.rows),
         results_(down_.rows) {
     require(experts_ <= kMaxExperts, "a GPU takes 1024 experts in a layer at most");
+    for (const MoESpec& layer : layers) {
+      for (const ExpertSpec& expert : layer.experts) {
+        for (const Linear& part : expert) {
+          up_.tile_bytes = std::max(up_.tile_bytes, tile_bytes_of(part.source.held_as));
+        }
+      }
+    }
+    down_.tile_bytes = up_.tile_bytes;
   }
 
   void route(int index, const RowBuffer& in, const RowBuffer& logits) override {
@@ -34,17 +42,23 @@ class DeviceRouter final : public ResidentRouter {
     in_ = &own(in);
     const int rows = in_->count();
     const int pairs = rows * used_;
-    layer_->chosen = queue_.result<int>(pairs);
+    const int most = padded(rows) * used_;
+    // No expert has more pairs than there are rows.
+    const int size = rows <= kFewRows
+                         ? kFewRows
+                         : batch_rows(queue_.hardware(), up_.tile_bytes, most / experts_);
+    layer_->chosen = queue_.result<int>(most);
+    layer_->chosen.host = layer_->chosen.host.first(pairs);
     routes_ = {own(logits).view(),
                spec_->scales.empty() ? nullptr : queue_.stage(spec_->scales),
                layer_->chosen.device,
-               queue_.reserve<float>(weights_, pairs),
-               queue_.reserve<int>(pairs_, pairs),
+               queue_.reserve<float>(weights_, most),
+               queue_.reserve<int>(pairs_, most),
                nullptr,
-               std::min(pairs, experts_ + (pairs / kBlockRows)),
-               rows,
+               std::min(most, experts_ + (most / size)),
                used_,
                spec_->renormalise ? 1 : 0,
+               size,
                nullptr,
                1,
                1};
@@ -54,9 +68,9 @@ class DeviceRouter final : public ResidentRouter {
       routes_.groups_used = sigmoid->groups_used;
     }
     routes_.batches = queue_.reserve<Batch>(batches_, routes_.batch_count);
-    queue_.launch(kRoute, 1, std::clamp(rows * kLanes, kThreads, kMaxThreads), routes_);
-    hidden_.resize(queue_, pairs);
-    results_.resize(queue_, pairs);
+    queue_.launch(kRoute, 1, std::clamp(padded(rows) * kLanes, kThreads, kMaxThreads), routes_);
+    hidden_.resize(queue_, most);
+    results_.resize(queue_, most);
   }
 
   std::span<const int> chosen(int index) override {
@@ -77,16 +91,16 @@ class DeviceRouter final : public ResidentRouter {
     ups.route(routes_.batches, routes_.pairs, layer_->experts + kGate, used_);
     ups.gate(up_, spec_->gating);
     ups.push(up_, hidden_.view());
-    ups.launch(queue_, routes_.batch_count);
+    ups.launch_batches(queue_, routes_.batch_count, routes_.batch_rows, used_);
     MatmulLaunch downs(hidden_, false);
     downs.route(routes_.batches, routes_.pairs, layer_->experts + kDown, 1);
     downs.push(down_, results_.view());
-    downs.launch(queue_, routes_.batch_count);
+    downs.launch_batches(queue_, routes_.batch_count, routes_.batch_rows, used_);
   }
 
   void combine(RowBuffer& sum, bool add) override {
-    queue_.launch(kCombine, grid_for(routes_.rows, own(sum).width()), kThreads,
-                  {results_.view(), own(sum).resize(queue_, routes_.rows), routes_.weights, used_,
+    queue_.launch(kCombine, grid_for(in_->count(), own(sum).width()), kThreads,
+                  {results_.view(), own(sum).resize(queue_, in_->count()), routes_.weights, used_,
                    add ? 1 : 0});
   }
 

@@ -41,10 +41,10 @@ inline void sample(Queue& queue, const DeviceRows& logits, std::span<Output> out
   const Result<Scored> result = queue.result<Scored>(scored);
   // The number of threads decides the order of sums, so it depends on the vocabulary alone.
   const int threads = std::min(round_up(ceil_div(vocabulary, kThreadTokens), kLanes), kMaxThreads);
-  queue.launch(kSample, count_of(outputs), threads,
+  queue.launch(kSample, padded(count_of(outputs)), threads,
                {logits.view(), queue.reserve<float>(scratch, outputs.size() * vocabulary),
                 queue.stage(views), queue.stage(ops), queue.stage(adjustments), queue.stage(words),
-                result.device});
+                result.device, queue.stage_count(count_of(outputs))});
   queue.wait();
   for (size_t index = 0; index < outputs.size(); ++index) {
     const auto found = result.host.subspan(views[index].first_scored);

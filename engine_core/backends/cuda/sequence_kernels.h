@@ -9,10 +9,7 @@
 
 namespace bellpull::cuda {
 
-// --- kernels/attention.cu
-
-inline constexpr int kSegmentTokens = 256;
-inline constexpr int kBundleQueries = 16;
+// --- kernels/store.cu
 
 // One layer's keys and values, as [page][KV head]. A head has its keys and then its values, each
 // in squares of 16 tokens by 16 dimensions that are laid out as `mma` wants them. Bytes are
@@ -48,7 +45,7 @@ constexpr size_t page_bytes(const CacheView& cache) {
 
 struct SpanView {
   int first_row;
-  int rows;
+  int rows;  // 0 for one that pads the list
   int position;
   int first_page;  // in the window's lists of pages
   int state;
@@ -69,26 +66,30 @@ struct RopeView {
   float scale;
 };
 
-// x is the row. A warp has a head of the queries, the keys or the values.
-struct RopeAndStoreArgs {
-  CacheView cache;
-  RowsView queries, keys, values;  // without keys, it only applies RoPE to the queries
-  const SpanView* spans;
-  const int* row_spans;
-  const int* pages;
-  const RowPlace* places;
+struct NewRows {
+  RowsView keys, values;  // without keys, nothing is stored
   RopeView rope;
   float query_growth;
   int growth_period;
 };
+
+// x is the row. Its heads of queries, keys and values are dealt out to the warps of all y.
+struct RopeAndStoreArgs {
+  CacheView cache;
+  RowsView queries;
+  NewRows rows;
+  const SpanView* spans;
+  const int* row_spans;
+  const int* pages;
+  const RowPlace* places;
+};
 extern const Kernel<RopeAndStoreArgs> kRopeAndStore;
 
-// Some of a span's queries for one KV head, which are numbered by row and then by head.
-struct Bundle {
-  SpanView span;
-  int first;
-  int count;
-};
+// --- kernels/attention.cu and kernels/prompt_attention.cu
+
+inline constexpr int kSegmentTokens = 128;
+inline constexpr int kBundleQueries = 16;
+inline constexpr int kPromptQueries = 128;
 
 struct Positions {
   int first;
@@ -105,32 +106,51 @@ constexpr Positions seen_by(const RowPlace& row, int sliding_window, int reach) 
   return {first, static_cast<Reach>(reach) == Reach::Grid ? row.grid_end : row.span_end};
 }
 
-constexpr Positions seen_by(const Bundle& bundle, const RowPlace* places, int group,
-                            int sliding_window, int reach) {
-  const RowPlace* own = places + bundle.span.first_row;
-  return {seen_by(own[bundle.first / group], sliding_window, reach).first,
-          seen_by(own[(bundle.first + bundle.count - 1) / group], sliding_window, reach).end};
-}
+// Some of a span's queries for each KV head, which are numbered by row and then by head.
+struct Bundle {
+  int first_page;  // in the window's lists of pages
+  int first;
+  int count;
+  int first_partial;  // or -1 if one block does all of its segments
+  Positions seen;     // by any of them
+  Positions own;      // the part that this block does
+};
 
-// x is a bundle and y a KV head. Without `partials`, a block does all of its segments. With them
-// z is the segment, and kMerge follows, for which z is the query.
 struct AttendArgs {
   CacheView cache;
   RowsView queries, out;
   const Bundle* bundles;
   const int* pages;
   const float* sinks;
-  float* partials;  // [row][head][segment][values, peak, total]
+  float* partials;  // [bundle][segment][query][KV head][values, peak, total]
   const RowPlace* places;
   const uint32_t* seen;  // from an Indexer: for each row, a bit for each group; or null
   int words;             // of a row of those
-  int segments;
   int group;
   int reach;
   float scale;
+  // With `stores`, each span is one bundle of one row, and kAttend does kRopeAndStore's work too.
+  NewRows rows;
+  int stores;
   int unused;
 };
-extern const Kernel<AttendArgs> kAttend, kAttendLatent, kMerge;
+// x is a bundle and y a KV head. It is by whether heads are latent, and whether they are quantised.
+extern const Kernel<AttendArgs> kAttend[2][2];
+constexpr int folded_bytes(const CacheView& cache) {  // its dynamic shared memory
+  return kBundleQueries * (cache.value_size + 4) * static_cast<int>(sizeof(float));
+}
+// It follows for bundles with partials. z is the query.
+extern const Kernel<AttendArgs> kMerge;
+
+// x is a KV head, y a bundle and z a part of the values.
+struct PromptAttention {
+  Kernel<AttendArgs> kernel;
+  int shared_bytes;
+  int head_size;
+  int parts;
+  int unused = 0;
+};
+extern const PromptAttention kPromptAttentions[3];
 
 // --- kernels/indexer.cu
 
@@ -151,8 +171,8 @@ struct IndexArgs {
   uint32_t* seen;
   float epsilon;
   int words;
-  int rows;
   int chosen;
+  int unused;
 };
 extern const Kernel<IndexArgs> kStoreTokenKeys, kStoreGroupKeys, kChooseGroups;
 

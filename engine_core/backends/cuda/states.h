@@ -35,7 +35,7 @@ class DeviceStates final : public States {
     args.a = own(a).view();
     args.b = own(b).view();
     args.out = own(out).resize(queue_, own(in).count());
-    const auto count = static_cast<unsigned>(window.spans.size());
+    const auto count = static_cast<unsigned>(padded(static_cast<int>(window.spans.size())));
     args.confirmed =
         queue_.reserve<float>(confirmed_, size_t{count} * kMaxStateDrafts * args.draft_floats);
     args.confirmed_counts = queue_.reserve<int>(confirmed_counts_, count);

@@ -1,5 +1,5 @@
 # The CUDA back end's own sources, compiled for the host. This folder's headers hide CUDA's.
-add_library(shim_runtime OBJECT machine.cpp memory.cpp streams.cpp threads.cpp)
+add_library(shim_runtime OBJECT async.cpp machine.cpp memory.cpp streams.cpp threads.cpp)
 target_include_directories(shim_runtime BEFORE PUBLIC .)
 target_link_libraries(shim_runtime PUBLIC settings)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -43,6 +43,9 @@ struct alignas(8) uint2 {
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
 };
+struct alignas(8) float2 {
+  float x, y;
+};
 struct alignas(16) float4 {
   float x, y, z, w;
 };
@@ -51,9 +54,33 @@ struct cudaDeviceProp {
   char name[256];
   size_t totalGlobalMem;
   int major, minor;
+  int multiProcessorCount;
+  size_t sharedMemPerBlockOptin;
 };
 struct cudaFuncAttributes {
+  size_t sharedSizeBytes;
   int maxThreadsPerBlock;
+  int ptxVersion;
+};
+enum cudaFuncAttribute : uint8_t { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+enum cudaLaunchAttributeID : uint8_t { cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
+struct cudaLaunchAttribute {
+  cudaLaunchAttributeID id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+inline constexpr unsigned char cudaGraphKernelNodePortProgrammatic = 1;
+inline constexpr unsigned char cudaGraphDependencyTypeProgrammatic = 1;
+struct cudaGraphEdgeData {
+  unsigned char from_port, to_port, type;
 };
 struct cudaKernelNodeParams {
   void* func;
@@ -72,6 +99,7 @@ cudaError_t cudaSetDevice(int device);
 cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer);
 cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned flags);
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* kernel);
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute attribute, int value);
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total);
 cudaError_t cudaMalloc(void** memory, size_t bytes);
@@ -96,12 +124,17 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
                                 size_t bytes, cudaStream_t stream);
 cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
                              size_t shared_bytes, cudaStream_t stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** arguments);
 
 cudaError_t cudaGraphCreate(cudaGraph_t* graph, unsigned flags);
 cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph,
                                    const cudaGraphNode_t* after, size_t count,
                                    const cudaKernelNodeParams* launch);
+cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t* from,
+                                     const cudaGraphNode_t* to, const cudaGraphEdgeData* edges,
+                                     size_t count);
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph,
                                  unsigned long long flags);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable);
@@ -124,13 +157,21 @@ uint64_t shuffle(unsigned mask, uint64_t value, int lane, int line);
 void __syncthreads(int line = __builtin_LINE());
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int flip, int line = __builtin_LINE()) {
+T __shfl_sync(unsigned mask, T value, int lane, int line = __builtin_LINE()) {
   uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
-  bits = shim::shuffle(mask, bits, static_cast<int>(threadIdx.x % 32) ^ flip, line);
+  bits = shim::shuffle(mask, bits, lane, line);
   std::memcpy(&value, &bits, sizeof value);
   return value;
 }
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int flip, int line = __builtin_LINE()) {
+  return __shfl_sync(mask, value, static_cast<int>(threadIdx.x % 32) ^ flip, line);
+}
+
+inline void __syncwarp(int line = __builtin_LINE()) { shim::shuffle(~0U, 0, 0, line); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 unsigned __byte_perm(unsigned low, unsigned high, unsigned selector);
 

@@ -1,6 +1,7 @@
 // The simulated machine, as the environment describes it, and its errors.
 //
 //   SHIM_GPUS=MIB:CAPABILITY,...   SHIM_SEED=N   SHIM_PEER_ACCESS=0|lossy   SHIM_FAULT_AT_REPLAY=N
+//   SHIM_MULTIPROCESSORS=N
 #include <cstdlib>
 #include <sstream>
 
@@ -33,6 +34,7 @@ void configure(Machine& m) {
   m.has_peer_access = setting("SHIM_PEER_ACCESS", "1") != "0";
   m.loses_peer_copies = setting("SHIM_PEER_ACCESS", "1") == "lossy";
   m.fault_at_replay = std::stol(setting("SHIM_FAULT_AT_REPLAY", "-1"));
+  m.multiprocessors = std::stoi(setting("SHIM_MULTIPROCESSORS", "4"));
   m.counts = {};
   ++m.configurations;
 }
@@ -106,7 +108,12 @@ cudaError_t cudaGetDeviceCount(int* count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   return call([&] {
     const Device& d = device_at(device);
-    *properties = {"Host shim", d.total_bytes, d.capability / 10, d.capability % 10};
+    *properties = {"Host shim",
+                   d.total_bytes,
+                   d.capability / 10,
+                   d.capability % 10,
+                   machine().multiprocessors,
+                   d.most_shared_bytes()};
   });
 }
 
@@ -136,6 +143,15 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* /*
     require(device_at(current_device()).capability >= 75,
             "no kernel image is available for execution on the device");
     attributes->maxThreadsPerBlock = 1024;
+    attributes->ptxVersion = device_at(current_device()).capability;
+  });
+}
+
+cudaError_t cudaFuncSetAttribute(const void* kernel, cudaFuncAttribute /*attribute*/, int value) {
+  return call([&] {
+    Device& device = device_at(current_device());
+    require(static_cast<size_t>(value) <= device.most_shared_bytes(), "too much shared memory");
+    device.allowed_shared_bytes[kernel] = value;
   });
 }
 

@@ -20,6 +20,7 @@ constexpr int kPoison = 0xFF;     // NaN as a float or a half, and -1 as an inde
 struct Granule {
   uint16_t bytes : 12;
   uint16_t device : 4;
+  uint32_t chain;  // of the last kernel that wrote to it
 };
 
 struct Allocation {
@@ -60,7 +61,7 @@ bool within(uintptr_t address, const void* start, size_t bytes) {
   return address - reinterpret_cast<uintptr_t>(start) < bytes;
 }
 
-void check(uintptr_t address, size_t bytes) {
+void check(uintptr_t address, size_t bytes, bool is_store) {
   const auto frame = reinterpret_cast<uintptr_t>(__builtin_frame_address(0));
   const bool is_kernel = within(frame, stacks.data(), stacks.size());
   if (!within(address, space, kSpace)) {
@@ -75,12 +76,22 @@ void check(uintptr_t address, size_t bytes) {
     std::abort();
   }
   const size_t last = address + bytes - 1 - reinterpret_cast<uintptr_t>(space);
-  const Granule granule = granules[last / kGranule];
+  Granule& granule = granules[last / kGranule];
   if (last % kGranule >= granule.bytes) trap("an illegal memory access was encountered");
   if (granule.device != running_device) trap("a kernel touched another device's memory");
+  if ((is_store || granule.chain == running_chain) && is_early()) {
+    trap("a kernel did not wait for the previous one");
+  }
+  if (is_store) granule.chain = running_chain;
 }
 
 }  // namespace
+
+void check_load(const void* from, size_t bytes) {
+  const auto address = reinterpret_cast<uintptr_t>(from);
+  if (address % 16 != 0) trap("misaligned address");
+  check(address, bytes, false);
+}
 
 bool holds(int device, const void* start, size_t bytes) {
   auto found = allocations.upper_bound(start);
@@ -95,16 +106,22 @@ bool holds(int device, const void* start, size_t bytes) {
 using namespace shim;
 
 // Under -fsanitize=kernel-address the compiler calls these before each load and store.
-#define CHECK_ACCESSES_OF(bytes)                                                             \
-  extern "C" void __asan_load##bytes##_noabort(uintptr_t address) { check(address, bytes); } \
-  extern "C" void __asan_store##bytes##_noabort(uintptr_t address) { check(address, bytes); }
+#define CHECK_ACCESSES_OF(bytes)                                    \
+  extern "C" void __asan_load##bytes##_noabort(uintptr_t address) { \
+    check(address, bytes, false);                                   \
+  }                                                                 \
+  extern "C" void __asan_store##bytes##_noabort(uintptr_t address) { check(address, bytes, true); }
 CHECK_ACCESSES_OF(1)
 CHECK_ACCESSES_OF(2)
 CHECK_ACCESSES_OF(4)
 CHECK_ACCESSES_OF(8)
 CHECK_ACCESSES_OF(16)
-extern "C" void __asan_loadN_noabort(uintptr_t address, size_t bytes) { check(address, bytes); }
-extern "C" void __asan_storeN_noabort(uintptr_t address, size_t bytes) { check(address, bytes); }
+extern "C" void __asan_loadN_noabort(uintptr_t address, size_t bytes) {
+  check(address, bytes, false);
+}
+extern "C" void __asan_storeN_noabort(uintptr_t address, size_t bytes) {
+  check(address, bytes, true);
+}
 extern "C" void __asan_handle_no_return() {}
 extern "C" void __asan_before_dynamic_init(const char* /*module*/) {}
 extern "C" void __asan_after_dynamic_init() {}

@@ -30,7 +30,7 @@ struct CUevent_st {
 
 struct CUgraphNode_st {
   Launch launch;
-  size_t depth;  // the longest chain of nodes before it
+  size_t depth = 0;  // the longest chain of nodes before it
 };
 
 struct CUgraph_st {
@@ -87,6 +87,7 @@ void copy(void* to, int to_device, const void* from, int from_device, size_t byt
             "a copy is outside device or pinned memory");
   };
   check();
+  ++machine().counts.copies;
   enqueue(stream, [=] {
     check();
     std::memcpy(to, from, bytes);
@@ -101,13 +102,16 @@ Launch make_launch(const void* address, dim3 grid, dim3 block, void** arguments,
               grid.z < 65536,
           "invalid configuration argument");
   const auto* kernel = static_cast<const Kernel*>(address);
-  require(shared == 0 && kernel->argument_bytes <= 4096, "too many resources for a launch");
+  const size_t allowed = machine().devices[current_device()].allowed_shared_bytes[address];
+  require(shared <= allowed && kernel->argument_bytes <= 4096, "too many resources for a launch");
   const auto* bytes = static_cast<const std::byte*>(arguments[0]);
-  return {kernel, grid, block.x, {bytes, bytes + kernel->argument_bytes}};
+  return {kernel, grid, block.x, {bytes, bytes + kernel->argument_bytes}, shared};
 }
 
 void run_if_sound(const Launch& launch, int device) {
   require_sound(device);
+  require(!launch.overlaps || machine().devices[device].capability >= 90, "overlap needs Hopper");
+  ++machine().counts.kernels;
   run(launch, device);
 }
 
@@ -206,14 +210,22 @@ cudaError_t cudaMemcpyPeerAsync(void* to, int to_device, const void* from, int f
   });
 }
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
-                             size_t shared_bytes, cudaStream_t stream) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** arguments) {
   return call([&] {
     ++machine().counts.launches;
-    enqueue(stream, [=, launch = make_launch(kernel, grid, block, arguments, shared_bytes)] {
-      run_if_sound(launch, stream->device);
-    });
+    Launch launch =
+        make_launch(kernel, config->gridDim, config->blockDim, arguments, config->dynamicSmemBytes);
+    launch.overlaps =
+        config->numAttrs > 0 && config->attrs->val.programmaticStreamSerializationAllowed != 0;
+    enqueue(config->stream, [=, stream = config->stream] { run_if_sound(launch, stream->device); });
   });
+}
+
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  const cudaLaunchConfig_t config{grid, block, shared_bytes, stream, nullptr, 0};
+  return cudaLaunchKernelExC(&config, kernel, arguments);
 }
 
 cudaError_t cudaGraphCreate(cudaGraph_t* graph, unsigned /*flags*/) {
@@ -229,11 +241,20 @@ cudaError_t cudaGraphAddKernelNode(cudaGraphNode_t* node, cudaGraph_t graph,
                                    const cudaKernelNodeParams* launch) {
   return call([&] {
     require(launch->extra == nullptr, "both kernelParams and extra are given");
-    size_t depth = 0;
-    for (size_t i = 0; i < count; ++i) depth = std::max(depth, after[i]->depth + 1);
+    require(after == nullptr && count == 0, "the shim takes edges by cudaGraphAddDependencies");
     *node = &graph->nodes.emplace_back(make_launch(launch->func, launch->gridDim, launch->blockDim,
-                                                   launch->kernelParams, launch->sharedMemBytes),
-                                       depth);
+                                                   launch->kernelParams, launch->sharedMemBytes));
+  });
+}
+
+cudaError_t cudaGraphAddDependencies(cudaGraph_t /*graph*/, const cudaGraphNode_t* from,
+                                     const cudaGraphNode_t* to, const cudaGraphEdgeData* edges,
+                                     size_t count) {
+  return call([&] {
+    for (size_t i = 0; i < count; ++i) {
+      to[i]->depth = std::max(to[i]->depth, from[i]->depth + 1);
+      to[i]->launch.overlaps = edges[i].type == cudaGraphDependencyTypeProgrammatic;
+    }
   });
 }
 

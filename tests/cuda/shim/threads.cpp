@@ -23,6 +23,7 @@ namespace shim {
 
 std::span<char> stacks;
 int running_device = 0;
+uint32_t running_chain = 0;
 
 namespace {
 
@@ -36,6 +37,7 @@ struct Thread {
   jmp_buf start, resume;
   Stop stop;
   int line;
+  bool is_early;
 };
 
 // The operands and results of the running warp's instruction, by lane.
@@ -44,7 +46,9 @@ struct Exchange {
   int source[kLanes];
   uint4 a[kLanes];
   uint2 b[kLanes];
-  float* sums[kLanes];
+  float (*sums[kLanes])[4];
+  int octets;
+  const uint4* shared_b;  // or null, with `b` in registers
 };
 
 Thread threads[kMostThreads];
@@ -74,6 +78,9 @@ void stop_at(Stop stop, int line) {
 void live() {
   if (_setjmp(threads[threadIdx.x].start) == 0) _longjmp(scheduler, 1);
   kernel.call(kernel, arguments);
+  // The kernel after this one waits for this one alone.
+  if (is_early()) trap("a kernel ended without waiting for the previous one");
+  require_nothing_pending();
   stop_at(Stop::Exit, 0);
 }
 
@@ -100,34 +107,51 @@ float half_of(uint32_t pair, int index) {
   return bellpull::cuda::from_half(static_cast<uint16_t>(pair >> (16 * index)));
 }
 
+using Octet = float __attribute__((vector_size(32)));
+
 // As in "Matrix Fragments for mma.m16n8k16 with floating point type" of the PTX manual.
+void read_b(Octet (&b)[16]) {
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const auto pairs = std::bit_cast<std::array<uint32_t, 2>>(exchange.b[lane]);
+    for (int i = 0; i < 4; ++i) {
+      b[(lane % 4 * 2) + (i & 1) + (i >= 2 ? 8 : 0)][lane >> 2] = half_of(pairs[i / 2], i % 2);
+    }
+  }
+}
+
+// The 128-byte swizzle works on the bits of the address.
+void read_b(int octet, Octet (&b)[16]) {
+  for (int piece = 0; piece < 16; ++piece) {
+    const int column = piece / 2;
+    const auto at =
+        reinterpret_cast<uintptr_t>(exchange.shared_b + (octet * 64) + (column * 8) + (piece % 2));
+    const auto* pairs = reinterpret_cast<const uint32_t*>(at ^ ((at >> 3U) & 0x70U));
+    for (int i = 0; i < 8; ++i) b[(piece % 2 * 8) + i][column] = half_of(pairs[i / 2], i % 2);
+  }
+}
+
 void multiply_fragments() {
   float a[16][16];
-  float b[16][8];
   for (int lane = 0; lane < kLanes; ++lane) {
-    const int group = lane >> 2;
-    const int thread = lane % 4;
-    const auto a_pairs = std::bit_cast<std::array<uint32_t, 4>>(exchange.a[lane]);
-    const auto b_pairs = std::bit_cast<std::array<uint32_t, 2>>(exchange.b[lane]);
+    const auto pairs = std::bit_cast<std::array<uint32_t, 4>>(exchange.a[lane]);
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
-      const int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
-      a[row][(thread * 2) + (i & 1) + (i >= 4 ? 8 : 0)] = half_of(a_pairs[i / 2], i % 2);
-    }
-    for (int i = 0; i < 4; ++i) {
-      b[(thread * 2) + (i & 1) + (i >= 2 ? 8 : 0)][group] = half_of(b_pairs[i / 2], i % 2);
+      const int row = (lane >> 2) + (i < 2 || (4 <= i && i < 6) ? 0 : 8);
+      a[row][(lane % 4 * 2) + (i & 1) + (i >= 4 ? 8 : 0)] = half_of(pairs[i / 2], i % 2);
     }
   }
-  using Row = float __attribute__((vector_size(32)));
-  Row products[16] = {};
-  for (int k = 0; k < 16; ++k) {
-    Row row_of_b;
-    std::memcpy(&row_of_b, b[k], sizeof row_of_b);
-    for (int row = 0; row < 16; ++row) products[row] += a[row][k] * row_of_b;
-  }
-  for (int lane = 0; lane < kLanes; ++lane) {
-    for (int i = 0; i < 4; ++i) {
-      exchange.sums[lane][i] += products[(lane >> 2) + (i >= 2 ? 8 : 0)][(lane % 4 * 2) + (i & 1)];
+  for (int octet = 0; octet < exchange.octets; ++octet) {
+    Octet b[16];
+    exchange.shared_b == nullptr ? read_b(b) : read_b(octet, b);
+    Octet products[16] = {};
+    for (int k = 0; k < 16; ++k) {
+      for (int row = 0; row < 16; ++row) products[row] += a[row][k] * b[k];
+    }
+    for (int lane = 0; lane < kLanes; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        exchange.sums[lane][octet][i] +=
+            products[(lane >> 2) + (i >= 2 ? 8 : 0)][(lane % 4 * 2) + (i & 1)];
+      }
     }
   }
 }
@@ -164,9 +188,13 @@ void run_warp(unsigned warp) {
   }
 }
 
-void run_block() {
+void run_block(const Launch& launch) {
+  clear_dynamic_shared(launch.shared_bytes);
   std::fill(__start_shared_memory, __stop_shared_memory, static_cast<char>(0xFF));
-  for (Thread& thread : std::span(threads, blockDim.x)) thread.stop = Stop::Start;
+  for (Thread& thread : std::span(threads, blockDim.x)) {
+    thread.stop = Stop::Start;
+    thread.is_early = launch.overlaps;
+  }
   std::vector<unsigned> warps(blockDim.x / kLanes);
   std::iota(warps.begin(), warps.end(), 0);
   while (threads[0].stop != Stop::Exit) {
@@ -183,6 +211,7 @@ void run(const Launch& launch, int device) {
   kernel = *launch.kernel;
   std::copy(launch.arguments.begin(), launch.arguments.end(), arguments);
   running_device = device;
+  if (!launch.overlaps) ++running_chain;
   trapped = nullptr;
   gridDim = launch.grid;
   blockDim = {launch.threads};
@@ -191,8 +220,20 @@ void run(const Launch& launch, int device) {
   std::shuffle(blocks.begin(), blocks.end(), machine().random);
   for (const unsigned block : blocks) {
     blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
-    run_block();
+    run_block(launch);
   }
+}
+
+bool is_early() { return threads[threadIdx.x].is_early; }
+
+void multiply(float (*sums)[4], int octets, uint4 a, uint2 b, const uint4* shared_b, int line) {
+  const unsigned lane = threadIdx.x % kLanes;
+  exchange.a[lane] = a;
+  exchange.b[lane] = b;
+  exchange.sums[lane] = sums;
+  exchange.octets = octets;
+  exchange.shared_b = shared_b;
+  stop_at(Stop::Mma, line);
 }
 
 void trap(const char* why) {
@@ -241,12 +282,24 @@ uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c) {
 
 uint32_t subtract_halves(uint32_t a, uint32_t b) { return fma_halves(b, 0xBC00BC00U, a); }
 
-void mma(float (&sums)[4], uint4 a, uint2 b, int line) {
-  const unsigned lane = threadIdx.x % shim::kLanes;
-  shim::exchange.a[lane] = a;
-  shim::exchange.b[lane] = b;
-  shim::exchange.sums[lane] = sums;
-  shim::stop_at(shim::Stop::Mma, line);
+uint32_t round_to_halves(float low, float high) {
+  return round_to_half(low) | (uint32_t{round_to_half(high)} << 16U);
 }
+
+void mma(float (&sums)[4], uint4 a, uint2 b, int line) {
+  shim::multiply(&sums, 1, a, b, nullptr, line);
+}
+
+uint4 load_matrices(const uint4* row, int line) {
+  const unsigned lane = threadIdx.x % shim::kLanes;
+  auto of_matrix = [&](unsigned matrix) {
+    const auto source = static_cast<int>((8 * matrix) + (lane / 4));
+    const uint64_t address = shim::shuffle(~0U, reinterpret_cast<uintptr_t>(row), source, line);
+    return reinterpret_cast<const uint32_t*>(address)[lane % 4];
+  };
+  return {of_matrix(0), of_matrix(1), of_matrix(2), of_matrix(3)};
+}
+
+void wait_for_previous() { shim::threads[threadIdx.x].is_early = false; }
 
 }  // namespace bellpull::cuda

@@ -1,325 +1,337 @@
-// RoPE and paged attention.
-//
-// A context is cut into segments at fixed positions. Each has a softmax of its own, and they are
-// folded together in order, whether one block does them all or each has its own. A position that
-// a query does not see adds an exact zero, so its neighbours in the bundle cannot change its bits.
-#include "backends/cuda/kernels/pages.cuh"
-#include "backends/cuda/kernels/rope.cuh"
+// Paged attention for a few queries, whose speed is that of reading the cache. It takes heads of
+// every kind. A block's warps share each segment: by page for the keys, and by dimension for the
+// values.
+#include "backends/cuda/kernels/softmax.cuh"
+#include "backends/cuda/kernels/store.cuh"
 
 namespace bellpull::cuda {
 namespace {
 
-constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
+static_assert(kSegmentPages == kWarps);
 constexpr int kOctets = kBundleQueries / 8;
-// A square is 16 tokens by 16 dimensions. A warp loads as many at a time as fit in its registers.
-#if defined(__CUDA_ARCH__) && 800 <= __CUDA_ARCH__ && __CUDA_ARCH__ <= 900
-constexpr int kAhead = 8;
-#else
-constexpr int kAhead = 4;
-#endif
-constexpr int kWarpSquares = kMaxHeadSize / kSquare / kWarps;
+constexpr int kAtOnce = kSegmentPages;  // squares, of 16 tokens by 16 dimensions, that a warp loads
 
-__global__ void __launch_bounds__(kThreads)
-    rope_and_store(const __grid_constant__ RopeAndStoreArgs a) {
-  const int row = block_x();
-  const int size = a.cache.head_size;
-  const SpanView span = a.spans[a.row_spans[row]];
-  const RowPlace& place = a.places[row];
-  const int position = place.position;
-  const int index = (block_y() * kWarps) + warp_index();
-  const int stored = index - (width_of(a.queries) / size);
-  if (stored < 0) {
-    float* head = a.queries.floats + offset_of(a.queries, row, index * size);
-    for (int pair = lane_index(); pair < a.rope.pairs; pair += kLanes) {
-      rope(a.rope, place, head, pair, head[pair], head[pair + a.rope.pairs]);
-    }
-    if (a.query_growth == 0) return;
-    const int periods = position / a.growth_period;
-    const float factor = 1 + (a.query_growth * log1pf(static_cast<float>(periods)));
-    // Each lane scales the dimensions that it has rotated, and its share of the rest.
-    for (int pair = lane_index(); pair < a.rope.pairs; pair += kLanes) {
-      head[pair] *= factor;
-      head[pair + a.rope.pairs] *= factor;
-    }
-    for (int at = (2 * a.rope.pairs) + lane_index(); at < size; at += kLanes) head[at] *= factor;
-    return;
-  }
-  if (a.keys.floats == nullptr || stored >= parts_of(a.cache) * a.cache.kv_heads) return;
-  const bool is_values = stored >= a.cache.kv_heads;
-  const int kv_head = stored % a.cache.kv_heads;
-  const float* head =
-      (is_values ? a.values : a.keys).floats + offset_of(a.keys, row, kv_head * size);
-  const PagePart part(a.cache, a.pages[span.first_page + (position / kPageTokens)], kv_head,
-                      is_values);
-  for (int dimension = lane_index(); dimension < round_up(size, kLanes); dimension += kLanes) {
-    float value = 0;
-    if (dimension < size)
-      value = is_values ? head[dimension] : rotated(a.rope, place, head, dimension);
-    part.write(position % kPageTokens, dimension, value);
-  }
-}
-
-// When two segments' softmaxes are merged: the factors of the values so far, and of the next ones.
-struct Shares {
-  float kept, added;
-
-  [[nodiscard]] __device__ __forceinline__ float of(float so_far, float next) const {
-    return (so_far * kept) + (next * added);
-  }
-};
-
-struct Softmax {
-  float peak, total;
-
-  __device__ __forceinline__ Shares fold(const Softmax& next) {
-    const float higher = fmaxf(peak, next.peak);
-    const Shares shares{expf(peak - higher), expf(next.peak - higher)};
-    *this = {higher, shares.of(total, next.total)};
-    return shares;
-  }
-};
-
-// One query of the block's bundle.
-struct Query {
-  int row;
-  int head;
-
-  __device__ __forceinline__ Query(const AttendArgs& a, const Bundle& bundle, int index)
-      : row(bundle.span.first_row + ((bundle.first + index) / a.group)),
-        head((block_y() * a.group) + ((bundle.first + index) % a.group)) {}
-
-  [[nodiscard]] __device__ __forceinline__ Softmax start(const AttendArgs& a) const {
-    return a.sinks == nullptr ? Softmax{kLowest, 0} : Softmax{a.sinks[head], 1};
-  }
-  [[nodiscard]] __device__ __forceinline__ float* partial(const AttendArgs& a, int segment) const {
-    const size_t index = (static_cast<size_t>(row) * a.group * a.cache.kv_heads) + head;
-    return a.partials + (((index * a.segments) + segment) * (a.cache.value_size + 2));
-  }
-};
-
-// Rows are padded so that a warp's reads and writes fall in different banks.
+// Rows are padded so that a warp's reads and writes fall in different banks. Those past the
+// bundle's queries hold anything, which spares the loops their branches.
 struct Shared {
   alignas(4) uint16_t queries[kBundleQueries][kMaxKeySize + 8];
   alignas(4) uint16_t weights[kBundleQueries][kSegmentTokens + 8];
   float scores[kBundleQueries][kSegmentTokens + 4];
-  int pages[kSegmentPages];  // -1 for one in which an Indexer has chosen nothing
+  Positions seen[kBundleQueries];
   Softmax so_far[kBundleQueries];
   Shares shares[kBundleQueries];
+  Rotation rotation;
 };
 
 using Sums = float[kOctets][4];
+using Squares = uint4[kAtOnce];
 
-// sums += (squares [first, end), which `read` gives) * (those columns of each query's `rows`)
-template <int Stride, class Read>
-__device__ __forceinline__ void matmul_squares(int first, int end, const Read& read,
-                                               const uint16_t (&rows)[kBundleQueries][Stride],
-                                               int queries, Sums& sums) {
-  for (; first < end; first += kAhead) {
-    uint4 squares[kAhead];
+// The values, the peak and the total of one query in the segment that begins at `start`.
+__device__ __forceinline__ float* partial_of(const AttendArgs& a, const Bundle& bundle, int index,
+                                             int start) {
+  const int segment = (start / kSegmentTokens) - (bundle.seen.first / kSegmentTokens);
+  const size_t query = bundle.first_partial + (segment * bundle.count) + index;
+  return a.partials + (((query * a.cache.kv_heads) + block_y()) * (a.cache.value_size + 2));
+}
+
+// sums += (`count` squares) * (each query's `rows`, from square `first` on)
+template <int Stride>
+__device__ __forceinline__ void multiply(const Squares& squares, int first, int count,
+                                         const uint16_t (&rows)[kBundleQueries][Stride],
+                                         Sums& sums) {
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-      if (first + i < end) squares[i] = read(first + i);
-    }
+  for (int i = 0; i < kAtOnce; ++i) {
+    if (i >= count) break;
 #pragma unroll
-    for (int i = 0; i < kAhead; ++i) {
-#pragma unroll
-      for (int octet = 0; octet < kOctets; ++octet) {
-        if (first + i >= end || octet * 8 >= queries) break;
-        const uint16_t* row = rows[min((octet * 8) + (lane_index() / 4), queries - 1)];
-        const auto* pairs = reinterpret_cast<const uint32_t*>(row + ((first + i) * kSquare));
-        mma(sums[octet], squares[i], {pairs[lane_index() % 4], pairs[(lane_index() % 4) + 4]});
-      }
+    for (int octet = 0; octet < kOctets; ++octet) {
+      const uint16_t* row = rows[(octet * 8) + (lane_index() / 4)] + ((first + i) * kSquare);
+      const auto* pairs = reinterpret_cast<const uint32_t*>(row) + (lane_index() % 4);
+      mma(sums[octet], squares[i], {pairs[0], pairs[4]});
     }
   }
 }
 
-// Calls use(octet, i, query, row of the square) for each of this lane's sums that has a query.
+// Calls use(sum, query, row of the square) for each of this lane's sums.
 template <class Use>
-__device__ __forceinline__ void for_sums(int queries, const Use& use) {
+__device__ __forceinline__ void for_sums(const Sums& sums, const Use& use) {
 #pragma unroll
   for (int at = 0; at < kOctets * 4; ++at) {
-    const int query = (at / 4 * 8) + (lane_index() % 4 * 2) + (at % 2);
-    if (query < queries) use(at / 4, at % 4, query, (lane_index() / 4) + (at % 4 / 2 * 8));
-  }
-}
-
-__device__ __forceinline__ void score(const AttendArgs& a, int queries, Positions pages,
-                                      Shared& shared) {
-  for (int page = pages.first + warp_index(); page < pages.end; page += kWarps) {
-    if (shared.pages[page] < 0) continue;
-    const PagePart keys(a.cache, shared.pages[page], block_y(), false);
-    Sums sums = {};
-    matmul_squares(
-        0, a.cache.head_size / kSquare, [&](int square) { return keys.read(square); },
-        shared.queries, queries, sums);
-    for_sums(queries, [&](int octet, int i, int query, int token) {
-      shared.scores[query][(page * kPageTokens) + token] = sums[octet][i] * a.scale;
-    });
+    use(sums[at / 4][at % 4], (at / 4 * 8) + (lane_index() % 4 * 2) + (at % 2),
+        (lane_index() / 4) + (at % 4 / 2 * 8));
   }
 }
 
 __device__ __forceinline__ bool is_chosen(const AttendArgs& a, int row, int position) {
-  if (a.seen == nullptr) return true;
   const int group = position / a.cache.index_group;
   return ((a.seen[(static_cast<size_t>(row) * a.words) + (group / kLanes)] >> (group % kLanes)) &
           1U) != 0;
 }
 
-// The page that begins at this position, unless the bundle's rows have chosen none of it.
-__device__ __forceinline__ int page_if_chosen(const AttendArgs& a, const Bundle& bundle,
-                                              int first) {
-  const int page = a.pages[bundle.span.first_page + (first / kPageTokens)];
-  if (a.seen == nullptr) return page;
-  for (int row = Query(a, bundle, 0).row; row <= Query(a, bundle, bundle.count - 1).row; ++row) {
-    for (int at = first; at < first + kPageTokens; at += a.cache.index_group) {
-      if (is_chosen(a, row, at)) return page;
+__device__ __forceinline__ bool is_page_chosen(const AttendArgs& a, const Bundle& bundle,
+                                               int page) {
+#pragma unroll 1
+  for (int row = bundle.first / a.group; row * a.group < bundle.first + bundle.count; ++row) {
+#pragma unroll 1
+    for (int at = 0; at < kPageTokens; at += a.cache.index_group) {
+      if (is_chosen(a, row, (page * kPageTokens) + at)) return true;
     }
   }
-  return -1;
+  return false;
 }
 
-// The softmax of one query's scores in a segment. A whole warp calls it.
-template <class Sees>
-__device__ __forceinline__ Softmax weigh(const float* scores, const Sees& sees, uint16_t* weights) {
-  float peak = kLowest;
-  for (int token = lane_index(); token < kSegmentTokens; token += kLanes) {
-    if (sees(token)) peak = fmaxf(peak, scores[token]);
-  }
-  peak = over_warp<Largest>(peak);
-  float total = 0;
-  for (int token = lane_index(); token < kSegmentTokens; token += kLanes) {
-    const uint16_t weight = sees(token) ? round_to_half(expf(scores[token] - peak)) : 0;
-    weights[token] = weight;
-    total += from_half(weight);
-  }
-  return {peak, over_warp<Sum>(total)};
+// Each lane gets a page of the segment. For one that is not seen it gets the last that is, which
+// the cache soon has, and whose weights are then zero.
+__device__ __forceinline__ int find_pages(const AttendArgs& a, const Bundle& bundle, int start) {
+  const int last = (bundle.own.end - 1) / kPageTokens;
+  const int page = (start / kPageTokens) + (lane_index() % kSegmentPages);
+  const bool is_seen = bundle.own.first / kPageTokens <= page && page < last &&
+                       (a.seen == nullptr || is_page_chosen(a, bundle, page));
+  return a.pages[bundle.first_page + (is_seen ? page : last)];
 }
 
-__device__ __forceinline__ void weigh_all(const AttendArgs& a, const Bundle& bundle, int start,
-                                          Shared& shared) {
+// A warp takes a query's softmax, with a leaf in each lane.
+__device__ __forceinline__ void weigh(const AttendArgs& a, const Bundle& bundle, int start,
+                                      Shared& shared) {
+  const int token = (lane_index() / 4 * kPageTokens) + (lane_index() % 4 * 2);
+#pragma unroll 1
   for (int index = warp_index(); index < bundle.count; index += kWarps) {
-    const Query query(a, bundle, index);
-    const Positions seen = seen_by(a.places[query.row], a.cache.sliding_window, a.reach);
-    auto sees = [&](int token) {
-      return seen.first <= start + token && start + token < seen.end &&
-             is_chosen(a, query.row, start + token);
-    };
-    const Softmax next = weigh(shared.scores[index], sees, shared.weights[index]);
+    const Positions seen = shared.seen[index];
+    const float* all = shared.scores[index] + token;
+    float4 scores = masked({all[0], all[1], all[8], all[9]}, start + token,
+                           [&](int at) { return seen.first <= at && at < seen.end; });
+    if (a.seen != nullptr) {
+      scores = masked(scores, start + token, [&](int at) {
+        return at < seen.end && is_chosen(a, (bundle.first + index) / a.group, at);
+      });
+    }
+    const float peak = over_warp<Largest>(peak_of(scores, kLowest));
+    uint2 halves{};
+    const Softmax next{peak, over_warp<Sum>(weigh_leaf(scores, peak, halves))};
+    auto* pairs = reinterpret_cast<uint32_t*>(shared.weights[index] + token);
+    pairs[0] = halves.x;
+    pairs[4] = halves.y;
     if (lane_index() != 0) continue;
-    if (a.partials == nullptr) {
+    if (bundle.first_partial < 0) {
       shared.shares[index] = shared.so_far[index].fold(next);
     } else {
-      float* partial = query.partial(a, block_z()) + a.cache.value_size;
+      float* partial = partial_of(a, bundle, index, start) + a.cache.value_size;
       partial[0] = next.peak;
       partial[1] = next.total;
     }
   }
 }
 
-// Calls use(number, square) for each square of dimensions that is this warp's.
-template <class Use>
-__device__ __forceinline__ void for_own_squares(const AttendArgs& a, const Use& use) {
+// A warp's share of a segment. Its first keys and values are loaded together, to wait only once.
+template <bool kIsLatent, bool kIsCoded>
+class Segment {
+ public:
+  __device__ __forceinline__ Segment(const AttendArgs& a, int pages) : a_(a), pages_(pages) {
+    load_keys(0);
+    if (!kIsLatent) load_values(warp_index());
+  }
+
+  __device__ __forceinline__ void score(Shared& shared) {
+    const int squares = a_.cache.head_size / kSquare;
+    Sums sums = {};
+#pragma unroll 1
+    for (int first = 0; first < squares; first += kAtOnce) {
+      if (first > 0) load_keys(first);
+      multiply(keys_, first, squares - first, shared.queries, sums);
+    }
+    for_sums(sums, [&](float sum, int query, int token) {
+      shared.scores[query][(warp_index() * kPageTokens) + token] = sum * (a_.scale * kLog2E);
+    });
+  }
+
+  // Calls use(sum, query, dimension).
+  template <class Use>
+  __device__ __forceinline__ void add_values(const Shared& shared, const Use& use) {
+#pragma unroll 1
+    for (int square = warp_index(); square * kSquare < a_.cache.value_size; square += kWarps) {
+      if (kIsLatent || square >= kWarps) load_values(square);
+      Sums sums = {};
+      multiply(values_, 0, kSegmentPages, shared.weights, sums);
+      for_sums(sums,
+               [&](float sum, int query, int row) { use(sum, query, (square * kSquare) + row); });
+    }
+  }
+
+ private:
+  [[nodiscard]] __device__ __forceinline__ PagePart part(int page, bool is_values) const {
+    return {a_.cache, __shfl_sync(~0U, pages_, page), block_y(), is_values};
+  }
+
+  __device__ __forceinline__ void load_keys(int first) {
+    const PagePart keys = part(warp_index(), false);
+    const int last = (a_.cache.head_size / kSquare) - 1;
 #pragma unroll
-  for (int own = 0; own < kWarpSquares; ++own) {
-    const int square = (own * kWarps) + warp_index();
-    if (square * kSquare < a.cache.value_size) use(own, square);
+    for (int i = 0; i < kAtOnce; ++i) keys_[i] = keys.read<kIsCoded>(min(first + i, last));
+  }
+
+  __device__ __forceinline__ void load_values(int square) {
+    if (square * kSquare >= a_.cache.value_size) return;
+    const int skipped = (a_.cache.head_size - a_.cache.value_size) / kSquare;
+#pragma unroll
+    for (int page = 0; page < kSegmentPages; ++page) {
+      const PagePart own = part(page, !kIsLatent);
+      values_[page] =
+          kIsLatent ? own.read_transposed(skipped + square) : own.read<kIsCoded>(square);
+    }
+  }
+
+  const AttendArgs& a_;
+  int pages_;
+  Squares keys_, values_;
+};
+
+// Calls use(query, its index, dimension) for every fourth dimension of each of the bundle's
+// queries.
+template <class Use>
+__device__ __forceinline__ void for_queries(const AttendArgs& a, const Bundle& bundle, int size,
+                                            const Use& use) {
+#pragma unroll 1
+  for (int index = warp_index(); index < bundle.count; index += kWarps) {
+    const Query query(a, bundle, block_y(), index);
+#pragma unroll 1
+    for (int at = 4 * lane_index(); at < size; at += 4 * kLanes) use(query, index, at);
   }
 }
 
-template <bool kIsLatent>
-__device__ __forceinline__ void add_values(const AttendArgs& a, const Bundle& bundle,
-                                           Positions pages, const Shared& shared,
-                                           Sums (&folded)[kWarpSquares]) {
-  for_own_squares(a, [&](int own, int square) {
-    Sums sums = {};
-    auto read = [&](int page) {
-      if (shared.pages[page] < 0) return uint4{};
-      if constexpr (!kIsLatent)
-        return PagePart(a.cache, shared.pages[page], block_y(), true).read(square);
-      const int skipped = (a.cache.head_size - a.cache.value_size) / kSquare;
-      return PagePart(a.cache, shared.pages[page], block_y(), false)
-          .read_transposed(skipped + square);
-    };
-    matmul_squares(pages.first, pages.end, read, shared.weights, bundle.count, sums);
-    for_sums(bundle.count, [&](int octet, int i, int query, int) {
-      float& value = folded[own][octet][i];
-      value =
-          a.partials == nullptr ? shared.shares[query].of(value, sums[octet][i]) : sums[octet][i];
-    });
+// Sets up shared memory, from what is known before the previous kernel ends.
+__device__ __forceinline__ void prepare(const AttendArgs& a, const Bundle& bundle, Shared& shared) {
+  if (thread_index() < bundle.count) {
+    const Query query(a, bundle, block_y(), thread_index());
+    shared.seen[thread_index()] = query.seen(a);
+    shared.so_far[thread_index()] = query.start(a);
+  }
+  if (a.stores != 0) shared.rotation.set(a.rows, a.places[bundle.first / a.group]);
+  __syncthreads();
+}
+
+__device__ __forceinline__ void load_queries(const AttendArgs& a, const Bundle& bundle,
+                                             Shared& shared) {
+  const int size = a.cache.head_size;
+  for_queries(a, bundle, size, [&](const Query& query, int index, int at) {
+    const float* head = a.queries.floats + offset_of(a.queries, query.row, query.head * size);
+    Floats<4> x = floats_at<4>(head + at);
+    if (a.stores != 0) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        x.at[i] = shared.rotation.of(a.rows, head, at + i) * shared.rotation.query_factor;
+      }
+    }
+    auto* pairs = reinterpret_cast<uint32_t*>(shared.queries[index] + at);
+    pairs[0] = to_halves(x.at[0], x.at[1]);
+    pairs[1] = to_halves(x.at[2], x.at[3]);
   });
 }
 
+// The block that reads the row's own key and value stores them. That falls to its last warps, which
+// are the last to be given a query.
+__device__ __forceinline__ void store_row(const AttendArgs& a, const Bundle& bundle,
+                                          const Shared& shared) {
+  const int part = kWarps - 1 - warp_index();
+  if (a.rows.keys.floats == nullptr || bundle.own.end != bundle.seen.end ||
+      part >= parts_of(a.cache)) {
+    return;
+  }
+  const int position = bundle.seen.end - 1;
+  store_head(a.rows, shared.rotation, bundle.first / a.group, a.cache,
+             a.pages[bundle.first_page + (position / kPageTokens)], position % kPageTokens,
+             block_y(), part == 1);
+}
+
 // Latent values are read an element at a time, which takes more registers.
-template <bool kIsLatent>
+template <bool kIsLatent, bool kIsCoded>
 __global__ void __launch_bounds__(kThreads, kIsLatent ? 1 : 2)
     attend(const __grid_constant__ AttendArgs a) {
   __shared__ Shared shared;
   const Bundle bundle = a.bundles[block_x()];
-  const int size = a.cache.head_size;
-  const Positions seen = seen_by(bundle, a.places, a.group, a.cache.sliding_window, a.reach);
-  const int first = ((seen.first / kSegmentTokens) + block_z()) * kSegmentTokens;
-  const int end = a.partials == nullptr ? seen.end : min(seen.end, first + kSegmentTokens);
-  if (first >= end) return;
+  if (bundle.count == 0) return take_turn();
+  if (a.seen != nullptr) wait_for_previous();
+  const int first = bundle.own.first / kSegmentTokens * kSegmentTokens;
+  int pages = find_pages(a, bundle, first);
+  const int size = a.cache.value_size;
+  auto* all_folded = reinterpret_cast<float*>(dynamic_shared(folded_bytes(a.cache)));
+  auto folded = [&](int index, int at) { return all_folded + (index * (size + 4)) + at; };
+  for_queries(a, bundle, size, [&](const Query&, int index, int at) {
+    *reinterpret_cast<Floats<4>*>(folded(index, at)) = {};
+  });
+  prepare(a, bundle, shared);
+  wait_for_previous();
+  if (a.stores != 0) store_row(a, bundle, shared);
+  load_queries(a, bundle, shared);
+  __syncthreads();
 
-  for (int index = warp_index(); index < bundle.count; index += kWarps) {
-    const Query query(a, bundle, index);
-    for (int i = lane_index(); i < size; i += kLanes) {
-      shared.queries[index][i] = to_half(get(a.queries, query.row, (query.head * size) + i));
+#pragma unroll 1
+  for (int start = first; start < bundle.own.end; start += kSegmentTokens) {
+    Segment<kIsLatent, kIsCoded> segment(a, pages);
+    pages = find_pages(a, bundle, start + kSegmentTokens);
+    segment.score(shared);
+    let_next_start();  // any earlier, its weights would hold up the first keys
+    __syncthreads();
+    weigh(a, bundle, start, shared);
+    __syncthreads();
+    if (bundle.first_partial < 0) {
+      segment.add_values(shared, [&](float sum, int index, int at) {
+        *folded(index, at) = shared.shares[index].of(*folded(index, at), sum);
+      });
+    } else {
+      float* partials = partial_of(a, bundle, 0, start);
+      segment.add_values(shared, [&](float sum, int index, int at) {
+        if (index < bundle.count) partials[(index * a.cache.kv_heads * (size + 2)) + at] = sum;
+      });
     }
-    if (lane_index() == 0) shared.so_far[index] = query.start(a);
   }
-  Sums folded[kWarpSquares] = {};
-  for (int start = first; start < end; start += kSegmentTokens) {
-    const Positions pages{max(seen.first - start, 0) / kPageTokens,
-                          min(ceil_div(seen.end - start, kPageTokens), kSegmentPages)};
-    if (const int page = thread_index(); pages.first <= page && page < pages.end) {
-      shared.pages[page] = page_if_chosen(a, bundle, start + (page * kPageTokens));
-    }
-    __syncthreads();
-    score(a, bundle.count, pages, shared);
-    __syncthreads();
-    weigh_all(a, bundle, start, shared);
-    __syncthreads();
-    add_values<kIsLatent>(a, bundle, pages, shared, folded);
-    __syncthreads();
-  }
-  for_own_squares(a, [&](int own, int square) {
-    for_sums(bundle.count, [&](int octet, int i, int index, int row) {
-      const Query query(a, bundle, index);
-      const int dimension = (square * kSquare) + row;
-      const float value = folded[own][octet][i];
-      if (a.partials != nullptr) {
-        query.partial(a, block_z())[dimension] = value;
-      } else {
-        put(a.out, query.row, (query.head * a.cache.value_size) + dimension,
-            value / shared.so_far[index].total);
-      }
-    });
+  if (bundle.first_partial >= 0) return;
+  __syncthreads();
+  for_queries(a, bundle, size, [&](const Query& query, int index, int at) {
+    Floats<4> x = floats_at<4>(folded(index, at));
+    const float factor = reciprocal(shared.so_far[index].total);
+#pragma unroll
+    for (float& value : x.at) value *= factor;
+    put(a.out, query.row, (query.head * size) + at, x);
   });
 }
 
 __global__ void __launch_bounds__(kMaxHeadSize) merge(const __grid_constant__ AttendArgs a) {
+  constexpr int kAhead = 16;
+  let_next_start();
   const Bundle bundle = a.bundles[block_x()];
+  wait_for_previous();
   const int size = a.cache.value_size;
   if (block_z() >= bundle.count || thread_index() >= size) return;
-  const Positions seen = seen_by(bundle, a.places, a.group, a.cache.sliding_window, a.reach);
-  const int segments = ceil_div(seen.end, kSegmentTokens) - (seen.first / kSegmentTokens);
-  const Query query(a, bundle, block_z());
+  const Query query(a, bundle, block_y(), block_z());
   Softmax so_far = query.start(a);
   float value = 0;
-#pragma unroll 4
-  for (int segment = 0; segment < segments; ++segment) {
-    const float* partial = query.partial(a, segment);
-    value = so_far.fold({partial[size], partial[size + 1]}).of(value, partial[thread_index()]);
+  const int count =
+      ceil_div(bundle.seen.end, kSegmentTokens) - (bundle.seen.first / kSegmentTokens);
+  const float* partials = partial_of(a, bundle, block_z(), bundle.seen.first);
+  const int apart = bundle.count * a.cache.kv_heads * (size + 2);
+#pragma unroll 1
+  for (int first = 0; first < count; first += kAhead) {
+    Softmax next[kAhead];
+    float values[kAhead];
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      const float* partial = partials + (min(first + i, count - 1) * apart);
+      next[i] = {partial[size], partial[size + 1]};
+      values[i] = partial[thread_index()];
+    }
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) {
+      if (first + i >= count) break;
+      value = so_far.fold(next[i]).of(value, values[i]);
+    }
   }
-  put(a.out, query.row, (query.head * size) + thread_index(), value / so_far.total);
+  put(a.out, query.row, (query.head * size) + thread_index(), value * reciprocal(so_far.total));
 }
 
 }  // namespace
 
-const Kernel<RopeAndStoreArgs> kRopeAndStore{address_of(rope_and_store)};
-const Kernel<AttendArgs> kAttend{address_of(attend<false>)};
-const Kernel<AttendArgs> kAttendLatent{address_of(attend<true>)};
+const Kernel<AttendArgs> kAttend[2][2]{
+    {{address_of(attend<false, false>)}, {address_of(attend<false, true>)}},
+    {{address_of(attend<true, false>)}, {address_of(attend<true, true>)}}};
 const Kernel<AttendArgs> kMerge{address_of(merge)};
 
 }  // namespace bellpull::cuda

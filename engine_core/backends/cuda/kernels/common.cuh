@@ -1,12 +1,15 @@
 // What several kernels use.
 #pragma once
 
+#include <type_traits>
+
 #include "backends/cuda/kernels.h"
 #include "backends/cuda/kernels/ptx.cuh"
 
 namespace bellpull::cuda {
 
 inline constexpr float kLargestHalf = 65504;
+inline constexpr float kLog2E = 1.44269504F;
 inline constexpr float kLowest = -3.4028235e38F;
 
 __device__ __forceinline__ int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -38,10 +41,85 @@ __device__ __forceinline__ float get(const RowsView& rows, int row, int column) 
   return rows.floats[offset_of(rows, row, column)];
 }
 
-__device__ __forceinline__ void put(const RowsView& rows, int row, int column, float value) {
-  rows.floats[offset_of(rows, row, column)] = value;
-  rows.halves[offset_of(rows, row, column)] = to_half(value * (1 / kHalfUnit));
+__device__ __forceinline__ uint32_t to_halves(float low, float high) {
+  return round_to_halves(clamped(low, kLargestHalf), clamped(high, kLargestHalf));
 }
+
+__device__ __forceinline__ uint32_t for_matmuls(float2 pair) {
+  return to_halves(pair.x * (1 / kHalfUnit), pair.y * (1 / kHalfUnit));
+}
+
+// See RowsView. It goes by the offset, since a row may be a part of a wider one.
+__device__ __forceinline__ uint16_t* half_at(const RowsView& rows, size_t offset) {
+  return rows.halves +
+         ((offset & ~size_t{0x1E}) | ((offset & 0x06U) << 2U) | ((offset & 0x18U) >> 2U));
+}
+
+__device__ __forceinline__ void put(const RowsView& rows, int row, int column, float value) {
+  const size_t offset = offset_of(rows, row, column);
+  if (rows.floats != nullptr) rows.floats[offset] = value;
+  if (rows.halves != nullptr) *half_at(rows, offset) = to_half(value * (1 / kHalfUnit));
+}
+
+// Neighbours in a row, whose column and width are multiples of their count.
+template <int Count>
+struct alignas(Count * sizeof(float)) Floats {
+  float at[Count];
+
+  __device__ __forceinline__ void operator+=(const Floats& more) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) at[i] += more.at[i];
+  }
+};
+
+template <int Count>
+__device__ __forceinline__ Floats<Count> floats_at(const float* first) {
+  return *reinterpret_cast<const Floats<Count>*>(first);
+}
+
+template <int Count>
+__device__ __forceinline__ void put(const RowsView& rows, int row, int column,
+                                    const Floats<Count>& values) {
+  if constexpr (Count == 1) return put(rows, row, column, values.at[0]);
+  const size_t offset = offset_of(rows, row, column);
+  if (rows.floats != nullptr) *reinterpret_cast<Floats<Count>*>(rows.floats + offset) = values;
+  if (rows.halves == nullptr) return;
+  auto* pairs = reinterpret_cast<uint32_t*>(half_at(rows, offset));
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i) {
+    pairs[4 * i] = for_matmuls({values.at[2 * i], values.at[(2 * i) + 1]});
+  }
+}
+
+// 32 columns from a multiple of 32, as the results of four `mma`s lie: of lane 4g + t, pair i has
+// columns 8i + 2t and the next.
+__device__ __forceinline__ void put_by_quad(const RowsView& rows, int row, int first,
+                                            const float2 (&pairs)[4]) {
+  const int t = lane_index() % 4;
+  if (rows.floats != nullptr) {
+    auto* floats = reinterpret_cast<float2*>(rows.floats + offset_of(rows, row, first));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) floats[(4 * i) + t] = pairs[i];
+  }
+  if (rows.halves == nullptr) return;
+  reinterpret_cast<uint4*>(rows.halves + offset_of(rows, row, first))[t] = {
+      for_matmuls(pairs[0]), for_matmuls(pairs[1]), for_matmuls(pairs[2]), for_matmuls(pairs[3])};
+}
+
+// How a kernel begins if it has nothing to do before the previous one has ended.
+__device__ __forceinline__ void take_turn() {
+  let_next_start();
+  wait_for_previous();
+}
+
+// The same, and says whether the block's x is below `count`, or only pads the grid.
+__device__ __forceinline__ bool take_turn(const int* count) {
+  const bool has_work = block_x() < *count;
+  take_turn();
+  return has_work;
+}
+
+__device__ __forceinline__ bool take_turn(const RowsView& rows) { return take_turn(rows.count); }
 
 __device__ __forceinline__ uint32_t word(const uint4& words, int index) {
   if (index < 2) return index == 0 ? words.x : words.y;
@@ -97,8 +175,9 @@ __device__ __forceinline__ T over_block(T value, T* shared) {
   value = over_warp<Join>(value);
   if (lane_index() == 0) shared[warp_index()] = value;
   __syncthreads();
-  value = shared[0];
-  for (int warp = 1; warp < block_threads() / kLanes; ++warp) value = Join()(value, shared[warp]);
+  // Zero changes no sum, and the first value no maximum.
+  const T neutral = std::is_same_v<Join, Sum> ? T{} : shared[0];
+  value = over_warp<Join>(lane_index() < block_threads() / kLanes ? shared[lane_index()] : neutral);
   __syncthreads();
   return value;
 }
@@ -119,21 +198,36 @@ __device__ __forceinline__ float value_of(uint64_t rank) {
   return __uint_as_float((ordered >> 31U) != 0 ? ordered & 0x7FFFFFFFU : ~ordered);
 }
 
-__device__ __forceinline__ float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+__device__ __forceinline__ float sigmoid(float x) {
+  return reciprocal(1 + two_to_the(x * -kLog2E));
+}
 
-__device__ __forceinline__ float activate(const GatingView& gating, float gate, float up) {
+template <int Count>
+__device__ __forceinline__ Floats<Count> activate(const GatingView& gating, Floats<Count> gates,
+                                                  const Floats<Count>& ups) {
+  auto each = [&](const auto& of) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) gates.at[i] = of(gates.at[i], ups.at[i]);
+    return gates;
+  };
   switch (static_cast<Activation>(gating.activation)) {
-    case Activation::Silu: return gate * sigmoid(gate) * up;
+    case Activation::Silu: return each([](float x, float up) { return x * sigmoid(x) * up; });
     case Activation::Gelu:  // (1 + tanh(x)) / 2 = sigmoid(2x)
-      return gate * sigmoid(gate * (1.5957691216F + (gate * gate * 0.0713548163F))) * up;
-    case Activation::GeluErf: return gate * 0.5F * erfcf(gate * -0.70710678F) * up;
-    case Activation::Sigmoid: return sigmoid(gate) * up;
+      return each([](float x, float up) {
+        return x * sigmoid(x * (1.5957691216F + (x * x * 0.0713548163F))) * up;
+      });
+    case Activation::GeluErf:
+      return each([](float x, float up) { return x * 0.5F * erfcf(x * -0.70710678F) * up; });
+    case Activation::Sigmoid: return each([](float x, float up) { return sigmoid(x) * up; });
     case Activation::ClampedSilu:
-      gate = fminf(gate, gating.limit);
-      return gate * sigmoid(gate * gating.slope) * (clamped(up, gating.limit) + 1);
-    case Activation::SoftCap: return gating.limit * tanhf(gate / gating.limit) * up;
+      return each([&](float x, float up) {
+        x = fminf(x, gating.limit);
+        return x * sigmoid(x * gating.slope) * (clamped(up, gating.limit) + 1);
+      });
+    case Activation::SoftCap:
+      return each([&](float x, float up) { return gating.limit * tanhf(x / gating.limit) * up; });
   }
-  return 0;
+  return gates;
 }
 
 }  // namespace bellpull::cuda

@@ -22,6 +22,7 @@ __device__ __forceinline__ uint16_t* group_key(const IndexArgs& a, int row, int 
 
 __global__ void __launch_bounds__(kMaxHeadSize)
     store_token_keys(const __grid_constant__ IndexArgs a) {
+  if (!take_turn(a.keys)) return;
   const int row = block_x();
   const int dimension = thread_index();
   if (dimension >= a.cache.index_size) return;
@@ -29,7 +30,9 @@ __global__ void __launch_bounds__(kMaxHeadSize)
   for (int first = 0; first < width_of(a.queries) && dimension < a.rope.pairs;
        first += a.cache.index_size) {
     float* head = a.queries.floats + offset_of(a.queries, row, first);
-    rope(a.rope, a.places[row], head, dimension, head[dimension], head[dimension + a.rope.pairs]);
+    const float2 turned = turn(a.rope, angle_of(a.rope, a.places[row], dimension), head, dimension);
+    head[dimension] = turned.x;
+    head[dimension + a.rope.pairs] = turned.y;
   }
 }
 
@@ -37,6 +40,7 @@ __global__ void __launch_bounds__(kMaxHeadSize)
     store_group_keys(const __grid_constant__ IndexArgs a) {
   __shared__ float sums[kLanes];
   __shared__ float normed[kMaxHeadSize];
+  if (!take_turn(a.keys)) return;
   const int row = block_x();
   const int dimension = thread_index();
   const int first = a.group_places[row].position;
@@ -50,8 +54,9 @@ __global__ void __launch_bounds__(kMaxHeadSize)
   if (has_dimension) normed[dimension] = mean / sqrtf(squares + a.epsilon) * a.key_norm[dimension];
   __syncthreads();
   if (has_dimension)
-    group_key(a, row, first)[dimension] =
-        to_half(rotated(a.rope, a.group_places[row], normed, dimension));
+    group_key(a, row, first)[dimension] = to_half(rotated(a.rope, normed, dimension, [&](int pair) {
+      return angle_of(a.rope, a.group_places[row], pair);
+    }));
 }
 
 // A whole warp calls it.
@@ -83,8 +88,9 @@ __device__ __forceinline__ uint64_t least_rank(const float* scores, int whole, i
 }
 
 __global__ void __launch_bounds__(kThreads) choose_groups(const __grid_constant__ IndexArgs a) {
+  take_turn();
   float* scores = a.scores + (static_cast<size_t>(block_x()) * a.words * kLanes);
-  for (int row = block_x(); row < a.rows; row += kChoosingBlocks) {
+  for (int row = block_x(); row < *a.queries.count; row += kChoosingBlocks) {
     const int whole = (a.places[row].position + 1) / a.cache.index_group;
     uint64_t least = 0;
     if (whole > a.chosen) {

@@ -10,6 +10,7 @@ __device__ __forceinline__ float code_at(const uint8_t* codes, size_t index, int
 }
 
 __global__ void shrink(const __grid_constant__ LowRankArgs a) {
+  take_turn();
   const AdaptedRow use = a.uses[block_x()];
   if (use.adapter >= a.adapters) return;
   const LowRankView view = a.views[use.adapter];
@@ -24,6 +25,7 @@ __global__ void shrink(const __grid_constant__ LowRankArgs a) {
 }
 
 __global__ void expand(const __grid_constant__ LowRankArgs a) {
+  if (!take_turn(a.in)) return;
   const int row = block_x();
   const int column = column_index();
   if (column >= a.outputs) return;

@@ -9,12 +9,16 @@ namespace bellpull::cuda {
 inline constexpr int kSquare = 16;
 static_assert(kPageTokens == kSquare && kQuantizedRun == kLanes);
 
+__device__ __forceinline__ uint8_t* head_in(const CacheView& cache, int page, int kv_head) {
+  return cache.data + (page * page_bytes(cache)) + (kv_head * head_bytes(cache));
+}
+
 // The keys or the values of one head in one page. Keys have a row for each token, and values a row
 // for each dimension.
 class PagePart {
  public:
   __device__ __forceinline__ PagePart(const CacheView& cache, int page, int kv_head, bool is_values)
-      : head_(cache.data + (page * page_bytes(cache)) + (kv_head * head_bytes(cache))),
+      : head_(head_in(cache, page, kv_head)),
         size_(cache.head_size),
         parts_(parts_of(cache)),
         is_coded_(cache.quantized != 0),
@@ -34,11 +38,18 @@ class PagePart {
     if (lane_index() == 0) scales(dimension)[token] = to_half(peak / 127);
   }
 
-  // Reads 16 tokens by 16 dimensions, as the first operand of `mma`.
+  // This lane's share of a square, in a cache of halves.
+  [[nodiscard]] __device__ __forceinline__ const uint4* halves(int square) const {
+    return reinterpret_cast<const uint4*>(head_ + (2 * first_element(square, lane_index())));
+  }
+
+  // Reads 16 tokens by 16 dimensions, as the first operand of `mma`. The cache's type is a constant
+  // here, or the loads of several squares could not be made at once.
+  template <bool kIsCoded>
   [[nodiscard]] __device__ __forceinline__ uint4 read(int square) const {
+    if (!kIsCoded) return *halves(square);
     const int lane = lane_index();
     const int at = first_element(square, lane);
-    if (!is_coded_) return *reinterpret_cast<const uint4*>(head_ + (2 * at));
     const uint4 codes =
         bytes_to_halves(*reinterpret_cast<const uint2*>(head_ + at), zero_of_bytes(kZero));
     const auto* pairs = reinterpret_cast<const uint32_t*>(scales(square * kSquare));

@@ -33,7 +33,9 @@ __device__ __forceinline__ void exchange_drafts(const GatedDeltaNetArgs& a, cons
 __global__ void __launch_bounds__(kMaxHeadSize)
     conv1d(const __grid_constant__ GatedDeltaNetArgs a) {
   __shared__ float sums[kLanes];
+  take_turn();
   const SpanView span = a.spans[block_x()];
+  if (span.rows == 0) return;
   const int head = block_y();
   const int keyed = min(head, 2 * a.key_heads);
   const bool is_value = head >= 2 * a.key_heads;
@@ -85,7 +87,9 @@ __device__ __forceinline__ float softplus(float x) { return x > 20 ? x : log1pf(
 
 __global__ void __launch_bounds__(kThreads, 2)
     delta_rule(const __grid_constant__ GatedDeltaNetArgs a) {
+  take_turn();
   const SpanView span = a.spans[block_x()];
+  if (span.rows == 0) return;
   const int head = block_y();
   const int column = (head * a.value_size) + (block_z() * kWarps) + warp_index();
   const int key_head =
@@ -135,7 +139,9 @@ __global__ void __launch_bounds__(kThreads, 2)
 }
 
 __global__ void causal_conv(const __grid_constant__ CausalConvArgs a) {
+  take_turn();
   const SpanView span = a.spans[block_x()];
+  if (span.rows == 0) return;
   const int channel = column_index();
   const int channels = width_of(a.in);
   if (channel >= channels) return;

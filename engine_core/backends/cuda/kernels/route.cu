@@ -81,37 +81,40 @@ __device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts)
 }
 
 // The order of the batches and of their pairs is left to chance, since no result depends on it.
-__global__ void __launch_bounds__(kMaxThreads) route(const __grid_constant__ RouteArgs a) {
+__global__ void __launch_bounds__(kMaxThreads, 1) route(const __grid_constant__ RouteArgs a) {
   __shared__ int counts[kMaxExperts];  // and later where each expert's next pair goes
   __shared__ int pairs_placed;
   __shared__ int batches_placed;
+  take_turn();
   const int experts = width_of(a.logits);
+  const int rows = *a.logits.count;
   const int thread = thread_index();
   const int threads = block_threads();
   for (int expert = thread; expert < experts; expert += threads) counts[expert] = 0;
   if (thread == 0) pairs_placed = batches_placed = 0;
   __syncthreads();
-  for (int row = warp_index(); row < a.rows; row += threads / kLanes) choose(a, row, counts);
+  for (int row = warp_index(); row < rows; row += threads / kLanes) choose(a, row, counts);
   __syncthreads();
   for (int expert = thread; expert < experts; expert += threads) {
     const int count = counts[expert];
     if (count == 0) continue;
     const int first = counts[expert] = atomicAdd(&pairs_placed, count);
-    Batch* batch = a.batches + atomicAdd(&batches_placed, ceil_div(count, kBlockRows));
-    for (int done = 0; done < count; done += kBlockRows) {
-      *batch++ = {expert, first + done, min(kBlockRows, count - done)};
+    Batch* batch = a.batches + atomicAdd(&batches_placed, ceil_div(count, a.batch_rows));
+    for (int done = 0; done < count; done += a.batch_rows) {
+      *batch++ = {expert, first + done, min(a.batch_rows, count - done)};
     }
   }
   __syncthreads();
   for (int batch = batches_placed + thread; batch < a.batch_count; batch += threads) {
     a.batches[batch] = {0, 0, 0};
   }
-  for (int pair = thread; pair < a.rows * a.used; pair += threads) {
+  for (int pair = thread; pair < rows * a.used; pair += threads) {
     a.pairs[atomicAdd(&counts[a.chosen[pair]], 1)] = pair;
   }
 }
 
 __global__ void combine(const __grid_constant__ CombineArgs a) {
+  if (!take_turn(a.out)) return;
   const int row = block_x();
   const int column = column_index();
   if (column >= width_of(a.out)) return;

@@ -1,29 +1,29 @@
 // Operations on one row at a time.
+#include "backends/cuda/kernels/norm.cuh"
 #include "backends/cuda/kernels/tiles.cuh"
 
 namespace bellpull::cuda {
 namespace {
 
 __global__ void move(const __grid_constant__ MoveArgs a) {
+  if (!take_turn(a.out)) return;
   const int row = block_x();
   const int column = column_index();
   if (column >= width_of(a.out)) return;
   const float* from = a.in + ((a.rows == nullptr ? row : a.rows[row]) * a.in_stride);
   float value = from[(column / a.size * a.period) + a.first + (column % a.size)] * a.added;
   if (a.kept != 0) value += get(a.out, row, column) * a.kept;
-  if (a.out.halves == nullptr) {
-    a.out.floats[offset_of(a.out, row, column)] = value;
-  } else {
-    put(a.out, row, column, value);
-  }
+  put(a.out, row, column, value);
 }
 
 __global__ void copy(const __grid_constant__ CopyArgs a) {
+  take_turn();
   const size_t piece = (size_t{blockIdx.x} * kThreads) + threadIdx.x;
   if (piece < a.pieces) static_cast<uint4*>(a.to)[piece] = static_cast<const uint4*>(a.from)[piece];
 }
 
 __global__ void embed(const __grid_constant__ EmbedArgs a) {
+  if (!take_turn(a.out)) return;
   const int first = column_index() * 8;
   if (first >= width_of(a.out)) return;
   const int token = a.tokens[block_x()];
@@ -34,40 +34,35 @@ __global__ void embed(const __grid_constant__ EmbedArgs a) {
     reader.load(tile_at(a.table, token / kTile, first / kTile), tile);
 #pragma unroll
     for (int quarter = 0; quarter < kQuarters; ++quarter) {
-      if (quarter == token % kTile / 8) halves = reader.halves(tile, quarter);
+      const uint4 own = reader.halves(tile, quarter);
+      if (quarter == token % kTile / 8) halves = own;
     }
   });
   const float factor = factor_of(a.table, token) * a.scale;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    const auto half = static_cast<uint16_t>(word(halves, i / 2) >> (i % 2 * 16));
-    put(a.out, block_x(), first + i, from_half(half) * factor);
-  }
+  auto scaled = [&](uint32_t half) { return from_half(static_cast<uint16_t>(half)) * factor; };
+  auto four = [&](uint32_t low, uint32_t high) {
+    return Floats<4>{scaled(low), scaled(low >> 16U), scaled(high), scaled(high >> 16U)};
+  };
+  put(a.out, block_x(), first, four(halves.x, halves.y));
+  put(a.out, block_x(), first + 4, four(halves.z, halves.w));
 }
 
-__global__ void __launch_bounds__(kMaxThreads) norm(const __grid_constant__ NormArgs a) {
+#if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900)
+constexpr int kNormBlocks = 2;  // only these have threads for two
+#else
+constexpr int kNormBlocks = 1;
+#endif
+
+__global__ void __launch_bounds__(kMaxThreads, kNormBlocks)
+    norm(const __grid_constant__ NormArgs a) {
   __shared__ float sums[kLanes];
-  const int row = block_x();
-  const int first = block_y() * a.size;
-  const float* in = a.in.floats + offset_of(a.in, row, first);
-  auto mean_of = [&](const auto& term) {
-    float sum = 0;
-#pragma unroll 4
-    for (int i = thread_index(); i < a.size; i += block_threads()) sum += term(in[i]);
-    return over_block<Sum>(sum, sums) / static_cast<float>(a.size);
-  };
-  const float mean = a.bias == nullptr ? 0 : mean_of([](float x) { return x; });
-  const float factor =
-      1 / sqrtf(mean_of([&](float x) { return (x - mean) * (x - mean); }) + a.epsilon);
-  for (int i = thread_index(); i < a.size; i += block_threads()) {
-    float value = (in[i] - mean) * factor * a.weight[(first % a.weights) + i];
-    if (a.bias != nullptr) value += a.bias[(first % a.weights) + i];
-    if (a.add != 0) value += get(a.out, row, first + i);
-    put(a.out, row, first + i, value);
-  }
+  let_next_start();
+  const Norm run(a, block_y() * a.size);
+  if (take_turn(a.out)) run.apply(run.input(run.own()), sums);
 }
 
 __global__ void gather(const __grid_constant__ GatherArgs a) {
+  if (!take_turn(a.out)) return;
   const int column = column_index();
   if (column >= width_of(a.out) || a.columns[column] < -1) return;
   const auto from = static_cast<int>(a.columns[column]);
@@ -75,18 +70,20 @@ __global__ void gather(const __grid_constant__ GatherArgs a) {
 }
 
 __global__ void clamp(const __grid_constant__ ClampArgs a) {
+  if (!take_turn(a.out)) return;
   const int column = column_index();
   if (column >= width_of(a.out)) return;
   put(a.out, block_x(), column, fminf(fmaxf(get(a.in, block_x(), column), a.least), a.most));
 }
 
 __global__ void activate_rows(const __grid_constant__ ActivateArgs a) {
+  if (!take_turn(a.out)) return;
   const int row = block_x();
   const int column = column_index();
   if (column >= width_of(a.out)) return;
   const float gate = get(a.gate, row, width_of(a.gate) == 1 ? 0 : column);
   const float up = a.up.floats == nullptr ? 1 : get(a.up, row, column);
-  put(a.out, row, column, activate(a.gating, gate, up));
+  put(a.out, row, column, activate<1>(a.gating, {gate}, {up}));
 }
 
 }  // namespace

@@ -7,19 +7,37 @@
 namespace bellpull::cuda {
 namespace {
 
+constexpr int kBatch = 8;  // of the logits that a thread loads at once
 constexpr int kBinBits = 11;
 constexpr int kBins = 1 << kBinBits;
 constexpr int kGroupBins = kBins / kLanes;
+static_assert(kGroupBins == 2 * kLanes);
 // Probabilities are multiplied by this and added as integers, which gives one sum in any order.
 constexpr float kCertain = 0x1p31F;
 
 struct Shared {
   uint64_t ranks[kLanes];
   float sums[kLanes];
-  uint32_t counts[kBins], amounts[kBins], groups[kLanes];
+  uint32_t counts[kBins], amounts[kBins];
   int cut;
   uint32_t needed;
 };
+
+// The first lane by which a warp's amounts reach `needed`, or else the last. `needed` loses the
+// amounts of the lanes before it.
+__device__ __forceinline__ int lane_that_reaches(uint32_t amount, uint32_t& needed) {
+  uint32_t so_far = amount;
+  uint32_t of_part = amount;
+#pragma unroll
+  for (int flip = 1; flip < kLanes; flip *= 2) {
+    const uint32_t other = __shfl_xor_sync(~0U, of_part, flip);
+    if ((lane_index() & flip) != 0) so_far += other;
+    of_part += other;
+  }
+  const bool is_passed = so_far < needed && lane_index() < kLanes - 1;
+  needed -= over_warp<Sum>(is_passed ? amount : 0);
+  return over_warp<Sum>(is_passed ? 1 : 0);
+}
 
 class Sampler {
  public:
@@ -67,24 +85,41 @@ class Sampler {
   }
 
  private:
-  // Calls use(token, logit) for the tokens that are left. One that is out has kLowest, or NaN.
+  // Calls use(batch, first token, logits) for this thread's batches that may have a token left.
   template <class Use>
-  __device__ __forceinline__ void for_each(const Use& use) const {
-    constexpr int kAhead = 8;
+  __device__ __forceinline__ void for_batches(const Use& use) const {
+    const int tokens = kBatch * block_threads();
 #pragma unroll 1
-    for (int first = thread_index(); first < count_; first += kAhead * block_threads()) {
-      float logits[kAhead];
+    for (int batch = next_live(0); batch * tokens < count_; batch = next_live(batch + 1)) {
+      const int first = (batch * tokens) + thread_index();
+      float logits[kBatch];
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
+      for (int i = 0; i < kBatch; ++i) {
         const int token = first + (i * block_threads());
         logits[i] = token < count_ ? logits_[token] : kLowest;
       }
+      use(batch, first, logits);
+    }
+  }
+
+  __device__ __forceinline__ static uint32_t bit_of(int batch) { return 1U << (batch % 32); }
+
+  [[nodiscard]] __device__ __forceinline__ int next_live(int batch) const {
+    const uint64_t from_here = ((uint64_t{live_} << 32U) | live_) >> (batch % 32);
+    return live_ == 0 ? ceil_div(count_, kBatch * block_threads())
+                      : batch + __ffs(static_cast<int>(from_here)) - 1;
+  }
+
+  // Calls use(token, logit) for the tokens that are left. One that is out has kLowest, or NaN.
+  template <class Use>
+  __device__ __forceinline__ void for_each(const Use& use) const {
+    for_batches([&](int, int first, const float (&logits)[kBatch]) {
 #pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
+      for (int i = 0; i < kBatch; ++i) {
         if (logits[i] > kLowest)
           use(first + (i * block_threads()), clamped(logits[i], kLargestLogit));
       }
-    }
+    });
   }
 
   template <class Rank>
@@ -101,22 +136,39 @@ class Sampler {
     return over_block<Sum>(own, shared_.sums);
   }
 
-  // Other outputs may share the logits, so the first change goes to a copy.
-  __device__ __forceinline__ void own_logits() {
-    if (logits_ == scratch_) return;
-    for (int token = thread_index(); token < count_; token += block_threads()) {
-      scratch_[token] = kLowest;
-    }
-    for_each([&](int token, float logit) { scratch_[token] = logit; });
-    logits_ = scratch_;
-  }
-
+  // Other outputs may share the logits, so what is kept goes to a copy.
   template <class Stays>
   __device__ __forceinline__ void keep(const Stays& stays) {
-    own_logits();
-    for_each([&](int token, float logit) {
-      if (!stays(token, logit)) scratch_[token] = kLowest;
+    uint32_t live = 0;
+    for_batches([&](int batch, int first, const float (&logits)[kBatch]) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        const int token = first + (i * block_threads());
+        const float logit = clamped(logits[i], kLargestLogit);
+        const bool is_kept = logits[i] > kLowest && stays(token, logit);
+        if (token < count_) scratch_[token] = is_kept ? logit : kLowest;
+        if (is_kept) live |= bit_of(batch);
+      }
     });
+    logits_ = scratch_;
+    live_ = live;
+  }
+
+  // Quickly drops most of the tokens that are not among the `count` likeliest. Each warp finds a
+  // logit that its share of that count reaches, so the lowest of those is reached by enough.
+  __device__ __forceinline__ void narrow_to_about(int count) {
+    if (count > block_threads()) return;
+    float own = kLowest;
+    for_each([&](int, float logit) { own = fmaxf(own, logit); });
+    uint64_t rank = rank_of(own, lane_index());
+    uint64_t reached = 0;
+    for (int found = 0; found < count; found += block_threads() / kLanes) {
+      reached = over_warp<Largest>(rank);
+      if (rank == reached) rank = 0;
+    }
+    const float bar = -over_block<Largest>(-value_of(reached), shared_.sums);
+    if (own < bar) live_ = 0;
+    keep([&](int, float logit) { return logit >= bar; });
   }
 
   [[nodiscard]] __device__ __forceinline__ float weight(float logit) const {
@@ -124,7 +176,7 @@ class Sampler {
   }
 
   __device__ __forceinline__ void adjust(const Adjustment* adjustments, int count) {
-    own_logits();
+    if (logits_ != scratch_) keep([](int, float) { return true; });
     __syncthreads();
     for (int i = thread_index(); i < count; i += block_threads()) {
       const Adjustment a = adjustments[i];
@@ -162,23 +214,22 @@ class Sampler {
   // With a `share`, that much of all the amounts is needed.
   __device__ __forceinline__ void find_cut(uint32_t needed, float share) const {
     if (warp_index() == 0) {
+      const int from_top = kLanes - 1 - lane_index();
       uint32_t group = 0;
       for (int i = 0; i < kGroupBins; ++i) {  // each lane starts in another bank
-        group += shared_.amounts[(lane_index() * kGroupBins) + ((i + lane_index()) % kGroupBins)];
+        group += shared_.amounts[(from_top * kGroupBins) + ((i + from_top) % kGroupBins)];
       }
-      shared_.groups[lane_index()] = group;
       const uint32_t all = over_warp<Sum>(group);
       if (share >= 0) needed = static_cast<uint32_t>(ceil(static_cast<double>(all) * share));
       if (needed == 0) needed = 1;
-    }
-    __syncthreads();
-    if (thread_index() == 0) {
-      int group = kLanes - 1;
-      for (; group > 0 && shared_.groups[group] < needed; --group) needed -= shared_.groups[group];
-      int cut = ((group + 1) * kGroupBins) - 1;
-      for (; cut > 0 && shared_.amounts[cut] < needed; --cut) needed -= shared_.amounts[cut];
-      shared_.cut = cut;
-      shared_.needed = needed;
+      const int first = (kLanes - 1 - lane_that_reaches(group, needed)) * kGroupBins;
+      const uint32_t* pair = &shared_.amounts[first + (2 * from_top)];
+      const int lower = first + (2 * (kLanes - 1 - lane_that_reaches(pair[0] + pair[1], needed)));
+      const uint32_t upper = shared_.amounts[lower + 1];
+      if (lane_index() == 0) {
+        shared_.cut = upper < needed ? lower : lower + 1;
+        shared_.needed = upper < needed ? needed - upper : needed;
+      }
     }
     __syncthreads();
   }
@@ -189,6 +240,7 @@ class Sampler {
     const auto kind = static_cast<SamplerOp::Kind>(op.kind);
     const bool by_count = kind == SamplerOp::Kind::kTopK;
     const bool is_typical = kind == SamplerOp::Kind::kTypical;
+    if (by_count) narrow_to_about(op.count);
     const float total = by_count ? 1 : weigh();
     // A surprisal differs from the entropy as the logit differs from the mean logit.
     const float mean =
@@ -230,6 +282,8 @@ class Sampler {
   float* scratch_;
   int count_;
   Shared& shared_;
+  uint32_t live_ =
+      ~0U;            // a bit for this thread's batches, which is clear if all their tokens are out
   float factor_ = 1;  // of the logits, for the temperature
   float peak_ = 0;
 };
@@ -252,6 +306,7 @@ __device__ __forceinline__ int token_of(uint64_t rank) { return rank == 0 ? 0 : 
 
 __global__ void __launch_bounds__(kMaxThreads) sample(const __grid_constant__ SampleArgs a) {
   __shared__ Shared shared;
+  if (!take_turn(a.count)) return;
   const OutputView& output = a.outputs[block_x()];
   const float* logits = a.logits.floats + offset_of(a.logits, output.row, 0);
   Sampler sampler(logits, a.scratch + offset_of(a.logits, block_x(), 0), width_of(a.logits),

@@ -5,6 +5,7 @@ namespace bellpull::cuda {
 namespace {
 
 __global__ void mean_of_streams(const __grid_constant__ StreamsArgs a) {
+  if (!take_turn(a.out)) return;
   const int column = column_index();
   if (column >= width_of(a.out)) return;
   float sum = 0;
@@ -13,6 +14,7 @@ __global__ void mean_of_streams(const __grid_constant__ StreamsArgs a) {
 }
 
 __global__ void spread_to_streams(const __grid_constant__ StreamsArgs a) {
+  if (!take_turn(a.out)) return;
   const int row = block_x();
   const int column = column_index();
   if (column >= width_of(a.out)) return;
@@ -23,6 +25,7 @@ __global__ void spread_to_streams(const __grid_constant__ StreamsArgs a) {
 
 __global__ void match_streams(const __grid_constant__ StreamsArgs a) {
   __shared__ float sums[kLanes];
+  if (!take_turn(a.out)) return;
   const int row = block_x();
   const int width = width_of(a.a) / width_of(a.out);
   float sum = 0;

@@ -139,6 +139,7 @@ __device__ __forceinline__ float matmul_row(const StripArgs& a, const cpu::RowMa
 }
 
 __global__ void __launch_bounds__(kLanes) strips(const __grid_constant__ StripArgs a) {
+  take_turn();
   const cpu::RowMatmul m = a.matmuls[block_x()];
   if (block_y() >= m.strip_count) return;
   const uint8_t* strip = m.strips + (block_y() * m.strip_bytes);

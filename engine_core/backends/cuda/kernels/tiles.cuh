@@ -69,19 +69,17 @@ class TileReader {
   __device__ __forceinline__ void load_planes(const uint8_t* from, Tile<L>& tile) const {
 #pragma unroll
     for (int plane = 0; plane < Tile<L>::kPlanes; ++plane) {
-      tile.planes[plane] =
-          load_once(reinterpret_cast<const uint4*>(from) + (plane * kLanes) + lane_);
+      tile.planes[plane] = reinterpret_cast<const uint4*>(from)[(plane * kLanes) + lane_];
     }
     if constexpr (Tile<L>::kBits == 6) {
-      tile.high = load_once(reinterpret_cast<const uint2*>(from + kPlaneBytes) + lane_);
+      tile.high = reinterpret_cast<const uint2*>(from + kPlaneBytes)[lane_];
     } else if constexpr (Tile<L>::kBits == 5) {
-      // The narrowest load that passes by the cache takes a neighbour's word too.
-      tile.high = load_once(reinterpret_cast<const uint2*>(from + kPlaneBytes) + (lane_ / 2));
+      tile.high.x = reinterpret_cast<const uint32_t*>(from + kPlaneBytes)[lane_];
     }
     if constexpr (scale_bytes(L) == 4) {
-      tile.scales = load_once(reinterpret_cast<const uint4*>(from + scales_at_));
+      tile.scales = *reinterpret_cast<const uint4*>(from + scales_at_);
     } else if constexpr (scale_bytes(L) == 2) {
-      const uint2 scales = load_once(reinterpret_cast<const uint2*>(from + scales_at_));
+      [[maybe_unused]] const uint2 scales = *reinterpret_cast<const uint2*>(from + scales_at_);
       tile.scales = {scales.x, scales.y, 0, 0};
     }
   }
@@ -143,7 +141,7 @@ class TileReader {
         bytes.x |= (high << 4U) & 0x30303030U;
         bytes.y |= (high << 2U) & 0x30303030U;
       } else if constexpr (Tile<L>::kBits == 5) {
-        const uint32_t high = (lane_ % 2 == 0 ? tile.high.x : tile.high.y) >> (2 * quarter);
+        const uint32_t high = tile.high.x >> (2 * quarter);
         bytes.x |= (high << 4U) & 0x10101010U;
         bytes.y |= (high << 3U) & 0x10101010U;
       }
@@ -183,7 +181,7 @@ __device__ __forceinline__ TilePlace tile_at(const MatrixView& matrix, int strip
   return {strip_at(matrix, strip) + kFactorBytes + (tile * matrix.tile_bytes), tile};
 }
 
-__device__ __forceinline__ float factor_of(const MatrixView& matrix, int row) {
+__device__ __forceinline__ const float& factor_of(const MatrixView& matrix, int row) {
   return reinterpret_cast<const float*>(strip_at(matrix, row / kTile))[row % kTile];
 }
 

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from bellpull.engine.config import SchedulerConfig
@@ -32,6 +32,12 @@ from bellpull_schemas.pages import PAGE_TOKENS
 from bellpull_schemas.stages import StageOffer
 
 DEFAULT_SLOTS = 16
+DEFAULT_WINDOW_TOKENS = 256
+# A GPU multiplies both by the largest of these scales that it has the multiprocessors for, and that
+# leaves the KV pool nearly as large.
+GPU_SCALES = (8, 4, 2)
+MULTIPROCESSORS_PER_SCALE = 16
+LEAST_POOL_KEPT = 0.9
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 LARGEST_POOL_SHARE = 0.9  # taken instead, if one whole context needs it
 POOLED_KV_TOKENS = 8192
@@ -96,11 +102,11 @@ def _companion_bytes(weights: Weights, device: Device, cache_type: str) -> Stage
     return StageBytes(held, cost.token + cost.sliding_token)  # it shares the main model's page ids
 
 
-def _choose_config(settings: EngineSettings, devices: list[Device]) -> SchedulerConfig:
+def _choose_config(settings: EngineSettings, devices: list[Device], scale: int) -> SchedulerConfig:
     stages, is_remote = len(devices), any(isinstance(device, Remote) for device in devices)
     chooses_groups = is_remote and settings.regroup and not settings.batch_groups
     groups = settings.batch_groups or stages
-    slots = settings.batch or -(-DEFAULT_SLOTS // groups) * groups
+    slots = settings.batch or -(-DEFAULT_SLOTS * scale // groups) * groups
     if chooses_groups:
         groups = min(groups, slots)
     elif slots % groups:
@@ -109,7 +115,8 @@ def _choose_config(settings: EngineSettings, devices: list[Device]) -> Scheduler
             f"--batch-groups is {groups}{origin}, which "
             f"does not divide --batch {slots}; use --batch {-(-slots // groups) * groups}"
         )
-    config = SchedulerConfig(slots, groups, stages, settings.window_tokens, settings.regroup)
+    window_tokens = settings.window_tokens or DEFAULT_WINDOW_TOKENS * scale
+    config = SchedulerConfig(slots, groups, stages, window_tokens, settings.regroup)
     return replace(config, is_remote=is_remote, chooses_groups=chooses_groups)
 
 
@@ -215,13 +222,14 @@ def fit_on(
     sample_s: list[float] | None = None,  # by stage, if their speeds were measured
     shared: Room = ALONE,
     sizes_cache: bool = False,  # of the experts, from the free memory
+    scale: int = 1,  # of the default slots and window
 ) -> Capacity:
     model, layers = weights.model, len(weights.model.layers)
     if settings.cpu_moe and settings.moe_cache_mib is None:
         sizes_cache |= any(device.is_gpu for device in devices)
     count, is_ours = _count_stages(settings, weights, len(devices))
     devices = for_each_stage(devices, count)
-    config = _choose_config(settings, devices)
+    config = _choose_config(settings, devices, scale)
     config = replace(config, is_encoder=model.is_encoder, adapters=weights.adapters.numbered)
     config = replace(config, whole_rows=model.whole_rows)
     context = min(settings.ctx_size or model.context, model.most_positions)
@@ -258,7 +266,7 @@ def fit_on(
 
     def pools_for(tokens: int) -> PoolSizes:
         if model.is_encoder:  # for one window, whose short texts leave their pages part empty
-            return PoolSizes(pages_for(max(context, 4 * settings.window_tokens)))
+            return PoolSizes(pages_for(max(context, 4 * config.window_tokens)))
         kinds = (model.sliding_window, model.is_recurrent)
         return size_pools(config, tokens, *kinds, settings.ctx_size)
 
@@ -305,6 +313,20 @@ def stage_needs(
     )
 
 
+def _scaled_up(least: Capacity, at_scale: Callable[[int], Capacity]) -> Capacity:
+    """With an expert cache, the CPU still sets the pace."""
+    devices = [stage.device for stage in least.stages]
+    if least.problem or any(least.expert_slots):
+        return least
+    weakest = min(device.multiprocessors if isinstance(device, Gpu) else 0 for device in devices)
+    for scale in GPU_SCALES:
+        if scale * MULTIPROCESSORS_PER_SCALE <= weakest:
+            larger = at_scale(scale)
+            if not larger.problem and larger.kv_tokens >= LEAST_POOL_KEPT * least.kv_tokens:
+                return larger
+    return least
+
+
 def _may_size_cache(settings: EngineSettings, weights: Weights) -> bool:
     return settings.moe_cache_mib is None and any(block.experts for block in weights.model.layers)
 
@@ -338,8 +360,11 @@ def fit(
         if passed_over:
             log.warning("not %s: %s", *passed_over)
             is_fallback = True
+        at_scale = partial(
+            fit_on, devices, settings, weights, companions, None, shared, sizes_cache
+        )
         try:
-            capacity = fit_on(devices, settings, weights, companions, None, shared, sizes_cache)
+            capacity = _scaled_up(at_scale(1), at_scale)
             problem = capacity.problem
         except SetupError as error:
             # `auto` chose a stage for each GPU. If other flags rule that out, try the next choice.

@@ -18,7 +18,7 @@ from bellpull_schemas.stages import StageOffer
 MIB = 1 << 20
 OLDEST_CAPABILITY = 75
 # Of a GPU's memory, for each stage's logits, graphs and scratch space.
-RESERVED_BYTES = 384 * MIB
+RESERVED_BYTES = 512 * MIB
 ACTIVATION_BYTES = 9  # an F32 and an F16, in buffers that may be 50% too large
 LIBRARY_VARIABLE = "BELLPULL_CUDA_LIBRARY"
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/dxg"))  # the second is WSL's
@@ -72,6 +72,7 @@ class Gpu:
     index: int
     model: str
     capability: int
+    multiprocessors: int
     total_bytes: int
     host: Cpu  # which computes the misses of an expert cache
     is_gpu = True
@@ -199,8 +200,9 @@ def find_gpus(host: Cpu | None = None) -> list[Gpu]:
         raise UnusableError(str(error)) from None
     if not found:
         raise UnusableError("CUDA sees no GPU; check nvidia-smi and CUDA_VISIBLE_DEVICES")
+    host = host or choose_cpu()
     return [
-        Gpu(cuda, index, gpu.name, gpu.capability, gpu.total_bytes, host or choose_cpu())
+        Gpu(cuda, index, gpu.name, gpu.capability, gpu.multiprocessors, gpu.total_bytes, host)
         for index, gpu in enumerate(found)
     ]
 

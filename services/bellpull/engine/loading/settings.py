@@ -61,7 +61,7 @@ class EngineSettings:
         "Slots: sequences that run at once.",
         min=1,
         max=1024,
-        show_default="16",
+        show_default="16, and up to 128 on a GPU",
     )
     ctx_size: int = flag(
         0,
@@ -126,12 +126,13 @@ class EngineSettings:
     cpu_moe: bool = flag(
         False, "--cpu-moe -cmoe", "On a GPU, size an expert cache at once; the CPU does its misses."
     )
-    window_tokens: int = flag(
-        256,
+    window_tokens: int | None = flag(
+        None,
         "--window-tokens",
         "Prompt rows in a window; at most a quarter of it while others decode.",
         min=1,
         max=4096,
+        show_default="256, and up to 2048 on a GPU",
     )
     draft_max: int = flag(
         8,

@@ -14,6 +14,9 @@ struct Kernel {
 };
 const void* add_kernel(const Kernel& kernel);
 
+void warpgroup_mma(float (*sums)[4], int octets, uint4 a, const uint4* b);
+void wait_for_warpgroup_mmas(int pending);
+
 }  // namespace shim
 
 namespace bellpull::cuda {
@@ -31,7 +34,33 @@ float from_half(uint16_t bits);
 uint32_t subtract_halves(uint32_t a, uint32_t b);
 uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c);
 void mma(float (&sums)[4], uint4 a, uint2 b, int line = __builtin_LINE());
-inline uint4 load_once(const uint4* from) { return *from; }
-inline uint2 load_once(const uint2* from) { return *from; }
+inline float reciprocal(float value) { return 1 / value; }
+uint32_t round_to_halves(float low, float high);
+inline float two_to_the(float power) { return power < -126 ? 0 : exp2f(power); }
+
+inline void let_next_start() {}
+void wait_for_previous();
+
+uint4* dynamic_shared(size_t bytes);
+inline void block_barrier(int line = __builtin_LINE()) { __syncthreads(line); }
+void copy_async(uint4* to, const uint4* from, bool is_zero, bool is_wanted = true);
+void commit_copies();
+void wait_for_copies(int pending);
+uint4 load_matrices(const uint4* row, int line = __builtin_LINE());
+
+inline constexpr bool kMayHaveWarpgroups = true;
+bool has_warpgroups();
+inline void publish_to_warpgroups() {}
+inline void begin_warpgroup_mmas() {}
+void commit_warpgroup_mmas();
+template <int Pending>
+void wait_for_warpgroup_mmas() {
+  shim::wait_for_warpgroup_mmas(Pending);
+}
+inline void pin(auto& /*value*/) {}
+template <int Octets>
+void warpgroup_mma(float (&sums)[Octets][4], uint4 a, const uint4* b) {
+  shim::warpgroup_mma(sums, Octets, a, b);
+}
 
 }  // namespace bellpull::cuda

@@ -1,0 +1,1 @@
+"""The CUDA back end, on seeded weights. It needs no network."""
