@@ -53,7 +53,7 @@ class States : public Resource {
  public:
   virtual void copy(int from, int to) = 0;
   [[nodiscard]] virtual Extents extents(int state) const = 0;
-  // Advances each span's state by its rows, one after another. `in` is overwritten.
+  // Advances each span's state by its rows, one after another. `in` may be overwritten.
   virtual void advance(const Window& window, int layer, RowBuffer& in, const RowBuffer& a,
                        const RowBuffer& b, RowBuffer& out) = 0;
   virtual void convolve(const Window& window, int layer, const RowBuffer& in, RowBuffer& out) = 0;

@@ -81,6 +81,21 @@ def test_nor_do_they_without_warpgroups(shim, tmp_path, capability):
     check_every_matmul_kernel(find_gpus()[0], tmp_path, 300, 288, [8, 20, 130])
 
 
+@pytest.mark.parametrize("width", [96, 4352])
+def test_a_norm_that_ends_a_split_matmul_changes_no_bit(gpu, tmp_path, width):
+    matrix, weights = linear(tmp_path / "w", "Q8_0", width, 1024)
+    steps = [_core.Matmul(0, [matrix], [1], False), _core.Norm(1, [2.0] * width, [], 0, 2, False)]
+    both, rows = (
+        Steps(gpu, [1024, width, width], [*steps, _core.ScaleAdd(1, 1, 1, 2)]),
+        normal(9, 1024),
+    )
+    products = rows @ weights.T
+    expected = products + 2 * products / np.sqrt((products**2).mean(axis=1, keepdims=True))
+    together = both(rows)
+    assert relative_error(together, expected) < ROUNDING
+    assert np.array_equal(both(rows, [8, 1]), together)
+
+
 def test_more_matmuls_than_one_launch_takes(gpu, tmp_path):
     kinds = ["Q8_0", "F16", "Q4_0", "Q5_1", "MXFP4"]
     made = [linear(tmp_path / kind, kind, 40, 64) for kind in kinds]
@@ -109,7 +124,7 @@ def test_a_weight_that_is_no_number_is_refused(gpu, tmp_path):
         Steps(gpu, [32, 32], [_core.Matmul(0, [_core.Linear(source, None)], [1], False)])
 
 
-@pytest.mark.parametrize(("size", "width"), [(48, 96), (5120, 5120)])
+@pytest.mark.parametrize(("size", "width"), [(48, 480), (256, 512), (5120, 5120)])
 def test_norms(gpu, size, width):
     weight, bias, rows = normal(size, seed=1), normal(size, seed=2), normal(2, width) + 3
     runs = torch.tensor(rows).reshape(2, -1, size)
@@ -210,10 +225,10 @@ def test_recurrence(gpu, key_size, taps, cycles):
         _core.GatedDeltaNet(spec, 1, 2, 3, 4),
     ]
     own, cpu = (Steps(device, [width, channels, 4, 4, 64], steps) for device in (gpu, CPU))
-    rows = normal(20, width)
+    rows = normal(110, width)
     whole = own(rows)
     assert relative_error(whole, cpu(rows)) < 1e-4
-    assert np.array_equal(own(rows, [1, 2, 16, 1]), whole)
+    assert np.array_equal(own(rows, [1, 2, 32, 33, 41, 1]), whole)
 
 
 @pytest.mark.parametrize("renormalise", [True, False])

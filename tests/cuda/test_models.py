@@ -73,6 +73,19 @@ def test_copied_pages_and_states_carry_a_sequence_on(gpu, tmp_path):
         assert np.array_equal(found, expected[10:])
 
 
+def test_a_lone_row_sees_what_another_sequence_stores_in_the_same_window(gpu, tiny):
+    core = Core(tiny, device="cuda")
+    expected = core.logits(PROMPT[:17])[16]
+    for page in range(2, 8):  # blocks run in any order
+        core.logits(PROMPT[:15], pages=[page])
+
+        def fill_page(window, page=page):
+            add_span(window, PROMPT[15:16], 15, [page])
+
+        found = core.logits(PROMPT[:17], pages=[page, 9], start=16, beside=fill_page)
+        assert np.array_equal(found[0], expected)
+
+
 def test_only_the_rows_that_have_outputs_reach_the_head(gpu, tiny):
     core = Core(tiny, device="cuda")
     window = new_window(keep_logits=True)

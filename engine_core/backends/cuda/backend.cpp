@@ -150,16 +150,19 @@ class CudaBackend final : public Backend {
     const NormArgs args{
         own(in).view(), for_readers(in, out), own(weight).view().floats, view_of(bias).floats, run,
         epsilon,        add ? 1 : 0,          own(weight).width()};
-    const dim3 grid(padded(own(in).count()), own(in).width() / run);
-    const int threads = std::min(round_up(run / 4, kLanes), kMaxThreads);
+    const int runs = own(in).width() / run;
+    const bool is_short = run <= kShortRun;
+    const dim3 grid(padded(own(in).count()), is_short ? ceil_div(runs, kWarps) : runs);
+    const int threads = is_short ? std::min(runs, kWarps) * kLanes
+                                 : std::min(round_up(run / 4, kLanes), kMaxThreads);
     auto is_its_input = [&](const MatmulArgs& m) {
       return m.outs[0].floats == args.in.floats && m.ends[0] == m.blocks && m.gated == 0 &&
-             m.addends[0] == nullptr && grid.y == 1;
+             m.addends[0] == nullptr && runs == 1 && !is_short;
     };
     if (const auto matmul = queue_.take_back(kAddSlices, is_its_input)) {
       queue_.launch(kAddSlicesAndNorm, grid, threads, {*matmul, args});
     } else {
-      queue_.launch(kNorm, grid, threads, args);
+      queue_.launch(is_short ? kShortNorm : kNorm, grid, threads, args);
     }
   }
 

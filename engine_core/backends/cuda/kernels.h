@@ -93,7 +93,10 @@ struct EmbedArgs {
 };
 extern const Kernel<EmbedArgs> kEmbed;
 
-// rms_norm, or with a bias layer_norm. y is a run of `size` columns.
+inline constexpr int kShortRun = 4 * kLanes;
+
+// rms_norm, or with a bias layer_norm. y is a run of `size` columns, or for kShortNorm kWarps of
+// them.
 struct NormArgs {
   RowsView in, out;
   const float* weight;
@@ -103,7 +106,7 @@ struct NormArgs {
   int add;
   int weights;  // how many there are, after which they repeat
 };
-extern const Kernel<NormArgs> kNorm;
+extern const Kernel<NormArgs> kNorm, kShortNorm;
 
 struct GatherArgs {
   RowsView in, out;
@@ -243,7 +246,6 @@ extern const Kernel<LowRankArgs> kExpand;
 
 inline constexpr int kMaxExperts = 1024;
 
-// Runs as one block.
 struct RouteArgs {
   RowsView logits;
   const float* scales;  // by expert, or null
@@ -258,7 +260,8 @@ struct RouteArgs {
   const float* bias;  // of sigmoid routing, or null
   int groups, groups_used;
 };
-extern const Kernel<RouteArgs> kRoute;
+// A warp has a row. With several blocks, kBatchPairs follows, as one block.
+extern const Kernel<RouteArgs> kRoute, kBatchPairs;
 
 struct CombineArgs {
   RowsView in;  // by pair

@@ -9,13 +9,12 @@
 //
 //   16 bits: plane q has quarter q as halves
 //    8 bits: plane q / 2 has quarter q as bytes
-//    4 bits: word q of the plane has quarter q; its byte i has columns i and, above it, 4 + i
+//    4 bits: word q of the plane has quarter q; its nibbles i and 4 + i have columns 2i and 2i + 1
 //            (with levels, nibble i has column i)
-//    5 bits: the same, and then a word per lane, whose byte i has the high bits of those two
-//            columns at bit 2q
-//    6 bits: the same as 4, and then a plane of 8 bytes per lane, in which byte i of word q / 2 has
-//    the
-//            high bits of those two columns in nibble q % 2
+//    5 bits: byte i of that word has the low bits of columns i and, above it, 4 + i; then comes a
+//            word per lane, whose byte i has the high bits of those two columns at bit 2q
+//    6 bits: the same low bits, and then a plane of 8 bytes per lane, in which byte i of word q / 2
+//            has the high bits of those two columns in nibble q % 2
 //
 // Scales follow the codes, as [g][part][quarter]. Each is a half, and with minimums a pair of them.
 //

@@ -102,10 +102,16 @@ class Packer {
         own[(quarter_ * 4) + i] = codes[2 * i] | (codes[(2 * i) + 1] << 4);
       return;
     }
+    if (bits_of(view_.layout) == 4) {
+      uint32_t nibbles = 0;
+      for (int i = 0; i < kLaneColumns; ++i)
+        nibbles |= uint32_t{codes[i]} << ((i / 2 * 4) + (i % 2 * 16));
+      write(own + (quarter_ * 4), nibbles);
+      return;
+    }
     const auto left = read<uint32_t>(codes);
     const auto right = read<uint32_t>(codes + 4);
     write(own + (quarter_ * 4), (left & 0x0F0F0F0FU) | ((right & 0x0F0F0F0FU) << 4U));
-    if (bits_of(view_.layout) == 4) return;
     if (bits_of(view_.layout) == 5) {
       uint8_t* word = to + kPlaneBytes + (lane * 4);
       const uint32_t high = ((left & 0x10101010U) >> 4U) | ((right & 0x10101010U) >> 3U);

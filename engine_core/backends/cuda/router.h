@@ -68,7 +68,8 @@ class DeviceRouter final : public ResidentRouter {
       routes_.groups_used = sigmoid->groups_used;
     }
     routes_.batches = queue_.reserve<Batch>(batches_, routes_.batch_count);
-    queue_.launch(kRoute, 1, std::clamp(padded(rows) * kLanes, kThreads, kMaxThreads), routes_);
+    queue_.launch(kRoute, ceil_div(padded(rows), kWarps), kThreads, routes_);
+    if (rows > kWarps) queue_.launch(kBatchPairs, 1, kMaxThreads, routes_);
     hidden_.resize(queue_, most);
     results_.resize(queue_, most);
   }

@@ -134,8 +134,8 @@ struct AttendArgs {
   int stores;
   int unused;
 };
-// x is a bundle and y a KV head. It is by whether heads are latent, and whether they are quantised.
-extern const Kernel<AttendArgs> kAttend[2][2];
+// x is a bundle and y a KV head. The second is for a quantised cache.
+extern const Kernel<AttendArgs> kAttend[2];
 constexpr int folded_bytes(const CacheView& cache) {  // its dynamic shared memory
   return kBundleQueries * (cache.value_size + 4) * static_cast<int>(sizeof(float));
 }
@@ -178,11 +178,18 @@ extern const Kernel<IndexArgs> kStoreTokenKeys, kStoreGroupKeys, kChooseGroups;
 
 // --- kernels/recurrent.cu
 
-// x is the span and y the head: for kConv1d a head of the queries, keys or values, and for
-// kDeltaRule a value head, of which each warp has one dimension.
+inline constexpr int kConvolvedRows = 32;
+inline constexpr int kLaneKeys = 16;  // of a column of the state
+inline constexpr int kNarrowLanes =
+    8;  // that share such a column, if they are enough; or else a warp
+static_assert(kLaneKeys * kLanes == kMaxHeadSize && kMaxTaps <= kConvolvedRows);
+
+// x is the span. For kConv1d, y is a head of the queries, keys or values, and z a block of rows.
+// For the delta rules, y is a value head, and z a block of its columns.
 struct GatedDeltaNetArgs {
   RowsView in, a, b, out;
   const SpanView* spans;
+  float* convolved;  // from kConv1d, in the shape of `in`
   const float* convolution;
   const float* decay;
   const float* decay_bias;
@@ -194,7 +201,7 @@ struct GatedDeltaNetArgs {
   int position_at, drafts_at, draft_floats, unused;
   int key_heads, value_heads, key_size, value_size, taps, cycles_keys;
 };
-extern const Kernel<GatedDeltaNetArgs> kConv1d, kDeltaRule;
+extern const Kernel<GatedDeltaNetArgs> kConv1d, kNarrowDeltaRule, kWideDeltaRule;
 
 // x is the span, and y a block of channels.
 struct CausalConvArgs {

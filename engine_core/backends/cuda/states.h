@@ -39,9 +39,16 @@ class DeviceStates final : public States {
     args.confirmed =
         queue_.reserve<float>(confirmed_, size_t{count} * kMaxStateDrafts * args.draft_floats);
     args.confirmed_counts = queue_.reserve<int>(confirmed_counts_, count);
-    queue_.launch(kConv1d, dim3(count, (2 * args.key_heads) + args.value_heads),
-                  round_up(std::max(args.key_size, args.value_size), kLanes), args);
-    queue_.launch(kDeltaRule, dim3(count, args.value_heads, args.value_size / kWarps), kThreads,
+    args.convolved = queue_.reserve<float>(convolved_, own(in).size());
+    const int rows = std::ranges::max(window.spans, {}, &Span::rows).rows;
+    queue_.launch(
+        kConv1d,
+        dim3(count, (2 * args.key_heads) + args.value_heads, ceil_div(rows, kConvolvedRows)),
+        round_up(std::max(args.key_size, args.value_size), kLanes), args);
+    const bool is_narrow = args.key_size <= kNarrowLanes * kLaneKeys;
+    const int columns = kThreads / (is_narrow ? kNarrowLanes : kLanes);
+    queue_.launch(is_narrow ? kNarrowDeltaRule : kWideDeltaRule,
+                  dim3(count, args.value_heads, ceil_div(args.value_size, columns)), kThreads,
                   args);
   }
 
@@ -97,7 +104,7 @@ class DeviceStates final : public States {
   Queue& queue_;
   const Spans& spans_;  // of the window that is running
   std::vector<std::variant<GatedDeltaNetArgs, CausalConvArgs>> layers_;
-  Buffer confirmed_, confirmed_counts_;
+  Buffer convolved_, confirmed_, confirmed_counts_;
   std::vector<Buffer> constants_;
   std::vector<size_t> offsets_;
   size_t stride_ = 0;

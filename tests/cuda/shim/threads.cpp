@@ -300,6 +300,16 @@ uint4 load_matrices(const uint4* row, int line) {
   return {of_matrix(0), of_matrix(1), of_matrix(2), of_matrix(3)};
 }
 
+uint32_t transposed(uint32_t pair, int line) {
+  const unsigned lane = threadIdx.x % shim::kLanes;
+  auto of_column = [&](unsigned column) {
+    const uint64_t other =
+        shim::shuffle(~0U, pair, static_cast<int>((4 * column) + (lane / 8)), line);
+    return static_cast<uint32_t>(other >> (lane / 4 % 2 * 16)) & 0xFFFFU;
+  };
+  return of_column(lane % 4 * 2) | (of_column((lane % 4 * 2) + 1) << 16U);
+}
+
 void wait_for_previous() { shim::threads[threadIdx.x].is_early = false; }
 
 }  // namespace bellpull::cuda

@@ -42,7 +42,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     add_slices_and_norm(const __grid_constant__ AddSlicesAndNormArgs a) {
   __shared__ float sums[kLanes];
   let_next_start();
-  const Norm norm(a.norm, 0);
+  const Norm<false> norm(a.norm, 0);
   const int own = 4 * thread_index();
   auto columns_at = [&](int at) {
     return OutputColumns<4, Finish::Plain>(a.matmul, a.matmul.weights, 0, at);

@@ -122,12 +122,12 @@ __device__ __forceinline__ void weigh(const AttendArgs& a, const Bundle& bundle,
 }
 
 // A warp's share of a segment. Its first keys and values are loaded together, to wait only once.
-template <bool kIsLatent, bool kIsCoded>
+template <bool kIsCoded>
 class Segment {
  public:
   __device__ __forceinline__ Segment(const AttendArgs& a, int pages) : a_(a), pages_(pages) {
     load_keys(0);
-    if (!kIsLatent) load_values(warp_index());
+    load_values(warp_index());
   }
 
   __device__ __forceinline__ void score(Shared& shared) {
@@ -148,7 +148,12 @@ class Segment {
   __device__ __forceinline__ void add_values(const Shared& shared, const Use& use) {
 #pragma unroll 1
     for (int square = warp_index(); square * kSquare < a_.cache.value_size; square += kWarps) {
-      if (kIsLatent || square >= kWarps) load_values(square);
+      if (square >= kWarps) load_values(square);
+      if (is_latent()) {
+#pragma unroll
+        for (uint4& v : values_)
+          v = {transposed(v.x), transposed(v.z), transposed(v.y), transposed(v.w)};
+      }
       Sums sums = {};
       multiply(values_, 0, kSegmentPages, shared.weights, sums);
       for_sums(sums,
@@ -157,6 +162,11 @@ class Segment {
   }
 
  private:
+  // Its values are then the end of its keys.
+  [[nodiscard]] __device__ __forceinline__ bool is_latent() const {
+    return parts_of(a_.cache) == 1;
+  }
+
   [[nodiscard]] __device__ __forceinline__ PagePart part(int page, bool is_values) const {
     return {a_.cache, __shfl_sync(~0U, pages_, page), block_y(), is_values};
   }
@@ -173,9 +183,7 @@ class Segment {
     const int skipped = (a_.cache.head_size - a_.cache.value_size) / kSquare;
 #pragma unroll
     for (int page = 0; page < kSegmentPages; ++page) {
-      const PagePart own = part(page, !kIsLatent);
-      values_[page] =
-          kIsLatent ? own.read_transposed(skipped + square) : own.read<kIsCoded>(square);
+      values_[page] = part(page, !is_latent()).template read<kIsCoded>(skipped + square);
     }
   }
 
@@ -241,10 +249,8 @@ __device__ __forceinline__ void store_row(const AttendArgs& a, const Bundle& bun
              block_y(), part == 1);
 }
 
-// Latent values are read an element at a time, which takes more registers.
-template <bool kIsLatent, bool kIsCoded>
-__global__ void __launch_bounds__(kThreads, kIsLatent ? 1 : 2)
-    attend(const __grid_constant__ AttendArgs a) {
+template <bool kIsCoded>
+__global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ AttendArgs a) {
   __shared__ Shared shared;
   const Bundle bundle = a.bundles[block_x()];
   if (bundle.count == 0) return take_turn();
@@ -265,7 +271,7 @@ __global__ void __launch_bounds__(kThreads, kIsLatent ? 1 : 2)
 
 #pragma unroll 1
   for (int start = first; start < bundle.own.end; start += kSegmentTokens) {
-    Segment<kIsLatent, kIsCoded> segment(a, pages);
+    Segment<kIsCoded> segment(a, pages);
     pages = find_pages(a, bundle, start + kSegmentTokens);
     segment.score(shared);
     let_next_start();  // any earlier, its weights would hold up the first keys
@@ -329,9 +335,7 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge(const __grid_constant__ At
 
 }  // namespace
 
-const Kernel<AttendArgs> kAttend[2][2]{
-    {{address_of(attend<false, false>)}, {address_of(attend<false, true>)}},
-    {{address_of(attend<true, false>)}, {address_of(attend<true, true>)}}};
+const Kernel<AttendArgs> kAttend[2]{{address_of(attend<false>)}, {address_of(attend<true>)}};
 const Kernel<AttendArgs> kMerge{address_of(merge)};
 
 }  // namespace bellpull::cuda

@@ -24,6 +24,8 @@ __device__ __forceinline__ int width_of(const RowsView& rows) {
   return static_cast<int>(rows.stride);
 }
 
+__device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xFF800000U); }
+
 __device__ __forceinline__ float clamped(float value, float limit) {
   return fminf(fmaxf(value, -limit), limit);
 }
@@ -126,11 +128,6 @@ __device__ __forceinline__ uint32_t word(const uint4& words, int index) {
   return index == 2 ? words.z : words.w;
 }
 
-// Repeats one of the two halves in `pair`.
-__device__ __forceinline__ uint32_t twice(uint32_t pair, int index) {
-  return __byte_perm(pair, 0, index == 0 ? 0x1010U : 0x3232U);
-}
-
 // The half whose high byte is 0x64 is 1024 plus its low byte.
 __device__ __forceinline__ uint32_t zero_of_bytes(uint32_t zero) {
   return (0x6400U + zero) * 0x10001U;
@@ -159,11 +156,11 @@ struct Largest {
   }
 };
 
-// Reduces over a warp. Every lane gets the same bits.
-template <class Join, class T>
+// Reduces over a warp, or over each run of its lanes. Every lane gets the same bits.
+template <class Join, int Lanes = kLanes, class T>
 __device__ __forceinline__ T over_warp(T value) {
 #pragma unroll
-  for (int flip = kLanes / 2; flip > 0; flip /= 2) {
+  for (int flip = Lanes / 2; flip > 0; flip /= 2) {
     value = Join()(value, __shfl_xor_sync(~0U, value, flip));
   }
   return value;

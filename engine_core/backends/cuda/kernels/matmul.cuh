@@ -47,7 +47,7 @@ struct Fragments {
 // Brings some tiles of a strip to a warp, through shared memory.
 //
 // Registers could not hold enough of them to keep the memory busy: a warp that waits for one load
-// into a register waits for all that it has made. A compact type is read where it lies.
+// into a register waits for all that it has made. A compact type is only prefetched.
 template <Layout L>
 class TileStream {
  public:
@@ -62,14 +62,18 @@ class TileStream {
 
   // Starts to copy the next step. Past the end there are zeros.
   __device__ __forceinline__ void copy_step(uint4* to) {
-    if constexpr (L == Layout::Compact) return;
     constexpr int kFewest = kStepTiles * code_bytes(L) / 16;
     constexpr int kMost = kFewest + (kStepTiles * 2 * kTile * scale_bytes(L) / 16);
     const int pieces = kStepTiles * tile_pieces_;
+    if constexpr (L == Layout::Compact) {
+      // A lane takes 32 bytes, and a step has 1,024 at most.
+      if (2 * lane_index() < pieces && lane_index() < left_) prefetch(from_ + lane_index());
+    } else {
 #pragma unroll
-    for (int at = 0; at < kMost; at += kLanes) {
-      copy_async(to + at + lane_index(), from_ + at, at >= left_,
-                 at + kLanes <= kFewest || at + lane_index() < pieces);
+      for (int at = 0; at < kMost; at += kLanes) {
+        copy_async(to + at + lane_index(), from_ + at, at >= left_,
+                   at + kLanes <= kFewest || at + lane_index() < pieces);
+      }
     }
     from_ += pieces;
     left_ -= pieces;

@@ -1,4 +1,5 @@
-// The norm of one run of a row, by a block. It is a kernel, and the end of another.
+// The norm of one run of a row, by a block, or by a warp if the run is short. It is a kernel, and
+// the end of another.
 #pragma once
 
 #include "backends/cuda/kernels/common.cuh"
@@ -7,6 +8,7 @@ namespace bellpull::cuda {
 
 // A thread has every so many fours of columns. Only the widest models give it more than one, so
 // only the first stays in its registers.
+template <bool kIsShort>
 class Norm {
  public:
   // It reads only the weights, which need not wait for the previous kernel.
@@ -18,7 +20,7 @@ class Norm {
 
   // The thread's first column, or if it has none, the last thread's.
   [[nodiscard]] __device__ __forceinline__ int own() const {
-    return min(4 * thread_index(), a_.size - 4);
+    return min(4 * thread(), a_.size - 4);
   }
 
   [[nodiscard]] __device__ __forceinline__ Floats<4> input(int at) const {
@@ -29,7 +31,7 @@ class Norm {
   __device__ __forceinline__ void apply(const Floats<4>& own_values, float* sums) const {
     auto for_fours = [&](const auto& use) {
 #pragma unroll 1
-      for (int at = 4 * thread_index(); at < a_.size; at += 4 * block_threads()) {
+      for (int at = 4 * thread(); at < a_.size; at += 4 * threads()) {
         use(at, at == own() ? own_values : input(at));
       }
     };
@@ -38,7 +40,8 @@ class Norm {
       for_fours([&](int, Floats<4> x) {
         sum += (term(x.at[0]) + term(x.at[1])) + (term(x.at[2]) + term(x.at[3]));
       });
-      return over_block<Sum>(sum, sums) * reciprocal(static_cast<float>(a_.size));
+      sum = kIsShort ? over_warp<Sum>(sum) : over_block<Sum>(sum, sums);
+      return sum * reciprocal(static_cast<float>(a_.size));
     };
     const float mean = a_.bias == nullptr ? 0 : mean_of([](float x) { return x; });
     const float variance = mean_of([&](float x) { return (x - mean) * (x - mean); });
@@ -54,6 +57,11 @@ class Norm {
   }
 
  private:
+  __device__ __forceinline__ static int thread() {
+    return kIsShort ? lane_index() : thread_index();
+  }
+  __device__ __forceinline__ static int threads() { return kIsShort ? kLanes : block_threads(); }
+
   const NormArgs& a_;
   int first_;
   const float* weights_;

@@ -60,16 +60,6 @@ class PagePart {
             fma_halves(codes.z, is_values_ ? late : early, 0), fma_halves(codes.w, late, 0)};
   }
 
-  // For keys: reads a square of them as `read` would if they were values.
-  [[nodiscard]] __device__ __forceinline__ uint4 read_transposed(int square) const {
-    auto pair = [&](int row, int column) {
-      const int dimension = (square * kSquare) + row + (lane_index() / 4);
-      const int token = column + (lane_index() % 4 * 2);
-      return half_at(token, dimension) | (half_at(token + 1, dimension) << 16U);
-    };
-    return {pair(0, 0), pair(8, 0), pair(0, 8), pair(8, 8)};
-  }
-
  private:
   static constexpr int kZero = 128;
 
@@ -78,13 +68,6 @@ class PagePart {
     const int column = is_values_ ? token : dimension % kSquare;
     return first_element(dimension / kSquare, (row % 8 * 4) + (column % 8 / 2)) + (column / 8 * 4) +
            (row / 8 * 2) + (column % 2);
-  }
-
-  [[nodiscard]] __device__ __forceinline__ uint32_t half_at(int token, int dimension) const {
-    const int at = element_at(token, dimension);
-    if (!is_coded_) return reinterpret_cast<const uint16_t*>(head_)[at];
-    return round_to_half(static_cast<float>(head_[at] - kZero) *
-                         from_half(scales(dimension)[token]));
   }
 
   [[nodiscard]] __device__ __forceinline__ int first_element(int square, int lane) const {

@@ -58,12 +58,6 @@ __device__ __forceinline__ void multiply(float (&sums)[2][4], uint4 queries, uin
   mma(sums[1], queries, {square.y, square.w});
 }
 
-template <class Join>
-__device__ __forceinline__ float over_quad(float value) {
-  value = Join()(value, __shfl_xor_sync(~0U, value, 2));
-  return Join()(value, __shfl_xor_sync(~0U, value, 1));
-}
-
 // For query `own`: fills in its half of the weights, and folds its softmax.
 __device__ __forceinline__ void weigh(const float (&sums)[kSegmentPages][2][4], float scale,
                                       int own, int start, OwnQuery& query,
@@ -84,7 +78,7 @@ __device__ __forceinline__ void weigh(const float (&sums)[kSegmentPages][2][4], 
   float peak = kLowest;
 #pragma unroll
   for (const float4& leaf : scores) peak = peak_of(leaf, peak);
-  peak = over_quad<Largest>(peak);
+  peak = over_warp<Largest, 4>(peak);
   float t[kSegmentPages];
 #pragma unroll
   for (int page = 0; page < kSegmentPages; ++page) {
@@ -94,7 +88,7 @@ __device__ __forceinline__ void weigh(const float (&sums)[kSegmentPages][2][4], 
     (own == 0 ? weights[page].z : weights[page].w) = halves.y;
   }
   const float total = ((t[0] + t[4]) + (t[2] + t[6])) + ((t[1] + t[5]) + (t[3] + t[7]));
-  query.shares = query.so_far.fold({peak, over_quad<Sum>(total)});
+  query.shares = query.so_far.fold({peak, over_warp<Sum, 4>(total)});
 }
 
 template <int Squares>

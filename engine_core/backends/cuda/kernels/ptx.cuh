@@ -24,6 +24,21 @@ __device__ __forceinline__ float from_half(uint16_t bits) {
   return value;
 }
 
+// Repeats one of the two halves in `pair`. Written so, it costs the operation that takes it
+// nothing.
+__device__ __forceinline__ uint32_t twice(uint32_t pair, int index) {
+  uint16_t halves[2];
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(index == 0 ? halves[0] : halves[1]));
+  return pair;
+}
+
+// (bits & kept) | set, as one instruction.
+__device__ __forceinline__ uint32_t keep_and_set(uint32_t bits, uint32_t kept, uint32_t set) {
+  asm("lop3.b32 %0, %0, %1, %2, 0xEA;" : "+r"(bits) : "r"(kept), "r"(set));
+  return bits;
+}
+
 // These work on two halves at once.
 __device__ __forceinline__ uint32_t subtract_halves(uint32_t a, uint32_t b) {
   uint32_t result;
@@ -82,6 +97,11 @@ __device__ __forceinline__ float reciprocal(float value) {
   float result;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(value));
   return result;
+}
+
+// Into the L1 cache.
+__device__ __forceinline__ void prefetch(const void* from) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(from)));
 }
 
 // --- Overlapping kernels, from Hopper on. Until it has waited, a kernel may write nothing, and
@@ -158,6 +178,12 @@ __device__ __forceinline__ uint4 load_matrices(const uint4* row) {
                : "r"(shared_address(row))
                : "memory");
   return v;
+}
+
+// A matrix of 8 by 8 halves, of which a lane has what `load_matrices` would give it.
+__device__ __forceinline__ uint32_t transposed(uint32_t pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 // --- Hopper's tensor cores reach their full rate only when four warps drive them together.

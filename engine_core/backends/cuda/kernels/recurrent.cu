@@ -6,8 +6,6 @@
 namespace bellpull::cuda {
 namespace {
 
-constexpr int kLaneKeys = kMaxHeadSize / kLanes;
-
 __device__ __forceinline__ float* state_of(const GatedDeltaNetArgs& a, const SpanView& span) {
   return a.states + (span.state * a.state_stride);
 }
@@ -29,112 +27,211 @@ __device__ __forceinline__ void exchange_drafts(const GatedDeltaNetArgs& a, cons
   }
 }
 
-// A thread has one channel.
-__global__ void __launch_bounds__(kMaxHeadSize)
+// Moves the drafts that the span confirms out of its state, and its own drafts in. Returns how many
+// it confirms.
+__device__ __forceinline__ int confirm_drafts(const GatedDeltaNetArgs& a, const SpanView& span,
+                                              int channel, bool has_channel) {
+  const float stored = state_of(a, span)[a.position_at];
+  const float behind = span.position == 0 ? 0 : static_cast<float>(span.position) - stored;
+  const int confirmed = 0 < behind && behind <= kMaxStateDrafts ? static_cast<int>(behind) : 0;
+  if (has_channel) exchange_drafts(a, span, confirmed, channel, a.in, channel);
+  if (const int head = block_y() - (2 * a.key_heads); thread_index() == 0 && head >= 0) {
+    exchange_drafts(a, span, confirmed, width_of(a.in) + head, a.a, head);
+    exchange_drafts(a, span, confirmed, width_of(a.in) + a.value_heads + head, a.b, head);
+  }
+  if (thread_index() == 0 && block_y() == 0) a.confirmed_counts[block_x()] = confirmed;
+  return confirmed;
+}
+
+// A thread has one channel. Only a span's first block touches its state.
+__global__ void __launch_bounds__(kMaxHeadSize, 1)
     conv1d(const __grid_constant__ GatedDeltaNetArgs a) {
   __shared__ float sums[kLanes];
   take_turn();
   const SpanView span = a.spans[block_x()];
-  if (span.rows == 0) return;
+  const int first = block_z() * kConvolvedRows;
+  if (first >= span.rows) return;
   const int head = block_y();
   const int keyed = min(head, 2 * a.key_heads);
   const bool is_value = head >= 2 * a.key_heads;
   const bool has_channel = thread_index() < (is_value ? a.value_size : a.key_size);
   const int channel = (keyed * a.key_size) + ((head - keyed) * a.value_size) + thread_index();
-  const int channels = width_of(a.in);
-  float* history = state_of(a, span);
 
   // The newest row is last, however many taps there are.
   const int unused = kMaxTaps - a.taps;
-  float weights[kMaxTaps] = {};
-  float rows[kMaxTaps] = {};
-#pragma unroll
-  for (int i = 0; i < kMaxTaps; ++i) {
-    if (!has_channel || i < unused) continue;
-    weights[i] = a.convolution[((i - unused) * channels) + channel];
-    if (i > unused && span.position > 0) rows[i] = history[((i - unused - 1) * channels) + channel];
-  }
-  const float length = head < a.key_heads ? 1 / sqrtf(static_cast<float>(a.key_size)) : 1;
-  const float behind =
-      span.position == 0 ? 0 : static_cast<float>(span.position) - history[a.position_at];
-  const int confirmed = 0 < behind && behind <= kMaxStateDrafts ? static_cast<int>(behind) : 0;
-  if (has_channel) exchange_drafts(a, span, confirmed, channel, a.in, channel);
-  if (thread_index() == 0 && is_value) {
-    exchange_drafts(a, span, confirmed, channels + head - keyed, a.a, head - keyed);
-    exchange_drafts(a, span, confirmed, channels + a.value_heads + head - keyed, a.b, head - keyed);
-  }
-  if (thread_index() == 0 && head == 0) a.confirmed_counts[block_x()] = confirmed;
-
-  for (int row = -confirmed; row < span.rows; ++row) {
-    float* in = row < 0 ? confirmed_row(a, confirmed + row)
-                        : a.in.floats + offset_of(a.in, span.first_row + row, 0);
-    float value = 0;
+  auto for_taps = [&](int skipped, const auto& use) {
 #pragma unroll
     for (int i = 0; i < kMaxTaps; ++i) {
-      if (!has_channel || i < unused) continue;
-      rows[i] = i + 1 < kMaxTaps ? rows[(i + 1) % kMaxTaps] : in[channel];
-      value += weights[i] * rows[i];
-      if (i > unused && row + 1 == span.rows - span.drafts)
-        history[((i - unused - 1) * channels) + channel] = rows[i];
+      if (has_channel && i >= unused + skipped) use(i);
     }
+  };
+  auto history = [&](int i) -> float& {
+    return state_of(a, span)[((i - unused - 1) * width_of(a.in)) + channel];
+  };
+  auto before = [&](int row, int i) {
+    return get(a.in, span.first_row + row - kMaxTaps + i, channel);
+  };
+  float weights[kMaxTaps] = {};
+  float rows[kMaxTaps] = {};
+  for_taps(0,
+           [&](int i) { weights[i] = a.convolution[((i - unused) * width_of(a.in)) + channel]; });
+  if (first > 0) for_taps(1, [&](int i) { rows[i] = before(first, i); });
+  if (first == 0 && span.position > 0) for_taps(1, [&](int i) { rows[i] = history(i); });
+  const int confirmed = first == 0 ? confirm_drafts(a, span, channel, has_channel) : 0;
+
+  const float length = head < a.key_heads ? 1 / sqrtf(static_cast<float>(a.key_size)) : 1;
+  const int known_rows = span.rows - span.drafts;
+  for (int row = first - confirmed; row < min(first + kConvolvedRows, span.rows); ++row) {
+    const size_t at = offset_of(a.in, span.first_row + max(row, 0), channel);
+    float* out = row < 0 ? confirmed_row(a, confirmed + row) + channel : a.convolved + at;
+    float value = 0;
+    for_taps(0, [&](int i) {
+      rows[i] = i + 1 < kMaxTaps ? rows[(i + 1) % kMaxTaps] : *(row < 0 ? out : a.in.floats + at);
+      value += weights[i] * rows[i];
+    });
+    if (first == 0 && row + 1 == known_rows) for_taps(1, [&](int i) { history(i) = rows[i]; });
     value *= sigmoid(value);
     if (!is_value) value *= length / sqrtf(over_block<Sum>(value * value, sums) + 1e-6F);
-    if (has_channel) in[channel] = value;
+    if (has_channel) *out = value;
+  }
+  if (first == 0 && known_rows > kConvolvedRows) {
+    for_taps(1, [&](int i) { history(i) = before(known_rows, i); });
   }
 }
 
 __device__ __forceinline__ float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
 
+// Some rows of one head, in shared memory, so that the recurrence waits for no load. `Lanes` share
+// a column of the state. Keys past the head's size are zero.
+template <int Lanes>
+struct Chunk {
+  static constexpr int kKeys = Lanes * kLaneKeys;
+  static constexpr int kColumns = kThreads / Lanes;
+  static constexpr int kRows = kColumns;
+
+  alignas(16) float queries[kRows][kKeys];
+  alignas(16) float keys[kRows][kKeys];
+  float values[kRows][kColumns];
+  float kept[kRows], shares[kRows];
+
+  // Rows below 0 are the confirmed drafts. A whole block calls it.
+  __device__ __forceinline__ void load(const GatedDeltaNetArgs& a, const SpanView& span,
+                                       int confirmed, int first, int count) {
+    const int head = block_y();
+    const int key_head =
+        a.cycles_keys != 0 ? head % a.key_heads : head / (a.value_heads / a.key_heads);
+    const int all_keys = a.key_heads * a.key_size;
+    const int own = thread_index() / Lanes;
+    const int index = first + own;
+    if (own >= count) return;
+    const int row = span.first_row + index;
+    const float* in =
+        index < 0 ? confirmed_row(a, confirmed + index) : a.convolved + offset_of(a.in, row, 0);
+    const float decay = index < 0 ? in[width_of(a.in) + head] : get(a.a, row, head);
+    const float share = index < 0 ? in[width_of(a.in) + a.value_heads + head] : get(a.b, row, head);
+    const int lane = thread_index() % Lanes;
+    float2 loaded[kLaneKeys];
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      const float* query = in + (key_head * a.key_size) + (i * Lanes) + lane;
+      loaded[i] = (i * Lanes) + lane < a.key_size ? float2{query[0], query[all_keys]} : float2{};
+    }
+#pragma unroll
+    for (int at = lane; at < kColumns; at += Lanes) {
+      const int column = min((block_z() * kColumns) + at, a.value_size - 1);
+      values[own][at] = in[(2 * all_keys) + (head * a.value_size) + column];
+    }
+#pragma unroll
+    for (int i = 0; i < kLaneKeys; ++i) {
+      queries[own][(i * Lanes) + lane] = loaded[i].x;
+      keys[own][(i * Lanes) + lane] = loaded[i].y;
+    }
+    if (lane != 0) return;
+    kept[own] = expf(a.decay[head] * softplus(decay + a.decay_bias[head]));
+    shares[own] = sigmoid(share);
+  }
+};
+
+// A lane's part of one column of a head's state.
+template <int Lanes>
+class StateColumn {
+ public:
+  __device__ __forceinline__ void read(const float* from, int size) {
+    for_fours([&](int i, int key) {
+      if (key < size) fours_[i] = floats_at<4>(from + key);
+    });
+  }
+
+  __device__ __forceinline__ void write(float* to, int size) const {
+    for_fours([&](int i, int key) {
+      if (key < size) *reinterpret_cast<Floats<4>*>(to + key) = fours_[i];
+    });
+  }
+
+  // Returns the row's output.
+  __device__ __forceinline__ float advance(const Chunk<Lanes>& chunk, int row) {
+    const float kept = chunk.kept[row];
+    const float known = dot(chunk.keys[row]) * kept;
+    const float change = (chunk.values[row][thread_index() / Lanes] - known) * chunk.shares[row];
+    for_fours([&](int i, int key) {
+      const Floats<4> keys = floats_at<4>(chunk.keys[row] + key);
+#pragma unroll
+      for (int j = 0; j < 4; ++j)
+        fours_[i].at[j] = fmaf(keys.at[j], change, fours_[i].at[j] * kept);
+    });
+    return dot(chunk.queries[row]);
+  }
+
+ private:
+  template <class Use>
+  __device__ __forceinline__ static void for_fours(const Use& use) {
+#pragma unroll
+    for (int i = 0; i < kLaneKeys / 4; ++i) use(i, 4 * ((i * Lanes) + (thread_index() % Lanes)));
+  }
+
+  [[nodiscard]] __device__ __forceinline__ float dot(const float* with) const {
+    Floats<4> sums{};
+    for_fours([&](int i, int key) {
+      const Floats<4> other = floats_at<4>(with + key);
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums.at[j] = fmaf(other.at[j], fours_[i].at[j], sums.at[j]);
+    });
+    return over_warp<Sum, Lanes>((sums.at[0] + sums.at[1]) + (sums.at[2] + sums.at[3]));
+  }
+
+  Floats<4> fours_[kLaneKeys / 4] = {};
+};
+
+template <int Lanes>
 __global__ void __launch_bounds__(kThreads, 2)
     delta_rule(const __grid_constant__ GatedDeltaNetArgs a) {
+  __shared__ Chunk<Lanes> chunk;
   take_turn();
   const SpanView span = a.spans[block_x()];
   if (span.rows == 0) return;
-  const int head = block_y();
-  const int column = (head * a.value_size) + (block_z() * kWarps) + warp_index();
-  const int key_head =
-      a.cycles_keys != 0 ? head % a.key_heads : head / (a.value_heads / a.key_heads);
-  const int all_keys = a.key_heads * a.key_size;
+  const int own = (block_z() * chunk.kColumns) + (thread_index() / Lanes);
+  const int column = (block_y() * a.value_size) + own;
+  const int size = own < a.value_size ? a.key_size : 0;
   float* stored = state_of(a, span) + ((a.taps - 1) * width_of(a.in)) + (column * a.key_size);
-  auto for_keys = [&](const auto& use) {
-#pragma unroll
-    for (int i = 0; i < kLaneKeys; ++i) {
-      const int key = (i * kLanes) + lane_index();
-      if (key >= a.key_size) break;
-      use(i, key);
-    }
-  };
-
-  float state[kLaneKeys] = {};
-  if (span.position > 0) for_keys([&](int i, int key) { state[i] = stored[key]; });
+  StateColumn<Lanes> state;
+  if (span.position > 0) state.read(stored, size);
   const int confirmed = a.confirmed_counts[block_x()];
   const int known_rows = span.rows - span.drafts;
-  if (column == 0 && lane_index() == 0)
+  if (column == 0 && thread_index() == 0)
     state_of(a, span)[a.position_at] = static_cast<float>(span.position + known_rows);
-  for (int index = -confirmed; index < span.rows; ++index) {
-    const int row = span.first_row + index;
-    const float* in =
-        index < 0 ? confirmed_row(a, confirmed + index) : a.in.floats + offset_of(a.in, row, 0);
-    const float decay = index < 0 ? in[width_of(a.in) + head] : get(a.a, row, head);
-    const float share = index < 0 ? in[width_of(a.in) + a.value_heads + head] : get(a.b, row, head);
-    const float* queries = in + (key_head * a.key_size);
-    const float* keys = queries + all_keys;
-    const float kept = expf(a.decay[head] * softplus(decay + a.decay_bias[head]));
-    float known = 0;
-    for_keys([&](int i, int key) {
-      state[i] *= kept;
-      known += keys[key] * state[i];
-    });
-    const float value = in[(2 * all_keys) + column];
-    const float change = (value - over_warp<Sum>(known)) * sigmoid(share);
-    float out = 0;
-    for_keys([&](int i, int key) {
-      state[i] += keys[key] * change;
-      out += queries[key] * state[i];
-    });
-    out = over_warp<Sum>(out);
-    if (lane_index() == 0 && index >= 0) put(a.out, row, column, out);
-    if (index + 1 == known_rows) for_keys([&](int i, int key) { stored[key] = state[i]; });
+  for (int first = -confirmed; first < span.rows; first += chunk.kRows) {
+    const int count = min(chunk.kRows, span.rows - first);
+    __syncthreads();
+    chunk.load(a, span, confirmed, first, count);
+    __syncthreads();
+#pragma unroll 2
+    for (int index = first; index < first + count; ++index) {
+      const float out = state.advance(chunk, index - first);
+      if (thread_index() % Lanes == 0 && index >= 0 && size > 0) {
+        put(a.out, span.first_row + index, column, out);
+      }
+      if (index + 1 == known_rows) state.write(stored, size);
+    }
   }
 }
 
@@ -163,7 +260,8 @@ __global__ void causal_conv(const __grid_constant__ CausalConvArgs a) {
 }  // namespace
 
 const Kernel<GatedDeltaNetArgs> kConv1d{address_of(conv1d)};
-const Kernel<GatedDeltaNetArgs> kDeltaRule{address_of(delta_rule)};
+const Kernel<GatedDeltaNetArgs> kNarrowDeltaRule{address_of(delta_rule<kNarrowLanes>)};
+const Kernel<GatedDeltaNetArgs> kWideDeltaRule{address_of(delta_rule<kLanes>)};
 const Kernel<CausalConvArgs> kCausalConv{address_of(causal_conv)};
 
 }  // namespace bellpull::cuda

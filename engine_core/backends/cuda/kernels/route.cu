@@ -40,11 +40,16 @@ __device__ __forceinline__ uint32_t best_groups(const RouteArgs& a, int row) {
   return kept;
 }
 
-// Chooses one row's experts. A whole warp calls it.
-__device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts) {
+// Chooses one row's experts. A whole warp calls it, with shared memory for their merits.
+__device__ __forceinline__ void choose(const RouteArgs& a, int row, float* merits) {
   const int experts = width_of(a.logits);
   const bool is_softmax = a.bias == nullptr;
   const uint32_t groups = best_groups(a, row);
+#pragma unroll 4
+  for (int expert = lane_index(); expert < experts; expert += kLanes) {
+    const bool is_allowed = ((groups >> (expert / (experts / a.groups))) & 1U) != 0;
+    merits[expert] = is_allowed ? merit_of(a, row, expert) : minus_infinity();
+  }
   int* chosen = a.chosen + (row * a.used);
   float* weights = a.weights + (row * a.used);
   uint64_t last = ~uint64_t{0};
@@ -52,20 +57,19 @@ __device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts)
   float total = is_softmax ? 0 : kLeastScoreSum;
   for (int rank = 0; rank < a.used; ++rank) {
     uint64_t best = 0;
+#pragma unroll 4
     for (int expert = lane_index(); expert < experts; expert += kLanes) {
-      if (((groups >> (expert / (experts / a.groups))) & 1U) == 0) continue;
-      const uint64_t own = rank_of(merit_of(a, row, expert), expert);
+      const uint64_t own = rank_of(merits[expert], expert);
       if (own < last && own > best) best = own;
     }
     last = over_warp<Largest>(best);
     if (rank == 0) peak = value_of(last);
-    const float logit = logit_of(a, row, index_of(last));
-    const float weight = is_softmax ? expf(logit - peak) : sigmoid(logit);
+    const float weight =
+        is_softmax ? expf(value_of(last) - peak) : sigmoid(logit_of(a, row, index_of(last)));
     total += weight;
     if (rank % kLanes != lane_index()) continue;
     chosen[rank] = index_of(last);
     weights[rank] = weight;
-    atomicAdd(&counts[index_of(last)], 1);
   }
   if (a.renormalise == 0 && !is_softmax) total = 1;
   if (a.renormalise == 0 && is_softmax) {
@@ -80,12 +84,12 @@ __device__ __forceinline__ void choose(const RouteArgs& a, int row, int* counts)
   }
 }
 
-// The order of the batches and of their pairs is left to chance, since no result depends on it.
-__global__ void __launch_bounds__(kMaxThreads, 1) route(const __grid_constant__ RouteArgs a) {
+// A whole block calls it. The order of the batches and of their pairs is left to chance, since no
+// result depends on it.
+__device__ __forceinline__ void make_batches(const RouteArgs& a) {
   __shared__ int counts[kMaxExperts];  // and later where each expert's next pair goes
   __shared__ int pairs_placed;
   __shared__ int batches_placed;
-  take_turn();
   const int experts = width_of(a.logits);
   const int rows = *a.logits.count;
   const int thread = thread_index();
@@ -93,7 +97,8 @@ __global__ void __launch_bounds__(kMaxThreads, 1) route(const __grid_constant__ 
   for (int expert = thread; expert < experts; expert += threads) counts[expert] = 0;
   if (thread == 0) pairs_placed = batches_placed = 0;
   __syncthreads();
-  for (int row = warp_index(); row < rows; row += threads / kLanes) choose(a, row, counts);
+  for (int pair = thread; pair < rows * a.used; pair += threads)
+    atomicAdd(&counts[a.chosen[pair]], 1);
   __syncthreads();
   for (int expert = thread; expert < experts; expert += threads) {
     const int count = counts[expert];
@@ -113,12 +118,27 @@ __global__ void __launch_bounds__(kMaxThreads, 1) route(const __grid_constant__ 
   }
 }
 
+__global__ void __launch_bounds__(kThreads, 1) route(const __grid_constant__ RouteArgs a) {
+  __shared__ float merits[kWarps][kMaxExperts];
+  const int row = (block_x() * kWarps) + warp_index();
+  const bool has_row = row < *a.logits.count;
+  take_turn();
+  if (has_row) choose(a, row, merits[warp_index()]);
+  if (gridDim.x == 1) make_batches(a);
+}
+
+__global__ void __launch_bounds__(kMaxThreads, 1) batch_pairs(const __grid_constant__ RouteArgs a) {
+  take_turn();
+  make_batches(a);
+}
+
 __global__ void combine(const __grid_constant__ CombineArgs a) {
   if (!take_turn(a.out)) return;
   const int row = block_x();
   const int column = column_index();
   if (column >= width_of(a.out)) return;
   float sum = a.add != 0 ? get(a.out, row, column) : 0;
+#pragma unroll 4
   for (int pair = row * a.used; pair < (row + 1) * a.used; ++pair) {
     sum += a.weights[pair] * get(a.in, pair, column);
   }
@@ -128,6 +148,7 @@ __global__ void combine(const __grid_constant__ CombineArgs a) {
 }  // namespace
 
 const Kernel<RouteArgs> kRoute{address_of(route)};
+const Kernel<RouteArgs> kBatchPairs{address_of(batch_pairs)};
 const Kernel<CombineArgs> kCombine{address_of(combine)};
 
 }  // namespace bellpull::cuda

@@ -53,11 +53,14 @@ constexpr int kNormBlocks = 2;  // only these have threads for two
 constexpr int kNormBlocks = 1;
 #endif
 
+template <bool kIsShort>
 __global__ void __launch_bounds__(kMaxThreads, kNormBlocks)
     norm(const __grid_constant__ NormArgs a) {
   __shared__ float sums[kLanes];
   let_next_start();
-  const Norm run(a, block_y() * a.size);
+  const int index = kIsShort ? (block_y() * kWarps) + warp_index() : block_y();
+  if (kIsShort && index * a.size >= width_of(a.in)) return wait_for_previous();
+  const Norm<kIsShort> run(a, index * a.size);
   if (take_turn(a.out)) run.apply(run.input(run.own()), sums);
 }
 
@@ -91,7 +94,8 @@ __global__ void activate_rows(const __grid_constant__ ActivateArgs a) {
 const Kernel<MoveArgs> kMove{address_of(move)};
 const Kernel<CopyArgs> kCopy{address_of(copy)};
 const Kernel<EmbedArgs> kEmbed{address_of(embed)};
-const Kernel<NormArgs> kNorm{address_of(norm)};
+const Kernel<NormArgs> kNorm{address_of(norm<false>)};
+const Kernel<NormArgs> kShortNorm{address_of(norm<true>)};
 const Kernel<GatherArgs> kGather{address_of(gather)};
 const Kernel<ClampArgs> kClamp{address_of(clamp)};
 const Kernel<ActivateArgs> kActivate{address_of(activate_rows)};

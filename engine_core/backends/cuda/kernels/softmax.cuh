@@ -36,9 +36,6 @@ struct Softmax {
   }
 };
 
-// The score of a position that is not seen. Against any peak, even kLowest, its weight is 0.
-__device__ __forceinline__ float unseen() { return __uint_as_float(0xFF800000U); }
-
 // Turns four scores into weights, and returns their sum.
 __device__ __forceinline__ float weigh_leaf(float4 scores, float peak, uint2& halves) {
   const float4 w{two_to_the(scores.x - peak), two_to_the(scores.y - peak),
@@ -51,11 +48,13 @@ __device__ __forceinline__ float peak_of(float4 scores, float peak) {
   return fmaxf(fmaxf(fmaxf(scores.x, scores.y), fmaxf(scores.z, scores.w)), peak);
 }
 
-// `first` is the position of the leaf's first token.
+// `first` is the position of the leaf's first token. Against any peak, even kLowest, a position
+// that is not seen then has no weight.
 template <class Sees>
 __device__ __forceinline__ float4 masked(float4 scores, int first, const Sees& sees) {
-  return {sees(first) ? scores.x : unseen(), sees(first + 1) ? scores.y : unseen(),
-          sees(first + 8) ? scores.z : unseen(), sees(first + 9) ? scores.w : unseen()};
+  return {sees(first) ? scores.x : minus_infinity(), sees(first + 1) ? scores.y : minus_infinity(),
+          sees(first + 8) ? scores.z : minus_infinity(),
+          sees(first + 9) ? scores.w : minus_infinity()};
 }
 
 // One query of a bundle.

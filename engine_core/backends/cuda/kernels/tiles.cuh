@@ -61,7 +61,11 @@ class TileReader {
       const uint32_t pair = word(tile.scales, has_offset ? quarter : quarter / 2);
       const uint32_t scale = twice(pair, has_offset ? 0 : quarter % 2);
       const uint32_t offset = has_offset ? twice(pair, 1) : 0;
-      return scaled(codes(tile, quarter), scale, offset);
+      if constexpr (L == Layout::Code4 || L == Layout::Code4Min) {
+        return scaled(nibbles_to_halves(word(tile.planes[0], quarter)), scale, offset);
+      } else {
+        return scaled(bytes_to_halves(codes(tile, quarter), zero_), scale, offset);
+      }
     }
   }
 
@@ -110,11 +114,22 @@ class TileReader {
       const float value = __uint_as_float(factors[kind * kTile]) * static_cast<float>(own);
       return twice(round_to_half(sign * value), 0);
     };
-    return scaled(bytes, term(0, 1), kScheme.minimum ? term(1, -1) : 0);
+    return scaled(bytes_to_halves(bytes, zero_), term(0, 1), kScheme.minimum ? term(1, -1) : 0);
   }
 
-  __device__ __forceinline__ uint4 scaled(uint2 bytes, uint32_t scale, uint32_t offset) const {
-    const uint4 values = bytes_to_halves(bytes, zero_);
+  // As `bytes_to_halves`. The half 0x5400 is 64, plus what its second nibble has.
+  __device__ __forceinline__ uint4 nibbles_to_halves(uint32_t nibbles) const {
+    auto low = [&](uint32_t bits) {
+      return subtract_halves(keep_and_set(bits, 0x000F000FU, 0x64006400U), zero_);
+    };
+    auto high = [&](uint32_t bits) {
+      const uint32_t zero = 0x54005400U | ((zero_ & 0x000F000FU) << 4U);
+      return subtract_halves(keep_and_set(bits, 0x00F000F0U, 0x54005400U), zero);
+    };
+    return {low(nibbles), high(nibbles), low(nibbles >> 8U), high(nibbles >> 8U)};
+  }
+
+  __device__ __forceinline__ static uint4 scaled(uint4 values, uint32_t scale, uint32_t offset) {
     return {fma_halves(values.x, scale, offset), fma_halves(values.y, scale, offset),
             fma_halves(values.z, scale, offset), fma_halves(values.w, scale, offset)};
   }
@@ -140,7 +155,7 @@ class TileReader {
         const uint32_t high = (quarter < 2 ? tile.high.x : tile.high.y) >> (quarter % 2 * 4);
         bytes.x |= (high << 4U) & 0x30303030U;
         bytes.y |= (high << 2U) & 0x30303030U;
-      } else if constexpr (Tile<L>::kBits == 5) {
+      } else {
         const uint32_t high = tile.high.x >> (2 * quarter);
         bytes.x |= (high << 4U) & 0x10101010U;
         bytes.y |= (high << 3U) & 0x10101010U;

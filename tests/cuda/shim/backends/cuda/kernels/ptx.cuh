@@ -31,12 +31,23 @@ const void* address_of(void (*kernel)(Args)) {
 
 uint16_t round_to_half(float value);
 float from_half(uint16_t bits);
+inline uint32_t twice(uint32_t pair, int index) {
+  return ((pair >> (16 * index)) & 0xFFFFU) * 0x10001U;
+}
+inline uint32_t keep_and_set(uint32_t bits, uint32_t kept, uint32_t set) {
+  return (bits & kept) | set;
+}
 uint32_t subtract_halves(uint32_t a, uint32_t b);
 uint32_t fma_halves(uint32_t a, uint32_t b, uint32_t c);
 void mma(float (&sums)[4], uint4 a, uint2 b, int line = __builtin_LINE());
 inline float reciprocal(float value) { return 1 / value; }
 uint32_t round_to_halves(float low, float high);
 inline float two_to_the(float power) { return power < -126 ? 0 : exp2f(power); }
+
+inline void prefetch(const void* from) {
+  static_cast<void>(*static_cast<const volatile char*>(from));
+}
+uint32_t transposed(uint32_t pair, int line = __builtin_LINE());
 
 inline void let_next_start() {}
 void wait_for_previous();
