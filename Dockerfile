@@ -8,7 +8,7 @@ RUN mkdir -p /usr/local/cuda-13.0
 
 FROM ${COMPILERS} AS build
 COPY --from=toolkit /usr/local/cuda-13.0 /usr/local/cuda
-ENV CUDAARCHS="75-real;80;90-real;100-real;120-real"
+ENV CUDAARCHS="75-real;80;90;100-real;120-real"
 WORKDIR /src
 COPY pyproject.toml constraints.txt CMakeLists.txt README.md LICENSE ./
 COPY engine_core engine_core

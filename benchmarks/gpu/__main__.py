@@ -9,8 +9,10 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import transformers
+from numpy.typing import NDArray
 
 from bellpull.engine.loading.devices import find_gpus
 from benchmarks.gpu.core import BareCore, prompts_of
@@ -57,12 +59,21 @@ def check(holds: bool, problem: str) -> None:
 
 
 def measure_core(core: BareCore, plan: Plan) -> Seconds:
-    decoded = [core.decode(plan.decoded(count), plan.steps) for count in plan.sequences]
-    check(
-        len({tuple(tokens) for _, tokens in decoded}) == 1, "the core's text changes with the load"
-    )
+    steps = [core.step(plan.decoded(count), plan.steps) for count in plan.sequences]
+    check(len({step.tokens for step in steps}) == 1, "the core's text changes with the load")
+    idle = ", ".join(f"{step.idle_s * 1e6:.0f}" for step in steps)
+    print(f"By sequences, the GPU waits {idle} microseconds between two steps.")
     prompts = [core.prefill_s(plan.prompt(tokens), repeats=10) for tokens in plan.prompts]
-    return Seconds([step_s for step_s, _ in decoded], prompts)
+    return Seconds([step.seconds for step in steps], prompts)
+
+
+def checked_logits(core: BareCore, plan: Plan) -> NDArray[np.float32]:
+    """Of the shortest prompt. Its rows take every kernel in turn, which must change no bit."""
+    prompt = plan.prompt(plan.prompts[0])
+    whole = core.logits(prompt, [len(prompt)])
+    chunks = [len(prompt) - sum(plan.sequences), *plan.sequences]
+    check(np.array_equal(core.logits(prompt, chunks), whole), "logits change with a window's size")
+    return whole
 
 
 def measure_server(path: Path, plan: Plan) -> Seconds:
@@ -120,11 +131,11 @@ def main() -> None:
         kv_tokens = plan.sequences[-1] * (plan.prompt_tokens + plan.steps + 16) + plan.prompts[-1]
         core = BareCore(path, kv_tokens, torch.get_num_threads())
         measured = {"Core": measure_core(core, plan)}
-        logits = core.logits(prompt := plan.prompt(plan.prompts[0]))
+        logits = checked_logits(core, plan)
         core.close()
         measured["Server"] = measure_server(path, plan)
         reference = Reference(path, plan.shape, device)
-    error = relative_error(logits, reference.logits(prompt))
+    error = relative_error(logits, reference.logits(plan.prompt(plan.prompts[0])))
     check(
         error < MOST_ERROR, f"the logits differ from transformers' by {error:.1%} of their spread"
     )

@@ -3,7 +3,7 @@
 import statistics
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,12 @@ def prompts_of(count: int, tokens: int, vocabulary: int) -> list[list[int]]:
     return made
 
 
+class Step(NamedTuple):
+    seconds: float
+    idle_s: float  # of those, for which the GPU waits for the host
+    tokens: tuple[int, ...]  # of the first sequence, at every step
+
+
 class BareCore:
     def __init__(self, path: Path, kv_tokens: int, threads: int) -> None:
         pools = PoolSizes(pages_for(kv_tokens))
@@ -34,12 +40,11 @@ class BareCore:
     def close(self) -> None:
         self._core.pipeline.close()
 
-    def logits(self, prompt: list[int]) -> NDArray[np.float32]:
-        found: NDArray[np.float32] = self._core.logits(prompt)
+    def logits(self, prompt: list[int], chunks: list[int]) -> NDArray[np.float32]:
+        found: NDArray[np.float32] = self._core.logits(prompt, chunks)
         return found
 
-    def decode(self, prompts: list[list[int]], steps: int) -> tuple[float, list[int]]:
-        """The seconds of a step, and the first sequence's tokens."""
+    def step(self, prompts: list[list[int]], steps: int) -> Step:
         count, length = len(prompts), len(prompts[0])
         windows = [self._prefill(prompts, steps)]
         for position in range(length, length + steps):
@@ -47,7 +52,9 @@ class BareCore:
             outputs = [Output(index, index, position + 1) for index in range(count)]
             windows.append(Window(position, tokens=[SAMPLED] * count, spans=spans, outputs=outputs))
         results = self._run(windows)
-        return _usual_s(results), [result.tokens[0] for result in results]
+        seconds = _usual_s(results)
+        busy_s = statistics.median(result.timings[-1].cpu for result in results[UNTIMED:])
+        return Step(seconds, seconds - busy_s, tuple(result.tokens[0] for result in results))
 
     def prefill_s(self, prompt: list[int], repeats: int) -> float:
         return _usual_s(self._run([self._prefill([prompt], 0) for _ in range(UNTIMED + repeats)]))

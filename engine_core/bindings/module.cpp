@@ -3,7 +3,7 @@
 
 // Raised whenever a change to the arithmetic changes any bit of any result, and whenever a page
 // or a state is laid out otherwise, since stored pages are found by it.
-constexpr int kKernelVersion = 4;
+constexpr int kKernelVersion = 5;
 
 NB_MODULE(_core, m) {
   nanobind::set_leak_warnings(false);  // a server ends with its objects alive

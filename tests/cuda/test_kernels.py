@@ -204,6 +204,14 @@ def test_attention_over_segments_is_the_cpus_and_the_same_in_any_chunks(gpu, sha
     assert np.array_equal(steps(rows, chunks), whole)
 
 
+@pytest.mark.parametrize("size", [64, 128, 512])
+def test_attention_fits_the_smallest_shared_memory(shim, size):
+    shim.configure(gpus="2048:75")
+    (steps, width), (cpu, _) = (attention(d, 1, 1, size) for d in (find_gpus()[0], CPU))
+    rows = normal(41, width)
+    assert relative_error(steps(rows, [40, 1]), cpu(rows)) < 2 * ROUNDING
+
+
 def test_attention_that_looks_ahead(gpu):
     (steps, width), (cpu, _) = (attention(d, 2, 2, 64, causal=False) for d in (gpu, CPU))
     rows = normal(270, width)

@@ -114,7 +114,7 @@ class Attention {
     if (all.few.empty()) return;
     args.bundles = few;
     queue_.launch(kAttend[cache.quantized], dim3(all.few.size(), cache.kv_heads), kThreads, args,
-                  folded_bytes(cache));
+                  attend_shared_bytes(cache));
     if (all.merged.empty()) return;
     args.bundles = merged;
     queue_.launch(kMerge, dim3(all.merged.size(), cache.kv_heads, all.most_merged_queries),

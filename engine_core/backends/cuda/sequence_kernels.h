@@ -136,10 +136,16 @@ struct AttendArgs {
 };
 // x is a bundle and y a KV head. The second is for a quantised cache.
 extern const Kernel<AttendArgs> kAttend[2];
-constexpr int folded_bytes(const CacheView& cache) {  // its dynamic shared memory
-  return kBundleQueries * (cache.value_size + 4) * static_cast<int>(sizeof(float));
+
+// Its shared memory ends with the queries' values so far. For the largest heads, Turing's just
+// holds it.
+inline constexpr int kAttendFixedBytes = 31872;
+constexpr int attend_shared_bytes(const CacheView& cache) {
+  return kAttendFixedBytes +
+         (kBundleQueries * (cache.value_size + 4) * static_cast<int>(sizeof(float)));
 }
-// It follows for bundles with partials. z is the query.
+
+// It follows kAttend for bundles with partials. z is the query.
 extern const Kernel<AttendArgs> kMerge;
 
 // x is a KV head, y a bundle and z a part of the values.

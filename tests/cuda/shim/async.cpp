@@ -68,6 +68,13 @@ void require_nothing_pending() {
   if (!own.copies.is_empty() || !own.products.is_empty()) trap("a thread ended before its work");
 }
 
+// The target is spoilt at once, which shows if another warp still reads it.
+void copy_async(uint4* to, const uint4* from) {
+  if (from != nullptr) check_load(from, sizeof *from);
+  *to = {~0U, ~0U, ~0U, ~0U};
+  pending[threadIdx.x].copies.add({to, from == nullptr ? uint4{} : *from});
+}
+
 void warpgroup_mma(float (*sums)[4], int octets, uint4 a, const uint4* b) {
   pending[threadIdx.x].products.add({sums, octets, a, b});
 }
@@ -84,14 +91,6 @@ namespace bellpull::cuda {
 uint4* dynamic_shared(size_t bytes) {
   if (bytes > shim::shared_bytes) shim::trap("the launch has too little shared memory");
   return reinterpret_cast<uint4*>(shim::shared);
-}
-
-// The target is spoilt at once, which shows if another warp still reads it.
-void copy_async(uint4* to, const uint4* from, bool is_zero, bool is_wanted) {
-  if (!is_wanted) return;
-  if (!is_zero) shim::check_load(from, sizeof *from);
-  *to = {~0U, ~0U, ~0U, ~0U};
-  shim::pending[threadIdx.x].copies.add({to, is_zero ? uint4{} : *from});
 }
 
 void wait_for_copies(int pending) {

@@ -16,12 +16,15 @@ constexpr int kAtOnce = kSegmentPages;  // squares, of 16 tokens by 16 dimension
 struct Shared {
   alignas(4) uint16_t queries[kBundleQueries][kMaxKeySize + 8];
   alignas(4) uint16_t weights[kBundleQueries][kSegmentTokens + 8];
-  float scores[kBundleQueries][kSegmentTokens + 4];
+  union {
+    Rotation rotation;  // before the first segment
+    float scores[kBundleQueries][kSegmentTokens + 4];
+  };
   Positions seen[kBundleQueries];
   Softmax so_far[kBundleQueries];
   Shares shares[kBundleQueries];
-  Rotation rotation;
 };
+static_assert(sizeof(Shared) == kAttendFixedBytes && kAttendFixedBytes % 16 == 0);
 
 using Sums = float[kOctets][4];
 using Squares = uint4[kAtOnce];
@@ -251,14 +254,14 @@ __device__ __forceinline__ void store_row(const AttendArgs& a, const Bundle& bun
 
 template <bool kIsCoded>
 __global__ void __launch_bounds__(kThreads, 2) attend(const __grid_constant__ AttendArgs a) {
-  __shared__ Shared shared;
+  auto& shared = *reinterpret_cast<Shared*>(dynamic_shared(attend_shared_bytes(a.cache)));
   const Bundle bundle = a.bundles[block_x()];
   if (bundle.count == 0) return take_turn();
   if (a.seen != nullptr) wait_for_previous();
   const int first = bundle.own.first / kSegmentTokens * kSegmentTokens;
   int pages = find_pages(a, bundle, first);
   const int size = a.cache.value_size;
-  auto* all_folded = reinterpret_cast<float*>(dynamic_shared(folded_bytes(a.cache)));
+  auto* all_folded = reinterpret_cast<float*>(&shared + 1);
   auto folded = [&](int index, int at) { return all_folded + (index * (size + 4)) + at; };
   for_queries(a, bundle, size, [&](const Query&, int index, int at) {
     *reinterpret_cast<Floats<4>*>(folded(index, at)) = {};

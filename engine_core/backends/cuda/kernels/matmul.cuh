@@ -71,8 +71,8 @@ class TileStream {
     } else {
 #pragma unroll
       for (int at = 0; at < kMost; at += kLanes) {
-        copy_async(to + at + lane_index(), from_ + at, at >= left_,
-                   at + kLanes <= kFewest || at + lane_index() < pieces);
+        copy_async<Reads::Once>(to + at + lane_index(), from_ + at, at >= left_,
+                                at + kLanes <= kFewest || at + lane_index() < pieces);
       }
     }
     from_ += pieces;

@@ -47,7 +47,7 @@ class PagePart {
   // here, or the loads of several squares could not be made at once.
   template <bool kIsCoded>
   [[nodiscard]] __device__ __forceinline__ uint4 read(int square) const {
-    if (!kIsCoded) return *halves(square);
+    if (!kIsCoded) return load_once(halves(square));
     const int lane = lane_index();
     const int at = first_element(square, lane);
     const uint4 codes =

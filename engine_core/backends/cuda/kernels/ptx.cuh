@@ -135,18 +135,36 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 // Unlike __syncthreads, it may be reached on different paths by different warps.
 __device__ __forceinline__ void block_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+// How often the grid reads some memory. What passes through the L2 cache once should not push out
+// the kernels' code and activations, which would then wait behind it in the memory's queue.
+enum class Reads : uint8_t { Once, Often };
+
+__device__ __forceinline__ uint4 load_once(const uint4* from) { return __ldcs(from); }
+
 // If `is_wanted`, starts a copy into shared memory, or one of zeros, which reads nothing. The
 // condition is here because the compiler would make a branch of it. Turing copies at once.
+template <Reads kReads = Reads::Often>
 __device__ __forceinline__ void copy_async(uint4* to, const uint4* from, bool is_zero,
                                            bool is_wanted = true) {
 #if __CUDA_ARCH__ >= 800
+  uint64_t policy;
+  if constexpr (kReads == Reads::Once) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
   asm volatile(
       "{ .reg .pred zero, wanted; setp.ne.s32 zero, %2, 0; setp.ne.s32 wanted, %3, 0;\n\t"
-      "@wanted cp.async.cg.shared.global [%0], [%1], 16, zero; }" ::"r"(shared_address(to)),
-      "l"(__cvta_generic_to_global(from)), "r"(int{is_zero}), "r"(int{is_wanted})
+      "@wanted cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, zero, %4; }"
+      :
+      : "r"(shared_address(to)), "l"(__cvta_generic_to_global(from)), "r"(int{is_zero}),
+        "r"(int{is_wanted}), "l"(policy)
       : "memory");
 #else
-  if (is_wanted) *to = is_zero ? uint4{} : *from;
+  // No kernel writes weights, and saying so lets several of their loads be made at once.
+  uint4 piece{};
+  if (is_wanted && !is_zero) piece = kReads == Reads::Once ? __ldg(from) : *from;
+  if (is_wanted) *to = piece;
 #endif
 }
 

@@ -206,6 +206,7 @@ template <int Lanes>
 __global__ void __launch_bounds__(kThreads, 2)
     delta_rule(const __grid_constant__ GatedDeltaNetArgs a) {
   __shared__ Chunk<Lanes> chunk;
+  __shared__ float outputs[chunk.kRows][chunk.kColumns];
   take_turn();
   const SpanView span = a.spans[block_x()];
   if (span.rows == 0) return;
@@ -219,18 +220,23 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int known_rows = span.rows - span.drafts;
   if (column == 0 && thread_index() == 0)
     state_of(a, span)[a.position_at] = static_cast<float>(span.position + known_rows);
-  for (int first = -confirmed; first < span.rows; first += chunk.kRows) {
-    const int count = min(chunk.kRows, span.rows - first);
-    __syncthreads();
+  for (int first = -confirmed, count = 0; first < span.rows; first += count) {
+    count = min(chunk.kRows, (first < known_rows ? known_rows : span.rows) - first);
     chunk.load(a, span, confirmed, first, count);
     __syncthreads();
-#pragma unroll 2
-    for (int index = first; index < first + count; ++index) {
-      const float out = state.advance(chunk, index - first);
-      if (thread_index() % Lanes == 0 && index >= 0 && size > 0) {
-        put(a.out, span.first_row + index, column, out);
-      }
-      if (index + 1 == known_rows) state.write(stored, size);
+#pragma unroll 4
+    for (int row = 0; row < count; ++row) {
+      const float out = state.advance(chunk, row);
+      if (thread_index() % Lanes == 0) outputs[row][thread_index() / Lanes] = out;
+    }
+    if (first + count == known_rows) state.write(stored, size);
+    __syncthreads();
+    for (int at = thread_index(); at < count * chunk.kColumns; at += kThreads) {
+      const int row = at / chunk.kColumns;
+      const int dimension = (block_z() * chunk.kColumns) + (at % chunk.kColumns);
+      if (first + row < 0 || dimension >= a.value_size) continue;
+      put(a.out, span.first_row + first + row, (block_y() * a.value_size) + dimension,
+          outputs[row][at % chunk.kColumns]);
     }
   }
 }

@@ -14,6 +14,7 @@ struct Kernel {
 };
 const void* add_kernel(const Kernel& kernel);
 
+void copy_async(uint4* to, const uint4* from);  // or zeros
 void warpgroup_mma(float (*sums)[4], int octets, uint4 a, const uint4* b);
 void wait_for_warpgroup_mmas(int pending);
 
@@ -54,7 +55,12 @@ void wait_for_previous();
 
 uint4* dynamic_shared(size_t bytes);
 inline void block_barrier(int line = __builtin_LINE()) { __syncthreads(line); }
-void copy_async(uint4* to, const uint4* from, bool is_zero, bool is_wanted = true);
+enum class Reads : uint8_t { Once, Often };
+inline uint4 load_once(const uint4* from) { return *from; }
+template <Reads = Reads::Often>
+void copy_async(uint4* to, const uint4* from, bool is_zero, bool is_wanted = true) {
+  if (is_wanted) shim::copy_async(to, is_zero ? nullptr : from);
+}
 void commit_copies();
 void wait_for_copies(int pending);
 uint4 load_matrices(const uint4* row, int line = __builtin_LINE());
