@@ -78,7 +78,7 @@ def checked_logits(core: BareCore, plan: Plan) -> NDArray[np.float32]:
 
 def measure_server(path: Path, plan: Plan) -> Seconds:
     sizes = (plan.prompt_tokens, plan.steps)
-    with serving(path) as server:
+    with serving(path, plan.sequences[-1]) as server:
         is_same = server.has_same_text_among(plan.sequences[-1], *sizes)
         check(is_same, "the server's text changes with the load")
         steps = [count / server.tokens_per_s(count, *sizes) for count in plan.sequences]

@@ -38,12 +38,13 @@ class Shape(NamedTuple):
         return 2 * weights if is_bf16 else weights // BLOCK_WEIGHTS * BLOCK_BYTES
 
     def prompt_flops(self, tokens: int) -> int:
-        """The fewest that give the next token, for which the last layer needs one row's MLP."""
+        """The fewest that give the next token. Of the last layer, that takes only keys and values.
+
+        The one row that goes on from there is left out.
+        """
         sizes = {name: math.prod(size) for name, size in self.layer_matrices().items()}
-        attention = tokens * (tokens + 1) * self.width
-        last = sum(sizes[name] for name in ("attn_q", "attn_k", "attn_v"))
-        products = tokens * ((self.layers - 1) * sum(sizes.values()) + last)
-        return 2 * (products + self.layers * attention)
+        layer = sum(sizes.values()) + (tokens + 1) * self.width
+        return 2 * tokens * ((self.layers - 1) * layer + sizes["attn_k"] + sizes["attn_v"])
 
 
 def _add_tokenizer(writer: gguf.GGUFWriter, size: int) -> None:

@@ -1,4 +1,4 @@
-"""`bellpull serve` with its default settings, over HTTP."""
+"""`bellpull serve`, over HTTP."""
 
 import contextlib
 import os
@@ -54,7 +54,9 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(path: Path) -> Iterator[Server]:
+def serving(path: Path, slots: int) -> Iterator[Server]:
+    """Every client must have a slot, since the time before its first token does not count."""
     env = {name: value for name, value in os.environ.items() if name == LIBRARY_VARIABLE}
     with started() as processes:
-        yield Server(processes.bellpull("serve", "-m", path, "--device", "cuda", env=env).ready())
+        flags = ("-m", path, "--device", "cuda", "--batch", slots)
+        yield Server(processes.bellpull("serve", *flags, env=env).ready())

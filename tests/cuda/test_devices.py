@@ -110,7 +110,8 @@ def test_too_little_memory_is_found_before_anything_is_loaded(shim, tiny, settin
         (132, 2000, {"batch": 5}, (5, 2048)),
         (132, 2000, {"window_tokens": 100}, (128, 100)),
         (132, 2000, {"device": "cuda,cpu"}, (16, 256)),
-        (132, 20, {}, (16, 256)),
+        (132, 24, {}, (16, 256)),
+        (132, 24, {"kv_tokens": 256}, (16, 256)),
     ],
 )
 def test_slots_and_windows_follow_the_gpu(shim, tiny, multiprocessors, spare_mib, settings, sizes):
@@ -118,6 +119,23 @@ def test_slots_and_windows_follow_the_gpu(shim, tiny, multiprocessors, spare_mib
     capacity = plan_loading(EngineSettings(str(tiny), **{"device": "cuda"} | settings)).capacity
     assert not capacity.problem
     assert (capacity.config.slots, capacity.config.window_tokens) == sizes
+
+
+def test_a_larger_window_never_costs_a_model_its_resident_experts(shim, tiny_moe):
+    def planned(spare_mib, multiprocessors):
+        shim.configure(gpus=f"{RESERVED_MIB + spare_mib}:90", multiprocessors=multiprocessors)
+        return plan_loading(EngineSettings(str(tiny_moe), device="cuda", cpu_moe=True)).capacity
+
+    for spare_mib in range(16, 120, 4):
+        assert planned(spare_mib, 132).expert_slots == planned(spare_mib, 4).expert_slots
+
+
+def test_a_draft_model_has_scratch_space_of_its_own(shim, tiny):
+    alone, drafted = (
+        plan_loading(settings_for(tiny, device="cuda", model_draft=draft)).capacity.footprint
+        for draft in (None, str(tiny))
+    )
+    assert drafted.scratch["cuda:0"] == 2 * alone.scratch["cuda:0"] > 2 * devices.RESERVED_BYTES
 
 
 def test_the_plan_knows_what_the_gpu_will_hold(shim, tiny):

@@ -73,7 +73,7 @@ Bundles make_bundles(const Spans& spans, const AttentionKind& kind, int multipro
       add_bundles(spans, span, kind, kBundleQueries, whole);
     }
   }
-  std::ranges::stable_sort(made.prompts, std::greater(), segments_of);
+  std::ranges::sort(made.prompts, std::greater(), segments_of);
   share_out(whole, kind, multiprocessors, made);
   pad(made.few);
   pad(made.merged);

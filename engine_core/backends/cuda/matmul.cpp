@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <limits>
-#include <tuple>
 
 namespace bellpull::cuda {
 namespace {
@@ -35,8 +34,40 @@ int64_t cycles(const Hardware& gpu, int rows, int ring_steps, int blocks, int ti
          (kStart + (tiles * tile) + (rows * (30 + (16 * slices))));
 }
 
-int64_t cycles_to_add(size_t partial_floats) {
-  return 3000 + (static_cast<int64_t>(partial_floats) / 400);
+size_t partial_floats(const MatmulArgs& args) {
+  return size_t{kThreads} * args.blocks * args.slices * args.rows;
+}
+
+int64_t cycles_to_add_slices(const MatmulArgs& args) {
+  return 3000 + (static_cast<int64_t>(partial_floats(args)) / 400);
+}
+
+struct Tiling {
+  const TiledMatmul* kernel = nullptr;
+  int slices = 1;  // that have blocks of their own
+  int64_t cycles = std::numeric_limits<int64_t>::max();
+};
+
+// Blocks with fewer rows, or with one slice each, fill the GPU where large ones are too few.
+Tiling quickest_tiling(const Hardware& gpu, const MatmulArgs& args) {
+  const int tiles = args.weights[0].tiles;
+  const int slices = ceil_div(tiles, args.slice_tiles);  // that are not empty
+  auto is_in_fours = [](const RowsView& out) { return out.stride % 4 == 0; };
+  const bool can_split = slices > 1 && partial_floats(args) <= kMaxPartialFloats &&
+                         std::ranges::all_of(args.outs, is_in_fours);
+  Tiling best;
+  auto consider = [&](const Tiling& other) { best = other.cycles < best.cycles ? other : best; };
+  for (const TiledMatmul& tiled : kTiledMatmuls) {
+    const int blocks = ceil_div(args.rows, tiled.rows) * args.blocks;
+    if (const int ring = tiled_ring_steps(gpu, args, tiled.rows, args.slices > 1); ring >= 2) {
+      consider({&tiled, 1, cycles(gpu, tiled.rows, ring, blocks, tiles, slices)});
+    }
+    if (const int ring = tiled_ring_steps(gpu, args, tiled.rows, false); ring >= 2 && can_split) {
+      const int64_t own = cycles(gpu, tiled.rows, ring, blocks * slices, args.slice_tiles, 1);
+      consider({&tiled, slices, own + cycles_to_add_slices(args)});
+    }
+  }
+  return best;
 }
 
 }  // namespace
@@ -109,45 +140,26 @@ void MatmulLaunch::launch_tiled(Queue& queue, const TiledMatmul& tiled, int row_
 void MatmulLaunch::launch_batches(Queue& queue, int batches, int rows, int used) {
   cut_into_slices(used);
   args_.rows = std::min(args_.rows, rows);
-  if (rows == kFewRows) return launch_few(queue, batches);
-  launch_tiled(queue, *std::ranges::find(kTiledMatmuls, rows, &TiledMatmul::rows), batches, 1);
+  if (rows == kFewRows) launch_few(queue, batches);
+  for (const TiledMatmul& tiled : kTiledMatmuls) {
+    if (rows == tiled.rows) launch_tiled(queue, tiled, batches, 1);
+  }
 }
 
 void MatmulLaunch::launch(Queue& queue, Buffer& partials) {
   cut_into_slices(1);
-  if (args_.rows <= kFewRows) return launch_few(queue, ceil_div(args_.rows, kFewRows));
-  const Hardware& gpu = queue.hardware();
-  const int blocks = lay_out_blocks(kWarps >> args_.gated);
-  const int tiles = args_.weights[0].tiles;
-  const int slices = ceil_div(tiles, args_.slice_tiles);  // that are not empty
-  const size_t floats = size_t{kThreads} * blocks * args_.slices * args_.rows;
-
-  auto is_in_fours = [](const RowsView& out) { return out.stride % 4 == 0; };
-  const bool can_split =
-      slices > 1 && floats <= kMaxPartialFloats && std::ranges::all_of(args_.outs, is_in_fours);
-
-  // Blocks with fewer rows, or with one slice each, fill the GPU where large ones are too few.
-  const TiledMatmul* best = nullptr;
-  int64_t fewest = std::numeric_limits<int64_t>::max();
-  bool is_split = false;
-  for (const TiledMatmul& tiled : kTiledMatmuls) {
-    for (const bool splits : {false, true}) {
-      const int ring = tiled_ring_steps(gpu, args_, tiled.rows, !splits && args_.slices > 1);
-      if (ring < 2 || (splits && !can_split)) continue;
-      const int all = ceil_div(args_.rows, tiled.rows) * blocks;
-      const int64_t own = splits
-                              ? cycles(gpu, tiled.rows, ring, all * slices, args_.slice_tiles, 1) +
-                                    cycles_to_add(floats)
-                              : cycles(gpu, tiled.rows, ring, all, tiles, slices);
-      if (own < fewest) std::tie(best, fewest, is_split) = std::tuple(&tiled, own, splits);
-    }
+  lay_out_blocks(kWarps >> args_.gated);
+  // Turing has too little shared memory for a tiled kernel with some types.
+  const Tiling tiling = args_.rows > kFewRows ? quickest_tiling(queue.hardware(), args_) : Tiling{};
+  if (tiling.kernel == nullptr) {
+    launch_few(queue, ceil_div(args_.rows, kFewRows));
+    return;
   }
-  // Turing has too little shared memory for some types.
-  if (best == nullptr) return launch_few(queue, ceil_div(args_.rows, kFewRows));
-  if (is_split) args_.partials = queue.reserve<float>(partials, floats);
-  launch_tiled(queue, *best, ceil_div(args_.rows, best->rows), is_split ? slices : 1);
-  if (!is_split) return;
-  queue.launch(kAddSlices, dim3(ceil_div(args_.rows, 4 << args_.gated), blocks), kThreads, args_);
+  if (tiling.slices > 1) args_.partials = queue.reserve<float>(partials, partial_floats(args_));
+  launch_tiled(queue, *tiling.kernel, ceil_div(args_.rows, tiling.kernel->rows), tiling.slices);
+  if (tiling.slices == 1) return;
+  const dim3 grid(ceil_div(args_.rows, 4 << args_.gated), args_.blocks);
+  queue.launch(kAddSlices, grid, kThreads, args_);
 }
 
 }  // namespace bellpull::cuda

@@ -48,7 +48,7 @@ __global__ void embed(const __grid_constant__ EmbedArgs a) {
 }
 
 #if defined(__CUDA_ARCH__) && (__CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900)
-constexpr int kNormBlocks = 2;  // only these have threads for two
+constexpr int kNormBlocks = 2;  // most others have threads for only one
 #else
 constexpr int kNormBlocks = 1;
 #endif

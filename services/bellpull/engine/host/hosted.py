@@ -80,12 +80,13 @@ class HostedModel:
         gc.collect()
 
     def untouched_bytes(self) -> Counter[str]:
-        """Its KV pool's pages take no host memory until they are used, so that still looks free."""
+        """What still looks free: the pages of its KV pool on the CPU, and scratch space on GPUs."""
         if self.engine is None:
             return Counter()
         instance = self.engine.instance
-        pool, cache = instance.scheduler.kv_cache.pool, instance.model.footprint.cache[Cpu.name]
-        return +Counter({Cpu.name: cache * (pool.size - pool.touched) // pool.size})
+        pool, footprint = instance.scheduler.kv_cache.pool, instance.model.footprint
+        unused = footprint.cache[Cpu.name] * (pool.size - pool.touched) // pool.size
+        return Counter({Cpu.name: unused}) + footprint.scratch
 
     def as_resident(self) -> Resident:
         assert self.engine

@@ -1,12 +1,11 @@
 """Lays a model out in stages, and sizes its pools to the memory that is free."""
 
-import logging
 import os
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial, reduce
+from functools import reduce
 from typing import NamedTuple
 
 from bellpull.engine.config import SchedulerConfig
@@ -21,7 +20,7 @@ from bellpull.engine.loading.costs import (
     row_activations,
     stage_bytes,
 )
-from bellpull.engine.loading.devices import MIB, Cpu, Device, Gpu, Remote, choices, is_auto
+from bellpull.engine.loading.devices import MIB, Cpu, Device, Remote
 from bellpull.engine.loading.experts import Experts
 from bellpull.engine.loading.room import ALONE, Footprint, Room
 from bellpull.engine.loading.settings import EngineSettings
@@ -33,11 +32,6 @@ from bellpull_schemas.stages import StageOffer
 
 DEFAULT_SLOTS = 16
 DEFAULT_WINDOW_TOKENS = 256
-# A GPU multiplies both by the largest of these scales that it has the multiprocessors for, and that
-# leaves the KV pool nearly as large.
-GPU_SCALES = (8, 4, 2)
-MULTIPROCESSORS_PER_SCALE = 16
-LEAST_POOL_KEPT = 0.9
 POOL_SHARE = 0.5  # of the memory that is free once the weights are loaded
 LARGEST_POOL_SHARE = 0.9  # taken instead, if one whole context needs it
 POOLED_KV_TOKENS = 8192
@@ -45,14 +39,13 @@ POOLED_KV_TOKENS = 8192
 # the KV cache, and on the CPU for the pages of the file that misses read.
 EXPERT_SHARE = 0.6
 
-log = logging.getLogger(__name__)
-
 
 @dataclass(frozen=True)
 class Capacity:
     stages: list[StageLayout]
     beside: StageLayout  # whose device and threads an encoder and a draft model share
     costs: list[StageBytes]  # by stage
+    scratch: list[int]  # bytes, by stage
     config: SchedulerConfig
     experts: Experts | None
     context: int
@@ -63,11 +56,12 @@ class Capacity:
 
     @property
     def footprint(self) -> Footprint:
-        found = Footprint(Counter(), Counter())
-        for stage, cost in zip(self.stages, self.costs, strict=True):
+        found = Footprint(Counter(), Counter(), Counter())
+        for stage, cost, scratch in zip(self.stages, self.costs, self.scratch, strict=True):
             if not isinstance(stage.device, Remote):
                 found.weights[stage.device.name] += cost.weights
                 found.cache[stage.device.name] += cost.cache_bytes(self.pools)
+                found.scratch[stage.device.name] += scratch
         return found
 
     @property
@@ -155,6 +149,11 @@ def _window_rows(config: SchedulerConfig, context: int) -> int:
     return max(config.window_tokens, config.whole_rows) + config.slots
 
 
+def _scratch_bytes(device: Device, weights: Weights, config: SchedulerConfig, context: int) -> int:
+    each = row_activations(weights.model, bool(weights.adapters.numbered))
+    return device.reserved_bytes(_window_rows(config, context) * each)
+
+
 class DeviceMemory(NamedTuple):
     """One device's memory, and what all of its stages need of it."""
 
@@ -171,24 +170,24 @@ class DeviceMemory(NamedTuple):
 
 
 def _device_memories(
-    stages: list[StageLayout], costs: list[StageBytes], activations: int, shared: Room
+    stages: list[StageLayout], costs: list[StageBytes], scratch: list[int], shared: Room
 ) -> list[DeviceMemory]:
     memories = []
     for device in dict.fromkeys(stage.device for stage in stages):
-        own = [cost for stage, cost in zip(stages, costs, strict=True) if stage.device == device]
-        taken = len(own) * device.reserved_bytes(activations) + shared.reserved.get(device.name, 0)
-        free = max(0, device.free_bytes() - taken)
-        memories.append(DeviceMemory(device, free, reduce(StageBytes.plus, own)))
+        own = [index for index, stage in enumerate(stages) if stage.device == device]
+        taken = sum(scratch[index] for index in own) + shared.reserved.get(device.name, 0)
+        cost = reduce(StageBytes.plus, (costs[index] for index in own))
+        memories.append(DeviceMemory(device, max(0, device.free_bytes() - taken), cost))
     return memories
 
 
 def _size_expert_cache(
-    weights: Weights, stages: list[StageLayout], experts: Experts, activations: int, shared: Room
+    weights: Weights, stages: list[StageLayout], experts: Experts, scratch: list[int], shared: Room
 ) -> None:
     """Slots are divided by layers, so the device with the least room for each layer decides."""
     others = [weights.layers_bytes(s.device, s.first, s.end)[0] for s in stages]
     for device, free, cost in _device_memories(
-        stages, [StageBytes(held) for held in others], activations, shared
+        stages, [StageBytes(held) for held in others], scratch, shared
     ):
         layers = sum(len(experts.layers_of(s)) for s in stages if s.device == device)
         if layers:
@@ -252,9 +251,12 @@ def fit_on(
     if isinstance(beside.device, Remote):
         beside = beside._replace(device=beside.device.stand_in)
     experts = weights.experts(stages, settings.moe_cache_mib)
-    activations = _window_rows(config, context) * row_activations(model)
+    scratch = [_scratch_bytes(stage.device, weights, config, context) for stage in stages]
+    for companion in companions:
+        if home is not None and not companion.model.is_encoder:
+            scratch[home] += _scratch_bytes(devices[home], companion, config, context)
     if experts and sizes_cache:
-        _size_expert_cache(weights, stages, experts, activations, shared)
+        _size_expert_cache(weights, stages, experts, scratch, shared)
     costs = [
         stage_bytes(
             held, model.blocks(stage.first, stage.end), settings.cache_type, stage.device.is_gpu
@@ -262,7 +264,7 @@ def fit_on(
         for stage, held in zip(stages, weights.stage_bytes(stages, experts), strict=True)
     ]
     costs = list(map(StageBytes.plus, costs, extras))
-    memories = _device_memories(stages, costs, activations, shared)
+    memories = _device_memories(stages, costs, scratch, shared)
 
     def pools_for(tokens: int) -> PoolSizes:
         if model.is_encoder:  # for one window, whose short texts leave their pages part empty
@@ -294,7 +296,9 @@ def fit_on(
     if problem and shared.reserved:
         problem += " (the other models' weights and KV pools count as taken)"
     missing = max(0, *(memory.cost.weights - memory.free for memory in memories))
-    return Capacity(stages, beside, costs, config, experts, context, pools, problem, missing)
+    return Capacity(
+        stages, beside, costs, scratch, config, experts, context, pools, problem, missing
+    )
 
 
 def stage_needs(
@@ -307,75 +311,9 @@ def stage_needs(
     dense, experts = weights.layers_bytes(device, stage.first, stage.end)
     if c.experts and c.expert_slots[index]:
         experts = c.expert_slots[index] * c.experts.slot_bytes
-    activations = _window_rows(c.config, c.context) * row_activations(weights.model)
     return (
-        dense + experts + c.costs[index].cache_bytes(c.pools) + device.reserved_bytes(activations)
+        dense
+        + experts
+        + c.costs[index].cache_bytes(c.pools)
+        + _scratch_bytes(device, weights, c.config, c.context)
     )
-
-
-def _scaled_up(least: Capacity, at_scale: Callable[[int], Capacity]) -> Capacity:
-    """With an expert cache, the CPU still sets the pace."""
-    devices = [stage.device for stage in least.stages]
-    if least.problem or any(least.expert_slots):
-        return least
-    weakest = min(device.multiprocessors if isinstance(device, Gpu) else 0 for device in devices)
-    for scale in GPU_SCALES:
-        if scale * MULTIPROCESSORS_PER_SCALE <= weakest:
-            larger = at_scale(scale)
-            if not larger.problem and larger.kv_tokens >= LEAST_POOL_KEPT * least.kv_tokens:
-                return larger
-    return least
-
-
-def _may_size_cache(settings: EngineSettings, weights: Weights) -> bool:
-    return settings.moe_cache_mib is None and any(block.experts for block in weights.model.layers)
-
-
-def _attempts(settings: EngineSettings, weights: Weights) -> Iterator[tuple[list[Device], bool]]:
-    """The devices to try, best first, and whether to size an expert cache for them."""
-    may_cache = _may_size_cache(settings, weights)
-    # A GPU with a cache comes before the CPU with all experts: it does at least the dense part.
-    gpus: list[list[Device]] = []
-    for devices in choices(settings.device, settings.kernels):
-        if is_auto(settings.device) and isinstance(devices[0], Gpu):
-            gpus.append(devices)
-            yield devices, False
-            continue
-        yield from ((own, True) for own in gpus if may_cache)
-        yield devices, False
-        if may_cache:
-            yield devices, True
-
-
-def fit(
-    settings: EngineSettings, weights: Weights, companions: list[Weights], shared: Room = ALONE
-) -> Capacity:
-    """Takes the first choice of devices that has room, or else the last.
-
-    The companions, an image encoder and a draft model, share the device of the first stage that
-    is in this process.
-    """
-    is_fallback, passed_over = False, None
-    for devices, sizes_cache in _attempts(settings, weights):
-        if passed_over:
-            log.warning("not %s: %s", *passed_over)
-            is_fallback = True
-        at_scale = partial(
-            fit_on, devices, settings, weights, companions, None, shared, sizes_cache
-        )
-        try:
-            capacity = _scaled_up(at_scale(1), at_scale)
-            problem = capacity.problem
-        except SetupError as error:
-            # `auto` chose a stage for each GPU. If other flags rule that out, try the next choice.
-            if not is_auto(settings.device) or len(devices) == 1:
-                raise
-            problem = str(error)
-        if not problem:
-            break
-        names = ",".join(device.name for device in devices)
-        if not sizes_cache and _may_size_cache(settings, weights):
-            passed_over = f"holding all experts on {names}", problem.split(";")[0]
-        else:
-            passed_over = f"using {names}", problem
-    return replace(capacity, is_fallback=is_fallback)

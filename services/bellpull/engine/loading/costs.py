@@ -49,12 +49,15 @@ def stage_bytes(weights: int, blocks: list[Block], cache_type: str, on_gpu: bool
     )
 
 
-def row_activations(model: ModelGraph) -> int:
+def row_activations(model: ModelGraph, has_adapters: bool) -> int:
     """Activations for each row of a window, not counting the logits, which few rows have."""
-    count = sum(model.program.widths) - model.output.width
+    widths = list(model.program.widths)
+    widths.remove(model.output.width)
+    count = sum(widths) + 2 * sum(model.carried_widths)  # hand-offs, and copies to select rows into
     if moe := next((layer.experts for layer in model.layers if layer.experts), None):
         count += moe.used * sum(moe.mlps[0][0].tensor.shape[-2:])
-    return count
+    # A convolution's results, and what adapters add to a gate and an up projection.
+    return count + (model.is_recurrent + 2 * has_adapters) * max(widths, default=0)
 
 
 def handoff_row_bytes(model: ModelGraph) -> int:

@@ -55,5 +55,5 @@ class LoadedModel:
     entry_bytes: dict[Pool, list[int]] = field(default_factory=dict)
     adapters: dict[str, str] = field(default_factory=dict)  # their digests, by name
     facts: ModelFacts | None = None
-    footprint: Footprint = field(default_factory=lambda: Footprint(Counter(), Counter()))
+    footprint: Footprint = field(default_factory=lambda: Footprint(Counter(), Counter(), Counter()))
     free: Callable[[], None] = lambda: None  # ends its threads and frees its memory; it blocks

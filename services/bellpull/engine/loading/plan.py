@@ -8,9 +8,10 @@ from hashlib import blake2b
 from typing import NamedTuple
 
 from bellpull.engine.loading.adapters import Adapters
-from bellpull.engine.loading.capacity import Capacity, fit
+from bellpull.engine.loading.capacity import Capacity
 from bellpull.engine.loading.card import have_same_tokens
 from bellpull.engine.loading.core_spec import Weights
+from bellpull.engine.loading.placement import fit
 from bellpull.engine.loading.room import ALONE, Room
 from bellpull.engine.loading.settings import EngineSettings, PoolingMode
 from bellpull.engine.loading.towers import TowerFiles, open_tower

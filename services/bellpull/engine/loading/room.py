@@ -20,6 +20,7 @@ class Footprint(NamedTuple):
 
     weights: Counter[str]
     cache: Counter[str]
+    scratch: Counter[str]  # on GPUs; it is allocated when a window first needs it
 
     def total(self) -> Counter[str]:
         return self.weights + self.cache

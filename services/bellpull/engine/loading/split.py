@@ -118,7 +118,9 @@ def choose_cuts(
     work[-1] += head
     ratios = [each / min(sample_s) for each in sample_s] if sample_s else [1.0] * len(devices)
     slowness = [ratio if ratio > SAME_SPEED else 1.0 for ratio in ratios]
-    activations = (config.window_tokens + config.slots) * row_activations(model)
+    activations = (config.window_tokens + config.slots) * row_activations(
+        model, bool(config.adapters)
+    )
     free = {device: device.free_bytes() // devices.count(device) for device in set(devices)}
     rooms = [
         free[device] - device.reserved_bytes(activations) - other
