@@ -30,7 +30,7 @@ if(NOT CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
     OUTPUT_VARIABLE gpus ERROR_QUIET)
   execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --list-gpu-arch OUTPUT_VARIABLE known)
   string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" gpus "${gpus}")
-  # Machine code for Hopper and the GPUs that are here, and PTX, which the driver compiles for others.
+  # Machine code for Hopper and the GPUs that are here, and PTX for the driver to compile.
   set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-virtual 90-virtual 90-real)
   foreach(gpu IN LISTS gpus)
     string(REGEX REPLACE "[.\n]" "" gpu "${gpu}")
