@@ -54,7 +54,7 @@ constexpr int kNormBlocks = 1;
 #endif
 
 template <bool kIsShort>
-__global__ void __launch_bounds__(kMaxThreads, kNormBlocks)
+__global__ void __launch_bounds__(kIsShort ? kThreads : kMaxThreads, kIsShort ? 4 : kNormBlocks)
     norm(const __grid_constant__ NormArgs a) {
   __shared__ float sums[kLanes];
   let_next_start();
