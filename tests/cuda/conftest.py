@@ -55,7 +55,11 @@ def shim(shim_path, monkeypatch, request):
 @pytest.fixture
 def gpu_env(request):
     """For a server that is to find the same GPUs."""
-    return {} if os.environ.get("BELLPULL_TEST_GPU") else request.getfixturevalue("shim").env
+    if os.environ.get("BELLPULL_TEST_GPU"):
+        return {
+            name: value for name, value in os.environ.items() if name == devices.LIBRARY_VARIABLE
+        }
+    return request.getfixturevalue("shim").env
 
 
 @pytest.fixture
