@@ -5,6 +5,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,10 +13,11 @@ from bellpull.engine.kv_cache.pages import pages_for
 from bellpull.engine.kv_cache.pools import PoolSizes
 from bellpull_schemas.sampling import Sampling
 from bellpull_schemas.window import SAMPLED, Output, Span, Window, WindowResult
+from benchmarks.harness import SAMPLING
 from testing.core import Core, add_span, new_window
 
 UNTIMED = 3  # windows, in which buffers grow and graphs are made
-SAMPLING = Sampling(temperature=0.7, top_k=40, top_p=0.95, min_p=0.05, seed=1)
+AS_THE_SERVER = msgspec.convert(SAMPLING | {"temperature": 0.7, "seed": 1}, Sampling)
 
 
 def prompts_of(count: int, tokens: int, vocabulary: int) -> list[list[int]]:
@@ -64,7 +66,7 @@ class BareCore:
         for index, prompt in enumerate(prompts):
             pages = pages_for(len(prompt) + steps)
             add_span(window, prompt, 0, range(index * pages, (index + 1) * pages))
-            window.added[-1].sampling = SAMPLING
+            window.added[-1].sampling = AS_THE_SERVER
             window.outputs.append(Output(index, len(window.tokens) - 1, len(prompt)))
         return window
 

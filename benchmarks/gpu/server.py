@@ -43,10 +43,8 @@ class Server:
 
     def _rounds(self, clients: int, prompt_tokens: int, tokens: int) -> list[Round]:
         """After one that warms up."""
-        workload, api = (
-            Workload(None, prompt_tokens, tokens, True, SAMPLING),
-            ApiClient(self._url, None),
-        )
+        workload = Workload(None, prompt_tokens, tokens, True, SAMPLING)
+        api = ApiClient(self._url, None)
         rounds = [run_round(api, workload, clients) for _ in range(1 + ROUNDS)]
         if any(each.tokens != clients * tokens for each in rounds):
             raise RuntimeError(f"not all of {clients} clients got {tokens} tokens")

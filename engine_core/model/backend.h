@@ -137,8 +137,8 @@ class Backend : public Resource {
   virtual void matmul(const RowBuffer& in, std::span<const MatmulTarget> targets, bool add) = 0;
   virtual void gated_matmul(const RowBuffer& in, const Matrix& gate, const Matrix& up,
                             const Gating& gating, RowBuffer& out) = 0;
-  // Applies RoPE to queries and keys in place, stores keys and values if there are any, and then
-  // attends over the cache alone. `spec` lives as long as the back end is used.
+  // Applies RoPE to queries and keys, which it may overwrite, stores keys and values if there are
+  // any, and then attends over the cache alone. `spec` lives as long as the back end is used.
   virtual void attend(KvCache& cache, int layer, const AttentionSpec& spec,
                       const AttentionInputs& in, RowBuffer& out) = 0;
   // How many rows of logits to hold at once. The output head is read again for each such batch.

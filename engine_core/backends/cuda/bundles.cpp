@@ -10,11 +10,6 @@ namespace {
 constexpr int kFewestPromptRows = 40;
 constexpr size_t kMaxPartialFloats = 8U << 20U;
 
-int first_segment(const Bundle& bundle) { return bundle.seen.first / kSegmentTokens; }
-int segments_of(const Bundle& bundle) {
-  return ceil_div(bundle.seen.end, kSegmentTokens) - first_segment(bundle);
-}
-
 void add_bundles(const Spans& spans, const SpanView& span, const AttentionKind& kind, int queries,
                  std::vector<Bundle>& to) {
   auto seen = [&](int query) {

@@ -46,7 +46,7 @@ void Queue::add(Launch launch, const void* arguments) {
   launch.overlaps = hardware_.overlaps && !launches_.empty() ? 1 : 0;
   note(launches_, launch, arguments);
   last_kernel_ = launch.kernel;
-  if (++noted_ == kHeadStart) submit();
+  if (++noted_ == kHeadStart) submit(true);
 }
 
 Queue::Place Queue::Mirror::take(size_t count, size_t size) {
@@ -100,10 +100,10 @@ void Queue::copy(const void* from, void* to, size_t bytes) {
   launch(kCopy, (pieces + kThreads - 1) / kThreads, kThreads, {from, to, pieces});
 }
 
-void Queue::submit() {
+void Queue::submit(bool is_first) {
   if (launches_.empty()) return;
   const Launches launches = std::exchange(launches_, {});
-  if (!std::exchange(is_running_, true)) check(cudaEventRecord(started_.get(), stream()));
+  if (is_first) check(cudaEventRecord(started_.get(), stream()));
   inputs_.send(cudaMemcpyHostToDevice, stream());
   if (repeats_) {
     graphs_.run(launches, stream());
@@ -113,9 +113,9 @@ void Queue::submit() {
 }
 
 void Queue::wait() {
-  if (std::exchange(noted_, 0) == 0) return;
-  submit();
-  is_running_ = repeats_ = false;
+  if (noted_ == 0) return;
+  submit(std::exchange(noted_, 0) < kHeadStart);
+  repeats_ = false;
   outputs_.send(cudaMemcpyDeviceToHost, stream());
   check(cudaEventRecord(ended_.get(), stream()));
   check(cudaStreamSynchronize(stream()));

@@ -131,7 +131,7 @@ class Queue {
 
   void grow(Buffer& buffer, size_t bytes);
   void add(Launch launch, const void* arguments);
-  void submit();
+  void submit(bool is_first);  // since the last wait
 
   Hardware hardware_;
   std::set<const void*> allowed_;  // kernels that may have dynamic shared memory
@@ -144,8 +144,7 @@ class Queue {
   Graphs graphs_;
   std::vector<DeviceMemory> outgrown_;
   Stream stream_ = make_stream();
-  int noted_ = 0;            // launches since the last wait
-  bool is_running_ = false;  // whether any of those have been submitted
+  int noted_ = 0;  // launches since the last wait
   bool repeats_ = false;
   int64_t busy_ns_ = 0;
 };

@@ -116,6 +116,11 @@ struct Bundle {
   Positions own;      // the part that this block does
 };
 
+constexpr int first_segment(const Bundle& bundle) { return bundle.seen.first / kSegmentTokens; }
+constexpr int segments_of(const Bundle& bundle) {
+  return ceil_div(bundle.seen.end, kSegmentTokens) - first_segment(bundle);
+}
+
 struct AttendArgs {
   CacheView cache;
   RowsView queries, out;

@@ -32,7 +32,7 @@ using Squares = uint4[kAtOnce];
 // The values, the peak and the total of one query in the segment that begins at `start`.
 __device__ __forceinline__ float* partial_of(const AttendArgs& a, const Bundle& bundle, int index,
                                              int start) {
-  const int segment = (start / kSegmentTokens) - (bundle.seen.first / kSegmentTokens);
+  const int segment = (start / kSegmentTokens) - first_segment(bundle);
   const size_t query = bundle.first_partial + (segment * bundle.count) + index;
   return a.partials + (((query * a.cache.kv_heads) + block_y()) * (a.cache.value_size + 2));
 }
@@ -313,8 +313,7 @@ __global__ void __launch_bounds__(kMaxHeadSize) merge(const __grid_constant__ At
   const Query query(a, bundle, block_y(), block_z());
   Softmax so_far = query.start(a);
   float value = 0;
-  const int count =
-      ceil_div(bundle.seen.end, kSegmentTokens) - (bundle.seen.first / kSegmentTokens);
+  const int count = segments_of(bundle);
   const float* partials = partial_of(a, bundle, block_z(), bundle.seen.first);
   const int apart = bundle.count * a.cache.kv_heads * (size + 2);
 #pragma unroll 1

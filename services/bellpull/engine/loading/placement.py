@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
 from bellpull.engine.loading.capacity import Capacity, fit_on
 from bellpull.engine.loading.core_spec import Weights
@@ -28,6 +29,7 @@ def _fit_at_best_scale(
     shared: Room,
     sizes_cache: bool,
 ) -> Capacity:
+    @cache
     def at(scale: int, kv_tokens: int | None) -> Capacity:
         own = replace(settings, kv_tokens=kv_tokens)
         return fit_on(devices, own, weights, companions, None, shared, sizes_cache, scale)
