@@ -93,6 +93,12 @@ def test_a_page_written_in_the_same_window_can_be_read(mixed, kernels, alone):
     assert np.array_equal(found, alone[32:40])
 
 
+@pytest.mark.parametrize("rows", [264, 265, 521, 528, 529])
+def test_windows_that_fill_the_matmuls_panels(mixed, kernels, alone, rows):
+    """A panel has up to 264 rows, which is not a whole number of every set's blocks."""
+    assert np.array_equal(Core(mixed, kernels).logits(TOKENS[:rows]), alone[:rows])
+
+
 def test_the_real_model(smol_gguf):
     tokens = np.random.default_rng(4).integers(0, 49152, 100).tolist()
     expected = Core(smol_gguf, threads=1).logits(tokens)

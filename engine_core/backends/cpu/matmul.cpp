@@ -79,10 +79,12 @@ void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
   const size_t row_bytes =
       in.width() / kTile *
       (job.weights->quantized() ? sizeof(ActivationBlock) : kTile * sizeof(float));
-  const int most =
-      std::clamp(static_cast<int>(kPanelBytes / row_bytes), kMinPanelRows, kMaxStripRows);
-  const int panels = (job.rows + most - 1) / most;
   const int in_block = is_all_floats(job) ? kernels_.float_block_rows : kernels_.block_rows;
+  // In whole blocks, or rounding `step` up could pass it.
+  const int most = std::min(
+      round_up(std::max(static_cast<int>(kPanelBytes / row_bytes), kMinPanelRows), in_block),
+      kMaxStripRows / in_block * in_block);
+  const int panels = (job.rows + most - 1) / most;
   const int step = round_up((job.rows + panels - 1) / panels, in_block);
   for (int done = 0; done < job.rows; done += step) {
     MatmulJob part = job;
