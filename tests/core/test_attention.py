@@ -12,21 +12,25 @@ ROWS = 530  # past the first segment
 TOLERANCES = {"F16": 0.001, "Q8_0": 0.03}
 
 
-def attend(kernels, cache_type, queries, keys, values):
-    size = queries.shape[1]
+def steps_of(kernels, cache_type, size, sliding_window=0):
+    """For rows that have a query, a key and a value."""
     spec = _core.AttentionSpec(1, size**-0.5, [], 1.0, [], True)
     steps = [_core.Slice(0, part * size, size, 3 * size, part + 1) for part in range(3)]
     steps.append(_core.Attend(spec, 0, 1, 2, 3, 4))
-    widths, caches = [3 * size, *[size] * 4], [_core.KvShape(1, size, 0)]
-    core = Steps(choose_cpu(kernels), widths, steps, caches, cache_type)
-    return core(np.hstack([queries, keys, values]), [ROWS - 1, 1])
+    widths, caches = [3 * size, *[size] * 4], [_core.KvShape(1, size, sliding_window)]
+    return Steps(choose_cpu(kernels), widths, steps, caches, cache_type)
 
 
-def expected_of(queries, keys, values):
+def errors_of(kernels, cache_type, rows, sliding_window=0):
+    queries, keys, values = rows
     scores = queries.astype("f8") @ keys.T / np.sqrt(queries.shape[1])
     scores[np.triu_indices(ROWS, 1)] = -np.inf
+    scores[np.tril_indices(ROWS, -(sliding_window or ROWS))] = -np.inf
     weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-    return weights @ values / weights.sum(axis=1, keepdims=True)
+    expected = weights @ values / weights.sum(axis=1, keepdims=True)
+    core = steps_of(kernels, cache_type, queries.shape[1], sliding_window)
+    errors = np.linalg.norm(core(np.hstack(rows), [ROWS - 1, 1]) - expected, axis=1)
+    return errors / np.linalg.norm(expected, axis=1)
 
 
 def random_rows(size):
@@ -63,14 +67,46 @@ def far_from_one(size):
     "make", [random_rows, largest_sums, flat_weights, a_sink_with_a_small_value, far_from_one]
 )
 def test_every_row_agrees_with_numpy(make, cache_type, size):
-    rows = make(size)
-    expected = expected_of(*rows)
     for kernels in _core.instruction_sets():
-        errors = np.linalg.norm(attend(kernels, cache_type, *rows) - expected, axis=1)
-        assert (errors / np.linalg.norm(expected, axis=1)).max() < TOLERANCES[cache_type], kernels
+        assert errors_of(kernels, cache_type, make(size)).max() < TOLERANCES[cache_type], kernels
 
 
-def test_zeros_stay_zeros():
-    zeros = np.zeros((ROWS, 64), "f4")
-    for cache_type in TOLERANCES:
-        assert not attend(None, cache_type, zeros, zeros, zeros).any()
+@pytest.mark.parametrize("cache_type", TOLERANCES)
+@pytest.mark.parametrize("kernels", _core.instruction_sets())
+class TestEachKernel:
+    def test_a_sliding_window(self, kernels, cache_type):
+        assert errors_of(kernels, cache_type, random_rows(64), 37).max() < TOLERANCES[cache_type]
+
+    def test_zeros_stay_zeros(self, kernels, cache_type):
+        assert not steps_of(kernels, cache_type, 64)(np.zeros((ROWS, 3 * 64))).any()
+
+    @pytest.mark.parametrize("stale", [6e4, np.inf, np.nan])
+    def test_what_a_page_held_before_changes_no_bit(self, kernels, cache_type, stale):
+        core, rows = steps_of(kernels, cache_type, 64), np.hstack(random_rows(64))[:41]
+        expected = core(rows, [19, 1, 21])
+        core(np.full((64, 3 * 64), stale))
+        assert np.array_equal(core(rows, [19, 1, 21]), expected)
+
+
+@pytest.mark.parametrize("kernels", _core.instruction_sets())
+def test_a_key_channel_with_a_large_bias_costs_less_than_halves_would(kernels):
+    """As Qwen 2 has. It sets the scale of the whole key."""
+    queries, keys, values = random_rows(64)
+    queries[:, 0] += 10
+    keys[:, 0] += 200
+    weights = [
+        np.exp(scores - scores.max())
+        for own in (keys, keys.astype("f2"))
+        for scores in [own.astype("f8") @ queries[-1] / 8]
+    ]
+    exact, halves = (own @ values / own.sum() for own in weights)
+    error = errors_of(kernels, "F16", (queries, keys, values))[-1]
+    assert error < np.linalg.norm(halves - exact) / np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("kernels", _core.instruction_sets())
+def test_weights_that_round_to_nothing_lose_under_a_hundredth(kernels):
+    """The worst case: all but the first are just under half a code, and have the same value."""
+    queries, keys = np.zeros((2, ROWS, 64), "f4")
+    queries[:, 0], keys[0, 0] = 8, np.log(2 * 32767) + 0.02
+    assert errors_of(kernels, "F16", (queries, keys, np.ones((ROWS, 64), "f4"))).max() < 0.008

@@ -8,10 +8,11 @@ namespace {
 
 // With fewer tasks for each thread than this, the work would be uneven.
 constexpr int kFewTasks = 8;
+constexpr size_t kManyPartialBytes = 16U << 20U;
 
 }  // namespace
 
-AttentionPlan::Positions AttentionPlan::seen(const Bundle& bundle, int query) const {
+Positions AttentionPlan::seen(const Bundle& bundle, int query) const {
   const Span& span = *bundle.span;
   const int own = span.position + ((bundle.first + query) / gqa_ratio_);
   const int first = kv_.sliding_window > 0 ? std::max(0, own + 1 - kv_.sliding_window) : 0;
@@ -52,11 +53,13 @@ void AttentionPlan::make_bundles(const Window& window) {
   }
 }
 
-// A prompt's cohorts are made smaller where that gives `enough` of them. Splitting its contexts
-// instead would keep a partial result for each of its rows in each segment.
+// Cohorts are made smaller where that gives `enough` of them, if they are a prompt's or have many
+// queries. Splitting their contexts instead would keep a partial result for each in each segment.
 std::vector<int> AttentionPlan::cohort_ends(int enough) const {
   const auto count = static_cast<int>(bundles_.size());
-  const int most_of_span = std::max(1, count * kv_.kv_heads / enough);
+  const int small = std::clamp(count * kv_.kv_heads / enough, 1, kCohortBundles);
+  const bool has_many = partials_ * kv_.kv_heads * sizeof(Partial) > kManyPartialBytes;
+  const int most = has_many ? small : kCohortBundles;
   std::vector<int> ends;
   int first = 0;
   int of_span = 0;
@@ -64,7 +67,7 @@ std::vector<int> AttentionPlan::cohort_ends(int enough) const {
     const Span* span = bundles_[at].span;
     const Span* next = at + 1 < count ? bundles_[at + 1].span : nullptr;
     of_span = next == span ? of_span + 1 : 0;
-    if (next != nullptr && at + 1 - first < kCohortBundles && of_span < most_of_span &&
+    if (next != nullptr && at + 1 - first < most && of_span < small &&
         first_page(*next) == first_page(*span))
       continue;
     ends.push_back(first = at + 1);

@@ -33,10 +33,6 @@ class AttentionPlan {
     int bundle;
     int segment;
   };
-  struct Positions {
-    int first;
-    int end;
-  };
 
   // Rows from position `dense_positions` on are left out.
   AttentionPlan(const KvShape& kv, const AttentionSpec& spec, int dense_positions)

@@ -43,6 +43,11 @@ struct Partial {
   float total;
 };
 
+struct Positions {
+  int first;
+  int end;
+};
+
 // Some pages of one KV head.
 struct Pages {
   const uint8_t* head;  // its place in page 0
@@ -64,6 +69,17 @@ struct Segment {
   int head_size;
   int latent;  // as in KvShape
   float scale;
+  bool quantized;
+};
+
+// An Indexer's group of tokens, from one head's page to another's.
+struct GroupCopy {
+  const uint8_t* from;
+  ptrdiff_t from_token;
+  uint8_t* to;
+  ptrdiff_t to_token;
+  int tokens;  // a power of two, by which both places divide
+  int head_size;
   bool quantized;
 };
 
@@ -125,6 +141,7 @@ struct SequenceKernels {
   // `value` is null for a latent head.
   void (*store_kv)(const float* key, const float* value, int head_size, int token, bool quantized,
                    uint8_t* head);
+  void (*copy_group)(const GroupCopy& copy);
   void (*attend)(const Segment& segment, Partial* out);
   void (*merge)(Partial& into, const Partial& next, int head_size);
   void (*store_index)(const IndexKey& key);

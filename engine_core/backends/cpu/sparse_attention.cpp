@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <numeric>
 
 namespace bellpull::cpu {
@@ -11,45 +10,6 @@ namespace {
 constexpr size_t kRowsTogether = 16;  // bounds the scores and the partial results held at once
 constexpr int kScoredPages = 256;     // in one task
 constexpr int kSegmentPages = kSegmentTokens / kPageTokens;
-
-template <size_t kBytes>
-void copy_strided(const uint8_t* from, uint8_t* to, size_t bytes, int count, ptrdiff_t stride) {
-  if constexpr (kBytes > 1) {
-    if (bytes < kBytes) {
-      copy_strided<kBytes / 2>(from, to, bytes, count, stride);
-      return;
-    }
-  }
-  for (ptrdiff_t at = 0; at < count * stride; at += stride) std::memcpy(to + at, from + at, kBytes);
-}
-
-// Copies a group of tokens from one head's page to another's. See `head_bytes` for the layout.
-void copy_group(const KvShape& kv, bool quantized, const uint8_t* from, ptrdiff_t from_token,
-                uint8_t* to, ptrdiff_t to_token) {
-  const ptrdiff_t element = quantized ? 1 : 2;
-  const ptrdiff_t key_bytes = kv.head_size * element * kPageTokens;
-  const int scales = 2 * runs_in(kv.head_size, quantized);
-  auto copy_rows = [&](ptrdiff_t start, ptrdiff_t size, int count) {
-    copy_strided<4 * kPageTokens>(from + start + (from_token * size),
-                                  to + start + (to_token * size), kv.index_group * size, count,
-                                  size * kPageTokens);
-  };
-  copy_rows(0, 2 * element, kv.head_size / 2);
-  copy_rows(key_bytes, 2, scales);
-  auto value_of = [&](ptrdiff_t token) {
-    return key_bytes + (ptrdiff_t{2} * scales * kPageTokens) +
-           (((token / 2 * 2 * kChunk) + (token % 2)) * element);
-  };
-  for (ptrdiff_t chunk = 0; chunk < key_bytes; chunk += element * kChunk * kPageTokens) {
-    const uint8_t* source = from + chunk + value_of(from_token);
-    uint8_t* target = to + chunk + value_of(to_token);
-    if (kv.index_group == 1) {
-      copy_strided<2>(source, target, element, kChunk, 2 * element);
-    } else {
-      std::memcpy(target, source, element * kChunk * kv.index_group);
-    }
-  }
-}
 
 }  // namespace
 
@@ -148,9 +108,14 @@ void SparseAttention::attend_segment(const AttentionLayer& layer, const Row& row
   for (int to = 0; to < count; to += kv_.index_group) {
     const int from =
         row.groups[((segment * kSegmentTokens) + to) / kv_.index_group] * kv_.index_group;
-    copy_group(kv_, quantized,
-               layer.cache.head(row.span->pages[from / kPageTokens], layer.index, kv_head),
-               from % kPageTokens, &pages[to / kPageTokens * page_bytes], to % kPageTokens);
+    kernels_.copy_group(
+        {.from = layer.cache.head(row.span->pages[from / kPageTokens], layer.index, kv_head),
+         .from_token = from % kPageTokens,
+         .to = &pages[to / kPageTokens * page_bytes],
+         .to_token = to % kPageTokens,
+         .tokens = kv_.index_group,
+         .head_size = kv_.head_size,
+         .quantized = quantized});
   }
   std::array<int, kSegmentPages> in_order{};
   std::iota(in_order.begin(), in_order.end(), 0);

@@ -21,6 +21,18 @@ using UnsignedShorts = VectorOf<uint16_t, 2 * kLanes>::Type;
 BELLPULL_INLINE Ints firsts_of(Ints pairs) { return as<Ints>(as<Words>(pairs) << 16) >> 16; }
 BELLPULL_INLINE Ints seconds_of(Ints pairs) { return pairs >> 16; }
 
+BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
+#ifdef BELLPULL_AVX512
+  return as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
+#elif defined(BELLPULL_AVX2)
+  return as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
+#elif defined(__SSE2__)
+  return __builtin_ia32_pmaddwd128(as<Shorts>(a), as<Shorts>(b));
+#else
+  return (firsts_of(a) * firsts_of(b)) + (seconds_of(a) * seconds_of(b));
+#endif
+}
+
 #ifdef BELLPULL_AVX512
 
 constexpr bool kCentresBytes = false;
@@ -43,9 +55,6 @@ constexpr bool kSumsIn16Bits = true;
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   return as<UnsignedShorts>(_mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(activations)));
 }
-BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
-  return as<Ints>(_mm512_madd_epi16(as<__m512i>(a), as<__m512i>(b)));
-}
 BELLPULL_INLINE Ints settled(Ints total) {
   asm("" : "+v"(total));
   return total;
@@ -67,9 +76,6 @@ constexpr bool kSumsIn16Bits = true;
 
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   return as<UnsignedShorts>(_mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(activations)));
-}
-BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
-  return as<Ints>(_mm256_madd_epi16(as<__m256i>(a), as<__m256i>(b)));
 }
 BELLPULL_INLINE Ints settled(Ints total) {
   asm("" : "+x"(total));
@@ -105,14 +111,6 @@ BELLPULL_INLINE Words look_up(Words table, Words nibbles) {
 constexpr bool kCentresBytes = false;
 constexpr bool kSumsIn16Bits = true;
 
-BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
-#ifdef __SSE2__
-  return __builtin_ia32_pmaddwd128(as<Shorts>(a), as<Shorts>(b));
-#else
-  return (firsts_of(a) * firsts_of(b)) + (seconds_of(a) * seconds_of(b));
-#endif
-}
-
 BELLPULL_INLINE UnsignedShorts pair_products(Words codes, Ints activations) {
   const auto even = as<UnsignedShorts>(as<Shorts>(as<Words>(activations) << 8) >> 8);
   const auto odd = as<UnsignedShorts>(as<Shorts>(activations) >> 8);
@@ -146,9 +144,6 @@ BELLPULL_INLINE Ints add_dot(Ints total, Words codes, Ints activations) {
 template <bool Small>
 BELLPULL_INLINE Ints end_dots(Ints total) {
   return total;
-}
-BELLPULL_INLINE Ints dot_pairs(Ints a, Ints b) {
-  return (firsts_of(a) * firsts_of(b)) + (seconds_of(a) * seconds_of(b));
 }
 
 #else

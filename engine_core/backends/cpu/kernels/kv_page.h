@@ -117,5 +117,43 @@ void store_kv(const float* key, const float* value, int head_size, int token, bo
   (quantized ? store_token<int8_t> : store_token<int16_t>)(key, value, head_size, token, head);
 }
 
+// `bytes` is a power of two up to kBytes. Made a constant, it needs no call of memcpy.
+template <size_t kBytes>
+void copy_strided(const uint8_t* from, uint8_t* to, size_t bytes, int count, ptrdiff_t stride) {
+  if constexpr (kBytes > 1) {
+    if (bytes < kBytes) {
+      copy_strided<kBytes / 2>(from, to, bytes, count, stride);
+      return;
+    }
+  }
+  for (ptrdiff_t at = 0; at < count * stride; at += stride) std::memcpy(to + at, from + at, kBytes);
+}
+
+template <class Code>
+void copy_tokens(const GroupCopy& c) {
+  const PageLayout<Code> layout(c.head_size, false);
+  auto copy_rows = [&](ptrdiff_t start, ptrdiff_t size, int count) {
+    copy_strided<4 * kPageTokens>(c.from + start + (c.from_token * size),
+                                  c.to + start + (c.to_token * size), c.tokens * size, count,
+                                  size * kPageTokens);
+  };
+  copy_rows(0, 2 * sizeof(Code), c.head_size / 2);
+  copy_rows(layout.key_scales, sizeof(typename PageLayout<Code>::Scale),
+            2 * layout.runs(c.head_size));
+  for (int d = 0; d < c.head_size; d += kChunk) {
+    const uint8_t* from = c.from + layout.values + (value_index(c.from_token, d) * sizeof(Code));
+    uint8_t* to = c.to + layout.values + (value_index(c.to_token, d) * sizeof(Code));
+    if (c.tokens == 1) {
+      copy_strided<sizeof(Code)>(from, to, sizeof(Code), kChunk, 2 * sizeof(Code));
+    } else {
+      std::memcpy(to, from, sizeof(Code) * kChunk * c.tokens);
+    }
+  }
+}
+
+void copy_group(const GroupCopy& copy) {
+  (copy.quantized ? copy_tokens<int8_t> : copy_tokens<int16_t>)(copy);
+}
+
 }  // namespace
 }  // namespace bellpull::cpu

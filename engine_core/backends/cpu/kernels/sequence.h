@@ -10,6 +10,7 @@ namespace {
 constexpr SequenceKernels kSequenceKernels = {
     .rope = rope,
     .store_kv = store_kv,
+    .copy_group = copy_group,
     .attend = attend,
     .merge = merge,
     .store_index = store_index,

@@ -6,11 +6,6 @@
 namespace bellpull::cpu {
 namespace {
 
-struct Positions {
-  int first;
-  int end;
-};
-
 // Turns scores into exp((score - peak) * factor), to within 3 parts in a million, and returns their
 // sum. A tile's vectors take each step together, because one alone would wait for its last result.
 BELLPULL_OUTLINE float exponentiate_scores(float* scores, Positions tiles, float peak,
