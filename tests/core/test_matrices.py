@@ -112,12 +112,12 @@ def test_a_group_with_minimums_and_no_scales(tmp_path, kind, at):
 
 @pytest.mark.parametrize("kind", ["F16", "Q8_0", "Q4_K", "Q6_K"])
 @pytest.mark.parametrize("strips", [7, 13, 18])
-def test_a_lone_row_takes_every_strip_once(tmp_path, kind, strips):
+def test_few_rows_take_every_strip_once(tmp_path, kind, strips):
     tensor, _ = write_matrix(tmp_path / "a", kind, 32 * strips - 5, 512)
-    rows = whole_rows(2, 512)
-    for kernels in _core.instruction_sets():
+    rows = whole_rows(9, 512)
+    for kernels, count in itertools.product(_core.instruction_sets(), (1, 2, 3, 4)):
         matrix = Matrix(tensor, kernels)
-        assert np.array_equal(matrix.times(rows[:1])[0], matrix.times(rows)[0]), kernels
+        assert np.array_equal(matrix.times(rows[:count]), matrix.times(rows)[:count]), kernels
 
 
 @pytest.mark.parametrize("kind", ["BF16", "Q8_0", "Q4_K", "MXFP4"])

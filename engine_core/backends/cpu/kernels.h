@@ -48,10 +48,10 @@ struct Kernels {
   void (*pack)(const StripPacking& operands);
   void (*quantize)(const Quantization& row);
   void (*matmul)(const StripMatmul& operands);
-  // One row against up to kMaxStreams strips of one type and length, with the bits of `matmul`. A
-  // type lacks it if its arithmetic is slower than memory.
-  bool (*has_matmul_row)(TensorType type);
-  void (*matmul_row)(const StripMatmul* strips, int count);
+  // Up to `streamed_rows` rows against up to kMaxStreams strips of one type and length, with the
+  // bits of `matmul`. That is no row if the type's arithmetic is slower than memory.
+  int (*streamed_rows)(TensorType type);
+  void (*matmul_streams)(const StripMatmul* strips, int count);
   void (*shrink)(const Shrink& operands);
   void (*expand)(const Expand& operands);
   // out[row][0..32) = activation(gate[row], up[row]), of inputs that are 32 wide. A null `up` is 1.

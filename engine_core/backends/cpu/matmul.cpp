@@ -20,12 +20,6 @@ bool is_all_floats(const MatmulJob& job) {
   return !job.weights->quantized() && (job.up == nullptr || !job.up->quantized());
 }
 
-void add_bias(const StripMatmul& p, const std::vector<float>& bias, int strip) {
-  for (ptrdiff_t row = 0; row < p.rows && !bias.empty(); ++row) {
-    for (int i = 0; i < kTile; ++i) p.out[(row * p.out_stride) + i] += bias[(strip * kTile) + i];
-  }
-}
-
 // Writes a strip's results, which are [row][32], times a factor.
 void put_results(const StripMatmul& p, const float* results, float factor) {
   for (ptrdiff_t row = 0; row < p.rows; ++row, results += kTile) {
@@ -51,6 +45,15 @@ void matmul_with_factor(const Kernels& kernels, const StripMatmul& p, float fact
 
 }  // namespace
 
+void MatmulRunner::finish_strip(const StripMatmul& p, const TiledMatrix& weights, int strip,
+                                int first_row) const {
+  const std::vector<float>& bias = weights.bias();
+  for (ptrdiff_t row = 0; row < p.rows && !bias.empty(); ++row) {
+    for (int i = 0; i < kTile; ++i) p.out[(row * p.out_stride) + i] += bias[(strip * kTile) + i];
+  }
+  low_rank_.expand(weights, strip, first_row, p);
+}
+
 void MatmulRunner::run_strip(StripMatmul p, const TiledMatrix& weights, int strip,
                              int first_row) const {
   low_rank_.prefetch(weights, strip);
@@ -71,8 +74,7 @@ void MatmulRunner::run_strip(StripMatmul p, const TiledMatrix& weights, int stri
   } else {
     matmul_with_factor(kernels_, p, weights.factor());
   }
-  add_bias(p, weights.bias(), strip);
-  low_rank_.expand(weights, strip, first_row, p);
+  finish_strip(p, weights, strip, first_row);
 }
 
 void MatmulRunner::cut(const HostRows& in, const MatmulJob& job) {
@@ -107,7 +109,7 @@ void MatmulRunner::share_strips(Panel& panel, int all_strips) const {
     return weights.packer() == nullptr && !weights.on_device() && weights.factor() == 1 &&
            weights.type() == job.weights->type();
   };
-  panel.streams = job.rows == 1 && kernels_.has_matmul_row(job.weights->type()) &&
+  panel.streams = job.rows <= kernels_.streamed_rows(job.weights->type()) &&
                   can_stream(*job.weights) && (job.up == nullptr || can_stream(*job.up));
   const int most = panel.streams ? kMaxStreams / (job.up == nullptr ? 1 : 2) : 1;
   const int each = std::clamp(all_strips / (kFewTasks * thread_pool_.size()), 1, most);
@@ -235,8 +237,8 @@ const uint8_t* MatmulRunner::strip_after(int task, int worker) const {
   return last.source_of(last.strips());
 }
 
-void MatmulRunner::stream_strips(const HostRows& in, const Panel& panel, int first_strip,
-                                 bool add) const {
+void MatmulRunner::run_streams(const HostRows& in, const Panel& panel, int first_strip,
+                               bool add) const {
   const MatmulJob& job = panel.job;
   const int sides = job.up == nullptr ? 1 : 2;
   auto weights_of = [&](int at) -> const TiledMatrix& {
@@ -244,21 +246,22 @@ void MatmulRunner::stream_strips(const HostRows& in, const Panel& panel, int fir
   };
   auto strip_of = [&](int at) { return first_strip + (at / sides * panel.tasks); };
   StripMatmul all[kMaxStreams] = {};
-  alignas(64) float results[kMaxStreams][kTile];
+  alignas(64) float results[kMaxStreams][kMaxStreamedRows * kTile];
   int count = 0;
   for (; strip_of(count) < job.weights->strips(); ++count) {
     low_rank_.prefetch(weights_of(count), strip_of(count));
     StripMatmul& p = all[count] = operands(in, panel, count % sides == 1, strip_of(count));
     p.add = add && sides == 1;
-    if (sides == 2) p.out = results[count];
+    if (sides == 1) continue;
+    p.out = results[count];
+    p.out_stride = kTile;
   }
-  kernels_.matmul_row(all, count);
+  kernels_.matmul_streams(all, count);
   for (int at = 0; at < count; ++at) {
-    add_bias(all[at], weights_of(at).bias(), strip_of(at));
-    low_rank_.expand(weights_of(at), strip_of(at), job.first, all[at]);
+    finish_strip(all[at], weights_of(at), strip_of(at), job.first);
     if (at % sides == 0) continue;
-    kernels_.gate(job.gating, results[at - 1], results[at], 1,
-                  job.out->row(job.first) + (ptrdiff_t{strip_of(at)} * kTile), 0);
+    kernels_.gate(job.gating, results[at - 1], results[at], job.rows,
+                  job.out->row(job.first) + (ptrdiff_t{strip_of(at)} * kTile), job.out->stride());
   }
 }
 
@@ -266,7 +269,7 @@ void MatmulRunner::run_task(const HostRows& in, int task, int worker, bool add) 
   const Panel& panel = panel_of(task);
   const int strip = task - panel.first_task;
   if (panel.streams) {
-    stream_strips(in, panel, strip, add);
+    run_streams(in, panel, strip, add);
     return;
   }
   const uint8_t* next = strip_after(task, worker);

@@ -63,7 +63,7 @@ class MatmulRunner {
     int operands[2];  // for `weights` and `up`; -1 where the input's floats are used
     int first_task;
     int block_rows;
-    // With a lone row, a task streams several strips, which lie `tasks` apart. Each then follows
+    // With few rows, a task streams several strips, which lie `tasks` apart. Each then follows
     // the one that the task before took.
     bool streams;
     int tasks;
@@ -87,12 +87,15 @@ class MatmulRunner {
   void quantize_row(const HostRows& in, int index) const;
   void prepare_rows(const HostRows& in, std::span<const int> picks);
   void start_device(const HostRows& in);
+  // Adds the bias, and the adapters' share.
+  void finish_strip(const StripMatmul& p, const TiledMatrix& weights, int strip,
+                    int first_row) const;
   void run_strip(StripMatmul p, const TiledMatrix& weights, int strip, int first_row) const;
   [[nodiscard]] StripMatmul operands(const HostRows& in, const Panel& panel, bool of_up,
                                      int strip) const;
   [[nodiscard]] const Panel& panel_of(int task) const;
   [[nodiscard]] const uint8_t* strip_after(int task, int worker) const;
-  void stream_strips(const HostRows& in, const Panel& panel, int first_strip, bool add) const;
+  void run_streams(const HostRows& in, const Panel& panel, int first_strip, bool add) const;
   void run_task(const HostRows& in, int task, int worker, bool add) const;
 
   const Kernels& kernels_;

@@ -73,6 +73,7 @@ struct StripPacking {
 
 inline constexpr int kMaxStripRows = 264;
 inline constexpr int kMaxStreams = 4;
+inline constexpr int kMaxStreamedRows = 4;
 
 // out[row][0..32) = or += strip * in[row]
 struct StripMatmul {

@@ -4,7 +4,7 @@
 // memory and arithmetic overlap at any number of rows.
 #include "backends/cpu/kernels/matmul.h"
 
-#include "backends/cpu/kernels/matmul_row.h"
+#include "backends/cpu/kernels/matmul_streams.h"
 
 namespace bellpull::cpu {
 namespace {
@@ -150,8 +150,17 @@ BELLPULL_OUTLINE void matmul_prefill(const StripMatmul& p, ptrdiff_t blocks, Pac
   }
 }
 
+// Up to this many rows wait for memory, and were measured to be faster with `stream_strips`.
 template <class L>
-constexpr bool kWaitsForMemory = kHasFma && !is_slow_to_unpack<L>();
+constexpr int max_streamed_rows() {
+  if constexpr (!kHasFma || is_slow_to_unpack<L>()) {
+    return 0;
+  } else if constexpr (L::kQuantized) {
+    return L::kBits == 8 ? kMaxStreamedRows : 2;
+  } else {
+    return 2;
+  }
+}
 
 template <class L>
 void matmul_strip(const StripMatmul& p) {
@@ -187,13 +196,16 @@ void BELLPULL_SET::quantize(const Quantization& row) {
   });
 }
 
-bool BELLPULL_SET::has_matmul_row(TensorType type) {
-  return with_layout(type, []<class L>(L) { return kWaitsForMemory<L>; });
+int BELLPULL_SET::streamed_rows(TensorType type) {
+  return with_layout(type, []<class L>(L) { return max_streamed_rows<L>(); });
 }
 
-void BELLPULL_SET::matmul_row(const StripMatmul* strips, int count) {
+void BELLPULL_SET::matmul_streams(const StripMatmul* strips, int count) {
   with_layout(strips->type, [&]<class L>(L) {
-    if constexpr (kWaitsForMemory<L>) matmul_row_of<L>(strips, count);
+    if constexpr (max_streamed_rows<L>() > 0) {
+      with_count<max_streamed_rows<L>()>(
+          strips->rows, [&]<int R>(Count<R>) { stream_strips<L, R>(strips, count); });
+    }
   });
 }
 

@@ -9,7 +9,7 @@ Arithmetic arithmetic_of(TensorType type);
 void pack(const StripPacking& operands);
 void quantize(const Quantization& row);
 void matmul(const StripMatmul& operands);
-bool has_matmul_row(TensorType type);
-void matmul_row(const StripMatmul* strips, int count);
+int streamed_rows(TensorType type);
+void matmul_streams(const StripMatmul* strips, int count);
 
 }  // namespace bellpull::cpu::BELLPULL_SET
