@@ -8,7 +8,7 @@ from bellpull.engine.config import SchedulerConfig
 from tests.support.rig import check_pools
 from tests.support.simulation import fleet, simulated
 from tests.support.toy import solo, words
-from tests.support.toy_stages import split_fleet
+from tests.support.toy_stages import add_stage, split_fleet
 from tests.support.toy_store import ToyStore
 
 PROMPT = words(2000)
@@ -55,6 +55,21 @@ async def test_a_stream_that_loses_a_stage_does_not_compute_its_prompt_again(lay
     await request
     request.check()
     assert engine.service.instance.scheduler.rows < len(PROMPT) + 200 + 64
+
+
+@simulated
+async def test_pages_are_read_after_a_stage_with_larger_ones_takes_over():
+    world, engine, (stage,) = await split_fleet(store=ToyStore())
+    for prompt in (words(10), PROMPT):
+        spare = add_stage(world, numerics="b")
+        await world.request(prompt, 3)
+        await asyncio.sleep(5)
+        stage.kill()
+        await asyncio.sleep(5)
+        stage = spare
+    before = engine.service.instance.scheduler.rows
+    (await world.request(PROMPT, 3)).check()
+    assert engine.service.instance.scheduler.rows - before < 48
 
 
 @pytest.mark.parametrize(

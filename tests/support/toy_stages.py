@@ -25,18 +25,22 @@ from tests.support.toy import EOS, VOCABULARY, ToyModel
 
 COSTS = (0.01, 0.001)
 SLIDING_WINDOW = 20
+PADDING = {"a": 0, "b": 8}  # of an entry, by numerics
 
 
 class ToyHop(ToyModel):
     """Each hop runs the whole toy model, and hands its tokens on. If they differ from the next
     hop's, that one spoils its own, so a wrong page in any of them shows as wrong text."""
 
-    def __init__(self, layers):
+    def __init__(self, layers, numerics="a"):
         super().__init__(SLIDING_WINDOW * bool(layers.sliding_pages), bool(layers.states))
-        self._is_first = layers.first == 0
+        self._is_first, self._padding = layers.first == 0, bytes(PADDING[numerics])
 
     def run(self, window):
+        for one in window.imports:
+            one.parts[0] = one.parts[0][len(self._padding) :]
         result = super().run(window)
+        result.exported = [[self._padding + parts[0]] for parts in result.exported]
         if window.tokens and not self._is_first:
             pairs = zip(result.tokens, array("q", window.handoffs[0]), strict=True)
             result.tokens = [own if own == came else (own + 1) % VOCABULARY for own, came in pairs]
@@ -64,7 +68,9 @@ class ToyDevice:
     async def load(self, layers):
         self.loads += 1
         await asyncio.sleep(self._load_s)
-        self._node.stages = SimulatedStages(1, *self._costs, model=ToyHop(layers))
+        self._node.stages = SimulatedStages(
+            1, *self._costs, model=ToyHop(layers, self._hardware.numerics)
+        )
         return LoadedLayers(
             self._node.stages, warmed_up(1, self._costs), layers.end == self._stages
         )
@@ -105,6 +111,13 @@ def add_split_engine(
     def fingerprint():
         return "w-" + max(offer.hardware.numerics for offer in node.executor.offers.values())
 
+    def current_entry_bytes():
+        sizes = entry_bytes([len(own) for own in hops], pools)
+        for stage, offer in node.executor.offers.items():
+            for own in sizes.values():
+                own[stage] += PADDING[offer.hardware.numerics] * bool(own[stage])
+        return sizes
+
     async def start():
         roster, local, posts = node.executor.roster, {}, []
         while len(offers := roster.offers(_objection)) < devices.count("remote"):
@@ -118,8 +131,8 @@ def add_split_engine(
         roster.assign(posts)
         warm_up = await node.executor.connect(local)
         facts = ("toy", shared_card(), fingerprint(), frozenset([EOS]), 8192, config, pools)
-        more["remote"] = RemoteStages(node.executor, 8, fingerprint)
-        more["entry_bytes"] = entry_bytes([len(own) for own in hops], pools)
+        more["remote"] = RemoteStages(node.executor, 8, fingerprint, current_entry_bytes)
+        more["entry_bytes"] = current_entry_bytes()
         node.service.serve(LoadedModel(*facts, node.executor, warm_up, **more), store)
 
     node.starting = asyncio.create_task(start())

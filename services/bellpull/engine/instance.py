@@ -104,7 +104,7 @@ class Instance:
             log.info("a window has %d prompt rows at most, or it would fill a link", rows)
         self.scheduler.planner.limit_window_tokens(min(rows, config.window_tokens))
         if self.stored:
-            self.stored.follow_links(bytes_per_s)
+            self.stored.follow_stages(remote.entry_bytes(), bytes_per_s)
 
     def add(self, submit: m.Submit, attempt: m.Attempt, slot: int, headers: Headers) -> Sequence:
         sequence = Sequence(next(self._ids), submit, attempt, slot, self._longest)

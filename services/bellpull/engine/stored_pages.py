@@ -49,9 +49,10 @@ class StoredPages:
     def is_writing(self) -> bool:
         return self._writer.is_busy
 
-    def follow_links(self, bytes_per_s: float) -> None:
+    def follow_stages(self, entry_bytes: dict[Pool, list[int]], bytes_per_s: float) -> None:
         """Entries travel to and from remote stages whole, on the links that heartbeats share."""
         transfers = self._transfers
+        transfers.entry_bytes = entry_bytes
         in_flight = int(min(2 * MOST_MESSAGE_BYTES, bytes_per_s * BACKLOG_S))
         transfers.limit(in_flight)
         transfers.link_byte_s = 1 / bytes_per_s

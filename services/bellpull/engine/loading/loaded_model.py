@@ -31,6 +31,7 @@ class RemoteStages(NamedTuple):
     executor: RemoteExecutor
     row_bytes: int  # in a hand-off
     fingerprint: Callable[[], str]  # it changes if a stage with other numerics takes over
+    entry_bytes: Callable[[], dict[Pool, list[int]]]  # a GPU's pages are not a CPU's size
 
 
 @dataclass

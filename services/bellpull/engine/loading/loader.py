@@ -73,6 +73,15 @@ def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage:
     return f"{digest}-{arithmetic}-{settings.cache_type}{kinds}-k{_core.KERNEL_VERSION}"
 
 
+def entry_bytes(settings: EngineSettings, plan: LoadPlan) -> dict[Pool, list[int]]:
+    model = plan.model.weights.model
+    caches = [
+        stage_bytes(0, model.blocks(s.first, s.end), settings.cache_type, s.device.is_gpu)
+        for s in plan.capacity.stages
+    ]
+    return {pool: [cache.entry_bytes(pool) for cache in caches] for pool in Pool}
+
+
 def _overhead_rows(experts: Experts | None, warm_up: WarmUp) -> float:
     dense = max(LEAST_OVERHEAD_ROWS, 1 / WindowCost.of(warm_up).row_share)
     # A chunk reads every expert, and each of them gets only a share of its rows.
@@ -85,10 +94,6 @@ def assemble(
     c, identity, model = plan.capacity, parts.identity, plan.model.weights.model
     name = settings.alias or plan.model.name
     _announce(name, settings, plan)
-    caches = [
-        stage_bytes(0, model.blocks(s.first, s.end), settings.cache_type, s.device.is_gpu)
-        for s in c.stages
-    ]
     has_cpu = any(isinstance(stage.device, Cpu) for stage in c.stages)
     return LoadedModel(
         name=name,
@@ -106,7 +111,7 @@ def assemble(
         speculation=Speculation(settings.draft_max, parts.draft, model.draft_layer_steps),
         suppressed_tokens=identity.suppressed_tokens,
         threads=threads_of(c.stages, settings.threads > 0, parts.loader.share),
-        entry_bytes={pool: [cache.entry_bytes(pool) for cache in caches] for pool in Pool},
+        entry_bytes=entry_bytes(settings, plan),
         adapters=plan.model.weights.adapters.digests,
         facts=facts_of(plan.model, identity.vocabulary),
         footprint=c.footprint,

@@ -15,7 +15,7 @@ from bellpull.engine.loading.capacity import Capacity, fit_on, stage_needs
 from bellpull.engine.loading.costs import handoff_row_bytes
 from bellpull.engine.loading.devices import MIB, Device, Remote
 from bellpull.engine.loading.loaded_model import LoadedModel, RemoteStages
-from bellpull.engine.loading.loader import assemble, fingerprint
+from bellpull.engine.loading.loader import assemble, entry_bytes, fingerprint
 from bellpull.engine.loading.parts import explaining_load_errors, load_parts
 from bellpull.engine.loading.pipelines import Progress
 from bellpull.engine.loading.plan import Identity, LoadPlan, plan_and_download
@@ -58,14 +58,16 @@ class RemoteLoader:
         self.waits_for = lambda: executor.waits_for
         warm_up = await executor.connect(dict(parts.hops))
 
-        def current_fingerprint() -> str:
+        def current_plan() -> LoadPlan:
             stages = list(plan.capacity.stages)
             for index, offer in executor.offers.items():
                 device = stages[index].device
                 assert isinstance(device, Remote)
                 stages[index] = stages[index]._replace(device=replace(device, offer=offer))
-            by_stage = replace(plan.capacity, stages=stages).numerics
-            return fingerprint(settings, plan, identity.digest, by_stage)
+            return replace(plan, capacity=replace(plan.capacity, stages=stages))
+
+        def current_fingerprint() -> str:
+            return fingerprint(settings, plan, identity.digest, current_plan().capacity.numerics)
 
         model = assemble(settings, plan, parts, executor, warm_up)
         is_short_here = model.is_memory_short
@@ -74,7 +76,12 @@ class RemoteLoader:
             model,
             fingerprint=current_fingerprint(),
             is_memory_short=lambda: is_short_here() or executor.is_memory_short(),
-            remote=RemoteStages(executor, row_bytes, current_fingerprint),
+            remote=RemoteStages(
+                executor,
+                row_bytes,
+                current_fingerprint,
+                lambda: entry_bytes(settings, current_plan()),
+            ),
         )
 
     def _examine(self, plan: LoadPlan) -> tuple[Identity, dict[int, float]]:
