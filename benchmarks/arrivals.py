@@ -25,9 +25,11 @@ REPLY_TOKENS = (16, 32, 64)
 # A batch of 32 rows trades a peer's prompt rate for shorter gaps, as Bellpull does by itself.
 PEERS = [
     Peer("llama", "-fa on"),
+    Peer("llama", "-fa on -b 32"),
     Peer("ik", "-rtr -fa off"),  # with -fa on, it aborts when it decodes this model
     Peer("ik", "-rtr -fa off -b 32"),
     Peer("openvino", "--batched-tokens 256"),
+    Peer("openvino", "--batched-tokens 32"),
 ]
 SLOT_TOKENS = 1280
 

@@ -1,6 +1,6 @@
 """Bellpull against llama.cpp, ik_llama.cpp and OpenVINO: python -m benchmarks.versus PEERS
 
-Prints a table for each model, and draws docs/speed.png from the first.
+Prints a table for each model, and draws docs/speed.png from SmolLM2-1.7B's, unless with --avx2.
 """
 
 import argparse
@@ -9,13 +9,14 @@ from statistics import median
 
 import msgspec
 
+from bellpull import _core
 from benchmarks import chart
 from benchmarks.contest import Contest, Result
 from benchmarks.harness import HEADLINE, Cell, row, spread
 from benchmarks.servers import NAMES, OURS
 from testing.processes import ROOT
 
-SAVED = ROOT / "build/versus.json"
+SAVED = ROOT / f"build/versus-k{_core.KERNEL_VERSION}.json"
 MODELS = [HEADLINE, "SmolLM3-3B-Q4_K_M"]
 CELLS = [Cell(1, 16, 48), Cell(8, 16, 32), Cell(16, 16, 32), Cell(1, 500, 1), Cell(1, 4000, 1)]
 Tables = dict[str, dict[str, Result]]  # by title, and then by cell
@@ -25,7 +26,10 @@ def print_table(title: str, results: dict[str, Result]) -> None:
     row(title, OURS, *NAMES.values(), "Over the best", "Share of ceiling")
     row(*["---"] * (len(NAMES) + 4))
     for cell, r in results.items():
-        theirs = (f"{median(r.theirs[n]):.1f}" if n in r.theirs else "" for n in NAMES.values())
+        rates = {
+            n: f"{median(own):.1f}" + "†" * (len(own) < len(r.ours)) for n, own in r.theirs.items()
+        }
+        theirs = (rates.get(name, "") for name in NAMES.values())
         row(cell, f"{median(r.ours):.1f}", *theirs, spread(r.ratios, 2), f"{r.ceiling_share:.0%}")
     for cell, r in results.items():
         print(
@@ -55,7 +59,7 @@ def main() -> None:
                 SAVED.write_bytes(msgspec.json.encode(tables))
         ordered = {str(cell): known[str(cell)] for cell in CELLS}
         print_table(title, ordered)
-        if model == HEADLINE:
+        if model == HEADLINE and not args.avx2:
             chart.draw(title, ordered, ROOT / "docs/speed.png")
 
 
