@@ -36,8 +36,9 @@ def logits(path, tokens, *runs):
     return pickle.loads(python("-m", "tests.support.print_logits", given=given))
 
 
-def test_the_tests_of_single_matrices_pass():
-    python("-m", "pytest", "tests/core/test_matrices.py", "-k", "not transformers")
+@pytest.mark.parametrize("name", ["matrices", "attention"])
+def test_the_tests_of_single_kernels_pass(name):
+    python("-m", "pytest", f"tests/core/test_{name}.py", "-k", "not transformers")
 
 
 @pytest.mark.parametrize("name", FAMILIES)
