@@ -21,13 +21,17 @@ def steps_of(kernels, cache_type, size, sliding_window=0):
     return Steps(choose_cpu(kernels), widths, steps, caches, cache_type)
 
 
+def weighted(scores, values):
+    weights = np.exp(scores - scores.max(axis=-1, keepdims=True))
+    return weights @ values / weights.sum(axis=-1, keepdims=True)
+
+
 def errors_of(kernels, cache_type, rows, sliding_window=0):
     queries, keys, values = rows
     scores = queries.astype("f8") @ keys.T / np.sqrt(queries.shape[1])
     scores[np.triu_indices(ROWS, 1)] = -np.inf
     scores[np.tril_indices(ROWS, -(sliding_window or ROWS))] = -np.inf
-    weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-    expected = weights @ values / weights.sum(axis=1, keepdims=True)
+    expected = weighted(scores, values)
     core = steps_of(kernels, cache_type, queries.shape[1], sliding_window)
     errors = np.linalg.norm(core(np.hstack(rows), [ROWS - 1, 1]) - expected, axis=1)
     return errors / np.linalg.norm(expected, axis=1)
@@ -94,12 +98,8 @@ def test_a_key_channel_with_a_large_bias_costs_less_than_halves_would(kernels):
     queries, keys, values = random_rows(64)
     queries[:, 0] += 10
     keys[:, 0] += 200
-    weights = [
-        np.exp(scores - scores.max())
-        for own in (keys, keys.astype("f2"))
-        for scores in [own.astype("f8") @ queries[-1] / 8]
-    ]
-    exact, halves = (own @ values / own.sum() for own in weights)
+    exact = weighted(keys.astype("f8") @ queries[-1] / 8, values)
+    halves = weighted(keys.astype("f2").astype("f8") @ queries[-1] / 8, values)
     error = errors_of(kernels, "F16", (queries, keys, values))[-1]
     assert error < np.linalg.norm(halves - exact) / np.linalg.norm(exact)
 

@@ -61,9 +61,8 @@ def threads_of(
     return Threads(most, cores, is_fixed, share.set)
 
 
-def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str, by_stage: list[str]) -> str:
-    """`by_stage` names each stage's numerics."""
-    c, model = plan.capacity, plan.model.weights.model
+def fingerprint(settings: EngineSettings, plan: LoadPlan, digest: str) -> str:
+    c, model, by_stage = plan.capacity, plan.model.weights.model, plan.capacity.numerics
     arithmetic = numerics([stage.first for stage in c.stages], by_stage)
     if plan.encoder and c.beside.device.numerics != by_stage[0].split("+")[0]:
         arithmetic += f"+{c.beside.device.numerics}"
@@ -98,7 +97,7 @@ def assemble(
     return LoadedModel(
         name=name,
         card=parts.card,
-        fingerprint=fingerprint(settings, plan, identity.digest, c.numerics),
+        fingerprint=fingerprint(settings, plan, identity.digest),
         eos_tokens=identity.vocabulary.eos_tokens,
         context=c.context,
         config=replace(c.config, overhead_rows=_overhead_rows(c.experts, warm_up)),

@@ -67,7 +67,7 @@ class RemoteLoader:
             return replace(plan, capacity=replace(plan.capacity, stages=stages))
 
         def current_fingerprint() -> str:
-            return fingerprint(settings, plan, identity.digest, current_plan().capacity.numerics)
+            return fingerprint(settings, current_plan(), identity.digest)
 
         model = assemble(settings, plan, parts, executor, warm_up)
         is_short_here = model.is_memory_short
