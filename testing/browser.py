@@ -1,26 +1,58 @@
-"""Chromium, and the chat page as a user works it."""
+"""Chromium and Firefox, and the chat page as a user works it."""
 
-import contextlib
+import json
 import shutil
 
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 # It only ends a hang; it is no measure of speed.
 PATIENCE_MS = 60_000
 expect.set_options(timeout=PATIENCE_MS)
 
+FIREFOX_PREFERENCES = {
+    # No name is looked up, so its updates and other services reach nothing. Tests use 127.0.0.1.
+    "network.dns.disabled": True,
+    "network.captive-portal-service.enabled": False,
+    "dom.push.connection.enabled": False,
+    # Without a screen it would find no mouse. This is one that is fine and can hover.
+    "ui.primaryPointerCapabilities": 6,
+    "ui.allPointerCapabilities": 6,
+    # A process for each site, and spare ones, only slow the tests.
+    "fission.autostart": False,
+    "dom.ipc.processPrelaunch.enabled": False,
+}
+# Over BiDi, Playwright does not get a request's body.
+NOTE_BODIES = """{
+  const fetch = window.fetch;
+  window.bodies = [];
+  window.fetch = (path, options) => {
+    if (String(path).endsWith("chat/completions")) bodies.push(options.body);
+    return fetch(path, options);
+  };
+}"""
 
-@contextlib.contextmanager
-def chromium(path=None):
+
+def chromium(playwright, path=None, **options):
     """By default its headless shell, which costs half as much: Debian's, or else Playwright's."""
-    with sync_playwright() as playwright:
-        path = path or shutil.which("chromium-headless-shell")
-        yield playwright.chromium.launch(executable_path=path)
+    path = path or shutil.which("chromium-headless-shell")
+    return playwright.chromium.launch(executable_path=path, **options)
+
+
+def firefox(playwright, **options):
+    """Debian's, which is driven over WebDriver BiDi, or else Playwright's."""
+    path = shutil.which("firefox-esr")
+    return playwright.firefox.launch(
+        channel=path and "moz-firefox",
+        executable_path=path,
+        firefox_user_prefs=FIREFOX_PREFERENCES,
+        **options,
+    )
 
 
 class ChatPage:
     def __init__(self, page):
         self.page = page
+        page.add_init_script(NOTE_BODIES)
         self.field = page.get_by_role("textbox", name="Message", exact=True)
         self.replies = page.get_by_role("article", name="Reply")
         self.texts = self.replies.locator(".body > .markdown")
@@ -42,10 +74,14 @@ class ChatPage:
         self.field.fill(text)
         return self.request_after(self.button("Send").click)
 
+    def sent(self):
+        """The bodies of the requests for replies, since the page was loaded."""
+        return [json.loads(body) for body in self.page.evaluate("bodies")]
+
     def request_after(self, act):
-        with self.page.expect_request("**/chat/completions") as sent:
+        with self.page.expect_request("**/chat/completions"):
             act()
-        return sent.value.post_data_json
+        return self.sent()[-1]
 
     def ask(self, text, replies=None):
         body = self.send(text, replies)

@@ -1,17 +1,40 @@
-import pytest
+import functools
 
-from testing.browser import PATIENCE_MS, ChatPage, chromium
+import pytest
+from playwright.sync_api import sync_playwright
+
+from testing.browser import PATIENCE_MS, ChatPage, chromium, firefox
 from testing.processes import Processes
 
 # Chromium logs each of these as an error, and the tests provoke them.
 EXPECTED = ("Failed to load resource",)
 
 
+def pytest_generate_tests(metafunc):
+    if "browser" not in metafunc.fixturenames:
+        return
+    marked = metafunc.definition.get_closest_marker
+    browsers = [chromium]
+    if not marked("chromium_only"):
+        browsers.append(pytest.param(firefox, marks=() if marked("firefox") else pytest.mark.full))
+    metafunc.parametrize("browser", browsers, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def downloads(tmp_path_factory):
+    return tmp_path_factory.mktemp("downloads")
+
+
 @pytest.fixture(scope="module")
-def browser():
+def launch(downloads):
     """Not for the session: Playwright's event loop would be in the way of asynchronous tests."""
-    with chromium() as launched:
-        yield launched
+    with sync_playwright() as playwright:
+        yield functools.cache(lambda kind: kind(playwright, downloads_path=downloads))
+
+
+@pytest.fixture
+def browser(request, launch):
+    return launch(request.param)
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +67,7 @@ def new_context(browser):
 
 @pytest.fixture
 def page(new_context):
-    return new_context(permissions=["clipboard-read", "clipboard-write"]).new_page()
+    return new_context().new_page()
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ def contents(body):
     return [message["content"] for message in body["messages"]]
 
 
+@pytest.mark.firefox
 def test_eight_replies_are_swiped_compared_and_continued_from(chat):
     assert chat.ask("Reply {n}.", replies=8)["n"] == 8
     expect(chat.texts).to_have_text(["Reply 1."])
@@ -62,6 +63,7 @@ def test_each_reply_has_its_own_figures_and_a_link_to_its_trace(chat):
     expect(chat.replies.last).to_contain_text(re.compile(r"[1-9]\d cached"))
 
 
+@pytest.mark.firefox
 def test_the_keyboard_alone_sends_swipes_and_stops(chat, parrot):
     keyboard = chat.page.keyboard
     expect(chat.field).to_be_focused()
@@ -135,6 +137,7 @@ def test_a_refusal_shows_once_and_regenerate_replaces_it(chat):
     expect(chat.page.locator(".number:visible")).to_have_count(2)
 
 
+@pytest.mark.firefox
 def test_streamed_markdown_ends_as_the_whole_text_renders(chat, parrot):
     text = (
         "# Größe 🦊\r\n\r\nSome **bold** words\n\n1. one\n\n2. two\n   - inner\n\n"
@@ -148,7 +151,8 @@ def test_streamed_markdown_ends_as_the_whole_text_renders(chat, parrot):
     assert chat.texts.get_by_text("def").evaluate(colour) != chat.texts.evaluate(colour)
     streamed = chat.texts.inner_html()
     chat.button("Copy the code").click()
-    assert chat.page.evaluate("navigator.clipboard.readText()") == "def f():\n\n    return '<b>'"
+    chat.field.press("Control+v")
+    expect(chat.field).to_have_value("def f():\n\n    return '<b>'")
     chat.page.reload()
     expect(chat.texts.locator("h1")).to_be_visible()
     assert chat.texts.inner_html() == streamed
@@ -208,6 +212,7 @@ def test_a_key_is_asked_for_and_a_dead_server_loses_no_text(page, processes):
     expect(chat.texts).to_contain_text("Going on... la")
 
 
+@pytest.mark.chromium_only
 def test_a_phone_swipes_by_touch_and_nothing_is_wider_than_its_screen(new_context, parrot):
     page = new_context(**PHONE, color_scheme="dark").new_page()
     chat = ChatPage(page).open(parrot)
@@ -264,8 +269,9 @@ def hand_over(chat, how, data):
     script = """(field, [how, bytes]) => {
       const files = new DataTransfer();
       files.items.add(new File([new Uint8Array(bytes)], "photo.jpg", { type: "image/jpeg" }));
-      const options = { clipboardData: files, dataTransfer: files, bubbles: true };
-      field.dispatchEvent(new (how === "paste" ? ClipboardEvent : DragEvent)(how, options));
+      // Firefox takes no files in the constructor of a paste.
+      const event = new Event(how, { bubbles: true });
+      field.dispatchEvent(Object.assign(event, { clipboardData: files, dataTransfer: files }));
     }"""
     chat.field.evaluate(script, [how, list(data)])
 

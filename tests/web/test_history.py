@@ -1,3 +1,4 @@
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -61,10 +62,21 @@ def seed(page, url, version):
     page.evaluate(SEED, [version, sample()])
 
 
-def export(chat):
-    with chat.page.expect_download() as download:
+@pytest.fixture
+def export(downloads):
+    """Firefox tells Playwright of no download that a script makes, so this watches the folder."""
+
+    def saved():
+        with contextlib.suppress(ValueError, OSError):  # it is still being written
+            return [json.loads(path.read_text()) for path in downloads.iterdir()]
+
+    def run(chat):
+        for path in downloads.iterdir():
+            path.unlink()
         chat.button("Export").last.click()
-    return json.loads(download.value.path().read_text())
+        return wait_for(saved, "the download")[0]
+
+    return run
 
 
 def import_text(chat, text):
@@ -73,7 +85,7 @@ def import_text(chat, text):
 
 
 @pytest.mark.parametrize("source", ["database", "file"])
-def test_version_1_opens(page, parrot, source):
+def test_version_1_opens(page, parrot, export, source):
     if source == "database":
         seed(page, parrot, 1)
     chat = ChatPage(page).open(parrot)
@@ -171,7 +183,8 @@ def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(page, parrot):
     expect(chat.texts).to_contain_text("Keep me... la")
 
 
-def test_a_full_store_is_announced_and_caught_up_with_later(page, parrot):
+@pytest.mark.chromium_only
+def test_a_full_store_is_announced_and_caught_up_with_later(page, parrot, export):
     quota = page.context.new_cdp_session(page)
     page.goto(f"{parrot}/health")
     quota.send("Storage.overrideQuotaForOrigin", {"origin": parrot, "quotaSize": 1})
@@ -186,7 +199,7 @@ def test_a_full_store_is_announced_and_caught_up_with_later(page, parrot):
 
 
 @pytest.mark.parametrize("is_open_already", [False, True])
-def test_a_newer_version_is_left_untouched(page, parrot, is_open_already):
+def test_a_newer_version_is_left_untouched(page, parrot, export, is_open_already):
     newer = page.context.new_page()
     seed(newer, parrot, 1 if is_open_already else 2)
     chat = ChatPage(page).open(parrot)
