@@ -9,6 +9,7 @@ import statistics
 from typing import Any
 
 import psutil
+from playwright.sync_api import sync_playwright
 
 from benchmarks.harness import row, started
 from testing.browser import ChatPage, chromium
@@ -73,7 +74,8 @@ def main() -> None:
     args = parser.parse_args()
     frames = ("Median frame, ms", "99th percentile", "Longest")
     row("Text", "View", *frames, "Tasks over 50 ms", "Page's core", "Worker's core")
-    with started() as processes, chromium(tool("chromium")) as browser:
+    with started() as processes, sync_playwright() as playwright:
+        browser = chromium(playwright, tool("chromium"))
         server = processes.parrot("--byte-ms", 5)
         for name, text in (("Mixed Markdown", SECTION * 50), ("One code block", LONG_CODE)):
             for side_by_side in (False, True):
