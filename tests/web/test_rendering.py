@@ -1,3 +1,4 @@
+import re
 from html.parser import HTMLParser
 
 import httpx
@@ -27,6 +28,23 @@ BLOCKS = [
     "~~~py",
 ]
 INLINE = ["---", "===", "a|b", "-|-", "|", "**", "`", "[x]: y", "[x]", "\t", "\u2028", "\x0c", "🦊"]
+FORMULAS = [
+    "\n",
+    "\n",
+    "\n\n",
+    "$",
+    "$$",
+    "\\[",
+    "\\]",
+    "x^2",
+    "a",
+    " ",
+    "- ",
+    "> ",
+    "=",
+    "```",
+    "|",
+]
 HOSTILE = [
     *("<script>", "<img src=x onerror=y>", "[a](", "![a](", ")", '"', "<", ">", "&#106;", "\n"),
     *("javascript:a", "JaVa\tScript:a", "data:text/html,a", "//a.test", "http://a.test", "/slots"),
@@ -38,11 +56,11 @@ def texts(pieces):
     return st.lists(st.sampled_from(pieces), max_size=25).map("".join)
 
 
-@given(texts(BLOCKS + INLINE))
+@given(texts(BLOCKS + INLINE) | texts(FORMULAS))
 @example("1. a\n\n2. b\n")
 @example("a\nx|y\n-|-z\n")
 @example("```\na\n\nb\n\nc\n")
-@settings(max_examples=300)
+@settings(max_examples=500)
 def test_a_text_that_grows_renders_as_it_does_whole(text):
     settled, rest, unsettled = "", "", ""
     for character in text:
@@ -88,6 +106,83 @@ def test_br_breaks_a_line_in_a_cell_and_is_text_elsewhere():
     settled, _, rest = render("| a<br>b |\n|-|\n| **c<BR />d** `<br>` <br x> |\n\ne<br>")
     for part in ("a<br>b", "c<br>d", "<code>&lt;br&gt;</code> &lt;br x&gt;", "e&lt;br&gt;"):
         assert part in settled + rest
+
+
+def html_of(text):
+    settled, _, rest = render(text)
+    return settled + rest
+
+
+X_SQUARED = "<msup><mi>x</mi><mn>2</mn></msup>"
+
+
+@pytest.mark.parametrize(
+    "text", ["$x^2$", r"a \(x^2\) b", "($ x^2 $)", "$x^2$th", "**$x^2$**", "是$x^2$的", "$5, $x^2$"]
+)
+def test_a_formula_in_a_line_is_typeset(text):
+    assert re.findall("<math.*?</math>", html_of(text)) == [f"<math>{X_SQUARED}</math>"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "$$x^2$$",
+        r"so \[ x^2 \] it is",
+        "Then\n$$\nx^2\n$$\nand on",
+        "1. Step\n   \\[\n   x^2\n   \\]\n2. Next",
+        "> $$ x^2\n> $$.",
+    ],
+)
+def test_a_displayed_formula_is_typeset(text):
+    found = re.findall("<math.*?</math>", html_of(text))
+    assert found == [f'<math display="block">{X_SQUARED}</math>']
+
+
+@pytest.mark.parametrize(
+    ("latex", "shown"),
+    [
+        ("a\n=\nb\n- c\n+ d", "a=b−c+d"),  # as Markdown, a heading and two lists
+        ("a_1 * b_2 * c", "a1∗b2∗c"),
+        ("p = 5% + q", "p=5%+q"),
+        (r"\begin{align} a &= b \\ &= c \end{align}", "a=b=c"),
+        (r"\begin{equation} \begin{split} a &= b \end{split} \label{x} \end{equation}", "a=b"),
+        (r"a &= b \\ c &= d \tag{7}", "a=bc=d(7)"),
+        (r"\boxed{\text{<b> costs \$5}}", "&lt;b&gt;costs$5"),
+    ],
+)
+def test_a_formula_keeps_all_its_symbols(latex, shown):
+    html = html_of(f"$$\n{latex}\n$$")
+    assert "style=" not in html.replace("displaystyle=", "")
+    assert re.sub(r"<.*?>|\s|&nbsp;", "", re.search("<math.*</math>", html)[0]) == shown
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It costs $5 and $10, or $5-$10, or $5/$6, or ($5) to ($10).",
+        "From US$5 to US$10, 5$ or 10$, $5 or 10$, and 5 $ or 10 $ each.",
+        "It is $ 5 or $ 10, or $ 5 - $ 10.",
+        "**$5** to **$10** and $1,000.50 + $2",
+        "Rated $$ to $$$, in $HOME/$USER or $A:$B",
+        r"Pay \$x\$, and see \[1\] or \[the notes\].",
+        "$5 for `$x$` or `a$` and `\\(x\\)`",
+        "```sh\necho $x$ $$\n$$\nx^2\n$$\n```",
+        "    $$\n    x^2\n    $$",
+    ],
+)
+def test_prices_and_code_are_no_formulas_at_any_point_of_a_stream(text):
+    # A code span is none until it closes, so its words are not looked at before that.
+    begun = [text[:end] for end in range(len(text) + 1) if text[:end].count("`") % 2 == 0]
+    assert [part for part in [*begun, text] if "<math" in html_of(part)] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    [r"$\ce{H_2O} *a*$", r"\(\frac{a\)", "$$\n\\frac{a}\n- b", f"$${'{' * 50_000}$$"],
+    ids=len,
+)
+def test_a_formula_that_is_unknown_unfinished_or_too_long_is_shown_as_written(text):
+    assert re.sub("<.*?>", "", html_of(text)).strip() == text
 
 
 def post(url, *texts):

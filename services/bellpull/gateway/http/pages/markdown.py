@@ -21,6 +21,8 @@ from pygments.lexer import Lexer
 from pygments.lexers import get_lexer_by_name
 from pygments.util import ClassNotFound
 
+from bellpull.gateway.http.pages import mathml
+from bellpull.gateway.http.pages.formulas import add_formulas
 from bellpull.workers import child
 
 # Of processor time. Some lexers take exponential time on unlucky input.
@@ -30,12 +32,13 @@ BATCH_LIMIT_S = 4.0
 _BLOCKS = {"p", "blockquote", "pre", "hr", "ul", "ol", "li", *(f"h{n}" for n in range(1, 7))}
 _TABLES = {"table", "thead", "tbody", "tr", "th", "td"}
 _CLEANER = nh3.Cleaner(
-    tags={*_BLOCKS, *_TABLES, "a", "br", "code", "em", "s", "span", "strong"},
+    tags={*_BLOCKS, *_TABLES, *mathml.TAGS, "a", "br", "code", "em", "s", "span", "strong"},
     attributes={
         "a": {"href", "title"},
         "ol": {"start"},
         "pre": {"data-language"},
         **{tag: {"class"} for tag in ("span", "th", "td")},
+        **dict.fromkeys(mathml.TAGS, mathml.ATTRIBUTES),
     },
     set_tag_attribute_values={"a": {"target": "_blank"}},
     url_schemes={"http", "https", "mailto"},
@@ -101,6 +104,7 @@ def _parser() -> MarkdownIt:
     parser.disable("reference")
     assert parser.linkify
     parser.linkify.set({"fuzzy_link": False})  # or main.py would become a link, as .py is a domain
+    add_formulas(parser)
     parser.core.ruler.push("mark_cells", _mark_cells)
     rules = {"fence": _code, "code_block": _code, "image": _image_as_link, "text": _text}
     for name, rule in {**rules, "th_open": _cell, "td_open": _cell}.items():
