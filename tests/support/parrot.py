@@ -1,6 +1,7 @@
 """The real services over a model that repeats the last user message, a byte at a time.
 
 python -m tests.support.parrot [--byte-ms 2] [--api-key KEY] [--jaeger-url URL] [--vision]
+    [--model NAME]... [--context TOKENS] [--port PORT]
 
 "{n}" becomes the reply's number. A message that ends in "..." goes on with "la la la" for ever.
 """
@@ -43,7 +44,9 @@ def byte_card(vision=None):
     tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.add_special_tokens(["</s>", "<image>"])
     vocabulary = Vocabulary(tokenizer.to_str(), TEMPLATE, "", "</s>", frozenset([END]))
-    return structs.replace(make_card(vocabulary, END + 2), vision=vision)
+    card = make_card(vocabulary, END + 2)
+    # A gateway takes two cards with one digest to be the same.
+    return structs.replace(card, vision=vision, digest=card.digest[::-1] if vision else card.digest)
 
 
 def _repeating(prompt, choice):
@@ -94,14 +97,29 @@ class Scripted:
         return reply(output.position - begins)
 
 
-def serve(loaded, **gateway_flags):
+def serve(*loaded, port=0, **gateway_flags):
     def add(process):
-        process.add_host([ModelSource(loaded.name, lambda *_: asyncio.sleep(0, loaded))])
+        for model in loaded:
+            process.add_host([ModelSource(model.name, lambda *_, m=model: asyncio.sleep(0, m))])
         process.add_allocator(AllocatorFlags())
-        process.add_gateway(GatewayFlags(port=0, **gateway_flags), is_alone=True)
+        process.add_gateway(GatewayFlags(port=port, **gateway_flags), is_alone=True)
 
     run_services(CommonFlags(log_level="warning"), add)
     os._exit(0)  # as the `bellpull` command does
+
+
+def _parrot(name, vision, context, byte_ms):
+    pace = _testing.Pace()
+    pace.set(int(byte_ms * 1e6), 0)
+    paced = paced_model(SchedulerConfig(16, 1, 1), [pace], name, 16 * context)
+    return replace(
+        paced,
+        card=byte_card(vision),
+        eos_tokens=frozenset([END]),
+        context=context,
+        executor=Scripted(paced.executor, _repeating),
+        encoder=encoder(lambda *_: np.zeros((VISION.most_tokens, 1), np.float32)),
+    )
 
 
 def main():
@@ -109,23 +127,19 @@ def main():
     parser.add_argument("--byte-ms", type=float, default=2)
     parser.add_argument("--api-key", action="append")
     parser.add_argument("--jaeger-url")
-    parser.add_argument("--vision", action="store_const", const=VISION)
+    parser.add_argument("--vision", action="store_const", const=VISION, help="for the first model")
+    parser.add_argument("--model", action="append")
+    parser.add_argument("--context", type=int, default=CONTEXT)
+    parser.add_argument("--port", type=int, default=0)
     parser.add_argument("--restless", action="store_true", help="send keep-alives at every chance")
     args = parser.parse_args()
     if args.restless:
         generate.KEEP_ALIVE_S, anthropic_writer.PINGS_BETWEEN_EVENTS = 0, 2
-    pace = _testing.Pace()
-    pace.set(int(args.byte_ms * 1e6), 0)
-    paced = paced_model(SchedulerConfig(16, 1, 1), [pace], "parrot", 16 * CONTEXT)
-    parrot = replace(
-        paced,
-        card=byte_card(args.vision),
-        eos_tokens=frozenset([END]),
-        context=CONTEXT,
-        executor=Scripted(paced.executor, _repeating),
-        encoder=encoder(lambda *_: np.zeros((VISION.most_tokens, 1), np.float32)),
-    )
-    serve(parrot, api_key=args.api_key, jaeger_url=args.jaeger_url)
+    parrots = [
+        _parrot(name, None if at else args.vision, args.context, args.byte_ms)
+        for at, name in enumerate(args.model or ["parrot"])
+    ]
+    serve(*parrots, port=args.port, api_key=args.api_key, jaeger_url=args.jaeger_url)
 
 
 if __name__ == "__main__":

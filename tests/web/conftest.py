@@ -3,8 +3,9 @@ import functools
 import pytest
 from playwright.sync_api import sync_playwright
 
+from testing.api import Api
 from testing.browser import PATIENCE_MS, ChatPage, chromium, firefox
-from testing.processes import Processes
+from testing.processes import Processes, wait_for
 
 # Chromium logs each of these as an error, and the tests provoke them.
 EXPECTED = ("Failed to load resource",)
@@ -43,6 +44,16 @@ def parrot(tmp_path_factory):
         yield processes.parrot("--jaeger-url", "http://jaeger.test/").ready()
 
 
+@pytest.fixture(scope="session")
+def two_parrots(tmp_path_factory):
+    """The first takes images. Each has a context of 400 bytes."""
+    flags = ("--model", "sighted", "--model", "blind", "--vision", "--context", 400)
+    with Processes(tmp_path_factory.mktemp("two_parrots")) as processes:
+        url = processes.parrot(*flags).ready()
+        wait_for(lambda: len(Api(url).get("/v1/models")["data"]) == 2, "both models")
+        yield url
+
+
 @pytest.fixture
 def new_context(browser):
     """No page may throw, or break its security policy."""
@@ -73,3 +84,10 @@ def page(new_context):
 @pytest.fixture
 def chat(page, parrot):
     return ChatPage(page).open(parrot)
+
+
+@pytest.fixture
+def small_chat(page, two_parrots):
+    chat = ChatPage(page).open(two_parrots)
+    chat.model.select_option("sighted")
+    return chat

@@ -1,21 +1,12 @@
-import base64
-import io
 import re
 
 import httpx
 import pytest
-from PIL import Image
 from playwright.sync_api import expect
 
 from testing.api import Api
-from testing.browser import ChatPage
+from testing.browser import ChatPage, contents, photo
 from testing.processes import wait_for
-
-PHONE = {"viewport": {"width": 360, "height": 700}, "is_mobile": True, "has_touch": True}
-
-
-def contents(body):
-    return [message["content"] for message in body["messages"]]
 
 
 @pytest.mark.firefox
@@ -95,7 +86,7 @@ def test_the_page_follows_a_reply_until_the_reader_scrolls_away(chat):
 
 def test_an_edit_is_a_branch_and_the_old_one_stays(chat):
     chat.ask("First", replies=1)
-    editor = chat.page.get_by_label("Edit the message")
+    editor = chat.editor
     chat.button("Edit").first.click()
     editor.fill("Second")
     assert contents(chat.request_after(lambda: editor.press("Enter"))) == ["Second"]
@@ -108,22 +99,38 @@ def test_an_edit_is_a_branch_and_the_old_one_stays(chat):
     expect(chat.texts).to_have_text(["First"])
 
 
-def test_settings_are_checked_sent_and_kept(chat):
-    chat.set(top_p=7)
-    expect(chat.page.get_by_role("dialog")).to_be_visible()
-    chat.page.keyboard.press("Escape")
-    chat.set(temperature=0, max_tokens=4, extra="{“top_k”: 3}")
-    chat.field.fill("A draft")
-    chat.page.reload()
-    expect(chat.field).to_have_value("A draft")
-    body = chat.ask("Cut this", replies=4)
-    assert {"temperature": 0, "max_tokens": 4, "top_k": 3, "n": 1}.items() <= body.items()
-    assert "top_p" not in body
-    expect(chat.texts).to_have_text(["Cut"])
+@pytest.mark.parametrize("begins_as", ["cut off", "edited"])
+def test_keep_writing_that_fails_and_then_succeeds_gives_the_text_once(chat, begins_as):
+    chat.set(max_tokens=4)
+    chat.ask("Cut this", replies=1)
     expect(chat.replies).to_contain_text("Cut off at the length limit.")
+    if begins_as == "edited":
+        chat.button("Edit").last.click()
+        chat.editor.fill("Put ")
+        chat.button("Save").click()
+    begun = "Put " if begins_as == "edited" else "Cut "
     chat.set(max_tokens="")
-    assert contents(chat.request_after(chat.button("Keep writing").click)) == ["Cut this", "Cut "]
+    chat.page.route("**/chat/completions", lambda route: route.abort())
+    for _ in range(2):
+        chat.request_after(chat.button("Keep writing").click)
+        expect(chat.replies).to_contain_text("cannot be reached")
+    chat.page.unroute("**/chat/completions")
+    assert contents(chat.request_after(chat.button("Keep writing").click)) == ["Cut this", begun]
+    expect(chat.texts).to_have_text([f"{begun}this"])
+    # The model's first try and the user's edit stay as they were.
+    versions = chat.page.locator(".assistant .number")
+    expect(versions).to_have_count(3 if begins_as == "edited" else 1)
+
+
+def test_keep_writing_leaves_a_reply_that_has_been_answered_as_it_was(chat):
+    chat.set(max_tokens=4)
+    chat.ask("Cut this", replies=1)
+    chat.ask("So")
+    chat.set(max_tokens="")
+    chat.button("Keep writing").click()
     expect(chat.texts).to_have_text(["Cut this"])
+    chat.button("Previous").click()
+    expect(chat.texts).to_have_text(["Cut", "So"])
 
 
 def test_a_refusal_shows_once_and_regenerate_replaces_it(chat):
@@ -151,10 +158,30 @@ def test_streamed_markdown_ends_as_the_whole_text_renders(chat, parrot):
     assert chat.texts.get_by_text("def").evaluate(colour) != chat.texts.evaluate(colour)
     streamed = chat.texts.inner_html()
     chat.button("Copy the code").click()
+    expect(chat.texts.locator(".icon.check")).to_be_visible()
     chat.field.press("Control+v")
     expect(chat.field).to_have_value("def f():\n\n    return '<b>'")
     chat.page.reload()
     expect(chat.texts.locator("h1")).to_be_visible()
+    assert chat.texts.inner_html() == streamed
+
+
+@pytest.mark.firefox
+def test_formulas_are_typeset_and_prices_are_not(chat):
+    rows = r"\begin{aligned} a + b &= \frac{1}{2} \\ c &= \boxed{3} \end{aligned}"
+    chat.ask(f"For $5 and $10, \\(x^2\\) is `$y$`:\n\n$$\n{rows}\n$$\n\nDone", replies=1)
+    expect(chat.texts.locator("math")).to_have_count(2)
+    expect(chat.texts).to_contain_text(re.compile(r"For \$5 and \$10, x2 is \$y\$"))
+
+    def box(symbol):
+        return chat.texts.locator("math").last.get_by_text(symbol, exact=True).bounding_box()
+
+    assert box("1")["y"] < box("2")["y"] - 5
+    b, c = box("b"), box("c")
+    assert b["x"] + b["width"] == pytest.approx(c["x"] + c["width"], abs=2)
+    streamed = chat.texts.inner_html()
+    chat.page.reload()
+    expect(chat.texts.locator("math")).to_have_count(2)
     assert chat.texts.inner_html() == streamed
 
 
@@ -212,59 +239,6 @@ def test_a_key_is_asked_for_and_a_dead_server_loses_no_text(page, processes):
     expect(chat.texts).to_contain_text("Going on... la")
 
 
-@pytest.mark.chromium_only
-def test_a_phone_swipes_by_touch_and_nothing_is_wider_than_its_screen(new_context, parrot):
-    page = new_context(**PHONE, color_scheme="dark").new_page()
-    chat = ChatPage(page).open(parrot)
-    chat.ask(f"Reply {{n}} {'x' * 60}\n\n```\n{'wide ' * 20}\n```", replies=8)
-    assert page.locator("#scroller").evaluate("e => e.scrollWidth <= innerWidth")
-    expect(page.locator("body")).to_have_css("background-color", re.compile(r"rgb\(\d\d, "))
-    y = chat.texts.bounding_box()["y"] + 10
-    touch = page.context.new_cdp_session(page)
-
-    def swipe():
-        for kind, xs in (("Start", [300]), ("Move", [200]), ("Move", [100]), ("End", [])):
-            points = [{"x": x, "y": y} for x in xs]
-            touch.send("Input.dispatchTouchEvent", {"type": f"touch{kind}", "touchPoints": points})
-        page.evaluate("new Promise(requestAnimationFrame)")
-        return "Reply 1" not in chat.texts.inner_text()
-
-    wait_for(swipe, "a swipe")  # on a loaded machine, one may be so slow that it is a long press
-    expect(chat.texts).to_contain_text("Reply 2")
-    expect(chat.chats).to_be_hidden()
-    chat.button("Chats").click()
-    page.get_by_role("link", name="New chat").click()
-    expect(chat.replies).to_have_count(0)
-    expect(chat.chats).to_be_hidden()
-
-
-def test_a_model_of_a_folder_is_picked_and_loads_only_when_it_is_asked(
-    page, processes, tmp_path, tiny, minilm
-):
-    (folder := tmp_path / "models").mkdir()
-    for name, model in (("a", tiny), ("b", tiny), ("an-encoder", minilm)):
-        (folder / name).symlink_to(model)
-    api = Api(processes.bellpull("serve", "--models-dir", folder).ready())
-    chat, choice = ChatPage(page).open(api.url), page.locator("#model")
-    expect(choice.get_by_role("option")).to_have_text(["a", "b"])
-    choice.select_option("b")
-    chat.set(max_tokens=4)
-    assert chat.ask("Hello.", replies=1)["model"] == "b"
-    expect(chat.replies).to_contain_text("4 tokens")
-    listed = api.get("/v1/models")["data"]
-    assert [model["id"] for model in listed if model["status"]["value"] == "loaded"] == ["b"]
-    page.reload()
-    expect(choice).to_have_value("b")
-
-
-def photo(size, orientation=1):
-    """As a phone saves it: with a tag that says how to turn it."""
-    data, exif = io.BytesIO(), Image.Exif()
-    exif[0x0112] = orientation
-    Image.new("RGB", size, "red").save(data, "JPEG", exif=exif)
-    return data.getvalue()
-
-
 def hand_over(chat, how, data):
     script = """(field, [how, bytes]) => {
       const files = new DataTransfer();
@@ -278,13 +252,14 @@ def hand_over(chat, how, data):
 
 @pytest.mark.parametrize("how", ["paste", "drop"])
 def test_a_text_model_says_that_it_takes_no_images(chat, how):
+    expect(chat.model).to_be_visible()
     hand_over(chat, how, photo((8, 8)))
     expect(chat.page.get_by_text("does not take images")).to_be_visible()
     expect(chat.button("Attach images")).to_be_hidden()
 
 
-def test_images_are_picked_pasted_and_dropped(page, processes):
-    chat = ChatPage(page).open(processes.parrot("--vision").ready())
+def test_images_are_picked_pasted_and_dropped(page, small_chat):
+    chat = small_chat
     with page.expect_file_chooser() as chooser:
         chat.button("Attach images").click()
     files = {"large.jpg": photo((4096, 1024), orientation=6), "broken.jpg": b"not an image"}
@@ -296,9 +271,6 @@ def test_images_are_picked_pasted_and_dropped(page, processes):
         hand_over(chat, how, photo((10 * number, 10)))
         expect(page.get_by_alt_text(f"Image {number}")).to_be_visible()
     chat.button("Remove image 4").click()
-    *images, text = contents(chat.ask("Look.", replies=1))[0]
-    assert text == {"type": "text", "text": "Look."}
-    sent = [base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in images]
-    assert [Image.open(io.BytesIO(data)).size for data in sent] == [(512, 2048), (20, 10), (30, 10)]
+    assert contents(chat.ask("Look.", replies=1)) == [[(512, 2048), (20, 10), (30, 10), "Look."]]
     expect(chat.texts).to_contain_text("Look.")
     expect(chat.questions.locator("img")).to_have_count(3)

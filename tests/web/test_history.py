@@ -6,11 +6,13 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from testing.browser import ChatPage
+from testing.browser import ChatPage, contents
 from testing.processes import wait_for
 
 # Every later version must still open this file. Never change it.
 SAMPLE = Path(__file__).with_name("chats-v1.json")
+# What the page of version 0.1.0 left in a browser, and then showed and sent. Never change it.
+RELEASED = Path(__file__).with_name("storage-v1.json")
 KINDS = ("chats", "messages", "marks")
 
 # Written out here, so that it stays version 1's layout whatever the page does later.
@@ -96,12 +98,52 @@ def test_version_1_opens(page, parrot, export, source):
     assert all(by_id(exported[kind]) == by_id(sample()[kind]) for kind in KINDS)
     chat.chats.first.click()
     expect(chat.texts).to_have_text(["A pear.", "A qui"])
-    figures = ["5 tokens at 44.3/s", "prompt 20 at 512/s", "16 cached", "expert hits 75%", "trace"]
+    figures = [
+        "smol",
+        "5 tokens at 44.3/s",
+        "prompt 20 at 512/s",
+        "16 cached",
+        "expert hits 75%",
+        "trace",
+    ]
     expect(chat.replies.first.locator(".figures > *")).to_have_text(figures)
     expect(chat.replies.last).to_contain_text("Unfinished")
     expect(chat.button("3")).to_have_attribute("title", "Not seen yet")
     chat.chats.last.click()
     expect(chat.questions.locator("img")).to_have_js_property("naturalWidth", 1)
+
+
+@pytest.mark.firefox
+def test_what_the_released_page_stored_opens_whole(page, processes, export):
+    released = json.loads(RELEASED.read_text())
+    url = processes.parrot("--vision").ready()
+    page.goto(f"{url}/health")
+    page.evaluate(SEED, [1, released["indexedDB"]])
+    for area in ("localStorage", "sessionStorage"):
+        page.evaluate(f"items => void Object.assign({area}, items)", released[area])
+    [first] = [one for one in released["indexedDB"]["chats"] if one["title"].startswith("Reply")]
+    chat = ChatPage(page).open(f"{url}/#{first['id']}")
+    expect(chat.texts).to_have_text(released["shown"])
+    exported = export(chat)
+    assert all(by_id(exported[kind]) == by_id(released["indexedDB"][kind]) for kind in KINDS)
+    assert chat.request_after(chat.button("Send").click) == released["next_request"]
+
+
+def test_an_import_that_adds_to_the_open_chat_is_shown_and_sent(chat):
+    earlier = sample()
+    earlier["messages"], earlier["marks"] = earlier["messages"][:2], earlier["marks"][:1]
+    earlier["messages"][1]["content"] = "An app"
+    import_text(chat, json.dumps(earlier))
+    chat.chats.first.click()
+    expect(chat.texts).to_have_text(["An app"])
+    import_text(chat, SAMPLE.read_text())
+    expect(chat.page.get_by_text("and 7 messages of chats that were here")).to_be_visible()
+    expect(chat.texts).to_have_text(["A pear.", "A qui"])
+    body = chat.ask("More", replies=1)
+    assert contents(body) == ["Name a fruit 🍐", "A **pear**.", "Another.", "A qui", "More"]
+    import_text(chat, json.dumps(earlier))
+    chat.button("1").click()
+    expect(chat.texts).to_have_text(["An apple."])
 
 
 def test_a_bad_file_is_refused_whole_and_an_old_one_overwrites_nothing(chat):

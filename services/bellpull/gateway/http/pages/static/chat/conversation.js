@@ -4,7 +4,7 @@ import { cached } from "../shared/dom.js";
 import { newId, stamp } from "./records.js";
 
 /** @import { History } from "./history.js" */
-/** @import { Message, Records } from "./records.js" */
+/** @import { Chat, Message, Records } from "./records.js" */
 
 const TITLE_LETTERS = 80;
 
@@ -12,6 +12,8 @@ export class Conversation {
   /** @type {Set<Message>} Those that this tab is streaming. */
   live = new Set();
   onChange = () => {};
+  /** The shown path has changed. */
+  onChoice = () => {};
   #history;
   /** @type {Map<string, Message[]>} By parent, oldest first. */
   #children = new Map();
@@ -25,23 +27,48 @@ export class Conversation {
   constructor(history, id = newId(), records) {
     this.id = id;
     this.#history = history;
-    this.absorb(records?.messages ?? []);
-    for (const mark of records?.marks ?? []) this.#chosen.set(mark.id, mark.chosen);
+    if (records) this.absorb(records);
+  }
+
+  get #chat() {
+    return this.#history.chats.get(this.id);
+  }
+
+  get leftOut() {
+    return this.#chat?.leftOut;
+  }
+
+  get model() {
+    return this.#chat?.model ?? this.lastModel;
+  }
+
+  /** The one that wrote the last reply that is shown. */
+  get lastModel() {
+    return this.path().findLast(({ model }) => model)?.model;
   }
 
   /**
-   * Takes in messages that were written elsewhere.
-   * @param {Message[]} messages
+   * A chat exists from its first message on, so before that it does nothing.
+   * @param {Pick<Chat, "model" | "leftOut">} fields
    */
-  absorb(messages) {
-    for (const message of messages) {
+  set(fields) {
+    if (this.#chat) this.#history.put("chats", { ...this.#chat, ...fields });
+  }
+
+  /**
+   * Takes in those of its records that were written elsewhere.
+   * @param {Records} records
+   */
+  absorb({ messages, marks }) {
+    for (const mark of marks) if (mark.chat === this.id) this.#chosen.set(mark.id, mark.chosen);
+    for (const message of messages.filter(({ chat }) => chat === this.id)) {
       const siblings = this.children(message.parent);
       const known = siblings.find(({ id }) => id === message.id);
       if (!known) siblings.push(message);
       else if (!this.live.has(known)) Object.assign(known, message);
       siblings.sort((a, b) => a.created - b.created);
     }
-    this.onChange();
+    this.onChoice();
   }
 
   /** @param {string} parent */
@@ -63,6 +90,23 @@ export class Conversation {
     return path;
   }
 
+  /**
+   * The messages that lead to one that is shown.
+   * @param {Message} message
+   */
+  before({ parent }) {
+    const path = this.path();
+    return path.slice(0, path.findIndex(({ id }) => id === parent) + 1);
+  }
+
+  /**
+   * Whether nothing follows it, and nobody may still be writing it.
+   * @param {Message} reply
+   */
+  isIdleEnd(reply) {
+    return reply.state !== "open" && !this.children(reply.id).length;
+  }
+
   /** @param {Omit<Message, "id" | "chat" | "created">} fields */
   add(fields) {
     /** @type {Message} */
@@ -74,10 +118,8 @@ export class Conversation {
         .trim()
         .replace(/\s+/g, " "),
     ];
-    const title =
-      this.#history.chats.get(this.id)?.title ??
-      (words.slice(0, TITLE_LETTERS).join("") || "Image");
-    this.#history.put("chats", { id: this.id, title, updated: message.created });
+    const title = words.slice(0, TITLE_LETTERS).join("") || "Image";
+    this.#history.put("chats", { id: this.id, title, ...this.#chat, updated: message.created });
     this.changed(message);
     return message;
   }
@@ -93,7 +135,7 @@ export class Conversation {
     // Another machine's clock may have been ahead of this one's.
     const others = this.children(message.parent).map(({ id }) => this.#chosen.get(id) ?? 0);
     this.#mark(message, Math.max(stamp(), Math.max(...others) + 1));
-    this.onChange();
+    this.onChoice();
   }
 
   /** @param {Message} message */

@@ -6,24 +6,31 @@ import { KINDS, noRecords, VERSION } from "./records.js";
 
 /**
  * It fails with a VersionError, and changes nothing, if a newer page has been here.
+ * @param {string} name
+ * @param {number} version
+ * @param {(database: IDBDatabase) => void} create
  * @returns {Promise<IDBDatabase>}
  */
-export function openDatabase() {
+export function opened(name, version, create) {
   return new Promise((resolve, reject) => {
-    const opening = indexedDB.open("bellpull", VERSION);
-    opening.onupgradeneeded = () => {
-      for (const kind of KINDS) {
-        const store = opening.result.createObjectStore(kind, { keyPath: "id" });
-        if (kind !== "chats") store.createIndex("chat", "chat");
-      }
-    };
+    const opening = indexedDB.open(name, version);
+    opening.onupgradeneeded = () => create(opening.result);
     opening.onsuccess = () => resolve(opening.result);
     opening.onerror = () => reject(opening.error);
   });
 }
 
+export function openDatabase() {
+  return opened("bellpull", VERSION, (database) => {
+    for (const kind of KINDS) {
+      const store = database.createObjectStore(kind, { keyPath: "id" });
+      if (kind !== "chats") store.createIndex("chat", "chat");
+    }
+  });
+}
+
 /** @param {IDBTransaction} transaction */
-function ended(transaction) {
+export function ended(transaction) {
   return new Promise((resolve, reject) => {
     transaction.oncomplete = resolve;
     transaction.onabort = () => reject(transaction.error);

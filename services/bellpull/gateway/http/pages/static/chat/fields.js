@@ -1,6 +1,14 @@
 // What the text fields of the composer and the editor have in common.
 
-export const hasKeyboard = matchMedia("not all and (pointer: coarse)");
+const hasKeyboard = matchMedia("not all and (pointer: coarse)");
+
+/**
+ * Not on a phone, where the keyboard would cover the reply.
+ * @param {HTMLTextAreaElement} field
+ */
+export function focusField(field) {
+  if (hasKeyboard.matches) field.focus();
+}
 
 /**
  * On a phone Enter breaks the line, as there is no Shift+Enter.
@@ -12,13 +20,13 @@ export function submitsOnEnter(field) {
     if (event.key !== "Enter" || event.isComposing || event.keyCode === 229) return;
     if (event.ctrlKey || event.metaKey || (!event.shiftKey && hasKeyboard.matches)) {
       event.preventDefault();
-      field.form?.requestSubmit();
+      if (!event.repeat) field.form?.requestSubmit();
     }
   });
 }
 
 /**
- * Returns the function to call after setting its value.
+ * Returns the function that sets its text.
  * @param {HTMLTextAreaElement} field
  */
 export function growWithText(field) {
@@ -27,5 +35,15 @@ export function growWithText(field) {
     field.style.height = `${field.scrollHeight + field.offsetHeight - field.clientHeight}px`;
   };
   field.addEventListener("input", fit);
-  return fit;
+  // Text wraps anew when the width changes, and an editor has none until it is on the page.
+  let width = 0;
+  new ResizeObserver(([{ borderBoxSize }]) => {
+    if (borderBoxSize[0].inlineSize !== width) requestAnimationFrame(fit);
+    width = borderBoxSize[0].inlineSize;
+  }).observe(field);
+  return (/** @type {string} */ text) => {
+    if (field.value === text) return;
+    field.value = text;
+    fit();
+  };
 }

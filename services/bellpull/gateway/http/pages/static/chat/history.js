@@ -32,8 +32,8 @@ export class History {
   problem = "";
   /** The list of chats, or the problem, has changed. */
   onChange = () => {};
-  /** @type {(messages: Message[]) => void} Another tab has written these. */
-  onMessages = () => {};
+  /** @type {(records: Records) => void} These have come from another tab or a file. */
+  onRecords = () => {};
   /** @type {(chat: string) => void} */
   onRemove = () => {};
 
@@ -63,7 +63,7 @@ export class History {
     this.#tabs.onmessage = ({ data }) => {
       if (data.removed) return this.#forget(data.removed);
       this.#list(data.chats);
-      this.onMessages(data.messages);
+      this.onRecords({ ...data, marks: [] }); // each tab keeps to the branch that it shows
     };
     // A phone may end a hidden page without another word.
     document.addEventListener("visibilitychange", () => this.save());
@@ -172,16 +172,24 @@ export class History {
   }
 
   /**
-   * Adds those that are not here yet, and overwrites nothing.
+   * Adds those that are not here yet, and the rest of replies that have grown. Returns them.
    * @param {Records} records
    */
   async add(records) {
     const present = await this.records();
+    /** @type {Change[]} */
+    const news = [];
     for (const kind of KINDS) {
-      const known = new Set(present[kind].map((record) => record.id));
-      for (const record of records[kind]) if (!known.has(record.id)) this.put(kind, record);
+      const known = new Map(present[kind].map((record) => [record.id, record]));
+      for (const record of records[kind]) {
+        if (isNews(record, known.get(record.id))) news.push({ kind, record, isSent: false });
+      }
     }
+    for (const { kind, record } of news) this.put(kind, record);
+    const added = recordsOf(news);
+    this.onRecords(added);
     await this.save();
+    return added;
   }
 
   /**
@@ -206,6 +214,16 @@ export class History {
     this.chats.delete(chat);
     this.onChange();
   }
+}
+
+/**
+ * @param {Change["record"]} record
+ * @param {Change["record"]} [known]
+ */
+function isNews(record, known) {
+  if (!known) return true;
+  if (!("content" in record && "content" in known)) return false;
+  return record.content !== known.content && record.content.startsWith(known.content);
 }
 
 /** @param {Change} change */

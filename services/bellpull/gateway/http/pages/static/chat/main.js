@@ -1,31 +1,57 @@
 // The chat page: joins its parts, and follows the address from chat to chat.
 
 import { drawIcons } from "../shared/icons.js";
+import { Stored } from "../shared/stored.js";
+import { Actions } from "./actions.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
+import { Drafts, NEW_CHAT } from "./drafts.js";
 import { History } from "./history.js";
 import { Models } from "./models.js";
-import { announce } from "./notices.js";
+import { ignoreRepeats } from "./repeats.js";
 import { Replies } from "./replies.js";
+import { Server } from "./server.js";
 import { Settings } from "./settings.js";
 import { Sidebar } from "./sidebar.js";
 import { Thread } from "./thread.js";
 
-/** @import { Message } from "./records.js" */
+/** @import { Draft } from "./drafts.js" */
+/** @import { Records } from "./records.js" */
 
 drawIcons();
+ignoreRepeats();
 const chats = new History();
+const drafts = new Drafts();
 const replies = new Replies();
 const settings = new Settings();
-const sidebar = new Sidebar(chats);
-const models = new Models(redraw);
-const composer = new Composer(send, () => replies.stop(current));
-const thread = new Thread({ edit, regenerate, carryOn, compose: () => composer.focus() });
+const sidebar = new Sidebar(chats, drafts);
+const server = new Server(refresh, () => current.live.size > 0);
+const models = new Models(server, chooseModel);
+const composer = new Composer(drafts, send, () => replies.stop(current));
+const thread = new Thread();
+const compose = () => composer.focus();
+const page = { drafts, models, replies, settings, compose, onAsk, openNewChat };
 
 /** @type {Map<string, Conversation>} All that this tab has opened, as some may still stream. */
 const opened = new Map();
 let current = new Conversation(chats);
+let actions = new Actions(current, page);
 let isDrawDue = false;
+
+function placeOfDraft() {
+  return chats.chats.has(current.id) ? current.id : NEW_CHAT;
+}
+
+function updateComposer() {
+  const [path, place] = [current.path(), placeOfDraft()];
+  composer.update({
+    place,
+    isStreaming: current.live.size > 0,
+    mustWait: path.slice(-1).some((last) => current.live.has(last)),
+    takesImages: actions.scope.takesImages,
+    obstacle: actions.obstacle(path, drafts.get(place).images),
+  });
+}
 
 /** However many tokens arrive, the page changes once a frame. */
 function redraw() {
@@ -33,29 +59,33 @@ function redraw() {
   isDrawDue = true;
   requestAnimationFrame(() => {
     isDrawDue = false;
-    thread.show(current);
-    const last = current.path().at(-1);
-    composer.update({
-      isStreaming: current.live.size > 0,
-      mustWait: last !== undefined && current.live.has(last),
-      takesImages: models.takesImages,
-    });
+    thread.show(actions);
+    updateComposer();
   });
+}
+
+/** The controls change at once, since the next key may come before the next frame. */
+function refresh() {
+  models.show(current);
+  updateComposer();
+  redraw();
 }
 
 function showChats() {
   sidebar.show(current.id);
   const title = chats.chats.get(current.id)?.title;
   document.title = title ? `${title} · Bellpull` : "Bellpull";
+  refresh();
 }
 
 /** @param {Conversation} conversation */
 function enter(conversation) {
   current = conversation;
+  actions = new Actions(conversation, page);
   conversation.onChange = () => conversation === current && redraw();
+  conversation.onChoice = () => conversation === current && refresh();
   opened.set(conversation.id, conversation);
   showChats();
-  redraw();
   composer.focus();
 }
 
@@ -66,53 +96,29 @@ async function followAddress() {
   if (id === location.hash.slice(1)) enter(opened.get(id) ?? conversation);
 }
 
-/**
- * @param {string} parent
- * @param {Message} [begun]
- */
-async function ask(parent, begun) {
-  thread.follow();
-  const order = settings.order(models.chosen);
-  const first = await replies.ask(current, parent, begun ? { ...order, count: 1 } : order, begun);
-  announce(first.error || (first.state === "stopped" ? "Stopped." : "The reply is complete."));
-  // A failure may mean another model, and a success without one means that a key was given.
-  if (models.chosen ? first.state === "failed" : first.state !== "failed") models.refresh();
+function openNewChat() {
+  enter(new Conversation(chats));
+  history.pushState(null, "", `#${current.id}`);
+  return actions;
 }
 
-/**
- * @param {string} content
- * @param {string[]} images
- */
-function send(content, images, parent = current.path().at(-1)?.id ?? "") {
-  const message = current.add({ parent, role: "user", content, images, state: "done" });
-  current.choose(message);
+/** @param {string} model */
+function chooseModel(model) {
+  current.set({ model });
+  refresh();
+}
+
+/** @param {Draft} draft */
+function send(draft) {
   history.replaceState(null, "", `#${current.id}`);
-  ask(message.id);
+  thread.stopComparing();
+  actions.send(draft, current.path());
+}
+
+function onAsk() {
+  thread.follow();
   chats.save();
-}
-
-/**
- * @param {Message} message
- * @param {string} content
- */
-function edit({ role, parent, images = [], reasoning }, content) {
-  if (role === "user") send(content, images, parent);
-  else current.choose(current.add({ parent, role, content, reasoning, state: "edited" }));
-  composer.focus();
-}
-
-/** @param {Message} reply */
-function regenerate({ parent }) {
-  const spare = replies.spare(current, parent, settings.order(models.chosen));
-  if (spare) current.choose(spare);
-  else ask(parent);
-  composer.focus();
-}
-
-/** @param {Message} reply */
-function carryOn(reply) {
-  ask(reply.parent, reply);
-  composer.focus();
+  server.poll();
 }
 
 /** @param {KeyboardEvent} event */
@@ -122,15 +128,25 @@ function onKey(event) {
   if (key === "Escape" && !sidebar.closeDrawer()) replies.stop(current);
   if (event.altKey || event.ctrlKey || event.metaKey || event.shiftKey) return;
   // These need the arrows themselves.
-  const isBusy = target instanceof Element && target.closest("textarea, select, pre, .table");
+  const isBusy =
+    target instanceof Element && target.closest("textarea, select, pre, .table, .formula");
   if (isBusy && (target !== composer.field || composer.field.value)) return;
   if (key === "ArrowLeft" || key === "ArrowRight") thread.step(key === "ArrowLeft" ? -1 : 1);
 }
 
+/** Version 0.1 kept one draft for each tab. */
+function adoptTabDraft() {
+  const old = new Stored("draft.v1", "sessionStorage");
+  const texts = [drafts.get(placeOfDraft()).text, old.get()];
+  if (old.get()) drafts.change(placeOfDraft(), { text: texts.filter(Boolean).join("\n\n") });
+  old.set("");
+}
+
+drafts.onChange = refresh;
 chats.onChange = showChats;
-/** @param {Message[]} messages */
-chats.onMessages = (messages) => {
-  for (const message of messages) opened.get(message.chat)?.absorb([message]);
+/** @param {Records} records */
+chats.onRecords = (records) => {
+  for (const conversation of opened.values()) conversation.absorb(records);
 };
 /** @param {string} id */
 chats.onRemove = (id) => {
@@ -142,9 +158,10 @@ chats.onRemove = (id) => {
   if (conversation === current) location.hash = "";
 };
 document.addEventListener("keydown", onKey);
-models.refresh();
-await chats.open();
+server.poll();
+await Promise.all([chats.open(), drafts.open()]);
 addEventListener("hashchange", followAddress);
 await followAddress();
+adoptTabDraft();
 document.body.classList.remove("loading");
 composer.focus();

@@ -2,28 +2,21 @@
 
 import { element, morph, setChildren, setText } from "../shared/dom.js";
 import { counted, number, percent } from "../shared/format.js";
-import { iconButton, textButton } from "../shared/icons.js";
+import { iconButton } from "../shared/icons.js";
 import { jaegerLink } from "../shared/traces.js";
 import { copy } from "./clipboard.js";
-import { growWithText, submitsOnEnter } from "./fields.js";
+import { draftOf, placeOfEdit } from "./drafts.js";
+import { Editor } from "./editor.js";
+import { Ending } from "./ending.js";
 import { Markdown } from "./markdown.js";
 
+/** @import { Actions } from "./actions.js" */
 /** @import { Message } from "./records.js" */
 /**
- * @typedef {object} Actions
- * @property {(message: Message, text: string) => void} edit
- * @property {(message: Message) => void} regenerate
- * @property {(message: Message) => void} carryOn
+ * @typedef {object} Setting
+ * @property {boolean} hasEarlier Whether more is sent than the message that this one answers.
+ * @property {boolean} [takesImages]
  */
-
-const ENDINGS = {
-  open: "Unfinished: its tab was closed or reloaded, or is still writing it.",
-  length: "Cut off at the length limit.",
-  stopped: "Stopped.",
-  edited: "Edited by you.",
-  done: "",
-  failed: "",
-};
 
 /**
  * Each figure, with its explanation.
@@ -51,9 +44,9 @@ export class MessageView {
   #summary = element("summary");
   #reasoning = element("details", { class: "reasoning" }, this.#summary, this.#thoughts.element);
   #body = element("div", { class: "body" });
-  #how = element("span");
-  #carryOn = textButton("Keep writing", () => this.#actions.carryOn(this.#message));
-  #ending = element("p", { class: "ending" }, this.#how, this.#carryOn);
+  #ending;
+  /** @type {Editor | undefined} */
+  #editor;
   #figures = element("div", { class: "figures" });
   #edit = iconButton("edit", "Edit", () => this.#openEditor());
   #footer = element("footer");
@@ -67,13 +60,14 @@ export class MessageView {
   constructor(message, actions) {
     this.#message = message;
     this.#actions = actions;
+    this.#ending = new Ending(message, actions);
     const isReply = message.role === "assistant";
     const copying = iconButton("copy", "Copy", () => copy(message.content, copying));
     this.#footer.append(copying, this.#edit);
     if (isReply) {
       const again = iconButton("regenerate", "Regenerate", () => actions.regenerate(message));
       this.#footer.append(again, this.#figures);
-      this.#body.append(this.#reasoning, this.#text.element, this.#ending);
+      this.#body.append(this.#reasoning, this.#text.element, this.#ending.element);
       this.#reasoning.addEventListener("toggle", () => this.#showText());
     } else {
       const images = (message.images ?? []).map((src) =>
@@ -89,12 +83,18 @@ export class MessageView {
     this.element = element("article", attributes, this.#body, this.#footer);
   }
 
-  /** @param {boolean} isLive */
-  update(isLive) {
-    const { role, state, content, reasoning = "", error, trace = "", timings } = this.#message;
+  /**
+   * @param {boolean} isLive
+   * @param {Setting} setting
+   */
+  update(isLive, { hasEarlier, takesImages }) {
+    this.#showEditor()?.update(takesImages);
+    if (this.#message.role === "user") return;
+    this.#ending.update(isLive, hasEarlier);
+    const { state, content, reasoning = "", model, trace = "", timings } = this.#message;
     const link = trace && (jaegerLink(trace) || `monitor#${encodeURIComponent(trace)}`);
     const shown = [isLive, state, content.length, reasoning.length, link].join();
-    if (role === "user" || shown === this.#shown) return;
+    if (shown === this.#shown) return;
     this.#shown = shown;
     this.#isLive = isLive;
     this.#showText();
@@ -102,16 +102,11 @@ export class MessageView {
     this.#edit.disabled = isLive;
     this.#reasoning.hidden = !reasoning;
     setText(this.#summary, isLive && !content ? "Thinking…" : "Reasoning");
-    const isEmpty = state === "done" && !content.trim();
-    const ending = isLive ? "" : error || ENDINGS[state] || (isEmpty ? "The reply is empty." : "");
-    setText(this.#how, ending);
-    this.#ending.hidden = !ending;
-    this.#ending.classList.toggle("error", state === "failed");
-    this.#carryOn.hidden = !content.trim();
     /** @type {Element[]} */
     const parts = (timings ? figures(timings) : []).map(([text, title]) =>
       element("span", { title }, text),
     );
+    if (model && (content || reasoning)) parts.unshift(element("span", { title: "Model" }, model));
     if (link) parts.push(element("a", { href: link, target: "_blank", title: trace }, "trace"));
     morph(this.#figures, parts);
   }
@@ -122,31 +117,30 @@ export class MessageView {
     if (this.#reasoning.open) this.#thoughts.update(reasoning, !this.#isLive || content !== "");
   }
 
-  #openEditor() {
-    const message = this.#message;
-    const field = element("textarea", { "aria-label": "Edit the message", dir: "auto", rows: "2" });
-    const close = () => {
-      setChildren(this.element, [this.#body, this.#footer]);
+  /** Returns the editor, if it is open. */
+  #showEditor() {
+    const [message, actions] = [this.#message, this.#actions];
+    const onCancel = () => {
+      this.#showEditor();
       this.#edit.focus();
     };
-    const save = element("button", { class: "primary" }, message.role === "user" ? "Send" : "Save");
-    const buttons = element("div", { class: "buttons" }, textButton("Cancel", close), save);
-    const form = element("form", { class: "editor" }, field, buttons);
-    form.addEventListener("submit", (event) => {
-      event.preventDefault();
-      if (!field.value.trim() && !message.images?.length) return;
-      close();
-      this.#actions.edit(message, field.value);
-    });
-    form.addEventListener("keydown", (event) => {
-      if (event.key !== "Escape") return;
-      event.stopPropagation(); // it would also stop the replies
-      close();
-    });
-    field.value = message.content;
-    setChildren(this.element, [form]);
-    submitsOnEnter(field);
-    growWithText(field)();
-    field.focus();
+    const isOpen = actions.drafts.has(placeOfEdit(message));
+    if (!isOpen) this.#editor = undefined;
+    else
+      this.#editor ??= new Editor(
+        message,
+        actions.drafts,
+        (draft) => actions.edit(message, draft),
+        onCancel,
+      );
+    setChildren(this.element, this.#editor ? [this.#editor.element] : [this.#body, this.#footer]);
+    return this.#editor;
+  }
+
+  #openEditor() {
+    this.#actions.drafts.change(placeOfEdit(this.#message), draftOf(this.#message));
+    const editor = this.#showEditor();
+    editor?.update(this.#actions.scope.takesImages);
+    editor?.field.focus();
   }
 }

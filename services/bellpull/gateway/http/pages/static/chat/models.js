@@ -1,72 +1,94 @@
-// The choice of model, and what the server says that it can do.
+// Which model a chat's next reply comes from, and the menu that changes it.
 
-import { getJson, NoKeyError } from "../shared/api.js";
 import { byId, element, morph, setText } from "../shared/dom.js";
-import { reason } from "../shared/format.js";
 import { Stored } from "../shared/stored.js";
-import { findJaeger } from "../shared/traces.js";
 
-const RETRY_MS = 1500;
+/** @import { Conversation } from "./conversation.js" */
+/** @import { Model, Server } from "./server.js" */
+
+const STATES = {
+  loaded: "",
+  loading: " (loading)",
+  unloaded: " (not loaded)",
+  failed: " (failed)",
+};
 
 export class Models {
-  takesImages = false;
   #select = byId("model", HTMLSelectElement);
-  #status = byId("status", HTMLElement);
-  #wanted = new Stored("model.v1");
-  #timer = 0;
-  #onChange;
+  #stored = new Stored("model.v1");
+  #forNewChats = this.#stored.get();
+  #server;
 
-  /** @param {() => void} onChange */
-  constructor(onChange) {
-    this.#onChange = onChange;
+  /**
+   * @param {Server} server
+   * @param {(name: string) => void} onChoice
+   */
+  constructor(server, onChoice) {
+    this.#server = server;
     this.#select.addEventListener("change", () => {
-      this.#wanted.set(this.#select.value);
-      this.refresh();
+      this.#forNewChats = this.#select.value;
+      this.#stored.set(this.#forNewChats);
+      onChoice(this.#forNewChats);
     });
   }
 
-  get chosen() {
-    return this.#select.value || undefined;
+  get #listed() {
+    return this.#server.models?.filter((model) => model.chats) ?? [];
   }
 
-  /** It goes on asking until there is a model. */
-  async refresh() {
-    let status = "";
-    let mayRetry = true;
-    try {
-      await findJaeger();
-      /** @type {{name: string, capabilities: string[]}[]} */
-      const models = (await getJson("v1/models")).models;
-      const chatty = models.filter((model) => model.capabilities.includes("completion"));
-      this.#list(chatty.map((model) => model.name));
-      const chosen = chatty.find((model) => model.name === this.chosen);
-      if (chosen) {
-        this.takesImages = chosen.capabilities.includes("multimodal");
-      } else if (models.length) {
-        status = "No model here generates text. These only embed or rerank.";
-      } else {
-        status = "Waiting for a model…";
-        await getJson("health"); // it throws the reason why there is none
-      }
-    } catch (error) {
-      status = reason(error);
-      mayRetry = !(error instanceof NoKeyError);
-    }
-    clearTimeout(this.#timer);
-    if (status && mayRetry) this.#timer = setTimeout(() => this.refresh(), RETRY_MS);
-    setText(this.#status, status);
-    this.#onChange();
+  /**
+   * A chat keeps its model. If that is gone, another stands in only where there is no choice.
+   * @param {Conversation} conversation
+   * @returns {Partial<Model>} Only its name, if it is not served.
+   */
+  of({ model: own }) {
+    const listed = this.#listed;
+    const wanted = listed.find(({ name }) => name === (own ?? this.#forNewChats));
+    return wanted ?? (listed.length === 1 || !own ? listed[0] : undefined) ?? { name: own };
   }
 
-  /** @param {string[]} names */
-  #list(names) {
-    const wanted = [this.#select.value, this.#wanted.get()].find((name) => names.includes(name));
-    morph(
-      this.#select,
-      names.map((value) => element("option", { value }, value)),
+  /**
+   * Why a message with these images cannot be sent to the chat's model.
+   * @param {Conversation} conversation
+   * @param {string[]} images
+   */
+  obstacle(conversation, images) {
+    const { name, state, takesImages } = this.of(conversation);
+    if (!state && this.#listed.length) return `${name} is not served now. Choose another model.`;
+    if (takesImages !== false || !images.length) return "";
+    return `${name} does not take images. Remove them, or choose another model.`;
+  }
+
+  /** @param {Conversation} conversation */
+  show(conversation) {
+    const { name = "", state } = this.of(conversation);
+    // The server's order changes as models load.
+    const sorted = this.#listed.toSorted((a, b) => a.name.localeCompare(b.name));
+    const options = sorted.map((model) =>
+      element("option", { value: model.name }, model.name + STATES[model.state]),
     );
-    this.#select.value = wanted ?? names[0] ?? "";
-    this.#select.hidden = !names.length;
-    this.#select.disabled = names.length < 2;
+    if (name && !state) options.push(element("option", { value: name }, `${name} (not served)`));
+    morph(this.#select, options);
+    if (this.#select.value !== name) this.#select.value = name;
+    this.#select.hidden = !options.length;
+    this.#select.disabled = options.length < 2;
+    const status = byId("status", HTMLElement);
+    setText(status, this.#server.problem || this.#news(conversation));
+    status.classList.toggle("problem", this.#server.problem !== "");
+  }
+
+  /** @param {Conversation} conversation */
+  #news(conversation) {
+    const { name, state } = this.of(conversation);
+    if (this.#server.models?.length && !this.#listed.length) {
+      return "No model here generates text. These only embed or rerank.";
+    }
+    if (state === "loading") return `${name} is loading. Replies begin when it is ready.`;
+    if (state === "failed") return `${name} could not be loaded. The server's log says why.`;
+    const own = conversation.model;
+    if (own && name !== own && name !== conversation.lastModel) {
+      return `${own} is not served now. New replies come from ${name}.`;
+    }
+    return this.obstacle(conversation, []);
   }
 }

@@ -1,14 +1,19 @@
 // The stored format of chats, in the browser's database and in exported files alike.
-// Any change to it needs a new VERSION, and a migration from the old one.
+// An optional field may be added. Any other change needs a new VERSION, and a migration.
 
 export const VERSION = 1;
 const FORMAT = "bellpull-chats";
 
 /**
- * @typedef {{ id: string, title: string, updated: number }} Chat
+ * @typedef {object} Chat
+ * @property {string} id
+ * @property {string} title
+ * @property {number} updated
+ * @property {string} [model] The one that was chosen for it.
+ * @property {string} [leftOut] This message and those before it are not sent, to make room.
  *
- * A chat is a tree of messages. Only the tab that made a message writes it, and an edit makes a
- * sibling, so two tabs never overwrite each other's text.
+ * A chat is a tree of messages. A message's text only grows, in the tab that set its state to
+ * "open", and an edit makes a sibling, so two tabs do not overwrite each other's text.
  * @typedef {object} Message
  * @property {string} id
  * @property {string} chat
@@ -20,6 +25,7 @@ const FORMAT = "bellpull-chats";
  * @property {string[]} [images] Data URLs.
  * @property {string} [reasoning]
  * @property {string} [error]
+ * @property {boolean} [isFull] It failed or was cut off because the chat is too large.
  * @property {string} [model]
  * @property {string} [recipe] A digest of the settings that made it.
  * @property {string} [trace]
@@ -71,7 +77,13 @@ const oneOf =
 
 /** @type {Record<Kind, Record<string, Check>>} */
 const CHECKS = {
-  chats: { id, title: text, updated: Number.isFinite },
+  chats: {
+    id,
+    title: text,
+    updated: Number.isFinite,
+    model: optional(text),
+    leftOut: optional(id),
+  },
   marks: { id, chat: id, chosen: Number.isFinite },
   messages: {
     id,
@@ -84,6 +96,7 @@ const CHECKS = {
     images: optional((value) => Array.isArray(value) && value.every(image)),
     reasoning: optional(text),
     error: optional(text),
+    isFull: optional((value) => typeof value === "boolean"),
     model: optional(text),
     recipe: optional(text),
     trace: optional(text),

@@ -3,37 +3,23 @@
 import { events, request } from "../shared/api.js";
 import { reason } from "../shared/format.js";
 import { sleep } from "../shared/sleep.js";
+import { fills, isTooLarge } from "./context.js";
+import { prompt } from "./prompt.js";
 
 /** @import { Conversation } from "./conversation.js" */
 /** @import { Message } from "./records.js" */
-/** @typedef {{ count: number, system: string, fields: Record<string, any> }} Order */
+/**
+ * @typedef {import("./prompt.js").Scope & {
+ *   count: number,
+ *   system: string,
+ *   fields: Record<string, any>,
+ *   context: number,
+ * }} Order
+ */
 
 // A browser opens six connections to a server, and the page needs some for other things.
 const MOST_STREAMS = 4;
 const LEAVING_MS = 250;
-
-/**
- * The messages as the API takes them.
- * @param {Message[]} path
- * @param {string} system
- */
-function prompt(path, system) {
-  /** @type {{ role: string, text: string, images: string[] }[]} */
-  const turns = system.trim() ? [{ role: "system", text: system, images: [] }] : [];
-  for (const { role, content, images = [] } of path) {
-    if (!content && !images.length) continue;
-    const last = turns.at(-1);
-    // A failed reply leaves two user turns in a row, which some templates refuse.
-    if (last?.role === role) {
-      last.text += `\n\n${content}`;
-      last.images.push(...images);
-    } else turns.push({ role, text: content, images: [...images] });
-  }
-  return turns.map(({ role, text, images }) => {
-    const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
-    return { role, content: parts.length ? [...parts, { type: "text", text }] : text };
-  });
-}
 
 /** @param {Order} order */
 function recipeOf({ system, fields }) {
@@ -70,20 +56,20 @@ export class Replies {
   /**
    * Resolves, when all have ended, to the first of them.
    * @param {Conversation} conversation
-   * @param {string} parent A message on the shown path.
+   * @param {Message[]} path What they answer.
    * @param {Order} order
-   * @param {Message} [begun] A reply whose text the new one carries on.
+   * @param {Message} [begun] A reply to go on with, in place of new ones.
    */
-  async ask(conversation, parent, order, begun) {
-    const path = conversation.path();
-    const asked = path.slice(0, path.findIndex(({ id }) => id === parent) + 1);
+  async ask(conversation, path, order, begun) {
+    const parent = path[path.length - 1].id;
+    const count = begun ? 1 : order.count;
     const earlier = conversation.children(parent).filter((m) => m.content || m.reasoning).length;
     const { seed } = order.fields;
     const body = {
       ...order.fields,
       seed: seed >= 0 ? seed + earlier : seed, // or asking again would give the same replies
-      messages: prompt(begun ? [...asked, begun] : asked, order.system),
-      n: order.count,
+      messages: prompt(path, order, begun),
+      n: count,
       stream: true,
     };
     const stream = new AbortController();
@@ -91,20 +77,23 @@ export class Replies {
     if (streams.length >= MOST_STREAMS) streams[0].abort();
     this.#streams.set(stream, conversation);
     // The others begin once the request is accepted, so that a refusal shows only once.
-    const replies = [begin(conversation, parent, order)];
-    if (begun) Object.assign(replies[0], { content: begun.content, reasoning: begun.reasoning });
+    const another = () => begin(conversation, blankReply(conversation, parent), order);
+    const replies = [
+      begun ? begin(conversation, toGoOn(conversation, begun, order), order) : another(),
+    ];
     conversation.choose(replies[0]);
     try {
       const response = await request("v1/chat/completions", { body, signal: stream.signal });
-      while (replies.length < order.count) replies.push(begin(conversation, parent, order));
+      while (replies.length < count) replies.push(another());
       for (const reply of replies) reply.trace = response.headers.get("x-trace-id") ?? undefined;
-      for await (const event of events(response)) take(conversation, replies, event);
+      for await (const event of events(response)) take(conversation, replies, event, order);
     } catch (error) {
       // Leaving the page breaks the stream too. That is no failure, and this wait then never ends.
       if (!stream.signal.aborted) await sleep(LEAVING_MS);
       for (const reply of replies.filter((one) => conversation.live.delete(one))) {
         reply.state = stream.signal.aborted ? "stopped" : "failed";
         if (!stream.signal.aborted) reply.error = reason(error);
+        reply.isFull = isTooLarge(error);
         conversation.changed(reply);
       }
     } finally {
@@ -115,21 +104,42 @@ export class Replies {
 }
 
 /**
- * It takes the place of a reply that ended with no text, if there is one.
+ * A new reply takes the place of one that ended with no text, if there is one.
  * @param {Conversation} conversation
  * @param {string} parent
- * @param {Order} order
  */
-function begin(conversation, parent, order) {
+function blankReply(conversation, parent) {
   const blank = conversation
     .children(parent)
     .filter((reply) => ["failed", "stopped"].includes(reply.state))
-    .find((reply) => !reply.content && !reply.reasoning && !conversation.children(reply.id).length);
-  const reply =
-    blank ?? conversation.add({ parent, role: "assistant", content: "", state: "open" });
+    .find((reply) => !reply.content && !reply.reasoning && conversation.isIdleEnd(reply));
+  return blank ?? conversation.add({ parent, role: "assistant", content: "", state: "open" });
+}
+
+/**
+ * A reply grows in place. It is copied if later messages answer it as it is, if another tab may be
+ * writing it, or if the user or another model wrote it.
+ * @param {Conversation} conversation
+ * @param {Message} begun
+ * @param {Order} order
+ */
+function toGoOn(conversation, begun, order) {
+  const { parent, role, content, reasoning, state, model } = begun;
+  const isOwn = state !== "edited" && model === order.fields.model;
+  if (isOwn && conversation.isIdleEnd(begun)) return begun;
+  return conversation.add({ parent, role, content, reasoning, state: "open" });
+}
+
+/**
+ * @param {Conversation} conversation
+ * @param {Message} reply
+ * @param {Order} order
+ */
+function begin(conversation, reply, order) {
   Object.assign(reply, {
     state: "open",
     error: "",
+    isFull: false,
     model: order.fields.model,
     recipe: recipeOf(order),
   });
@@ -142,17 +152,20 @@ function begin(conversation, parent, order) {
  * @param {Conversation} conversation
  * @param {Message[]} replies
  * @param {any} event
+ * @param {Order} order
  */
-function take(conversation, replies, event) {
+function take(conversation, replies, event, order) {
   for (const { index, delta, finish_reason: finish, timings } of event.choices ?? []) {
     const reply = replies[index];
     if (!conversation.live.has(reply)) continue; // its chat was deleted
+    reply.model = event.model; // a server with one model answers to any name
     reply.content += delta?.content ?? "";
     if (delta?.reasoning_content)
       reply.reasoning = (reply.reasoning ?? "") + delta.reasoning_content;
     if (finish) {
       reply.state = finish === "length" ? "length" : "done";
       reply.timings = timings ?? (replies.length === 1 ? event.timings : undefined);
+      reply.isFull = finish === "length" && fills(reply, order.context);
       conversation.live.delete(reply);
     }
     conversation.changed(reply);

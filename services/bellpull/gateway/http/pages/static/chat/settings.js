@@ -1,10 +1,14 @@
-// The system prompt, the sampling fields and the number of replies.
+// The system prompt, the sampling fields and the number of replies. Done applies all that was typed,
+// or none of it. Until then it is kept apart, also when the dialog closes or the page reloads.
 
-import { byId } from "../shared/dom.js";
+import { byId, element, morph } from "../shared/dom.js";
 import { apiKey } from "../shared/key.js";
 import { Stored } from "../shared/stored.js";
+import { parseNumber } from "./numbers.js";
 
-/** @import { Order } from "./replies.js" */
+/** @typedef {Record<string, string>} Values By the fields' names. */
+
+const SET_BY_PAGE = ["model", "messages", "n", "stream"];
 
 /**
  * Undefined unless it is blank or a JSON object.
@@ -23,18 +27,37 @@ function objectIn(text) {
   }
 }
 
+/** @param {HTMLInputElement} field */
+function labelOf(field) {
+  return field.labels?.[0].textContent?.trim();
+}
+
+/** @param {HTMLInputElement} field */
+function numberIn(field) {
+  return parseNumber(field.value, field.inputMode === "numeric");
+}
+
+/** @param {HTMLInputElement} field */
+function problemOf(field) {
+  const { min, max } = field.dataset;
+  const value = numberIn(field);
+  if (!field.value.trim() || (Number(min) <= value && value <= Number(max))) return "";
+  const kind = field.inputMode === "numeric" ? "a whole number" : "a number";
+  return `${labelOf(field)} is “${field.value}”. Give ${kind} from ${min} to ${max}, or leave it blank.`;
+}
+
 export class Settings {
-  #stored = new Stored("settings.v1");
+  #applied = new Stored("settings.v1");
+  #typed = new Stored("unapplied-settings.v1");
   #dialog = byId("settings", HTMLDialogElement);
   #form = byId("settings-form", HTMLFormElement);
   #count = byId("count", HTMLSelectElement);
-  #system = byId("system", HTMLTextAreaElement);
   #extra = byId("extra", HTMLTextAreaElement);
+  #discard = byId("discard-settings", HTMLButtonElement);
   #numbers = [...this.#form.querySelectorAll("input")];
-  #fields = [this.#count, this.#system, this.#extra, ...this.#numbers];
+  #fields = [byId("system", HTMLTextAreaElement), this.#extra, ...this.#numbers];
 
   constructor() {
-    this.#load();
     const forget = byId("forget-key", HTMLButtonElement);
     forget.addEventListener("click", () => {
       apiKey.set("");
@@ -44,46 +67,91 @@ export class Settings {
       forget.hidden = !apiKey.get();
       this.#dialog.showModal();
     });
-    for (const field of this.#fields) field.addEventListener("input", () => this.#save());
-    this.#form.addEventListener("reset", () => setTimeout(() => this.#save()));
-    // Escape leaves a field that is wrong at its last good value.
-    this.#dialog.addEventListener("close", () => this.#load());
-    addEventListener("storage", () => this.#dialog.open || this.#load());
+    byId("reset-settings", HTMLButtonElement).addEventListener("click", () => {
+      for (const field of this.#numbers) field.value = field.defaultValue;
+      this.#keepTyped();
+    });
+    this.#discard.addEventListener("click", () => {
+      this.#typed.set("");
+      this.#load();
+      this.#dialog.close();
+    });
+    this.#form.addEventListener("input", () => this.#keepTyped());
+    this.#form.addEventListener("submit", () => this.#applyTyped());
+    this.#count.addEventListener("change", () => this.#apply({ count: this.#count.value }));
+    addEventListener("storage", () => this.#load());
+    this.#load();
   }
 
-  #saved() {
-    return objectIn(this.#stored.get()) ?? {};
+  /** @returns {Values} */
+  #values() {
+    const defaults = Object.fromEntries(this.#fields.map((f) => [f.name, f.defaultValue]));
+    /** @type {Values} */
+    const values = { count: "3", ...defaults, ...objectIn(this.#applied.get()) };
+    for (const { name } of this.#numbers) values[name] &&= String(Number(values[name]));
+    return values;
+  }
+
+  /** @param {Values} changes */
+  #apply(changes) {
+    this.#applied.set(JSON.stringify({ ...this.#values(), ...changes }));
+    this.#load();
+  }
+
+  #applyTyped() {
+    const changes = Object.fromEntries(this.#fields.map(({ name, value }) => [name, value]));
+    for (const field of this.#numbers) {
+      changes[field.name] = field.value.trim() && String(numberIn(field));
+    }
+    this.#typed.set("");
+    this.#apply(changes);
+  }
+
+  #keepTyped() {
+    const values = this.#values();
+    const changed = this.#fields.filter(({ name, value }) => value !== values[name]);
+    const changes = Object.fromEntries(changed.map(({ name, value }) => [name, value]));
+    this.#typed.set(changed.length ? JSON.stringify(changes) : "");
+    this.#check();
   }
 
   #load() {
-    const saved = this.#saved();
-    for (const field of this.#fields) {
-      field.value =
-        saved[field.name] ?? ("defaultValue" in field ? field.defaultValue : field.value);
-    }
-    this.#extra.setCustomValidity("");
+    const values = { ...this.#values(), ...objectIn(this.#typed.get()) };
+    for (const field of this.#fields) field.value = values[field.name];
+    this.#count.disabled = this.order().fields.temperature === 0;
+    this.#count.title = this.#count.disabled ? "At temperature 0, all replies are the same" : "";
+    this.#count.value = this.#count.disabled ? "1" : values.count;
+    this.#check();
   }
 
-  #save() {
-    const isObject = objectIn(this.#extra.value);
-    this.#extra.setCustomValidity(
-      isObject ? "" : 'Give a JSON object, such as {"typical_p": 0.9}.',
-    );
-    const saved = this.#saved();
-    for (const field of this.#fields) if (field.validity.valid) saved[field.name] = field.value;
-    this.#stored.set(JSON.stringify(saved));
+  /** Says what is wrong, and what will not be sent as it stands. */
+  #check() {
+    const extra = objectIn(this.#extra.value);
+    const advice = 'The request fields are no JSON object. Give one such as {"typical_p": 0.9}.';
+    this.#extra.setCustomValidity(extra ? "" : advice);
+    for (const field of this.#numbers) field.setCustomValidity(problemOf(field));
+    const problems = this.#fields.map((field) => field.validationMessage).filter(Boolean);
+    const overridden = this.#numbers.filter(({ name, value }) => value && extra && name in extra);
+    const ignored = SET_BY_PAGE.filter((name) => extra && name in extra);
+    const remarks = [
+      ...overridden.map((field) => `The JSON's "${field.name}" is sent, not ${labelOf(field)}.`),
+      ...ignored.map((name) => `The JSON's "${name}" is not sent, as the page sets it.`),
+    ];
+    morph(byId("settings-notes", HTMLElement), [
+      ...problems.map((text) => element("p", { class: "error" }, text)),
+      ...remarks.map((text) => element("p", {}, text)),
+    ]);
+    this.#discard.hidden = byId("unapplied", HTMLElement).hidden = !this.#typed.get();
   }
 
-  /**
-   * @param {string | undefined} model
-   * @returns {Order}
-   */
-  order(model) {
-    const given = this.#numbers.filter((field) => field.value !== "");
-    const numbers = Object.fromEntries(given.map((field) => [field.name, field.valueAsNumber]));
+  /** What was applied, for a request. */
+  order() {
+    const values = this.#values();
+    const given = this.#numbers.filter(({ name }) => values[name]);
+    const numbers = Object.fromEntries(given.map(({ name }) => [name, Number(values[name])]));
     /** @type {Record<string, any>} */
-    const fields = { model, ...numbers, ...objectIn(this.#extra.value) };
-    const count = fields.temperature === 0 ? 1 : Number(this.#count.value) || 1;
-    return { count, system: this.#system.value, fields };
+    const fields = { ...numbers, ...objectIn(values.extra) };
+    for (const name of SET_BY_PAGE) delete fields[name];
+    return { count: Number(this.#count.value), system: values.system, fields };
   }
 }

@@ -6,6 +6,7 @@ import { iconButton } from "../shared/icons.js";
 import { notify } from "./notices.js";
 import { fromFile, toFile } from "./records.js";
 
+/** @import { Drafts } from "./drafts.js" */
 /** @import { History } from "./history.js" */
 /** @import { Chat } from "./records.js" */
 
@@ -13,14 +14,19 @@ const MOST_IMPORT_BYTES = 256 << 20;
 
 export class Sidebar {
   #history;
+  #drafts;
   #list = byId("chats", HTMLElement);
   #toggle = byId("toggle-chats", HTMLButtonElement);
   #isDrawer = matchMedia("(max-width: 48rem)");
   /** @type {Map<string, { item: HTMLElement, link: HTMLElement }>} */
   #rows = new Map();
 
-  /** @param {History} history */
-  constructor(history) {
+  /**
+   * @param {History} history
+   * @param {Drafts} drafts
+   */
+  constructor(history, drafts) {
+    this.#drafts = drafts;
     this.#history = history;
     this.#setOpen(!this.#isDrawer.matches);
     this.#isDrawer.addEventListener("change", () => this.#setOpen(!this.#isDrawer.matches));
@@ -46,14 +52,18 @@ export class Sidebar {
   #setOpen(isOpen) {
     document.body.dataset.sidebar = isOpen ? "open" : "closed";
     this.#toggle.ariaExpanded = String(isOpen);
-    if (isOpen && this.#isDrawer.matches) byId("new-chat", HTMLElement).focus();
+    const covers = isOpen && this.#isDrawer.matches;
+    byId("chat", HTMLElement).inert = covers;
+    if (covers) byId("new-chat", HTMLElement).focus();
   }
 
   /** Returns whether it was open. */
   closeDrawer() {
     const isOpen = this.#isDrawer.matches && this.#toggle.ariaExpanded === "true";
-    if (isOpen) this.#setOpen(false);
-    return isOpen;
+    if (!isOpen) return false;
+    this.#setOpen(false);
+    this.#toggle.focus();
+    return true;
   }
 
   /** @param {string} current */
@@ -100,9 +110,16 @@ export class Sidebar {
 
   /** @param {Chat} chat */
   async #remove(chat) {
-    this.closeDrawer();
+    const row = this.#rows.get(chat.id)?.item;
+    const neighbour = (row?.nextElementSibling ?? row?.previousElementSibling)?.querySelector("a");
+    if (!this.closeDrawer()) neighbour?.focus();
     const records = await this.#history.remove(chat.id);
-    notify(`Deleted “${chat.title}”.`, { label: "Undo", act: () => this.#history.add(records) });
+    const restoreDrafts = this.#drafts.removeChat(chat.id);
+    const act = () => {
+      this.#history.add(records);
+      restoreDrafts();
+    };
+    notify(`Deleted “${chat.title}”.`, { label: "Undo", act });
   }
 
   async #export() {
@@ -119,9 +136,11 @@ export class Sidebar {
     try {
       if (file.size > MOST_IMPORT_BYTES)
         throw new Error(`it is over ${MOST_IMPORT_BYTES >> 20} MiB`);
-      const before = this.#history.chats.size;
-      await this.#history.add(fromFile(await file.text()));
-      notify(`Imported ${counted(this.#history.chats.size - before, "new chat")}.`);
+      const { chats, messages } = await this.#history.add(fromFile(await file.text()));
+      const fresh = new Set(chats.map(({ id }) => id));
+      const others = messages.filter(({ chat }) => !fresh.has(chat)).length;
+      const more = others ? `, and ${counted(others, "message")} of chats that were here` : "";
+      notify(`Imported ${counted(chats.length, "new chat")}${more}.`);
     } catch (error) {
       notify(`Nothing was imported from ${file.name}. ${reason(error)}`);
     }

@@ -1,10 +1,12 @@
 // The shown path of a conversation, which scrolls along with a reply until the reader scrolls away.
 
-import { byId, cached, setChildren } from "../shared/dom.js";
+import { byId, cached, element, setChildren } from "../shared/dom.js";
+import { textButton } from "../shared/icons.js";
+import { omissions } from "./prompt.js";
 import { Turn } from "./turn.js";
 
-/** @import { Conversation } from "./conversation.js" */
-/** @import { Actions } from "./turn.js" */
+/** @import { Actions } from "./actions.js" */
+/** @import { Message } from "./records.js" */
 
 const NEAR_END_PX = 40;
 
@@ -17,29 +19,21 @@ export class Thread {
   #turns = new Map();
   /** @type {Turn[]} */
   #shown = [];
-  /** @type {Conversation | undefined} */
-  #conversation;
+  /** @type {Actions | undefined} Those of the chat that is shown. */
   #actions;
+  #cut = element(
+    "p",
+    { class: "cut" },
+    element("span", {}, "The messages above are left out, to make room in the context."),
+    textButton("Send them again", () => {
+      this.#actions?.conversation.set({ leftOut: undefined });
+      this.#actions?.compose();
+    }),
+  );
   #isFollowing = true;
   #lastTop = 0;
 
-  /** @param {Omit<Actions, "choose">} actions */
-  constructor(actions) {
-    /** @type {Actions} */
-    this.#actions = {
-      ...actions,
-      /** @type {Actions["choose"]} */
-      choose: (message, turn) => {
-        this.#conversation?.choose(message);
-        this.#isFollowing = false;
-        const above = turn.element.offsetTop - this.#scroller.scrollTop;
-        if (above < 0) this.#scroller.scrollTop += above;
-        requestAnimationFrame(() => {
-          const isLive = this.#conversation?.live.has(message) === true;
-          this.#isFollowing ||= isLive && !turn.isComparing && this.#isNearEnd();
-        });
-      },
-    };
+  constructor() {
     this.#scroller.addEventListener("scroll", () => {
       const top = this.#scroller.scrollTop;
       if (this.#isNearEnd() && top > this.#lastTop) this.#isFollowing = true;
@@ -67,24 +61,48 @@ export class Thread {
     this.#lastTop = this.#scroller.scrollTop;
   }
 
-  /** @param {Conversation} conversation */
-  show(conversation) {
-    if (conversation !== this.#conversation) {
-      this.#conversation = conversation;
+  /**
+   * The reader has picked a message, and will want to read it from its start.
+   * @param {Message} message
+   * @param {Turn} turn
+   */
+  #reveal(message, turn) {
+    this.#isFollowing = false;
+    const above = turn.element.offsetTop - this.#scroller.scrollTop;
+    if (above < 0) this.#scroller.scrollTop += above;
+    requestAnimationFrame(() => {
+      const isLive = this.#actions?.conversation.live.has(message) === true;
+      this.#isFollowing ||= isLive && !turn.isComparing && this.#isNearEnd();
+    });
+  }
+
+  /** @param {Actions} actions */
+  show(actions) {
+    if (actions !== this.#actions) {
+      this.#actions = actions;
       this.#turns.clear();
       this.#isFollowing = true;
     }
-    this.#shown = conversation.path().map((message) => {
-      const make = () => new Turn(conversation, message, this.#actions);
+    const { scope } = actions;
+    const path = actions.conversation.path();
+    const omitted = omissions(path, scope);
+    const firstSent = omitted.lastIndexOf("old") + 1;
+    this.#shown = path.map((message, at) => {
+      const make = () => new Turn(message, actions, (...picked) => this.#reveal(...picked));
       const turn = cached(this.#turns, message.parent, make);
-      turn.update(message);
+      const { takesImages } = scope;
+      turn.update(message, { omission: omitted[at], takesImages, hasEarlier: at > firstSent + 1 });
       return turn;
     });
-    setChildren(
-      this.#list,
-      this.#shown.map((turn) => turn.element),
-    );
+    /** @type {Element[]} */
+    const parts = this.#shown.map((turn) => turn.element);
+    setChildren(this.#list, firstSent ? parts.toSpliced(firstSent, 0, this.#cut) : parts);
     this.#welcome.hidden = this.#shown.length > 0;
+  }
+
+  /** So that only the replies which a new message follows are shown. */
+  stopComparing() {
+    for (const turn of this.#shown) turn.isComparing = false;
   }
 
   /**

@@ -1,31 +1,35 @@
 // One turn of a chat: the messages that share a parent, one at a time or side by side.
 
-import { cached, element, setChildren } from "../shared/dom.js";
+import { cached, element, setChildren, setText } from "../shared/dom.js";
 import { icon, iconButton, textButton } from "../shared/icons.js";
+import { Card } from "./card.js";
 import { MessageView } from "./message.js";
 
-/** @import { Conversation } from "./conversation.js" */
+/** @import { Actions } from "./actions.js" */
+/** @import { Setting } from "./message.js" */
+/** @import { Omission } from "./prompt.js" */
 /** @import { Message } from "./records.js" */
-/**
- * @typedef {import("./message.js").Actions & {
- *   choose: (message: Message, turn: Turn) => void,
- *   compose: () => void,
- * }} Actions
- */
 
 const SWIPE_PX = 60;
+const OMISSIONS = {
+  old: "",
+  refused: "Not sent with later messages, as it got no reply.",
+  images: "Its images are not sent, as this model takes none.",
+};
 
 export class Turn {
-  #conversation;
+  isComparing = false;
   #actions;
+  #reveal;
   #chosen;
-  #isComparing = false;
+  /** @type {Setting & { omission?: Omission }} */
+  #setting = { hasEarlier: false };
   #previous = iconButton("left", "Previous", () => this.step(-1));
   #next = iconButton("right", "Next", () => this.step(1));
   #numbers = element("div", { class: "numbers" });
   #compare = textButton(
     "Side by side",
-    () => this.#setComparing(!this.#isComparing),
+    () => this.#setComparing(!this.isComparing),
     "quiet compare",
   );
   #pager = element(
@@ -36,31 +40,31 @@ export class Turn {
     this.#next,
   );
   #cards = element("div", { class: "cards" });
+  #note = element("p", { class: "omission" });
   /** @type {Map<Message, Card>} */
   #known = new Map();
 
   /**
-   * @param {Conversation} conversation
    * @param {Message} chosen
    * @param {Actions} actions
+   * @param {(message: Message, turn: Turn) => void} reveal
    */
-  constructor(conversation, chosen, actions) {
-    this.#conversation = conversation;
+  constructor(chosen, actions, reveal) {
     this.#chosen = chosen;
     this.#actions = actions;
-    this.element = element("div", { class: `turn ${chosen.role}` }, this.#pager, this.#cards);
+    this.#reveal = reveal;
+    const parts = [this.#pager, this.#cards, this.#note];
+    this.element = element("div", { class: `turn ${chosen.role}` }, ...parts);
+    this.#previous.dataset.repeats = this.#next.dataset.repeats = "";
     this.#pager.ariaLabel = chosen.role === "user" ? "Versions" : "Replies";
     this.#compare.prepend(icon("columns"));
     if (chosen.role === "assistant") this.#pager.append(this.#compare);
     this.#swipeOnTouch();
-  }
-
-  get isComparing() {
-    return this.#isComparing;
+    this.#chooseByScrolling();
   }
 
   get #siblings() {
-    return this.#conversation.children(this.#chosen.parent);
+    return this.#actions.conversation.children(this.#chosen.parent);
   }
 
   /** @param {number} by */
@@ -72,15 +76,17 @@ export class Turn {
   /** @param {Message} message */
   #choose(message) {
     const hadFocus = this.#cards.contains(document.activeElement);
-    this.#actions.choose(message, this);
-    this.update(message);
+    this.#actions.conversation.choose(message);
+    this.#reveal(message, this);
+    this.update(message, this.#setting);
     if (hadFocus) this.#known.get(message)?.number.focus({ preventScroll: true });
   }
 
   /** @param {boolean} isComparing */
   #setComparing(isComparing) {
-    this.#isComparing = isComparing;
+    this.isComparing = isComparing;
     this.#choose(this.#chosen);
+    this.#scrollToChosen();
     this.element.scrollIntoView({ block: "nearest" });
   }
 
@@ -88,12 +94,39 @@ export class Turn {
     let startX = Number.NaN;
     // Scrolling, of the page or of wide code, cancels the pointer before it comes up.
     this.#cards.addEventListener("pointerdown", (event) => {
-      startX = event.pointerType === "touch" && !this.#isComparing ? event.clientX : Number.NaN;
+      startX = event.pointerType === "touch" && !this.isComparing ? event.clientX : Number.NaN;
     });
     this.#cards.addEventListener("pointerup", (event) => {
       const moved = event.clientX - startX;
       if (Math.abs(moved) > SWIPE_PX) this.step(moved < 0 ? 1 : -1);
     });
+  }
+
+  /** On a narrow screen, replies side by side scroll sideways. The one in view is the chosen one. */
+  #chooseByScrolling() {
+    const cards = this.#cards;
+    let width = 0;
+    cards.addEventListener("scroll", () => {
+      const { scrollLeft, scrollWidth, clientWidth } = cards;
+      // A new width moves the cards too, and that is not the reader's choice.
+      if (!this.isComparing || scrollWidth <= clientWidth || clientWidth !== width) return;
+      const share = scrollLeft / (scrollWidth - clientWidth);
+      const inView = this.#siblings[Math.round(share * (this.#siblings.length - 1))];
+      if (!inView || inView === this.#chosen) return;
+      this.#chosen = inView; // so that `update` does not scroll under the reader's finger
+      this.#actions.conversation.choose(inView);
+    });
+    new ResizeObserver(() => {
+      if (cards.clientWidth !== width) this.#scrollToChosen();
+      width = cards.clientWidth;
+    }).observe(cards);
+  }
+
+  #scrollToChosen() {
+    const card = this.#known.get(this.#chosen);
+    if (!card) return;
+    this.#numbers.scrollLeft = card.number.offsetLeft - this.#numbers.clientWidth / 2;
+    this.#cards.scrollLeft = card.element.offsetLeft;
   }
 
   /**
@@ -103,7 +136,7 @@ export class Turn {
   #card(message, place) {
     const card = cached(this.#known, message, () => {
       const pick = () => {
-        this.#isComparing = false;
+        this.isComparing = false;
         this.#choose(message);
         this.#actions.compose();
       };
@@ -113,19 +146,23 @@ export class Turn {
     return card;
   }
 
-  /** @param {Message} chosen */
-  update(chosen) {
+  /**
+   * @param {Message} chosen
+   * @param {Setting & { omission?: Omission }} setting
+   */
+  update(chosen, setting) {
     const hasMoved = chosen !== this.#chosen;
     this.#chosen = chosen;
-    const conversation = this.#conversation;
+    this.#setting = setting;
+    const { conversation } = this.#actions;
     const siblings = this.#siblings;
     const cards = siblings.map((message, at) => this.#card(message, at + 1));
     const shown = [];
     for (const [at, message] of siblings.entries()) {
       const isLive = conversation.live.has(message);
-      if (this.#isComparing || message === chosen) {
+      if (this.isComparing || message === chosen) {
         conversation.see(message);
-        cards[at].view.update(isLive);
+        cards[at].view.update(isLive, setting);
         shown.push(cards[at].element);
       }
       cards[at].setState(message === chosen, isLive, conversation.isSeen(message));
@@ -140,54 +177,11 @@ export class Turn {
     // Not `disabled`, which would take the keyboard's focus away.
     this.#previous.ariaDisabled = String(chosen === siblings[0]);
     this.#next.ariaDisabled = String(chosen === siblings.at(-1));
-    this.#compare.ariaPressed = String(this.#isComparing);
-    this.element.classList.toggle("comparing", this.#isComparing);
-    if (hasMoved) {
-      const { number, element: card } = cards[siblings.indexOf(chosen)];
-      this.#numbers.scrollLeft = number.offsetLeft - this.#numbers.clientWidth / 2;
-      this.#cards.scrollLeft = card.offsetLeft;
-    }
-  }
-}
-
-/** A message, its number in the pager, and the heading that it has side by side. */
-class Card {
-  #title = element("span");
-  #place = 0;
-  #state = "";
-
-  /**
-   * @param {MessageView} view
-   * @param {() => void} choose
-   * @param {() => void} pick
-   */
-  constructor(view, choose, pick) {
-    this.view = view;
-    this.number = textButton("", choose, "quiet number");
-    const heading = element("header", {}, this.#title, textButton("Continue from this", pick));
-    this.element = element("div", { class: "card" }, heading, view.element);
-  }
-
-  /** @param {number} place */
-  setPlace(place) {
-    if (place === this.#place) return;
-    this.#place = place;
-    this.number.textContent = String(place);
-    this.#title.textContent = `Reply ${place}`;
-  }
-
-  /**
-   * @param {boolean} isChosen
-   * @param {boolean} isLive
-   * @param {boolean} isSeen
-   */
-  setState(isChosen, isLive, isSeen) {
-    const state = [isChosen, isLive, isSeen].join();
-    if (state === this.#state) return;
-    this.#state = state;
-    this.number.ariaCurrent = String(isChosen);
-    this.number.dataset.state = isLive ? "live" : isSeen ? "seen" : "unseen";
-    this.number.title = isLive ? "Still being written" : isSeen ? "" : "Not seen yet";
-    this.element.classList.toggle("chosen", isChosen);
+    this.#compare.ariaPressed = String(this.isComparing);
+    this.element.classList.toggle("comparing", this.isComparing);
+    const { omission } = setting;
+    this.element.dataset.omission = omission ?? "";
+    setText(this.#note, omission ? OMISSIONS[omission] : "");
+    if (hasMoved) this.#scrollToChosen();
   }
 }

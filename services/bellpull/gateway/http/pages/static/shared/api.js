@@ -6,6 +6,18 @@ export class NoKeyError extends Error {
   message = "This server needs an API key.";
 }
 
+export class Refusal extends Error {
+  /**
+   * @param {number} status
+   * @param {{ message?: string, code?: string }} [error] As the server gave it.
+   */
+  constructor(status, error) {
+    super(error?.message ?? `The server answered ${status}.`);
+    this.status = status;
+    this.code = error?.code ?? "";
+  }
+}
+
 /**
  * A refusal is thrown, with the server's own words.
  * @param {string} path
@@ -30,7 +42,7 @@ export async function request(path, options = {}) {
     throw new NoKeyError();
   }
   const refusal = await response.json().catch(() => null);
-  throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+  throw new Refusal(response.status, refusal?.error);
 }
 
 /** @param {string} path */
@@ -57,7 +69,7 @@ export async function* events(response) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw new Refusal(response.status, event.error);
       yield event;
     }
   }

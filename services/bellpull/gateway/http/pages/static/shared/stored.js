@@ -16,6 +16,10 @@ export class Stored {
     this.#area = area;
   }
 
+  get isSaved() {
+    return this.#unsaved === undefined;
+  }
+
   get() {
     try {
       return this.#unsaved ?? window[this.#area].getItem(this.#name) ?? "";
