@@ -220,7 +220,8 @@ def test_a_deleted_chat_stops_streaming_and_can_be_brought_back(page, parrot):
     expect(chat.replies).to_have_count(0)
     assert chat.page.evaluate(STORED) == [1, []]
     page.clock.fast_forward(15_000)  # other notices are gone by then
-    chat.button("Undo").click()
+    chat.button("Undo").press("Enter")
+    expect(chat.field).to_be_focused()
     chat.chats.click()
     expect(chat.texts).to_contain_text("Keep me... la")
 

@@ -2,6 +2,7 @@
 
 import { byId, element } from "../shared/dom.js";
 import { iconButton, textButton } from "../shared/icons.js";
+import { focusField } from "./fields.js";
 
 const SHOWN_MS = 12_000;
 // Undo is all that can bring a chat back, and by keyboard it may be many stops away.
@@ -13,7 +14,10 @@ const OFFERED_MS = 60_000;
  */
 export function notify(text, action) {
   const notice = element("div", { class: "notice" }, element("span", {}, text));
-  const close = () => notice.remove();
+  const close = () => {
+    if (notice.contains(document.activeElement)) focusField(byId("message", HTMLTextAreaElement));
+    notice.remove();
+  };
   if (action) {
     const act = () => {
       close();

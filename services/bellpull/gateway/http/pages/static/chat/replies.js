@@ -140,6 +140,7 @@ function begin(conversation, reply, order) {
     state: "open",
     error: "",
     isFull: false,
+    timings: undefined,
     model: order.fields.model,
     recipe: recipeOf(order),
   });
