@@ -43,9 +43,9 @@ def test_regenerate_shows_a_spare_and_asks_only_when_none_is_left(chat):
     assert contents(chat.request_after(chat.button("Regenerate").click))[0] == "Be brief."
 
 
-def test_each_reply_has_its_own_figures_and_a_link_to_its_trace(chat):
+def test_each_reply_has_its_own_figures_and_a_link_to_its_trace(chat, browser):
     with chat.page.expect_response("**/chat/completions") as response:
-        chat.ask("figures " * 5, replies=2)
+        chat.ask(f"{browser.browser_type.name:.7} " * 5, replies=2)  # not in the cache yet
     # Forty bytes and the end of the text.
     expect(chat.replies).to_contain_text(re.compile(r"41 tokens at [\d.,]+/s\s*prompt 41 at"))
     link = f"http://jaeger.test/trace/{response.value.headers['x-trace-id']}"
