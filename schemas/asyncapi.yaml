@@ -1,7 +1,7 @@
 asyncapi: 3.0.0
 info:
   title: Bellpull's bus
-  version: '6'
+  version: '7'
 defaultContentType: application/msgpack
 channels:
   allocator:
@@ -11,19 +11,19 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Submit'
       Snapshot:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Snapshot'
       Refusal:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Refusal'
   fromGateways:
     address: bellpull.gateways
@@ -32,13 +32,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Heartbeat'
       Cancel:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Cancel'
   status:
     address: bellpull.status
@@ -47,14 +47,8 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/EngineStatus'
-      AllocatorStatus:
-        payload:
-          type: array
-          items:
-          - const: 6
-          - $ref: '#/components/schemas/AllocatorStatus'
   hosts:
     address: bellpull.hosts
     messages:
@@ -62,7 +56,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/HostStatus'
   host:
     address: bellpull.host.{id}
@@ -71,13 +65,13 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/LoadRequest'
       UnloadRequest:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/UnloadRequest'
     parameters:
       id:
@@ -89,7 +83,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/CoreClaim'
     parameters:
       id:
@@ -101,20 +95,59 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/CardPiece'
     parameters:
       id:
         description: The cards's id.
-  stalls:
-    address: bellpull.stalls
+  presence:
+    address: bellpull.presence
     messages:
-      StallReport:
+      Presence:
         payload:
           type: array
           items:
-          - const: 6
-          - $ref: '#/components/schemas/StallReport'
+          - const: 7
+          - $ref: '#/components/schemas/Presence'
+  ping:
+    address: bellpull.ping.{id}
+    messages:
+      Ping:
+        payload:
+          type: array
+          items:
+          - const: 7
+          - $ref: '#/components/schemas/Ping'
+    parameters:
+      id:
+        description: The ping's id.
+  logs:
+    address: bellpull.log
+    messages:
+      LogChanges:
+        payload:
+          type: array
+          items:
+          - const: 7
+          - $ref: '#/components/schemas/LogChanges'
+  log:
+    address: bellpull.log.{id}
+    messages:
+      LogRequest:
+        payload:
+          type: array
+          items:
+          - const: 7
+          - $ref: '#/components/schemas/LogRequest'
+      LogChanges:
+        payload:
+          type: array
+          items:
+          - const: 7
+          - $ref: '#/components/schemas/LogChanges'
+    parameters:
+      id:
+        description: The log's id.
   usage:
     address: bellpull.usage
     messages:
@@ -122,7 +155,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Usage'
   engine:
     address: bellpull.engine.{id}
@@ -131,37 +164,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Placement'
       Probe:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Probe'
       Resync:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Resync'
       TilePixels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/TilePixels'
       CardRequest:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/CardRequest'
       ReportRequest:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/ReportRequest'
     parameters:
       id:
@@ -173,7 +206,7 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/StageOffer'
   stage:
     address: bellpull.stage.{id}
@@ -182,37 +215,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Assignment'
       Release:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Release'
       OfferRefusal:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/OfferRefusal'
       StageStatus:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/StageStatus'
       Handoff:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Handoff'
       StageMasks:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/StageMasks'
     parameters:
       id:
@@ -224,37 +257,37 @@ channels:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/QueueNews'
       Rejected:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Rejected'
       Frame:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Frame'
       TileRequest:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/TileRequest'
       ModelCard:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/ModelCard'
       Report:
         payload:
           type: array
           items:
-          - const: 6
+          - const: 7
           - $ref: '#/components/schemas/Report'
     parameters:
       id:
@@ -884,16 +917,6 @@ components:
       - type
       - gateway
       - attempts
-    AllocatorStatus:
-      title: AllocatorStatus
-      description: An allocator is running. Repeated every tick.
-      type: object
-      properties:
-        type:
-          enum:
-          - AllocatorStatus
-      required:
-      - type
     HostStatus:
       title: HostStatus
       description: Repeated every tick, and sent at once when a model's state changes.
@@ -1102,45 +1125,267 @@ components:
       - index
       - count
       - data
-    StallReport:
-      title: StallReport
-      description: A stall of one sequence. It is sent again, under the same id, while
-        the stall grows.
+    Presence:
+      title: Presence
+      description: A service is running. Repeated every tick, and sent at once when
+        its state changes.
       type: object
       properties:
         type:
           enum:
-          - StallReport
+          - Presence
         id:
           type: string
-        source:
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        kind:
+          enum:
+          - allocator
+          - engine
+          - gateway
+          - host
+          - stage
+        model:
+          type: string
+        machine:
+          type: string
+        pid:
+          type: integer
+        ticks:
+          type: integer
+        condition:
+          $ref: '#/components/schemas/Condition'
+      required:
+      - type
+      - id
+      - kind
+      - model
+      - machine
+      - pid
+      - ticks
+      - condition
+    Condition:
+      title: Condition
+      description: How a service says that it is.
+      type: object
+      properties:
+        state:
+          enum:
+          - draining
+          - failed
+          - hung
+          - lacks_stage
+          - starting
+          - stopped
+          - unloaded
+          - up
+          default: up
+        detail:
+          type: string
+          default: ''
+        lost_stage:
+          type: string
+          default: ''
+        queued:
+          type: integer
+          default: 0
+      required: []
+    Ping:
+      title: Ping
+      description: Needs no answer. NATS itself answers it if the service has no connection
+        any more.
+      type: object
+      properties:
+        type:
+          enum:
+          - Ping
+      required:
+      - type
+    LogChanges:
+      title: LogChanges
+      description: 'Changes to a gateway''s log, which numbers them, from after one
+        serial up to another.
+
+
+        Every tick, all gateways get those of the gateway''s own requests. The answer
+        to a
+
+        LogRequest has all requests'' changes.'
+      type: object
+      properties:
+        type:
+          enum:
+          - LogChanges
+        gateway:
           type: string
           pattern: ^[A-Za-z0-9_-]{1,64}\Z
-        request:
+        since:
+          type: number
+        after:
+          type: integer
+        up_to:
+          type: integer
+        summaries:
+          type: array
+          items:
+            $ref: '#/components/schemas/RequestSummary'
+          default: []
+        state:
+          anyOf:
+          - $ref: '#/components/schemas/LogState'
+          - type: 'null'
+          default: null
+      required:
+      - type
+      - gateway
+      - since
+      - after
+      - up_to
+    RequestSummary:
+      title: RequestSummary
+      description: Where a request's time went. It has none of the request's text.
+      type: object
+      properties:
+        id:
           type: string
+        version:
+          type: integer
         trace_id:
           type: string
-        started:
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        tenant:
+          type: string
+        key:
+          type: string
+        route:
+          type: string
+        arrived:
           type: number
-        duration_ms:
+        as_of:
           type: number
+        model:
+          type: string
+          default: ''
+        phase:
+          anyOf:
+          - enum:
+            - decode
+            - prepare
+            - prompt
+            - queue
+            - send
+          - type: 'null'
+          default: null
+        phase_ms:
+          type: object
+          propertyNames:
+            enum:
+            - decode
+            - prepare
+            - prompt
+            - queue
+            - send
+          additionalProperties:
+            type: number
+          default: {}
+        status:
+          anyOf:
+          - type: integer
+          - type: 'null'
+          default: null
+        error:
+          type: string
+          default: ''
+        prompt_tokens:
+          type: integer
+          default: 0
+        cached_tokens:
+          type: integer
+          default: 0
+        generated_tokens:
+          type: integer
+          default: 0
+        attempts:
+          type: array
+          items:
+            $ref: '#/components/schemas/AttemptSummary'
+          default: []
+        attempt_count:
+          type: integer
+          default: 0
         losses:
           type: array
           items:
             $ref: '#/components/schemas/Loss'
-          minItems: 1
-        tenant:
+          default: []
+        stalls:
+          type: array
+          items:
+            $ref: '#/components/schemas/RequestStall'
+          default: []
+        wait:
+          anyOf:
+          - $ref: '#/components/schemas/OngoingWait'
+          - type: 'null'
+          default: null
+        unaccounted_engines:
+          type: array
+          items:
+            type: string
+            pattern: ^[A-Za-z0-9_-]{1,64}\Z
+          default: []
+      required:
+      - id
+      - version
+      - trace_id
+      - gateway
+      - tenant
+      - key
+      - route
+      - arrived
+      - as_of
+    AttemptSummary:
+      title: AttemptSummary
+      description: An attempt that got a slot.
+      type: object
+      properties:
+        sequence:
+          type: integer
+        number:
+          type: integer
+        engine:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        slot:
+          anyOf:
+          - type: integer
+          - type: 'null'
+        started:
+          type: number
+        duration_ms:
+          type: number
+        outcome:
+          enum:
+          - cancelled
+          - error
+          - length
+          - lost
+          - paused
+          - running
+          - stop
+          - yielded
+        reason:
           type: string
           default: ''
       required:
-      - type
-      - id
-      - source
-      - request
-      - trace_id
+      - sequence
+      - number
+      - engine
+      - slot
       - started
       - duration_ms
-      - losses
+      - outcome
     Loss:
       title: Loss
       description: Time lost to one cause.
@@ -1157,10 +1402,98 @@ components:
         link:
           type: string
           default: ''
+        service:
+          type: string
+          default: ''
       required:
       - cause
       - stage
       - lost_ms
+    RequestStall:
+      title: RequestStall
+      description: A stall, and where it was seen.
+      type: array
+      prefixItems:
+      - $ref: '#/components/schemas/Stall'
+      - type: string
+        pattern: ^[A-Za-z0-9_-]{1,64}\Z
+      - type: string
+      minItems: 3
+    Stall:
+      title: Stall
+      description: A stretch of time in which a sequence ran slower than it should
+        have.
+      type: object
+      properties:
+        started:
+          type: number
+        duration_ms:
+          type: number
+        losses:
+          type: array
+          items:
+            $ref: '#/components/schemas/Loss'
+          minItems: 1
+        is_ongoing:
+          type: boolean
+          default: false
+      required:
+      - started
+      - duration_ms
+      - losses
+    OngoingWait:
+      title: OngoingWait
+      description: A stall that grows with the clock, so that it need not be sent
+        again until it changes.
+      type: array
+      prefixItems:
+      - $ref: '#/components/schemas/RequestStall'
+      - $ref: '#/components/schemas/Loss'
+      minItems: 2
+    LogState:
+      title: LogState
+      description: What a gateway that has copied a whole log knows, besides its summaries.
+      type: object
+      properties:
+        shortfalls:
+          type: array
+          items:
+            $ref: '#/components/schemas/Shortfall'
+        copied:
+          type: object
+          additionalProperties:
+            type: integer
+      required:
+      - shortfalls
+      - copied
+    Shortfall:
+      title: Shortfall
+      description: A log has dropped summaries of this tenant for lack of room, up
+        to this time.
+      type: array
+      prefixItems:
+      - type: string
+      - type: boolean
+      - type: number
+      minItems: 3
+    LogRequest:
+      title: LogRequest
+      description: Asks a gateway for the next changes to its log, because some were
+        missed.
+      type: object
+      properties:
+        type:
+          enum:
+          - LogRequest
+        gateway:
+          type: string
+          pattern: ^[A-Za-z0-9_-]{1,64}\Z
+        after:
+          type: integer
+      required:
+      - type
+      - gateway
+      - after
     Usage:
       title: Usage
       description: What a gateway's clients have used since its last such message.
@@ -2092,6 +2425,11 @@ components:
           - $ref: '#/components/schemas/Record'
           - type: 'null'
           default: null
+        account:
+          anyOf:
+          - $ref: '#/components/schemas/Account'
+          - type: 'null'
+          default: null
       required:
       - attempt
       - position
@@ -2138,6 +2476,59 @@ components:
           default: ''
       required:
       - finish
+    Account:
+      title: Account
+      description: 'All that an engine knows of an attempt''s time so far, so the
+        latest is the only one needed.
+
+
+        Its times are seconds since 1970, on the clock of that engine''s spans.'
+      type: object
+      properties:
+        slot:
+          type: integer
+        placed:
+          type: number
+        first_token:
+          anyOf:
+          - type: number
+          - type: 'null'
+          default: null
+        ended:
+          anyOf:
+          - type: number
+          - type: 'null'
+          default: null
+        losses:
+          type: array
+          items:
+            $ref: '#/components/schemas/Loss'
+          default: []
+        stalls:
+          type: array
+          items:
+            $ref: '#/components/schemas/Stall'
+          default: []
+        is_overdue:
+          type: boolean
+          default: false
+        service:
+          type: string
+          default: ''
+        tags:
+          type: object
+          additionalProperties:
+            anyOf:
+            - type: string
+            - type: integer
+            - type: number
+          default: {}
+        has_slow_windows:
+          type: boolean
+          default: false
+      required:
+      - slot
+      - placed
     TileRequest:
       title: TileRequest
       description: Asks a gateway for the pixels of a tile in this attempt's prompt.

@@ -89,6 +89,19 @@ class Api:
     def metric(self, name, **labels):
         return sum(s.value for s in self.samples(name) if labels.items() <= s.labels.items())
 
+    def look_up(self, name):
+        """The one request with this id or trace id, once it has ended."""
+
+        def look():
+            found = self.get(f"/requests?id={name}")["requests"]
+            return found and found[0]["state"] == "ended" and found
+
+        (request,) = wait_for(look, f"the end of {name}")
+        return request
+
+    def states(self, kind):
+        return [s["state"] for s in self.get("/services")["services"] if s["kind"] == kind]
+
     def lost_ms(self, trace_id):
         """By (cause, stage), over all of a request's stalls."""
         lost = {}
@@ -108,6 +121,7 @@ class Stream:
         self._response = api.http.send(api.http.build_request("POST", path, json=body), stream=True)
         assert self._response.status_code == 200, self._response.read()
         self.trace_id = self._response.headers["x-trace-id"]
+        self.request_id = self._response.headers["x-request-id"]
         self._thread = threading.Thread(target=self._read, daemon=True)
         self._thread.start()
 

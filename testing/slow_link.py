@@ -22,7 +22,11 @@ class Link:
         self._sleepers = ThreadPoolExecutor(16)
 
     async def relay(self, client_reader, client_writer):
-        reader, writer = await asyncio.open_connection("127.0.0.1", self._given.port)
+        try:
+            reader, writer = await asyncio.open_connection("127.0.0.1", self._given.port)
+        except ConnectionError:
+            client_writer.close()
+            return
         await asyncio.gather(self._carry(client_reader, writer), self._carry(reader, client_writer))
 
     async def _carry(self, reader, writer):

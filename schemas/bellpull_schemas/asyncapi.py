@@ -9,7 +9,7 @@ from bellpull_schemas.subjects import CHANNELS
 
 
 def document() -> dict[str, Any]:
-    types = [kind for _, kinds in CHANNELS.values() for kind in kinds]
+    types = list(dict.fromkeys(kind for _, kinds in CHANNELS.values() for kind in kinds))
     refs, schemas = msgspec.json.schema_components(
         types, ref_template="#/components/schemas/{name}"
     )

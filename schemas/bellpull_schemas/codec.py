@@ -8,7 +8,7 @@ import msgspec
 from bellpull_schemas.messages import Message
 from bellpull_schemas.subjects import CHANNELS
 
-VERSION = 6
+VERSION = 7
 
 
 class DecodeError(Exception):

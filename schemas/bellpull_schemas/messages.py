@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
+from bellpull_schemas.losses import Account
 from bellpull_schemas.sampling import Count, Sampling
 
 TICK_S = 0.25  # the beat of all heartbeats, and the unit in which silence is counted
@@ -225,6 +226,7 @@ class Update(Struct, omit_defaults=True):
     tokens: list[Count] = []
     logprobs: list[Logprob] = []
     record: Record | None = None  # if it says "stop", the last token here is the end of text
+    account: Account | None = None  # at the start, the first token and the end, and in a stall
 
 
 class Frame(Message):
@@ -301,10 +303,6 @@ class CoreClaim(Message):
     cores: list[Count]  # those that it may run on
     threads: Count  # 0 when it has no work
     is_fixed: bool = False  # by --threads, so it gives none up
-
-
-class AllocatorStatus(Message):
-    """An allocator is running. Repeated every tick."""
 
 
 class Slot(Struct, array_like=True, gc=False):

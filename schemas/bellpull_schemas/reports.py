@@ -1,4 +1,4 @@
-"""The messages that tell an operator of engines' slots, metrics and stalls."""
+"""The messages that tell an operator of engines' slots and metrics."""
 
 # ruff: noqa: RUF012 (ruff cannot see that a Message is a Struct, whose defaults are copied)
 
@@ -89,25 +89,3 @@ class Report(Message):
     experts: ExpertReport | None = None
     windows: list[WindowReport] = []
     remote_stages: list[StageReport] = []
-
-
-class Loss(Struct, omit_defaults=True):
-    """Time lost to one cause."""
-
-    cause: str
-    stage: int | None
-    lost_ms: float
-    link: str = ""  # the two ends of a slow link
-
-
-class StallReport(Message):
-    """A stall of one sequence. It is sent again, under the same id, while the stall grows."""
-
-    id: str
-    source: Id  # the engine or gateway that recorded it
-    request: str
-    trace_id: str
-    started: float  # seconds since 1970
-    duration_ms: float
-    losses: Annotated[list[Loss], Meta(min_length=1)]  # the largest first
-    tenant: str = ""

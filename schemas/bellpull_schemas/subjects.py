@@ -5,7 +5,9 @@ import secrets
 from bellpull_schemas import cards as c
 from bellpull_schemas import hosts as h
 from bellpull_schemas import messages as m
+from bellpull_schemas import presence as p
 from bellpull_schemas import reports as r
+from bellpull_schemas import request_log as rl
 from bellpull_schemas import stages as s
 
 ALLOCATOR = "bellpull.allocator"
@@ -13,7 +15,8 @@ FROM_GATEWAYS = "bellpull.gateways"
 STATUS = "bellpull.status"
 HOSTS = "bellpull.hosts"
 STAGES = "bellpull.stages"
-STALLS = "bellpull.stalls"
+PRESENCE = "bellpull.presence"
+REQUEST_LOG = "bellpull.log"
 USAGE = "bellpull.usage"
 
 
@@ -34,6 +37,14 @@ def gateway(gateway_id: str) -> str:
     return f"bellpull.gateway.{gateway_id}"
 
 
+def request_log(gateway_id: str) -> str:
+    return f"bellpull.log.{gateway_id}"
+
+
+def ping(service_id: str) -> str:
+    return f"bellpull.ping.{service_id}"
+
+
 def cards(gateway_id: str) -> str:
     return f"bellpull.cards.{gateway_id}"
 
@@ -50,12 +61,15 @@ def new_id(kind: str) -> str:
 CHANNELS: dict[str, tuple[str, list[type[m.Message]]]] = {
     "allocator": (ALLOCATOR, [m.Submit, m.Snapshot, m.Refusal]),
     "fromGateways": (FROM_GATEWAYS, [m.Heartbeat, m.Cancel]),
-    "status": (STATUS, [m.EngineStatus, m.AllocatorStatus]),
+    "status": (STATUS, [m.EngineStatus]),
     "hosts": (HOSTS, [h.HostStatus]),
     "host": (host("{id}"), [h.LoadRequest, h.UnloadRequest]),
     "machine": (machine("{id}"), [m.CoreClaim]),
     "cards": (cards("{id}"), [c.CardPiece]),
-    "stalls": (STALLS, [r.StallReport]),
+    "presence": (PRESENCE, [p.Presence]),
+    "ping": (ping("{id}"), [p.Ping]),
+    "logs": (REQUEST_LOG, [rl.LogChanges]),
+    "log": (request_log("{id}"), [rl.LogRequest, rl.LogChanges]),
     "usage": (USAGE, [m.Usage]),
     "engine": (
         engine("{id}"),

@@ -56,8 +56,9 @@ async def test_only_the_lost_pieces_are_sent_again_and_another_engine_may_send_t
     world.allocator()
     world.network.drop = world.network.reorder = 0.05
     throttle(world.gateway(), 10e6)
-    await asyncio.sleep(1)
-    assert 0 < card_bytes(world) < size / 2
+    while card_bytes(world) < size / 4:
+        await asyncio.sleep(0.05)
+    assert card_bytes(world) < size / 2
     first.kill()
     await world.ready()
     assert card_bytes(world) < 1.3 * size

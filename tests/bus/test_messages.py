@@ -16,20 +16,20 @@ CANCEL = {"type": "Cancel", "gateway": "g", "attempts": [1]}
 
 
 def test_a_message_is_plain_msgpack_with_its_version_first():
-    assert msgpack.unpackb(codec.encode(messages.Cancel("g", [1]))) == [6, CANCEL]
+    assert msgpack.unpackb(codec.encode(messages.Cancel("g", [1]))) == [7, CANCEL]
 
 
 def test_an_unknown_field_is_ignored():
-    assert codec.decode(msgpack.packb([6, {**CANCEL, "later": 1}])) == messages.Cancel("g", [1])
+    assert codec.decode(msgpack.packb([7, {**CANCEL, "later": 1}])) == messages.Cancel("g", [1])
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
         (msgpack.packb([1, CANCEL]), "version 1"),
-        (msgpack.packb([6, {"type": "Later"}]), "malformed"),
-        (msgpack.packb([6, {**CANCEL, "gateway": "a.> b"}]), "malformed"),
-        (msgpack.packb([6, {**CANCEL, "gateway": "a\n"}]), "malformed"),
+        (msgpack.packb([7, {"type": "Later"}]), "malformed"),
+        (msgpack.packb([7, {**CANCEL, "gateway": "a.> b"}]), "malformed"),
+        (msgpack.packb([7, {**CANCEL, "gateway": "a\n"}]), "malformed"),
         (b"\x92\x04" + b"\x91" * 100_000, "malformed"),
         (b"", "malformed"),
     ],

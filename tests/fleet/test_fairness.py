@@ -136,22 +136,25 @@ async def test_the_queue_is_bounded_in_sequences():
 async def cost_of_waiting(requests):
     """Bytes on the bus and calls of functions, in three seconds in which nothing ends."""
     world, _ = await fleet({"config": SchedulerConfig(1), "costs": (1000, 0)}, max_queue=10_000)
-    for _ in range(requests):
-        world.request(words(5), 500, n=20)
-    await asyncio.sleep(60)  # a wait is reported ever more rarely
+    waiting = [world.request(words(5), 500, n=20) for _ in range(requests)]
+    await asyncio.sleep(5)
     sent, calls = len(world.network.log), [0]
     sys.setprofile(lambda *_: calls.append(0))
     await asyncio.sleep(3)
     sys.setprofile(None)
+    sent_bytes = sum(size for *_, size in world.network.log[sent:])
+    for request in waiting:
+        request.leave()
     for node in list(world.network.nodes):
         node.kill()
-    return sum(size for *_, size in world.network.log[sent:]), len(calls)
+    await asyncio.gather(*waiting)
+    return sent_bytes, len(calls)
 
 
 @simulated
 async def test_waiting_work_costs_nothing_per_tick():
     few, many = await cost_of_waiting(40), await cost_of_waiting(400)
-    assert many == pytest.approx(few, rel=0.15)  # the heap of timers is deeper
+    assert many == pytest.approx(few, rel=0.05)
 
 
 @simulated

@@ -43,7 +43,7 @@ def test_a_killed_engines_streams_go_on_with_the_same_text(fleet, expected):
     fleet.busy_engine().kill()
     assert_whole(stream, expected)
     assert fleet.api.metric("bellpull_recoveries_total") >= 2
-    assert ("recovery", None) in fleet.api.lost_ms(stream.trace_id)
+    assert {("engine_down", None), ("recovery", None)} <= set(fleet.api.lost_ms(stream.trace_id))
 
 
 def test_a_change_of_fingerprint_is_reported(fleet):

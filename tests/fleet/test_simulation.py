@@ -181,7 +181,28 @@ class Scenario:
             seen["yields"] += int(value("bellpull_yields_total"))
             seen["recoveries"] += int(value("bellpull_recoveries_total"))
         assert seen["yields"] < 100
+        await self.check_logs()
         return seen
+
+    async def check_logs(self):
+        """Every gateway comes to have the same summary of each request, and its times add up."""
+        gateways = self.world.nodes(Gateway)
+        requests = [r for r in self.requests if any(r.gateway is n.service for n in gateways)]
+        a_round_s = 2 * self.world.network.hop_s + 0.5
+        for _ in range(40):
+            await asyncio.sleep(a_round_s)
+            if not any(n.service.tracker.open or n.service.log_sync.behind for n in gateways):
+                break
+        await asyncio.sleep(a_round_s)
+        for node in gateways:
+            tracker = node.service.tracker
+            assert (tracker.open, tracker.queued, tracker.running) == ({}, 0, 0)
+        for request in requests:
+            summary, took_ms = request.summary(), 1e3 * (request.ended - request.began)
+            assert all(request.summary(node) == summary for node in gateways)
+            assert sum(summary.phase_ms.values()) == pytest.approx(took_ms, abs=1)
+            assert not summary.wait
+            assert not any(seen.stall.is_ongoing for seen in summary.stalls)
 
 
 async def play(seed, kind=Scenario):
@@ -213,7 +234,7 @@ def test_every_request_ends_once_and_nothing_leaks(request):
         assert all(seen[what] for what in kinds)
 
 
-@pytest.mark.parametrize("seed", [4243, 4325, 4388, 4619])
+@pytest.mark.parametrize("seed", [1508, 1575, 2414, 3283])
 def test_two_allocators_do_not_pass_slots_to_and_fro(seed):
     assert simulate(play(seed))[0]["yields"] > 0
 

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from bellpull.engine.config import SchedulerConfig
-from bellpull.gateway.limits.context import Client
+from bellpull.gateway.limits.context import Client, RequestContext
 from bellpull.gateway.prompt.tokens import make_request
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway
@@ -14,7 +14,7 @@ from bellpull.gateway.spares import KEPT_S, MAX_PROMPTS
 from bellpull.telemetry import tracing
 from bellpull_schemas.sampling import Sampling
 from testing.api import H, user
-from tests.support.simulation import Node, World, shared_tracing, simulate
+from tests.support.simulation import Node, World, shared_tracing, simulate, stalled
 from tests.support.stack import stack, until
 from tests.support.toy import solo, words
 
@@ -50,6 +50,7 @@ class Desk:
         origin = Origin(
             f"request-{self.seed}", Client(tenant, tenant), tracing.context_from({}), now
         )
+        self.gateway.tracker.begin(RequestContext(origin.client, id=origin.id), "POST /simulated")
         return self.gateway.spares.start(generation, origin)
 
     async def ask(self, **more):
@@ -104,7 +105,7 @@ def test_spares_never_keep_a_real_request_waiting_and_cause_no_stalls():
         assert other.totals().tokens > 0
         await asyncio.sleep(20)
         assert begins((await desk.ask())[0], said(1, 1))
-        assert not desk.gateway.reports.stalls()
+        assert not stalled(desk.gateway)
         assert desk.gateway.metrics.registry.get_sample_value("bellpull_recoveries_total") == 0
 
     simulate(main())

@@ -39,7 +39,8 @@ async def test_a_spare_takes_the_layers_of_a_killed_stage(devices):
     assert sorted(holders(engine)) == sorted(node.service.id for node in others)
     assert [node.device.loads for node in others] == [1] * len(others)
     assert request.longest_gap_s < 4
-    assert max(request.lost_s(), key=request.lost_s().get) == ("recovery", None)
+    assert max(request.lost_s(), key=request.lost_s().get) == ("stage_lost", None)
+    assert request.summary().losses[0].service == lost.service.id
 
 
 @simulated

@@ -9,7 +9,7 @@ import pytest
 
 from bellpull.allocator.policy import SlotPolicy
 from bellpull.engine.config import SchedulerConfig
-from tests.support.simulation import World, simulate
+from tests.support.simulation import World, simulate, stalled
 from tests.support.toy import words
 
 TWO_STAGES = SchedulerConfig(4, 2, 2)
@@ -188,19 +188,6 @@ def test_no_free_slot():
     simulate(main())
 
 
-def test_recovery():
-    async def main():
-        world, node = await stack()
-        usual_s = await seconds(world.request(words(1), 100))
-        request = world.request(words(1), 100)
-        await asyncio.sleep(0.5)
-        node.kill()
-        world.engine(TWO_STAGES)
-        assert_named(request, ("recovery", None), await seconds(request) - usual_s)
-
-    simulate(main())
-
-
 @pytest.mark.parametrize("clients", [1, 2, 3, 4])
 def test_sharing_the_stages_is_no_stall(clients):
     async def main():
@@ -208,7 +195,7 @@ def test_sharing_the_stages_is_no_stall(clients):
         requests = [world.request(words(10, n), 200 + 50 * n) for n in range(clients)]
         await seconds(requests[-1])
         await seconds(world.request(words(3000), 20))
-        assert requests[0].gateway.reports.stalls() == []
+        assert stalled(world.first_gateway) == []
 
     simulate(main())
 

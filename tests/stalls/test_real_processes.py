@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from bellpull.cli.listings import print_stalls
 from testing import faults
 from testing.api import Api
 from testing.processes import BELLPULL, Processes, wait_for
@@ -69,18 +68,6 @@ def test_a_long_prompt_and_the_command_that_lists_it(stack):
     own = [stall for stall in listed if stall["trace_id"] == provoked[0]]
     assert "another_prompt" in {loss["cause"] for stall in own for loss in stall["losses"]}
     assert provoked[0] in subprocess.check_output(command, text=True)
-
-
-@pytest.mark.parametrize("columns", ["40", "80", "200"])
-def test_the_table_gives_each_large_cause_a_line_and_cuts_nothing(capsys, monkeypatch, columns):
-    monkeypatch.setenv("COLUMNS", columns)
-    shares = [("starved_cpu", 1, 600), ("another_prompt", None, 350), ("bus", None, 50)]
-    losses = [{"cause": cause, "stage": stage, "lost_ms": ms} for cause, stage, ms in shares]
-    stall = {"started": "2026-01-01T00:00:00Z", "lost_ms": 1000, "trace_id": "a" * 32}
-    print_stalls([stall | {"losses": losses}])
-    _, first, second = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert first[1:] == ["1000", "ms", "starved_cpu,", "stage", "1", "(60%)", "a" * 32]
-    assert second == ["another_prompt", "(35%)"]
 
 
 def test_metrics_and_slots_answer_in_the_middle_of_a_window(processes):

@@ -12,7 +12,6 @@ from msgspec import structs
 
 from bellpull.engine.config import SchedulerConfig
 from bellpull.engine.scheduler.speculation.speculator import Speculation
-from bellpull_schemas import subjects
 from bellpull_schemas.cards import Vision
 from bellpull_schemas.messages import Tile
 from tests.support.caller import Caller, serving
@@ -29,22 +28,19 @@ async def stack(**engine):
     return Caller.within(world), gateway, node
 
 
-async def lost_s(gateway):
-    """By request and cause."""
-    await asyncio.sleep(0.1)  # for the last stall to arrive
-    return {
-        (stall.request, loss.cause): loss.lost_ms / 1e3
-        for stall in gateway.reports.stalls()
-        for loss in stall.losses
-    }
+def lost_s(answer):
+    """In stalls, by cause."""
+    losses = (loss for stall in answer.account.stalls for loss in stall.losses)
+    return {loss.cause: loss.lost_ms / 1e3 for loss in losses}
 
 
 def test_drafting_is_no_stall_and_only_kept_tokens_are_counted():
     async def main():
         caller, gateway, _ = await stack(speculation=Speculation(8, toy_draft()))
-        record = (await caller.ask(words(10), 500, ignore_eos=True)).record
+        answer = await caller.ask(words(10), 500, ignore_eos=True)
+        record = answer.record
         assert record.accepted > 300
-        assert await lost_s(gateway) == {}
+        assert lost_s(answer) == {}
         [report] = await gateway.reports.gather(gateway.fleet.engines)
         counts = {name: n for family in report.metrics for name, _, n in family.samples}
         expected = {
@@ -65,46 +61,43 @@ def test_only_waiting_for_anothers_image_is_a_stall():
 
     async def main():
         card = structs.replace(shared_card(), vision=Vision("square", 1, 4, "w50", "w50"))
-        caller, gateway, _ = await stack(
-            card=card, encoder=encoder(lambda pixels, *_: encode(pixels, 4))
-        )
+        caller, _, _ = await stack(card=card, encoder=encoder(lambda pixels, *_: encode(pixels, 4)))
         loop = asyncio.get_running_loop()
         loop.run_in_executor = lambda _, *call: loop.create_task(slowly(*call))
         asked = [
             caller.ask([7, *[50] * 4, 7], 5, images=[Tile(1, bytes([n] * 3), 2, 2)]) for n in (1, 2)
         ]
-        await asyncio.gather(*asked)
-        lost = await lost_s(gateway)
-        assert {request for request, _ in lost} == {"r1"}
-        assert lost["r1", "another_image"] == pytest.approx(2, abs=0.1)
+        first, second = await asyncio.gather(*asked)
+        assert lost_s(first) == {}
+        assert lost_s(second)["another_image"] == pytest.approx(2, abs=0.1)
 
     simulate(main())
 
 
 def test_nobody_waits_for_a_spare():
     async def main():
-        caller, gateway, node = await stack()
+        caller, _, node = await stack()
         node.stages.delays["handoff", 0] = 0.02
-        await asyncio.gather(
+        awaited, spare = await asyncio.gather(
             *(caller.ask(words(1), 50, ignore_eos=True, spare=s) for s in (False, True))
         )
-        assert {request for request, _ in await lost_s(gateway)} == {"r0"}
+        assert (list(lost_s(awaited)), spare.account) == (["handoff_wait"], None)
 
     simulate(main())
 
 
 async def test_a_frozen_grammar_process_is_named_while_it_lasts(tiny, caplog):
     caplog.set_level(logging.INFO, "bellpull")
-    grammar, stalls = LLMatcher.grammar_from_regex("[a-z]{5}"), asyncio.Queue()
+    grammar = LLMatcher.grammar_from_regex("[a-z]{5}")
     async with serving(tiny) as caller:
         await caller.ask([10, 11], 9, grammar=grammar)
-        caller._bus.subscribe(subjects.STALLS, lambda stall, _: stalls.put_nowait(stall))
         pid = int(re.findall(r"grammars run in process (\d+)", caplog.text)[-1])
         os.kill(pid, signal.SIGSTOP)
         try:
             held = caller.ask([10, 11], 9, grammar=grammar)
-            while (stall := await stalls.get()).request != held.submit.request:
-                pass
+            while not (held.account and held.account.stalls):
+                await asyncio.sleep(0.02)
+            (stall,) = held.account.stalls
         finally:
             os.kill(pid, signal.SIGCONT)
-        assert stall.losses[0].cause == "grammar"
+        assert (stall.losses[0].cause, stall.is_ongoing) == ("grammar", True)

@@ -11,6 +11,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from testing import faults
 from testing.api import Api, C, H, user
+from testing.fleet import PacedFleet
 from testing.jaeger import Jaeger, tags
 from testing.processes import wait_for
 
@@ -49,6 +50,76 @@ def test_jaeger_has_a_requests_whole_trace(processes, smol_gguf):
     order = ["doorbell", "stage", "doorbell", "handoff", "stage", "doorbell"]
     assert [span["operationName"] for span in inner] == order
     assert not any(word in str(trace) for word in ("France", "Paris"))
+
+
+@pytest.mark.parametrize(
+    ("number", "state", "sampler"),
+    [
+        (signal.SIGKILL, "down", "always_on"),
+        (signal.SIGSTOP, "frozen", "always_on"),
+        (signal.SIGKILL, "down", "always_off"),
+    ],
+)
+def test_a_recovery_is_one_tree_that_shows_the_move(processes, number, state, sampler):
+    jaeger = Jaeger(processes)
+    fleet = PacedFleet(processes, env=jaeger.env | {"OTEL_TRACES_SAMPLER": sampler})
+    api = fleet.apis[0]
+    stream = api.stream(C, prompt="w1", max_tokens=4000).wait_for_events(5)
+    (first,) = {slot["engine"] for slot in api.busy_slots()}
+    fleet.engine.freeze(0.2)
+    jaeger.trace(stream.trace_id, "window")  # which is exported before its `decode` has ended
+    fleet.add_engine()
+    wait_for(lambda: api.states("engine") == ["up", "up"], "the second engine")
+    fleet.engine.signal(number)
+    wait_for(lambda: state in api.states("engine"), "the loss")
+    stream.wait_for_events(5)
+    fleet.engine.signal(signal.SIGCONT)
+    stream.wait_for_events(20).leave()
+    (second,) = {a["engine"] for a in api.look_up(stream.trace_id)["attempts"]} - {first}
+
+    def whole():
+        spans = jaeger.trace(stream.trace_id, f"POST {C}", "recovery")["spans"]
+        return sum(span["operationName"] == "decode" for span in spans) >= 2 and spans
+
+    spans = sorted(wait_for(whole, "both attempts"), key=lambda span: span["startTime"])
+    ids = [span["spanID"] for span in spans]
+    (root,) = (span for span in spans if not span["references"])
+    assert len(set(ids)) == len(ids)
+    assert all(ref["spanID"] in ids for span in spans for ref in span["references"])
+    story = [s for s in spans if s["operationName"] in ("prefill", "decode", "recovery")]
+    assert {span["references"][0]["spanID"] for span in story} == {root["spanID"]}
+    assert [(s["operationName"], tags(s).get("bellpull.engine")) for s in story] == [
+        *(("prefill", first), ("decode", first)),
+        ("recovery", None),
+        *(("prefill", second), ("decode", second)),
+    ]
+    _, lost, recovery, _, new = map(tags, story)
+    assert (lost["bellpull.attempt.outcome"], bool(lost["error"])) == ("lost", True)
+    assert (int(lost["bellpull.attempt"]), int(new["bellpull.attempt"])) == (1, 2)
+    assert "error" not in new
+    assert recovery["bellpull.stall.cause"] == f"engine_{state}"
+    assert recovery["bellpull.recovery.reason"].startswith(f"{first} is {state}")
+    assert (recovery["bellpull.recovery.from"], recovery["bellpull.recovery.to"]) == (first, second)
+
+
+def test_an_attempt_that_ran_while_its_gateway_was_cut_off_leaves_no_orphan(processes):
+    jaeger = Jaeger(processes)
+    fleet = PacedFleet(processes, slots=1, env=jaeger.env)
+    link = processes.slow_link(fleet.broker)
+    api = Api(processes.bellpull("gateway", "--nats", link.url, env=jaeger.env).ready())
+    # It is too near its end to have to give its slot up.
+    first = fleet.apis[0].stream(C, prompt="w1", max_tokens=100).wait_for_events(1)
+    queued = api.stream(C, prompt="w2", max_tokens=100)
+    link.signal(signal.SIGSTOP)
+    first.finish()
+    jaeger.trace(queued.trace_id, "window")
+    # The link keeps the next attempt too, which will start after it has been given up.
+    wait_for(lambda: api.metric("bellpull_recoveries_total") >= 2, "the gateway to try again")
+    link.signal(signal.SIGCONT)
+    queued.finish()
+    spans = jaeger.trace(queued.trace_id, f"POST {C}", "recovery")["spans"]
+    ids = {span["spanID"] for span in spans}
+    assert all(ref["spanID"] in ids for span in spans for ref in span["references"])
 
 
 @pytest.fixture
@@ -99,11 +170,15 @@ def test_an_unsampled_request_exports_its_slow_windows_and_no_others(processes, 
     server = processes.paced(
         "--window-ms", 20, env={**collector.env, "OTEL_TRACES_SAMPLER": "always_off"}
     )
-    trace_id, _ = faults.long_prompt(Api(server.ready()), 200)
+    api = Api(server.ready())
+    calm = api.post(C, prompt="w1", max_tokens=0).headers["x-trace-id"]
+    trace_id, _ = faults.long_prompt(api, 200)
     windows = wait_for(lambda: collector.named(trace_id, "window"), "the export", 20)
     assert all("bellpull.stall.cause" in window for window in windows)
     assert collector.named(trace_id, "stage")
-    assert not collector.named(trace_id, "prefill")
+    wait_for(lambda: collector.named(trace_id, f"POST {C}"), "the spans that they hang from")
+    assert collector.named(trace_id, "decode")
+    assert not collector.named(calm, f"POST {C}") + collector.named(calm, "prefill")
 
 
 def test_a_collector_that_never_answers_holds_up_neither_requests_nor_the_exit(processes):

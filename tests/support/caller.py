@@ -16,6 +16,7 @@ from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
 from bellpull.engine.service import Engine
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.losses import Account
 from bellpull_schemas.pages import short_chain
 from bellpull_schemas.sampling import Sampling
 from tests.support.simulation import Node, shared_card, shared_tracing, warmed_up
@@ -27,6 +28,7 @@ class Answer:
     choice: int
     tokens: list
     record: m.Record | None = None
+    account: Account | None = None
     logprobs: list = field(default_factory=list)
     engines: list = field(default_factory=list)  # one for each attempt that was placed
     yields: int = 0
@@ -99,6 +101,7 @@ class Caller:
         answer.engines += [] if answer.is_placed else [engine]
         answer.is_placed = True
         answer.tokens += update.tokens
+        answer.account = update.account or answer.account
         answer.logprobs += update.logprobs
         if update.record:
             del self._live[update.attempt]

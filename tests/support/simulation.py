@@ -21,7 +21,8 @@ from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.scheduler.speculation.draft_model import LoadedDraft
 from bellpull.engine.service import Engine
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.limits.context import Client
+from bellpull.gateway.http.diagnosis.entries import as_of_now
+from bellpull.gateway.limits.context import Client, RequestContext
 from bellpull.gateway.prompt.tokens import make_request
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway, GatewaySettings
@@ -112,6 +113,9 @@ class Node(Bus):
 
     def _send(self, subject, data, headers):
         self._network.send(self, subject, data, headers)
+
+    async def lacks_subscriber(self, subject, message):
+        return self.is_up and not any(subject in node.subjects for node in self._network.nodes)
 
     def arrive(self, subject, data, headers):
         if self.is_up:
@@ -306,6 +310,11 @@ def running(node):
     return [sequence.submit.request for sequence in node.service.instance.scheduler.sequences]
 
 
+def stalled(gateway):
+    gateway.tracker.flush()
+    return list(gateway.log.stalled.values())
+
+
 def simulated(test):
     """Runs an asynchronous test on the simulated clock."""
 
@@ -346,6 +355,8 @@ class Request:
         self._solo = lambda choice: solo(prompt, self._tokens, seed, choice, eos)
         self._eos, self._tokens = eos, tokens
         sampling = Sampling(seed=seed, ignore_eos=not eos, logprobs=0 if scored else None)
+        client = Client(tenant, tenant if owner is None else owner, max_sequences=max_sequences)
+        self._stats = gateway.tracker.begin(RequestContext(client, id=name), "POST /simulated")
         try:
             generation = make_request(
                 *(gateway.catalog.find(model), tenant, [prompt], sampling, (stop,) if stop else ()),
@@ -354,7 +365,6 @@ class Request:
                 scores_prompt=scored,
             )
             self._tokens = generation.token_limit(prompt)
-            client = Client(tenant, tenant if owner is None else owner, max_sequences=max_sequences)
             origin = Origin(name, client, tracing.context_from({}), self.began)
             self.state = gateway.requests.start(generation, origin)
         except ApiError as error:
@@ -371,6 +381,8 @@ class Request:
                     self.times.append(asyncio.get_running_loop().time())
         except ApiError as error:
             self.error = error
+        self.ended = asyncio.get_running_loop().time()
+        self._stats.end(self.error.status if self.error else 200, "")
 
     def __await__(self):
         yield from self.task.__await__()
@@ -406,8 +418,15 @@ class Request:
     def longest_gap_s(self):
         return max(later - earlier for earlier, later in pairwise(self.times))
 
+    def summary(self, gateway=None):
+        """As that gateway has it, or None."""
+        self.gateway.tracker.flush()
+        log = (gateway.service if gateway else self.gateway).log
+        found = log.find(self.name, lambda tenant: True, 1)
+        return as_of_now(found[0], is_heard=True) if found else None
+
     def stalls(self):
-        return [s for s in self.gateway.reports.stalls() if s.request == self.name]
+        return [seen.stall for seen in self.summary().stalls]
 
     def lost_s(self):
         lost = {}

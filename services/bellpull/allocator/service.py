@@ -14,6 +14,7 @@ from bellpull.allocator.policy import SlotPolicy
 from bellpull.allocator.queue import FairQueue, Waiting
 from bellpull.allocator.shares import Holder
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.beacon import Beacon
 from bellpull.bus.gateways import GatewayWatch
 from bellpull.bus.silence import Silence
 from bellpull.telemetry import names
@@ -50,9 +51,11 @@ class Allocator:
         self._gateways = GatewayWatch(bus, self._drop)
         bus.subscribe(subjects.ALLOCATOR, self._receive)
         self._ticker = Ticker(self._tick)
+        self._beacon = Beacon(bus, self._id, "allocator")
 
     def close(self) -> None:
         self._ticker.stop()
+        self._beacon.close()
 
     def _receive(self, message: m.Message, headers: Headers) -> None:
         match message:
@@ -173,7 +176,6 @@ class Allocator:
 
     def _tick(self) -> None:
         self._placer.tick += 1
-        self._bus.publish(subjects.STATUS, m.AllocatorStatus())
         for engine in self._silence.tick():
             self._forget(engine)
         for engine, view in self._engines.items():

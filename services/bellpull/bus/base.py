@@ -24,6 +24,15 @@ class Bus(ABC):
     def is_connected(self) -> bool:
         return True
 
+    @property
+    def address(self) -> str:
+        """Of the broker, without credentials. Empty if there is none."""
+        return ""
+
+    async def lacks_subscriber(self, subject: str, message: Message) -> bool:
+        """Sends the message. True only if it is certain that nobody is there to get it."""
+        return False
+
     def subscribe(self, subject: str, handler: Handler) -> None:
         # A new list, since a handler of the old one may be running.
         self._handlers[subject] = [*self._handlers.get(subject, ()), handler]

@@ -14,15 +14,18 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
-from nats.errors import NoServersError
+from nats.errors import NoRespondersError, NoServersError
 
 from bellpull.bus.base import Bus, Handler, Headers
 from bellpull.bus.parts import MAX_MESSAGE_BYTES, Joiner, cut
 from bellpull.errors import SetupError
+from bellpull_schemas import codec
+from bellpull_schemas.messages import Message
 
 log = logging.getLogger(__name__)
 
 RETRY_S = 0.2
+NO_RESPONDERS_WAIT_S = 1.0
 MAX_OUTBOX_BYTES = 2 * MAX_MESSAGE_BYTES
 
 
@@ -73,6 +76,7 @@ class NatsBus(Bus):
         random.shuffle(self._servers)
         self._tls = tls
         self._client: Client | None = None
+        self._address = ""  # of the server that it is connected to
         self._outbox: deque[tuple[str, bytes, Headers]] = deque()
         self._outbox_bytes = 0
         self._wake = asyncio.Event()
@@ -88,6 +92,19 @@ class NatsBus(Bus):
     def client(self) -> Client | None:
         """For JetStream, while there is a connection."""
         return self._client
+
+    @property
+    def address(self) -> str:
+        return self._address if self._client else ", ".join(s.address for s in self._servers)
+
+    async def lacks_subscriber(self, subject: str, message: Message) -> bool:
+        """A NATS server answers a request itself when nobody subscribes to its subject."""
+        if self._client:
+            try:
+                await self._client.request(subject, codec.encode(message), NO_RESPONDERS_WAIT_S)
+            except (NatsError, OSError) as error:
+                return isinstance(error, NoRespondersError)
+        return False
 
     def subscribe(self, subject: str, handler: Handler) -> None:
         super().subscribe(subject, handler)
@@ -176,7 +193,7 @@ class NatsBus(Bus):
         )
         subscriptions: dict[str, Subscription] = {}
         await self._follow_handlers(client, subscriptions)
-        self._client = client
+        self._client, self._address = client, server.address
         self._problems.clear()
         log.info("connected to NATS at %s", server.address)
         writer = asyncio.create_task(self._write(client, subscriptions))

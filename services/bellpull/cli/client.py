@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from http.client import HTTPException, HTTPResponse
 from typing import Any
 from urllib.error import HTTPError
+from urllib.parse import urlencode
 from urllib.request import Request, urlopen
 
 from bellpull.cli.terminal import harmless
@@ -69,6 +70,14 @@ class ApiClient:
         """The list that GET `path` has under `name`."""
         with self._open(path, None, ANSWER_S) as response:
             return [dict(entry) for entry in json.load(response)[name]]
+
+    def get(self, path: str, query: Json, needed: str) -> Json:
+        """What GET `path` gives, if that has the field `needed`."""
+        given = urlencode({name: value for name, value in query.items() if value is not None})
+        with self._open(f"{path}?{given}", None, ANSWER_S) as response:
+            if needed not in (answer := dict(json.load(response))):
+                raise SetupError(f"{self.base} is not a Bellpull of this version; use its own")
+            return answer
 
     def only_model(self) -> str:
         models = self.listing("/v1/models", "data")

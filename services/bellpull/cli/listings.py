@@ -1,6 +1,5 @@
-"""What `bellpull list`, `stalls`, `experts` and `usage` print."""
+"""What `bellpull list`, `experts` and `usage` print."""
 
-from datetime import datetime
 from typing import Any
 
 from bellpull.cli.terminal import harmless, print_table, size_text
@@ -41,37 +40,6 @@ def print_models(models: list[dict[str, Any]]) -> None:
     for model in models:
         if problem := model.get("problem"):
             print(harmless(f"{model['name']} cannot be served: {problem}"))
-
-
-def _where(loss: dict[str, Any]) -> str:
-    if link := loss.get("link"):
-        return f", {link}"
-    return "" if loss["stage"] is None else f", stage {loss['stage']}"
-
-
-def _causes(stall: dict[str, Any]) -> str:
-    """The causes of at least a tenth of the loss."""
-    return "\n".join(
-        f"{loss['cause']}{_where(loss)} ({loss['lost_ms'] / stall['lost_ms']:.0%})"
-        for loss in stall["losses"]
-        if loss["lost_ms"] >= stall["lost_ms"] / 10
-    )
-
-
-def _stall_row(stall: dict[str, Any]) -> dict[str, str]:
-    return {
-        "Began": f"{datetime.fromisoformat(stall['started']).astimezone():%H:%M:%S}",
-        "Lost": f"{stall['lost_ms']:.0f} ms",
-        "Cause": _causes(stall),
-        "Trace": stall["trace_id"],
-    }
-
-
-def print_stalls(stalls: list[dict[str, Any]]) -> None:
-    if stalls:
-        print_table([_stall_row(stall) for stall in stalls], left=("Began", "Cause", "Trace"))
-    else:
-        print("No stalls since this gateway started.")
 
 
 def _cache_size_row(size: dict[str, Any], held: int) -> dict[str, str]:

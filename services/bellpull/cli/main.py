@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 import uvloop
 
+from bellpull.cli import stalls as stall_views
 from bellpull.cli.listings import (
     print_experts,
     print_models,
-    print_stalls,
     print_usage,
     served_model,
 )
@@ -271,13 +271,39 @@ def bench(
 
 @app.command()
 def stalls(
-    url: Url = LOCAL_URL,
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(
+            help="The server, and a request's or a trace's id to see only that.",
+            metavar="[URL] [ID]",
+            show_default=f"$BELLPULL_URL, or {LOCAL_URL}",
+        ),
+    ] = None,
     api_key: Keys = None,
+    cause: Annotated[str | None, typer.Option(help="Only stalls with this cause.")] = None,
+    engine: Annotated[str | None, typer.Option(help="Only those on this engine.")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="Only this model's.")] = None,
+    key: Annotated[str | None, typer.Option(help="Only those of the key with this name.")] = None,
+    since: Annotated[str, typer.Option(help="How far back, such as 10m.")] = "24h",
     limit: Annotated[int, typer.Option(help="How many to list.", min=1)] = 20,
+    by_cause: Annotated[bool, typer.Option("--by-cause", help="Show only the sums.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """List the recent stalls, newest first, each with its cause."""
-    _show(_server(url, api_key).listing("/stalls", "stalls")[:limit], as_json, print_stalls)
+    """Say why a request was slow, or list the recent stalls with their causes."""
+    url, name = stall_views.split_words(words or [])
+    server = _server(url or os.environ.get("BELLPULL_URL") or LOCAL_URL, api_key)
+    if name:
+        answer = server.get("/requests", {"id": name}, "known_since")
+        _show(answer, as_json, stall_views.print_requests)
+        raise typer.Exit(0 if answer["requests"] else 1)
+    query = {"cause": cause, "engine": engine, "model": model, "key": key, "limit": limit}
+    query["seconds"] = stall_views.parse_seconds(since)
+    answer = server.get("/stalls", query, "known_since")
+    part = answer["by_cause" if by_cause else "stalls"]
+    print_text = stall_views.print_sums if by_cause else stall_views.print_stalls
+    _show(part if as_json else answer, as_json, print_text)
+    if as_json:
+        stall_views.warn_of_gaps(answer)
 
 
 @app.command()

@@ -31,7 +31,6 @@ from bellpull.engine.store.base import Store
 from bellpull.engine.stored_pages import StoredPages
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
-from bellpull_schemas.reports import StallReport
 from bellpull_schemas.window import WindowResult
 
 # Closing a stuck pipeline, or freeing it, would wait for its threads for ever.
@@ -52,7 +51,6 @@ class Instance:
         model: LoadedModel,
         status: m.EngineStatus,
         tracing: Tracing,
-        publish_stall: Callable[[StallReport], object],
         wake: Callable[[], None],  # asks for a step soon, because a mask, image or draft is ready
         store: Store | None = None,
     ) -> None:
@@ -75,7 +73,7 @@ class Instance:
         setup = GrammarSetup(card.tokenizer, card.vocabulary, sorted(model.eos_tokens))
         self._masks = MaskMaker(setup, model.executor, scheduler, wake)
         self.encoder_queue = model.encoder and EncoderQueue(model.encoder, images, scheduler, wake)
-        self.recorder = Recorder(model, status, scheduler, tracing, publish_stall)
+        self.recorder = Recorder(model, status, scheduler, tracing)
         self.stored: StoredPages | None = None
         if store and not model.config.is_encoder:
             self.stored = StoredPages(store, model, status, scheduler, self.recorder, wake)

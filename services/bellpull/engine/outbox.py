@@ -3,6 +3,7 @@
 import asyncio
 
 from bellpull.bus.base import Bus
+from bellpull.engine.observability.recorder import Recorder
 from bellpull.engine.scheduler.batch import FinishedBatch
 from bellpull.engine.sequence import Sequence
 from bellpull_schemas import subjects
@@ -14,9 +15,10 @@ FRAME_INTERVAL_S = 0.015
 
 
 class Outbox:
-    def __init__(self, bus: Bus, status: EngineStatus) -> None:
+    def __init__(self, bus: Bus, status: EngineStatus, recorder: Recorder) -> None:
         self._bus = bus
         self._status = status
+        self._recorder = recorder
         self._loop = asyncio.get_running_loop()
         self._updates: dict[Sequence, Update] = {}
         self._sent_at = float("-inf")
@@ -54,6 +56,8 @@ class Outbox:
         if self._timer:
             self._timer.cancel()
             self._timer = None
+        for sequence, account in self._recorder.take_accounts():
+            self.mention(sequence).account = account
         by_gateway: dict[str, list[Update]] = {}
         pending, self._updates = self._updates, {}
         for sequence, update in pending.items():

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections.abc import Collection
-from functools import partial
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.beacon import Beacon
 from bellpull.bus.cards import cut_card
 from bellpull.bus.gateways import GatewayWatch
 from bellpull.engine.core_sharing import CoreSharing
@@ -16,11 +16,13 @@ from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.engine.outbox import Outbox
 from bellpull.engine.snapshots import Snapshots
 from bellpull.engine.store.base import Store
+from bellpull.telemetry.stalls import Cause
 from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
 from bellpull_schemas.cards import CardRequest
 from bellpull_schemas.pages import PAGE_TOKENS
+from bellpull_schemas.presence import Condition, OwnState
 from bellpull_schemas.reports import ReportRequest
 from bellpull_schemas.window import WindowResult
 
@@ -55,11 +57,8 @@ class Engine:
             adapters=model.adapters,
         )
         self._card_pieces = cut_card(model.card)
-        publish_stall = partial(self._bus.publish, subjects.STALLS)
-        self.instance = Instance(
-            model, self._status, self._tracing, publish_stall, self._step_soon, store
-        )
-        self._outbox = Outbox(self._bus, self._status)
+        self.instance = Instance(model, self._status, self._tracing, self._step_soon, store)
+        self._outbox = Outbox(self._bus, self._status, self.instance.recorder)
         self._snapshots = Snapshots(self._bus, self._status, self.instance)
         if model.threads:
             self._cores.start(model.threads)
@@ -68,7 +67,15 @@ class Engine:
             model.remote.executor.on_outage = self._note_outage
             model.remote.executor.has_work = lambda: self.instance.has_work
         self._ticker = Ticker(self._tick)
+        self._beacon = Beacon(self._bus, self.id, "engine", self._condition, model.name)
         log.info("%s is ready, with the fingerprint %s", self.id, model.fingerprint)
+
+    def _condition(self) -> Condition:
+        if self._hung_part:
+            return Condition("hung", f"{self._hung_part} makes no progress")
+        if (remote := self.instance.model.remote) and (lacking := remote.executor.waits_for):
+            return Condition("lacks_stage", f"it waits for {lacking}", remote.executor.lost_stage)
+        return Condition("draining" if self._status.draining else "up")
 
     def _receive(self, message: m.Message, headers: Headers) -> None:
         if self._ticker is None:
@@ -181,6 +188,8 @@ class Engine:
         elif part and not was_hung:
             log.warning("%s is hung: %s makes no progress; its streams move on", self.id, part)
             self._snapshots.publish()  # or the allocator would send them straight back
+            self._beacon.publish()
+            self.instance.recorder.note_outage(Cause.ENGINE_HUNG, self.id, HANG_TICKS * m.TICK_S)
             self.instance.cancel(self.instance.scheduler.sequences)
             # Their full records may have to wait for the window that hangs, so these go first.
             ended = self.instance.scheduler.ended
@@ -198,9 +207,11 @@ class Engine:
         if self._ticker is None:
             return
         self._update_halted()
+        self._beacon.publish()
         if has_begun:
             log.warning("%s has lost its KV cache; its streams move on, or wait", self.id)
             self._snapshots.publish()  # or the allocator would send them straight back
+            self.instance.recorder.note_outage(Cause.STAGE_LOST, self._condition().lost_stage)
             self._outbox.send([], self.instance.stop())
             self._cores.set_busy(False)
         else:
@@ -239,15 +250,16 @@ class Engine:
     def _give_up(self, error: str) -> None:
         if not self.failure.done():
             self.failure.set_result(error)
-        self.close()
+        self.close("failed")
 
-    def _stop(self) -> bool:
+    def _stop(self, last_state: OwnState) -> bool:
         """Leaves the bus. Returns whether it was serving."""
         was_serving = self._ticker is not None
         if self._ticker:
             self._status.draining = self._status.halted = True
             self._ticker.stop()
             self._ticker = None
+            self._beacon.close(last_state)
             self._snapshots.publish()
             self._bus.publish(subjects.STATUS, self._status)
             self._outbox.send([], self.instance.stop())
@@ -257,13 +269,13 @@ class Engine:
         self._bus.unsubscribe(subjects.engine(self.id), self._receive)
         return was_serving
 
-    def close(self) -> None:
-        if self._stop():
+    def close(self, last_state: OwnState = "stopped") -> None:
+        if self._stop(last_state):
             self.instance.close()
 
     async def unload(self) -> None:
         """As `close`, but other engines' streams do not wait while its memory is given back."""
-        if self._stop():
+        if self._stop("unloaded"):
             if not self.instance.watchdog.stuck_for(2):
                 await asyncio.to_thread(self.instance.model.free)
             self.instance.close()

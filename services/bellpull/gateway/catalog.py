@@ -143,7 +143,9 @@ class Catalog:
         return not cards <= self._cards.keys() | self.broken.keys()
 
     def why_no_model(self) -> ApiError:
-        engines = self._fleet.engines.values()
+        engines, services = self._fleet.engines.values(), self._fleet.services
+        if services.bus_outage:
+            return ApiError(503, services.bus_outage.reason, "no_engine")
         if missing := self._fleet.loading_waits_for:
             return ApiError(503, f"an engine waits for {missing}; its log says more", "loading")
         if lacking := self._fleet.lost_stage():
@@ -158,6 +160,8 @@ class Catalog:
             message = "--models-dir has no model that can be served; the engine's log says why"
         elif self._fleet.load_error:
             message = "no engine is running: the last one could not load its model"
+        elif why := services.why_none("engine"):
+            message = f"no engine is running; {why}"
         else:
             message = "no engine is running; start one, or see in its log why it ended"
         return ApiError(503, message, "no_engine")

@@ -8,11 +8,9 @@ submission is put in `events`.
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
-from opentelemetry.context import Context
 
 from bellpull.bus.base import Bus
 from bellpull.bus.silence import Silence
@@ -30,12 +28,15 @@ from bellpull.gateway.attempts.submit_queue import SubmitQueue
 from bellpull.gateway.errors import ApiError, bad_request, unavailable
 from bellpull.gateway.fleet import FleetStatus
 from bellpull.gateway.limits.ledger import Ledger
+from bellpull.gateway.observability.frame_delay import FrameDelay
 from bellpull.gateway.observability.metrics import GatewayMetrics
-from bellpull.gateway.observability.stalls import FrameDelay, SequenceStalls, SharedWait
+from bellpull.gateway.observability.sequence_stats import SequenceStats
+from bellpull.gateway.observability.tracker import RequestTracker
 from bellpull.telemetry import tracing
-from bellpull.telemetry.stalls import Cause, StallDetector
+from bellpull.telemetry.stalls import Cause
 from bellpull_schemas import messages as m
 from bellpull_schemas import subjects
+from bellpull_schemas.request_log import Outcome
 
 # How long a stopped sequence waits for its record, since an engine's last window may be slow.
 RECORD_TICKS = 2
@@ -56,6 +57,10 @@ def _by_submission(sequences: Iterable[TrackedSequence]) -> dict[Submission, Seq
     return grouped
 
 
+def _stats(sequences: Iterable[TrackedSequence]) -> Iterator[SequenceStats]:
+    return (sequence.stats for sequence in sequences if sequence.stats)
+
+
 class Failover:
     def __init__(
         self,
@@ -64,6 +69,7 @@ class Failover:
         fleet: FleetStatus,
         ledger: Ledger,
         metrics: GatewayMetrics,
+        tracker: RequestTracker,
         engine_wait_s: float,
     ) -> None:
         self.events: deque[Event] = deque()
@@ -72,6 +78,7 @@ class Failover:
         self._fleet = fleet
         self._ledger = ledger
         self._metrics = metrics
+        self._tracker = tracker
         self._engine_wait_s = engine_wait_s
         self._now = asyncio.get_running_loop().time
         self._submissions: dict[Submission, None] = {}
@@ -85,21 +92,8 @@ class Failover:
         self._without_engine = Silence[Submission](patience)
         self._fleet_version = fleet.version
         self._unwanted: set[int] = set()  # attempts that engines still run, their cancels lost
-        self._delay = FrameDelay(self._now())
+        self._delay = FrameDelay(gateway, self._now())
         metrics.sequences.set_function(lambda: sum(len(s.sequences) for s in self._submissions))
-        metrics.processing.set_function(partial(self._count_awaited, has_slot=True))
-        metrics.deferred.set_function(partial(self._count_awaited, has_slot=False))
-
-    def _count_awaited(self, has_slot: bool) -> int:
-        awaited = (s.sequences for s in self._submissions if not s.submit.spare)
-        return sum(bool(s.engine) == has_slot for sequences in awaited for s in sequences)
-
-    def stall_detector(self, request: str, trace: Context, tenant: str) -> StallDetector:
-        publish = partial(self._bus.publish, subjects.STALLS)
-        return StallDetector(self.id, request, tracing.trace_id(trace), tenant, publish)
-
-    def _detector(self, of: Submission) -> StallDetector:
-        return self.stall_detector(of.submit.request, of.trace, of.submit.tenant)
 
     def start(self, submission: Submission, choices: range, position: int) -> None:
         """Asks for a sequence for each choice, and for their tokens from `position` on."""
@@ -110,14 +104,13 @@ class Failover:
 
     def restart(self, submission: Submission) -> None:
         """Submits it as it now is, in place of any earlier attempts."""
-        submission.submitted = now = self._now()
+        submission.submitted = self._now()
         sequences = [sequence for sequence in submission.sequences if not sequence.is_stopped]
         for sequence in sequences:
             sequence.recoveries += bool(sequence.generated)
-            if not submission.submit.spare:
-                sequence.stalls = SequenceStalls(self._detector(submission), now)
+            sequence.stats = self._tracker.add_sequence(submission.submit, sequence.index)
         self._cancel(sequences)
-        self._submit(sequences, Cause.QUEUE)
+        self._submit(sequences)
 
     def stop(self, sequence: TrackedSequence) -> None:
         """Ends a sequence early, as at a stop string. It is `Finished` when its record comes."""
@@ -134,7 +127,7 @@ class Failover:
     def abandon(self, submission: Submission) -> None:
         self._cancel(submission.sequences)
         for sequence in list(submission.sequences):
-            self._forget(sequence)
+            self._forget(sequence, "cancelled")
 
     def _cancel(self, sequences: Sequences) -> None:
         if attempts := [sequence.attempt for sequence in sequences if sequence.attempt >= 0]:
@@ -145,12 +138,11 @@ class Failover:
         self._by_attempt.pop(sequence.attempt, None)
         sequence.attempt, sequence.engine = -1, None
 
-    def _forget(self, sequence: TrackedSequence) -> None:
+    def _forget(self, sequence: TrackedSequence, outcome: Outcome) -> None:
         self._drop_attempt(sequence)
         self._stopped.forget(sequence)
-        if sequence.stalls:
-            sequence.stalls.stop_waiting(self._now())
-            sequence.stalls.detector.close()
+        if sequence.stats:
+            sequence.stats.end(outcome)
         (submission := sequence.submission).sequences.remove(sequence)
         if not submission.sequences:
             del self._submissions[submission]
@@ -159,18 +151,18 @@ class Failover:
             self._without_engine.forget(submission)
 
     def _finish(self, sequence: TrackedSequence, record: m.Record) -> None:
-        self._forget(sequence)
+        self._forget(sequence, "stop" if record.finish == "cancelled" else record.finish)
         self.events.append(Finished(sequence.submission, sequence, sequence.add_record(record)))
 
-    def _submit(self, sequences: Sequences, cause: Cause) -> None:
-        """Gives each a new attempt. `cause` is what their wait is blamed on."""
+    def _submit(self, sequences: Sequences) -> None:
+        """Gives each a new attempt."""
         for submission, own in _by_submission(sequences).items():
-            if new := [s.stalls for s in own if s.stalls and not s.stalls.is_waiting_for(cause)]:
-                SharedWait(cause, self._detector(submission), new)
             for sequence in own:
                 self._drop_attempt(sequence)
             self._unsent.add(submission)
-            self._flush(submission.submit.owner)
+            self._flush(owner := submission.submit.owner)
+            for stats in _stats(sequence for sequence in own if sequence.attempt < 0):
+                stats.wait(Cause.RATE_LIMIT if self._ledger.is_overdrawn(owner) else Cause.QUEUE)
 
     def _flush(self, owner: str) -> None:
         while not self._ledger.is_overdrawn(owner) and (submission := self._unsent.pop(owner)):
@@ -186,6 +178,8 @@ class Failover:
             sequence.attempt, self._next_attempt = self._next_attempt, self._next_attempt + 1
             self._by_attempt[sequence.attempt] = sequence
             self._liveness.sent(sequence)
+            if sequence.stats:
+                sequence.stats.send()
         if not submission.is_unanswered:
             submission.is_unanswered = True
             self._unanswered.heard(submission)
@@ -213,6 +207,8 @@ class Failover:
             for sequence in lost:
                 sequence.recoveries += 1
                 sequence.was_lost |= sequence.engine is not None
+                if sequence.stats:
+                    sequence.stats.lose(sequence.attempt)
                 if sequence.engine and is_awaited:
                     sequence.lost_engines.add(sequence.engine)
             self._metrics.recoveries.inc(len(lost) * is_awaited)
@@ -228,13 +224,15 @@ class Failover:
                 if is_awaited:
                     request = submission.submit.request
                     log.info("%s: resubmitting %d of its sequences", request, len(lost))
-                self._submit(lost, Cause.RECOVERY)
+                self._submit(lost)
 
     def _fail_unserved(self, submission: Submission) -> None:
+        missing, services = self._fleet.missing_engine(submission.submit), self._fleet.services
+        why = services.why_none("engine", submission.submit.model) if missing else ""
+        why = why or services.why_none("allocator")
         message = (
-            f"no {self._fleet.missing_engine(submission.submit) or 'allocator'} has answered for "
-            f"{self._engine_wait_s:g} s; check that one is running and connected to the bus, "
-            "then retry"
+            f"no {missing or 'allocator'} has answered for {self._engine_wait_s:g} s; "
+            f"{why or 'check that one is running and connected to the bus, then retry'}"
         )
         if lacking := self._fleet.lost_stage(submission.submit.model):
             message = f"{lacking}; start `bellpull stage`, then retry"
@@ -258,8 +256,12 @@ class Failover:
             return
         for sequence in (queued := self._unplaced(news.queued)):
             self._liveness.queued(sequence, news.queue_id)
-        for sequence in self._unplaced(news.placed):
+        for sequence in (placed := self._unplaced(news.placed)):
             self._liveness.placed(sequence)
+        for stats in _stats(queued):
+            stats.wait(Cause.QUEUE)
+        for stats in _stats(placed):
+            stats.send()
         for submission in _by_submission(queued):
             self._on_answer(submission)
             self._lacks_engine(submission)
@@ -288,6 +290,7 @@ class Failover:
             sequence, record = self._by_attempt.get(update.attempt), update.record
             if sequence is None:
                 self._liveness.answered(update.attempt)
+                self._tracker.on_late_update(update)
                 if record is None:
                     self._unwanted.add(update.attempt)
                 continue
@@ -295,6 +298,8 @@ class Failover:
                 self._on_slot(sequence, frame.engine)
             elif sequence.engine != frame.engine:
                 continue
+            if sequence.stats:
+                sequence.stats.on_update(update, self._delay, now)
             if sequence.is_stopped:
                 self._stopped.heard(sequence)
                 if record:
@@ -303,8 +308,6 @@ class Failover:
             self._liveness.running.heard(sequence)
             if sequence.submission.is_unanswered:
                 self._on_answer(sequence.submission)
-            if sequence.stalls:
-                sequence.stalls.on_frame(self._delay, now, bool(update.tokens))
             if update.position > sequence.position:  # a frame was lost
                 lost.append(sequence)
                 continue
@@ -312,6 +315,8 @@ class Failover:
             if record is None:
                 continue
             if record.error:
+                if sequence.stats:
+                    sequence.stats.end_attempt("error")
                 self.events.append(Failed(sequence.submission, _api_error(record.error)))
             elif record.finish in ("cancelled", "yielded"):
                 sequence.add_record(record)
@@ -323,15 +328,21 @@ class Failover:
             self._recover([sequence for sequence in lost if sequence.engine])
         if yielded:
             self._metrics.yields.inc(sum(not s.submission.submit.spare for s in yielded))
-            self._submit(yielded, Cause.QUEUE)
+            self._go_on_later(yielded, "yielded")
+
+    def _go_on_later(self, sequences: Sequences, outcome: Outcome) -> None:
+        for stats in _stats(sequences):
+            stats.end_attempt(outcome)
+        self._submit(sequences)
 
     def _on_slot(self, sequence: TrackedSequence, engine: str) -> None:
         self._liveness.answered(sequence.attempt)
         self._liveness.forget(sequence)
+        if sequence.stats:
+            sequence.stats.on_slot(sequence.attempt, engine)
+            if not sequence.had_slot:
+                self._metrics.queue.observe(self._now() - sequence.submission.submitted)
         sequence.engine, sequence.had_slot = engine, True
-        stalls = sequence.stalls
-        if stalls and stalls.is_waiting_for(Cause.QUEUE) and not sequence.generated:
-            self._metrics.queue.observe(self._now() - sequence.submission.submitted)
 
     def _take_tokens(self, sequence: TrackedSequence, update: m.Update, fingerprint: str) -> None:
         known, submission = sequence.position - update.position, sequence.submission
@@ -384,7 +395,7 @@ class Failover:
         self._cancel(paused)
         for sequence in paused:
             sequence.recoveries += 1  # the engine's record of this attempt is never read
-        self._submit(paused, Cause.RATE_LIMIT)
+        self._go_on_later(paused, "paused")
 
     def _lacks_engine(self, submission: Submission) -> bool:
         """Whether it is queued and no engine could run it. The time that this lasts is counted."""

@@ -5,6 +5,7 @@ from typing import NamedTuple, get_args
 from msgspec.structs import replace
 
 from bellpull.bus.silence import Silence
+from bellpull.gateway.observability.services import Services
 from bellpull_schemas.hosts import HostStatus, ModelState, Offer
 from bellpull_schemas.messages import TICK_S, AdapterUse, EngineStatus, Submit, weights_of
 
@@ -28,7 +29,8 @@ def _pinned(host: HostStatus) -> tuple[str, ...]:
 
 
 class FleetStatus:
-    def __init__(self) -> None:
+    def __init__(self, services: Services) -> None:
+        self.services = services  # which say why one is missing
         self.engines: dict[str, EngineStatus] = {}
         self.hosts: dict[str, HostStatus] = {}
         self.offers: dict[str, Offer] = {}  # by model, from the host that is readiest to serve it

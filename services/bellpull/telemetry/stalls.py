@@ -1,12 +1,13 @@
 """Finds stalls: the stretches of time in which a sequence ran slower than it should have."""
 
-import itertools
 import time
 from collections.abc import Callable, Mapping
 from enum import StrEnum
-from functools import partial
+from typing import TypeVar
 
-from bellpull_schemas.reports import Loss, StallReport
+from msgspec.structs import replace
+
+from bellpull_schemas.losses import Loss, Stall
 
 # A sequence may lose this share of its time for ever without being called slow.
 TOLERATED_SHARE = 0.2
@@ -16,6 +17,10 @@ REPORTED_S = 0.08
 CALM_S = 1.0
 # A stall that goes on is reported again each time that its length has grown by this factor.
 RESEND_GROWTH = 1.5
+# Of one request. Those that lost the least are left out.
+MOST_STALLS = 32
+# A service whose event loop stood still for longer was frozen, and not just short of CPU.
+FROZEN_S = 1.25
 
 
 class Cause(StrEnum):
@@ -38,13 +43,36 @@ class Cause(StrEnum):
     MODEL_LOAD = "model_load"
     RATE_LIMIT = "rate_limit"
     RECOVERY = "recovery"
+    ENGINE_DOWN = "engine_down"
+    ENGINE_FROZEN = "engine_frozen"
+    ENGINE_HUNG = "engine_hung"
+    STAGE_LOST = "stage_lost"
+    ALLOCATOR_DOWN = "allocator_down"
+    ALLOCATOR_FROZEN = "allocator_frozen"
+    GATEWAY_FROZEN = "gateway_frozen"
+    CUT_OFF = "cut_off"
+    NATS_DOWN = "nats_down"
     UNEXPLAINED = "unexplained"
 
 
-Blame = tuple[Cause, int | None]  # the number is the stage at fault, if there is one
+Blame = tuple[Cause, int | str | None]  # with the stage or the service at fault, if there is one
 Losses = Mapping[Blame, float]  # in seconds
+Key = TypeVar("Key")
 
-_serials = itertools.count()
+
+def added(some: Mapping[Key, float], more: Mapping[Key, float]) -> dict[Key, float]:
+    return {**some, **{key: some.get(key, 0.0) + value for key, value in more.items()}}
+
+
+def ranked(losses: Losses) -> list[Loss]:
+    """Those of a millisecond or more, the largest first."""
+    return [
+        Loss(cause.value, None, round(lost_s * 1e3, 1), service=culprit)
+        if isinstance(culprit, str)
+        else Loss(cause.value, culprit, round(lost_s * 1e3, 1))
+        for (cause, culprit), lost_s in sorted(losses.items(), key=lambda item: -item[1])
+        if lost_s >= 1e-3
+    ]
 
 
 class StallDetector:
@@ -53,42 +81,38 @@ class StallDetector:
     So one long pause and a steady slowdown are both reported, and jitter is not.
     """
 
-    def __init__(
-        self,
-        source: str,
-        request: str,
-        trace_id: str,
-        tenant: str,
-        publish: Callable[[StallReport], object],
-    ) -> None:
-        self._source = source
-        self._report = partial(
-            StallReport, source=source, request=request, trace_id=trace_id, tenant=tenant
-        )
-        self._publish = publish
+    def __init__(self, on_news: Callable[[], object]) -> None:
+        """`on_news` is called when a stall is found, has grown, or is over."""
+        self.lost: dict[Blame, float] = {}  # in stalls or not
+        self._on_news = on_news
+        self._past: list[Stall] = []
         self._reset()
+
+    @property
+    def stalls(self) -> list[Stall]:
+        return [*self._past, self._current] if self._current else self._past
 
     def _reset(self) -> None:
         self._debt_s = self._worst_debt_s = 0.0
-        self._length_s = self._worst_at_s = 0.0
-        self._sent_at_s: float | None = None
+        self._length_s = self._worst_at_s = self._reported_at_s = 0.0
         self._losses: dict[Blame, float] = {}
         self._worst_losses: dict[Blame, float] = {}
-        self._id = ""
-        self._started = 0.0
+        self._started: float | None = None
+        self._current: Stall | None = None
 
     def add(self, elapsed_s: float, losses: Losses) -> None:
         """Accounts for the `elapsed_s` that have just passed, of which `losses` were lost."""
-        if not losses and not self._id:
+        if not losses and self._started is None:
             return
+        for blame, lost_s in losses.items():
+            self.lost[blame] = self.lost.get(blame, 0.0) + lost_s
         self._debt_s += sum(losses.values()) - TOLERATED_SHARE * elapsed_s
         if self._debt_s <= 0:
             self._debt_s = 0.0
-            if self._id:
+            if self._started is not None:
                 self.close()
             return
-        if not self._id:
-            self._id = f"{self._source}-{next(_serials)}"
+        if self._started is None:
             self._started = time.time() - elapsed_s
         self._length_s += elapsed_s
         for blame, lost_s in losses.items():
@@ -98,26 +122,20 @@ class StallDetector:
             self._worst_losses = dict(self._losses)
         if self._length_s - self._worst_at_s > CALM_S:
             self.close()
-        elif self._sent_at_s is None or self._length_s >= RESEND_GROWTH * self._sent_at_s:
-            self._send()
+        elif self._worst_at_s >= RESEND_GROWTH * self._reported_at_s:
+            self._report()
 
     def close(self) -> None:
         """Ends the current stall, if there is one."""
-        self._send()
+        self._report()
+        if self._current:
+            stalls = [*self._past, replace(self._current, is_ongoing=False)]
+            self._past = sorted(stalls, key=lambda stall: -stall.lost_ms)[:MOST_STALLS]
         self._reset()
 
-    def _send(self) -> None:
-        is_news = self._sent_at_s is None or self._worst_at_s > self._sent_at_s
-        if self._worst_debt_s < REPORTED_S or not is_news:
-            return
-        self._sent_at_s = self._length_s
-        ranked = sorted(self._worst_losses.items(), key=lambda item: -item[1])
-        losses = [
-            Loss(cause.value, stage, round(lost_s * 1e3, 1))
-            for (cause, stage), lost_s in ranked
-            if lost_s >= min(1e-3, ranked[0][1])
-        ]
-        duration_ms = round(self._worst_at_s * 1e3, 1)
-        self._publish(
-            self._report(id=self._id, started=self._started, duration_ms=duration_ms, losses=losses)
-        )
+    def _report(self) -> None:
+        if self._started is not None and self._worst_debt_s >= REPORTED_S:
+            self._reported_at_s = self._worst_at_s
+            duration_ms = round(self._worst_at_s * 1e3, 1)
+            self._current = Stall(self._started, duration_ms, ranked(self._worst_losses), True)
+            self._on_news()

@@ -98,6 +98,11 @@ class RemoteExecutor:
         vacant = [str(post) for post in self.roster.posts if not post.is_filled]
         return f"a stage to take {' and '.join(vacant)}" if vacant else "its stages to get ready"
 
+    @property
+    def lost_stage(self) -> str:
+        """The id of one whose place is vacant, if any is."""
+        return next((post.offer.stage for post in self.roster.posts if not post.is_filled), "")
+
     def is_memory_short(self) -> bool:
         return any(post.status and post.status.is_memory_short for post in self.roster.posts)
 

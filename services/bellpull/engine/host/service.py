@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.beacon import Beacon
 from bellpull.engine.host.hosted import HostedModel
 from bellpull.engine.host.policy import Resident, decide, least_recently_used
 from bellpull.engine.host.source import ModelSource, Need
@@ -19,6 +20,7 @@ from bellpull.telemetry.tracing import Tracing
 from bellpull_schemas import subjects
 from bellpull_schemas.hosts import HostStatus, LoadRequest, UnloadRequest
 from bellpull_schemas.messages import TICK_S, Message
+from bellpull_schemas.presence import Condition
 
 CONNECT_WAIT_S = 1.0  # a mistyped path fails before the bus is connected
 SCAN_S = 2.0
@@ -63,10 +65,16 @@ class Host:
             self._only = self._pinned[0].load(ALONE, bus, tracing)
         bus.subscribe(subjects.host(self.id), self._receive)
         self._ticker = Ticker(self._publish)
+        self._beacon = Beacon(bus, self.id, "host", self._condition)
 
     @property
     def is_halted(self) -> bool:
         return any(model.engine and model.engine.is_halted for model in self._models.values())
+
+    def _condition(self) -> Condition:
+        return Condition(
+            "draining" if self._is_draining else "starting" if self.is_starting else "up"
+        )
 
     def _publish(self) -> None:
         models = () if self._is_draining else self._models.values()
@@ -134,6 +142,7 @@ class Host:
         self._error = str(error)
         self._ticker.stop()
         self._publish()
+        self._beacon.close("failed")
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[Any]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -253,6 +262,7 @@ class Host:
 
     def close(self) -> None:
         self._ticker.stop()
+        self._beacon.close()
         for task in self._tasks:
             task.cancel()
         for model in self._models.values():

@@ -1,10 +1,10 @@
-"""Which service runs each stage, for traces and stall reports."""
+"""Which service runs each stage, for traces and stalls."""
 
 from msgspec.structs import replace
 
 from bellpull.engine.loading.loaded_model import LoadedModel
 from bellpull.telemetry.stalls import Cause
-from bellpull_schemas.reports import Loss, StallReport
+from bellpull_schemas.losses import Loss
 from bellpull_schemas.stages import StageOffer
 
 
@@ -23,8 +23,8 @@ class Places:
         """`stage` is as in a Link."""
         return f"{self._name(stage - 1)} to {self._name(self._end_of_link(stage))}"
 
-    def with_links_named(self, stall: StallReport) -> StallReport:
-        return replace(stall, losses=[self._named(loss) for loss in stall.losses])
+    def with_links_named(self, losses: list[Loss]) -> list[Loss]:
+        return [self._named(loss) for loss in losses]
 
     def _named(self, loss: Loss) -> Loss:
         if loss.cause != Cause.SLOW_LINK or loss.stage is None:

@@ -1,13 +1,13 @@
-"""Follows each sequence through its windows, for its record, its spans and its stalls."""
+"""Follows each sequence through its windows, for its record, its account and their spans."""
 
 import asyncio
+import math
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
 from opentelemetry.context import Context
-from opentelemetry.trace import Span
 
 from bellpull.bus.base import Headers
 from bellpull.engine.loading.loaded_model import LoadedModel
@@ -15,22 +15,16 @@ from bellpull.engine.observability.causes import CauseFinder, WindowAnalysis
 from bellpull.engine.observability.forecast import Forecast
 from bellpull.engine.observability.metrics import EngineMetrics
 from bellpull.engine.observability.places import Places
-from bellpull.engine.observability.spans import Attributes, SpanWriter
+from bellpull.engine.observability.spans import SpanWriter
 from bellpull.engine.observability.timeline import Timeline
 from bellpull.engine.scheduler.batch import Batch, FinishedBatch
 from bellpull.engine.scheduler.scheduler import Scheduler
 from bellpull.engine.sequence import Sequence
 from bellpull.telemetry import names, tracing
-from bellpull.telemetry.stalls import Cause, Losses, StallDetector
+from bellpull.telemetry.stalls import FROZEN_S, Cause, Losses, StallDetector, ranked
 from bellpull_schemas import messages as m
-from bellpull_schemas.reports import (
-    ExpertReport,
-    Report,
-    ReportRequest,
-    SlotReport,
-    StageReport,
-    StallReport,
-)
+from bellpull_schemas.losses import Account, SpanTags
+from bellpull_schemas.reports import ExpertReport, Report, ReportRequest, SlotReport, StageReport
 from bellpull_schemas.window import WindowResult
 
 # So many windows at the start of prefill, and again of decoding, are traced even if not slow.
@@ -38,20 +32,24 @@ FIRST_WINDOWS = 2
 # A window is slow for a sequence that lost at least SLOW_S, and SLOW_SHARE of its wait for it.
 SLOW_SHARE = 0.3
 SLOW_S = 0.01
+# With more time than this unaccounted for, a sequence is not known to have had no stall.
+OVERDUE_S = 0.5
 
 
 @dataclass(slots=True)
 class _History:
     """What is known of one sequence's time on this engine."""
 
-    request: Context
+    request: Context | None  # None if it gets no spans
     stalls: StallDetector
-    span: Span  # prefill, then decode
     placed: float
     accounted: float  # all time before this has been given to `stalls`
     first_token: float | None = None
     last_token: float | None = None
-    windows_in_span: int = 0
+    ended: float | None = None
+    windows_in_span: int = 0  # of prefill, then of decode
+    has_slow_windows: bool = False
+    is_overdue: bool = False
     lookups: m.Lookups = field(default_factory=m.Lookups)
     drafted: int = 0
     accepted: int = 0
@@ -75,17 +73,14 @@ class Recorder:
         status: m.EngineStatus,
         scheduler: Scheduler,
         traces: tracing.Tracing,
-        publish_stall: Callable[[StallReport], object],
     ) -> None:
         self.forecast = Forecast()
         self._status = status
         self._adapter_names = defaultdict(str, {d: name for name, d in status.adapters.items()})
         self._scheduler = scheduler
-        self._exports = traces.exports
-        self._places = places = Places(model, status.engine)
-        self._writer = SpanWriter(traces, False, status.engine, places)
-        self._stall_writer = SpanWriter(traces, True, status.engine, places)
-        self._publish_stall = lambda stall: publish_stall(places.with_links_named(stall))
+        self._traces = traces
+        self._places = Places(model, status.engine)
+        self._writer = SpanWriter(traces, status.engine, self._places)
         self._causes = CauseFinder(model.config, model.warm_up)
         self._metrics = EngineMetrics(scheduler)
         self._timeline = Timeline()
@@ -93,33 +88,72 @@ class Recorder:
         self._now = model.executor.now
         self._lookups = m.Lookups()
         self._histories: dict[Sequence, _History] = {}
+        self._with_news: dict[Sequence, _History] = {}  # whose accounts are to be sent
+        self._ticked = self._now()
 
     def begin(self, sequence: Sequence, headers: Headers) -> None:
-        request, submit, now = tracing.context_from(headers), sequence.submit, self._now()
-        publish = (lambda _: None) if submit.spare else self._publish_stall  # nobody waits for it
-        engine, trace_id = self._status.engine, tracing.trace_id(request)
-        stalls = StallDetector(engine, submit.request, trace_id, submit.tenant, publish)
-        span = self._start_span("prefill", sequence, request, now)
+        submit, now = sequence.submit, self._now()
+        is_traced = self._traces.exports and not submit.spare
+
+        def on_news() -> None:
+            self._with_news[sequence] = history
+
+        request = tracing.context_from(headers) if is_traced else None
+        self._histories[sequence] = history = _History(request, StallDetector(on_news), now, now)
+        on_news()
         for use in submit.adapters:
             self._metrics.adapted.labels(self._adapter_names[use.digest]).inc()
-        self._histories[sequence] = _History(request, stalls, span, now, now)
 
-    def _start_span(self, name: str, sequence: Sequence, request: Context, at: float) -> Span:
-        attributes: Attributes = {
-            names.ENGINE: self._status.engine,
+    def take_accounts(self) -> list[tuple[Sequence, Account]]:
+        """Those that have changed. Nobody waits for a spare, so it has none."""
+        news, self._with_news = self._with_news, {}
+        return [(s, self._account(s, history)) for s, history in news.items() if not s.submit.spare]
+
+    def _account(self, sequence: Sequence, history: _History) -> Account:
+        wall_s, places = self._writer.wall_s, self._places
+        account = Account(
+            sequence.slot,
+            wall_s(history.placed),
+            history.first_token and wall_s(history.first_token),
+            history.ended and wall_s(history.ended),
+            places.with_links_named(ranked(history.stalls.lost)),
+            [replace(s, losses=places.with_links_named(s.losses)) for s in history.stalls.stalls],
+            is_overdue=history.is_overdue,
+            has_slow_windows=history.has_slow_windows,
+        )
+        if history.request is not None:
+            account.service, account.tags = self._traces.name, self._span_tags(sequence)
+        return account
+
+    def _span_tags(self, sequence: Sequence) -> SpanTags:
+        tags: SpanTags = {
             names.FINGERPRINT: self._status.fingerprint,
             names.CHOICE: sequence.attempt.choice,
-            names.SLOT: sequence.slot,
+            names.CACHED_TOKENS: sequence.kv.cached_tokens,
         }
         if sequence.text_ends:
-            attributes[names.TEXTS] = len(sequence.text_ends)
+            tags[names.TEXTS] = len(sequence.text_ends)
         if uses := sequence.submit.adapters:
-            attributes[names.ADAPTERS] = ",".join(self._adapter_names[u.digest] for u in uses)
-        return self._writer.start(name, request, at, attributes)
+            tags[names.ADAPTERS] = ",".join(self._adapter_names[u.digest] for u in uses)
+        return tags
+
+    def note_outage(self, cause: Cause, service: str, length_s: float = math.inf) -> None:
+        """Every sequence has stood still since its last window, or for `length_s` if less."""
+        self._lose_all(cause, service, length_s, self._now())
+
+    def _lose_all(self, cause: Cause, service: str, length_s: float, now: float) -> None:
+        for history in self._histories.values():
+            history.account(now, {(cause, service): min(length_s, now - history.accounted)})
+
+    def _notice_freeze(self, now: float) -> None:
+        """It comes first after a thaw, or the stages' timings would show a mere lack of CPU."""
+        if now - self._ticked > FROZEN_S:
+            self._lose_all(Cause.ENGINE_FROZEN, self._status.engine, now - self._ticked, now)
+            self._ticked = now
 
     def scheduled(self, started: list[Batch]) -> None:
         """Notes which sequences have been left waiting, and for what."""
-        now = self._now()
+        self._notice_freeze(now := self._now())
         for sequence in self._scheduler.sequences:
             history = self._histories[sequence]
             if sequence.submit.images or sequence.submit.sampling.grammar:
@@ -155,6 +189,7 @@ class Recorder:
 
     def finished(self, finished: FinishedBatch) -> None:
         batch, result, now, kept, accepted = finished
+        self._notice_freeze(now)
         self._metrics.observe(finished)
         self.forecast.observe(finished)
         self._timeline.add(finished)
@@ -181,12 +216,9 @@ class Recorder:
         """Reading a prompt's pages is work like its prefill, unless the store has failed."""
         history, now = self._histories[sequence], self._now()
         self._metrics.store_hits.inc(tokens)
-        if tokens or was_in_vain:
-            attributes: Attributes = {names.CACHED_TOKENS: tokens}
-            within = tracing.inside(history.span)
-            self._writer.end(
-                self._writer.start("page_read", within, history.accounted, attributes), now
-            )
+        if (tokens or was_in_vain) and (parent := self._parent_span(sequence, history)):
+            tags: SpanTags = {names.CACHED_TOKENS: tokens}
+            self._writer.end(self._writer.start("page_read", parent, history.accounted, tags), now)
         if not history.page_wait:
             history.lose_until(now, Cause.PAGE_STORE if was_in_vain else None)
 
@@ -213,8 +245,8 @@ class Recorder:
                 losses = known[key] = self._causes.losses(analysis, *key)
             if history.recomputed_in is not None and batch.window.id >= history.recomputed_in:
                 history.page_wait = history.recomputed_in = None
-            if self._exports:
-                self._trace(history, analysis, {} if sequence.submit.spare else losses)
+            if history.request is not None:
+                self._trace(sequence, history, analysis, losses)
             history.account(now, losses)
 
     def _charge_passed_over(self, batch: Batch, now: float) -> None:
@@ -229,37 +261,48 @@ class Recorder:
                 is_own = sequence.text_ends and requests == {sequence.submit.request}
                 history.lose_until(now, None if is_own else Cause.PROMPT)
 
-    def _trace(self, history: _History, analysis: WindowAnalysis, losses: Losses) -> None:
+    @staticmethod
+    def _parent_span(sequence: Sequence, history: _History, is_forced: bool = False) -> Context:
+        """Empty if no span is to be written."""
+        if history.request is None or not (is_forced or tracing.is_sampled(history.request)):
+            return Context()
+        span: Literal["prefill", "decode"] = "decode" if history.first_token else "prefill"
+        return tracing.inside_attempt(history.request, sequence.attempt.id, span)
+
+    def _trace(
+        self, sequence: Sequence, history: _History, analysis: WindowAnalysis, losses: Losses
+    ) -> None:
         history.windows_in_span += 1
         waited_s = analysis.finished.collected - history.accounted
-        if sum(losses.values()) > max(SLOW_S, SLOW_SHARE * waited_s):
-            self._stall_writer.window(tracing.inside(history.span), analysis, losses)
-        elif history.windows_in_span <= FIRST_WINDOWS and history.span.is_recording():
-            self._writer.window(tracing.inside(history.span), analysis, {})
+        is_slow = sum(losses.values()) > max(SLOW_S, SLOW_SHARE * waited_s)
+        history.has_slow_windows |= is_slow
+        is_wanted = is_slow or history.windows_in_span <= FIRST_WINDOWS
+        if is_wanted and (parent := self._parent_span(sequence, history, is_forced=is_slow)):
+            self._writer.window(parent, analysis, losses if is_slow else {})
 
     def _note_token(self, sequence: Sequence, now: float) -> None:
         history = self._histories[sequence]
         if history.last_token is None:
             history.first_token = history.accounted = now
             self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
-            history.span.set_attribute(names.CACHED_TOKENS, sequence.kv.cached_tokens)
-            self._writer.end(history.span, now)
-            history.span = self._start_span("decode", sequence, history.request, now)
+            self._with_news[sequence] = history
             history.windows_in_span = 0
         else:
             self._metrics.token_gap.observe(now - history.last_token)
         history.last_token = now
 
     def end(self, sequence: Sequence) -> m.Record:
-        history, now = self._histories.pop(sequence), self._now()
+        self._notice_freeze(now := self._now())
+        history = self._with_news[sequence] = self._histories.pop(sequence)
+        history.ended = now
         self.forecast.learn_length(sequence)
         if history.page_wait:
             history.lose_until(now, history.page_wait)
         history.stalls.close()
+        history.is_overdue = now - history.accounted > OVERDUE_S
         if sequence.vectors:
             self._metrics.vectors.inc(len(sequence.vectors))
             self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
-        self._writer.end(history.span, now)
         first, last = history.first_token or now, history.last_token or now
         assert sequence.finish is not None
         return m.Record(
@@ -275,7 +318,8 @@ class Recorder:
         )
 
     def tick(self) -> None:
-        now = self._now()
+        self._notice_freeze(now := self._now())
+        self._ticked = now
         self._metrics.tick(now)
         # A wait is reported while it lasts, since a client may be asking why it gets no tokens.
         for sequence in self._scheduler.sequences:
@@ -284,6 +328,9 @@ class Recorder:
                 self._note_input_wait(sequence, history, now)
             elif history.page_wait and not sequence.is_running:
                 history.lose_until(now, history.page_wait)
+            if history.is_overdue != (now - history.accounted > OVERDUE_S):
+                history.is_overdue = not history.is_overdue
+                self._with_news[sequence] = history
 
     async def report(self, request: ReportRequest) -> Report:
         status, experts, lookups = self._status, self._experts, self._lookups

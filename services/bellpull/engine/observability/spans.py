@@ -11,11 +11,10 @@ from bellpull.engine.observability.places import Places
 from bellpull.telemetry import names
 from bellpull.telemetry.stalls import Cause, Losses
 from bellpull.telemetry.tracing import Tracing, inside
+from bellpull_schemas.losses import SpanTags
 from bellpull_schemas.stages import StageOffer
 
 CLOCK_STEP_NS = 50_000_000
-
-Attributes = dict[str, str | int | float]
 
 
 def _ms(seconds: float) -> float:
@@ -25,9 +24,8 @@ def _ms(seconds: float) -> float:
 class SpanWriter:
     """A remote stage's spans are written here too, under its name, and so on the same clock."""
 
-    def __init__(self, tracing: Tracing, for_stalls: bool, engine: str, places: Places) -> None:
+    def __init__(self, tracing: Tracing, engine: str, places: Places) -> None:
         self._tracing = tracing
-        self._for_stalls = for_stalls
         self._engine = engine
         self._places = places
         self._offset_ns = time.time_ns() - time.monotonic_ns()
@@ -41,19 +39,22 @@ class SpanWriter:
     def _wall_ns(self, monotonic_s: float) -> int:
         return self._offset_ns + int(monotonic_s * 1e9)
 
+    def wall_s(self, monotonic_s: float) -> float:
+        self._follow_clock()
+        return self._wall_ns(monotonic_s) / 1e9
+
     def start(
         self,
         name: str,
         parent: Context,
         at: float,
-        attributes: Attributes,
+        attributes: SpanTags,
         remote: StageOffer | None = None,
     ) -> Span:
-        tracing = self._tracing
+        """The caller has decided that it is to be exported."""
+        tracer = self._tracing.tracer_of(remote.service if remote else self._tracing.name, True)
         if remote:
-            tracing = tracing.on_behalf_of(remote.service)
             attributes = {**attributes, names.STAGE_ID: remote.stage, names.HOST: remote.host}
-        tracer = tracing.stall_tracer if self._for_stalls else tracing.inner_tracer
         return tracer.start_span(name, parent, attributes=attributes, start_time=self._wall_ns(at))
 
     def end(self, span: Span, at: float) -> None:
@@ -64,7 +65,7 @@ class SpanWriter:
         self._follow_clock()
         batch, result, collected, *_ = analysis.finished
         timings = result.timings
-        attributes: Attributes = {
+        attributes: SpanTags = {
             names.WINDOW: f"{self._engine}/{batch.window.id}",
             names.GROUP: batch.group,
             names.ROWS: batch.rows,
@@ -73,18 +74,20 @@ class SpanWriter:
             cause, stage = max(losses, key=losses.__getitem__)
             attributes[names.CAUSE] = cause.value
             attributes[names.LOST_MS] = round(sum(losses.values()) * 1e3, 1)
-            if stage is not None and cause is Cause.SLOW_LINK:
+            if isinstance(stage, int) and cause is Cause.SLOW_LINK:
                 attributes[names.LINK] = self._places.link_to(stage)
             elif stage is not None:
                 attributes[names.STAGE] = stage
         window = self.start("window", parent, result.submitted, attributes)
+        # Spans are exported as they end, and an engine may die between two batches.
+        self.end(window, collected)
         context, remote = inside(window), self._places.remote
 
-        def write(stage: int, name: str, start: float, end: float, attributes: Attributes) -> None:
+        def write(stage: int, name: str, start: float, end: float, attributes: SpanTags) -> None:
             self.end(self.start(name, context, start, attributes, remote.get(stage)), end)
 
         for link in result.links:
-            ends: Attributes = {names.LINK: self._places.link_to(link.stage)}
+            ends: SpanTags = {names.LINK: self._places.link_to(link.stage)}
             write(link.stage, "link", link.sent, link.arrived, ends)
         for stage, t in enumerate(timings):
             child = partial(write, stage)
@@ -99,4 +102,3 @@ class SpanWriter:
                 child("doorbell", f.rung, f.answered, {names.TO: f"{name}'s loader"})
                 child("expert_load", f.answered, f.finished, {**at, names.EXPERTS: f.experts})
         write(len(timings), "doorbell", result.returned, collected, {names.TO: "scheduler"})
-        self.end(window, collected)

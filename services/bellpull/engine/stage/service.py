@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from msgspec.structs import replace
 
 from bellpull.bus.base import Bus, Headers, Ticker
+from bellpull.bus.beacon import Beacon
 from bellpull.bus.silence import Silence
 from bellpull.engine.core_sharing import CoreSharing
 from bellpull.engine.executor.base import Executor, WarmUp
@@ -18,6 +19,7 @@ from bellpull.errors import SetupError
 from bellpull_schemas import stages as s
 from bellpull_schemas import subjects
 from bellpull_schemas.messages import TICK_S, Message
+from bellpull_schemas.presence import Condition
 
 ENGINE_SILENCE_TICKS = 12
 # Its layers stay loaded for so long without an engine, for one that restarts or was cut off.
@@ -82,6 +84,7 @@ class Stage:
         if device.threads:
             self._cores.start(device.threads)
         self._ticker = Ticker(self._tick)
+        self._beacon = Beacon(self._bus, self.id, "stage", self._condition, offer.model)
         log.info("%s offers %s, for %s", self.id, offer.hardware.description, offer.model)
 
     @property
@@ -91,6 +94,13 @@ class Stage:
     @property
     def _is_taken(self) -> bool:
         return None in self._engine
+
+    def _condition(self) -> Condition:
+        if self.is_hung:
+            return Condition("hung", "it makes no progress")
+        own = self._assignment
+        work = f"it works for {own.engine}" if own and self._is_taken else "no engine uses it"
+        return Condition("draining" if self._is_draining else "up", work)
 
     def _receive(self, message: Message, headers: Headers) -> None:
         if self._ticker is None:
@@ -227,6 +237,7 @@ class Stage:
             return
         self._ticker.stop()
         self._ticker = None
+        self._beacon.close("failed" if self.failure.done() else "stopped")
         if self._loading:
             self._loading.cancel()
         if (own := self._assignment) and self._is_taken:

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from opentelemetry.context import Context
 
 from bellpull.gateway.errors import ApiError
-from bellpull.gateway.observability.stalls import SequenceStalls
+from bellpull.gateway.observability.sequence_stats import SequenceStats
 from bellpull_schemas.messages import Logprob, Lookups, Record, Submit
 
 
@@ -27,7 +27,7 @@ class TrackedSequence(Struct, eq=False):
     index: int  # among all the sequences of its request
     choice: int  # sequences with one seed differ by this
     position: int  # of the next token that is wanted
-    stalls: SequenceStalls | None = None  # None while no client waits for it
+    stats: SequenceStats | None = None  # None while no client waits for it
     generated: list[int] = []
     attempt: int = -1  # -1 while it waits to be sent
     queue: str | None = None  # the allocator's queue that has this attempt

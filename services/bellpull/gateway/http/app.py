@@ -12,6 +12,7 @@ from bellpull.gateway.http import models, openapi, operations
 from bellpull.gateway.http.absent import no_route
 from bellpull.gateway.http.anthropic import routes as anthropic
 from bellpull.gateway.http.auth import LOCAL_ORIGIN, AuthMiddleware
+from bellpull.gateway.http.diagnosis import routes as diagnosis
 from bellpull.gateway.http.errors import error_response
 from bellpull.gateway.http.llama import infill, tokenizing
 from bellpull.gateway.http.llama import routes as llama
@@ -50,7 +51,7 @@ def make_app(gateway: Gateway) -> FastAPI:
     for prefix in ("/v1", ""):  # a base URL is often given without /v1
         app.include_router(versioned, prefix=prefix, include_in_schema=bool(prefix))
     openai.add_completions(app.router, gateway)
-    for module in (llama, infill, tokenizing, embeddings, rerank, operations):
+    for module in (llama, infill, tokenizing, embeddings, rerank, operations, diagnosis):
         module.add_routes(app.router, gateway)
     for module in (ollama_generation, ollama_embeddings, ollama_models):
         module.add_routes(app.router, gateway)

@@ -47,7 +47,7 @@ def anthropic_error(error: ApiError) -> dict[str, Any]:
     return {"type": kind, "message": error.message}
 
 
-def _route(scope: Scope) -> str:
+def route_of(scope: Scope) -> str:
     """For the log. An unknown path is the client's text, and might even be a key."""
     if (route := scope.get("route")) is None:
         return "a request"
@@ -65,7 +65,7 @@ def error_response(
             ctx.id = new_id("req_")
             parent = tracing.context_from(Headers(raw=scope.get("headers", [])))
             facts: dict[str, Any] = {names.RESPONSE_ID: ctx.id, names.HTTP_STATUS: error.status}
-            with tracer.start_span(_route(scope), parent, SpanKind.SERVER, facts) as span:
+            with tracer.start_span(route_of(scope), parent, SpanKind.SERVER, facts) as span:
                 ctx.trace_id = tracing.trace_id(tracing.inside(span))
         headers = ctx.id_headers()
     if error.status in (429, 503):
@@ -88,6 +88,6 @@ def log_failure(ctx: RequestContext, scope: Scope) -> None:
     if error := ctx.error:
         log.warning(
             "%s failed: status=%d key=%r cause=%r request=%s trace=%s",
-            *(_route(scope), error.status, ctx.client.name or "none", error.cause),
+            *(route_of(scope), error.status, ctx.client.name or "none", error.cause),
             *(ctx.id, ctx.trace_id),
         )

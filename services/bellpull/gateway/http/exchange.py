@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from bellpull.gateway.errors import ApiError, client_left, unavailable
-from bellpull.gateway.http.errors import new_id
+from bellpull.gateway.http.errors import new_id, route_of
 from bellpull.gateway.limits.context import request_context
 from bellpull.gateway.request import Origin
 from bellpull.gateway.service import Gateway
@@ -47,22 +47,21 @@ class Exchange(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, gateway, ctx = Request(scope, receive), self._gateway, self._ctx
-        self._span = span = gateway.tracer.start_span(
-            f"{request.method} {request.url.path}",
-            tracing.context_from(request.headers),
-            SpanKind.SERVER,
-            {names.OPERATION: self._operation, names.RESPONSE_ID: ctx.id},
-        )
+        route, caller = route_of(scope), tracing.context_from(request.headers)
+        tags = {names.OPERATION: self._operation, names.RESPONSE_ID: ctx.id}
+        self._span = span = gateway.tracer.start_span(route, caller, SpanKind.SERVER, tags)
         origin = Origin(ctx.id, ctx.client, tracing.inside(span), self._loop.time())
         ctx.trace, ctx.trace_id = origin.trace, tracing.trace_id(origin.trace)
-        status = 500
+        self._stats = gateway.tracker.begin(ctx, route, caller)
+        status, cause = 500, "the gateway failed; its log has the cause"
         try:
             await self._serve(request, origin, send)
-            status = ctx.error.status if ctx.error else 200
+            status, cause = (ctx.error.status, ctx.error.cause) if ctx.error else (200, "")
         except ApiError as error:
-            status = error.status
+            status, cause = error.status, error.cause
             raise
         finally:
+            self._stats.end(status, cause, self._usage)
             gateway.metrics.requests.labels(status).inc()
             self._usage.failed = int(status != 200)
             gateway.ledger.add_request(self._usage)

@@ -78,6 +78,7 @@ class GenerationResponse(Exchange):
             )
             return
         model, stream = await body.find_model(gateway, request), body.stream
+        self._stats.model = model.name
         try:
             generation, make_writer = await body.prepare(gateway, model)
         except PromptTooLongError as error:
@@ -148,10 +149,6 @@ class GenerationResponse(Exchange):
 
     async def _stream(self, state: RequestState, writer: ReplyWriter, send: Send) -> None:
         await self._start_stream(send, writer.stream_type)
-        origin = state.origin
-        self._stalls = self._gateway.failover.stall_detector(
-            origin.id, origin.trace, origin.client.tenant
-        )
         self._accounted = self._written = self._loop.time()
         self._timer = self._loop.call_later(TICK_S, self._check_stream, state)
         try:
@@ -174,7 +171,6 @@ class GenerationResponse(Exchange):
             await self._write(send, writer.error_event(error))
         finally:
             self._timer.cancel()
-            self._stalls.close()
         await send({"type": "http.response.body"})
 
     async def _write(self, send: Send, data: bytes) -> None:
@@ -186,7 +182,7 @@ class GenerationResponse(Exchange):
     def _count_blocked_time(self, since: float, now: float) -> None:
         blocked_s = now - max(since, self._accounted)
         losses: Losses = {(Cause.SLOW_READER, None): blocked_s} if blocked_s > BLOCKED_S else {}
-        self._stalls.add(now - self._accounted, losses)
+        self._stats.reader.add(now - self._accounted, losses)
         self._accounted = now
 
     def _check_stream(self, state: RequestState) -> None:

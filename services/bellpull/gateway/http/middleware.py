@@ -7,7 +7,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from bellpull.gateway.errors import as_api_error
 from bellpull.gateway.http.auth import check_origin
-from bellpull.gateway.http.errors import error_response, log_failure
+from bellpull.gateway.http.errors import error_response, log_failure, route_of
 from bellpull.gateway.limits.context import CURRENT, RequestContext
 from bellpull.gateway.service import Gateway
 
@@ -52,5 +52,8 @@ class ContextMiddleware:
         finally:
             ctx.release(*ctx.charges)
             log_failure(ctx, scope)
+            if ctx.error and ctx.trace is None:  # a request for an engine has its stats already
+                stats = self._gateway.tracker.begin(ctx, route_of(scope))
+                stats.end(ctx.error.status, ctx.error.cause)
             ctx.error = None  # its traceback holds the body, in a cycle
             CURRENT.reset(outer)

@@ -1,7 +1,6 @@
 """The routes for operators."""
 
 import time
-from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -15,21 +14,6 @@ from bellpull.gateway.limits.ledger import COUNTS
 from bellpull.gateway.observability.metrics import host_families, llama_families
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry.metrics import exposition, families
-from bellpull_schemas.reports import StallReport
-
-
-def _stall_entry(stall: StallReport) -> dict[str, Any]:
-    return {
-        "started": datetime.fromtimestamp(stall.started, UTC).isoformat(timespec="milliseconds"),
-        "duration_ms": stall.duration_ms,
-        "lost_ms": round(sum(loss.lost_ms for loss in stall.losses), 1),
-        "cause": stall.losses[0].cause,
-        "stage": stall.losses[0].stage,
-        "losses": msgspec.to_builtins(stall.losses),
-        "source": stall.source,
-        "request": stall.request,
-        "trace_id": stall.trace_id,
-    }
 
 
 def add_routes(router: APIRouter, gateway: Gateway) -> None:
@@ -78,11 +62,6 @@ def add_routes(router: APIRouter, gateway: Gateway) -> None:
                 if r.experts
             ]
         }
-
-    @router.get("/stalls")
-    async def stalls() -> dict[str, Any]:
-        sees = request_context().client.sees
-        return {"stalls": [_stall_entry(s) for s in gateway.reports.stalls() if sees(s.tenant)]}
 
     @router.get("/usage")
     async def usage() -> dict[str, Any]:

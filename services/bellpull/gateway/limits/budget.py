@@ -113,4 +113,5 @@ class Budgets:
         self.images = Budget(size, MemoryBudget.OWNERS_AT_ONCE * size, "for image memory", 64)
         self.prompts = MemoryBudget(size, size, "for room in the queue")
         self.replies = Budget(size, MemoryBudget.OWNERS_AT_ONCE * size, "to be sent")
+        self.lookups = Budget(2, 8, "to be looked up", 64)
         self.reports = Budget(4, 8, "for the engines' reports", 64)

@@ -1,5 +1,6 @@
 """Who sent the current HTTP request, and what it has been charged with."""
 
+import time
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -26,6 +27,7 @@ class Client(NamedTuple):
 @dataclass
 class RequestContext:
     client: Client = field(default_factory=Client)
+    arrived: float = field(default_factory=time.monotonic)
     id: str = ""
     trace_id: str = ""
     trace: Context | None = None  # inside its span, if it has one

@@ -1,1 +1,1 @@
-"""Metrics, token counts and stalls."""
+"""What a gateway knows for operators: metrics, services, and where requests lost their time."""

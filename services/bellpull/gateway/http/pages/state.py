@@ -1,10 +1,10 @@
 """The fleet at one moment, as the monitor shows it."""
 
-import time
 from typing import Any
 
 import msgspec
 
+from bellpull.gateway.http.diagnosis.entries import heard_gateways, service_entries
 from bellpull.gateway.limits.context import Client
 from bellpull.gateway.service import Gateway
 from bellpull_schemas.messages import EngineStatus
@@ -57,6 +57,13 @@ def _problem(gateway: Gateway) -> str | None:
     return problem
 
 
+def _queued(gateway: Gateway) -> int:
+    """At all gateways. The allocator drops the sequences of one that is silent."""
+    others = heard_gateways(gateway) - {gateway.id}
+    heard = (s.presence for s in gateway.services.listed() if s.presence.id in others)
+    return gateway.tracker.queued + sum(presence.condition.queued for presence in heard)
+
+
 async def fleet_state(gateway: Gateway, viewer: Client, windows_s: float) -> dict[str, Any]:
     # Windows would show the lengths of other keys' prompts.
     has_windows = viewer.sees_all or len(gateway.keys) == 1
@@ -64,9 +71,10 @@ async def fleet_state(gateway: Gateway, viewer: Client, windows_s: float) -> dic
     statuses = dict(gateway.fleet.engines)
     reports = {r.engine: r for r in await gateway.reports.gather(statuses, windows_s=windows_s)}
     return {
-        "time_s": time.monotonic(),
+        "gateway": gateway.id,
         "problem": _problem(gateway),
-        "sequences": gateway.metrics.registry.get_sample_value("bellpull_sequences"),
+        "services": service_entries(gateway, viewer),
+        "queued": _queued(gateway),
         "engines": [_engine(viewer, statuses[n], reports.get(n)) for n in sorted(statuses)],
         "has_windows": has_windows,
     }

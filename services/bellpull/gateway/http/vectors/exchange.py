@@ -119,6 +119,7 @@ class VectorsResponse(Exchange):
         gateway, ctx = self._gateway, self._ctx
         body = await read_body(gateway.budgets, request, self._kind)
         model = body.with_adapters(await model_for(gateway, request, body.model, body.task))
+        self._stats.model = model.name
         if "truncate" not in body.model_fields_set:
             body.truncate = gateway.settings.defaults_for(model.name).get("truncate", False)
         kind = model.card.vectors

@@ -1,0 +1,1 @@
+"""The routes that say why a request was slow, and which service is out."""
