@@ -39,7 +39,7 @@ def test_one_stream_through_two_stages_shows_bubbles_slots_and_stalls(page, proc
     api.ask(C, prompt=[7] * 600, max_tokens=1)
     row = page.get_by_role("row").filter(has_text="another_prompt").filter(has_text=stream.trace_id)
     link = f"http://127.0.0.1:16686/trace/{stream.trace_id}"
-    expect(row.first.get_by_role("link")).to_have_attribute("href", link)
+    expect(row.first.get_by_role("link", name=stream.trace_id)).to_have_attribute("href", link)
     stream.leave()
     engine.kill()
     expect(page.get_by_text("No engine is running.")).to_be_visible()
@@ -79,7 +79,7 @@ def test_a_real_mixture_of_experts_has_hit_rates_on_both_pages(page, processes, 
     # Without Jaeger, the link leads to what the gateway knows of the trace.
     with page.expect_popup() as monitor:
         chat.replies.get_by_role("link", name="trace").click()
-    expect(monitor.value.locator("#one-trace")).to_contain_text(
+    expect(monitor.value.get_by_role("article", name="Request")).to_contain_text(
         response.value.headers["x-trace-id"]
     )
     api = Api(url)
@@ -113,7 +113,7 @@ def test_a_remote_stage_has_its_name_its_links_and_its_loss(page, processes, sha
     expect(page.locator(".lanes small")).to_have_text(["<b>attic</b>", stage_id])
     expect(page.locator(".lanes .link")).to_have_text(["Link", "Link back"])
     expect(page.locator(".lanes .transit")).to_have_text([re.compile(r"^[\d.]+ ms")] * 2)
-    expect(page.get_by_role("row").filter(has_text="slow_link").first).to_contain_text(
+    expect(page.get_by_role("table", name="Newest stalls")).to_contain_text(
         re.compile(rf"stage 0 \(engine-\w+\) to stage 1 \({stage_id}\)")
     )
     stage.kill()

@@ -2,9 +2,10 @@
 
 import { byId, cached, element, morph, setChildren, setText, svg } from "../shared/dom.js";
 import { counted, number } from "../shared/format.js";
+import { unheardEngines } from "./state.js";
 import { colourOf, Timeline } from "./timeline.js";
 
-/** @import { Engine, Report, Slot } from "./state.js" */
+/** @import { Engine, Report, Slot, State } from "./state.js" */
 
 // With more, a slot is a square without words.
 const MOST_LABELLED_SLOTS = 64;
@@ -57,6 +58,7 @@ function poolView({ kv: { used, cached: kept, free }, counts }) {
 }
 
 class Panel {
+  #answeredAt = "";
   #timeline = new Timeline();
   #name = element("h3");
   #facts = element("span", { class: "muted" });
@@ -78,9 +80,10 @@ class Panel {
     setText(this.#facts, [id, counted(stages, "stage"), counted(groups, "group")].join(" · "));
     let warning = hung ? "hung" : draining ? "draining" : "";
     if (lacks) warning = `waits for ${lacks}`;
-    setText(this.#warning, report ? warning : "not answering");
-    this.element.classList.toggle("stale", !report);
-    if (!report) return;
+    if (!report) return this.markStale();
+    setText(this.#warning, warning);
+    this.element.classList.remove("stale");
+    this.#answeredAt = new Date().toLocaleTimeString();
     this.#timeline.update(report, stages, spanMs);
     this.#groups.classList.toggle("dense", report.slots.length > MOST_LABELLED_SLOTS);
     morph(
@@ -89,19 +92,33 @@ class Panel {
     );
     morph(this.#pool, poolView(report));
   }
+
+  markStale() {
+    const figures = this.#answeredAt && `; figures of ${this.#answeredAt}`;
+    setText(this.#warning, `not answering${figures}`);
+    this.element.classList.add("stale");
+  }
 }
 
 /** @type {Map<string, Panel>} */
 const panels = new Map();
 
-/** @param {Engine[]} engines @param {number} spanMs */
-export function showEngines(engines, spanMs) {
-  for (const id of panels.keys()) if (!engines.some((e) => e.id === id)) panels.delete(id);
-  const shown = engines.map((engine) => cached(panels, engine.id, () => new Panel()));
+/** @param {State} state @param {number} spanMs */
+export function showEngines(state, spanMs) {
+  const [heard, unheard] = [new Set(state.engines.map(({ id }) => id)), unheardEngines(state)];
+  for (const [id, panel] of panels) {
+    if (unheard.has(id)) panel.markStale();
+    else if (!heard.has(id)) panels.delete(id);
+  }
+  const updated = state.engines.map(({ id }) => cached(panels, id, () => new Panel()));
+  const byName = [...panels].sort(([one], [other]) => one.localeCompare(other));
   setChildren(
     byId("engines", HTMLElement),
-    shown.map((panel) => panel.element),
+    byName.map(([, panel]) => panel.element),
   );
-  for (const [at, panel] of shown.entries()) panel.update(engines[at], spanMs);
-  byId("no-engines", HTMLElement).hidden = engines.length > 0;
+  for (const [at, panel] of updated.entries()) panel.update(state.engines[at], spanMs);
+  const isBlind = unheard.size > 0 || state.services.some((s) => s.kind === "nats" && s.problem);
+  const none = byId("no-engines", HTMLElement);
+  setText(none, isBlind ? "No engine can be heard." : "No engine is running.");
+  none.hidden = panels.size > 0;
 }

@@ -1,86 +1,110 @@
-// The recent slow spells, with their causes and what to try.
+// The fleet's stalls: filtered, summed by cause, and listed.
 
-import { getJson } from "../shared/api.js";
 import { byId, element, morph, setText } from "../shared/dom.js";
-import { duration, percent } from "../shared/format.js";
-import { jaegerLink } from "../shared/traces.js";
+import { counted, duration, moment, number, reason } from "../shared/format.js";
+import { ask } from "./ask.js";
+import { code, gapViews, muted, stallRow, table, traceView } from "./losses.js";
+
+/** @import { Coverage, Stall } from "./losses.js" */
 
 /**
- * @typedef {{ cause: string, stage: number | null, lost_ms: number, link?: string }} Loss
- * @typedef {{ started: string, lost_ms: number, losses: Loss[], trace_id: string }} Stall
+ * @typedef {{ cause: string, lost_ms: number, stalls: number, requests: number, advice: string }} Sum
+ * @typedef {{ stalls: Stall[], count: number, by_cause: Sum[], choices: Record<string, string[]> } & Coverage} Answer
  */
 
-const MOST_SHOWN = 30;
+const FIRST_SHOWN = 30;
+const MOST_SHOWN = 512;
 
-/** @type {Record<string, string>} */
-const ADVICE = {
-  another_prompt: "A smaller --window-tokens, or another engine",
-  another_image: "Smaller images, or another engine",
-  grammar: "A simpler schema, or a core that no stage uses",
-  no_free_slot: "A larger --batch, or another engine",
-  rate_limit: "More tokens-per-minute for this key",
-  full_kv_pool: "A larger --kv-tokens",
-  preemption: "A larger --kv-tokens",
-  expert_misses: "A larger --moe-cache-mib",
-  starved_cpu: "Fewer --threads, or cores of its own",
-  late_doorbell: "Fewer --threads, or cores of its own",
-  slow_stage: "A more even --layer-split; check memory bandwidth",
-  slow_link: "A faster network, or NATS closer to the stages",
-  page_store: "A look at the disk, or at JetStream",
-  uneven_groups: "--regroup, --slot-policy spread or fewer --batch-groups",
-  bus: "A look at NATS and the network",
-  slow_reader: "A look at the client and at proxies",
-  recovery: "The engines' logs",
-};
+const filters = byId("filters", HTMLFormElement);
+const list = byId("stalls", HTMLElement);
+const more = byId("more", HTMLButtonElement);
+const newer = byId("newer", HTMLButtonElement);
+let limit = FIRST_SHOWN;
+let asked = 0;
+/** What the list shows, to tell whether an answer differs. */
+let shown = "";
 
-/** @param {string} trace */
-function traceView(trace) {
-  const href = jaegerLink(trace);
-  const code = element("code", {}, trace);
-  return href ? element("a", { href, target: "_blank", title: "Open in Jaeger" }, code) : code;
+/** @param {Answer["choices"]} choices */
+function showChoices(choices) {
+  for (const [name, values] of Object.entries(choices)) {
+    const select = byId(`filter-${name}`, HTMLSelectElement);
+    if (select === document.activeElement) continue; // its list may be open
+    const chosen = select.value;
+    const all = [...new Set([...values, chosen].filter(Boolean))];
+    morph(
+      select,
+      all.map((one) => new Option(one, one)),
+      1,
+    );
+    select.value = chosen;
+    select.hidden = !all.length;
+  }
+}
+
+/** @param {Sum} sum */
+function sumRow({ cause, lost_ms: lostMs, stalls, requests, advice }) {
+  return {
+    Cause: [code(cause)],
+    Lost: [duration(lostMs)],
+    Stalls: [number(stalls)],
+    Requests: [number(requests)],
+    Try: [reason(advice)],
+  };
 }
 
 /** @param {Stall} stall */
-function row({ started, lost_ms: lostMs, losses, trace_id: trace }) {
-  const causes = losses
-    .filter((loss, at) => at === 0 || loss.lost_ms >= lostMs / 10)
-    .map(({ cause, stage, link, lost_ms: ms }) => {
-      const where = link ?? (stage === null ? "" : `stage ${stage}`);
-      const more = `${where && `${where}, `}${percent(ms, lostMs)}`;
-      return element(
-        "div",
-        {},
-        element("code", {}, cause),
-        " ",
-        element("span", { class: "muted" }, more),
-      );
-    });
-  const cells = [
-    [new Date(started).toLocaleTimeString()],
-    [duration(lostMs)],
-    causes,
-    [ADVICE[losses[0].cause] ?? ""],
-    [traceView(trace)],
-  ];
-  return element("tr", {}, ...cells.map((content) => element("td", {}, ...content)));
+function listRow(stall) {
+  const link = element("a", { href: `#${stall.request}` }, code(stall.request));
+  const key = stall.key ? [" ", muted(stall.key)] : [];
+  return {
+    ...stallRow(stall),
+    Ids: [element("div", {}, link, ...key), traceView(stall.trace_id)],
+  };
 }
 
-/** A trace id in the address narrows the list to that request. */
-export async function showStalls() {
-  /** @type {Stall[]} */
-  const all = (await getJson("stalls")).stalls;
-  const trace = location.hash
-    .slice(1)
-    .toLowerCase()
-    .match(/^[0-9a-f]{32}$/)?.[0];
-  const stalls = all.filter((stall) => !trace || stall.trace_id === trace);
-  const hint = jaegerLink("") ? "" : " With --jaeger-url, traces link to Jaeger.";
-  let note = stalls.length ? "" : "No stalls since this gateway started.";
-  if (trace) note = stalls.length ? "" : "It has no stall among the recent ones.";
-  if (stalls.length > MOST_SHOWN) note = `These are the newest ${MOST_SHOWN} of ${stalls.length}.`;
-  setText(byId("stalls-note", HTMLElement), note + (trace || stalls.length ? hint : ""));
-  byId("one-trace", HTMLElement).hidden = !trace;
-  morph(byId("trace", HTMLElement), trace ? [traceView(trace)] : []);
-  byId("stalls-table", HTMLElement).hidden = !stalls.length;
-  morph(byId("stalls", HTMLElement), stalls.slice(0, MOST_SHOWN).map(row));
+/** @param {Answer} answer */
+function showList({ stalls, count, by_cause: sums, known_since: since, not_known: gaps }) {
+  const listed = count > stalls.length ? `; these are the newest ${stalls.length}` : "";
+  const found = count ? `${counted(count, "stall")} found${listed}.` : "No stall was found.";
+  const note = `${found} Nothing is known from before ${moment(since)}.`;
+  morph(list, [
+    ...table("Lost time by cause", sums.map(sumRow)),
+    ...table("Newest stalls", stalls.map(listRow)),
+    element("p", { class: "muted" }, note),
+    ...gapViews(gaps),
+  ]);
+  more.hidden = count <= stalls.length || limit === MOST_SHOWN;
 }
+
+/** @param {boolean} isAskedFor If not, the rows stay as they are while somebody is at them. */
+export async function showStalls(isAskedFor = false) {
+  const query = new URLSearchParams({ limit: String(limit) });
+  for (const select of filters.querySelectorAll("select")) query.set(select.name, select.value);
+  const own = ++asked;
+  /** @type {Answer | Error} */
+  const answer = await ask(`stalls?${query}`).catch((error) => error);
+  if (own !== asked) return;
+  list.classList.toggle("stale", answer instanceof Error);
+  if (answer instanceof Error) {
+    // The old rows must not pass for what was asked for.
+    if (isAskedFor || !shown) setText(list, reason(answer));
+    return;
+  }
+  showChoices(answer.choices);
+  const latest = JSON.stringify([answer.stalls, answer.not_known]);
+  const hasSelection = getSelection()?.toString() && getSelection()?.containsNode(list, true);
+  const isInUse = list.matches(":hover, :has(:focus-visible)") || hasSelection;
+  const isHeld = !isAskedFor && isInUse && list.querySelector("table");
+  if (!isHeld) {
+    showList(answer);
+    shown = latest;
+  }
+  newer.hidden = shown === latest;
+}
+
+filters.addEventListener("change", () => showStalls(true));
+newer.addEventListener("click", () => showStalls(true));
+more.addEventListener("click", () => {
+  limit = Math.min(MOST_SHOWN, 4 * limit);
+  showStalls(true);
+});

@@ -33,22 +33,46 @@
  * @property {string} waits_for What it lacks, once it has lost a stage.
  * @property {Report | null} report Null if it did not answer in time.
  *
- * @typedef {object} State
- * @property {number} time_s
+ * @typedef {object} Service
+ * @property {string} id
+ * @property {string} kind
+ * @property {string | null} model
+ * @property {string | null} where Only for a key that sees everything.
+ * @property {string} state
+ * @property {string | null} since
+ * @property {string} detail
  * @property {string | null} problem
- * @property {number} sequences
+ * @property {boolean} replaced
+ * @property {{ state: string, started: string, duration_ms: number } | null} last_absence
+ *
+ * @typedef {object} State
+ * @property {string} gateway The one that answered.
+ * @property {string | null} problem
+ * @property {Service[]} services
+ * @property {number} queued Sequences, at all gateways.
  * @property {Engine[]} engines
  * @property {boolean} has_windows Whether this key may see them.
  */
 
-import { getJson } from "../shared/api.js";
+import { ask } from "./ask.js";
 
 /**
  * @param {number} spanMs How far back the windows go.
  * @returns {Promise<State>}
  */
 export function getState(spanMs) {
-  return getJson(`pages/state?seconds=${spanMs / 1000}`);
+  return ask(`pages/state?seconds=${spanMs / 1000}`);
+}
+
+/**
+ * The engines that may still be there, and whose figures are not known.
+ * @param {State} state
+ */
+export function unheardEngines({ services, engines }) {
+  const silent = services.filter(
+    (s) => s.kind === "engine" && ["frozen", "unknown"].includes(s.state),
+  );
+  return new Set([...silent, ...engines.filter(({ report }) => !report)].map(({ id }) => id));
 }
 
 /**

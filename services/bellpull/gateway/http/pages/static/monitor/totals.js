@@ -1,8 +1,8 @@
 // The figures of all engines together, each with a chart of the last minute.
 
-import { byId, element, morph, svg } from "../shared/dom.js";
+import { byId, element, morph, setText, svg } from "../shared/dom.js";
 import { number, percent } from "../shared/format.js";
-import { sum } from "./state.js";
+import { sum, unheardEngines } from "./state.js";
 
 /** @import { Report, State } from "./state.js" */
 /** @typedef {{ time: number, seconds: number, values: Record<string, number> }} Sample */
@@ -16,7 +16,8 @@ let samples = [];
 const counted = new Map();
 
 /** @param {State} state @param {Record<string, number>} gauges */
-function addSample({ time_s: time, engines }, gauges) {
+function addSample({ engines }, gauges) {
+  const time = performance.now() / 1000; // behind a load balancer, gateways' clocks would differ
   const values = { ...gauges };
   for (const { id, report } of engines) {
     if (!report) continue;
@@ -27,9 +28,8 @@ function addSample({ time_s: time, engines }, gauges) {
     counted.set(id, report.counts);
   }
   const seconds = time - (samples.at(-1)?.time ?? time);
-  // Behind a load balancer, each answer may come with another machine's clock.
-  const kept = seconds < 0 ? [] : samples.filter((sample) => sample.time > time - KEPT_S);
-  samples = [...kept, { time, seconds: Math.max(0, seconds), values }];
+  const kept = samples.filter((sample) => sample.time > time - KEPT_S);
+  samples = [...kept, { time, seconds, values }];
 }
 
 /** @param {Sample} last */
@@ -97,23 +97,33 @@ export function showTotals(state) {
   const used = sum(reports, ({ kv }) => kv.used);
   const pool = used + sum(reports, ({ kv }) => kv.cached + kv.free);
   addSample(state, { busy, used });
+  const unheard = [...unheardEngines(state)];
+  const leftOut = unheard.length ? `These figures lack ${unheard.join(", ")}: no answer.` : "";
+  setText(byId("left-out", HTMLElement), leftOut);
+  /** @type {(value: number) => string} */
+  const known = (value) => (reports.length ? number(value) : "–");
   /** @type {(label: string, name: string) => Element} */
   const speed = (label, name) =>
-    tile(label, number(rateOf(name)(samples[samples.length - 1])), "tokens/s", chart(rateOf(name)));
-  const queued = state.sequences > slots.length ? `, ${state.sequences - busy} queued` : "";
+    tile(label, known(rateOf(name)(samples[samples.length - 1])), "tokens/s", chart(rateOf(name)));
+  const spares = slots.filter((slot) => slot.spare).length;
+  const counts = [
+    slots.length && `of ${number(slots.length)}`,
+    spares && `${number(spares)} spare`,
+    state.queued && `${number(state.queued)} queued`,
+  ];
   const tiles = [
     speed("Generated", "generated_tokens"),
     speed("Prompts read", "prompt_tokens"),
     tile(
       "Busy slots",
-      number(busy),
-      `of ${slots.length}${queued}`,
+      known(busy),
+      counts.filter(Boolean).join(", "),
       chart((s) => s.values.busy, slots.length),
     ),
     tile(
       "KV in use",
       percent(used, pool),
-      `of ${number(pool)}`,
+      pool ? `of ${number(pool)}` : "",
       chart((s) => s.values.used, pool),
     ),
     hitTile(

@@ -35,3 +35,13 @@ export function reason(error) {
   const text = error instanceof Error ? error.message : String(error);
   return text.charAt(0).toUpperCase() + text.slice(1) + (/[.?!]$/.test(text) ? "" : ".");
 }
+
+const dateAndTime = new Intl.DateTimeFormat(undefined, {
+  dateStyle: "medium",
+  timeStyle: "medium",
+});
+
+/** @param {string | number} time An ISO timestamp, or milliseconds since 1970. */
+export function moment(time) {
+  return dateAndTime.format(new Date(time));
+}
