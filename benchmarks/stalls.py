@@ -4,16 +4,23 @@ python -m benchmarks.stalls PEERS [--quiet-minutes 5]
 """
 
 import argparse
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 from benchmarks.harness import MODEL, Cell, rate, row, started
 from testing import faults
 from testing.api import Api, C
-from testing.fleet import Fleet
+from testing.fleet import Fleet, PacedFleet
+from testing.processes import wait_for
+
+OUTAGE_S = 5
 
 
 def attribution(model: Path) -> None:
@@ -42,6 +49,50 @@ def attribution(model: Path) -> None:
             time.sleep(0.5)
             found_ms = sum(ms for (c, _), ms in api.lost_ms(trace_id).items() if c == cause)
             row(name, f"`{cause}`", round(injected_s * 1e3), f"{found_ms / 1e3 / injected_s:.0%}")
+
+
+def outages() -> None:
+    """The fault is ended after OUTAGE_S, and the other gateway is asked."""
+    row("Outage", "Named after, s", "Cause", "The stream's pause, ms", "To that cause", "To all")
+    cases = [
+        ("Engine killed", "engine", "engine", "down", "engine_down"),
+        ("Engine frozen", "engine", "engine", "frozen", "engine_frozen"),
+        ("Engine's link frozen", "link", "engine", "frozen", "cut_off"),
+        ("Allocator killed", "allocator", "allocator", "down", "allocator_down"),
+        ("Allocator frozen", "allocator", "allocator", "frozen", "allocator_frozen"),
+        ("NATS killed", "broker", "nats", "down", "nats_down"),
+        ("NATS frozen", "broker", "nats", "frozen", "nats_down"),
+        ("Gateway frozen", "gateway", "gateway", "frozen", "gateway_frozen"),
+    ]
+    for name, victim, kind, state, cause in cases:
+        with started() as processes:
+            named_s, pause_ms, losses = _outage(PacedFleet(processes), victim, kind, state)
+        own, every = losses.get(cause, 0), sum(losses.values())
+        shares = (f"{ms / pause_ms:.0%}" for ms in (own, every))
+        row(name, f"{named_s:.1f}", f"`{cause}`", round(pause_ms), *shares)
+
+
+def _outage(
+    fleet: Any, victim: str, kind: str, state: str
+) -> tuple[float, float, dict[str, float]]:
+    own, other = fleet.apis
+    process = fleet.gateways[0] if victim == "gateway" else getattr(fleet, victim)
+    start = partial(own.stream, C, prompt="w1", max_tokens=8000)
+    own.text("w1", max_tokens=1)  # a new gateway holds its first request
+    with ThreadPoolExecutor() as pool:
+        running = None if victim == "allocator" else start().wait_for_events(20)
+        process.signal(signal.SIGKILL if state == "down" else signal.SIGSTOP)
+        began, coming = time.monotonic(), pool.submit(lambda: running or start())
+        wait_for(lambda: state in other.states(kind))
+        named_s = time.monotonic() - began
+        time.sleep(OUTAGE_S - named_s)
+        process.start() if state == "down" else process.signal(signal.SIGCONT)
+        stream = coming.result()
+    time.sleep(3)  # a thawed gateway first sends on what it had got, and then recovers
+    stream.wait_for_events(20).leave()
+    gaps = [b - a for a, b in pairwise([began, *(t for t in stream.times if t > began)])]
+    losses = {loss["cause"]: loss["lost_ms"] for loss in other.look_up(stream.request_id)["losses"]}
+    return named_s, 1e3 * sum(gap for gap in gaps if gap > 0.1), losses
 
 
 def false_alarms(model: Path, minutes: float) -> None:
@@ -78,6 +129,7 @@ def main() -> None:
     args = parser.parse_args()
     model = args.peers / MODEL.format("Q8_0")
     attribution(model)
+    outages()
     failover(model)
     false_alarms(model, args.quiet_minutes)
 
