@@ -144,8 +144,10 @@ async def test_the_tables_of_routes_have_every_route():
 
 
 def test_the_table_of_stalls_has_every_cause():
-    rows = table_rows("observability.md", "Stalls")
-    assert {name for row in rows for name in code_in(row[0])} == set(Cause)
+    rows = table_rows("observability.md", "Stalls") + table_rows(
+        "outages.md", "Time lost to an outage"
+    )
+    assert {name for row in rows for name in code_in(row[0]) if name[0] != "-"} == set(Cause)
 
 
 def test_the_tables_of_metrics_have_every_metric(processes, tiny_moe):
