@@ -44,6 +44,10 @@ FORMULAS = [
     "=",
     "```",
     "|",
+    "a: ",
+    "\\begin{cases}",
+    "\\end{cases}",
+    "\n-|-\n",
 ]
 HOSTILE = [
     *("<script>", "<img src=x onerror=y>", "[a](", "![a](", ")", '"', "<", ">", "&#106;", "\n"),
@@ -131,11 +135,47 @@ def test_a_formula_in_a_line_is_typeset(text):
         "Then\n$$\nx^2\n$$\nand on",
         "1. Step\n   \\[\n   x^2\n   \\]\n2. Next",
         "> $$ x^2\n> $$.",
+        "**Answer:** $$\nx^2\n$$",
+        "- So\n  it is \\[\n  x^2\n  \\]\n- Next",
+        "$$\n\nx^2\n\n$$",
     ],
 )
 def test_a_displayed_formula_is_typeset(text):
     found = re.findall("<math.*?</math>", html_of(text))
     assert found == [f'<math display="block">{X_SQUARED}</math>']
+
+
+def words_of(html):
+    return re.sub(r"<.*?>|\s|&nbsp;|\N{INVISIBLE SEPARATOR}", "", html)
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        *(("H$_2$O", "H2O"), ("10$^{-3}$", "10−3"), (r"2$\pi$", "2π"), (r"$\mu$m", "μm")),
+        *(("$1 - xy$", "1−xy"), ("$0 < ab < 1$", "0&lt;ab&lt;1")),
+        ("So \\[\nx\n=\ny\n+ c\n\\]", "Sox=y+c"),
+        ("$$\n\nx\n\n$$\nSo $y$ is **it**", "xSoyisit"),
+    ],
+)
+def test_a_formula_among_words_leaves_no_delimiter(text, shown):
+    assert words_of(html_of(text)) == shown
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("$|x|$ | size", ["|x|", "size"]),
+        ("$P(A|B)$ | $P(A\\|B)$", ["P(A|B)", "P(A|B)"]),
+        ("$\\|x\\|$ | norm", ["‖x‖", "norm"]),
+        ("$ | $", ["$", "$"]),
+        ("$5 | `$a\\|b$`", ["$5", "$a|b$"]),
+    ],
+)
+def test_a_bar_in_a_formula_does_not_end_its_cell(row, cells):
+    html = html_of(f"| a | b |\n|-|-|\n| {row} |")
+    assert [words_of(cell) for cell in re.findall("<td>(.*?)</td>", html)] == cells
+    assert f"| {row} |" in html_of(f"```\n| {row} |\n```")
 
 
 @pytest.mark.parametrize(
@@ -147,13 +187,16 @@ def test_a_displayed_formula_is_typeset(text):
         (r"\begin{align} a &= b \\ &= c \end{align}", "a=b=c"),
         (r"\begin{equation} \begin{split} a &= b \end{split} \label{x} \end{equation}", "a=b"),
         (r"a &= b \\ c &= d \tag{7}", "a=bc=d(7)"),
+        (r"\begin{cases} 1 \\[4pt] 0 \end{cases}", "{10"),
+        ("\\begin{aligned} a &= b \\\\\n\n&= c \\end{aligned}", "a=b=c"),
+        (r"\text{d_k} + \text{R&D}", "d_k+R&amp;D"),
         (r"\boxed{\text{<b> costs \$5}}", "&lt;b&gt;costs$5"),
     ],
 )
 def test_a_formula_keeps_all_its_symbols(latex, shown):
     html = html_of(f"$$\n{latex}\n$$")
     assert "style=" not in html.replace("displaystyle=", "")
-    assert re.sub(r"<.*?>|\s|&nbsp;", "", re.search("<math.*</math>", html)[0]) == shown
+    assert words_of(re.search("<math.*</math>", html)[0]) == shown
 
 
 @pytest.mark.parametrize(
@@ -165,6 +208,9 @@ def test_a_formula_keeps_all_its_symbols(latex, shown):
         "**$5** to **$10** and $1,000.50 + $2",
         "Rated $$ to $$$, in $HOME/$USER or $A:$B",
         r"Pay \$x\$, and see \[1\] or \[the notes\].",
+        "折后$4。 价格为5$, 8 $; R$ 5, or $MY_HOME/$_x",
+        "$$ - moderate, $$ - nice, and \\[TODO: fix\\]",
+        "Rated $$\n- cheap\n- good",
         "$5 for `$x$` or `a$` and `\\(x\\)`",
         "```sh\necho $x$ $$\n$$\nx^2\n$$\n```",
         "    $$\n    x^2\n    $$",

@@ -26,6 +26,7 @@ _CONVERTER = LatexToMathML(
 )
 _REWRITES = (
     (r"(?<!\\)%", r"\\%"),  # a model means per cent, and a comment would hide the rest of the line
+    (r"\\\\\[\s*-?[\d.]+\s*[a-z]{2}\s*\]", r"\\\\"),  # a line break's extra space would be text
     # Each formula is converted alone, so all would have the number 1.
     (r"(\\(?:begin|end)\{(?:equation|align|gather|multline))\}", r"\1*}"),
     (r"(\\(?:begin|end))\{split\}", r"\1{aligned}"),
@@ -42,6 +43,8 @@ _CLASSES = {
     "padding-left:1em": "wide-left",
     **{f"border-{side}:": f"rule-{side}" for side in ("top", "right", "bottom", "left")},
 }
+_TEXT = re.compile(r"\\text\w*\{[^{}$]*\}")
+_HAS_ROWS = re.compile(r"(?s)\\begin.*\\end|\\substack\{(?:[^{}]|\{[^{}]*\})*\}")
 _STYLE = re.compile(r'(<\w+[^<>]*) style="([^"]*)"')
 
 
@@ -57,8 +60,9 @@ def to_mathml(latex: str, is_display: bool) -> str | None:
         return None
     for pattern, replacement in _REWRITES:
         latex = re.sub(pattern, replacement, latex)
-    if "\\\\" in latex and "\\begin" not in latex and "\\substack" not in latex:
-        rows = "aligned" if "&" in latex else "gathered"  # elsewhere a line break is ignored
+    latex = _TEXT.sub(lambda text: re.sub(r"(?<!\\)[_&#]", r"\\\g<0>", text[0]), latex)
+    if "\\\\" in (outermost := _HAS_ROWS.sub("", latex)):
+        rows = "aligned" if "&" in outermost else "gathered"  # elsewhere a line break is ignored
         latex = f"\\begin{{{rows}}}{latex}\\end{{{rows}}}"
     try:
         mathml = _CONVERTER.convert_with_local_state(latex, displaystyle=is_display)
