@@ -63,8 +63,9 @@ def test_a_message_that_can_never_fit_is_kept_and_not_joined_to_the_next(small_c
     expect(chat.page.get_by_text("Not sent with later messages")).to_be_visible()
     assert contents(chat.ask(A)) == [A]
     chat.ask(huge)
-    chat.button(LEAVE_OUT).click()
-    expect(chat.page.get_by_text("too long even alone")).to_be_visible()
+    for tries, way_on in enumerate((LEAVE_OUT, NEW_CHAT), 1):
+        chat.button(way_on).click()
+        expect(chat.page.get_by_text("too long even alone")).to_have_count(tries)
     assert contents(chat.ask(B)) == [A, A, B]
     expect(chat.questions).to_have_text([huge, A, huge, B])
 
@@ -75,3 +76,29 @@ def test_a_body_over_the_limit_has_the_same_ways_on(small_chat):
     chat.page.route("**/chat/completions", lambda route: route.fulfill(status=413), times=1)
     chat.ask(B)
     assert contents(chat.request_after(chat.button(LEAVE_OUT).click)) == [B]
+
+
+@pytest.mark.parametrize(
+    ("text", "filler"), [("<think>hm...", "Its reasoning"), ("hi...", "This reply")]
+)
+def test_a_first_reply_that_fills_the_context_blames_no_message(small_chat, text, filler):
+    small_chat.ask(text, replies=1)
+    expect(small_chat.replies).to_contain_text(f"{filler} has filled the model's context.")
+    expect(small_chat.button("Keep writing")).to_be_hidden()
+
+
+def test_another_model_may_finish_a_reply_that_was_cut_off(chat):
+    chat.ask("e" * 59)
+    chat.model.select_option("blind")
+    body = chat.request_after(chat.button("Keep writing").click)
+    assert (body["model"], len(body["messages"])) == ("blind", 10)
+
+
+def test_replies_from_before_room_was_made_cost_no_more_messages(chat):
+    chat.ask("e" * 59, replies=3)
+    sent = contents(chat.request_after(chat.button(LEAVE_OUT).click))
+    chat.wait()
+    assert contents(chat.request_after(chat.button("Regenerate").last.click)) == sent[:-1]
+    chat.wait()
+    chat.button("2").click()
+    assert contents(chat.request_after(chat.button(LEAVE_OUT).click)) == sent

@@ -105,6 +105,40 @@ def test_tabs_share_a_draft_and_it_goes_and_comes_back_with_its_chat(chat):
     expect(other.field).to_have_value("Precious")
 
 
+def test_a_new_chats_draft_stays_with_its_tab_until_that_closes(chat, parrot):
+    chat.field.fill("Precious")
+    other = ChatPage(chat.page.context.new_page()).open(parrot)
+    other.ask("Something else", replies=1)
+    expect(chat.field).to_have_value("Precious")
+    chat.page.close()
+    expect(ChatPage(other.page.context.new_page()).open(parrot).field).to_have_value("Precious")
+
+
+def test_undo_of_a_cancelled_edit_loses_no_later_one(chat):
+    chat.ask("First", replies=1)
+    chat.button("Edit").first.click()
+    chat.editor.fill("One")
+    chat.button("Cancel").click()
+    chat.button("Edit").first.click()
+    chat.editor.fill("Two")
+    for text in ("One", "Two"):
+        chat.button("Undo").press("Enter")
+        expect(chat.editor).to_have_value(text)
+
+
+def test_an_image_for_an_edit_that_was_cancelled_does_not_open_it_again(small_chat):
+    chat = small_chat
+    chat.ask("First", replies=1)
+    chat.button("Edit").first.click()
+    chat.page.evaluate(SLOW_IMAGES)
+    file = {"name": "a.jpg", "mimeType": "image/jpeg", "buffer": photo((10, 10))}
+    chat.page.locator(".editor [type=file]").set_input_files(file)
+    chat.button("Cancel").click()
+    chat.page.evaluate("allowImages()")
+    chat.attach((20, 10))  # which is read after the first
+    expect(chat.editor).to_be_hidden()
+
+
 @pytest.mark.chromium_only
 def test_a_tab_asks_before_it_closes_on_an_image_that_could_not_be_saved(page, two_parrots):
     page.goto(f"{two_parrots}/health")

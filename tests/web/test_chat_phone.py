@@ -79,3 +79,28 @@ def test_the_keyboard_opens_and_closes_the_list_of_chats(chat):
     expect(chat.page.get_by_role("main", include_hidden=True)).to_have_attribute("inert", "")
     chat.page.keyboard.press("Escape")
     expect(chat.button("Chats")).to_be_focused()
+
+
+@pytest.mark.firefox
+def test_tab_passes_replies_side_by_side_without_choosing_another(chat):
+    chat.ask("Reply {n}.", replies=3)
+    chat.button("Side by side").press("Enter")
+    while not chat.field.evaluate("field => field === document.activeElement"):
+        chat.page.keyboard.press("Tab")
+    expect(chat.button("3")).to_have_attribute("data-state", "unseen")
+    assert contents(chat.ask("More."))[1] == "Reply 1."
+
+
+def test_send_stays_on_the_screen_above_a_phones_keyboard(small_chat):
+    small_chat.page.set_viewport_size({"width": 360, "height": 380})
+    small_chat.attach(*[(10, 10)] * 8)
+    small_chat.field.fill("line\n" * 8)
+    expect(small_chat.button("Send")).to_be_in_viewport(ratio=1)
+
+
+def test_the_focus_goes_on_from_stop_when_the_reply_ends(chat):
+    chat.set(max_tokens=300)
+    chat.send("On...", replies=1)
+    chat.button("Stop").focus()
+    chat.wait()
+    expect(chat.field).to_be_focused()

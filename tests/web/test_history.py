@@ -146,6 +146,20 @@ def test_an_import_that_adds_to_the_open_chat_is_shown_and_sent(chat):
     expect(chat.texts).to_have_text(["An apple."])
 
 
+def test_a_reply_that_grew_in_two_ways_is_imported_as_a_branch_with_what_follows_it(chat):
+    here = sample()
+    here["messages"], here["marks"] = here["messages"][:3], here["marks"][:1]
+    here["messages"][2]["content"] = "A plum."
+    for text in (json.dumps(here), SAMPLE.read_text(), SAMPLE.read_text()):
+        import_text(chat, text)
+    expect(chat.page.locator(".notice")).to_have_count(3)
+    chat.chats.first.click()
+    expect(chat.texts).to_have_text(["A plum."])
+    chat.button("Next").click()
+    expect(chat.texts).to_have_text(["A pear.", "A qui"])
+    expect(chat.page.locator(".numbers").nth(1).get_by_role("button")).to_have_count(4)
+
+
 def test_a_bad_file_is_refused_whole_and_an_old_one_overwrites_nothing(chat):
     damaged = sample()
     damaged["messages"][6]["images"] = ["http://pictures.test/a.png"]

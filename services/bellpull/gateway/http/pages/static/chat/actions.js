@@ -1,8 +1,9 @@
 // What a user can do to a chat, and what must hold before a request goes out.
 
 import { reason } from "../shared/format.js";
-import { lastToLeaveOut } from "./context.js";
+import { lastToLeaveOut, leastTokens } from "./context.js";
 import { announce, notify } from "./notices.js";
+import { recipeOf } from "./replies.js";
 
 /** @import { Conversation } from "./conversation.js" */
 /** @import { Draft, Drafts } from "./drafts.js" */
@@ -37,8 +38,8 @@ export class Actions {
 
   /** What of the chat its model is sent. */
   get scope() {
-    const { takesImages } = this.#page.models.of(this.conversation);
-    return { leftOut: this.conversation.leftOut, takesImages };
+    const { name: model, takesImages } = this.#page.models.of(this.conversation);
+    return { leftOut: this.conversation.leftOut, takesImages, model };
   }
 
   /** @returns {Order} */
@@ -145,10 +146,10 @@ export class Actions {
     const begun = reply.content.trim() ? reply : undefined;
     if (!this.#maySend(path)) return;
     try {
-      const last = await lastToLeaveOut(path, order, begun);
+      const leftOut = await lastToLeaveOut(path, order, begun, reply.recipe !== recipeOf(order));
       // The user may have gone on in another way while the tokens were counted.
       if (conversation.leftOut !== order.leftOut || !conversation.isIdleEnd(reply)) return;
-      conversation.set({ leftOut: last.id });
+      conversation.set({ leftOut });
       this.#ask(path, begun);
     } catch (error) {
       notify(reason(error));
@@ -159,10 +160,16 @@ export class Actions {
    * Sends the message that this reply answers as the first of a new chat.
    * @param {Message} reply
    */
-  askInNewChat(reply) {
+  async askInNewChat(reply) {
     const asked = this.conversation.before(reply).slice(-1);
     const [{ content: text, images = [] }] = asked;
     if (!this.#maySend(asked)) return;
-    this.#page.openNewChat().send({ text, images }, [], this.#order().fields.model);
+    const order = this.#order();
+    try {
+      await leastTokens(asked, order);
+      this.#page.openNewChat().send({ text, images }, [], order.fields.model);
+    } catch (error) {
+      notify(reason(error));
+    }
   }
 }

@@ -91,6 +91,7 @@ export class Attachments {
     for (const file of files) {
       try {
         const image = await readImage(file);
+        if (this.#drafts.isCancelledEdit(place)) break;
         const { images } = this.#drafts.get(place);
         if (images.length >= MOST_IMAGES) {
           notify(`A message takes ${MOST_IMAGES} images; send the rest in another.`);

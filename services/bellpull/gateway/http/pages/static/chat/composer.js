@@ -2,7 +2,6 @@
 
 import { byId, setText } from "../shared/dom.js";
 import { Attachments } from "./attachments.js";
-import { NEW_CHAT } from "./drafts.js";
 import { focusField, growWithText, submitsOnEnter } from "./fields.js";
 
 /** @import { Draft, Drafts } from "./drafts.js" */
@@ -23,7 +22,7 @@ export class Composer {
   #setText = growWithText(this.field);
   #drafts;
   #attachments;
-  #place = NEW_CHAT;
+  #place = "";
 
   /**
    * @param {Drafts} drafts
@@ -65,6 +64,7 @@ export class Composer {
     this.#attachments.show(place, takesImages);
     const isEmpty = !text.trim() && !images.length;
     setText(this.#obstacle, isEmpty ? "" : obstacle);
+    if (!isStreaming && document.activeElement === this.#stop) this.focus();
     this.#stop.hidden = !isStreaming;
     this.#send.hidden = mustWait;
     this.#send.disabled = isEmpty || mustWait || obstacle !== "" || this.#attachments.isReading;

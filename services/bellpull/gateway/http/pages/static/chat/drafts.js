@@ -1,15 +1,19 @@
 // What has been written or attached but not sent: a chat's next message, and edits of its messages.
-// All tabs share them. Texts are in localStorage, which is written at once, and images, which are
+// All tabs share them, except that each has its own for a new chat.
+// Texts are in localStorage, which is written at once, and images, which are
 // too large for that, in IndexedDB. The format's version ends both names.
 
+import { sleep } from "../shared/sleep.js";
 import { Stored } from "../shared/stored.js";
 import { ended, opened } from "./database.js";
+import { newId } from "./records.js";
 
 /** @import { Message } from "./records.js" */
 /** @typedef {{ text: string, images: string[] }} Draft */
 
-/** A draft's place is this, a chat's id, or what `placeOfEdit` gives. */
-export const NEW_CHAT = "";
+// A draft's *place* is a chat's id, what `placeOfEdit` gives, or this and a tab's id.
+const NEW_CHAT = "new:";
+const ROLL_CALL_MS = 200;
 const IMAGES = "bellpull.draft-images.v1";
 
 /** @param {Message} message */
@@ -28,6 +32,10 @@ export function draftOf({ content, images = [] }) {
 
 export class Drafts {
   onChange = () => {};
+  #storedPlace = new Stored("new-chat-place.v1", "sessionStorage");
+  placeOfNewChat = this.#storedPlace.get() || NEW_CHAT + newId();
+  /** @type {Set<string>} The places that other tabs have said are theirs. */
+  #taken = new Set();
   /** @type {Map<string, Draft>} */
   #all = new Map();
   #texts = new Stored("drafts.v1");
@@ -38,10 +46,14 @@ export class Drafts {
   #tabs = new BroadcastChannel("bellpull.drafts.v1");
 
   async open() {
-    this.#tabs.onmessage = ({ data }) => this.#note(data.place, data.change);
+    this.#tabs.onmessage = ({ data }) => {
+      if (data.isRollCall) this.#tabs.postMessage({ taken: this.placeOfNewChat });
+      else if (data.taken) this.#taken.add(data.taken);
+      else this.#note(data.place, data.change);
+    };
     addEventListener("beforeunload", (event) => {
       const isSaved = this.#texts.isSaved && !this.#unsaved.size;
-      const hasAny = [...this.#all.values()].some(({ text, images }) => text || images.length);
+      const hasAny = [...this.#all.keys()].some((place) => !this.#isBlank(place));
       if (!isSaved && hasAny) event.preventDefault();
     });
     for (const [place, text] of Object.entries(this.#storedTexts())) this.#note(place, { text });
@@ -56,6 +68,28 @@ export class Drafts {
     } catch {
       // The history's banner says that this browser saves nothing.
     }
+    if (this.#isBlank(this.placeOfNewChat)) await this.#adoptFromClosedTab();
+    this.#storedPlace.set(this.placeOfNewChat);
+  }
+
+  async #adoptFromClosedTab() {
+    const places = [...this.#all.keys()].filter((p) => p.startsWith(NEW_CHAT) && !this.#isBlank(p));
+    if (!places.length) return;
+    this.#tabs.postMessage({ isRollCall: true });
+    await sleep(ROLL_CALL_MS);
+    if (!this.#isBlank(this.placeOfNewChat)) return; // somebody types already
+    this.placeOfNewChat = places.find((place) => !this.#taken.has(place)) ?? this.placeOfNewChat;
+  }
+
+  /** @param {string} place */
+  #isBlank(place) {
+    const { text, images } = this.get(place);
+    return !text && !images.length;
+  }
+
+  /** @param {string} place */
+  isCancelledEdit(place) {
+    return place.includes("/") && !this.has(place);
   }
 
   /** @param {string} place */

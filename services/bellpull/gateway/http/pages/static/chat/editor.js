@@ -30,11 +30,16 @@ export class Editor {
     const place = placeOfEdit(message);
     this.#drafts = drafts;
     this.#place = place;
-    const cancel = () => {
+    /** @param {Draft | null} next What this replaces can be had back, as often as need be. */
+    const replaceDraft = (next) => {
       const draft = drafts.get(place);
-      const undo = { label: "Undo", act: () => drafts.change(place, draft) };
-      if (drafts.isEdited(message)) notify("The edit was cancelled.", undo);
-      drafts.change(place, null);
+      const undo = { label: "Undo", act: () => replaceDraft(draft) };
+      if (drafts.isEdited(message))
+        notify(`The edit was ${next ? "replaced" : "cancelled"}.`, undo);
+      drafts.change(place, next);
+    };
+    const cancel = () => {
+      replaceDraft(null);
       onCancel();
     };
     this.#save = element("button", { class: "primary" }, message.role === "user" ? "Send" : "Save");

@@ -4,6 +4,7 @@ import { element, setText } from "../shared/dom.js";
 import { textButton } from "../shared/icons.js";
 
 /** @import { Actions } from "./actions.js" */
+/** @import { Situation } from "./message.js" */
 /** @import { Message } from "./records.js" */
 
 const ENDINGS = {
@@ -19,9 +20,13 @@ const ENDINGS = {
  * @param {Message} reply
  * @param {boolean} hasEarlier
  */
-function describe({ state, content, error, isFull }, hasEarlier) {
-  if (isFull && (hasEarlier || content)) return "This chat has filled the model's context.";
-  if (isFull) return "This message is too long for the model. Edit it to make it shorter.";
+function describe({ state, content, reasoning, error, isFull }, hasEarlier) {
+  if (isFull && hasEarlier) return "This chat has filled the model's context.";
+  if (isFull && (content || reasoning)) {
+    const filler = content ? "This reply" : "Its reasoning";
+    return `${filler} has filled the model's context. Regenerate, or choose a model with more room.`;
+  }
+  if (isFull) return "This message is too long for the model. Shorten it, or the system prompt.";
   if (state === "done" && !content.trim()) return "The reply is empty.";
   return error || ENDINGS[state];
 }
@@ -56,9 +61,9 @@ export class Ending {
 
   /**
    * @param {boolean} isLive
-   * @param {boolean} hasEarlier Whether there are messages that could be left out.
+   * @param {Situation} situation
    */
-  update(isLive, hasEarlier) {
+  update(isLive, { hasEarlier, model }) {
     const { state, content, error = "", isFull } = this.#reply;
     const how = isLive ? "" : describe(this.#reply, hasEarlier);
     setText(this.#how, how);
@@ -67,6 +72,6 @@ export class Ending {
     this.element.classList.toggle("error", state === "failed");
     const canMakeRoom = isFull && hasEarlier && this.#actions.conversation.isIdleEnd(this.#reply);
     for (const button of this.#waysOn) button.hidden = !canMakeRoom;
-    this.#carryOn.hidden = canMakeRoom || !content.trim();
+    this.#carryOn.hidden = !content.trim() || (isFull === true && model === this.#reply.model);
   }
 }

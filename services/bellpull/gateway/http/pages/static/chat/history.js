@@ -2,6 +2,7 @@
 
 import { Stored } from "../shared/stored.js";
 import { openDatabase, read, write } from "./database.js";
+import { newsIn } from "./merge.js";
 import { KINDS, noRecords, VERSION } from "./records.js";
 
 /** @import { Chat, Kind, Mark, Message, Records } from "./records.js" */
@@ -176,17 +177,8 @@ export class History {
    * @param {Records} records
    */
   async add(records) {
-    const present = await this.records();
-    /** @type {Change[]} */
-    const news = [];
-    for (const kind of KINDS) {
-      const known = new Map(present[kind].map((record) => [record.id, record]));
-      for (const record of records[kind]) {
-        if (isNews(record, known.get(record.id))) news.push({ kind, record, isSent: false });
-      }
-    }
-    for (const { kind, record } of news) this.put(kind, record);
-    const added = recordsOf(news);
+    const added = newsIn(records, await this.records());
+    for (const kind of KINDS) for (const record of added[kind]) this.put(kind, record);
     this.onRecords(added);
     await this.save();
     return added;
@@ -214,16 +206,6 @@ export class History {
     this.chats.delete(chat);
     this.onChange();
   }
-}
-
-/**
- * @param {Change["record"]} record
- * @param {Change["record"]} [known]
- */
-function isNews(record, known) {
-  if (!known) return true;
-  if (!("content" in record && "content" in known)) return false;
-  return record.content !== known.content && record.content.startsWith(known.content);
 }
 
 /** @param {Change} change */

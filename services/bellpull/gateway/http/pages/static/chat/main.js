@@ -5,7 +5,7 @@ import { Stored } from "../shared/stored.js";
 import { Actions } from "./actions.js";
 import { Composer } from "./composer.js";
 import { Conversation } from "./conversation.js";
-import { Drafts, NEW_CHAT } from "./drafts.js";
+import { Drafts } from "./drafts.js";
 import { History } from "./history.js";
 import { Models } from "./models.js";
 import { ignoreRepeats } from "./repeats.js";
@@ -39,7 +39,7 @@ let actions = new Actions(current, page);
 let isDrawDue = false;
 
 function placeOfDraft() {
-  return chats.chats.has(current.id) ? current.id : NEW_CHAT;
+  return chats.chats.has(current.id) ? current.id : drafts.placeOfNewChat;
 }
 
 function updateComposer() {
@@ -91,7 +91,11 @@ function enter(conversation) {
 
 async function followAddress() {
   const id = location.hash.slice(1);
-  if (!chats.chats.has(id)) return enter(new Conversation(chats));
+  if (!chats.chats.has(id)) {
+    // Or a link to that chat would do nothing, once Undo or an import has brought it back.
+    if (id) history.replaceState(null, "", "#");
+    return enter(new Conversation(chats));
+  }
   const conversation = opened.get(id) ?? new Conversation(chats, id, await chats.records(id));
   if (id === location.hash.slice(1)) enter(opened.get(id) ?? conversation);
 }

@@ -13,8 +13,9 @@ import { Markdown } from "./markdown.js";
 /** @import { Actions } from "./actions.js" */
 /** @import { Message } from "./records.js" */
 /**
- * @typedef {object} Setting
+ * @typedef {object} Situation
  * @property {boolean} hasEarlier Whether more is sent than the message that this one answers.
+ * @property {string} [model] The chat's, now.
  * @property {boolean} [takesImages]
  */
 
@@ -85,12 +86,12 @@ export class MessageView {
 
   /**
    * @param {boolean} isLive
-   * @param {Setting} setting
+   * @param {Situation} situation
    */
-  update(isLive, { hasEarlier, takesImages }) {
-    this.#showEditor()?.update(takesImages);
+  update(isLive, situation) {
+    this.#showEditor()?.update(situation.takesImages);
     if (this.#message.role === "user") return;
-    this.#ending.update(isLive, hasEarlier);
+    this.#ending.update(isLive, situation);
     const { state, content, reasoning = "", model, trace = "", timings } = this.#message;
     const link = trace && (jaegerLink(trace) || `monitor#${encodeURIComponent(trace)}`);
     const shown = [isLive, state, content.length, reasoning.length, link].join();

@@ -44,7 +44,10 @@ export class Models {
   of({ model: own }) {
     const listed = this.#listed;
     const wanted = listed.find(({ name }) => name === (own ?? this.#forNewChats));
-    return wanted ?? (listed.length === 1 || !own ? listed[0] : undefined) ?? { name: own };
+    if (wanted || !listed.length) return wanted ?? { name: own };
+    if (own) return listed.length === 1 ? listed[0] : { name: own };
+    this.#forNewChats = listed[0].name; // so that it stays when the server's order changes
+    return listed[0];
   }
 
   /**

@@ -52,6 +52,13 @@ export function newId() {
   return words.map((word) => word.toString(36)).join("");
 }
 
+/** @param {string} text */
+export function digest(text) {
+  let hash = 0;
+  for (const byte of new TextEncoder().encode(text)) hash = (Math.imul(hash, 31) + byte) >>> 0;
+  return hash.toString(36);
+}
+
 let latest = 0;
 
 /** The time in milliseconds, but never the same twice. */

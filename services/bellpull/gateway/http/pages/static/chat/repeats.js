@@ -1,10 +1,17 @@
 // A double click or a held key acts once. The first press often puts another control where it was,
 // as Stop takes the place of Send, so no button can guard itself.
 
+// Clicks that go on for longer are each meant.
+const BURST_MS = 500;
+let actedAt = 0;
+
 /** @param {MouseEvent} event */
 function dropSecondClick(event) {
-  const control = event.target instanceof Element && event.target.closest("button, a, #shade");
-  if (event.detail < 2 || !control || control.hasAttribute("data-repeats")) return;
+  const { detail: count, target, timeStamp } = event;
+  const control = target instanceof Element && target.closest("button, a, #shade");
+  const isRepeat = count === 2 || (count > 2 && timeStamp - actedAt < BURST_MS);
+  if (!isRepeat && event.type === "click") actedAt = timeStamp;
+  if (!isRepeat || !control || control.hasAttribute("data-repeats")) return;
   event.preventDefault();
   event.stopPropagation();
 }

@@ -5,10 +5,12 @@ import { reason } from "../shared/format.js";
 import { sleep } from "../shared/sleep.js";
 import { fills, isTooLarge } from "./context.js";
 import { prompt } from "./prompt.js";
+import { digest } from "./records.js";
 
 /** @import { Conversation } from "./conversation.js" */
 /** @import { Message } from "./records.js" */
 /**
+ * What a request is made from, beside its messages.
  * @typedef {import("./prompt.js").Scope & {
  *   count: number,
  *   system: string,
@@ -21,13 +23,12 @@ import { prompt } from "./prompt.js";
 const MOST_STREAMS = 4;
 const LEAVING_MS = 250;
 
-/** @param {Order} order */
-function recipeOf({ system, fields }) {
-  let hash = 0;
-  for (const byte of new TextEncoder().encode(JSON.stringify([system, fields]))) {
-    hash = (Math.imul(hash, 31) + byte) >>> 0;
-  }
-  return hash.toString(36);
+/**
+ * A digest of all that shapes a reply, beside the messages that it answers.
+ * @param {Order} order
+ */
+export function recipeOf({ system, fields, leftOut }) {
+  return digest(JSON.stringify(leftOut ? [system, fields, leftOut] : [system, fields]));
 }
 
 export class Replies {
@@ -67,7 +68,8 @@ export class Replies {
     const { seed } = order.fields;
     const body = {
       ...order.fields,
-      seed: seed >= 0 ? seed + earlier : seed, // or asking again would give the same replies
+      // Or asking again would give the same replies.
+      seed: Number.isInteger(seed) && seed >= 0 ? seed + earlier : seed,
       messages: prompt(path, order, begun),
       n: count,
       stream: true,

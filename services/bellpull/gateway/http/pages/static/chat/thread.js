@@ -47,7 +47,10 @@ export class Thread {
     });
     sizes.observe(this.#list);
     sizes.observe(this.#scroller);
-    this.#jump.addEventListener("click", () => this.follow());
+    this.#jump.addEventListener("click", () => {
+      this.#actions?.compose(); // the button hides, and the focus would be nowhere
+      this.follow();
+    });
   }
 
   #isNearEnd(pixels = NEAR_END_PX) {
@@ -90,8 +93,7 @@ export class Thread {
     this.#shown = path.map((message, at) => {
       const make = () => new Turn(message, actions, (...picked) => this.#reveal(...picked));
       const turn = cached(this.#turns, message.parent, make);
-      const { takesImages } = scope;
-      turn.update(message, { omission: omitted[at], takesImages, hasEarlier: at > firstSent + 1 });
+      turn.update(message, { ...scope, omission: omitted[at], hasEarlier: at > firstSent + 1 });
       return turn;
     });
     /** @type {Element[]} */

@@ -6,7 +6,7 @@ import { Card } from "./card.js";
 import { MessageView } from "./message.js";
 
 /** @import { Actions } from "./actions.js" */
-/** @import { Setting } from "./message.js" */
+/** @import { Situation } from "./message.js" */
 /** @import { Omission } from "./prompt.js" */
 /** @import { Message } from "./records.js" */
 
@@ -22,8 +22,8 @@ export class Turn {
   #actions;
   #reveal;
   #chosen;
-  /** @type {Setting & { omission?: Omission }} */
-  #setting = { hasEarlier: false };
+  /** @type {Situation & { omission?: Omission }} */
+  #situation = { hasEarlier: false };
   #previous = iconButton("left", "Previous", () => this.step(-1));
   #next = iconButton("right", "Next", () => this.step(1));
   #numbers = element("div", { class: "numbers" });
@@ -78,7 +78,7 @@ export class Turn {
     const hadFocus = this.#cards.contains(document.activeElement);
     this.#actions.conversation.choose(message);
     this.#reveal(message, this);
-    this.update(message, this.#setting);
+    this.update(message, this.#situation);
     if (hadFocus) this.#known.get(message)?.number.focus({ preventScroll: true });
   }
 
@@ -117,9 +117,24 @@ export class Turn {
       this.#actions.conversation.choose(inView);
     });
     new ResizeObserver(() => {
-      if (cards.clientWidth !== width) this.#scrollToChosen();
+      if (cards.clientWidth !== width) {
+        this.#markInView();
+        this.#scrollToChosen();
+      }
       width = cards.clientWidth;
     }).observe(cards);
+  }
+
+  /** Of cards that scroll, only the chosen one is seen, and Tab must not scroll to another. */
+  #markInView() {
+    const { conversation } = this.#actions;
+    const showsAll = this.isComparing && this.#cards.scrollWidth <= this.#cards.clientWidth;
+    for (const [message, card] of this.#known) {
+      const isChosen = message === this.#chosen;
+      if (isChosen || showsAll) conversation.see(message);
+      card.element.inert = !isChosen && !showsAll;
+      card.setState(isChosen, conversation.live.has(message), conversation.isSeen(message));
+    }
   }
 
   #scrollToChosen() {
@@ -148,24 +163,20 @@ export class Turn {
 
   /**
    * @param {Message} chosen
-   * @param {Setting & { omission?: Omission }} setting
+   * @param {Situation & { omission?: Omission }} situation
    */
-  update(chosen, setting) {
+  update(chosen, situation) {
     const hasMoved = chosen !== this.#chosen;
     this.#chosen = chosen;
-    this.#setting = setting;
+    this.#situation = situation;
     const { conversation } = this.#actions;
     const siblings = this.#siblings;
     const cards = siblings.map((message, at) => this.#card(message, at + 1));
     const shown = [];
     for (const [at, message] of siblings.entries()) {
-      const isLive = conversation.live.has(message);
-      if (this.isComparing || message === chosen) {
-        conversation.see(message);
-        cards[at].view.update(isLive, setting);
-        shown.push(cards[at].element);
-      }
-      cards[at].setState(message === chosen, isLive, conversation.isSeen(message));
+      if (!this.isComparing && message !== chosen) continue;
+      cards[at].view.update(conversation.live.has(message), situation);
+      shown.push(cards[at].element);
     }
     setChildren(this.#cards, shown);
     setChildren(
@@ -179,9 +190,10 @@ export class Turn {
     this.#next.ariaDisabled = String(chosen === siblings.at(-1));
     this.#compare.ariaPressed = String(this.isComparing);
     this.element.classList.toggle("comparing", this.isComparing);
-    const { omission } = setting;
+    const { omission } = situation;
     this.element.dataset.omission = omission ?? "";
     setText(this.#note, omission ? OMISSIONS[omission] : "");
+    this.#markInView();
     if (hasMoved) this.#scrollToChosen();
   }
 }
