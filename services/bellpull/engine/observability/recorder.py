@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec.structs import replace
-from opentelemetry.context import Context
 
 from bellpull.bus.base import Headers
 from bellpull.engine.loading.loaded_model import LoadedModel
+from bellpull.engine.observability.attempt_spans import AttemptSpans
 from bellpull.engine.observability.causes import CauseFinder, WindowAnalysis
 from bellpull.engine.observability.forecast import Forecast
 from bellpull.engine.observability.metrics import EngineMetrics
@@ -27,11 +27,6 @@ from bellpull_schemas.losses import Account, SpanTags
 from bellpull_schemas.reports import ExpertReport, Report, ReportRequest, SlotReport, StageReport
 from bellpull_schemas.window import WindowResult
 
-# So many windows at the start of prefill, and again of decoding, are traced even if not slow.
-FIRST_WINDOWS = 2
-# A window is slow for a sequence that lost at least SLOW_S, and SLOW_SHARE of its wait for it.
-SLOW_SHARE = 0.3
-SLOW_S = 0.01
 # With more time than this unaccounted for, a sequence is not known to have had no stall.
 OVERDUE_S = 0.5
 
@@ -40,15 +35,13 @@ OVERDUE_S = 0.5
 class _History:
     """What is known of one sequence's time on this engine."""
 
-    request: Context | None  # None if it gets no spans
+    spans: AttemptSpans | None
     stalls: StallDetector
     placed: float
     accounted: float  # all time before this has been given to `stalls`
     first_token: float | None = None
     last_token: float | None = None
     ended: float | None = None
-    windows_in_span: int = 0  # of prefill, then of decode
-    has_slow_windows: bool = False
     is_overdue: bool = False
     lookups: m.Lookups = field(default_factory=m.Lookups)
     drafted: int = 0
@@ -93,13 +86,14 @@ class Recorder:
 
     def begin(self, sequence: Sequence, headers: Headers) -> None:
         submit, now = sequence.submit, self._now()
-        is_traced = self._traces.exports and not submit.spare
+        spans = None
+        if self._traces.exports and not submit.spare:
+            spans = AttemptSpans(self._writer, tracing.context_from(headers), sequence.attempt.id)
 
         def on_news() -> None:
             self._with_news[sequence] = history
 
-        request = tracing.context_from(headers) if is_traced else None
-        self._histories[sequence] = history = _History(request, StallDetector(on_news), now, now)
+        self._histories[sequence] = history = _History(spans, StallDetector(on_news), now, now)
         on_news()
         for use in submit.adapters:
             self._metrics.adapted.labels(self._adapter_names[use.digest]).inc()
@@ -119,9 +113,9 @@ class Recorder:
             places.with_links_named(ranked(history.stalls.lost)),
             [replace(s, losses=places.with_links_named(s.losses)) for s in history.stalls.stalls],
             is_overdue=history.is_overdue,
-            has_slow_windows=history.has_slow_windows,
         )
-        if history.request is not None:
+        if history.spans:
+            account.has_slow_windows = history.spans.has_slow_windows
             account.service, account.tags = self._traces.name, self._span_tags(sequence)
         return account
 
@@ -216,9 +210,8 @@ class Recorder:
         """Reading a prompt's pages is work like its prefill, unless the store has failed."""
         history, now = self._histories[sequence], self._now()
         self._metrics.store_hits.inc(tokens)
-        if (tokens or was_in_vain) and (parent := self._parent_span(sequence, history)):
-            tags: SpanTags = {names.CACHED_TOKENS: tokens}
-            self._writer.end(self._writer.start("page_read", parent, history.accounted, tags), now)
+        if history.spans and (tokens or was_in_vain):
+            history.spans.page_read(tokens, history.accounted, now)
         if not history.page_wait:
             history.lose_until(now, Cause.PAGE_STORE if was_in_vain else None)
 
@@ -245,8 +238,8 @@ class Recorder:
                 losses = known[key] = self._causes.losses(analysis, *key)
             if history.recomputed_in is not None and batch.window.id >= history.recomputed_in:
                 history.page_wait = history.recomputed_in = None
-            if history.request is not None:
-                self._trace(sequence, history, analysis, losses)
+            if history.spans:
+                history.spans.window(analysis, losses, now - history.accounted)
             history.account(now, losses)
 
     def _charge_passed_over(self, batch: Batch, now: float) -> None:
@@ -261,32 +254,14 @@ class Recorder:
                 is_own = sequence.text_ends and requests == {sequence.submit.request}
                 history.lose_until(now, None if is_own else Cause.PROMPT)
 
-    @staticmethod
-    def _parent_span(sequence: Sequence, history: _History, is_forced: bool = False) -> Context:
-        """Empty if no span is to be written."""
-        if history.request is None or not (is_forced or tracing.is_sampled(history.request)):
-            return Context()
-        span: Literal["prefill", "decode"] = "decode" if history.first_token else "prefill"
-        return tracing.inside_attempt(history.request, sequence.attempt.id, span)
-
-    def _trace(
-        self, sequence: Sequence, history: _History, analysis: WindowAnalysis, losses: Losses
-    ) -> None:
-        history.windows_in_span += 1
-        waited_s = analysis.finished.collected - history.accounted
-        is_slow = sum(losses.values()) > max(SLOW_S, SLOW_SHARE * waited_s)
-        history.has_slow_windows |= is_slow
-        is_wanted = is_slow or history.windows_in_span <= FIRST_WINDOWS
-        if is_wanted and (parent := self._parent_span(sequence, history, is_forced=is_slow)):
-            self._writer.window(parent, analysis, losses if is_slow else {})
-
     def _note_token(self, sequence: Sequence, now: float) -> None:
         history = self._histories[sequence]
         if history.last_token is None:
             history.first_token = history.accounted = now
             self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
             self._with_news[sequence] = history
-            history.windows_in_span = 0
+            if history.spans:
+                history.spans.enter("decode")
         else:
             self._metrics.token_gap.observe(now - history.last_token)
         history.last_token = now
