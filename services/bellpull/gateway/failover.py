@@ -139,10 +139,10 @@ class Failover:
         sequence.attempt, sequence.engine = -1, None
 
     def _forget(self, sequence: TrackedSequence, outcome: Outcome) -> None:
+        if sequence.stats:
+            sequence.stats.end(sequence.attempt, outcome)
         self._drop_attempt(sequence)
         self._stopped.forget(sequence)
-        if sequence.stats:
-            sequence.stats.end(outcome)
         (submission := sequence.submission).sequences.remove(sequence)
         if not submission.sequences:
             del self._submissions[submission]

@@ -1,5 +1,6 @@
 """The outermost middleware: it sets the request's context up, and logs the request's failure."""
 
+import asyncio
 import re
 
 from starlette.datastructures import Headers
@@ -27,7 +28,8 @@ class ContextMiddleware:
         self._gateway = gateway
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        ctx, settings, has_started = RequestContext(), self._gateway.settings, False
+        ctx = RequestContext(arrived=asyncio.get_running_loop().time())
+        settings, has_started = self._gateway.settings, False
         # uvicorn keeps the original, and so still leaves the body out of its answer to a HEAD.
         method = "GET" if scope["method"] == "HEAD" else scope["method"]
         scope = {**scope, "method": method, "path": _plain_path(scope["path"])}

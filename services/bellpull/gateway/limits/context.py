@@ -1,6 +1,5 @@
 """Who sent the current HTTP request, and what it has been charged with."""
 
-import time
 from collections import Counter
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -27,7 +26,7 @@ class Client(NamedTuple):
 @dataclass
 class RequestContext:
     client: Client = field(default_factory=Client)
-    arrived: float = field(default_factory=time.monotonic)
+    arrived: float | None = None  # on the event loop's clock
     id: str = ""
     trace_id: str = ""
     trace: Context | None = None  # inside its span, if it has one

@@ -154,8 +154,14 @@ class RequestStats:
 
     def complete(self, summary: RequestSummary) -> None:
         """Call it once it is settled."""
+        if self._given_up:
+            self._loop.call_later(LAST_WORD_S, self._stop_listening, summary)
+        else:
+            self._stop_listening(summary)
+
+    def _stop_listening(self, summary: RequestSummary) -> None:
         for attempt in self._given_up:
-            del self.shared.awaited[attempt]
+            self.shared.awaited.pop(attempt, None)
         if self.spans:
             self.spans.complete(summary)
 

@@ -135,7 +135,10 @@ class SequenceStats:
             self._leave_slot(attempt, outcome)
             self._request.end_attempt(attempt)
 
-    def end(self, outcome: Outcome) -> None:
+    def end(self, attempt: int, outcome: Outcome) -> None:
+        """`attempt` is its last, or -1 if none is out."""
+        if attempt >= 0 and self._phase == "queue" and outcome == "cancelled":
+            self._request.listen_for(attempt)
         self._wait_for(None)
         self.end_attempt(outcome)
         self._enter(None)

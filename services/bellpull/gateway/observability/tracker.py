@@ -1,5 +1,6 @@
 """The stats of this gateway's requests in progress, whose summaries go to the log."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -43,6 +44,7 @@ class RequestTracker:
     def begin(self, ctx: RequestContext, route: str, caller: Context | None = None) -> RequestStats:
         """`caller` is what the request's span is in, if it has one of its own."""
         now, shared = time.time(), self._shared
+        held_s = asyncio.get_running_loop().time() - ctx.arrived if ctx.arrived else 0.0
         summary = RequestSummary(
             id=ctx.id,
             version=0,
@@ -51,7 +53,7 @@ class RequestTracker:
             tenant=ctx.client.tenant,
             key=ctx.client.name,
             route=route,
-            arrived=now - (time.monotonic() - ctx.arrived),
+            arrived=now - held_s,
             as_of=now,
             phase="prepare",
         )
