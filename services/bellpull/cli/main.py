@@ -302,8 +302,8 @@ def stalls(
     part = answer["by_cause" if by_cause else "stalls"]
     print_text = stall_views.print_sums if by_cause else stall_views.print_stalls
     _show(part if as_json else answer, as_json, print_text)
-    if as_json:
-        stall_views.warn_of_gaps(answer)
+    if as_json:  # a list has no place for them
+        stall_views.print_gaps(answer, sys.stderr)
 
 
 @app.command()

@@ -1,9 +1,8 @@
 """What `bellpull stalls` asks for and prints: the recent stalls, or one request."""
 
 import re
-import sys
 from datetime import datetime
-from typing import Any
+from typing import Any, TextIO
 
 from bellpull.cli.terminal import harmless, print_table
 from bellpull.errors import SetupError
@@ -82,15 +81,9 @@ def _stall_row(stall: Json) -> dict[str, str]:
     }
 
 
-def _print_coverage(answer: Json) -> None:
+def print_gaps(answer: Json, file: TextIO | None = None) -> None:
     for gap in answer["not_known"]:
-        print(harmless(f"Not known: {gap}."))
-
-
-def warn_of_gaps(answer: Json) -> None:
-    """Beside a list in JSON, which has no place for them."""
-    for gap in answer["not_known"]:
-        print(harmless(f"Not known: {gap}."), file=sys.stderr)
+        print(harmless(f"Not known: {gap}."), file=file)
 
 
 def print_sums(answer: Json) -> None:
@@ -110,7 +103,7 @@ def print_sums(answer: Json) -> None:
         print(f"\nStalls found: {answer['count']}. Nothing is known from before {since}.")
     else:
         print(f"No stall was found. Nothing is known from before {since}.")
-    _print_coverage(answer)
+    print_gaps(answer)
 
 
 def print_stalls(answer: Json) -> None:
@@ -181,7 +174,7 @@ def _print_request(request: Json) -> None:
         print_table([_stall_row(stall) for stall in stalls], left=("Began", "Cause", "Engine"))
     elif not request["not_known"]:
         print("It had no stall." if request["state"] == "ended" else "It has had no stall so far.")
-    _print_coverage(request)
+    print_gaps(request)
 
 
 def print_requests(answer: Json) -> None:
@@ -192,4 +185,4 @@ def print_requests(answer: Json) -> None:
         since = _when(answer["known_since"])
         print(harmless(f"{answer['id']} is not known. The log has the requests since {since}."))
     if [request["request"] for request in answer["requests"]] != [answer["id"]]:
-        _print_coverage(answer)  # a trace may have more requests
+        print_gaps(answer)  # a trace may have more requests

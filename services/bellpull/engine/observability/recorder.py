@@ -4,6 +4,7 @@ import asyncio
 import math
 from collections import defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal
 
 from msgspec.structs import replace
@@ -89,14 +90,14 @@ class Recorder:
         spans = None
         if self._traces.exports and not submit.spare:
             spans = AttemptSpans(self._writer, tracing.context_from(headers), sequence.attempt.id)
-
-        def on_news() -> None:
-            self._with_news[sequence] = history
-
-        self._histories[sequence] = history = _History(spans, StallDetector(on_news), now, now)
-        on_news()
+        stalls = StallDetector(partial(self._note_news, sequence))
+        self._histories[sequence] = _History(spans, stalls, now, now)
+        self._note_news(sequence)
         for use in submit.adapters:
             self._metrics.adapted.labels(self._adapter_names[use.digest]).inc()
+
+    def _note_news(self, sequence: Sequence) -> None:
+        self._with_news[sequence] = self._histories[sequence]
 
     def take_accounts(self) -> list[tuple[Sequence, Account]]:
         """Those that have changed. Nobody waits for a spare, so it has none."""
@@ -259,7 +260,7 @@ class Recorder:
         if history.last_token is None:
             history.first_token = history.accounted = now
             self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
-            self._with_news[sequence] = history
+            self._note_news(sequence)
             if history.spans:
                 history.spans.enter("decode")
         else:
@@ -268,13 +269,15 @@ class Recorder:
 
     def end(self, sequence: Sequence) -> m.Record:
         self._notice_freeze(now := self._now())
-        history = self._with_news[sequence] = self._histories.pop(sequence)
+        history = self._histories[sequence]
         history.ended = now
         self.forecast.learn_length(sequence)
         if history.page_wait:
             history.lose_until(now, history.page_wait)
         history.stalls.close()
         history.is_overdue = now - history.accounted > OVERDUE_S
+        self._note_news(sequence)
+        del self._histories[sequence]
         if sequence.vectors:
             self._metrics.vectors.inc(len(sequence.vectors))
             self._metrics.prefix_hits.inc(sequence.kv.cached_tokens)
@@ -305,7 +308,7 @@ class Recorder:
                 history.lose_until(now, history.page_wait)
             if history.is_overdue != (now - history.accounted > OVERDUE_S):
                 history.is_overdue = not history.is_overdue
-                self._with_news[sequence] = history
+                self._note_news(sequence)
 
     async def report(self, request: ReportRequest) -> Report:
         status, experts, lookups = self._status, self._experts, self._lookups

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from datetime import UTC, datetime
-from typing import Any
+from typing import Any, get_args
 
 import msgspec
 from msgspec.structs import replace
@@ -14,12 +14,12 @@ from bellpull.gateway.observability.services import WORKING, Absence, Service
 from bellpull.gateway.service import Gateway
 from bellpull.telemetry.stalls import MOST_STALLS
 from bellpull_schemas.losses import Loss
-from bellpull_schemas.request_log import RequestStall, RequestSummary
+from bellpull_schemas.presence import ServiceKind
+from bellpull_schemas.request_log import Phase, RequestStall, RequestSummary
 
 Json = dict[str, Any]
 
-_KINDS = ("gateway", "allocator", "host", "engine", "stage")
-_PHASES = ("prepare", "queue", "prompt", "decode", "send")
+_KINDS, _PHASES = get_args(ServiceKind), get_args(Phase)
 _UNHEARD_ALLOCATOR: Json = {
     **dict.fromkeys(("model", "since", "problem", "last_absence")),
     "id": "allocator",

@@ -51,11 +51,12 @@ def _by_cause(found: list[tuple[RequestSummary, RequestStall]]) -> list[Json]:
     """A request's sequences may stall side by side, and it counts with no more than it lost."""
     sums: defaultdict[str, _Sum] = defaultdict(_Sum)
     for request, seen in found:
+        most_ms = _lost_ms(request.losses)
         for cause, lost_ms in _lost_ms(seen.stall.losses).items():
             total = sums[cause]
             total.stalls += 1
             so_far = total.lost_ms.get(request.id, 0.0)
-            total.lost_ms[request.id] = min(so_far + lost_ms, _lost_ms(request.losses)[cause])
+            total.lost_ms[request.id] = min(so_far + lost_ms, most_ms[cause])
     lost = {cause: sum(total.lost_ms.values()) for cause, total in sums.items()}
     return [
         {
