@@ -117,7 +117,8 @@ def test_an_attempt_that_ran_while_its_gateway_was_cut_off_leaves_no_orphan(proc
     wait_for(lambda: api.metric("bellpull_recoveries_total") >= 2, "the gateway to try again")
     link.signal(signal.SIGCONT)
     queued.finish()
-    spans = jaeger.trace(queued.trace_id, f"POST {C}", "recovery")["spans"]
+    # The gateway exports the engine's two after its own.
+    spans = jaeger.trace(queued.trace_id, f"POST {C}", "recovery", "prefill", "decode")["spans"]
     ids = {span["spanID"] for span in spans}
     assert all(ref["spanID"] in ids for span in spans for ref in span["references"])
 
